@@ -1,0 +1,52 @@
+"""The errors that nbexec raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class NbexecError(Exception):
+    """Base of all nbexec errors."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython prints this instead of frames, which would only be ours.
+        name = next(c.__name__ for c in type(self).__mro__ if c.__module__ == __name__ and c in _PUBLIC)
+        return [f"\x1b[31m{name}\x1b[0m: {self}"]
+
+
+class SubmitError(NbexecError):
+    """Nothing was queued."""
+
+
+class JobFailed(NbexecError):
+    """The job died with no exception of its own, or a cell needs a failed job's variable."""
+
+
+class JobTimeout(JobFailed):
+    """The job ran into its time limit."""
+
+
+class JobLost(JobFailed):
+    """The job vanished and left no outcome."""
+
+
+class OptionError(SubmitError, ValueError):
+    """An option or a configuration key is wrong."""
+
+
+class StoreError(SubmitError):
+    """The store, or a job in it, cannot be used."""
+
+
+class UnknownJob(NbexecError, LookupError):
+    """No job, or more than one, answers to a name."""
+
+
+_PUBLIC = (NbexecError, SubmitError, JobFailed, JobTimeout, JobLost)
+
+
+def suggest(word: str, choices: Iterable[str], count: int = 1) -> str:
+    """A sentence (with a leading space) that offers the nearest choices, or nothing."""
+    near = difflib.get_close_matches(word, sorted(set(choices)), n=count, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

@@ -1,0 +1,199 @@
+"""A job's options: each is defined, parsed and checked once, for flags, calls and config files."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbexec.errors import OptionError, suggest
+from nbexec.units import parse_duration, parse_size
+
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_ALIASES = {"partition": "queue"}
+_OTHER_TOOLS = {
+    "memory": "mem",
+    "mem_gb": "mem",
+    "cores": "cpus",
+    "walltime": "time",
+    "timeout": "time",
+    "timeout_min": "time",
+    "max_workers": "limit",
+    "cwd": "workdir",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. None means that nothing was asked for."""
+
+    name: str | None = None
+    backend: str = "local"
+    cpus: int | None = None
+    mem: int | None = None  # bytes
+    gpus: int | None = None
+    time: float | None = None  # seconds
+    queue: str | None = None
+    account: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    setup: tuple[str, ...] = field(default=(), repr=False)
+    native: Mapping[str, Any] = field(default_factory=dict)
+    python: str | None = None
+    workdir: str | None = None
+    host: str | None = None
+    ship: tuple[str, ...] = ()
+    fetch: tuple[str, ...] = ()
+    after: tuple[Any, ...] = ()  # jobs, groups, or names of either
+    hold: bool = False
+    retries: int = 0
+    cache: bool = False
+    limit: int | None = None
+
+    def for_record(self) -> dict[str, Any]:
+        """What a job's record keeps: all that was asked for, but nothing that may be a secret."""
+        elsewhere = ("name", "backend", "env", "setup", "after", "hold")
+        return {key: value for key, value in vars(self).items() if value and key not in elsewhere}
+
+    @classmethod
+    def from_record(cls, backend: str, kept: Mapping[str, Any], **more: Any) -> Options:
+        known = {k: tuple(v) if isinstance(v, list) else v for k, v in kept.items() if k in PARSERS}
+        return cls(backend=backend, **known, **more)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+        raise ValueError(f"expected text, got {value!r}.")
+    text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if "\0" in text:
+        raise ValueError(f"{text!r} holds a null character. Remove it.")
+    return text
+
+
+def _line(value: Any) -> str:
+    text = _text(value)
+    if not text.strip():
+        raise ValueError("it is empty. Give a value, or leave the option out.")
+    if "\n" in text or "\r" in text:
+        raise ValueError(f"{text!r} holds a newline. Keep it to one line.")
+    return text
+
+
+def _host(value: Any) -> str:
+    text = _line(value).strip()
+    if text.startswith("-") or len(text.split()) > 1:
+        raise ValueError(f"{text!r} is not a host. Give an alias from your ssh config, or user@host.")
+    return text
+
+
+def _count(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        try:
+            whole = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
+            number = int(value) if whole else operator.index(value)
+        except (TypeError, ValueError):
+            number = least - 1
+        if number < least or isinstance(value, bool):
+            raise ValueError(f"expected a whole number from {least} up, got {value!r}.")
+        return number
+
+    return parse
+
+
+def _positive(parse: Callable[[Any], float]) -> Callable[[Any], float]:
+    def checked(value: Any) -> float:
+        if (amount := parse(value)) <= 0:
+            raise ValueError(f"{value!r} is not above zero. Leave the option out to set no limit.")
+        return amount
+
+    return checked
+
+
+def switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"expected true or false, got {value!r}.")
+    return word in ("true", "yes", "on", "1")
+
+
+def _several(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    return lambda value: tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
+
+
+def _pairs(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(_line(key), item) for key, item in value.items()]
+    pairs = (text.partition("=") for text in _several(_text)(value))
+    return [(_line(key), item if equals else True) for key, equals, item in pairs]
+
+
+def _env(value: Any) -> dict[str, str]:
+    env = {}
+    for key, item in _pairs(value):
+        if not VARIABLE_NAME.fullmatch(key):
+            raise ValueError(f"{key!r} is not a variable name. Use letters, digits and underscores.")
+        if item is None or (item is True and not isinstance(value, Mapping)):
+            raise ValueError(f"{key} has no value. Write {key}=VALUE.")
+        env[key] = _text(str(item) if isinstance(item, float | bool) else item)
+    return env
+
+
+def _native(value: Any) -> dict[str, Any]:
+    return {
+        key: item if isinstance(item, bool | int | float) or item == "" else _line(item)
+        for key, item in _pairs(value)
+    }
+
+
+def _after(value: Any) -> tuple[Any, ...]:
+    # The execution layer looks names up and checks the rest.
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "name": _line,
+    "backend": lambda value: _line(
+        value if isinstance(value, str) else getattr(value, "name", value)
+    ).strip(),
+    "cpus": _count(1),
+    "mem": _positive(parse_size),
+    "gpus": _count(0),
+    "time": _positive(parse_duration),
+    "queue": _line,
+    "account": _line,
+    "env": _env,
+    "setup": _several(_text),
+    "native": _native,
+    "python": _line,
+    "workdir": _line,
+    "host": _host,
+    "ship": _several(_line),
+    "fetch": _several(_line),
+    "after": _after,
+    "hold": switch,
+    "retries": _count(0),
+    "cache": switch,
+    "limit": _count(1),
+}
+
+
+def parse(
+    given: Mapping[str, Any], parsers: Mapping[str, Callable[[Any], Any]] = PARSERS, where: str = ""
+) -> dict[str, Any]:
+    """Check and convert options. None stays None: it takes back an earlier setting."""
+    parsed = {}
+    for spelling, value in given.items():
+        key = spelling.lower().replace("-", "_")
+        key = _ALIASES.get(key, key)
+        if key not in parsers:
+            if key in PARSERS:
+                raise OptionError(f"{where}{key!r} cannot be a default. Give it with each job.")
+            hint = suggest(_OTHER_TOOLS.get(key, key), parsers) or f" Choose from: {', '.join(parsers)}."
+            raise OptionError(f"{where}Unknown option {spelling!r}.{hint}")
+        try:
+            parsed[key] = None if value is None else parsers[key](value)
+        except ValueError as error:
+            raise OptionError(f"{where}Bad value for {key!r}: {error}") from None
+    return parsed

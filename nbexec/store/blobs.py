@@ -1,0 +1,132 @@
+"""Large values, written once under the hash of their content."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import re
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import xxhash
+
+from nbexec.errors import StoreError
+from nbexec.store import files
+from nbexec.units import format_size
+
+BLOB_NAME = re.compile(r"[0-9a-f]{32}-\d+")
+_CHUNK = 32 << 20  # an interrupt is seen, and progress shown, between chunks
+
+
+def _bytes_of(buffer: Any) -> memoryview:
+    if hasattr(buffer, "raw") and callable(buffer.raw):  # a PickleBuffer, in either memory order
+        buffer = buffer.raw()
+    view = memoryview(buffer)
+    return view.cast("B") if view.nbytes else memoryview(b"")
+
+
+def digest(buffer: Any) -> str:
+    """The name that a contiguous buffer has as a blob: its hash and its length."""
+    view = _bytes_of(buffer)
+    return f"{xxhash.xxh3_128_hexdigest(view)}-{len(view)}"
+
+
+class Blobs:
+    def __init__(self, folder: str, prepare: Callable[[], None], on_map: Callable[[str], None]) -> None:
+        self.folder = folder
+        self._prepare = prepare
+        self._on_map = on_map
+        self._thread = threading.local()
+
+    def path(self, name: str) -> str:
+        if not BLOB_NAME.fullmatch(name):
+            raise StoreError(f"{name!r} is not the name of a blob.")
+        return f"{self.folder}/{name}"
+
+    @staticmethod
+    def size(name: str) -> int:
+        return int(name.rpartition("-")[2])
+
+    def keep(self, name: str) -> bool:
+        """Whether the blob is there, whole. Marks it as in use, so that clean-up spares it."""
+        path = self.path(name)
+        try:
+            os.utime(path)
+            return os.stat(path).st_size == self.size(name)
+        except FileNotFoundError:
+            return False
+
+    def put(self, buffer: Any) -> str:
+        view = _bytes_of(buffer)
+        name = digest(view)
+        if self.keep(name):
+            return name
+        self._prepare()
+        if len(view) > _CHUNK and len(view) > (free := shutil.disk_usage(self.folder).free):
+            raise StoreError(
+                f"A value of {format_size(len(view))} does not fit in the {format_size(free)} free at "
+                f"{self.folder}. Run `nbexec gc`, or set NBEXEC_HOME to a larger disk."
+            )
+        path = self.path(name)
+        files.publish(path, self._chunks(view))
+        staged = getattr(self._thread, "staged", None)
+        if staged is not None:
+            staged[path] = os.stat(path).st_mtime_ns
+        return name
+
+    def _chunks(self, view: memoryview) -> Iterator[memoryview]:
+        on_write = getattr(self._thread, "on_write", None)
+        for start in range(0, len(view), _CHUNK):
+            chunk = view[start : start + _CHUNK]
+            yield chunk
+            if on_write:
+                on_write(len(chunk))
+
+    @contextlib.contextmanager
+    def staging(self, on_write: Callable[[int], None] | None = None) -> Iterator[None]:
+        """Remove the blobs that this thread first wrote inside the block, if the block raises.
+
+        `on_write` gets the length of each piece written.
+        """
+        outer = getattr(self._thread, "staged", None), getattr(self._thread, "on_write", None)
+        staged: dict[str, int] = {}
+        self._thread.staged, self._thread.on_write = staged, on_write or outer[1]
+        try:
+            yield
+        except BaseException:
+            for path, written in staged.items():
+                with contextlib.suppress(OSError):
+                    if os.stat(path).st_mtime_ns == written:  # else another submit has taken it up
+                        os.unlink(path)
+            raise
+        else:
+            if outer[0] is not None:
+                outer[0].update(staged)
+        finally:
+            self._thread.staged, self._thread.on_write = outer
+
+    def _open(self, name: str) -> int:
+        try:
+            fd = files.open_private(self.path(name))
+        except FileNotFoundError:
+            raise StoreError(f"The stored value {self.path(name)} is gone. Run the job again.") from None
+        if os.fstat(fd).st_size != self.size(name):
+            os.close(fd)
+            raise StoreError(f"The stored value {self.path(name)} is damaged. Run the job again.")
+        return fd
+
+    def read(self, name: str) -> bytes:
+        with open(self._open(name), "rb", buffering=0) as file:
+            return file.readall()
+
+    def map(self, name: str) -> mmap.mmap:
+        """A private, writable, copy-on-write view of a blob that is not empty."""
+        fd = self._open(name)
+        try:
+            self._on_map(name)
+            return mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
+        finally:
+            os.close(fd)

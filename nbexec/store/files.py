@@ -1,0 +1,175 @@
+"""Private files that appear whole or not at all, and are read only if they are ours."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import stat
+from collections.abc import Iterable
+from typing import Any
+
+from nbexec.errors import StoreError
+
+TRUST_VARIABLE = "NBEXEC_TRUST_STORE"
+TEMPORARY_SUFFIX = ".tmp"
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+Chunk = bytes | memoryview
+
+
+def trusted() -> bool:
+    return os.environ.get(TRUST_VARIABLE, "").lower() in ("1", "true", "yes")
+
+
+def check_private(path: str, info: os.stat_result) -> None:
+    """Whoever can write the store can run code as its reader."""
+    foreign = info.st_uid != os.geteuid()
+    if (foreign or info.st_mode & 0o022) and not trusted():
+        problem = "belongs to another user" if foreign else "can be written by other users"
+        fix = "Set NBEXEC_HOME to a folder of your own" if foreign else "Run `chmod -R go-rwx` on the store"
+        raise StoreError(
+            f"{path} {problem} (mode {stat.S_IMODE(info.st_mode):o}), who could run code as you. "
+            f"{fix}, or set {TRUST_VARIABLE}=1 if you trust everyone who can write there."
+        )
+
+
+def open_private(path: str) -> int:
+    """A descriptor for reading something that will be unpickled or run."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise StoreError(f"{path} is a symbolic link; nbexec follows none in its store.") from None
+        raise
+    try:
+        check_private(path, os.fstat(fd))
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def read_private(path: str) -> bytes:
+    with open(open_private(path), "rb", buffering=0) as file:
+        return file.readall()
+
+
+def read_json(path: str) -> Any:
+    """The file's value, or None if there is no file. A damaged one raises ValueError."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        data = chunk = os.read(fd, 16384)
+        while len(chunk) >= 16384:
+            chunk = os.read(fd, 1 << 22)
+            data += chunk
+    finally:
+        os.close(fd)
+    return json.loads(data.decode())
+
+
+def read_note(path: str) -> dict[str, Any] | None:
+    """Like `read_json`, for files whose loss does no harm."""
+    try:
+        value = read_json(path)
+    except (ValueError, OSError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(value).encode()
+
+
+def write_all(fd: int, chunk: Chunk) -> None:
+    view = memoryview(chunk)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+def write_new(path: str, chunks: Iterable[Chunk]) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        try:
+            for chunk in chunks:
+                write_all(fd, chunk)
+        finally:
+            os.close(fd)  # NFS reports a full disk only here
+    except BaseException:
+        remove(path)
+        raise
+
+
+def _stage(path: str, chunks: Iterable[Chunk]) -> str:
+    temporary = f"{path}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"
+    write_new(temporary, chunks)
+    return temporary
+
+
+def publish(path: str, chunks: Iterable[Chunk]) -> None:
+    """Create or replace the file."""
+    temporary = _stage(path, chunks)
+    try:
+        os.replace(temporary, path)
+    except BaseException:
+        remove(temporary)
+        raise
+
+
+def publish_once(path: str, data: bytes) -> bool:
+    """Create the file unless it exists. Among any number of writers, on any hosts, one gets True."""
+    temporary = _stage(path, [data])
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        return os.stat(temporary).st_nlink == 2  # NFS may repeat a link call that had worked
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        try:
+            write_new(path + ".won", [])
+        except FileExistsError:
+            return False
+        os.replace(temporary, path)
+    finally:
+        remove(temporary)
+    return True
+
+
+def open_append(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+
+
+def append(path: str, data: bytes = b"") -> None:
+    fd = open_append(path)
+    try:
+        write_all(fd, data)
+    finally:
+        os.close(fd)
+
+
+def read_text(path: str, tail: int | None = None) -> str:
+    """A log, or its last `tail` bytes; empty if there is none."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
+            if tail is not None:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - tail))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def names_in(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []

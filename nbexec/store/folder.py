@@ -1,0 +1,297 @@
+"""One job's folder: the truth about that job."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbexec import processes
+from nbexec.errors import StoreError
+from nbexec.states import Cause, JobState
+from nbexec.store import files
+from nbexec.store.blobs import digest
+from nbexec.store.records import FORMAT, Environment, JobRecord, Outcome, Payload
+
+if TYPE_CHECKING:
+    from nbexec.store.root import Store
+
+RECORD = "job.json"
+INPUT = "input"
+RESULT = "result"
+CHECKPOINT = "checkpoint"
+DELIVERED = "delivered"
+DROPPED = "dropped"
+_HOLD = "hold"
+_CANCEL = "cancel"
+_START = "start.json"
+_SUBMIT = "submit.json"
+_OUTCOME = "outcome.json"
+_LATE = "late.json"
+
+
+class Scan(NamedTuple):
+    """What one look at a folder shows."""
+
+    attempt: int = 1  # the attempt that is next, under way, or the last
+    started: bool = False
+    submitted: bool = False
+    held: bool = False
+    cancelling: bool = False
+    interrupted: bool = False  # the worker was told to stop from outside
+    outcome: Outcome | None = None  # only a final one
+
+    @property
+    def attempts(self) -> int:
+        """How many have started."""
+        return self.attempt - (not self.started)
+
+
+class JobFolder:
+    def __init__(self, store: Store, job_id: str, record: JobRecord | None = None) -> None:
+        self.store = store
+        self.id = job_id
+        self.path = f"{store.jobs_path}/{job_id}"
+        self._record = record
+        self._final: Scan | None = None
+        self._retried = 0
+
+    def __repr__(self) -> str:
+        return f"JobFolder({self.path!r})"
+
+    def file(self, name: str, attempt: int | None = None) -> str:
+        return f"{self.path}/{name}" if attempt is None else f"{self.path}/{attempt}.{name}"
+
+    # What was submitted
+
+    @property
+    def record(self) -> JobRecord:
+        if self._record is None:
+            self._record = self._read_record()
+        return self._record
+
+    def _read_record(self) -> JobRecord:
+        try:
+            data = files.read_json(self.file(RECORD))
+            if data is None:
+                raise StoreError(f"Job {self.id} is not in the store at {self.store.root}.")
+            if data["format"] > FORMAT:
+                raise StoreError(
+                    f"Job {self.id} is in format {data['format']}, written by a newer nbexec; this one "
+                    f"reads up to format {FORMAT}. Upgrade nbexec to use it. The job was left as it is."
+                )
+            record = JobRecord.from_json(data)
+            if not (isinstance(record.created, float | int) and isinstance(record.options, dict)):
+                raise TypeError("a field has the wrong type")
+            return record
+        except (ValueError, TypeError, KeyError, OSError) as error:
+            raise StoreError(
+                f"Job {self.id} is damaged: cannot read {self.file(RECORD)} ({error})."
+            ) from None
+
+    def exists(self) -> bool:
+        return os.path.exists(self.file(RECORD))
+
+    def read_input(self) -> Payload:
+        return Payload(self._read_value(INPUT, "inputs"), tuple(self.record.blobs))
+
+    def read_environment(self) -> Environment:
+        return Environment(**json.loads(self.store.blobs.read(self.record.environment)))
+
+    def _read_value(self, name: str, what: str) -> bytes:
+        try:
+            return files.read_private(self.file(name))
+        except FileNotFoundError:
+            how = "were dropped by clean-up after delivery" if self.dropped else "are missing"
+            raise StoreError(f"The {what} of job {self.id} {how}. Run its code again.") from None
+
+    # Where it stands
+
+    def scan(self) -> Scan:
+        if self._final:
+            return self._final
+        # Listing a folder makes an NFS client look again; a stat may be answered from its cache.
+        names = files.names_in(self.path)
+        attempt, outcome = self._retried + 1, None
+        while f"{attempt}.{_OUTCOME}" in names:
+            outcome = self.outcome_of(attempt)
+            if outcome is None or not outcome.retry:
+                break
+            self._retried, attempt, outcome = attempt, attempt + 1, None
+        scan = Scan(
+            attempt,
+            f"{attempt}.{_START}" in names or bool(outcome and outcome.started),
+            f"{attempt}.{_SUBMIT}" in names,
+            _HOLD in names,
+            _CANCEL in names,
+            f"{attempt}.interrupted" in names,
+            outcome,
+        )
+        if outcome:
+            self._final = scan
+        return scan
+
+    def outcome(self) -> Outcome | None:
+        """How the job ended, if it has."""
+        return self.scan().outcome
+
+    def outcome_of(self, attempt: int, name: str = _OUTCOME) -> Outcome | None:
+        path = self.file(name, attempt)
+        try:
+            data = files.read_json(path)
+            return None if data is None else Outcome.from_json(data)
+        except (ValueError, TypeError, AttributeError) as error:
+            return Outcome(JobState.FAILED, Cause.LOST, f"{path} is damaged ({error})", attempt=attempt)
+
+    def late_outcome(self) -> Outcome | None:
+        """The success of an attempt that had been given up as lost."""
+        return self.outcome_of(self.scan().attempt, _LATE)
+
+    def claim(self, attempt: int, token: str = "") -> dict[str, Any] | None:
+        """Begin an attempt in this process. Of all who try, one gets the start record back."""
+        start = {**processes.identity(), "time": time.time(), "token": token}
+        return start if files.publish_once(self.file(_START, attempt), files.encode(start)) else None
+
+    def start_of(self, attempt: int) -> dict[str, Any] | None:
+        """Host, pid, birth, time and token of the process that claimed the attempt."""
+        return files.read_note(self.file(_START, attempt))
+
+    def conclude(self, attempt: int, outcome: Outcome, result: Payload | None = None) -> bool:
+        """End an attempt. The first outcome wins, and its writer gets True.
+
+        This is the one place that grants a retry.
+        """
+        outcome.attempt = attempt
+        if outcome.started is None and (start := self.start_of(attempt)):
+            outcome.started, outcome.host = start.get("time"), start.get("host")
+        if outcome.peak_memory is None and (usage := self.read_usage(attempt)):
+            outcome.peak_memory = usage.get("peak_memory")
+        if outcome.cause and outcome.cause.retryable and attempt <= self.record.retries:
+            outcome.retry = not os.path.exists(self.file(_CANCEL))
+        if result is not None:
+            # Result first, outcome second: readers treat the outcome as the commit.
+            files.publish(self.file(RESULT, attempt), [result.data])
+            outcome.result, outcome.blobs = digest(result.data), list(result.blobs)
+        data = files.encode(vars(outcome))
+        if files.publish_once(self.file(_OUTCOME, attempt), data):
+            return True
+        if outcome.state is JobState.DONE:
+            files.publish(self.file(_LATE, attempt), [data])
+        return False
+
+    def read_result(self, outcome: Outcome | None = None) -> Payload | None:
+        outcome = outcome or self.outcome()
+        if outcome is None or outcome.result is None:
+            return None
+        data = self._read_value(f"{outcome.attempt}.{RESULT}", "results")
+        if digest(data) != outcome.result:
+            raise StoreError(f"The result of job {self.id} in {self.path} is damaged. Run it again.")
+        return Payload(data, tuple(outcome.blobs))
+
+    def completed_process(self) -> subprocess.CompletedProcess[str]:
+        """The result of a command that has ended."""
+        scan = self.scan()
+        return subprocess.CompletedProcess(
+            json.loads(self.read_input().data),
+            (scan.outcome.exit_code or 0) if scan.outcome else 0,
+            self.read_log("stdout", scan.attempt),
+            self.read_log("stderr", scan.attempt),
+        )
+
+    # Its place in a backend
+
+    def intend(self, attempt: int, token: str) -> bool:
+        """Say that this process is about to hand the attempt to a backend. One process gets True."""
+        intent = {**processes.identity(), "time": time.time(), "token": token, "native_id": None}
+        return files.publish_once(self.file(_SUBMIT, attempt), files.encode(intent))
+
+    def withdraw(self, attempt: int) -> None:
+        files.remove(self.file(_SUBMIT, attempt))
+
+    def note_submitted(self, attempt: int, native_id: str, **facts: Any) -> None:
+        submission = {**facts, "time": time.time(), "native_id": native_id}
+        files.publish(self.file(_SUBMIT, attempt), [files.encode(submission)])
+
+    def submission(self, attempt: int) -> dict[str, Any] | None:
+        return files.read_note(self.file(_SUBMIT, attempt))
+
+    def note_status(self, attempt: int, status: dict[str, Any]) -> None:
+        """Keep the backend's last word, for those who list jobs without asking it."""
+        files.publish(self.file("status.json", attempt), [files.encode(status)])
+
+    def read_status(self, attempt: int) -> dict[str, Any] | None:
+        return files.read_note(self.file("status.json", attempt))
+
+    # Markers
+
+    def set_held(self, held: bool) -> None:
+        (files.append if held else files.remove)(self.file(_HOLD))
+
+    def request_cancel(self, reason: str = "") -> None:
+        """Write this before looking for a start; a worker claims before it looks for this."""
+        files.publish_once(self.file(_CANCEL), reason.encode(errors="replace"))
+
+    def cancellation(self) -> Outcome:
+        return Outcome.stopped(
+            Cause.CANCELLED, files.read_text(self.file(_CANCEL)) or "cancelled by the user"
+        )
+
+    def mark_interrupted(self, attempt: int) -> None:
+        files.append(self.file("interrupted", attempt))
+
+    def mark_delivered(self) -> None:
+        """The result has reached the user, so clean-up may drop it in time."""
+        try:
+            files.append(self.file(DELIVERED))
+        except OSError:
+            return  # a read-only or full store only keeps the result longer
+
+    @property
+    def delivered(self) -> bool:
+        return os.path.exists(self.file(DELIVERED))
+
+    @property
+    def dropped(self) -> bool:
+        return os.path.exists(self.file(DROPPED))
+
+    # What it says while it runs
+
+    def log_path(self, stream: str, attempt: int) -> str:
+        return self.file(stream, attempt)
+
+    def events_path(self, attempt: int) -> str:
+        return self.file("events", attempt)
+
+    @property
+    def launch_log(self) -> str:
+        """What `setup`, the interpreter and the scheduler printed outside the job's own code."""
+        return self.file("launch.log")
+
+    def read_log(self, stream: str, attempt: int, tail: int | None = None) -> str:
+        return files.read_text(self.log_path(stream, attempt), tail)
+
+    def read_launch_log(self, tail: int | None = None) -> str:
+        return files.read_text(self.launch_log, tail)
+
+    def write_progress(self, attempt: int, progress: dict[str, Any]) -> None:
+        files.publish(self.file("progress.json", attempt), [files.encode(progress)])
+
+    def read_progress(self, attempt: int | None = None) -> dict[str, Any] | None:
+        """done, total, text and time, with whatever else the writer gave."""
+        return files.read_note(self.file("progress.json", attempt or self.scan().attempt))
+
+    def write_usage(self, attempt: int, usage: dict[str, Any]) -> None:
+        files.publish(self.file("usage.json", attempt), [files.encode(usage)])
+
+    def read_usage(self, attempt: int | None = None) -> dict[str, Any] | None:
+        """cpu (in cores), memory and peak_memory (in bytes), and time."""
+        return files.read_note(self.file("usage.json", attempt or self.scan().attempt))
+
+    def checkpoint_path(self, attempt: int) -> str:
+        return self.file(CHECKPOINT, attempt)
+
+    def last_checkpoint(self, attempt: int) -> str | None:
+        """Attempt 0 holds one that was inherited from the job that this one resubmits."""
+        return next(filter(os.path.exists, map(self.checkpoint_path, range(attempt, -1, -1))), None)

@@ -1,0 +1,50 @@
+"""What the code of each kind of job is given, and what it hands back."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbexec.store import JobFolder, Payload, files
+
+
+@dataclass
+class Finish:
+    """The job failed if `error` is set."""
+
+    payload: Payload | None = None
+    error: dict[str, str] | None = None  # type, message and traceback
+    exit_code: int = 0
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class Attempt:
+    """One run of a job, seen from inside its process."""
+
+    current: Attempt | None = None
+
+    def __init__(self, folder: JobFolder, number: int) -> None:
+        self.folder = folder
+        self.store = folder.store
+        self.record = folder.record
+        self.number = number
+        self._lock = threading.Lock()
+
+    def emit(self, event: dict[str, Any]) -> None:
+        """Append an event, with how far each stream had got, so that a reader can keep the order."""
+        flush_streams()
+        with self._lock:
+            offsets = {s: os.stat(self.folder.log_path(s, self.number)).st_size for s in ("stdout", "stderr")}
+            line = json.dumps({**event, **offsets}, default=repr) + "\n"
+            files.append(self.folder.events_path(self.number), line.encode())
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]

@@ -1,0 +1,181 @@
+"""What surrounds the code in the kernel, taken at submit and set up again in the job."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nbexec.store import Blobs, Payload, digest
+from nbexec.transport import frozen, settings, shipping, submodules
+from nbexec.transport.hooks import when_imported
+
+
+class Context(NamedTuple):
+    payload: Payload
+    fingerprint: str  # of the frozen modules and shipped files
+    warnings: tuple[str, ...] = ()  # for the user to see, with the job
+
+
+class _Imports:
+    """What this process has imported. Sorting that out again is skipped while nothing changes."""
+
+    def __init__(self) -> None:
+        self._modules: dict[str, Any] = {}
+        self.local: dict[str, Any] = {}
+        self._listing: tuple[bytes, list[str]] | None = None
+
+    def refresh(self) -> None:
+        modules = sys.modules.copy()
+        with contextlib.suppress(Exception):  # anything can sit in sys.modules
+            if modules == self._modules:
+                return
+        self.local = {
+            name: module
+            for name, module in modules.items()
+            if (name in self.local if self._modules.get(name) is module else frozen.is_local(name, module))
+        }
+        self._modules, self._listing = modules, None
+
+    def listing(self) -> tuple[bytes, list[str]]:
+        """All modules, and those that are imported only for their effect on a package."""
+        if self._listing is None:
+            switches = [name for name in self._modules if ".experimental.enable_" in name]
+            self._listing = submodules.listing(self._modules), switches
+        return self._listing
+
+
+_lock = threading.RLock()
+_imports = _Imports()
+_freezer = frozen.Freezer()
+_kernel: dict[str, Any] = {}  # in the job: what `capture` sent
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+def note_imports() -> None:
+    """Read newly imported local modules now, so that a later edit cannot hide what was imported."""
+    with _lock:
+        _imports.refresh()
+        _freezer.note(_imports.local)
+
+
+def capture(
+    blobs: Blobs,
+    *,
+    workdir: str | None = None,
+    ship: Sequence[str] = (),
+    foreign: bool = False,
+    remote: bool = False,
+) -> Context:
+    """`foreign`: the job has another interpreter. `remote`: it also has another file system."""
+    shipped = shipping.gather(ship, blobs)
+    sources = {file.original: blobs.read(file.blob) for file in shipped if file.original.endswith(".py")}
+    with _lock:
+        packed, problems = settings.capture()
+        _imports.refresh()
+        archive = _freezer.freeze(_imports.local, sources)
+        fingerprint, warnings = _freezer.fingerprint, (*_freezer.warnings, *problems)
+        listing, switches = _imports.listing()
+    sent: dict[str, Any] = {
+        "path": _search_path(moved=bool(workdir or remote), foreign=foreign or remote),
+        "foreign": foreign or remote,
+        "remote": remote,
+        "imports": blobs.put(listing),
+        "switches": switches,
+        "frozen": blobs.put(archive) if archive else None,
+        "shipped": [tuple(file) for file in shipped],
+        "settings": packed,
+        "python": _this_python(),
+    }
+    if shipped:
+        fingerprint = digest(repr((fingerprint, sorted(file[1:3] for file in shipped))).encode())
+    needed = [sent["imports"], sent["frozen"], *(file.blob for file in shipped)]
+    payload = Payload(pickle.dumps(sent, 4), tuple(dict.fromkeys(filter(None, needed))))
+    return Context(payload, fingerprint, warnings)
+
+
+def _this_python() -> str:
+    return f"{sys.executable}, Python {sys.version.split()[0]}, on {os.uname().nodename}"
+
+
+def _search_path(*, moved: bool, foreign: bool) -> list[str]:
+    entries = []
+    for entry in (os.fspath(e) for e in sys.path if isinstance(e, str | os.PathLike)):
+        if foreign and (frozen.installed(os.path.abspath(entry)) or entry.startswith("__editable__")):
+            continue
+        if moved and not os.path.isabs(entry):
+            entries.append(os.path.abspath(entry))
+        entries.append(entry)
+    return entries
+
+
+def warm() -> None:
+    """In a template: do before each fork what every job would otherwise repeat."""
+    os.register_at_fork(before=submodules.prepare_loaded)
+
+
+def apply(payload_data: bytes, blobs: Blobs) -> None:
+    """In the job, before any input is unpickled."""
+    sent = pickle.loads(payload_data)
+    _kernel.update(sent)
+    # The job's own entries stay, since `setup` may have added some, and so may its interpreter.
+    own = [entry for entry in sys.path if entry not in sent["path"] and os.path.isabs(entry)]
+    sys.path[:] = [*sent["path"], *own]
+    # A warm process has listed folders that may have changed since.
+    for entry in sys.path:
+        finder = sys.path_importer_cache.get(entry)
+        if finder is None or not os.path.isabs(entry):
+            sys.path_importer_cache.pop(entry, None)
+        elif hasattr(finder, "invalidate_caches"):
+            finder.invalidate_caches()
+    if sent["shipped"]:
+        files = [shipping.Shipped(*file) for file in sent["shipped"]]
+        shipping.unpack(files, blobs, remote=sent["remote"])
+    frozen.thaw(sent["frozen"], blobs)
+    submodules.follow(functools.partial(blobs.read, sent["imports"]))
+    for name in sent["switches"]:
+        when_imported(name.partition(".")[0], functools.partial(_import_if_there, name))
+    settings.apply(sent["settings"])
+
+
+def _import_if_there(name: str, _package: Any) -> None:
+    try:
+        importlib.import_module(name)
+    except ImportError:
+        return
+
+
+def why_missing(module: str) -> str:
+    """In the job: both sides of a failed import of something that the kernel has, or nothing."""
+    top = module.partition(".")[0]
+    versions = submodules.kernel_versions()
+    if top not in versions:
+        if _kernel.get("remote"):
+            return (
+                f"The job runs in {_this_python()}. Install {top} there, or send your own code with `ship`."
+            )
+        return ""
+    theirs = f"{top} {versions[top]}".strip()
+    if top in sys.modules:
+        ours = f"{top} {frozen.attributes(sys.modules[top]).get('__version__', '')}".strip()
+        if ours == theirs:
+            return ""
+    else:
+        ours = f"no {top}"
+    return (
+        f"The kernel ({_kernel['python']}) has {theirs}, but the job ({_this_python()}) has {ours}. "
+        "Install the same there, or choose an environment that has it with `python` or `setup`."
+    )

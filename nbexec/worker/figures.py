@@ -1,0 +1,85 @@
+"""A matplotlib backend that shows figures on the job's card, with or without IPython."""
+
+from __future__ import annotations
+
+import base64
+import io
+import struct
+import sys
+from typing import Any
+
+from matplotlib._pylab_helpers import Gcf
+from matplotlib.backend_bases import FigureManagerBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from nbexec.transport import settings
+from nbexec.worker import shell
+
+
+class FigureManager(FigureManagerBase):
+    def show(self) -> None:
+        """`figure.show()`, which in a notebook leaves the figure for the end of the cell."""
+
+
+class FigureCanvas(FigureCanvasAgg):
+    manager_class = FigureManager  # type: ignore[assignment]
+
+
+def _ipython() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def _formats() -> set[str]:
+    inline = ipython.config.get("InlineBackend", {}) if (ipython := _ipython()) else {}
+    chosen = (
+        inline.get("figure_formats") or inline.get("figure_format") or settings.shell.get("figure_formats")
+    )
+    names = {chosen} if isinstance(chosen, str) else set(chosen or ["png"])
+    return {{"jpg": "jpeg", "png2x": "retina"}.get(name, name) for name in names}
+
+
+def render(figure: Any, kind: str, formats: set[str] | None = None) -> Any:
+    """The figure as IPython's formatters give it: data, or data and metadata, or None if not wanted."""
+    formats = formats or _formats()
+    retina = kind == "png" and "retina" in formats
+    if not (retina or kind in formats) or not (figure.axes or figure.lines):
+        return None
+    if type(figure.canvas).__name__ == "FigureCanvasBase":
+        FigureCanvasAgg(figure)
+    file = io.BytesIO()
+    colours = {"facecolor": figure.get_facecolor(), "edgecolor": figure.get_edgecolor()}
+    dpi = figure.dpi * (2 if retina else 1)
+    figure.canvas.print_figure(file, format=kind, dpi=dpi, bbox_inches="tight", **colours)
+    data = file.getvalue()
+    if kind == "svg":
+        return data.decode()
+    if not retina:
+        return base64.b64encode(data).decode()
+    width, height = struct.unpack(">ii", data[16:24])
+    return base64.b64encode(data).decode(), {"width": width // 2, "height": height // 2}
+
+
+def show(*_: Any, close: bool = True, **__: Any) -> None:
+    """`plt.show()`: show each open figure, and close it."""
+    try:
+        for manager in Gcf.get_all_fig_managers():
+            _publish(manager.canvas.figure)
+    finally:
+        if close:
+            Gcf.destroy_all()
+
+
+def _publish(figure: Any) -> None:
+    if ipython := _ipython():
+        ipython.display_pub.publish(*ipython.display_formatter.format(figure))
+        return
+    data = {"text/plain": repr(figure)}
+    if image := render(figure, "png", {"png"}):
+        data["image/png"] = image
+    shell.emit({"type": "display", "data": data, "metadata": {}})
+
+
+def show_the_rest() -> None:
+    """At the end of a cell, unless it has chosen another backend."""
+    if all(isinstance(manager, FigureManager) for manager in Gcf.get_all_fig_managers()):
+        show()

@@ -1,0 +1,99 @@
+"""Where a job's code runs: an IPython shell for a cell, and next to nothing for a function.
+
+IPython is imported only when a shell is asked for.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from nbexec.transport.hooks import when_imported
+from nbexec.worker import bars
+
+if TYPE_CHECKING:
+    from nbexec.worker.attempt import Attempt
+    from nbexec.worker.interactive import JobShell
+
+_FIGURES = "module://nbexec.worker.figures"
+
+_shell: JobShell | None = None
+_attempt: Attempt | None = None
+
+
+def warm() -> None:
+    """In the template: make the shell, and leave no sign of it for jobs that are functions."""
+    global _shell
+    from nbexec.worker.interactive import JobShell
+
+    if _shell is None:
+        _shell = JobShell.dormant()
+        _shell.rehearse()
+
+
+def job_shell(attempt: Attempt) -> JobShell:
+    """The shell, now the process's own: `get_ipython()` gives it and its namespace is `__main__`."""
+    capture_function_output(attempt)
+    return _active_shell(as_main=True)
+
+
+def _active_shell(*, as_main: bool) -> JobShell:
+    global _shell
+    from nbexec.worker.interactive import JobShell
+
+    if _shell is None:
+        _shell = JobShell.dormant()
+    _shell.activate(emit, as_main=as_main)
+    return _shell
+
+
+def run_cell(shell: JobShell, source: str, filename: str | None = None) -> BaseException | None:
+    """Run a cell, and give back what it raised. Its traceback has been shown."""
+    return shell.run_body(source, filename)
+
+
+def emit(event: dict[str, Any]) -> None:
+    if _attempt is not None:
+        _attempt.emit(event)
+
+
+def capture_function_output(attempt: Attempt) -> None:
+    """Send progress bars, figures and `display` to the job's card, and make `input()` fail."""
+    global _attempt
+    first, _attempt = _attempt is None, attempt
+    if not first:
+        return
+    builtins.input = _no_input
+    when_imported("getpass", lambda module: setattr(module, "getpass", _no_input))
+    vars(builtins).setdefault("display", _display)
+    bars.install()
+    chosen = os.environ.get("MPLBACKEND", "")
+    if not chosen or any(word in chosen for word in ("inline", "ipympl", "widget", "nbagg")):
+        os.environ["MPLBACKEND"] = "agg"  # subprocesses have no notebook to draw in
+        when_imported("matplotlib", use_our_figures)
+
+
+def use_our_figures(matplotlib: Any) -> None:
+    with contextlib.suppress(AttributeError):  # another module of that name
+        if getattr(getattr(matplotlib, "__dict__", {}).get("pyplot"), "_backend_mod", None):
+            matplotlib.pyplot.switch_backend(_FIGURES)
+        else:
+            dict.__setitem__(matplotlib.rcParams, "backend", _FIGURES)
+
+
+def _no_input(prompt: object = "", stream: object = None) -> str:
+    asked = f" ({str(prompt).strip()!r})" if prompt else ""
+    raise EOFError(
+        f"The job asked for input(){asked}, but a job has no keyboard. "
+        "Ask in a plain cell first, and use the variable here."
+    )
+
+
+def _display(*objects: Any, **options: Any) -> Any:
+    """Notebook functions use `display` without importing it."""
+    _active_shell(as_main=False)
+    from IPython.display import display
+
+    return display(*objects, **options)

@@ -1,0 +1,260 @@
+"""A function call as a job's input, and its result."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import pickle
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nbexec.errors import JobFailed, NbexecError, SubmitError
+from nbexec.options import Options
+from nbexec.store import Blobs, JobFolder, Payload, Store
+from nbexec.transport import blame, context, failures, randomness
+from nbexec.transport.fingerprint import Fingerprint
+from nbexec.transport.kinds import ATOMS, Kind, kind_of, type_name
+from nbexec.transport.loading import Loader
+from nbexec.transport.pickling import Dump, main_namespace
+
+Call = tuple[Sequence[Any], Mapping[str, Any]]
+_LONG_TEXT = 1000
+_FEW = 64  # shared arguments are also looked for in containers up to this long
+_MOST_SHARED = 256
+
+
+class ResultOf:
+    """Stands for a job's result, anywhere in the arguments."""
+
+    def __init__(self, job_id: str) -> None:
+        self.job_id = job_id
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_result, (self.job_id,)
+
+
+def rebuild_result(job_id: str) -> Any:
+    from nbexec.worker.call import result_of
+
+    return result_of(job_id)
+
+
+class PackedCall(NamedTuple):
+    payload: Payload
+    cache_key: str | None
+    stream: str
+
+
+def capture_context(blobs: Blobs, options: Options) -> context.Context:
+    foreign, remote = bool(options.host or options.python), bool(options.host)
+    return context.capture(blobs, workdir=options.workdir, ship=options.ship, foreign=foreign, remote=remote)
+
+
+def pack_calls(
+    fn: Any, calls: Sequence[Call], store: Store, options: Options, *, batches: Sequence[int] | None = None
+) -> list[PackedCall]:
+    """One job's input for each call or, with the sizes of `batches`, for each batch."""
+    surroundings = capture_context(store.blobs, options)
+    for warning in surroundings.warnings:
+        warnings.warn(warning, stacklevel=4)
+    stops = list(itertools.accumulate([1] * len(calls) if batches is None else batches))
+    spans = list(zip([0, *stops], stops, strict=False))
+    groups = [[(tuple(args), dict(named)) for args, named in calls[start:stop]] for start, stop in spans]
+    namespace = main_namespace()
+    try:
+        common, parts = _dump(fn, groups, store.blobs, namespace)
+        keys = (
+            _keys(fn, groups, store, surroundings.fingerprint, batches is not None) if options.cache else []
+        )
+    except (NbexecError, OSError):
+        raise
+    except Exception as error:
+        raise _refusal(fn, calls, namespace, error) from None
+    shared: bytes | str = pickle.dumps((surroundings.payload.data, common.data), 5)
+    needed = (*surroundings.payload.blobs, *common.blobs)
+    if len(groups) > 1:
+        shared = store.blobs.put(shared)
+        needed += (shared,)
+    if batches is None:
+        streams = randomness.next_streams(len(groups))
+    else:  # an item's numbers do not depend on how the items were batched
+        streams = [randomness.next_stream()] * len(groups)
+    packed = []
+    for number, (part, stream) in enumerate(zip(parts, streams, strict=True)):
+        first = None if batches is None else spans[number][0]
+        data = pickle.dumps({"shared": shared, "calls": part.data, "stream": stream, "first": first}, 5)
+        payload = Payload(data, tuple(dict.fromkeys((*needed, *part.blobs))))
+        label = stream if first is None else f"{stream}/{first}"
+        packed.append(PackedCall(payload, keys[number] if keys else None, label))
+    return packed
+
+
+class _Part(NamedTuple):
+    data: Any
+    blobs: tuple[str, ...]
+
+
+def _dump(
+    fn: Any, groups: list[list[Any]], blobs: Blobs, namespace: dict[str, Any]
+) -> tuple[_Part, list[_Part]]:
+    """What all jobs share, and what each has alone, which refers to that."""
+    common = Dump(blobs, namespace, with_globals=True)
+    parts = []
+    if len(groups) == 1:
+        common.write((fn, [], groups[0]))
+        parts.append(_Part(None, ()))
+    else:
+        shared = {id(value): value for value in (fn, *_repeated(groups))}
+        for group in groups:
+            dump = Dump(blobs, namespace, with_globals=True, seeds=list(shared.values())).write(group)
+            parts.append(_Part((len(shared), dump.finish()), dump.blobs))
+            common.pickler.needed.update(dump.pickler.needed)
+            if len(parts) == 1:  # the others are likely to have the same classes
+                shared.update((id(each), each) for each in dump.pickler.definitions if isinstance(each, type))
+        common.write((fn, list(shared.values()), None))
+    return _Part(common.write_globals().finish(), common.blobs), parts
+
+
+def _repeated(groups: list[list[Any]]) -> list[Any]:
+    """The arguments, and items of small arguments, that several jobs have."""
+    counts: collections.Counter[int] = collections.Counter()
+    found: dict[int, Any] = {}
+    for group in groups:
+        own = {id(v): v for args, named in group for v in _weighty(itertools.chain(args, named.values()), 2)}
+        counts.update(own.keys())
+        found.update(own)
+    return [found[key] for key, count in counts.most_common(_MOST_SHARED) if count > 1]
+
+
+def _weighty(values: Iterable[Any], depth: int) -> Iterable[Any]:
+    for value in values:
+        cls = type(value)
+        if cls in ATOMS:
+            if cls in (str, bytes) and len(value) > _LONG_TEXT:
+                yield value
+        elif cls is not ResultOf and kind_of(cls) is not Kind.CONSTANT:
+            small = cls in (list, tuple, dict) and len(value) <= _FEW
+            if not (small and cls is tuple and depth):
+                yield value
+            if small and depth:
+                yield from _weighty(value.values() if cls is dict else value, depth - 1)
+
+
+def _keys(fn: Any, groups: list[list[Any]], store: Store, modules: str, batched: bool) -> list[str]:
+    def stand_in(value: Any) -> Any:
+        if type(value) is not ResultOf:
+            return None
+        return ("result of", store.folder(value.job_id).record.cached_from or value.job_id)
+
+    keys = []
+    for group in groups:
+        fingerprint = Fingerprint(main_namespace(), stand_in=stand_in)
+        calls = tuple((args, tuple(named.items())) for args, named in group)
+        keys.append(fingerprint.add(("call", modules, batched, fn, calls)).digest())
+    return keys
+
+
+def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: Exception) -> SubmitError:
+    name = getattr(fn, "__name__", "fn")
+    code = getattr(fn, "__code__", None)
+    parameters = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
+    candidates: Iterable[tuple[str, dict[str, Any]]] = (
+        (
+            f" (item {number})" if len(calls) > 1 else "",
+            {parameters[i] if i < len(parameters) else f"args[{i}]": a for i, a in enumerate(args)}
+            | {**named},
+        )
+        for number, (args, named) in enumerate(calls)
+    )
+    for where, values in itertools.chain([("", {name: fn})], candidates):
+        for culprit in blame.find_with_globals(values, namespace):
+            why = f" (read by {culprit.needed_by})" if culprit.needed_by else where
+            return SubmitError(
+                f"Cannot send `{culprit.name}`{why}: {culprit}.\n"
+                "Nothing was submitted. Create that object inside the function."
+            )
+    return SubmitError(
+        f"Cannot send the call to {name}: {type(error).__name__}: {error}\nNothing was submitted."
+    )
+
+
+class Packer:
+    """Packs the parts of one result, and keeps track of the blobs that they need."""
+
+    def __init__(self, blobs: Blobs, namespace: dict[str, Any]) -> None:
+        self._blobs = blobs
+        self._namespace = namespace
+        self.blobs: dict[str, None] = {}
+
+    def pack(self, value: Any) -> tuple[Any, ...]:
+        # The globals are for a job that takes this result as an argument.
+        try:
+            dump = Dump(self._blobs, self._namespace, with_globals=True).write(value).write_globals()
+        except (NbexecError, OSError):
+            raise
+        except Exception:
+            dump = Dump(self._blobs, self._namespace, with_globals=False).write(value)
+        stored = dump.finish()
+        self.blobs.update(dict.fromkeys(dump.blobs))
+        return stored
+
+    def pack_error(self, error: BaseException) -> tuple[bytes, dict[str, str]]:
+        return failures.pack(error, lambda value: pickle.dumps(self.pack(value), 5)), failures.describe(error)
+
+    def unpicklable(self, value: Any, error: Exception) -> JobFailed:
+        culprit = blame.find("result", value, self._namespace)
+        why = culprit or f"a {type_name(value)} cannot be pickled ({error})"
+        return JobFailed(
+            f"The function ran, but its result cannot come back: {why}. Return plain data instead."
+        )
+
+
+def load_error(packed: tuple[bytes | None, dict[str, str]], blobs: Blobs) -> BaseException:
+    def loads(data: bytes) -> Any:
+        return Loader(blobs, main_namespace()).load(pickle.loads(data))
+
+    return failures.rebuild(packed[0], loads, packed[1])
+
+
+def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
+    """The value of a call that has ended, or its exception raised. `bind` gets its functions' globals."""
+    outcome, payload = folder.outcome(), folder.read_result()
+    blobs = folder.store.blobs
+    if payload is None:
+        if outcome and outcome.error:
+            raise load_error((None, outcome.error), blobs)
+        raise JobFailed(
+            f"Job {folder.id} left no result: {outcome.reason if outcome else 'it has not ended'}."
+        )
+    result = pickle.loads(payload.data)
+    if "error" in result:
+        raise load_error(result["error"], blobs)
+    try:
+        value = Loader(blobs, main_namespace(), bind=bind).load(result["value"])
+    except NbexecError:
+        raise
+    except Exception as error:
+        if "errors" in result:
+            return _salvage_batch(folder, result)
+        raise _unloadable(folder, f"{type(error).__name__}: {error}") from error
+    return _batch([(True, item) for item in value], result, blobs) if "errors" in result else value
+
+
+def _unloadable(folder: JobFolder, why: str) -> JobFailed:
+    return JobFailed(f"Job {folder.id} succeeded, but its result cannot be loaded here ({why}). It is kept.")
+
+
+def _batch(items: list[tuple[bool, Any]], result: dict[str, Any], blobs: Blobs) -> list[tuple[bool, Any]]:
+    for position, error in result["errors"].items():
+        items[position] = (False, load_error(error, blobs))
+    return items
+
+
+def _salvage_batch(folder: JobFolder, result: dict[str, Any]) -> list[tuple[bool, Any]]:
+    loader = Loader(folder.store.blobs, main_namespace())
+    items = [
+        (False, _unloadable(folder, why)) if (why := loader.broken.inside(item, 50)) else (True, item)
+        for item in loader.load(result["value"], tolerant=True)
+    ]
+    return _batch(items, result, folder.store.blobs)

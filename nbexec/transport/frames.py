@@ -1,0 +1,88 @@
+"""Keeps the insides of each pandas object to itself.
+
+pandas counts who shares a block and copies it before a write. The counts do not survive pickling,
+so two loaded frames with one array between them would write into each other.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbexec.transport import arrays, loading
+from nbexec.transport.buffers import Ref, Sink
+from nbexec.transport.kinds import ATOMS
+
+_OWN = {"builtins", "copyreg", "datetime", "numpy", "pandas", "pyarrow"}
+
+
+class _Inner(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, sink: Sink) -> None:
+        self.outside: list[Any] = []
+        self.buffers: list[Ref] = []
+        self._sink = sink
+        self._ndarray = sys.modules["numpy"].ndarray
+        buffers = self.buffers
+        super().__init__(file, 5, buffer_callback=lambda buffer: buffers.append(sink.put(buffer.raw())))
+        self.fast = sink.hashing
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) in ATOMS:
+            return None
+        if type(value) is self._ndarray and (reduced := arrays.reduce_array(value, self._sink)):
+            self.outside.append((True, reduced))
+        elif str(getattr(value if callable(value) else type(value), "__module__", "")).split(".")[0] in _OWN:
+            return None
+        else:
+            self.outside.append((False, value))
+        return len(self.outside) - 1
+
+
+class _Outer(pickle.Unpickler):
+    outside: tuple[tuple[bool, Any], ...]
+
+    def persistent_load(self, position: int) -> Any:
+        is_array, value = self.outside[position]
+        if not is_array:
+            return value
+        make: Callable[..., Any] = value[0]
+        array = make(*value[1])
+        if len(value) > 2:
+            arrays.fill_objects(array, value[2])
+        return array
+
+
+def reduce_frame(frame: Any, sink: Sink) -> tuple[Any, ...]:
+    file = io.BytesIO()
+    inner = _Inner(file, sink)
+    # As its parts, since an instance of a subclass would count as outside.
+    inner.dump(_Parts(frame.__reduce_ex__(5)))
+    return rebuild_frame, (file.getvalue(), tuple(inner.buffers), tuple(inner.outside))
+
+
+class _Parts:
+    __module__ = "builtins"
+
+    def __init__(self, reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Any:
+        make, args, *rest = self._reduced
+        if getattr(make, "__name__", "") == "__newobj__":
+            return object.__new__, args, *rest
+        return self._reduced
+
+
+def rebuild_frame(data: bytes, buffers: tuple[Ref, ...], outside: tuple[tuple[bool, Any], ...]) -> Any:
+    loaded: Iterator[Any] = map(loading.current().reader.get, buffers)
+    unpickler = _Outer(io.BytesIO(data), buffers=loaded)
+    unpickler.outside = outside
+    return unpickler.load()
+
+
+def objects_in(frame: Any) -> list[Any]:
+    """The arrays of its columns that can hold any Python object."""
+    return [block.values for block in frame._mgr.blocks if block.dtype == object]

@@ -1,0 +1,126 @@
+"""Bytes to values: what the `rebuild_*` functions can ask of the load that is under way."""
+
+from __future__ import annotations
+
+import contextvars
+import io
+import pickle
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from nbexec.store import Blobs
+from nbexec.transport import failures, salvage
+from nbexec.transport.buffers import Reader, Ref, Stored
+from nbexec.transport.table import Table, collector_paused
+
+_current: contextvars.ContextVar[Loader] = contextvars.ContextVar("nbexec_loader")
+
+
+class Packed(NamedTuple):
+    """A value as it is stored. Keep it as a plain tuple; `Packed(*stored)` gives it back."""
+
+    stream: Stored  # a pickle of the value, then `parts` pickles of the globals that its functions need
+    parts: int
+    bundles: list[Stored]
+    buffers: list[Ref]  # the pickles' own out-of-band buffers
+    sources: dict[str, str]  # of the cells that its functions came from
+    tracked: list[int] | None  # see Table
+
+
+def current() -> Loader:
+    return _current.get()
+
+
+class _Seeded(pickle.Unpickler):
+    seeds: Iterator[Any]
+
+    def persistent_load(self, pid: Any) -> Any:
+        return next(self.seeds)
+
+
+class Loader:
+    """Loads one packed value.
+
+    Notebook functions get `namespace` as their globals. The globals that came with them go into
+    `bind`; with none given, they are only lent to the namespace while loading, where it lacks them.
+    With `adopt`, a class from another kernel stands for an equal one that this notebook has defined.
+    """
+
+    def __init__(
+        self,
+        blobs: Blobs,
+        namespace: dict[str, Any],
+        *,
+        bind: dict[str, Any] | None = None,
+        adopt: bool = False,
+    ) -> None:
+        self.blobs = blobs
+        self.namespace = namespace
+        self.adopt = adopt
+        self.warnings: list[str] = []
+        self.broken: salvage.Damage = salvage.Damage()
+        self.new_classes: dict[int, tuple[type, Any]] = {}  # those that this load made and has yet to fill
+        self.table = Table({})
+        self._bind = bind
+        self._lent: dict[str, Any] = {}
+        self.reader = Reader(blobs, [])
+
+    def offer(self, values: dict[str, Any]) -> None:
+        if self._bind is not None:
+            self._bind.update(values)
+        if self._bind is not self.namespace:
+            absent = {name: value for name, value in values.items() if name not in self.namespace}
+            self._lent.update(absent)
+            self.namespace.update(absent)
+
+    def load(self, stored: Sequence[Any], seeds: Sequence[Any] = (), *, tolerant: bool = False) -> Any:
+        """`seeds` are the objects that the dump was told to refer to, in the same order.
+
+        With `tolerant`, what cannot be loaded becomes a placeholder, noted in `broken`.
+        """
+        packed = Packed(*stored)
+        failures.install_sources(packed.sources)
+        self.reader = Reader(self.blobs, packed.bundles)
+        stream = self.reader.read(packed.stream)
+        token = _current.set(self)
+        try:
+            with collector_paused():
+                if not self.broken.note_seeds(seeds):
+                    try:
+                        return self._read(self._strict(packed, stream, seeds), packed, len(seeds))
+                    except Exception:
+                        if not tolerant:
+                            raise
+                        self.new_classes.clear()
+                unpickler = salvage.Unpickler(io.BytesIO(stream), self._buffers(packed), seeds, self.broken)
+                return self._read(unpickler, packed, len(seeds))
+        finally:
+            _current.reset(token)
+            self.reader = Reader(self.blobs, [])
+            for name, value in self._lent.items():
+                if name in self.namespace and self.namespace[name] is value:
+                    del self.namespace[name]
+            self._lent = {}
+
+    def _buffers(self, packed: Packed) -> Iterator[Any]:
+        return map(self.reader.get, packed.buffers)
+
+    def _strict(self, packed: Packed, stream: bytes, seeds: Sequence[Any]) -> pickle.Unpickler:
+        if not seeds:
+            return pickle.Unpickler(io.BytesIO(stream), buffers=self._buffers(packed))
+        # Setting an unpickler's memo has no effect, so a pickle of its own fills it.
+        step = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
+        body = step * len(seeds) + pickle.NONE + pickle.STOP
+        prefix = pickle.PROTO + b"\5" + pickle.FRAME + struct.pack("<Q", len(body)) + body
+        unpickler = _Seeded(io.BytesIO(prefix + stream), buffers=self._buffers(packed))
+        unpickler.seeds = iter(seeds)
+        unpickler.load()
+        return unpickler
+
+    def _read(self, unpickler: Any, packed: Packed, first: int) -> Any:
+        value = unpickler.load()
+        for _ in range(packed.parts if self._bind is not None else 0):
+            self.offer(unpickler.load())
+        self.table = Table.of_load(unpickler, first, packed.tracked)
+        return value

@@ -1,0 +1,270 @@
+"""Values to bytes."""
+
+from __future__ import annotations
+
+import functools
+import io
+import marshal
+import pickle
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import cloudpickle
+
+from nbexec.store import Blobs
+from nbexec.transport import arrays, code, failures, frames
+from nbexec.transport.buffers import Ref, Sink, Writer
+from nbexec.transport.kinds import ATOMS, Kind, kind_of, shared_objects
+from nbexec.transport.loading import Packed
+from nbexec.transport.table import Table, collector_paused
+
+NEVER_SENT = frozenset({"get_ipython", "exit", "quit", "__builtins__", "__builtin__", "__name__", "__spec__"})
+_SMALL_STREAM = 1 << 20
+# Loading calls these, so their globals cannot wait until it is over.
+_HOOKS = frozenset(
+    f"__{name}__"
+    for name in ["setstate", "hash", "eq", "new", "init_subclass", "setitem", "setattr", "getattr"]
+)
+_LRU_CACHE = type(functools.lru_cache(len))
+
+
+def main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def fresh_main() -> dict[str, Any]:
+    """In a job: an empty `__main__`, so that pools and pickles find the notebook's functions there."""
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    return main_namespace()
+
+
+def is_sendable(name: str, namespace: dict[str, Any]) -> bool:
+    """Whether the name is bound, and not to something that every shell has its own of."""
+    if name not in namespace or name in NEVER_SENT:
+        return False
+    return name != "open" or getattr(namespace[name], "__module__", "") not in ("io", "_io")
+
+
+def _refuse_file(file: Any) -> None:
+    raise pickle.PicklingError("a file belongs to the process that opened it")
+
+
+def _reduce_weakref(reference: Any) -> tuple[Any, ...]:
+    target = reference()
+    return (rebuild_dead_weakref, ()) if target is None else (weakref.ref, (target,))
+
+
+def rebuild_dead_weakref() -> Any:
+    return weakref.ref(set())
+
+
+_BY_TYPE: dict[type, Callable[[Any], Any]] = {
+    types.CellType: code.reduce_cell,
+    types.CodeType: lambda value: (marshal.loads, (marshal.dumps(value),)),
+    _LRU_CACHE: code.reduce_lru_cache,
+    functools.cached_property: code.reduce_cached_property,
+    io.TextIOWrapper: _refuse_file,
+    weakref.ref: _reduce_weakref,
+    weakref.WeakKeyDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
+    weakref.WeakValueDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
+    typing.NewType: lambda value: (  # type: ignore[dict-item]
+        (typing.NewType, (value.__name__, value.__supertype__)) if value.__module__ == "__main__" else None
+    ),
+}
+
+
+class Pickler(cloudpickle.Pickler):
+    """cloudpickle, but notebook functions keep one namespace and large buffers go to `sink`.
+
+    `needed` collects the globals of the notebook functions met. Unless `with_globals` is set, they
+    are taken to be on the other side already.
+    """
+
+    def __init__(self, file: Any, sink: Sink, namespace: dict[str, Any], *, with_globals: bool) -> None:
+        self.buffers: list[Ref] = []
+        buffers = self.buffers
+        super().__init__(file, 5, lambda buffer: buffers.append(sink.put(buffer.raw())))
+        self.sink = sink
+        self.namespace = namespace
+        self.with_globals = with_globals
+        self.bases: arrays.Memory | None = None  # a view of one of these goes as a view
+        self.needed: dict[str, None] = {}
+        self.definitions: list[Any] = []  # the functions and classes that went by value
+        self.sources: dict[str, str] = {}
+        self.only_data = True  # nothing but plain containers, arrays and constants so far
+        self._shared = shared_objects()
+        self._homes: dict[int, dict[str, Any]] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if id(value) in self._shared:
+            return code.rebuild_attribute, self._shared[id(value)]
+        kind = kind_of(cls)
+        reduced = None
+        if kind is Kind.OBJECT:
+            if cls is arrays.Content:
+                return self._reduce_memory(value.value, None)
+            self.only_data = False
+            if cls.__module__.startswith(("ipykernel.", "IPython.", "nbexec.")) and hasattr(cls, "run_cell"):
+                return rebuild_shell, ()
+        elif kind is Kind.FUNCTION:
+            return self._reduce_function(value) if code.by_value(value) else NotImplemented
+        elif kind is Kind.CLASS:
+            if not code.by_value(value):
+                return super().reducer_override(value)
+            self.only_data = False
+            self.definitions.append(value)
+            return code.reduce_class(value)
+        elif kind is Kind.ARRAY or kind is Kind.TENSOR:
+            return self._reduce_memory(value, self.bases)
+        elif kind is Kind.FRAME or (kind is Kind.CONSTANT and cls.__name__.endswith("Index")):
+            if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].core.base.PandasObject):
+                return frames.reduce_frame(value, self.sink)
+        elif kind is Kind.HOLDER:
+            self.only_data = False
+        if cls in _BY_TYPE:
+            reduced = _BY_TYPE[cls](value)
+        return reduced or NotImplemented
+
+    def _reduce_memory(self, value: Any, bases: arrays.Memory | None) -> Any:
+        if kind_of(type(value)) is Kind.TENSOR:
+            self.only_data = self.only_data and not value.requires_grad
+            if arrays.is_plain_tensor(value):
+                return arrays.reduce_tensor(value, self.sink, bases)
+        elif type(value) in (sys.modules["numpy"].ndarray, sys.modules["numpy"].memmap):
+            array = sys.modules["numpy"].asarray(value)
+            view = bases and arrays.reduce_view(value, array, bases)
+            if reduced := view or arrays.reduce_array(array, self.sink):
+                return reduced
+        return value.__reduce_ex__(5)
+
+    def _reduce_function(self, function: Any) -> tuple[Any, ...]:
+        self.only_data = False
+        self.definitions.append(function)
+        filename, home = function.__code__.co_filename, function.__globals__
+        if filename not in self.sources:
+            self.sources.update(failures.sources_of([filename]))
+        names = sorted(name for name in code.global_names(function.__code__)[0] if is_sendable(name, home))
+        if home is not self.namespace:
+            if id(home) not in self._homes:
+                keys = ("__name__", "__package__", "__file__")
+                self._homes[id(home)] = {key: home[key] for key in keys if key in home}
+            return code.reduce_function(function, self._homes[id(home)], {n: home[n] for n in names})
+        self.needed.update(dict.fromkeys(names))
+        # Other values follow in pickles of their own: one might be an instance of a class that is half built.
+        hook = function.__name__ in _HOOKS
+        early = {
+            name: home[name]
+            for name in (names if self.with_globals or hook else ())
+            if _is_light(home[name]) or (hook and self.with_globals and _is_library_type(home[name]))
+        }
+        return code.reduce_function(function, None, early)
+
+    def reduce(self, value: Any) -> Any:
+        """What pickling this object would come to: a tuple as from `__reduce_ex__`, or a global's name."""
+        reduced = self.reducer_override(value)
+        if reduced is not NotImplemented:
+            return reduced
+        if kind_of(type(value)) in (Kind.CLASS, Kind.FUNCTION):
+            return f"{value.__module__}.{value.__qualname__}"
+        reducer = self.dispatch_table.get(type(value))
+        return reducer(value) if reducer else value.__reduce_ex__(5)
+
+
+def rebuild_shell() -> Any:
+    from IPython import get_ipython
+
+    return get_ipython()
+
+
+def _is_light(value: Any) -> bool:
+    if type(value) in ATOMS:
+        return sys.getsizeof(value) < 1000
+    return isinstance(value, types.ModuleType | types.FunctionType | types.BuiltinFunctionType | type)
+
+
+def _is_library_type(value: Any) -> bool:
+    return type(value).__module__ != "__main__"
+
+
+class Dump:
+    """One value, pickled with the globals that its functions need."""
+
+    def __init__(
+        self,
+        blobs: Blobs,
+        namespace: dict[str, Any],
+        *,
+        with_globals: bool,
+        seeds: Sequence[Any] = (),
+        bases: arrays.Memory | None = None,
+    ) -> None:
+        """Each of `seeds`, which are distinct objects, goes as its position."""
+        self._file = io.BytesIO()
+        self._writer = Writer(blobs)
+        self.pickler = Pickler(self._file, self._writer, namespace, with_globals=with_globals)
+        self.pickler.bases = bases
+        if seeds:
+            with collector_paused():
+                self.pickler.memo = {id(seed): (key, seed) for key, seed in enumerate(seeds)}
+        self._first = len(seeds)
+        self._parts = 0
+        self.globals: dict[str, Any] = {}
+        self.table = Table({})
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        return tuple(self._writer.names)
+
+    def write(self, value: Any) -> Dump:
+        self.pickler.dump(value)
+        return self
+
+    def write_globals(self, skip: Iterable[str] = ()) -> Dump:
+        """Add what the functions met so far need, and what the functions in that need, and so on."""
+        done, namespace = set(skip), self.pickler.namespace
+        while part := {name: namespace[name] for name in self.pickler.needed if name not in done}:
+            done.update(part)
+            self.globals.update(part)
+            self.pickler.dump(part)
+            self._parts += 1
+        return self
+
+    def finish(self, tracking: Iterable[Any] | None = None) -> tuple[Any, ...]:
+        """The stored form. With `tracking`, the named values in it, `table` is made as well."""
+        tracked: list[int] | None = []
+        if tracking is not None and self._file.tell() > _SMALL_STREAM:
+            self.table, tracked = Table.of_large_dump(self.pickler, self._first), None
+        elif tracking is not None:
+            self.table = Table.of_dump(self.pickler, self._first, tracking)
+            tracked = sorted(self.table.objects)
+        with self._file.getbuffer() as view:
+            stream = self._writer.store(view)
+        self._file.close()
+        pickler = self.pickler
+        return tuple(
+            Packed(stream, self._parts, self._writer.bundles(), pickler.buffers, pickler.sources, tracked)
+        )
+
+
+class _Nowhere:
+    size = 0
+
+    def write(self, data: Any) -> None:
+        self.size += memoryview(data).nbytes
+
+
+def trial(
+    value: Any, namespace: dict[str, Any], sink: Sink | None = None, seeds: Sequence[Any] = ()
+) -> tuple[Pickler, int]:
+    """Pickle to nowhere: raises if that fails, else gives the pickler and the stream's length."""
+    file = _Nowhere()
+    pickler = Pickler(file, sink or Sink(), namespace, with_globals=False)
+    if seeds:
+        pickler.memo = {id(seed): (key, seed) for key, seed in enumerate(seeds)}
+    pickler.dump(value)
+    return pickler, file.size

@@ -1,0 +1,115 @@
+"""Runs a function, or a batch of calls to one."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Coroutine
+from typing import Any
+
+from nbexec.errors import NbexecError
+from nbexec.store import Payload
+from nbexec.transport import calls, context, failures, randomness
+from nbexec.transport.loading import Loader
+from nbexec.transport.pickling import fresh_main, main_namespace, trial
+from nbexec.worker import shell
+from nbexec.worker.attempt import Attempt, Finish
+
+_results: dict[str, Any] = {}
+_upstream_globals: dict[str, Any] = {}
+
+
+def warm() -> None:
+    context.warm()
+    trial([lambda: None, type("Rehearsal", (), {})], {})
+
+
+def result_of(job_id: str) -> Any:
+    """What a placeholder in the arguments stands for."""
+    if job_id not in _results:
+        assert Attempt.current is not None
+        folder = Attempt.current.store.folder(job_id)
+        needed: dict[str, Any] = {}
+        if folder.record.kind == "command":
+            _results[job_id] = folder.completed_process()
+        elif folder.record.kind == "cell":
+            from nbexec.cells.results import load_outputs
+
+            _results[job_id] = load_outputs(folder, needed)
+        else:
+            _results[job_id] = calls.load_result(folder, needed)
+        for name, value in needed.items():
+            _upstream_globals.setdefault(name, value)
+    return _results[job_id]
+
+
+def run(attempt: Attempt) -> Finish:
+    blobs = attempt.store.blobs
+    sent = pickle.loads(attempt.folder.read_input().data)
+    shared = sent["shared"]
+    surroundings, common = pickle.loads(shared if isinstance(shared, bytes) else blobs.read(shared))
+    context.apply(surroundings, blobs)
+    shell.capture_function_output(attempt)
+    namespace = fresh_main()
+    packer = calls.Packer(blobs, namespace)
+    watch = attempt.record.cache_key is not None
+    try:
+        loader = Loader(blobs, namespace, bind=namespace)
+        fn, seeds, group = loader.load(common)
+        if group is None:
+            count, own = sent["calls"]
+            group = loader.load(own, seeds[:count])
+        for name, value in _upstream_globals.items():
+            namespace.setdefault(name, value)
+        if sent["first"] is None:
+            randomness.seed(sent["stream"], watch=watch)
+            result = {"value": _pack(packer, _call(fn, *group[0]))}
+        else:
+            result = _run_batch(fn, group, sent, packer, watch)
+    except BaseException as error:
+        packed = packer.pack_error(error)
+        payload = Payload(pickle.dumps({"error": packed}, 5), tuple(packer.blobs))
+        shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
+        return Finish(payload, packed[1], failures.exit_code(error))
+    return Finish(Payload(pickle.dumps(result, 5), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
+
+
+def _call(fn: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    value = fn(*args, **named)
+    if isinstance(value, Coroutine):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
+
+
+def _pack(packer: calls.Packer, value: Any) -> tuple[Any, ...]:
+    try:
+        return packer.pack(value)
+    except (NbexecError, OSError):
+        raise
+    except Exception as error:
+        raise packer.unpicklable(value, error) from None
+
+
+def _run_batch(fn: Any, group: list[Any], sent: dict[str, Any], packer: calls.Packer, watch: bool) -> Any:
+    values: list[Any] = []
+    errors = {}
+    for position, (args, named) in enumerate(group):
+        randomness.seed(f"{sent['stream']}/{sent['first'] + position}", watch=watch)
+        try:
+            values.append(_call(fn, args, named))
+        except BaseException as error:
+            values.append(None)
+            errors[position] = packer.pack_error(error)
+    try:
+        return {"value": packer.pack(values), "errors": errors}
+    except (NbexecError, OSError):
+        raise
+    except Exception:
+        for position, value in enumerate(values):
+            try:
+                trial(value, main_namespace())
+            except Exception as error:
+                values[position] = None
+                errors[position] = packer.pack_error(packer.unpicklable(value, error))
+        return {"value": _pack(packer, values), "errors": errors}

@@ -1,0 +1,83 @@
+"""Run notebook cells and functions as jobs, here or on a cluster."""
+
+from __future__ import annotations
+
+import importlib
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from nbexec.config import configure
+    from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, SubmitError
+    from nbexec.execution.executor import Executor, submit
+    from nbexec.execution.group import JobGroup
+    from nbexec.execution.job import Job
+    from nbexec.execution.lookup import get_group, get_job, jobs
+    from nbexec.execution.pilot import Pilot, get_pilot, pilots
+    from nbexec.notebook.widgets.launcher import launcher
+    from nbexec.states import JobState
+    from nbexec.worker.inside import checkpoint, progress, restore
+
+__version__ = "0.1.0"
+_ENVIRON_AT_IMPORT = dict(os.environ)
+__all__ = [
+    "Executor",
+    "Job",
+    "JobFailed",
+    "JobGroup",
+    "JobLost",
+    "JobState",
+    "JobTimeout",
+    "NbexecError",
+    "Pilot",
+    "SubmitError",
+    "checkpoint",
+    "configure",
+    "get_group",
+    "get_job",
+    "get_pilot",
+    "jobs",
+    "launcher",
+    "pilots",
+    "progress",
+    "restore",
+    "submit",
+]
+
+# Each name is imported on first use, so that `import nbexec` costs next to nothing.
+_HOMES = {
+    "config": "configure",
+    "errors": "JobFailed JobLost JobTimeout NbexecError SubmitError",
+    "execution.executor": "Executor submit",
+    "execution.group": "JobGroup",
+    "execution.job": "Job",
+    "execution.lookup": "get_group get_job jobs",
+    "execution.pilot": "Pilot get_pilot pilots",
+    "notebook.widgets.launcher": "launcher",
+    "states": "JobState",
+    "worker.inside": "checkpoint progress restore",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("backends", "testing"):
+        return importlib.import_module(f"nbexec.{name}")
+    for home, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = value = getattr(importlib.import_module(f"nbexec.{home}"), name)
+            return value
+    raise AttributeError(f"module 'nbexec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    importlib.import_module("nbexec.notebook.extension").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("nbexec.notebook.extension").unload(shell)

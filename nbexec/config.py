@@ -153,10 +153,10 @@ def resolve(overrides: Mapping[str, Any]) -> Options:
     return combine([options.parse(overrides)])
 
 
-def combine(given: Iterable[Layer]) -> Options:
+def combine(given: Iterable[Layer], defaults: list[Layer] | None = None) -> Options:
     """Lay parsed options over the defaults. `env` and `native` merge by key; the rest replace."""
-    defaults, known = _sources()
-    given = list(given)
+    configured, known = _sources()
+    defaults = configured if defaults is None else defaults
     layers = [*defaults, *given]
     chosen = next((layer["backend"] for layer in reversed(layers) if layer.get("backend")), "local")
     backend, profile = _expand(chosen, known)

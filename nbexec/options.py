@@ -51,6 +51,7 @@ class Options:
     retries: int = 0
     cache: bool = False
     limit: int | None = None
+    pilot: str | None = None  # the id of the pilot that `backend` names; filled in at submit
 
     def for_record(self) -> dict[str, Any]:
         """What a job's record keeps: all that was asked for, but nothing that may be a secret."""
@@ -59,7 +60,8 @@ class Options:
 
     @classmethod
     def from_record(cls, backend: str, kept: Mapping[str, Any], **more: Any) -> Options:
-        known = {k: tuple(v) if isinstance(v, list) else v for k, v in kept.items() if k in PARSERS}
+        fields = cls.__dataclass_fields__
+        known = {k: tuple(v) if isinstance(v, list) else v for k, v in kept.items() if k in fields}
         return cls(backend=backend, **known, **more)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import socket
+import time
 from typing import Any
 
 import psutil
@@ -64,6 +66,11 @@ class Tree:
                 if os.getpgid(process.pid) != self.pid:
                     process.send_signal(signum)
 
+    def await_end(self, timeout: float = 1.0) -> None:
+        deadline = time.monotonic() + timeout
+        while any(map(_running, self._members)) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
 
 def _running(process: psutil.Process) -> bool:
     try:
@@ -81,3 +88,26 @@ def signal_name(signum: int) -> str:
 
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _prctl() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "prctl", None) if psutil.LINUX else None
+
+
+def prepare() -> None:
+    """Do once, before forking, what each fork would have to do."""
+    _prctl()
+
+
+def adopt_orphans() -> None:
+    """Keep daemons that descend from this process in its tree, where a cancel finds them (Linux)."""
+    if prctl := _prctl():
+        prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+
+
+def die_with_parent() -> None:
+    if prctl := _prctl():
+        prctl(1, int(signal.SIGKILL), 0, 0, 0)  # PR_SET_PDEATHSIG

@@ -57,13 +57,8 @@ def parse_duration(value: object) -> float:
 
 
 def format_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            break
-        size /= 1024
-    else:
-        unit = "TiB"
-    return f"{size:.1f}".removesuffix(".0") + f" {unit}"
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f}".removesuffix(".0") + " " + ("B", "KiB", "MiB", "GiB", "TiB")[power]
 
 
 def format_duration(seconds: float) -> str:

@@ -10,7 +10,7 @@ from nbexec import processes
 from nbexec.store import files
 
 HEARTBEAT_S = 30.0
-_SILENT_S = 4 * HEARTBEAT_S  # a client on another host is gone after this
+SILENT_S = 4 * HEARTBEAT_S  # a client on another host is gone after this
 
 
 class Clients:
@@ -45,9 +45,13 @@ class Clients:
         if (here := processes.alive(who)) is not None:
             return here
         try:
-            return time.time() - os.stat(path).st_mtime < _SILENT_S
+            return time.time() - os.stat(path).st_mtime < SILENT_S
         except OSError:
             return False
+
+    def others_alive(self) -> bool:
+        ids = {name.removesuffix(".json") for name in files.names_in(self.folder) if name.endswith(".json")}
+        return any(map(self.alive, ids - {self.own_id}))
 
     def pin(self, blob: str) -> None:
         # On NFS, removing a file that another host has mapped kills the process there.

@@ -7,8 +7,8 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
 from nbexec.errors import StoreError
 
@@ -120,6 +120,18 @@ def publish(path: str, chunks: Iterable[Chunk]) -> None:
         raise
 
 
+@contextlib.contextmanager
+def publishing(path: str) -> Iterator[BinaryIO]:
+    """Like `publish`, for a writer that wants a file."""
+    temporary = _stage(path, [])
+    try:
+        with open(temporary, "wb") as file:
+            yield file
+        os.replace(temporary, path)
+    finally:
+        remove(temporary)
+
+
 def publish_once(path: str, data: bytes) -> bool:
     """Create the file unless it exists. Among any number of writers, on any hosts, one gets True."""
     temporary = _stage(path, [data])
@@ -138,6 +150,11 @@ def publish_once(path: str, data: bytes) -> bool:
     finally:
         remove(temporary)
     return True
+
+
+def copy(source: str, target: str) -> None:
+    with open(open_private(source), "rb") as file:
+        write_new(target, iter(lambda: file.read(1 << 20), b""))
 
 
 def open_append(path: str) -> int:

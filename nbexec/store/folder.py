@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import json
 import os
 import subprocess
@@ -24,6 +26,10 @@ RESULT = "result"
 CHECKPOINT = "checkpoint"
 DELIVERED = "delivered"
 DROPPED = "dropped"
+INTERRUPTED = "interrupted"
+_RETURNED = "returned-"
+_STATUS = "status.json"
+_STOPPING = "stopping"
 _HOLD = "hold"
 _CANCEL = "cancel"
 _START = "start.json"
@@ -40,8 +46,11 @@ class Scan(NamedTuple):
     submitted: bool = False
     held: bool = False
     cancelling: bool = False
-    interrupted: bool = False  # the worker was told to stop from outside
+    interrupted: bool = False  # a worker left without an outcome: the backend knows why
+    noted: bool = False  # there is a status note
+    returned: tuple[str, ...] = ()  # tokens of the launches that found the job not ready
     outcome: Outcome | None = None  # only a final one
+    empty: bool = False
 
     @property
     def attempts(self) -> int:
@@ -98,7 +107,7 @@ class JobFolder:
         return Payload(self._read_value(INPUT, "inputs"), tuple(self.record.blobs))
 
     def read_environment(self) -> Environment:
-        return Environment(**json.loads(self.store.blobs.read(self.record.environment)))
+        return self.store.read_environment(self.record.environment)
 
     def _read_value(self, name: str, what: str) -> bytes:
         try:
@@ -126,8 +135,11 @@ class JobFolder:
             f"{attempt}.{_SUBMIT}" in names,
             _HOLD in names,
             _CANCEL in names,
-            f"{attempt}.interrupted" in names,
+            INTERRUPTED in names,
+            f"{attempt}.{_STATUS}" in names,
+            tuple(name.removeprefix(_RETURNED) for name in names if name.startswith(_RETURNED)),
             outcome,
+            not names,
         )
         if outcome:
             self._final = scan
@@ -154,6 +166,10 @@ class JobFolder:
         start = {**processes.identity(), "time": time.time(), "token": token}
         return start if files.publish_once(self.file(_START, attempt), files.encode(start)) else None
 
+    def unclaim(self, attempt: int) -> None:
+        """Only for the claimant, before it has run any code."""
+        files.remove(self.file(_START, attempt))
+
     def start_of(self, attempt: int) -> dict[str, Any] | None:
         """Host, pid, birth, time and token of the process that claimed the attempt."""
         return files.read_note(self.file(_START, attempt))
@@ -169,7 +185,7 @@ class JobFolder:
         if outcome.peak_memory is None and (usage := self.read_usage(attempt)):
             outcome.peak_memory = usage.get("peak_memory")
         if outcome.cause and outcome.cause.retryable and attempt <= self.record.retries:
-            outcome.retry = not os.path.exists(self.file(_CANCEL))
+            outcome.retry = not self.cancelling
         if result is not None:
             # Result first, outcome second: readers treat the outcome as the commit.
             files.publish(self.file(RESULT, attempt), [result.data])
@@ -180,6 +196,14 @@ class JobFolder:
         if outcome.state is JobState.DONE:
             files.publish(self.file(_LATE, attempt), [data])
         return False
+
+    def copy_outcome(self, other: JobFolder, outcome: Outcome) -> None:
+        """End a new job with another's result and output, in place of running it."""
+        for name in ("stdout", "stderr", "events"):
+            with contextlib.suppress(FileNotFoundError):
+                files.copy(other.file(name, outcome.attempt), self.file(name, 1))
+        copied = dataclasses.replace(outcome, started=None, ended=time.time(), peak_memory=None)
+        self.conclude(1, copied, other.read_result(outcome))
 
     def read_result(self, outcome: Outcome | None = None) -> Payload | None:
         outcome = outcome or self.outcome()
@@ -217,14 +241,50 @@ class JobFolder:
     def submission(self, attempt: int) -> dict[str, Any] | None:
         return files.read_note(self.file(_SUBMIT, attempt))
 
+    def note_script(self, blob: str) -> None:
+        """Keep the script that launches the job from clean-up."""
+        files.append(self.file("scripts"), f"{blob}\n".encode())
+
+    def blobs(self) -> set[str]:
+        """Every blob that the job needs or has made."""
+        scan = self.scan()
+        outcomes = [scan.outcome, self.outcome_of(scan.attempt, _LATE)] if scan.outcome else []
+        return {
+            *self.record.blobs,
+            *filter(None, [self.record.environment]),
+            *files.read_text(self.file("scripts")).split(),
+            *(blob for outcome in outcomes if outcome for blob in outcome.blobs),
+        }
+
     def note_status(self, attempt: int, status: dict[str, Any]) -> None:
         """Keep the backend's last word, for those who list jobs without asking it."""
-        files.publish(self.file("status.json", attempt), [files.encode(status)])
+        files.publish(self.file(_STATUS, attempt), [files.encode(status)])
 
     def read_status(self, attempt: int) -> dict[str, Any] | None:
-        return files.read_note(self.file("status.json", attempt))
+        return files.read_note(self.file(_STATUS, attempt))
 
     # Markers
+
+    def broken_dependency(self) -> Outcome:
+        """The outcome of a job that waited for this one, which did not succeed."""
+        outcome = self.outcome()
+        name = f"{self.record.name!r} ({self.id})" if self.exists() else self.id
+        if outcome is None:
+            return Outcome.stopped(Cause.UPSTREAM, f"it waited for job {name}, which is gone from the store")
+        if outcome.cause is Cause.UPSTREAM:  # name the first failure too, but not every link since
+            first = outcome.notes.get("first", outcome.reason)
+            reason = f"it waited for job {name}, which was cancelled because {first}"
+        else:
+            how = (
+                "was cancelled" if outcome.state is JobState.CANCELLED else f"failed: {outcome.reason[:300]}"
+            )
+            first, reason = f"job {name} {how}", f"it waited for job {name}, which {how}"
+        return Outcome(JobState.CANCELLED, Cause.UPSTREAM, reason, notes={"first": first})
+
+    def failed_launch(self, exit_code: int | None, said: str = "") -> Outcome:
+        """The outcome of a command line that ended before the job's code began."""
+        said = self.read_launch_log(2000).strip() or said or f"its command line exited with code {exit_code}"
+        return Outcome.stopped(Cause.SETUP, f"it could not start: {said}", exit_code)
 
     def set_held(self, held: bool) -> None:
         (files.append if held else files.remove)(self.file(_HOLD))
@@ -238,8 +298,23 @@ class JobFolder:
             Cause.CANCELLED, files.read_text(self.file(_CANCEL)) or "cancelled by the user"
         )
 
-    def mark_interrupted(self, attempt: int) -> None:
-        files.append(self.file("interrupted", attempt))
+    @property
+    def cancelling(self) -> bool:
+        return os.path.exists(self.file(_CANCEL))
+
+    def set_interrupted(self, interrupted: bool) -> None:
+        (files.append if interrupted else files.remove)(self.file(INTERRUPTED))
+
+    def mark_returned(self, token: str) -> None:
+        """This launch found the job held or waiting, and left it for another."""
+        files.append(self.file(_RETURNED + token))
+
+    def mark_stopping(self, attempt: int) -> None:
+        """The attempt is being ended. What it returns from now on is no result."""
+        files.append(self.file(_STOPPING, attempt))
+
+    def stopping(self, attempt: int) -> bool:
+        return os.path.exists(self.file(_STOPPING, attempt))
 
     def mark_delivered(self) -> None:
         """The result has reached the user, so clean-up may drop it in time."""
@@ -291,6 +366,9 @@ class JobFolder:
 
     def checkpoint_path(self, attempt: int) -> str:
         return self.file(CHECKPOINT, attempt)
+
+    def inherit_checkpoint(self, path: str) -> None:
+        files.copy(path, self.checkpoint_path(0))
 
     def last_checkpoint(self, attempt: int) -> str | None:
         """Attempt 0 holds one that was inherited from the job that this one resubmits."""

@@ -39,9 +39,11 @@ class JobRecord:
     client: str = ""  # the process that submitted it
     options: dict[str, Any] = field(default_factory=dict)  # mem in bytes, time in seconds; no env or setup
     cwd: str = ""  # where it runs; empty for its own folder
+    host: str = ""  # where it was submitted
     python: str = ""  # the submitter's interpreter
     python_version: str = ""
     environment: str = ""  # the blob of its Environment
+    custom_environment: bool = False  # it has `env` or `setup`
     blobs: list[str] = field(default_factory=list)  # of its input
     after: list[str] = field(default_factory=list)  # ids of the jobs that must succeed first
     needs: list[str] = field(default_factory=list)  # those among them whose results it reads
@@ -51,6 +53,7 @@ class JobRecord:
     cache_key: str | None = None
     stream: str | None = None
     cached_from: str | None = None
+    resubmits: str | None = None  # the first job with these very inputs
     parent: str | None = None  # the job that submitted it
     origin: int = 0  # tells the store that it was submitted to from a copy of that store
     format: int = FORMAT

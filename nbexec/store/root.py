@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import shutil
 import stat
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import xxhash
 
@@ -20,6 +21,7 @@ from nbexec.store.folder import INPUT, RECORD, JobFolder
 from nbexec.store.records import Environment, JobRecord, Payload
 
 JOB_ID = re.compile(r"[0-9a-f]{12}")
+_KEY = re.compile(r"[0-9a-f]{32}")
 _PARTS = ("jobs", "blobs", "index", "clients", "run")
 
 
@@ -38,6 +40,13 @@ class Index:
     def find(self, key: str) -> list[str]:
         """Newest first."""
         return [word for word in files.read_text(self._path(key)).split() if JOB_ID.fullmatch(word)][::-1]
+
+    def prune(self, existing: set[str]) -> None:
+        for name in [] if os.path.islink(self.folder) else files.names_in(self.folder):
+            path = f"{self.folder}/{name}"
+            with contextlib.suppress(OSError):
+                if _KEY.fullmatch(name) and not existing & set(files.read_text(path).split()):
+                    files.remove(path)
 
 
 class Store:
@@ -76,6 +85,8 @@ class Store:
         try:
             if not (self.check() and os.path.isdir(self.run_path)):
                 self._create()
+            if self.clients.pinning:
+                self.clients.announce()
         except OSError as error:
             raise StoreError(
                 f"Cannot create the job store at {self.root}: {error.strerror}. "
@@ -137,15 +148,20 @@ class Store:
     def put_environment(self, environment: Environment) -> str:
         return self.blobs.put(files.encode(environment._asdict()))
 
-    def create(self, record: JobRecord, payload: Payload, *, held: bool = False) -> JobFolder:
+    def read_environment(self, blob: str) -> Environment:
+        return Environment(**json.loads(self.blobs.read(blob)))
+
+    def create(
+        self, record: JobRecord, payload: Payload, fill: Callable[[JobFolder], None] | None = None
+    ) -> JobFolder:
         """Add a job; call `prepare` first. It exists for others once its record does."""
         record.blobs, record.origin = list(payload.blobs), self.origin
         folder = JobFolder(self, record.id, record)
         os.mkdir(folder.path, 0o700)
         try:
             files.write_new(folder.file(INPUT), [payload.data])
-            if held:
-                folder.set_held(True)
+            if fill:
+                fill(folder)
             files.publish(folder.file(RECORD), [files.encode(vars(record))])
         except BaseException:
             self.discard(folder)

@@ -10,6 +10,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbexec.states import Cause
 from nbexec.store import JobFolder, Payload, files
 
 
@@ -21,6 +22,7 @@ class Finish:
     error: dict[str, str] | None = None  # type, message and traceback
     exit_code: int = 0
     notes: dict[str, Any] = field(default_factory=dict)
+    cause: Cause | None = None  # of the error, if it is not an exception of the code
 
 
 class Attempt:

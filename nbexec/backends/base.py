@@ -1,0 +1,182 @@
+"""What the core asks of a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from nbexec.errors import OptionError, SubmitError
+from nbexec.options import Options
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Store
+
+
+class Capability(Enum):
+    """What a backend does by itself. The core supplies the rest, while a client is alive."""
+
+    CANCEL = "cancel"
+    HOLD = "hold"
+    DEPENDENCIES = "dependencies"
+    ARRAYS = "arrays"
+    RETRIES = "retries"  # runs a job again under the same native id
+
+
+class QueueFull(SubmitError):
+    """The backend takes no more jobs for now. The core offers this one again later."""
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """A command line to start, and what it needs. It picks its own working folder."""
+
+    id: str  # unique; use it as a tag if you implement `find`
+    name: str
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)  # the submitter's; `argv` also restores it by itself
+    folder: Path  # the job's folder, a safe place to start in and for the backend's files
+    log: Path  # exists; append the command's stdout and stderr to it
+    cpus: int | None = None
+    mem: int | None = None  # bytes
+    gpus: int | None = None
+    time: float | None = None  # seconds
+    queue: str | None = None
+    account: str | None = None
+    native: Mapping[str, Any] = field(default_factory=dict)
+    hold: bool = False  # only with HOLD
+    after: Sequence[str] = ()  # native ids that must succeed first; only with DEPENDENCIES
+    retries: int = 0
+
+
+@dataclass(frozen=True)
+class Status:
+    """A backend's word on a job. It is a hint: only the job's folder can say that it succeeded."""
+
+    state: JobState | None  # None for a word that the backend does not know
+    reason: str = ""
+    cause: Cause | None = None  # of a failure. UPSTREAM: dropped for a dependency, so submit it again
+    exit_code: int | None = None  # negative for a signal
+    stuck: bool = False  # it will never start as it is
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "state", None if self.state is None else JobState(self.state))
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a backend instance works."""
+
+    name: str  # as the user wrote it, such as "psij:slurm"
+    store: Store
+    host: str | None
+    changed: Callable[[Collection[str]], None]  # call with job ids to have their folders read now
+
+    @property
+    def variant(self) -> str:
+        return self.name.partition(":")[2]
+
+
+class Backend:
+    """Starts, polls and stops command lines. The core makes one instance, with no arguments.
+
+    `submit` and `submit_array` never overlap, but other calls may come from other threads meanwhile.
+    Any call may block, and should have a timeout.
+    """
+
+    capabilities: frozenset[Capability] = frozenset()
+    #: Those of gpus, queue, account and native that it honours. The others are refused.
+    options: frozenset[str] = frozenset()
+    #: Seconds between polls; None for the user's `poll_interval`.
+    poll_interval: float | None = None
+    #: About how many jobs run at once; `map` sizes its batches by it.
+    parallelism: int = 8
+    #: A module of nbexec.worker.shepherd hooks for the node, if the scheduler needs any.
+    _node_hooks: str = ""
+
+    site: Site  # set before any call
+
+    def submit(self, spec: JobSpec) -> str:
+        """Queue the job and return its native id, or raise `SubmitError`."""
+        raise NotImplementedError
+
+    def poll(self, native_ids: Collection[str]) -> Mapping[str, Status]:
+        """Leave out the jobs that the backend no longer knows. Raise if the query failed."""
+        raise NotImplementedError
+
+    def cancel(self, native_id: str) -> None:
+        raise NotImplementedError
+
+    def hold(self, native_id: str) -> None:
+        raise NotImplementedError
+
+    def release(self, native_id: str) -> None:
+        raise NotImplementedError
+
+    def submit_array(self, specs: Sequence[JobSpec], limit: int | None) -> Sequence[str]:
+        """With ARRAYS: queue jobs that differ only in id, name, argv, folder and log, to run `limit`
+        at a time. Return the ids of as many as fit, from the first; the rest are offered again.
+        """
+        raise NotImplementedError
+
+    def cancel_many(self, native_ids: Sequence[str]) -> None:
+        """Override this and `release_many` where one call can serve a whole sweep."""
+        _for_each(self.cancel, native_ids)
+
+    def release_many(self, native_ids: Sequence[str]) -> None:
+        _for_each(self.release, native_ids)
+
+    def find(self, job_id: str) -> str | None:
+        """The native id of a job whose submitter died before it could note that id."""
+        return None
+
+    def close(self) -> None:
+        """Let go of connections and threads. Jobs go on. It is not called when Python exits."""
+
+    def check(self, options: Options) -> None:
+        """Refuse, before anything is stored, what this backend cannot honour."""
+        for key in ("gpus", "queue", "account", "native"):
+            if getattr(options, key) and key not in self.options:
+                raise OptionError(
+                    f"The backend {self.site.name!r} cannot honour {key!r}. Nothing was submitted. "
+                    "Leave that option out, or choose another backend."
+                )
+
+
+class FolderBackend(Backend):
+    """A backend with a process of ours behind it, which reads job folders by itself.
+
+    It gets each job at once, and sees to dependencies, holds, limits, retries and cancels with no
+    client alive. It ends every job that it loses with `JobFolder.conclude`, and may explain a wait
+    with `JobFolder.note_status` (keys: state, reason, stuck). `JobFolder.note_submitted` gives a
+    job its native id.
+    """
+
+    capabilities = frozenset(Capability)
+    poll_interval: float | None = 1.0
+
+    def hand_over(self, folders: Sequence[JobFolder]) -> None:
+        """Take charge of these jobs, which it may have already, or raise `SubmitError`."""
+        raise NotImplementedError
+
+    def nudge(self, folders: Sequence[JobFolder]) -> None:
+        """These jobs were cancelled, held or released in their folders."""
+        self.hand_over(folders)
+
+    def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
+        """Called every `poll_interval` while it has unfinished jobs, which `folders()` lists."""
+
+    def warm_up(self) -> None:
+        """A job is likely to come. Must return at once."""
+
+
+def _for_each(call: Callable[[str], None], native_ids: Sequence[str]) -> None:
+    errors = []
+    for native_id in native_ids:
+        try:
+            call(native_id)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

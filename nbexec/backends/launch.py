@@ -1,0 +1,115 @@
+"""The command line that runs a job: a shell script that sets up its environment and starts the worker."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbexec import boot, environment
+from nbexec.backends.base import JobSpec
+from nbexec.options import VARIABLE_NAME
+from nbexec.store import Environment, JobFolder, JobRecord, files
+from nbexec.store.folder import INTERRUPTED
+
+_OF_THE_SHELL = {
+    "PWD",
+    "OLDPWD",
+    "SHLVL",
+    "_",
+    "SHELLOPTS",
+    "BASHOPTS",
+    "UID",
+    "EUID",
+    "PPID",
+    "BASH_VERSINFO",
+}
+_MODULE_INIT = """\
+type module >/dev/null 2>&1 || for nbexec_init in /etc/profile.d/*lmod.sh /etc/profile.d/*modules.sh; do
+  if [ -r "$nbexec_init" ]; then . "$nbexec_init"; fi
+done"""
+
+
+def script(record: JobRecord, env: Environment, *, python: str | None = None) -> str:
+    """Called as `bash SCRIPT FOLDER [worker flags]`. Later wins: kernel, scheduler, setup, env."""
+    lines = [
+        "#!/bin/bash",
+        'nbexec_args=("$@"); set --',  # `source activate` would take them for its own
+        f"trap '(umask 077; : >\"${{nbexec_args[0]}}/{INTERRUPTED}\")' EXIT",
+    ]
+    for key, value in environment.outside_allocation(env.kernel).items():
+        if VARIABLE_NAME.fullmatch(key) and key not in _OF_THE_SHELL:
+            unless_set = f'[ -n "${{{key}+set}}" ] || ' if key in environment.OF_THE_NODE else ""
+            lines.append(f"{unless_set}export {key}={shlex.quote(value)}")
+    lines += [
+        f"export {key}={value}" for key, value in environment.thread_variables(record, env.kernel).items()
+    ]
+    exports = [f"export {key}={shlex.quote(value)}" for key, value in env.env.items()]
+    if env.setup:
+        lines += [*exports, _MODULE_INIT, 'nbexec_args[0]=$(cd "${nbexec_args[0]}" && pwd)']
+        if record.cwd:
+            lines.append(f"cd {shlex.quote(record.cwd)} 2>/dev/null")
+    for number, command in enumerate(env.setup, 1):
+        complaint = f'"nbexec: setup line {number} ({_program(command)}) exited with $?" >&2'
+        lines.append(f"eval {shlex.quote(command)} || {{ echo {complaint}; exit {boot.CANNOT_START}; }}")
+    expect = [] if record.kind == "command" else ["--expect", record.python_version]
+    interpreter = record.options.get("python") or python or record.python
+    start = boot.command("nbexec.worker.shepherd", *expect, python=interpreter)
+    missing = shlex.quote(f"nbexec: there is no Python at {interpreter}. Set the `python` option.")
+    lines += [
+        *exports,
+        "export PYTHONUNBUFFERED=1",
+        f"command -v {shlex.quote(interpreter)} >/dev/null || {{ echo {missing} >&2; exit 127; }}",
+        f'exec {shlex.join(start)} "${{nbexec_args[@]}}"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _program(command: str) -> str:
+    """A setup line's first word; the rest may be a secret."""
+    first = VARIABLE_NAME.match(command.strip())
+    return f"{first[0]} ..." if first else "..."
+
+
+class Launcher:
+    """Builds command lines, with one script for all the jobs that can share it."""
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple[object, ...], str, Environment] | None = None
+
+    def prepare(self, folder: JobFolder, flags: Sequence[str]) -> tuple[list[str], Environment]:
+        record, blobs = folder.record, folder.store.blobs
+        key = (
+            record.environment,
+            record.kind,
+            record.cwd,
+            record.python,
+            environment.threads_of(record),
+            record.options,
+        )
+        if not (self._last and self._last[0] == key and blobs.keep(self._last[1])):
+            env = folder.read_environment()
+            self._last = (key, blobs.put(script(record, env).encode(errors="surrogateescape")), env)
+        _, name, env = self._last
+        folder.note_script(name)
+        files.append(folder.launch_log)
+        bash = "/bin/bash" if shutil.which("/bin/bash") else shutil.which("bash") or "bash"
+        return [bash, blobs.path(name), folder.path, *flags], env
+
+    def spec(self, folder: JobFolder, flags: Sequence[str], hold: bool, after: Sequence[str]) -> JobSpec:
+        argv, env = self.prepare(folder, flags)
+        asked = folder.record.options
+        return JobSpec(
+            id=folder.id,
+            name=folder.record.name,
+            argv=argv,
+            env=environment.outside_allocation(env.kernel),
+            folder=Path(folder.path),
+            log=Path(folder.launch_log),
+            hold=hold,
+            after=tuple(after),
+            native=asked.get("native", {}),
+            retries=folder.record.retries,
+            **{key: asked.get(key) for key in ("cpus", "mem", "gpus", "time", "queue", "account")},
+        )

@@ -1,0 +1,1 @@
+"""Jobs on this machine, under a detached supervisor that forks them from warm templates."""

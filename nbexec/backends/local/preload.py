@@ -1,0 +1,53 @@
+"""Which of this process's imports a template should repeat."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbexec import wire
+
+# Only libraries that are slow to import and known to survive a fork. Importing mpi4py, JAX or
+# TensorFlow starts things that a fork cannot use.
+_FORK_SAFE = frozenset(
+    ["PIL", "joblib", "lightgbm", "matplotlib", "mpl_toolkits", "networkx", "numpy", "pandas", "scipy", "seaborn", "skimage", "sklearn", "statsmodels", "sympy", "torch", "torchvision", "xarray", "xgboost"]
+)
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+class Imports:
+    def __init__(self) -> None:
+        self._count = 0
+        self._told: set[str] = set()
+
+    @property
+    def changed(self) -> bool:
+        return len(sys.modules) != self._count
+
+    def news(self) -> wire.Message | None:
+        """What a template has not been told yet."""
+        first, modules = not self._count, sys.modules.copy()
+        self._count = len(modules)
+        packages = {name for name in _FORK_SAFE if _installed(modules.get(name))}
+        names = [n for n in modules if n.partition(".")[0] in packages and n not in self._told and _wanted(n)]
+        self._told.update(names)
+        if not names and not first:
+            return None
+        ipython = modules.get("IPython")
+        return {
+            "python": sys.executable,
+            "path": [entry for entry in sys.path if isinstance(entry, str) and entry.endswith(_INSTALLED)],
+            "modules": sorted(names, key=lambda name: name.count(".")),
+            "shell": bool(ipython and hasattr(ipython, "get_ipython") and ipython.get_ipython()),
+        }
+
+
+def _installed(module: Any) -> bool:
+    """A checkout that the user is editing is frozen with each job instead."""
+    path = getattr(module, "__file__", None) or ""
+    return any(f"/{folder}/" in path for folder in _INSTALLED)
+
+
+def _wanted(name: str) -> bool:
+    gui = name.startswith("matplotlib.backends.") and not name.endswith(".backend_agg")
+    return name.count(".") <= 2 and not gui and not name.endswith("__main__")

@@ -1,0 +1,59 @@
+"""The way into every process that nbexec starts: `python boot.py MODULE [--expect VERSION] ARGS...`.
+
+It is run by path, so that it works under an interpreter that has no nbexec installed, and so that
+no file in the user's folder can stand in for a standard module. Until it has checked the version,
+it must run on any Python 3.7 or later.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+PATH = os.path.abspath(__file__)
+CANNOT_START = 78
+VERSION = ".".join(map(str, sys.version_info[:3]))
+
+
+def command(module: str, *args: str, python: str | None = None) -> list[str]:
+    """The command line that calls `main(args)` in one of our modules."""
+    return [python or sys.executable, PATH, module, *args]
+
+
+def _refuse(problem: str, folder: str) -> None:
+    sys.stderr.write(f"nbexec: {problem}\n")
+    if os.path.exists(os.path.join(folder, "job.json")):
+        os.close(os.open(os.path.join(folder, "interrupted"), os.O_WRONLY | os.O_CREAT, 0o600))
+    sys.exit(CANNOT_START)
+
+
+def _main(module: str, args: list[str]) -> int:
+    import importlib
+    import importlib.util
+
+    here = os.path.dirname(PATH)
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
+    there = f"Python {VERSION} at {sys.executable} on {os.uname().nodename}"
+    submitter = ""
+    if args[:1] == ["--expect"]:
+        expected, args = args[1], args[2:]
+        submitter = f" It was submitted from Python {expected}."
+        minor = expected.split(".")[:2]
+        if minor != VERSION.split(".")[:2]:
+            fix = f"Point the `python` option at a Python {'.'.join(minor)}, or load one with `setup`."
+            problem = f"The job got {there}.{submitter} Code cannot travel between minor versions. {fix}"
+            _refuse(problem, args[0])
+    spec = importlib.util.spec_from_file_location("nbexec", os.path.join(here, "__init__.py"))
+    assert spec and spec.loader
+    sys.modules["nbexec"] = package = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(package)
+        entry = importlib.import_module(module)
+    except ImportError as error:
+        fix = "Install nbexec into that Python, from its folder or git URL."
+        _refuse(f"{there} cannot run jobs: {error}.{submitter} {fix}", args[0] if args else "")
+    return int(entry.main(args) or 0)
+
+
+if __name__ == "__main__":
+    sys.exit(_main(sys.argv[1], sys.argv[2:]))

@@ -1,0 +1,79 @@
+"""Which environment variables a job gets."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from nbexec.store import JobRecord
+
+JOB_VARIABLE = "NBEXEC_JOB_ID"
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+#: A scheduler's value for these wins over the kernel's.
+OF_THE_NODE = ("TMPDIR", "TMP", "TEMP", "HOSTNAME", "HOST", "XDG_RUNTIME_DIR", "KRB5CCNAME")
+
+# These describe the allocation that the kernel itself runs in, and would mislead a job in another.
+_OF_AN_ALLOCATION = re.compile(
+    r"(?!SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT)$)"
+    r"(SLURM_|SLURMD_|SRUN_|PMI|_CONDOR_(JOB|SLOT|SCRATCH|MACHINE|ANCESTOR|CHIRP|WRAPPER)|PBS_(JOB|NODE|O_|ARRAY)"
+    r"|LSB_|COBALT_|FLUX_(JOB|TASK)|NBEXEC_PILOT_|(CUDA|ROCR|HIP)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$)"
+)
+_OF_THE_KERNEL = ("JPY_", JOB_VARIABLE)
+
+
+def travelling(environ: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in environ.items() if not k.startswith(_OF_THE_KERNEL)}
+
+
+def changed_since_import() -> dict[str, str]:
+    """All that travels to another machine."""
+    from nbexec import _ENVIRON_AT_IMPORT
+
+    return {k: v for k, v in travelling(os.environ).items() if _ENVIRON_AT_IMPORT.get(k) != v}
+
+
+def outside_allocation(environ: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in environ.items() if not _OF_AN_ALLOCATION.match(k)}
+
+
+def threads_of(record: JobRecord) -> int | None:
+    """How many BLAS and OpenMP threads the job gets; None leaves the choice to the libraries.
+
+    A lone cell computes as it would in place. Functions and sweeps come in numbers, and would fight.
+    """
+    return record.options.get("cpus") or (1 if record.kind == "call" or record.group else None)
+
+
+def thread_variables(record: JobRecord, kernel: Mapping[str, str]) -> dict[str, str]:
+    threads = threads_of(record)
+    if threads is None or (not record.options.get("cpus") and "OMP_NUM_THREADS" in kernel):
+        return {}
+    return dict.fromkeys(THREAD_VARIABLES, str(threads))
+
+
+def on_node(kernel: Mapping[str, str], node: Mapping[str, str]) -> dict[str, str]:
+    """The kernel's variables inside an allocation whose own variables are `node`."""
+    its_own = {k: v for k, v in node.items() if k in OF_THE_NODE or _OF_AN_ALLOCATION.match(k)}
+    return {**outside_allocation(kernel), **its_own}
+
+
+def for_template(kernel: Mapping[str, str]) -> dict[str, str]:
+    # OpenMP threads that spin while they wait make overlapping jobs many times slower.
+    return {"OMP_WAIT_POLICY": "PASSIVE", **kernel, "PYTHONUNBUFFERED": "1"}
+
+
+def replace(wanted: Mapping[str, str]) -> None:
+    """Make this process's environment equal to `wanted`."""
+    for key in os.environ.keys() - wanted.keys():
+        del os.environ[key]
+    for key, value in wanted.items():
+        if os.environ.get(key) != value:
+            os.environ[key] = value

@@ -1,0 +1,1 @@
+"""Jobs as a client sees them: futures, executors, and the threads that follow their folders."""

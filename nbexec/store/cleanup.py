@@ -1,0 +1,189 @@
+"""Freeing space. It follows no links, and spares what is in use and what nobody has collected."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from nbexec.states import JobState
+from nbexec.store import files
+from nbexec.store.blobs import BLOB_NAME, Blobs
+from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
+from nbexec.store.root import Store
+
+_STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way
+_JUST_DELIVERED_S = 10.0
+_LARGE_LOG = 1 << 20
+
+
+@dataclass
+class Report:
+    jobs: int = 0
+    freed_bytes: int = 0
+    unfinished: int = 0
+    uncollected: int = 0
+    uncollected_bytes: int = 0
+    needed: int = 0
+    recent: int = 0
+    unreadable: int = 0
+
+
+@dataclass
+class _Finished:
+    folder: JobFolder
+    blobs: set[str]
+    used: float  # when it ended or was delivered
+
+
+class _Survey:
+    """One reading of the store, and the removals that follow from it."""
+
+    def __init__(self, store: Store, *, uncollected_too: bool = False) -> None:
+        self.store = store
+        self.report = Report()
+        self.began = time.time()
+        self.references: Counter[str] = Counter()
+        self.released: dict[str, float] = {}  # blob -> the last use of it by a job that was removed
+        problems: list[str] = []
+        spare: list[_Finished] = []
+        needed: set[str] = set()
+        uncollected: set[str] = set()
+        for folder in store.folders(problems):
+            if os.path.islink(folder.path):
+                continue
+            outcome, names = folder.outcome(), files.names_in(folder.path)
+            blobs = set() if DROPPED in names else folder.blobs()
+            self.references.update(blobs)
+            if outcome is None:
+                self.report.unfinished += 1
+                needed.update(folder.record.after)
+            elif DELIVERED in names:
+                spare.append(_Finished(folder, blobs, max(outcome.ended, _changed(folder.file(DELIVERED)))))
+            elif uncollected_too or outcome.state is JobState.CANCELLED or folder.record.kind == "pilot":
+                spare.append(_Finished(folder, blobs, outcome.ended))
+            else:
+                self.report.uncollected += 1
+                self.report.uncollected_bytes += _size(folder.path)
+                uncollected |= blobs
+                needed.update(folder.record.needs)  # its result may refer to theirs
+        self.report.uncollected_bytes += sum(map(Blobs.size, uncollected))
+        self.report.unreadable = len(problems)
+        self.report.needed = sum(job.folder.id in needed for job in spare)
+        self.spare = sorted((job for job in spare if job.folder.id not in needed), key=lambda job: job.used)
+
+    def release(self, job: _Finished, freed: int) -> int:
+        """Count a job's files as gone. Returns the bytes that this frees, with its blobs."""
+        self.report.jobs += 1
+        self.report.freed_bytes += freed
+        self.references.subtract(job.blobs)
+        for blob in job.blobs:
+            self.released[blob] = max(self.released.get(blob, 0.0), job.used)
+        return freed + sum(Blobs.size(blob) for blob in job.blobs if self.references[blob] <= 0)
+
+    def sweep(self, *, alone: bool = False) -> None:
+        """Remove the blobs that no job needs any more, and what crashed writers left."""
+        pinned = self.store.clients.sweep()
+        quiet = alone and not self.report.unfinished and not self.store.clients.others_alive()
+        stray_before = self.began - (0.0 if quiet else _STRAY_S)
+        if not os.path.islink(self.store.blobs.folder):
+            for name in files.names_in(self.store.blobs.folder):
+                if BLOB_NAME.fullmatch(name):
+                    # A job that cannot be read, such as a newer nbexec's, may need any blob.
+                    if self.references[name] > 0 or name in pinned or self.report.unreadable:
+                        continue
+                elif not name.endswith(files.TEMPORARY_SUFFIX):
+                    continue
+                path = f"{self.store.blobs.folder}/{name}"
+                # A submit that takes up a blob touches it, and so saves it from this.
+                if _changed(path) <= max(self.released.get(name, 0.0), stray_before):
+                    self.report.freed_bytes += _unlink(path)
+        for folder in map(self.store.folder, self.store.ids()):
+            names = {
+                name for name in files.names_in(folder.path) if not name.endswith(files.TEMPORARY_SUFFIX)
+            }
+            if RECORD not in names and names <= {INPUT, "hold"} and _changed(folder.path) <= stray_before:
+                self.store.discard(folder)  # its submitter died
+        with contextlib.suppress(OSError):
+            files.publish(_stamp(self.store), [])
+
+
+def trim(store: Store, keep_for: float, keep_size: int) -> Report:
+    """Drop the values of delivered jobs, oldest first, by age and then to fit. Records stay."""
+    survey = _Survey(store)
+    jobs = {job.folder.id: job for job in survey.spare if not job.folder.dropped}
+    size = sum(map(Blobs.size, survey.references)) + sum(_size(job.folder.path) for job in jobs.values())
+    for job in jobs.values():
+        age = survey.began - job.used
+        if age > keep_for or (size > keep_size and age > _JUST_DELIVERED_S):
+            size -= survey.release(job, _drop_values(job.folder))
+    survey.sweep()
+    return survey.report
+
+
+def collect(store: Store, older_than: float, *, uncollected_too: bool = False) -> Report:
+    """Remove delivered and cancelled jobs whole."""
+    survey = _Survey(store, uncollected_too=uncollected_too)
+    if not store.check():
+        return survey.report
+    for job in survey.spare:
+        if survey.began - job.used >= older_than:
+            survey.release(job, _size(job.folder.path))
+            store.discard(job.folder)
+        else:
+            survey.report.recent += 1
+    survey.sweep(alone=True)
+    store.index.prune(set(store.ids()))
+    return survey.report
+
+
+def since_last(store: Store) -> float:
+    """Seconds since the store was last cleaned, or made."""
+    try:
+        return time.time() - os.stat(_stamp(store)).st_mtime
+    except OSError:
+        with contextlib.suppress(OSError):
+            files.append(_stamp(store))
+        return 0.0
+
+
+def _stamp(store: Store) -> str:
+    return f"{store.run_path}/cleaned"
+
+
+def _drop_values(folder: JobFolder) -> int:
+    files.append(folder.file(DROPPED))
+    freed = 0
+    for name in files.names_in(folder.path):
+        path, kind = folder.file(name), name.rpartition(".")[2]
+        value = kind in (INPUT, RESULT, CHECKPOINT) or name.endswith(files.TEMPORARY_SUFFIX)
+        if value or (kind in ("stdout", "stderr", "events") and os.lstat(path).st_size > _LARGE_LOG):
+            freed += _unlink(path)
+    return freed
+
+
+def _changed(path: str) -> float:
+    try:
+        return os.lstat(path).st_mtime
+    except OSError:
+        return float("inf")
+
+
+def _unlink(path: str) -> int:
+    try:
+        size = os.lstat(path).st_size
+        os.unlink(path)
+    except OSError:
+        return 0
+    return size
+
+
+def _size(folder: str) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(f"{parent}/{name}").st_size
+    return total

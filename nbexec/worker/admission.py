@@ -1,0 +1,74 @@
+"""Whether a process that was started for a job may run it. This makes each attempt run at most once."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from nbexec import processes
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Outcome, open_store
+
+
+def open_folder(path: str) -> JobFolder:
+    """The job at `STORE/jobs/ID`, for a process that is going to run it."""
+    jobs, job_id = os.path.split(os.path.abspath(path))
+    store = open_store(os.path.dirname(jobs))
+    store.clients.pinning = False
+    store.check()
+    return store.folder(job_id)
+
+
+def admit(folder: JobFolder, token: str = "", patience: float = 0.0) -> int | None:
+    """Claim the job's next attempt and return its number, or None if this process must not run it.
+
+    `token` names the launch. `patience` is how long to wait for the outcome of an upstream job, which
+    a scheduler may know of before a shared disk shows it.
+    """
+    while True:
+        scan = folder.scan()
+        if scan.outcome:
+            return None
+        if not scan.started:
+            break
+        earlier = folder.start_of(scan.attempt) or {}
+        if not token or earlier.get("token") != token or processes.alive(earlier):
+            return None  # another launch has it
+        # The scheduler started this very launch again. That is a retry, which must have been asked for.
+        reason = "the scheduler stopped it and started it again, as after a preemption or a node failure"
+        folder.conclude(scan.attempt, Outcome.stopped(Cause.PREEMPTED, reason))
+        if folder.scan().attempt > scan.attempt:
+            carry_submission(folder, scan.attempt)
+    ready = not scan.held and _upstream_done(folder, scan.attempt, patience)
+    if ready and folder.claim(scan.attempt, token):
+        # Claim first, look second; `cancel` and `hold` write first and look second.
+        now = folder.scan()
+        if not (now.outcome or now.cancelling or now.held or now.attempt != scan.attempt):
+            return scan.attempt
+        folder.unclaim(scan.attempt)
+        if now.cancelling:
+            folder.conclude(scan.attempt, folder.cancellation())
+    if token:
+        folder.mark_returned(token)
+    return None
+
+
+def carry_submission(folder: JobFolder, attempt: int) -> None:
+    """Say that the attempt after this one has the same place in the backend."""
+    submission = folder.submission(attempt) or {}
+    if submission.get("native_id"):
+        folder.note_submitted(attempt + 1, submission["native_id"], token=submission.get("token"))
+
+
+def _upstream_done(folder: JobFolder, attempt: int, patience: float) -> bool:
+    # A scheduler's dependency is not enough: Slurm counts a job that it has forgotten as a success.
+    deadline = time.monotonic() + patience
+    for upstream in map(folder.store.folder, folder.record.after):
+        while (outcome := upstream.outcome()) is None and upstream.exists():
+            if time.monotonic() >= deadline or folder.cancelling:
+                return False
+            time.sleep(0.2)
+        if outcome is None or outcome.state is not JobState.DONE:
+            folder.conclude(attempt, upstream.broken_dependency())
+            return False
+    return True

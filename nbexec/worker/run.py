@@ -1,0 +1,136 @@
+"""Running one attempt in this process, from its logs to its outcome."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import importlib
+import os
+import resource
+import signal
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import nbexec
+from nbexec import boot, environment, processes
+from nbexec.errors import NbexecError
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Outcome, files
+from nbexec.store.root import set_default_root
+from nbexec.worker import inside
+from nbexec.worker.attempt import Attempt, Finish, flush_streams
+
+KINDS = {"call": "nbexec.worker.call", "cell": "nbexec.worker.cell", "command": "nbexec.worker.command"}
+NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
+
+_versions = {"python": boot.VERSION, "nbexec": nbexec.__version__}
+_modules_seen = 0
+
+
+def versions() -> dict[str, str]:
+    """Of the libraries imported so far. Only looks at modules that are new since the last call."""
+    global _modules_seen
+    newest = zip(range(len(sys.modules) - _modules_seen), reversed(sys.modules), strict=False)
+    with contextlib.suppress(RuntimeError):  # one of the job's threads is importing
+        for _, name in list(newest):
+            if "." not in name and name[:1] != "_" and name not in sys.stdlib_module_names:
+                version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
+                if isinstance(version, str):
+                    _versions[name] = str(version)
+    _modules_seen = len(sys.modules)
+    return _versions
+
+
+def execute(folder: JobFolder, number: int) -> int:
+    """Run a claimed attempt and publish its outcome. Returns the exit code for this process."""
+    pid = os.getpid()
+    attempt = Attempt.current = Attempt(folder, number)
+    try:
+        _enter(attempt)
+        module = KINDS.get(attempt.record.kind) or attempt.record.meta["runner"]
+        finish: Finish = importlib.import_module(module).run(attempt)
+        outcome = _outcome_of(finish)
+    except BaseException as error:
+        finish, outcome = Finish(), _own_failure(error, Cause.SETUP, "")
+    if os.getpid() != pid:  # a fork of the job has fallen off the end of its code
+        os._exit(0)
+    flush_streams()
+    if folder.stopping(number):
+        return NOT_DONE  # whoever is stopping it knows why
+    if folder.cancelling:
+        finish, outcome = Finish(), folder.cancellation()
+    with contextlib.suppress(OSError):
+        inside.flush_progress()
+    outcome.versions, outcome.peak_memory = versions(), _peak_memory()
+    try:
+        folder.conclude(number, outcome, finish.payload)
+    except OSError as error:
+        outcome = _own_failure(error, Cause.EXCEPTION, "its result could not be stored: ")
+        folder.conclude(number, outcome)
+    return 0 if outcome.state is JobState.DONE else NOT_DONE
+
+
+def leave(code: int) -> NoReturn:
+    """Exit as Python would, without the slow teardown of every module."""
+    with contextlib.suppress(BaseException):
+        atexit._run_exitfuncs()
+        flush_streams()
+    os._exit(code)
+
+
+def _enter(attempt: Attempt) -> None:
+    folder = attempt.folder
+    for fd, stream in enumerate(("stdout", "stderr"), 1):
+        log = files.open_append(folder.log_path(stream, attempt.number))
+        os.dup2(log, fd)
+        os.close(log)
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    processes.adopt_orphans()
+    os.environ[environment.JOB_VARIABLE] = folder.id
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    set_default_root(folder.store.root)
+    cwd = attempt.record.cwd or folder.path
+    try:
+        os.chdir(cwd)
+    except OSError as error:
+        raise NbexecError(
+            f"its working folder {cwd} cannot be used on {processes.HOST}: {error.strerror}. "
+            "Set `workdir` to a folder that this machine sees."
+        ) from None
+
+
+def prepare_streams() -> None:
+    """Once per interpreter: output reaches the logs as it is printed, and a crash says where it was."""
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in streams:
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    faulthandler.enable(all_threads=False)
+
+
+def _outcome_of(finish: Finish) -> Outcome:
+    if finish.error is None:
+        return Outcome(JobState.DONE, exit_code=finish.exit_code, notes=finish.notes)
+    kind, message = finish.error["type"], finish.error["message"]
+    reason = f"{kind}: {message}"[:2000] if message else kind
+    cause = finish.cause or Cause.EXCEPTION
+    code = 0 if kind == "SystemExit" and not finish.exit_code else finish.exit_code or 1
+    return Outcome(JobState.FAILED, cause, reason, code, finish.error, finish.notes)
+
+
+def _own_failure(error: BaseException, cause: Cause, lead: str) -> Outcome:
+    if isinstance(error, NbexecError):
+        return Outcome.stopped(cause, lead + str(error), 1)
+    with contextlib.suppress(OSError):
+        traceback.print_exception(error)
+    return Outcome.stopped(cause, f"{lead}{type(error).__name__}: {error}", 1)
+
+
+def _peak_memory() -> int:
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return peak if sys.platform == "darwin" else peak * 1024

@@ -1,0 +1,102 @@
+"""What a backend's command line runs: it claims the job, runs it in a child, and records how that ended.
+
+So a crash, a time limit and a cancel are handled on the node, on every backend.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import os
+import select
+import signal
+from collections.abc import Sequence
+
+import psutil
+
+from nbexec import processes
+from nbexec.states import JobState
+from nbexec.store import JobFolder, Outcome
+from nbexec.worker import run
+from nbexec.worker.admission import admit, open_folder
+from nbexec.worker.watch import Watch
+
+_UPSTREAM_PATIENCE_S = 60.0
+
+
+class Hooks:
+    """What a scheduler can add on the node. `--hooks MODULE` names a module with a subclass `NodeHooks`."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self.folder = folder
+
+    def explain_stop(self, watch: Watch) -> Outcome | None:
+        """Why the job got SIGTERM from outside. With None, a client will ask the backend."""
+        return None
+
+    def conclude(self, attempt: int, outcome: Outcome) -> None:
+        """End an attempt whose process could not. Override it to have the scheduler retry."""
+        self.folder.conclude(attempt, outcome)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder")
+    parser.add_argument("--token", default="", help="names this launch")
+    parser.add_argument("--hooks", default="")
+    parser.add_argument("--released", action="store_true", help="it was queued held, so a start is a release")
+    parser.add_argument("--bare", action="store_true", help="run in this process; the caller watches it")
+    args = parser.parse_args(argv)
+    folder = open_folder(args.folder)
+    run.prepare_streams()
+    if args.released:
+        folder.set_held(False)
+    attempt = admit(folder, args.token, 0 if args.bare else _UPSTREAM_PATIENCE_S)
+    if attempt is not None:
+        if args.bare:
+            run.leave(run.execute(folder, attempt))
+        hooks = (importlib.import_module(args.hooks).NodeHooks if args.hooks else Hooks)(folder)
+        _supervise(folder, attempt, hooks)
+    outcome = folder.outcome()
+    return 0 if outcome and outcome.state is JobState.DONE else run.NOT_DONE
+
+
+def _supervise(folder: JobFolder, attempt: int, hooks: Hooks) -> None:
+    stops: list[int] = []
+    wake_read, wake_write = os.pipe()
+    os.set_blocking(wake_write, False)
+    handled = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
+    for signum in handled:
+        signal.signal(signum, lambda got, _: stops.append(got) if got != signal.SIGCHLD else None)
+    processes.adopt_orphans()
+    # The child stays in this process group, where a scheduler looks for it.
+    if (pid := os.fork()) == 0:
+        for signum in handled:
+            signal.signal(signum, signal.SIG_DFL)
+        processes.die_with_parent()
+        run.leave(run.execute(folder, attempt))
+    signal.set_wakeup_fd(wake_write)
+    watch = Watch(folder, attempt, pid)
+    watch.memory_limit = None  # the scheduler's business
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if stops:
+            watch.stop(None)
+        watch.tick()
+        if select.select([wake_read], [], [], 0.25)[0]:
+            os.read(wake_read, 4096)
+    exit_code = os.waitstatus_to_exitcode(ended[1])
+    if exit_code == -signal.SIGTERM and not stops and not watch.verdict:
+        select.select([], [], [], 0.2)  # a scheduler signals one process after another
+    for orphan in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            orphan.kill()
+    outcome: Outcome | None = watch.finish(exit_code)
+    if folder.outcome_of(attempt):
+        return
+    if stops and not watch.verdict and not folder.cancelling:
+        outcome = hooks.explain_stop(watch)
+    if outcome:
+        hooks.conclude(attempt, outcome)
+    else:
+        folder.set_interrupted(True)

@@ -1,0 +1,175 @@
+"""A process that has libraries imported but has never run user code, and forks a fresh copy per job.
+
+It talks to its supervisor over two sockets: messages on one, and on the other a descriptor for each
+fork that is wanted. The fork gets its job through that descriptor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from nbexec import environment, processes, wire
+from nbexec.store import JobFolder, open_store
+from nbexec.worker import run
+from nbexec.worker.admission import admit
+
+
+class Template:
+    def __init__(self, root: str, control: socket.socket, requests: socket.socket) -> None:
+        self.store = open_store(root)
+        self.store.clients.pinning = False
+        self.control = control
+        self.requests = requests
+        self.environment = ""  # the blob that os.environ equals
+        self.chores: deque[Callable[[], object]] = deque()
+        self.thread_pools: Any = None
+        self.has_shell = False
+        self.wake = os.pipe()
+
+    def serve(self) -> None:
+        os.set_blocking(self.wake[1], False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self.wake[1], warn_on_full_buffer=False)
+        run.prepare_streams()
+        processes.prepare()
+        self._do(partial(_warm, "call"))
+        decoder = wire.Decoder()
+        sources: list[Any] = [self.control, self.requests, self.wake[0]]
+        while True:
+            ready = select.select(sources, [], [], 0 if self.chores else None)[0]
+            if self.control in ready:
+                if not (data := self.control.recv(1 << 20)):
+                    return
+                for message in decoder.feed(data):
+                    self._plan(message)
+            elif self.requests in ready:
+                if not (fds := socket.recv_fds(self.requests, 1, 1)[1]):
+                    return
+                self._fork(fds[0])
+            elif self.chores:
+                self._do(self.chores.popleft())  # one at a time, so that no job waits for them all
+            if self.wake[0] in ready:
+                os.read(self.wake[0], 4096)
+                self._reap()
+
+    def _plan(self, message: wire.Message) -> None:
+        """Import what the kernel has imported, under the variables and the path that it had then."""
+        self._take_environment(message["environment"])
+        sys.path.extend(entry for entry in message.get("path", []) if entry not in sys.path)
+        if message.get("shell") and not self.has_shell:
+            self.has_shell = True
+            self.chores.append(partial(_warm, "cell"))
+        self.chores.extend(partial(importlib.import_module, name) for name in message.get("modules", []))
+        self.chores.append(self._settle)
+
+    def _take_environment(self, blob: str) -> None:
+        if blob != self.environment:
+            environment.replace(environment.for_template(self.store.read_environment(blob).kernel))
+            self.environment = blob
+
+    def _do(self, chore: Callable[[], object]) -> None:
+        try:
+            chore()
+        except ImportError:
+            pass  # a job that needs it will say so
+        except Exception:
+            traceback.print_exc()
+
+    def _settle(self) -> None:
+        if self._settle in self.chores:
+            return
+        import threadpoolctl
+
+        self.thread_pools = threadpoolctl.ThreadpoolController()
+        run.versions()
+        gc.collect()
+        gc.freeze()  # else each job's first collection copies every page
+        # A fork would inherit the locks of other threads, but not the threads.
+        self.control.sendall(wire.encode({"settled": True, "forkable": threading.active_count() == 1}))
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self.control.sendall(
+                    wire.encode({"pid": ended[0], "exit": os.waitstatus_to_exitcode(ended[1])})
+                )
+
+    def _fork(self, fd: int) -> None:
+        with contextlib.suppress(OSError):  # out of memory: the supervisor sees the socket close
+            if os.fork() == 0:
+                try:
+                    self._be_a_job(fd)
+                except ConnectionError:
+                    pass  # a spare that was dismissed
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+        os.close(fd)
+
+    def _be_a_job(self, fd: int) -> NoReturn:
+        os.setsid()
+        os.set_inheritable(fd, False)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for other in (self.control.detach(), self.requests.detach(), *self.wake):
+            os.close(other)
+        os.write(fd, wire.encode({"pid": os.getpid()}))
+        decoder = wire.Decoder()
+        while not (orders := decoder.feed(data := os.read(fd, 65536))):
+            if not data:
+                os._exit(0)
+        folder = self.store.folder(orders[0]["job"])
+        code = run.NOT_DONE
+        if (attempt := admit(folder)) is not None:
+            self._equip(folder, orders[0])
+            code = run.execute(folder, attempt)
+        with contextlib.suppress(OSError):
+            os.write(fd, wire.encode({"done": True}))
+            os.read(fd, 1)  # tearing this process down can wait until the client has its result
+        run.leave(code)
+
+    def _equip(self, folder: JobFolder, order: wire.Message) -> None:
+        self._take_environment(folder.record.environment)
+        if order["node"] is not None:
+            environment.replace(environment.on_node(os.environ, order["node"]))
+        threads = environment.thread_variables(folder.record, os.environ)
+        os.environ.update({**threads, **order["variables"]})
+        if threads:
+            self._limit_threads(int(threads["OMP_NUM_THREADS"]))
+
+    def _limit_threads(self, count: int) -> None:
+        """Libraries that the template has loaded read the variables too early."""
+        if self.chores and "numpy" in sys.modules:
+            import threadpoolctl
+
+            self.thread_pools = threadpoolctl.ThreadpoolController()
+        for pool in self.thread_pools.lib_controllers if self.thread_pools else ():
+            pool.set_num_threads(count)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(count)
+
+
+def _warm(kind: str) -> None:
+    importlib.import_module(run.KINDS[kind]).warm()
+
+
+def main(argv: Sequence[str]) -> int:
+    root, *fds = argv
+    control, requests = (socket.socket(fileno=int(fd)) for fd in fds)
+    with contextlib.suppress(ConnectionError):
+        Template(root, control, requests).serve()
+    os._exit(0)

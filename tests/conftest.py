@@ -1,0 +1,37 @@
+"""Every test gets a store, a home for config files and a working folder of its own."""
+
+import contextlib
+
+import pytest
+
+import nbexec
+from nbexec import config
+from nbexec.execution import control
+from nbexec.execution.watcher import watcher
+from nbexec.testing.gate import Gate
+
+
+@pytest.fixture
+def store_dir(tmp_path, monkeypatch):
+    """An empty store for this process, with nothing configured. Jobs left in it are cancelled."""
+    work = tmp_path / "work"
+    work.mkdir()
+    monkeypatch.chdir(work)
+    monkeypatch.setenv("NBEXEC_HOME", str(tmp_path / "store"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.delenv("NBEXEC_BACKEND", raising=False)
+    monkeypatch.setattr(config, "_configured", {})
+    monkeypatch.setattr(config, "_first_project_file", None)
+    yield tmp_path / "store"
+    with contextlib.suppress(nbexec.NbexecError):
+        control.request_cancel(
+            [job for job in list(watcher.tracked.values()) if str(tmp_path) in job.folder.path]
+        )
+        watcher.close((tmp_path / "store").resolve().as_posix())
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()

@@ -1,0 +1,213 @@
+"""The one way to show jobs. It chooses between widgets, HTML for a run with no user, and lines of text."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from nbexec.execution import terminal
+from nbexec.notebook.widgets import frontend
+from nbexec.notebook.widgets.card import Card, Links
+from nbexec.notebook.widgets.frontend import is_headless
+from nbexec.notebook.widgets.pacer import pacer
+from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
+from nbexec.notebook.widgets.subjects import Sweep, is_sweep, key_of
+from nbexec.notebook.widgets.summary import Facts, job_of
+from nbexec.notebook.widgets.transcript import Reader
+
+__all__ = [
+    "Card",
+    "dashboard",
+    "follow",
+    "install",
+    "is_headless",
+    "replay_if_unseen",
+    "show",
+    "uninstall",
+    "waiting",
+    "widget_for",
+]
+
+_FOLLOW_S = 0.1
+_TEXT_PER_S = 200_000  # Jupyter's server drops text beyond a megabyte a second, over three seconds
+_TEXT_BURST = 1_000_000
+_FINISHED_AT_ONCE = 4
+_RATE_WINDOW_S = 3
+
+_shell: Any = None
+_between_cells: set[Card] = set()  # these can be updated only while a cell runs
+
+
+def install(shell: Any, attach: Callable[[Any], object] | None = None) -> None:
+    """`attach(job)` claims a cell job's names for this kernel, as after Run again."""
+    global _shell
+    Links.attach = attach or Links.attach
+    if shell is not None and shell is not _shell:
+        _shell = shell
+        shell.events.register("pre_run_cell", _before_cell)
+        shell.events.register("post_run_cell", _after_cell)
+        if frontend.has_widgets() and not is_headless():
+            import nbexec.notebook.widgets.panel  # noqa: F401  (so that the first card is as quick as the rest)
+
+
+def uninstall(shell: Any) -> None:
+    global _shell
+    Links.attach = None
+    if _shell is shell:
+        _shell = None
+        shell.events.unregister("pre_run_cell", _before_cell)
+        shell.events.unregister("post_run_cell", _after_cell)
+
+
+def show(target: Any, *, notes: Sequence[str] = (), superseded: Any = None, wait: bool = False) -> Card:
+    """Show a job, a sweep or a pilot in the running cell. With `wait`, `follow` comes next."""
+    if Links.attaching:
+        return Links.attaching
+    install(frontend.shell())
+    headless = is_headless()
+    card: Card
+    if not frontend.has_widgets() or (headless and wait):
+        card = TextCard(target, notes, superseded)
+    else:
+        card = Card(target, notes, superseded)
+    card.display(live=not headless, streamed=wait)
+    if not wait and _shell and (headless or isinstance(card, TextCard)):
+        _between_cells.add(card)
+    return card
+
+
+def widget_for(target: Any) -> Any:
+    install(frontend.shell())
+    return Card(target).widget()
+
+
+def dashboard(attach: Callable[[Any], object] | None = None) -> None:
+    from nbexec.notebook.widgets import listing
+
+    install(frontend.shell())
+    if frontend.has_widgets() and not is_headless():
+        from nbexec.notebook.widgets.dashboard import Dashboard
+
+        Dashboard(attach or Links.attach).display()
+    else:
+        print(listing.text(listing.Listing().look(earlier=True)))
+
+
+@contextlib.contextmanager
+def waiting(jobs: Sequence[Any] = ()) -> Iterator[terminal.Bar]:
+    """Call `tick` often: that lets a click on Cancel through, and on a terminal draws a bar for `jobs`."""
+    with terminal.waiting_bar(jobs) as bar:
+        yield bar
+
+
+def follow(target: Any) -> None:
+    """Wait for the end, giving the job's output to the running cell. Its error is the caller's to raise."""
+    card = Links.in_cells.get(key_of(target))
+    if card:
+        card.streamed = True
+    try:
+        if is_sweep(target):
+            with waiting(list(target)) as bar:
+                while not target.wait(_FOLLOW_S):
+                    bar.tick()
+            emit_items(item for item in Sweep(target).outputs() if item.kind != "error")
+        else:
+            _stream(target, card)
+    except BaseException:
+        if card:
+            card.take_over()
+            if isinstance(card, TextCard):
+                _between_cells.add(card)
+        raise
+    if card:
+        card.seen = True
+        card.refresh()
+
+
+def _stream(job: Any, card: Card | None) -> None:
+    folder = job_of(job)._folder
+    reader = Reader(folder, folder.scan().attempt)
+    allowed, counted = float(_TEXT_BURST), time.monotonic()
+    limited = frontend.kernel() is not None and not is_headless()
+    warned = False
+    with waiting([job]) as bar:
+        while True:
+            final = job.wait(timeout=0 if reader.behind else _FOLLOW_S).final
+            attempt = folder.scan().attempt
+            allowed = min(allowed + (time.monotonic() - counted) * _TEXT_PER_S, _TEXT_BURST)
+            counted = time.monotonic()
+            for piece in reader.read(max(int(allowed / 2), 2000) if limited else None):
+                bar.erase()
+                allowed -= len(piece.get("text", ""))
+                emit(piece, folder.id)
+            if reader.behind:
+                continue
+            if attempt != reader.attempt:
+                reader = Reader(folder, reader.attempt + 1)
+                print(f"nbexec: attempt {reader.attempt} of {job.name}", file=sys.stderr)
+            elif final:
+                return
+            elif not warned and isinstance(card, TextCard) and job.state == "queued" and Facts(job).stuck:
+                warned = True
+                print(f"nbexec: {job.name} is queued, but {job.reason}", file=sys.stderr)
+            if reader.at_line_start:
+                bar.tick()
+            else:
+                frontend.listen()
+
+
+def replay_if_unseen(target: Any) -> None:
+    """A cell uses this result. If the job's own cell could not be given its output, show it here."""
+    card = Links.in_cells.get(key_of(target))
+    if card and card.seen:
+        return
+    if isinstance(card, TextCard):
+        card.replay()
+    elif card is None or card.page != frontend.page():
+        replayed = show(target, notes=["Its output is shown here, since its own cell was out of reach."])
+        if isinstance(replayed, TextCard):
+            replayed.replay()
+
+
+def _before_cell(_info: Any = None) -> None:
+    Links.cell_running = True
+    if Links.ending:
+        page = frontend.page()
+        for card in list(Links.ending):
+            if card.finished and not card.urgent:
+                card.seen |= card.page == page and not isinstance(card, TextCard)
+                if not card.doubtful:
+                    Links.ending.discard(card)
+
+
+def _after_cell(_result: Any = None) -> None:
+    Links.cell_running = False
+    if Links.ending:
+        ending = list(Links.ending)
+        # The cell that waited for a job ends with that job's card complete.
+        _refresh([card for card in ending if card.urgent][:_FINISHED_AT_ONCE])
+        for card in ending:
+            if card.doubtful:
+                card.doubtful, card.again = False, True
+                pacer.wake(card, _RATE_WINDOW_S)
+    for card in list(_between_cells):
+        if card.has_ended():
+            _between_cells.discard(card)
+            if isinstance(card, TextCard):
+                card.announce()
+            else:
+                card.again = True
+                _refresh([card])
+
+
+def _refresh(cards: Iterable[Card]) -> None:
+    for card in cards:
+        try:
+            card.refresh()
+        except OSError:
+            continue  # the pacer tries again
+        if card.subject.final and not card.older:
+            pacer.forget(card)

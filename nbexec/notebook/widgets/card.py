@@ -1,0 +1,329 @@
+"""A card: follows a job or a sweep in a widget, and leaves ordinary outputs in its cell at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbexec.errors import NbexecError
+from nbexec.notebook.widgets import frontend, markup
+from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
+from nbexec.notebook.widgets.subjects import Ended, Sweep, is_sweep, key_of, subject_for
+from nbexec.notebook.widgets.summary import Remarks, job_of
+from nbexec.notebook.widgets.transcript import Item
+from nbexec.states import JobState
+
+if TYPE_CHECKING:
+    from nbexec.notebook.widgets.panel import Panel
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+_SOONEST_RELOAD_S = 2
+_FINAL_DELAY_S = 0.05  # lets the kernel take the variables first, so that one update says it all
+
+
+class Links:
+    """What cards share."""
+
+    attach: Callable[[Any], object] | None = None  # claims a cell job's names for this kernel
+    attaching: Card | None = None  # the card that is calling it
+    remarks: dict[str, Remarks] = {}  # noqa: RUF012
+    in_cells: dict[str, Card] = {}  # noqa: RUF012  (each job's latest)
+    ending: set[Card] = set()  # noqa: RUF012  (their end has yet to be confirmed between two cells)
+    cell_running = False
+
+
+class Card(View):
+    def __init__(self, target: Any, notes: Sequence[str] = (), older: Any = None) -> None:
+        self._lock = threading.RLock()
+        self._panel: Panel | None = None
+        self._place: frontend.Place | None = None
+        self._older = older
+        self._closed = False
+        self._born = time.monotonic()
+        self._tail: list[markup.Bundle] | None = None  # the outputs that were left in the cell
+        self.notes = list(notes)
+        self.streamed = False  # its outputs went straight into the cell
+        self.page = frontend.page()
+        self.seen = False  # its end has surely reached the page that shows it
+        self.on_again: Callable[[Any], object] | None = None
+        self._follow(target)
+        self.keeps_items = True  # a sweep's logs can be opened after it has ended
+        self.doubtful = False  # its end was sent during a cell, whose output may have crowded it out
+        self.again = False
+
+    def _follow(self, target: Any) -> None:
+        self.subject = subject_for(target)
+        self.key = key_of(target)
+        self.remarks = Links.remarks.setdefault(self.key, Remarks())
+        self.remarks.cards.add(self)
+
+    def _start(self) -> None:
+        for job in (self.subject.target, self._older):
+            if is_sweep(job):
+                job._on_replace.append(lambda _: pacer.wake(self))
+            elif job is not None:
+                job.add_state_callback(self._on_state)
+        pacer.wake(self, FASTEST_S)
+
+    def _on_state(self, job: Any, state: JobState) -> None:
+        if state.final:
+            job.remove_state_callback(self._on_state)
+            self.urgent = True
+            Links.ending.add(self)
+        pacer.wake(self, max(_FINAL_DELAY_S, 0 if state.final else self._born + FASTEST_S - time.monotonic()))
+
+    # What it says
+
+    @property
+    def older(self) -> bool:
+        """An earlier run of the same cell is still going."""
+        if self._older is not None:
+            jobs = self._older if is_sweep(self._older) else [self._older]
+            if all(job.state.final for job in jobs):
+                self._older = None
+        return self._older is not None
+
+    def _notes(self) -> list[str]:
+        if not self.older:
+            return self.notes
+        which = "a sweep" if is_sweep(self._older) else f"job {self._older.id}"
+        return [*self.notes, f"An earlier run of this cell ({which}) has not ended."]
+
+    def html(self) -> str:
+        notes = "".join(f"<div>{markup.muted(note)}</div>" for note in self._notes())
+        return self.subject.html() + notes + self.remarks.html()
+
+    def text(self) -> str:
+        return "\n".join([self.subject.line(), *self._notes(), *self.remarks.lines()])
+
+    def _heading(self) -> markup.Bundle:
+        return {"text/html": markup.framed(self.html()), "text/plain": self.text()}, {}
+
+    def _live(self) -> markup.Bundle:
+        """The widget, with words for a reader who has none."""
+        if self._panel is None:
+            return self._heading()
+        hint = f"Once it has ended, `%jobs attach {self.subject.name}` brings its output and variables."
+        page = markup.framed(f"{self.html()}<div>{markup.muted(hint)}</div>")
+        return {**view_of(self._panel.widget), "text/html": page, "text/plain": f"{self.text()}\n{hint}"}, {}
+
+    def report(
+        self,
+        returned: Sequence[str] = (),
+        missing: Mapping[str, str] | None = None,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        """Say which variables came back, which did not and why, and what else the user should know."""
+        self.remarks.update(returned, missing, warnings)
+        for card in list(self.remarks.cards):
+            card.urgent = True
+            Links.ending.add(card)
+            pacer.wake(card, _FINAL_DELAY_S)
+
+    # Where it shows
+
+    def widget(self) -> Any:
+        with self._lock:
+            if self._panel is None:
+                self._make_panel()
+                if self.subject.final:
+                    self.refresh()
+                self._start()
+            return self._panel.widget  # type: ignore[union-attr]
+
+    def _make_panel(self) -> Panel:
+        from nbexec.notebook.widgets.panel import Panel
+
+        self._panel = self._panel or Panel(self)
+        return self._panel
+
+    def display(self, *, live: bool, streamed: bool = False) -> None:
+        """Put the card in the running cell: as a widget if `live`, else as HTML until the end."""
+        with self._lock:
+            self.streamed = streamed
+            Links.in_cells[self.key] = self
+            self.keeps_items = self.subject.final
+            if live and (
+                not self.subject.final or self.subject.failed or self.older or is_sweep(self.subject.target)
+            ):
+                self._make_panel()
+            self._place = frontend.Place(self._heading() if self.subject.final else self._live())
+            if self.subject.final and not streamed:
+                self._tail = [markup.bundle(item) for item in self.subject.outputs()]
+                self._place.extend([*self._tail, *self._controls()])
+                self.seen = True
+            elif not streamed:
+                self._place.extend()
+            self._start()
+
+    def take_over(self) -> None:
+        """The wait was interrupted, so the rest of the output needs slots after all."""
+        with self._lock:
+            self.streamed = False
+            if self._place and not self._place.slots:
+                self._place.extend()
+            self._tail = None
+        pacer.wake(self)
+
+    def _controls(self) -> list[markup.Bundle]:
+        controls = self._panel and self._panel.controls()
+        return [({**view_of(controls), "text/plain": ""}, {})] if controls else []
+
+    def refresh(self) -> int:
+        with self._lock:
+            if self._closed:
+                return 0
+            self.urgent = False
+            self.subject.look()
+            if not self.subject.final:
+                sent = (
+                    self._panel.update([] if self.streamed else self.subject.outputs()) if self._panel else 0
+                )
+                if self._place and self._tail is not None:  # it runs again
+                    self._tail, self.seen = None, False
+                    sent += self._place.fill([self._live()])
+                return sent
+            items = None if self._tail is not None else [] if self.streamed else self.subject.outputs()
+            again, self.again = self.again, False
+            sent = self._finish(items, again)
+            if sent and not again:
+                self.doubtful = Links.cell_running
+                Links.ending.add(self)
+            self._let_go()
+            return sent
+
+    def _let_go(self) -> None:
+        if not (self.subject.failed or isinstance(self.subject, Ended) or self._controls()):
+            self.subject = Ended(self.subject)
+
+    def has_ended(self) -> bool:
+        target = self.subject.target
+        return target is None or all(job.state.final for job in (target if is_sweep(target) else [target]))
+
+    def _finish(self, items: list[Item] | None, again: bool) -> int:
+        sent = 0
+        if self._panel:
+            # The widget first: after a page reload it is all that still works.
+            brief = self._place is not None and time.monotonic() - self._born < _SOONEST_RELOAD_S
+            sent += self._panel.update(None if brief else items)
+            sent += self._panel.resend() if again else 0
+        if self._place is None:
+            self._tail = []
+            return sent
+        controls = self._controls() if self._place.slots else []
+        if items is not None:
+            room = self._place.slots - len(controls)
+            self._tail = markup.fit(items, room) if room > 0 else []
+        if self._panel and not self._place.slots and self._panel.controls():
+            return sent  # with nowhere else for its buttons, the widget stays
+        return sent + self._place.fill([self._heading(), *(self._tail or ()), *controls], again=again)
+
+    @property
+    def finished(self) -> bool:
+        return self._tail is not None
+
+    def interval(self, crowd: int) -> float | None:
+        if self._closed or self.subject.final:
+            return 1 if not self._closed and self.older and is_sweep(self._older) else None
+        if self.subject.busy:
+            return max(FASTEST_S, crowd / 50) if self._panel else 1
+        # A job says when its state changes, so this only moves its clock.
+        return 0.5 if isinstance(self.subject, Sweep) else max(1, crowd / 4)
+
+    def close(self) -> None:
+        """Only for a card that is inside another widget."""
+        with self._lock:
+            self._closed = True
+            pacer.forget(self)
+            if self.subject.target is not None and not is_sweep(self.subject.target):
+                self.subject.target.remove_state_callback(self._on_state)
+            if self._panel:
+                self._panel.close()
+
+    # What its buttons do
+
+    def act(self, action: Callable[[], object]) -> None:
+        try:
+            self.remarks.problem = ""
+            action()
+        except Exception as error:
+            self.remarks.problem = explain(error)
+        self.urgent = True
+        pacer.wake(self)
+
+    def cancel(self) -> None:
+        self.subject.cancel()
+
+    def cancel_older(self) -> None:
+        if (older := self._older) is not None:
+            older._request_cancel()
+
+    def hold(self) -> None:
+        if not self.subject.final:
+            hold(self.subject.target)
+
+    def release(self) -> None:
+        if not self.subject.final:
+            job_of(self.subject.target).release()
+
+    @property
+    def can_run_again(self) -> bool:
+        record = job_of(self.subject.target)._folder.record
+        return record.kind != "pilot" and record.group is None
+
+    def run_again(self, **options: Any) -> None:
+        target = self.subject.target
+        if not self.subject.failed:
+            return  # a second click
+        if is_sweep(target):
+            target.retry_failed(**options)
+            with self._lock:
+                self.subject.look()
+            return
+        job = target.resubmit(**options)
+        with self._lock:
+            if Links.in_cells.get(self.key) is self:
+                Links.in_cells[job.id] = self
+            self._follow(job)
+            self.notes, self.streamed = [f"Runs job {target.id} again."], False
+            self._born = 0  # its widget has been seen for long
+            self._tail, self.seen = None, False
+            if self._place:
+                self._place.fill([self._live()])
+            self._start()
+        if self.on_again:
+            self.on_again(job)
+        if Links.attach and job._folder.record.kind == "cell":
+            with attaching(self):
+                Links.attach(job)
+
+
+@contextlib.contextmanager
+def attaching(card: Card) -> Iterator[None]:
+    """A click has no cell, so whatever would show a card meanwhile is given this one."""
+    Links.attaching = card
+    try:
+        yield
+    finally:
+        Links.attaching = None
+
+
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, NbexecError) else f"{type(error).__name__}: {error}"
+
+
+def hold(target: Any) -> None:
+    if not is_sweep(target):
+        target.hold()
+        return
+    for job in reversed(target):
+        if job.state in (JobState.WAITING, JobState.QUEUED):
+            with contextlib.suppress(NbexecError):  # it has just started
+                job.hold()
+
+
+def view_of(widget: Any) -> dict[str, Any]:
+    return {WIDGET: {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}}

@@ -1,0 +1,190 @@
+"""`%jobs`: every job in a live list, with a timeline."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+from nbexec.notebook.widgets import frontend, listing, markup, parts, timeline
+from nbexec.notebook.widgets.card import Card, attaching, explain, hold, view_of
+from nbexec.notebook.widgets.listing import Entry
+from nbexec.notebook.widgets.pacer import View, pacer
+from nbexec.notebook.widgets.summary import job_of
+from nbexec.states import JobState
+
+_PAGE = 15
+_MOST_LIVE = 3
+_UNFINISHED = [state.value for state in JobState if not state.final]
+
+_live: list[Dashboard] = []
+
+
+def _entry_html(entry: Entry) -> str:
+    words = " · ".join([listing.when(entry), *entry.words(), *["another kernel"] * (not entry.mine)])
+    name = f'<b title="{entry.key}">{escape(markup.shorten(entry.name, 60))}</b>'
+    return markup.row([name, markup.badge(entry.state), markup.muted(words)])
+
+
+class _Row:
+    """Its buttons always mean the same job, however the list moves under a click."""
+
+    def __init__(self, board: Dashboard, entry: Entry) -> None:
+        self._board, self._entry = board, entry
+        self._buttons: dict[str, Any] = {}
+        self._card: Card | None = None
+        self._text = parts.html(kind="head")
+        self.widget = parts.box([self._text], "entry", "nbexec-row")
+
+    def update(self) -> int:
+        entry = self._entry
+        can_hold = entry.counts["queued"] + entry.counts["waiting"] and entry.record.kind != "pilot"
+        wanted = {
+            "Release": entry.counts["held"] and (lambda: job_of(entry.target()).release()),
+            "Hold": can_hold and not entry.counts["held"] and (lambda: hold(entry.target())),
+            "Cancel": not entry.ended and entry.cancel,
+            "Attach": self._board.attach and entry.record.kind == "cell" and self._attach,
+            "Close" if self._card else "Open": self._toggle,
+        }
+        made = len(self._buttons)
+        buttons = [self._button(label, action) for label, action in wanted.items() if action]
+        if "Cancel" in self._buttons:
+            frontend.cancel_while_busy(self._buttons["Cancel"], None if entry.ended else entry.cancel)
+        children = (self._text, *buttons, *([self._card.widget()] if self._card else []))
+        sent = parts.put(self._text, "value", markup.block(_entry_html(entry)))
+        return sent + parts.put(self.widget, "children", children) + len(self._buttons) - made
+
+    def _button(self, label: str, action: Any) -> Any:
+        if label not in self._buttons:
+            tip = (
+                "Bring its variables into this kernel" if label == "Attach" else f"{label} {self._entry.name}"
+            )
+            self._buttons[label] = parts.button(label, tip, lambda: self._board.act(action))
+        return self._buttons[label]
+
+    def _toggle(self) -> None:
+        if self._card:
+            self._card.close()
+            self._card = None
+        else:
+            self._card = Card(self._entry.target())
+            self._card.widget().layout = parts.layout("nested")
+
+    def _attach(self) -> None:
+        if self._card is None:
+            self._toggle()
+        assert self._card and self._board.attach
+        with attaching(self._card):
+            self._board.attach(self._entry.target())
+
+    def close(self) -> None:
+        if self._card:
+            self._card.close()
+        for button in self._buttons.values():
+            frontend.cancel_while_busy(button, None)
+        for widget in (*self._buttons.values(), self._text, self.widget):
+            widget.close()
+
+
+class Dashboard(View):
+    def __init__(self, attach: Callable[[Any], object] | None) -> None:
+        self.attach = attach
+        self._lock = threading.RLock()
+        self._listing = listing.Listing()
+        self._rows: dict[Entry, _Row] = {}
+        self._shown: list[Entry] = []
+        self._page = 0
+        self._problem = ""
+        self._busy = self._retired = False
+        self._cell = frontend.cell_id()
+        self._head = parts.html(kind="head")
+        self._state = parts.choice("State", ["all", "unfinished", *(state.value for state in JobState)])
+        self._scope = parts.choice("From", ["this kernel", "all kernels"])
+        self._newer = parts.button("Newer", "The page before", lambda: self.act(lambda: self._turn(-1)))
+        self._older = parts.button("Older", "The next page", lambda: self.act(lambda: self._turn(1)))
+        self._timeline = parts.html()
+        self.widget = parts.box([], "card", "nbexec-dashboard")
+        for chooser in (self._state, self._scope):
+            chooser.observe(lambda _: self.act(lambda: self._turn(-self._page)), "value")
+
+    def display(self) -> None:
+        self.refresh()
+        saved = {"text/html": markup.framed(self._snapshot()), "text/plain": listing.text(self._shown)}
+        self._place = frontend.Place(({**view_of(self.widget), **saved}, {}))
+        for other in [board for board in _live if self._cell and board._cell == self._cell]:
+            other._retire()
+        _live.append(self)
+        if len(_live) > _MOST_LIVE:
+            _live[0]._retire()
+        pacer.wake(self, 1)
+
+    def _snapshot(self) -> str:
+        rows = "".join(map(_entry_html, self._shown)) or markup.muted("No jobs.")
+        return rows + timeline.html(self._shown, self._listing.upstream)
+
+    def _retire(self) -> None:
+        with self._lock:
+            _live.remove(self)
+            self._retired = True
+            note = f"<div>{markup.muted('This list has stopped. Run %jobs for a live one.')}</div>"
+            self._head.value, self.widget.children = markup.block(self._snapshot() + note), (self._head,)
+            self._place.fill([({"text/html": markup.framed(self._snapshot() + note)}, {})])
+            for row in self._rows.values():
+                row.close()
+            self._rows.clear()
+
+    def _turn(self, pages: int) -> None:
+        self._page = max(self._page + pages, 0)
+
+    def act(self, action: Callable[[], object]) -> None:
+        with self._lock:
+            try:
+                self._problem = ""
+                action()
+            except Exception as error:
+                self._problem = explain(error)
+            self.refresh()
+        pacer.wake(self)
+
+    def refresh(self) -> int:
+        with self._lock:
+            if self._retired:
+                return 0
+            entries = self._listing.look(earlier=self._scope.value == "all kernels")
+            self._busy = any(entry.counts["running"] for entry in entries)
+            states = _UNFINISHED if self._state.value == "unfinished" else [self._state.value]
+            matching = [e for e in entries if states == ["all"] or any(e.counts[state] for state in states)]
+            self._page = min(self._page, max(len(matching) - 1, 0) // _PAGE)
+            first = self._page * _PAGE
+            self._shown = matching[first : first + _PAGE]
+            gone = [self._rows.pop(entry) for entry in list(self._rows) if entry not in self._shown]
+            self._rows = {entry: self._rows.get(entry) or _Row(self, entry) for entry in self._shown}
+            sent = sum(row.update() for row in self._rows.values())
+            pages = [self._newer] * (first > 0) + [self._older] * (first + _PAGE < len(matching))
+            rows = (row.widget for row in self._rows.values())
+            children = (self._head, self._state, self._scope, *rows, *pages, self._timeline)
+            sent += parts.put(self._head, "value", markup.block(self._heading(entries, len(matching))))
+            sent += parts.put(self.widget, "children", children)
+            drawn = timeline.html(self._shown, self._listing.upstream)
+            sent += parts.put(self._timeline, "value", markup.block(drawn))
+            for row in gone:
+                row.close()
+            return sent
+
+    def _heading(self, entries: list[Entry], matching: int) -> str:
+        counts = Counter(entry.state for entry in entries)
+        words = [markup.badge(state, f"{counts[state]} {state}") for state in markup.COLOURS if counts[state]]
+        if not matching:
+            words.append(markup.muted(f"none is {self._state.value}" if entries else "none yet"))
+        elif matching > _PAGE:
+            first = self._page * _PAGE
+            words.append(markup.muted(f"showing {first + 1} to {first + len(self._shown)} of {matching}"))
+        if self._listing.earlier and self._scope.value == "this kernel":
+            words.append(markup.muted(f"{self._listing.earlier} more from other kernels"))
+        problem = markup.callout(escape(self._problem), "failed") if self._problem else ""
+        return markup.row(["<b>Jobs</b>", *words]) + problem
+
+    def interval(self, crowd: int) -> float | None:
+        return None if self._retired else 1 if self._busy else 2

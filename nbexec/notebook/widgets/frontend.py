@@ -1,0 +1,151 @@
+"""What is known of the front end, and the ways to reach a cell that has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbexec.execution import terminal
+from nbexec.notebook.widgets.markup import Bundle
+
+SLOTS = 4
+_EMPTY: Bundle = ({}, {})
+
+_cancels: dict[str, Callable[[], object]] = {}  # by the comm id of a Cancel button
+_tapped = False
+
+
+def shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def kernel() -> Any:
+    return getattr(shell(), "kernel", None)
+
+
+def _request() -> dict[str, Any]:
+    return getattr(shell(), "parent_header", None) or {}
+
+
+def is_headless() -> bool:
+    """No one is watching, as under nbconvert and papermill."""
+    return _request().get("content", {}).get("allow_stdin") is False
+
+
+def has_widgets() -> bool:
+    return kernel() is not None and os.environ.get("NBEXEC_WIDGETS", "").lower() not in (
+        "0",
+        "false",
+        "no",
+        "off",
+    )
+
+
+def page() -> str | None:
+    """Changes when the page is reloaded, which breaks every display id."""
+    return _request().get("header", {}).get("session")
+
+
+def cell_id() -> str | None:
+    return (_request().get("metadata") or {}).get("cellId")
+
+
+class Place:
+    """A card's outputs in its cell: one for the card, and slots below it for what the job will show."""
+
+    def __init__(self, first: Bundle) -> None:
+        self._publisher = shell().display_pub
+        self._name = f"nbexec-{uuid.uuid4().hex}"
+        self._held = [first]
+        self._publisher.publish(*first, transient={"display_id": f"{self._name}-0"})
+
+    @property
+    def slots(self) -> int:
+        return len(self._held) - 1
+
+    def extend(self, bundles: Sequence[Bundle] = (_EMPTY,) * SLOTS) -> None:
+        """Only while the card's cell is running."""
+        for bundle in bundles:
+            self._held.append(bundle)
+            self._send("display_data", self.slots)
+
+    def fill(self, bundles: Sequence[Bundle], *, again: bool = False) -> int:
+        """Show these, from the card's own output down. Returns the number of messages sent."""
+        sent = 0
+        for index, held in enumerate(self._held):
+            wanted = bundles[index] if index < len(bundles) else _EMPTY
+            if wanted != held or (again and wanted[0]):
+                self._held[index] = wanted
+                self._send("update_display_data", index)
+                sent += 1
+        return sent
+
+    def _send(self, kind: str, index: int) -> None:
+        data, metadata = self._held[index]
+        transient = {"display_id": f"{self._name}-{index}"}
+        publisher = self._publisher
+        if getattr(publisher, "session", None) is None:  # under %%capture
+            publisher.publish(data, metadata, transient=transient, update=kind != "display_data")
+            return
+        # Publishing the usual way would flush the running cell's streams, and wait for that.
+        content = {"data": data, "metadata": metadata, "transient": transient}
+        publisher.session.send(
+            publisher.pub_socket, kind, content, parent=publisher.parent_header, ident=publisher.topic
+        )
+
+
+def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
+    """Let a click reach `cancel` even while a cell runs, when the kernel would leave it in the queue.
+
+    The click is seen before its signature is checked. So it must name the button's random id, and can do
+    nothing but cancel. The kernel delivers it again later. None takes a button off the list.
+    """
+    global _tapped
+    if cancel is None:
+        _cancels.pop(button.model_id, None)
+        return
+    _cancels[button.model_id] = cancel
+    if not _tapped:
+        _tapped = True
+        terminal.while_waiting.append(listen)
+        with contextlib.suppress(AttributeError):  # another kernel: Interrupt still ends a wait
+            _tap(kernel())
+
+
+def _tap(running: Any) -> None:
+    stream = running.shell_stream
+    deliver = stream._recv_callback
+
+    def receive(frames: list[Any]) -> Any:
+        with contextlib.suppress(Exception):
+            if _cancels:
+                _, parts = running.session.feed_identities(frames, copy=False)
+                if b'"comm_msg"' in parts[1].bytes:
+                    content = json.loads(parts[4].bytes)
+                    if content["comm_id"] in _cancels and content["data"]["content"]["event"] == "click":
+                        _cancels[content["comm_id"]]()
+        return deliver(frames)
+
+    if deliver is None:
+        return
+    if thread := getattr(running, "shell_channel_thread", None):
+        thread.io_loop.add_callback(lambda: stream.on_recv(receive, copy=False))
+    else:
+        stream.on_recv(receive, copy=False)
+
+
+def listen() -> None:
+    """Call this while waiting. ipykernel 6 reads its socket only on the thread that runs the cell."""
+    running = kernel()
+    if not _cancels or getattr(running, "shell_channel_thread", None):
+        return
+    if threading.current_thread() is threading.main_thread() and hasattr(running, "msg_queue"):
+        import zmq
+
+        running.shell_stream.flush(zmq.POLLIN)

@@ -1,0 +1,147 @@
+"""`nbexec.launcher`: a form that submits a function."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+import ipywidgets
+
+from nbexec import config
+from nbexec.backends import registry
+from nbexec.errors import OptionError, suggest
+from nbexec.execution.executor import Executor
+from nbexec.notebook import present
+from nbexec.notebook.widgets import frontend, markup, parts
+from nbexec.notebook.widgets.card import Card, explain
+
+_RESOURCES = {"cpus": ("CPUs", "1"), "mem": ("Memory", "4G"), "gpus": ("GPUs", "0"), "time": ("Time", "2h")}
+
+
+def launcher(fn: Callable[..., Any], into: str | None = None, **controls: Any) -> Any:
+    """A form that submits `fn`, with controls for its arguments as in `ipywidgets.interact`.
+
+    Each click on Submit adds a card. `into` names the variable that gets the latest click's result.
+    """
+    if not callable(fn):
+        raise OptionError(f"launcher takes a function, not {fn!r:.60}. Write launcher(train), with no call.")
+    if into is not None and not (
+        isinstance(into, str) and into.isidentifier() and not keyword.iskeyword(into)
+    ):
+        raise OptionError(
+            f"Bad value for 'into': {into!r:.60} is not a variable's name. Write into='result'."
+        )
+    present.install(frontend.shell())
+    return _Form(fn, into, _arguments(fn, controls)).widget
+
+
+def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, Any]:
+    """A control for each argument that has an abbreviation, an annotation or a default that suggests one."""
+    try:
+        parameters = inspect.signature(fn).parameters
+    except ValueError:
+        parameters = inspect.signature(lambda **_: None).parameters
+    named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    for name in controls:
+        if name not in named and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            raise OptionError(f"{_name(fn)} has no argument {name!r}.{suggest(name, named)}")
+    made = {}
+    for name in dict.fromkeys([*named, *controls]):
+        default = named[name].default if name in named else inspect.Parameter.empty
+        if name in controls:
+            hints = [controls[name]]
+        else:
+            hints = [default] if isinstance(default, bool | int | float | str) else []
+            if default is inspect.Parameter.empty:
+                hints = [_BLANKS.get(getattr(named[name].annotation, "__name__", named[name].annotation))]
+        control = next((_control(hint, default) for hint in hints), None)
+        if control is None and (name in controls or default is inspect.Parameter.empty):
+            raise OptionError(
+                f"No control fits the argument {name!r} of {_name(fn)}. Give a range as {name}=(0, 10), "
+                f"choices as {name}=['a', 'b'], a widget, or a value as {name}=ipywidgets.fixed(value)."
+            )
+        if control is not None:
+            control.description = control.description or name
+            made[name] = control
+    return made
+
+
+_BLANKS = {"int": 0, "float": 0.0, "str": "", "bool": False}
+
+
+def _control(hint: Any, default: Any) -> Any:
+    try:
+        return ipywidgets.interactive.widget_from_abbrev(hint, default)
+    except (TypeError, ValueError):
+        return None
+
+
+def _name(fn: Callable[..., Any]) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _backends() -> list[str]:
+    import nbexec
+
+    try:
+        pilots = [pilot.name for pilot in nbexec.pilots() if not pilot.state.final]
+    except ImportError:
+        pilots = []
+    names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
+    return list(dict.fromkeys([*config.profiles(), *pilots, *names]))
+
+
+class _Form:
+    def __init__(self, fn: Callable[..., Any], into: str | None, arguments: dict[str, Any]) -> None:
+        self._fn, self._into, self._arguments = fn, into, arguments
+        self._default = config.resolve({}).backend
+        self._backend = parts.choice("Backend", dict.fromkeys([self._default, *_backends()]))
+        self._resources = {key: parts.text(label, hint=hint) for key, (label, hint) in _RESOURCES.items()}
+        self._problem = parts.html()
+        self._cards = parts.box([], "column")
+        target = markup.muted("result goes to ") + markup.code(into) if into else ""
+        title = parts.html(markup.block(markup.row([f"<b>{escape(_name(fn))}</b>", target])))
+        visible = [control for control in arguments.values() if isinstance(control, ipywidgets.DOMWidget)]
+        submit = parts.button("Submit", f"Run {_name(fn)} as a job", self._submit, button_style="primary")
+        options = parts.box([self._backend, *self._resources.values(), submit], "line")
+        children = [title, parts.box(visible, "line"), options, self._problem, self._cards]
+        self.widget = parts.box(children, "card", "nbexec-launcher")
+
+    def _submit(self) -> None:
+        try:
+            values = {name: control.get_interact_value() for name, control in self._arguments.items()}
+            options = {
+                key: field.value.strip() for key, field in self._resources.items() if field.value.strip()
+            }
+            if self._backend.value != self._default:  # else a default profile would lose its other options
+                options["backend"] = self._backend.value
+            args, kwargs = self._bind(values)
+            job = Executor(**options).submit(self._fn, *args, **kwargs)
+        except Exception as error:
+            self._problem.value = markup.block(markup.callout(escape(explain(error)), "failed"))
+            return
+        self._problem.value = ""
+        shown = (n for n, control in self._arguments.items() if isinstance(control, ipywidgets.DOMWidget))
+        call = ", ".join(f"{name}={values[name]!r:.40}" for name in shown)
+        card = Card(job, [call] if call else [])
+        card.on_again = lambda again: self._deliver(again, card)
+        self._cards.children = (card.widget(), *self._cards.children)
+        self._deliver(job, card)
+
+    def _bind(self, values: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        try:
+            parameters = list(inspect.signature(self._fn).parameters.values())
+        except ValueError:
+            parameters = []
+        positional = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_ONLY}
+        args = [values.get(name, default) for name, default in positional.items()]
+        return args, {name: value for name, value in values.items() if name not in positional}
+
+    def _deliver(self, job: Any, card: Card) -> None:
+        if self._into:
+            from nbexec.notebook.widgets import delivery
+
+            delivery.expect(job, self._into, card)

@@ -1,0 +1,147 @@
+"""A card's widgets: its heading, its buttons and its live output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nbexec.notebook.widgets import frontend, markup, parts
+from nbexec.notebook.widgets.subjects import OneJob, Sweep
+from nbexec.notebook.widgets.transcript import Item
+from nbexec.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from nbexec.notebook.widgets.card import Card
+
+_LIVE_ITEMS = 8
+_LIVE_LINES = 12
+_FINAL_ITEMS = 24
+
+
+class Panel:
+    """Widgets are made when they are first needed: most jobs never show most of them."""
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._made: dict[str, Any] = {}
+        self._outputs = parts.Outputs()
+        self._item: Card | None = None  # the item of a sweep whose log is open
+        self._asked: dict[str, str] = {}
+        self._head = parts.html(markup.block(card.html()), "head")
+        self.widget = parts.box([self._head, *self._buttons()], "card", "nbexec-card")
+
+    def update(self, items: list[Item] | None) -> int:
+        """`items` is None to leave the outputs as they are."""
+        made, final = len(self._made), self._card.subject.final
+        sent = parts.put(self._head, "value", markup.block(self._card.html()))
+        if items is not None:
+            if final and len(items) > _FINAL_ITEMS:
+                items = [Item("display", "", *bundle) for bundle in markup.fit(items, _FINAL_ITEMS)]
+            sent += self._outputs.show(
+                items if final else items[-_LIVE_ITEMS:], None if final else _LIVE_LINES
+            )
+        controls = self.controls()
+        children = (self._head, *self._buttons(), *self._outputs.widgets, *([controls] if controls else []))
+        return sent + parts.put(self.widget, "children", children) + len(self._made) - made
+
+    def _once(self, name: str, make: Callable[[], Any]) -> Any:
+        if name not in self._made:
+            self._made[name] = make()
+        return self._made[name]
+
+    def _button(self, label: str, tooltip: str, action: Callable[[], object]) -> Any:
+        return self._once(label, lambda: parts.button(label, tooltip, lambda: self._card.act(action)))
+
+    def _cancel_button(self, label: str, tooltip: str, cancel: Callable[[], object] | None) -> list[Any]:
+        if cancel is None:
+            if label in self._made:
+                frontend.cancel_while_busy(self._made[label], None)
+            return []
+        button = self._button(label, tooltip, cancel)
+        frontend.cancel_while_busy(button, cancel)
+        return [button]
+
+    def _buttons(self) -> list[Any]:
+        card, subject = self._card, self._card.subject
+        buttons = []
+        if isinstance(subject, Sweep):
+            held, can_hold = subject.counts["held"], subject.counts["queued"] + subject.counts["waiting"]
+        elif isinstance(subject, OneJob):
+            held, can_hold = subject.facts.state == "held", subject.facts.can_hold
+        else:
+            held = can_hold = False
+        if held:
+            buttons.append(self._button("Release", "Let it start", card.release))
+        elif can_hold and card.refreshed:  # not at first: most jobs start before anyone could click
+            buttons.append(self._button("Hold", "Keep it from starting", card.hold))
+        return buttons + self._cancel_button("Cancel", "Stop it", None if subject.final else card.cancel)
+
+    def controls(self) -> Any:
+        """What is still of use when the job has ended, or None."""
+        card, subject = self._card, self._card.subject
+        tip = "Stop the job that an earlier run of this cell started"
+        children = self._cancel_button("Cancel earlier run", tip, card.cancel_older if card.older else None)
+        if isinstance(subject, Sweep) and len(subject.target) and (card.refreshed or subject.final):
+            if not subject.final or subject.failed or card.keeps_items:
+                children += self._item_controls(subject)
+            if subject.failed:
+                children += self._again("Retry failed", next(iter(subject.errors.values()))[0][1])
+            children += [self._item.widget()] if self._item and children else []
+        elif isinstance(subject, OneJob) and subject.failed and card.can_run_again:
+            children += self._again("Run again", subject.target)
+        if not children:
+            return None
+        controls = self._once("controls", lambda: parts.box(children, "line", "nbexec-controls"))
+        parts.put(controls, "children", tuple(children))
+        return controls
+
+    def _again(self, label: str, job: Any) -> list[Any]:
+        options = job._folder.record.options
+        memory = self._once("mem", lambda: parts.text("Memory", hint="4G"))
+        limit = self._once("time", lambda: parts.text("Time", hint="2h"))
+        asked = {
+            "mem": format_size(options["mem"]) if "mem" in options else "",
+            "time": format_duration(options["time"]) if "time" in options else "",
+        }
+        if asked != self._asked:
+            self._asked, memory.value, limit.value = asked, asked["mem"], asked["time"]
+
+        def run() -> None:
+            # What is shown is rounded, so only what was edited is passed on. Blank takes a limit away.
+            typed = {key: self._made[key].value.strip() for key in self._asked}
+            self._card.run_again(**{k: text or None for k, text in typed.items() if text != self._asked[k]})
+
+        return [memory, limit, self._button(label, "Submit the same code and inputs again", run)]
+
+    def _item_controls(self, sweep: Sweep) -> list[Any]:
+        if "item" not in self._made:
+            self._made["item"] = parts.number("Item", 0, len(sweep.target) - 1)
+            self._made["item"].observe(
+                lambda _: self._card.act(self._open_item) if self._item else None, "value"
+            )
+        if self._item:
+            return [self._made["item"], self._button("Hide log", "Close this item", self._close_item)]
+        return [self._made["item"], self._button("Show log", "Show this item's output", self._open_item)]
+
+    def _open_item(self) -> None:
+        self._close_item()
+        self._item = type(self._card)(self._card.subject.target[self._made["item"].value])
+        self._item.widget().layout = parts.layout("nested")
+
+    def _close_item(self) -> None:
+        if self._item:
+            self._item.close()
+        self._item = None
+
+    def resend(self) -> int:
+        self._head.send_state("value")
+        self.widget.send_state("children")
+        return 2
+
+    def close(self) -> None:
+        self._close_item()
+        self._outputs.close()
+        for widget in self._made.values():
+            frontend.cancel_while_busy(widget, None)
+        for widget in (*self._made.values(), self._head, self.widget):
+            widget.close()

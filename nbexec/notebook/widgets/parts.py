@@ -1,0 +1,146 @@
+"""The few kinds of widget that views are made of.
+
+Each layout and style is a widget too, and costs as much to make, so they are shared.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbexec.notebook.widgets import markup
+from nbexec.notebook.widgets.transcript import Item
+
+_CARD = {
+    "flex_flow": "row wrap",
+    "align_items": "flex-start",
+    "justify_content": "flex-end",
+    "border": f"1px solid {markup.LINE}",
+    "padding": "2px 6px",
+    "margin": "2px 0",
+}
+_LAYOUTS: dict[str, dict[str, str]] = {
+    "card": _CARD,
+    "nested": {**_CARD, "flex": "0 0 100%"},
+    "entry": {
+        "flex": "0 0 100%",
+        "flex_flow": "row wrap",
+        "justify_content": "flex-end",
+        "min_width": "0",
+        "border_top": f"1px solid {markup.LINE}",
+    },
+    "head": {"flex": "1 1 260px", "min_width": "0", "margin": "2px"},
+    "full": {"flex": "0 0 100%", "width": "100%", "min_width": "0", "margin": "0", "padding": "0 2px"},
+    "line": {"flex": "0 0 100%", "flex_flow": "row wrap", "align_items": "center", "min_width": "0"},
+    "column": {"flex_flow": "column", "width": "100%", "min_width": "0"},
+    "button": {"width": "auto", "height": "22px", "padding": "0 8px", "flex": "0 0 auto"},
+    "field": {"width": "150px"},
+    "choice": {"width": "auto"},
+}
+
+
+def _shared(make: Callable[..., Any]) -> Callable[..., Any]:
+    cached = functools.cache(make)
+
+    def get(*key: Any) -> Any:
+        if cached(*key).comm is None:  # after Widget.close_all()
+            cached.cache_clear()
+        return cached(*key)
+
+    return get
+
+
+layout = _shared(lambda name: widgets.Layout(**_LAYOUTS[name]))
+_html_style = _shared(lambda: widgets.widget_string.HTMLStyle())
+_button_style = _shared(lambda: widgets.ButtonStyle(font_size="12px"))
+_label_style = _shared(lambda: widgets.widget_description.DescriptionStyle(description_width="initial"))
+_text_style = _shared(lambda: widgets.widget_string.TextStyle(description_width="initial"))
+
+
+def html(value: str = "", kind: str = "full") -> widgets.HTML:
+    return widgets.HTML(value, layout=layout(kind), style=_html_style())
+
+
+def box(children: Sequence[Any], kind: str, name: str = "") -> widgets.Box:
+    return widgets.Box(tuple(children), layout=layout(kind), _dom_classes=(name,) if name else ())
+
+
+def button(label: str, tooltip: str, action: Callable[[], object], **more: Any) -> widgets.Button:
+    made = widgets.Button(
+        description=label, tooltip=tooltip, layout=layout("button"), style=_button_style(), **more
+    )
+    made.on_click(lambda _: action())
+    return made
+
+
+def text(label: str, value: str = "", hint: str = "") -> widgets.Text:
+    return widgets.Text(
+        value, description=label, placeholder=hint, layout=layout("field"), style=_text_style()
+    )
+
+
+def number(label: str, value: int, most: int) -> widgets.BoundedIntText:
+    return widgets.BoundedIntText(
+        value=value, max=most, description=label, layout=layout("field"), style=_label_style()
+    )
+
+
+def choice(label: str, options: Iterable[str], value: str | None = None) -> widgets.Dropdown:
+    options = list(options)
+    return widgets.Dropdown(
+        options=options,
+        value=value or options[0],
+        description=label,
+        layout=layout("choice"),
+        style=_label_style(),
+    )
+
+
+def put(widget: Any, trait: str, value: Any) -> int:
+    """Set a trait, and say whether that sent a message."""
+    if getattr(widget, trait) == value:
+        return 0
+    setattr(widget, trait, value)
+    return 1
+
+
+class Outputs:
+    """A widget for each output, so that a line of text does not send the figures again."""
+
+    def __init__(self) -> None:
+        self.widgets: tuple[Any, ...] = ()
+        self._shown: dict[Item, tuple[Any, Any]] = {}  # its widget, and what that was made from
+        self._spare: list[Any] = []
+
+    def show(self, items: Sequence[Item], lines: int | None) -> int:
+        sent = 0
+        # A live plot's next frame takes the widget of the last, so nothing flickers.
+        self._spare[:0] = [self._shown.pop(item)[0] for item in list(self._shown) if item not in items]
+        for item in items:
+            kind = widgets.HTML if markup.is_simple(item) else widgets.Output
+            widget, source = self._shown.get(item, (None, None))
+            if type(widget) is not kind:
+                self._spare += [widget] if widget else []
+                widget, source = next((w for w in self._spare if type(w) is kind), None), None
+                if widget is None:
+                    widget = html() if kind is widgets.HTML else widgets.Output(layout=layout("full"))
+                    sent += 1
+                else:
+                    self._spare.remove(widget)
+            if source != (item.text, item.data, lines):
+                if kind is widgets.HTML:
+                    sent += put(widget, "value", markup.block(markup.item_html(item, lines)))
+                else:
+                    shown = {"output_type": "display_data", "data": item.data, "metadata": item.metadata}
+                    sent += put(widget, "outputs", (shown,))
+                sent += item.size >> 16  # a large message counts as many
+            self._shown[item] = (widget, (item.text, item.data, lines))
+        self.widgets = tuple(self._shown[item][0] for item in items)
+        return sent
+
+    def close(self) -> None:
+        for widget in (*self.widgets, *self._spare):
+            widget.close()

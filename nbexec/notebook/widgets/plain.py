@@ -1,0 +1,103 @@
+"""Jobs where there are no widgets: short lines of text, and ordinary outputs."""
+
+from __future__ import annotations
+
+import base64
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+
+from nbexec.notebook.widgets import frontend
+from nbexec.notebook.widgets.card import Card, Links
+from nbexec.notebook.widgets.transcript import Event, Item
+
+
+class TextCard(Card):
+    """It prints only on the kernel's thread, so its lines never land in the middle of other output."""
+
+    _announced = False
+
+    def _start(self) -> None:
+        """Nothing follows the job: it is looked at between cells."""
+
+    def display(self, *, live: bool, streamed: bool = False) -> None:
+        self.streamed = streamed
+        earlier = Links.in_cells.get(self.key)
+        self.seen = bool(earlier and earlier.seen)
+        Links.in_cells[self.key] = self
+        self._announced = self.subject.final or streamed
+        if live:
+            print(self.text())
+        else:
+            _warn(self._notes())
+        if self.subject.final and not streamed and not self.seen:
+            self.replay()
+
+    def refresh(self) -> int:
+        self.subject.look()
+        if self.seen and self._announced:
+            self._let_go()
+        return 0
+
+    def take_over(self) -> None:
+        self._announced = self.streamed = False
+
+    def announce(self) -> None:
+        if not self._announced:
+            self._announced = True
+            self.refresh()
+            print(self.subject.line())
+
+    def replay(self) -> None:
+        self.announce()
+        if self.subject.final:
+            emit_items(item for item in self.subject.outputs() if item.kind != "error")
+            self.seen = True
+            self.refresh()
+
+    def report(
+        self,
+        returned: Sequence[str] = (),
+        missing: Mapping[str, str] | None = None,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        known = self.remarks.troubles()
+        self.remarks.update(returned, missing, warnings)
+        _warn(line for line in self.remarks.troubles() if line not in known)
+
+
+def _warn(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(f"nbexec: {line}", file=sys.stderr)
+
+
+def emit(piece: Event, job_id: str) -> None:
+    """Give one piece of a job's output to the running cell, or to the terminal."""
+    shell, kind = frontend.shell(), piece.get("type")
+    if kind == "stream":
+        stream = getattr(sys, piece["name"])
+        if piece.get("skipped"):
+            stream.write(f"\n[Some output is left out. `%jobs logs {job_id}` shows the log.]\n")
+        stream.write(piece["text"])
+        stream.flush()
+    elif kind == "display" and shell is None:
+        print(piece["data"].get("text/plain", ""))
+    elif kind == "display":
+        data = piece["data"]
+        if frontend.kernel() is None:  # a terminal that draws images expects bytes
+            data = {
+                m: base64.b64decode(v) if m in ("image/png", "image/jpeg") else v for m, v in data.items()
+            }
+        transient = {"display_id": f"{job_id}-{piece['id']}"} if piece.get("id") else {}
+        shell.display_pub.publish(
+            data, piece["metadata"], transient=transient, update=bool(piece.get("update"))
+        )
+    elif kind == "clear" and frontend.kernel() is not None:
+        shell.display_pub.clear_output(wait=piece["wait"])
+
+
+def emit_items(items: Iterable[Item]) -> None:
+    for item in items:
+        if item.kind == "display":
+            emit({"type": "display", "data": item.data, "metadata": item.metadata}, "")
+        else:
+            emit({"type": "stream", "name": item.kind, "text": item.shown() + "\n"}, "")

@@ -1,0 +1,198 @@
+"""What a card says of one job, as HTML and as a line of text."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+from nbexec.notebook.widgets import markup
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder
+from nbexec.units import format_duration, format_size
+
+_MOST_NAMES = 24
+
+
+def job_of(subject: Any) -> Any:
+    """The job itself, or the one that holds a pilot's allocation."""
+    return getattr(subject, "_carrier", subject)
+
+
+def clock(seconds: float) -> str:
+    """In whole seconds, so that a live card changes once a second."""
+    return format_duration(int(max(seconds, 0)))
+
+
+@dataclass
+class Remarks:
+    """What the kernel knows of a job and its folder does not."""
+
+    returned: Sequence[str] = ()
+    missing: Mapping[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+    problem: str = ""  # what went wrong with the last click
+    cards: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # those that show them
+
+    def update(
+        self, returned: Sequence[str], missing: Mapping[str, str] | None, warnings: Sequence[str]
+    ) -> None:
+        self.returned, self.missing, self.warnings = list(returned), dict(missing or {}), list(warnings)
+
+    def html(self) -> str:
+        rows = []
+        if self.returned:
+            names = " ".join(map(markup.code, self.returned[:_MOST_NAMES]))
+            more = len(self.returned) - _MOST_NAMES
+            rest = markup.muted(f" and {more} more") if more > 0 else ""
+            rows.append(f"<div>{markup.muted('came back:')} {names}{rest}</div>")
+        rows += [
+            markup.callout(f"{markup.code(name)} did not come back: {escape(why)}")
+            for name, why in self.missing.items()
+        ]
+        rows += [markup.callout(escape(warning)) for warning in self.warnings]
+        return "".join(rows) + (markup.callout(escape(self.problem), "failed") if self.problem else "")
+
+    def troubles(self) -> list[str]:
+        return [f"{name} did not come back: {why}" for name, why in self.missing.items()] + [*self.warnings]
+
+    def lines(self) -> list[str]:
+        returned = [f"came back: {', '.join(self.returned)}"] if self.returned else []
+        return [*returned, *self.troubles()]
+
+
+class Facts:
+    """One look at a job or a pilot. It asks no scheduler, and keeps no hold on the job's result."""
+
+    def __init__(self, subject: Any, *, detailed: bool = True) -> None:
+        self.folder: JobFolder = job_of(subject)._folder
+        self.record = self.folder.record
+        self.state = JobState(subject.state)
+        self.reason: str = subject.reason or ""
+        self.native_id: str | None = subject.native_id
+        self.stuck = bool((status := job_of(subject)._tracked.status) and status.stuck)
+        scan = self.folder.scan()
+        self.attempt = scan.attempt
+        self.outcome = scan.outcome if self.state.final else None
+        self.started = self.outcome.started if self.outcome else None
+        self.host = self.outcome.host if self.outcome else None
+        self.usage: dict[str, Any] = {}
+        if scan.started and not self.outcome and (start := self.folder.start_of(scan.attempt)):
+            self.started, self.host = start.get("time"), start.get("host")
+            self.usage = (detailed and self.folder.read_usage(scan.attempt)) or {}
+        self.progress = self.folder.read_progress(scan.attempt) if scan.started else None
+        self.until = self.outcome.ended if self.outcome else time.time()
+
+    @property
+    def can_hold(self) -> bool:
+        idle = self.state in (JobState.WAITING, JobState.QUEUED)
+        return idle and self.attempt == 1 and self.record.kind != "pilot"
+
+    def times(self) -> list[str]:
+        if self.record.cached_from:
+            return [f"from the cache (job {self.record.cached_from})"]
+        waited = (self.started or self.until) - self.record.created
+        if not self.started:
+            return [f"after {clock(waited)}" if self.state.final else f"for {clock(waited)}"]
+        ran = self.until - self.started
+        words = [f"ran {format_duration(ran)}" if self.state.final else f"for {clock(ran)}"]
+        if not self.state.final and (limit := self.record.options.get("time")):
+            words[0] += f" of {format_duration(limit)}"
+        return [*words, f"queued {clock(waited)}"] if waited >= 1 and self.attempt == 1 else words
+
+    def details(self) -> list[str]:
+        options = self.record.options
+        where = f"{self.record.backend} {self.native_id or ''}".strip()
+        if self.record.id in (self.native_id or ""):
+            where = self.record.backend
+        if host := options.get("host") or (self.record.backend != "local" and self.host):
+            where += f" on {host}"
+        words = [*self.times(), where]
+        if self.attempt > 1:
+            words.append(f"attempt {self.attempt} of {self.record.retries + 1}")
+        if self.usage.get("cpu") is not None:
+            words.append(f"CPU {self.usage['cpu']:.0%}")
+        if memory := self.usage.get("memory"):
+            words.append(
+                format_size(memory) + (f" of {format_size(options['mem'])}" if "mem" in options else "")
+            )
+        if self.outcome and self.outcome.peak_memory and not self.record.cached_from:
+            words.append(f"peak {format_size(self.outcome.peak_memory)}")
+        return words
+
+    def html(self, pace: Pace | None = None) -> str:
+        kind = markup.muted("pilot") if self.record.kind == "pilot" else ""
+        rows = [
+            markup.row(
+                [
+                    f"<b>{escape(markup.shorten(self.record.name, 80))}</b>",
+                    kind,
+                    markup.badge(self.state.value),
+                    markup.muted(" · ".join([*self.details(), f"id {self.record.id}"])),
+                ]
+            )
+        ]
+        reason = markup.shorten(markup.strip_ansi(self.reason), 600)
+        if self.state is JobState.FAILED or (self.stuck and self.state is JobState.QUEUED):
+            rows.append(markup.callout(escape(reason), "failed"))
+        elif reason and self.state is not JobState.DONE:
+            rows.append(f"<div>{escape(reason)}</div>")
+        if self.progress:
+            rate = pace.rate(self.progress, self.started) if pace else None
+            rows.append(progress_html({"rate": rate, **self.progress}, self.state))
+            if not self.state.final:
+                rows += [progress_html(inner, self.state) for inner in self.progress.get("inner", ())]
+        return "".join(rows)
+
+    def line(self) -> str:
+        words = f"{self.record.name} ({self.record.id}): {self.state}, {', '.join(self.details())}"
+        reason = markup.shorten(self.reason.partition("\n")[0], 300)
+        return f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
+
+    def last_words(self) -> str:
+        """For a failure that the job could not show by itself."""
+        if self.outcome is None or self.state is not JobState.FAILED:
+            return ""
+        if self.outcome.error and self.outcome.error.get("traceback"):
+            return self.outcome.error["traceback"]
+        launch = (
+            self.folder.read_launch_log(4000).strip() if self.outcome.cause is not Cause.EXCEPTION else ""
+        )
+        return "" if launch in self.reason else launch
+
+
+class Pace:
+    """The recent rate of a count that comes without one."""
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[float, float]] = []
+
+    def rate(self, progress: Mapping[str, Any], started: float | None) -> float | None:
+        point = (progress.get("time") or time.time(), progress.get("done") or 0)
+        if self._seen and point[1] < self._seen[-1][1]:
+            self._seen.clear()
+        if point not in self._seen[-1:]:
+            self._seen = [*self._seen[-49:], point]
+        # Once there are two points, a job that resumed from a checkpoint gets its true rate.
+        first = self._seen[0] if len(self._seen) > 1 else (started or point[0], 0)
+        return (point[1] - first[1]) / (point[0] - first[0]) if point[0] > first[0] else None
+
+
+def count(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 100 or number == int(number) else f"{number:.3g}"
+
+
+def progress_html(progress: Mapping[str, Any], state: JobState) -> str:
+    done, total, rate = progress.get("done") or 0, progress.get("total"), progress.get("rate")
+    unit = progress.get("unit") or "it"
+    words = [f"{count(done)}/{count(total)}", f"{int(100 * done / total)}%"] if total else [count(done)]
+    if rate and rate > 0 and not state.final:
+        words.append(f"{count(rate)} {unit}/s" if rate >= 1 else f"{format_duration(1 / rate)}/{unit}")
+        if total and done < total:
+            words.append(f"{clock((total - done) / rate + 0.99)} left")
+    text = escape(markup.shorten(markup.strip_ansi(str(progress.get("text") or "")), 200))
+    bar = markup.bar([(state.value, done / total)], words[0]) if total else ""
+    return bar + markup.row([text, markup.muted(" · ".join(words))])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dis
 import enum
@@ -80,6 +81,8 @@ def reduce_function(function: Any, home: dict[str, Any] | None, values: dict[str
 
 
 def rebuild_function(code: types.CodeType, home: dict[str, Any] | None, cells: Any) -> Any:
+    if home is not None:
+        home.setdefault("__builtins__", builtins)  # C code that imports looks for it in the caller's globals
     return types.FunctionType(code, loading.current().namespace if home is None else home, None, None, cells)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import io
 import marshal
@@ -39,6 +40,7 @@ def main_namespace() -> dict[str, Any]:
 def fresh_main() -> dict[str, Any]:
     """In a job: an empty `__main__`, so that pools and pickles find the notebook's functions there."""
     sys.modules["__main__"] = types.ModuleType("__main__")
+    main_namespace()["__builtins__"] = builtins
     return main_namespace()
 
 

@@ -11,7 +11,7 @@ from nbexec.store import Payload
 from nbexec.transport import calls, context, failures, randomness
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import fresh_main, main_namespace, trial
-from nbexec.worker import shell
+from nbexec.worker import inside, shell
 from nbexec.worker.attempt import Attempt, Finish
 
 _results: dict[str, Any] = {}
@@ -95,7 +95,8 @@ def _run_batch(fn: Any, group: list[Any], sent: dict[str, Any], packer: calls.Pa
     values: list[Any] = []
     errors = {}
     for position, (args, named) in enumerate(group):
-        randomness.seed(f"{sent['stream']}/{sent['first'] + position}", watch=watch)
+        inside.item = sent["first"] + position
+        randomness.seed(f"{sent['stream']}/{inside.item}", watch=watch)
         try:
             values.append(_call(fn, args, named))
         except BaseException as error:

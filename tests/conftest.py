@@ -9,6 +9,7 @@ from nbexec import config
 from nbexec.execution import control
 from nbexec.execution.watcher import watcher
 from nbexec.testing.gate import Gate
+from tests.support.rigs import slurm, slurm_rig  # noqa: F401
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What this process knows of one job. Only the watcher and the couriers change it, under the watcher's lock."""
+"""What this process knows of one job. It changes only under the watcher's lock."""
 
 from __future__ import annotations
 

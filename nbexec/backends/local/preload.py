@@ -9,8 +9,10 @@ from nbexec import wire
 
 # Only libraries that are slow to import and known to survive a fork. Importing mpi4py, JAX or
 # TensorFlow starts things that a fork cannot use.
-_FORK_SAFE = frozenset(
-    ["PIL", "joblib", "lightgbm", "matplotlib", "mpl_toolkits", "networkx", "numpy", "pandas", "scipy", "seaborn", "skimage", "sklearn", "statsmodels", "sympy", "torch", "torchvision", "xarray", "xgboost"]
+_FORK_SAFE = (
+    *("numpy", "scipy", "pandas", "xarray", "sympy", "networkx", "joblib"),
+    *("matplotlib", "mpl_toolkits", "seaborn", "PIL", "skimage"),
+    *("sklearn", "statsmodels", "xgboost", "lightgbm", "torch", "torchvision"),
 )
 _INSTALLED = ("site-packages", "dist-packages")
 

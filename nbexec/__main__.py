@@ -1,0 +1,5 @@
+import sys
+
+from nbexec.cli import main
+
+sys.exit(main())

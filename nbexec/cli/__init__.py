@@ -1,0 +1,83 @@
+"""The `nbexec` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+import nbexec
+from nbexec.errors import NbexecError
+from nbexec.states import JobState
+from nbexec.units import parse_duration
+
+_EPILOG = """\
+JOB is an id, a name, a native id, or a unique start of an id; a sweep's name means all of its jobs.
+The store is NBEXEC_HOME, or else .nbexec in this folder.
+Exit codes: 0 success, 1 it did not work or the job is not done, 2 bad usage or no such job."""
+
+
+def _duration(text: str) -> float:
+    try:
+        return 0.0 if text.strip() == "0" else parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nbexec",
+        description="See and control the jobs that notebooks and scripts have submitted.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"nbexec {nbexec.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, about: str, *, job: bool = True, json: bool = False) -> Callable[..., object]:
+        sub = commands.add_parser(name, help=about, description=about[0].upper() + about[1:] + ".")
+        if job:
+            sub.add_argument("job", metavar="JOB", help="an id or its start, a name, or a native id")
+        if json:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub.add_argument
+
+    command("ls", "list jobs and pilots, oldest first", job=False, json=True)(
+        "--state", action="append", metavar="S", help=f"only these: {', '.join(JobState)}"
+    )
+    command("show", "show what ran, where, when, and how it ended", json=True)
+    command("logs", "print a job's stdout and stderr")(
+        "-f", "--follow", action="store_true", help="keep printing until the job ends"
+    )
+    command("wait", "wait for a job; exit 0 only if it is done")(
+        "--timeout", type=_duration, metavar="TIME", help="give up after this long, as in 30m"
+    )
+    command("cancel", "end a job, its child processes, and the jobs that wait on it")
+    command("hold", "keep a job that has not started from starting")
+    command("release", "let a held job start")
+    gc = command("gc", "remove jobs that were delivered or cancelled, and say what that freed", job=False)
+    gc("--older-than", type=_duration, metavar="TIME", help="as in 7d or 0s; by default the keep_for setting")
+    gc("--uncollected", action="store_true", help="also remove finished jobs whose results nobody collected")
+    command("doctor", "run a real job and report each step", job=False)(
+        "-b", "--backend", help="a backend, profile or pilot; by default the configured one"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    from nbexec.cli import commands, doctor
+
+    try:
+        code = doctor.doctor(args) if args.command == "doctor" else getattr(commands, args.command)(args)
+        sys.stdout.flush()
+        return int(code)
+    except NbexecError as error:
+        print(f"nbexec: {error}", file=sys.stderr)
+        return 2 if isinstance(error, LookupError | ValueError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `nbexec ls | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,173 @@
+"""What each subcommand does. Each returns the exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import gc as collector
+import json
+import os
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from nbexec import config, processes
+from nbexec.cli import text
+from nbexec.errors import NbexecError, OptionError
+from nbexec.execution import control, lookup, waiting
+from nbexec.execution.group import JobGroup
+from nbexec.execution.job import Job, parse_states
+from nbexec.execution.watcher import watcher
+from nbexec.states import JobState
+from nbexec.store import cleanup, current_store
+from nbexec.units import format_duration, format_size
+
+_ASK_BACKENDS_S = 5.0
+
+
+def _jobs(args: Namespace) -> list[Job]:
+    found = lookup.find(args.job)
+    return list(found) if isinstance(found, JobGroup) else [found]
+
+
+def _catch_up(jobs: Sequence[Job]) -> None:
+    """Hear the backends once, so that a job that died unseen is not shown as running."""
+    unfinished = [job for job in jobs if not job.done()]
+    if unfinished:
+        watcher.settle(_ASK_BACKENDS_S)
+        watcher.refresh(job._tracked for job in unfinished)
+        waiting.block([job for job in unfinished if job._tracked.driven], _not_dead, 2.0)
+
+
+def _not_dead(job: Job) -> bool:
+    scan = job._tracked.scan
+    return (
+        job.done()
+        or not scan.started
+        or processes.alive(job._folder.start_of(scan.attempt) or {}) is not False
+    )
+
+
+def ls(args: Namespace) -> int:
+    try:
+        wanted = parse_states(word for given in args.state or JobState for word in given.split(","))
+    except ValueError as error:
+        raise OptionError(str(error)) from None
+    collector.disable()  # nothing here is garbage, and looking for some takes a third of the time
+    problems: list[str] = []
+    jobs = lookup.everything(problems)
+    _catch_up(jobs)
+    shown = [job for job in jobs if job.state in wanted]
+    if args.json:
+        print("[" + ",\n ".join(json.dumps(job.as_dict()) for job in shown) + "]")
+    elif shown:
+        print(text.table(shown))
+    else:
+        print(f"No {'such ' if jobs else ''}jobs in {current_store().root}.")
+    for problem in problems:
+        print(f"nbexec: {problem}", file=sys.stderr)
+    return 0
+
+
+def show(args: Namespace) -> int:
+    found = lookup.find(args.job)
+    if isinstance(found, JobGroup):
+        _catch_up(found)
+        print(json.dumps([job.as_dict() for job in found], indent=2) if args.json else text.table(found))
+        return 0
+    _catch_up([found])
+    print(json.dumps(found.as_dict(), indent=2) if args.json else text.details(found.as_dict()))
+    outcome = found._tracked.scan.outcome
+    if not args.json and outcome and outcome.error and outcome.error["traceback"]:
+        print("\n" + outcome.error["traceback"].rstrip())
+    return 0
+
+
+def logs(args: Namespace) -> int:
+    jobs = _jobs(args)
+    for job in jobs:
+        if len(jobs) > 1:
+            print(f"==> {text.plain(job.name)} <==", flush=True)
+        copied: dict[str, int] = {}
+        first = job.attempts or 1
+        while True:
+            last_look = job.done() or not args.follow
+            _copy(job._folder.launch_log, sys.stderr, copied)
+            for attempt in range(first, (job.attempts or 1) + 1):
+                _copy(job._folder.log_path("stdout", attempt), sys.stdout, copied)
+                _copy(job._folder.log_path("stderr", attempt), sys.stderr, copied)
+            if last_look:
+                break
+            job.wait(timeout=0.1)
+    return 0
+
+
+def _copy(path: str, stream: object, copied: dict[str, int]) -> None:
+    target = getattr(stream, "buffer")  # noqa: B009
+    with (
+        contextlib.suppress(FileNotFoundError),
+        open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as log,
+    ):
+        log.seek(copied.get(path, 0))
+        shutil.copyfileobj(log, target)
+        copied[path] = log.tell()
+        target.flush()
+
+
+def wait(args: Namespace) -> int:
+    jobs = _jobs(args)
+    waiting.block(jobs, Job.done, args.timeout)
+    _report(jobs)
+    return 0 if all(job.state is JobState.DONE for job in jobs) else 1
+
+
+def cancel(args: Namespace) -> int:
+    jobs = _jobs(args)
+    control.cancel(jobs)
+    if not any(job.cancelled() for job in jobs):
+        raise NbexecError(f"{args.job!r} had already ended ({jobs[0].state}); there is nothing to cancel.")
+    _report(jobs)
+    return 0
+
+
+def hold(args: Namespace) -> int:
+    jobs = _jobs(args)
+    for job in [job for job in jobs if not job.attempts and not job.done()] or jobs[:1]:
+        job.hold()
+    _report(jobs)
+    return 0
+
+
+def release(args: Namespace) -> int:
+    jobs = _jobs(args)
+    _catch_up(jobs)
+    if not any(job.state is JobState.HELD for job in jobs):
+        raise NbexecError(f"{args.job!r} is {jobs[0].state}, not held; there is nothing to release.")
+    control.release(job._tracked for job in jobs)
+    _catch_up(jobs)
+    _report(jobs)
+    return 0
+
+
+def _report(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        if len(jobs) == 1 or job.state is JobState.FAILED:
+            print(text.plain(f"{job.name} ({job.id}): {job.state}{': ' if job.reason else ''}{job.reason}"))
+    if len(jobs) > 1:
+        print(", ".join(f"{n} {state}" for state in JobState if (n := sum(j.state is state for j in jobs))))
+
+
+def gc(args: Namespace) -> int:
+    age = config.settings().keep_for if args.older_than is None else args.older_than
+    report = cleanup.collect(current_store(), age, uncollected_too=args.uncollected)
+    print(f"Removed {report.jobs} job(s) and freed {format_size(report.freed_bytes)}.")
+    kept = {
+        "unfinished": report.unfinished,
+        f"uncollected ({format_size(report.uncollected_bytes)}; see --uncollected)": report.uncollected,
+        "needed by other jobs": report.needed,
+        f"used in the last {format_duration(age)} (see --older-than)": report.recent,
+        "unreadable, and every blob for their sake": report.unreadable,
+    }
+    if any(kept.values()):
+        print("Kept " + ", ".join(f"{count} {why}" for why, count in kept.items() if count) + ".")
+    return 0

@@ -1,0 +1,108 @@
+"""`nbexec doctor`: run a real job, and say how far it gets."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+
+import nbexec
+from nbexec import boot, config
+from nbexec.errors import NbexecError
+from nbexec.execution import submission
+from nbexec.execution.watcher import watcher
+from nbexec.states import JobState
+from nbexec.store import current_store
+from nbexec.units import format_duration, format_size
+
+_WORD = "nbexec doctor was here"
+
+
+def _probe(number: int) -> tuple[int, str]:
+    print(_WORD)
+    return number + 1, f"Python {boot.VERSION} at {sys.executable}"
+
+
+class _Steps:
+    """Yields (step, passed, detail). `under_way` names the step that an exception belongs to."""
+
+    under_way = "config"
+
+    def run(self, backend: str | None) -> Iterator[tuple[str, bool, str]]:
+        yield "python", True, f"{boot.VERSION} at {sys.executable}, nbexec {nbexec.__version__}"
+        options = config.resolve(
+            {"name": "doctor", "cache": False, **({"backend": backend} if backend else {})}
+        )
+        config.settings()
+        yield (
+            "config",
+            True,
+            ", ".join(filter(os.path.exists, config.paths())) or "no files; using the defaults",
+        )
+
+        self.under_way, store = "store", current_store()
+        store.prepare()
+        yield "store", True, f"{store.root}, {format_size(shutil.disk_usage(store.root).free)} free"
+
+        self.under_way = "backend"
+        if options.host and (diagnose := getattr(watcher.courier(store, options).backend, "diagnose", None)):
+            yield from diagnose(options)
+        submission.prepare(options)
+        yield "backend", True, options.backend + (f" on {options.host}" if options.host else "")
+
+        self.under_way, began = "submit", time.monotonic()
+        with nbexec.Executor(
+            name="doctor", cache=False, **({"backend": backend} if backend else {})
+        ) as executor:
+            job = executor.submit(_probe, 41)
+            try:
+                yield (
+                    "submit",
+                    True,
+                    f"job {job.id}" + (f", known there as {job.native_id}" if job.native_id else ""),
+                )
+                yield from self._follow(job, began)
+            finally:
+                job.cancel()
+        self.under_way = "clean-up"
+        store.discard(job._folder)
+
+    def _follow(self, job: nbexec.Job, began: float) -> Iterator[tuple[str, bool, str]]:
+        self.under_way, said = "start", ""
+        while not (state := job.wait("running", 3.0)).final and state is not JobState.RUNNING:
+            if job._tracked.status and job._tracked.status.stuck:
+                raise NbexecError(job.reason)
+            if (news := f"{state} {job.reason}".strip()) != said:
+                print(f"...   {(said := news)} (Ctrl-C cancels it)", flush=True)
+        if job.attempts:
+            yield (
+                "start",
+                True,
+                f"on {job.as_dict()['host']} after {format_duration(time.monotonic() - began)}",
+            )
+            self.under_way = "result"
+        answer, interpreter = job.result()
+        yield "result", answer == 42, f"{answer} came back from {interpreter}"
+        arrived = _WORD in job.stdout
+        yield (
+            "output",
+            arrived,
+            "its stdout came back" if arrived else f"its stdout is missing from {job.folder}",
+        )
+
+
+def doctor(args: Namespace) -> int:
+    steps = _Steps()
+    try:
+        for step, passed, detail in steps.run(args.backend):
+            print(f"{'ok  ' if passed else 'FAIL'}  {step:9} {detail}", flush=True)
+            if not passed:
+                return 1
+    except Exception as error:
+        print(f"FAIL  {steps.under_way:9} {error}")
+        return 1
+    print("Everything works.")
+    return 0

@@ -1,0 +1,75 @@
+"""Jobs as text for a terminal."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from nbexec.execution.job import Job
+from nbexec.units import format_duration, format_size
+
+_WIDEST_NAME = 40
+_CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")
+
+
+def plain(text: object) -> str:
+    """One line, with nothing in it that a terminal would obey."""
+    return str(text).translate(_CONTROLS)
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def table(jobs: Sequence[Job]) -> str:
+    now = time.time()
+    rows = [
+        ("ID", "NAME", "STATE", "BACKEND", "SUBMITTED", "RAN", "REASON"),
+        *(_row(job, now) for job in jobs),
+    ]
+    widths = [max(len(row[column]) for row in rows) for column in range(6)]
+    room = max(30, shutil.get_terminal_size().columns - sum(widths) - 12) if sys.stdout.isatty() else 200
+    return "\n".join("  ".join([*map(str.ljust, row, widths), _cut(row[6], room)]).rstrip() for row in rows)
+
+
+def _row(job: Job, now: float) -> tuple[str, ...]:
+    record, scan = job._folder.record, job._tracked.scan
+    if scan.outcome:
+        started, ended = scan.outcome.started, scan.outcome.ended
+    else:
+        started, ended = (job._folder.start_of(scan.attempt) or {}).get("time"), now
+    return (
+        record.id,
+        _cut(plain(record.name), _WIDEST_NAME) + (" (pilot)" if record.kind == "pilot" else ""),
+        job.state.value,
+        plain(record.backend) + (f"@{plain(record.options['host'])}" if "host" in record.options else ""),
+        time.strftime("%b %d %H:%M", time.localtime(record.created)),
+        format_duration(ended - started) if started else "",
+        plain(job.reason or ("from the cache" if record.cached_from else "")),
+    )
+
+
+def details(facts: dict[str, Any]) -> str:
+    shown = {key: _value(key, value) for key, value in facts.items() if value not in (None, "", [], {})}
+    width = max(map(len, shown))
+    return "\n".join(f"{key.replace('_', ' '):{width}}  {plain(text)}" for key, text in shown.items() if text)
+
+
+def _value(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{k} {_value(k, v)}" for k, v in value.items() if v is not None)
+    if key == "progress":
+        return " of ".join(str(number) for number in value if number is not None)
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    if key in ("mem", "peak_memory"):
+        return format_size(value)
+    if key in ("time", "elapsed") and not isinstance(value, str):
+        return format_duration(value)
+    if key in ("submitted", "started", "ended"):
+        return datetime.fromisoformat(value).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+    return str(value)

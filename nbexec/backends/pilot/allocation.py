@@ -1,0 +1,119 @@
+"""What a process inside a pilot knows of its node, and passes on to the jobs there."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import sys
+import time
+
+import psutil
+
+from nbexec import environment, processes
+from nbexec.backends.local.gpus import visible_gpus
+from nbexec.errors import NbexecError
+from nbexec.store import Environment, JobFolder, JobRecord
+from nbexec.store.pilots import PilotFiles
+
+_GRACE_S = 1.0  # the head itself has two seconds between SIGTERM and SIGKILL
+_NOT_FROM_SETUP = {"PWD", "OLDPWD", "SHLVL", "_", environment.JOB_VARIABLE, *environment.THREAD_VARIABLES}
+
+
+def node_name(carrier: JobRecord) -> str:
+    return (carrier.backend != "local" and os.environ.get("SLURMD_NODENAME")) or processes.HOST
+
+
+def gpus(carrier: JobRecord) -> list[str]:
+    asked = carrier.options.get("gpus", 0)
+    return visible_gpus(os.environ)[:asked] if asked else []
+
+
+def amounts(carrier: JobRecord) -> dict[str, int]:
+    """What this node offers to jobs."""
+    if carrier.backend == "local":
+        given = processes.usable_cpus()
+    else:
+        given = int(os.environ.get("SLURM_CPUS_ON_NODE") or 1)
+    memory = {"mem": carrier.options["mem"]} if "mem" in carrier.options else {}
+    return {"cpus": carrier.options.get("cpus") or given, "gpus": len(gpus(carrier)), **memory}
+
+
+def address(carrier: JobRecord) -> str:
+    """The one address of this node to listen on."""
+    if interface := carrier.meta.get("interface"):
+        known = psutil.net_if_addrs()
+        for entry in known.get(interface, []):
+            if entry.family == socket.AF_INET:
+                return entry.address
+        raise NbexecError(
+            f"{processes.HOST} has no network interface {interface!r} with an IPv4 address. "
+            f"Choose `interface` from: {', '.join(known)}."
+        )
+    if carrier.backend == "local":
+        return "127.0.0.1"
+    try:
+        return socket.gethostbyname(processes.HOST)
+    except OSError as error:
+        raise NbexecError(
+            f"the node's name {processes.HOST!r} has no address ({error}). Give the pilot an `interface`."
+        ) from None
+
+
+class Inheritance:
+    """What the pilot's `setup`, `env` and `python` mean for its jobs."""
+
+    def __init__(self, files: PilotFiles) -> None:
+        self.store = files.carrier.store
+        self.own = {"NBEXEC_PILOT_SANDBOX": files.sandbox, "NBEXEC_PILOT_NAME": files.carrier.record.name}
+        self.variables: dict[str, str] = {}
+        if files.carrier.record.custom_environment:
+            given = files.carrier.read_environment()
+            self.variables = {
+                key: value
+                for key, value in environment.outside_allocation(os.environ).items()
+                if key in given.env or (key not in _NOT_FROM_SETUP and given.kernel.get(key) != value)
+            }
+
+    def folder(self, job_id: str) -> JobFolder:
+        return _Heir(self, job_id)
+
+    @staticmethod
+    def python(submitters: str) -> str:
+        return submitters if os.path.exists(submitters) else sys.executable
+
+
+class _Heir(JobFolder):
+    """A job as it is launched in the pilot."""
+
+    def __init__(self, inheritance: Inheritance, job_id: str) -> None:
+        record = inheritance.store.folder(job_id).record
+        record = dataclasses.replace(record, python=inheritance.python(record.python))
+        super().__init__(inheritance.store, job_id, record)
+        self._variables = inheritance.variables
+
+    def read_environment(self) -> Environment:
+        its = super().read_environment()
+        return its._replace(kernel={**its.kernel, **self._variables})
+
+
+def end_descendants() -> None:
+    """End every process below this one, which must have adopted its orphans."""
+    deadline = time.monotonic() + _GRACE_S
+    _signal_descendants(signal.SIGTERM)
+    while _signal_descendants(0) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    while _signal_descendants(signal.SIGKILL) and time.monotonic() < deadline + _GRACE_S / 2:
+        time.sleep(0.005)
+
+
+def _signal_descendants(signum: int) -> bool:
+    found = False
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                process.send_signal(signum)
+                found = True
+    return found

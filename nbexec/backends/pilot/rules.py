@@ -1,0 +1,66 @@
+"""Which jobs fit in a pilot, and how they end when it does. Its clients and its head share these."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, JobRecord, Outcome
+from nbexec.units import format_duration, format_size
+
+#: Amounts of cpus, gpus and mem (bytes). A node that names no `mem` does not count it.
+Amounts = Mapping[str, int]
+
+
+def native_id(job_id: str) -> str:
+    return f"pilot-{job_id}"
+
+
+def demand(options: Mapping[str, Any]) -> dict[str, int]:
+    return {"cpus": 1, **{key: options[key] for key in ("cpus", "gpus", "mem") if options.get(key)}}
+
+
+def fits(wanted: Amounts, free: Amounts) -> bool:
+    return all(amount <= free[key] for key, amount in wanted.items() if key in free)
+
+
+def too_large(options: Mapping[str, Any], carrier: JobRecord, nodes: Collection[Amounts] = ()) -> str:
+    """Why a job with these options can never run there, or nothing. Without `nodes`, by what was asked."""
+    asked, wanted = carrier.options, demand(options)
+    nodes = nodes or [{"gpus": 0, **{key: asked[key] for key in ("cpus", "gpus", "mem") if key in asked}}]
+    for key, unit in (("cpus", "CPU(s)"), ("gpus", "GPU(s)"), ("mem", "of memory")):
+        if key in wanted and not any(fits({key: wanted[key]}, node) for node in nodes):
+            show = format_size if key == "mem" else str
+            most = show(max(node[key] for node in nodes))
+            return (
+                f"it asks for {show(wanted[key])} {unit}, and a node of the pilot {carrier.name!r} has {most}"
+            )
+    if options.get("time", 0) > asked.get("time", float("inf")):
+        return (
+            f"it asks for a time of {format_duration(options['time'])}, and the pilot {carrier.name!r} "
+            f"lasts {format_duration(asked['time'])}"
+        )
+    return ""
+
+
+def inherited(carrier: JobRecord, its: Outcome) -> Outcome:
+    """How a job ends whose pilot ended like this."""
+    pilot = f"its pilot {carrier.name!r} ({carrier.id})"
+    if its.state is JobState.CANCELLED:
+        return Outcome.stopped(Cause.CANCELLED, f"{pilot} was cancelled: {its.reason}")
+    if its.cause is Cause.TIMEOUT:
+        limit = f" of {format_duration(carrier.options['time'])}" if "time" in carrier.options else ""
+        return Outcome.stopped(Cause.TIMEOUT, f"{pilot} reached its time limit{limit}. Give it more `time`.")
+    verb = "ended" if its.state is JobState.DONE else "failed"
+    return Outcome.stopped(Cause.LOST, f"{pilot} {verb}: {its.reason}")
+
+
+def give_up(folder: JobFolder, outcome: Outcome) -> None:
+    """End a job for good: its pilot cannot give it the retries that it asked for."""
+    scan = folder.scan()
+    if scan.outcome is None and folder.exists():
+        record = dataclasses.replace(folder.record, options={**folder.record.options, "retries": 0})
+        last = folder.cancellation() if scan.cancelling else dataclasses.replace(outcome)
+        JobFolder(folder.store, folder.id, record).conclude(scan.attempt, last)

@@ -9,11 +9,11 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.store import Blobs, Payload, digest
-from nbexec.transport import frozen, settings, shipping, submodules
+from nbexec.transport import frozen, settings, shipping, submodules, unimported
 from nbexec.transport.hooks import when_imported
 
 
@@ -79,13 +79,19 @@ def capture(
     ship: Sequence[str] = (),
     foreign: bool = False,
     remote: bool = False,
+    imports: Iterable[str] = (),
 ) -> Context:
-    """`foreign`: the job has another interpreter. `remote`: it also has another file system."""
+    """`foreign`: the job has another interpreter. `remote`: it also has another file system.
+
+    `imports` are the dotted names in the job's own import statements.
+    """
     shipped = shipping.gather(ship, blobs)
     sources = {file.original: blobs.read(file.blob) for file in shipped if file.original.endswith(".py")}
     with _lock:
         packed, problems = settings.capture()
-        _imports.refresh()
+        note_imports()
+        later = [name for each in _freezer.sources(_imports.local) for name in unimported.imports_in(*each)]
+        sources.update(unimported.sources([*imports, *later], _imports.local))
         archive = _freezer.freeze(_imports.local, sources)
         fingerprint, warnings = _freezer.fingerprint, (*_freezer.warnings, *problems)
         listing, switches = _imports.listing()

@@ -40,7 +40,7 @@ def installed(folder: str) -> bool:
 
 
 @functools.cache
-def _installed_beside(folder: str) -> frozenset[str]:
+def installed_beside(folder: str) -> frozenset[str]:
     """The top-level names that `pip install --target` put in a folder."""
     names: set[str] = set()
     with contextlib.suppress(OSError):
@@ -74,7 +74,7 @@ def is_local(name: str, module: Any) -> bool:
     if not isinstance(file, str) or not file.endswith(".py") or installed(os.path.dirname(file)):
         return False
     root = file.rsplit(os.sep, name.count(".") + 1 + ("__path__" in names))[0]
-    return top not in _installed_beside(root)
+    return top not in installed_beside(root)
 
 
 @functools.cache
@@ -104,7 +104,7 @@ def _stamp(path: str) -> tuple[int, ...] | None:
     return stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size, stat.st_ino
 
 
-def _read(path: str) -> bytes | None:
+def read(path: str) -> bytes | None:
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -122,7 +122,7 @@ def _look(name: str, names: dict[str, Any], before: _Module | None) -> _Module:
     # A warning is checked again: autoreload may have patched the functions since.
     if before and before.stamp == stamp and not before.warning:
         return before
-    source = _read(path)
+    source = read(path)
     found = _Module(spec, path, stamp, source, source)
     loader = getattr(spec, "loader", None)
     if hasattr(loader, "nbexec_frozen"):  # this process is itself a job
@@ -160,7 +160,7 @@ def _code_of(version: Version, path: str) -> CodeType | None:
 def _cached_code(names: dict[str, Any], source: bytes | None, path: str) -> Version | None:
     """The bytecode that the import left behind, if the source no longer compiles to it."""
     cached = getattr(names["__spec__"], "cached", None) or ""
-    data = _read(cached)
+    data = read(cached)
     if not data or data[:4] != importlib.util.MAGIC_NUMBER:
         return None
     if source is None:
@@ -255,6 +255,12 @@ class Freezer:
             known = self._seen.get(name)
             if names.get("__file__") and (known is None or known.spec is not names["__spec__"]):
                 self._seen[name] = _look(name, names, None)
+
+    def sources(self, local: Mapping[str, Any]) -> Iterator[tuple[bytes, str]]:
+        """The source of each imported module, with the package that its relative imports start from."""
+        for name in local:
+            if (known := self._seen.get(name)) and isinstance(known.imported, bytes):
+                yield known.imported, getattr(known.spec, "parent", "")
 
     def freeze(self, local: Mapping[str, Any], more: Mapping[str, bytes]) -> bytes:
         """The archive of the imported modules and of `more` files; empty if there are none."""

@@ -33,8 +33,18 @@ def _plot_changes(matplotlib: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in state.items()
-        if key not in _NOT_PLOT_STYLE and not all(_equal(base.get(key), value) for base in bases)
+        if key not in _NOT_PLOT_STYLE
+        # A list of fonts that was changed in place is the defaults' list too.
+        and (
+            (key.startswith("font.") and type(value) is list)
+            or not all(_equal(b.get(key), value) for b in bases)
+        )
     }
+
+
+def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
+    if not _equal(dict.get(matplotlib.rcParams, key), value):
+        matplotlib.rcParams[key] = value
 
 
 def _each(write: Callable[[Any, str, Any], object]) -> Callable[[Any, dict[str, Any]], None]:
@@ -192,7 +202,7 @@ _SETTINGS = {
     "plots": Setting(
         "matplotlib",
         lambda matplotlib: dict(dict.items(matplotlib.rcParams)),
-        _each(lambda matplotlib, key, value: matplotlib.rcParams.__setitem__(key, value)),
+        _each(_set_plot),
         _plot_changes,
     ),
     "pandas": Setting(

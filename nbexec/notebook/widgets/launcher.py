@@ -15,7 +15,7 @@ from nbexec.backends import registry
 from nbexec.errors import OptionError, suggest
 from nbexec.execution.executor import Executor
 from nbexec.notebook import present
-from nbexec.notebook.widgets import frontend, markup, parts
+from nbexec.notebook.widgets import delivery, frontend, markup, parts
 from nbexec.notebook.widgets.card import Card, explain
 
 _RESOURCES = {"cpus": ("CPUs", "1"), "mem": ("Memory", "4G"), "gpus": ("GPUs", "0"), "time": ("Time", "2h")}
@@ -142,6 +142,4 @@ class _Form:
 
     def _deliver(self, job: Any, card: Card) -> None:
         if self._into:
-            from nbexec.notebook.widgets import delivery
-
             delivery.expect(job, self._into, card)

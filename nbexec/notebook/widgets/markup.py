@@ -51,7 +51,7 @@ def block(content_html: str, style: str = "") -> str:
 
 
 def framed(content_html: str) -> str:
-    return block(content_html, f"border:1px solid {LINE};border-radius:4px;padding:4px 8px;margin:2px 0")
+    return block(content_html, f"border:1px solid {LINE};padding:4px 8px;margin:2px 0")
 
 
 def muted(text: str) -> str:
@@ -123,6 +123,8 @@ def _restyle(style: dict[str, str], codes: list[int]) -> None:
         elif number in (38, 48) and len(codes) >= (needed := 2 if codes[:1] == [5] else 4):
             values, codes = codes[1:needed], codes[needed:]
             style[key] = _colour(values[0]) if needed == 2 else "rgb({},{},{})".format(*values)
+        elif number in (38, 48):
+            return
         elif number // 10 in (3, 4, 9, 10) and number % 10 < 8:
             style[key] = _ANSI[number % 10 + 8 * (number >= 90)]
 

@@ -36,9 +36,15 @@ _LAYOUTS: dict[str, dict[str, str]] = {
     "full": {"flex": "0 0 100%", "width": "100%", "min_width": "0", "margin": "0", "padding": "0 2px"},
     "line": {"flex": "0 0 100%", "flex_flow": "row wrap", "align_items": "center", "min_width": "0"},
     "column": {"flex_flow": "column", "width": "100%", "min_width": "0"},
-    "button": {"width": "auto", "height": "22px", "padding": "0 8px", "flex": "0 0 auto"},
-    "field": {"width": "150px"},
-    "choice": {"width": "auto"},
+    "button": {
+        "width": "auto",
+        "height": "26px",
+        "margin": "1px 2px",
+        "padding": "0 8px",
+        "flex": "0 0 auto",
+    },
+    "field": {"width": "140px", "margin": "2px 10px 2px 2px"},
+    "choice": {"width": "auto", "min_width": "150px", "margin": "2px 10px 2px 2px"},
 }
 
 

@@ -1,0 +1,166 @@
+"""JupyterLab on loopback, in Chromium. The browser tests and docs/screenshot.py share it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE_MS = 90_000
+_SETTINGS = {
+    "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
+    "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
+}
+
+
+def find_chromium():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+class Notebook:
+    """An open notebook. Cells are numbered from 0."""
+
+    def __init__(self, page, path):
+        self.page, self.path = page, path
+
+    def command(self, name, **args):
+        self.page.evaluate(
+            "([name, args]) => jupyterapp.commands.execute(name, args).then(() => 0)", [name, args]
+        )
+
+    def ready(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def start(self, source):
+        """Add a cell and run it, without waiting. Gives its output area."""
+        index = self.page.evaluate(
+            """async source => {
+                const notebook = jupyterapp.shell.currentWidget.content, model = notebook.model.sharedModel;
+                if (model.cells.at(-1).getSource())
+                    model.addCell({cell_type: 'code', metadata: {trusted: true}});
+                const index = notebook.activeCellIndex = model.cells.length - 1;
+                model.cells[index].setSource(source);
+                await notebook.widgets[index].ready;
+                window.running = jupyterapp.commands.execute('notebook:run-cell');
+                return index;
+            }""",
+            source,
+        )
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-Cell-outputArea")
+
+    def run(self, source):
+        output = self.start(source)
+        self.page.evaluate("window.running.then(() => 0)")
+        return output
+
+    def save(self):
+        self.command("docmanager:save")
+        return nbformat.read(self.path, as_version=4)
+
+    def theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        self.page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {name}"]', state="attached")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def reload(self):
+        self.page.reload()
+        self.ready()
+
+
+class Lab:
+    def __init__(self, root, browser, url, token):
+        self.root, self._browser, self._url, self._token = root, browser, url, token
+
+    @contextlib.contextmanager
+    def notebook(self, name, width=1100, height=900, scale=1):
+        path = self.root / f"{name}.ipynb"
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), path)
+        page = self._browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+        page.set_default_timeout(PATIENCE_MS)
+        try:
+            page.goto(f"{self._url}lab/workspaces/{name}/tree/{path.name}?token={self._token}")
+            notebook = Notebook(page, path)
+            notebook.ready()
+            yield notebook
+        finally:
+            page.close()
+
+
+@contextlib.contextmanager
+def serve(folder, env=None, python=sys.executable):
+    """Everything that the server and its kernels write stays in `folder`."""
+    folder = Path(folder)
+    root, runtime, spec = folder / "notebooks", folder / "runtime", folder / "data/kernels/python3"
+    for made in (root, runtime, spec):
+        made.mkdir(parents=True)
+    argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (spec / "kernel.json").write_text(
+        json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"})
+    )
+    for plugin, values in _SETTINGS.items():
+        file = folder / "settings" / f"{plugin.replace(':', '/')}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(values))
+    token = secrets.token_hex(16)
+    places = {
+        "JUPYTER_PATH": "data",
+        "JUPYTER_DATA_DIR": "data",
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+        "IPYTHONDIR": "ipython",
+        "XDG_CONFIG_HOME": "config",
+        "NBEXEC_HOME": "store",
+    }
+    environment = {**os.environ, **{key: str(folder / name) for key, name in places.items()}, **(env or {})}
+    environment.pop("PYTEST_CURRENT_TEST", None)
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+        "--LabApp.expose_app_in_browser=True",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--ServerApp.jpserver_extensions=jupyter_lsp=False",
+    ]
+    with open(folder / "lab.log", "w") as log:
+        server = subprocess.Popen(
+            command, cwd=root, env={**environment, "JUPYTER_TOKEN": token}, stdout=log, stderr=log
+        )
+    try:
+        url = _address(server, runtime, folder / "lab.log")
+        expect.set_options(timeout=PATIENCE_MS)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=find_chromium())
+            yield Lab(root, browser, url, token)
+            browser.close()
+    finally:
+        server.terminate()
+        try:
+            server.wait(30)
+        except subprocess.TimeoutExpired:
+            server.kill()
+
+
+def _address(server, runtime, log):
+    deadline = time.monotonic() + PATIENCE_MS / 1000
+    while server.poll() is None and time.monotonic() < deadline:
+        for file in runtime.glob("jpserver-*.json"):
+            with contextlib.suppress(ValueError):
+                return json.loads(file.read_text())["url"]
+        time.sleep(0.1)
+    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")

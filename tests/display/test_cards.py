@@ -1,0 +1,241 @@
+"""Cards, as the messages of a real kernel describe them."""
+
+import re
+
+import pytest
+
+from tests.display.screen import VIEW, Screen
+
+pytestmark = pytest.mark.kernel_matrix
+
+
+def test_a_card_is_live_and_ends_as_ordinary_outputs(kernel, run, resume):
+    card = run("""%%submit -n <i>fit</i>
+print("<b>one</b>"); print("careful", file=sys.stderr)
+nbexec.progress(3, 4, "<u>step</u>")
+pause("go")
+score, rows = 1, (n for n in [1])
+"last" """)
+    card.shows(r"<i>fit</i> +running.*local.*CPU \d+%.*MiB.*<u>step</u> 3/4 · 75%.*<b>one</b>.*careful")
+    assert not re.search("<[ibu]>", card.html.replace("<b>&lt;i&gt;", ""))
+    resume("go")
+    kernel.run("score")
+    card.shows(r"done.*came back: score.*rows did not come back.*generator.*<b>one</b>.*careful.*'last'")
+    assert not any(VIEW in bundle for bundle in card.bundles)
+    assert "application/vnd.jupyter.stderr" in card.bundles[2]
+
+
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+def test_any_tqdm_bar_becomes_the_cards_progress(kernel, run, resume, module):
+    kernel.run(f"from {module} import tqdm")
+    card = run("""%%submit -n bars
+for epoch in tqdm(range(2), desc="epoch", mininterval=0):
+    for batch in tqdm(range(5), desc="batch", leave=False, mininterval=0):
+        if (epoch, batch) == (1, 3):
+            pause("go")""")
+    card.shows(r"epoch 1/2 · 50% · [^\n]*it[^\n]* left.*batch 3/5")
+    resume("go")
+    card.shows(r"done.*epoch 2/2")
+    assert kernel.value("[(j.progress, j.stderr) for j in [nbexec.get_job('bars')]]") == [((2, 2), "")]
+
+
+def test_a_live_plot_replaces_itself(kernel, run, resume):
+    card = run("""%%submit
+from IPython.display import clear_output
+import matplotlib.pyplot as plt
+for epoch in range(2):
+    clear_output(wait=True)
+    plt.figure(figsize=(1, 1)); plt.plot([0, epoch]); plt.show()
+    handle = display("starting", display_id=True)
+    handle.update(f"frame {epoch}")
+    pause(f"go{epoch}")""")
+    for epoch in range(2):
+        card.shows(rf"running.*\[figure\]\s*'frame {epoch}'")
+        assert card.text.count("[figure]") == 1 and "starting" not in card.text
+        resume(f"go{epoch}")
+    card.shows(r"done.*\[figure\]\s*'frame 1'")
+
+
+def test_output_stays_under_its_own_cell(kernel, run, resume):
+    chatter = "while not os.path.exists('stop'):\n    print('{}' * 9); time.sleep(0.02)"
+    first, second = (run(f"%%submit\n{chatter.format(letter)}") for letter in "AB")
+    third = Screen(kernel, kernel.start(chatter.format("C")))
+    screens = {"A": first, "B": second, "C": third}
+    for letter, screen in screens.items():
+        screen.shows(letter * 9)
+    resume("stop")
+    kernel.finish(third.cell)
+    first.shows("done"), second.shows("done")
+    for letter, screen in screens.items():
+        assert set(re.findall(r"([ABC])\1{8}", screen.text)) == {letter}
+
+
+@pytest.mark.parametrize("wait", ["print(v)", "nbexec.get_job('slow').result()", "%jobs wait slow"])
+def test_cancel_works_while_a_cell_waits(kernel, run, wait):
+    card = run("%%submit -n slow\npause('never'); v = 1")
+    card.shows("running")
+    waiting = kernel.start(wait)
+    kernel.until(lambda: any(message["msg_type"] == "execute_input" for message in waiting.messages))
+    card.click("Cancel")
+    kernel.finish(waiting, 60)
+    card.shows("slow +cancelled")
+    assert "cancelled" in waiting.error
+
+
+def test_hold_and_release(kernel, run, resume):
+    kernel.run("%%submit -n first\npause('go'); x = 1")
+    card = run("%%submit\ny = x + 1")
+    card.shows("waiting.*waits for job 'first'")
+    card.click("Hold")
+    card.shows("held")
+    resume("go")
+    card.click("Release")
+    card.shows("done")
+    assert kernel.value("y") == 2
+
+
+def test_run_again_takes_new_limits_and_brings_the_variables(kernel, run, resume):
+    card = run("%%submit -n flaky --mem 3333M\nassert os.path.exists('fixed'), 'not yet'\nv = 5")
+    card.shows("failed.*Traceback.*not yet")
+    card.set("Time", value="soon")
+    card.click("Run again")
+    card.shows("'soon' is not a time")
+    resume("fixed")
+    card.set("Time", value="2h")
+    card.click("Run again")
+    card.shows("done")
+    assert kernel.value("v") == 5
+    card.shows("came back: v")
+    resources = kernel.value("nbexec.get_job('flaky').as_dict()['resources']")
+    assert (resources["mem"], resources["time"]) == (3333 << 20, 7200)
+    assert "not yet" not in card.text and not card.widgets
+
+
+def test_a_crash_shows_its_cause_and_its_output(run):
+    run("%%submit\nprint('before')\nimport ctypes; ctypes.string_at(0)").shows("failed.*SIGSEGV.*before")
+
+
+def test_a_cell_that_runs_again_offers_to_cancel_its_earlier_job(kernel, run):
+    old = run("%%submit\npause('never'); v = 1", cell_id="same")
+    new = run("%%submit\nv = 2", cell_id="same")
+    new.shows("done.*earlier run")
+    new.click("Cancel earlier run")
+    old.shows("cancelled")
+    kernel.until(lambda: not new.widgets and "earlier run" not in new.text)
+
+
+def test_two_million_lines_do_not_flood_the_front_end(kernel, run):
+    card = run("%%submit -n loud\nfor n in range(200): print('line\\n' * 9999 + f'end {n}')")
+    card.shows("done.*Earlier output is left out.*end 199")
+    assert sum(len(str(message["content"])) for message in kernel.messages) < 300_000
+    assert kernel.value("nbexec.get_job('loud').stdout.count('\\n')") == 2_000_000
+
+
+def test_two_hundred_cards_keep_to_the_budget_and_all_end(kernel, run):
+    cards = run(
+        "held = nbexec.Executor(hold=True)\njobs = [held.submit(int) for _ in range(200)]\ndisplay(*jobs)"
+    )
+    kernel.run("for job in jobs: job._request_cancel()")
+
+    def updates():
+        return [m for m in kernel.messages if m["msg_type"] == "update_display_data"]
+
+    kernel.until(lambda: len({m["content"]["transient"]["display_id"] for m in updates()}) == 200)
+    assert len(re.findall(r"int +cancelled", cards.text)) == 200
+    sent = [m["header"]["date"].timestamp() for m in updates()]
+    assert len(sent) <= 70 + 50 * (max(sent) - min(sent))
+
+
+def test_a_card_keeps_no_result_alive(kernel, run):
+    kernel.run("import gc, weakref\nclass Big: pass")
+    run("job = nbexec.Executor(name='big').submit(Big); display(job)").shows("done")
+    kernel.run("alive = weakref.ref(job.result()); del job")
+    kernel.until(lambda: kernel.value("gc.collect() and None or alive() is None"))
+
+
+def test_after_a_page_reload_the_first_cell_to_use_the_result_shows_the_output(kernel, run, resume):
+    run("%%submit\npause('go'); print('from the job'); v = 1")
+    kernel.client.session.session = "another page"
+    kernel.client.session.bsession = b"another page"
+    resume("go")
+    run("v").shows("from the job")
+    assert "from the job" not in run("v").text
+
+
+def test_a_sweep_is_one_card(kernel, run, resume):
+    card = run("""%%submit --each n=range(6) -n grid
+print(f"item says {n}")
+if not os.path.exists("fixed"):
+    assert n % 2 or n == 4, f"even {n}"
+    {}[n] if n == 4 else None
+y = n * n""")
+    card.shows(
+        r"grid +failed.*3 done +3 failed.*2 . AssertionError: even 0 items 0, 2.*1 . KeyError: 4.*Traceback"
+    )
+    card.set("Item", value=3)
+    card.click("Show log")
+    card.shows(r"grid\[3\] +done.*item says 3")
+    resume("fixed")
+    card.click("Retry failed")
+    card.shows(r"grid +done.*6 done")
+    assert kernel.value("y") == [0, 1, 4, 9, 16, 25]
+
+
+def test_cancelling_a_sweep(kernel, run):
+    card = run("nbexec.Executor().sweep(pause, ['never'] * 5)")
+    card.shows(r"\d running")
+    card.click("Cancel")
+    card.shows("5 cancelled")
+
+
+def test_a_card_can_be_placed_in_a_layout(kernel, run):
+    card = run(
+        "import ipywidgets\njob = nbexec.submit(print, 'inside'); job.wait()\nipywidgets.VBox([job.widget()])"
+    )
+    card.shows("print +done.*inside")
+
+
+def test_the_dashboard_reaches_earlier_kernels_jobs(fresh_kernel):
+    kernel = fresh_kernel
+    kernel.run("%%submit -n old\npause('go'); print('old news'); v = 42")
+    kernel.restart()
+    (kernel.folder / "go").touch()
+    board = Screen(kernel, kernel.run("%jobs"))
+    board.shows("none yet.*1 more from other kernels")
+    board.set("From", index=1)
+    board.shows("old +done.*another kernel")
+    board.click("Attach")
+    board.shows("old news")
+    assert kernel.value("v") == 42
+    board.shows("came back: v")
+
+
+def test_the_launcher_reports_bad_input_and_the_latest_click_wins(kernel, run, resume):
+    kernel.run("def f(name, /, times: int, unit=None):\n    pause(name)\n    return name * times")
+    form = run("nbexec.launcher(f, into='got', name=['a', 'b'], times=(1, 3))")
+    form.set("Memory", value="4")
+    form.click("Submit")
+    form.shows("'4' has no unit")
+    form.set("Memory", value="")
+    form.click("Submit")
+    form.set("name", index=1)
+    form.click("Submit")
+    resume("b")
+    form.shows("done.*name='b', times=2.*running.*name='a'")
+    resume("a")
+    form.shows("done.*done")
+    assert kernel.value("got") == "bb"
+    assert "has no unit" not in form.text
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("f, rate=(0, 1)", "no argument 'rate'. Did you mean 'rates'"),
+        ("f", "No control fits the argument 'rates'"),
+        ("f, into='a b', rates=1", "not a variable's name"),
+        ("3", "takes a function"),
+    ],
+)
+def test_a_launcher_that_cannot_work_is_refused(kernel, call, message):
+    assert message in kernel.run(f"def f(rates): pass\nnbexec.launcher({call})", check=False).error

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Row:
-    """With peers, `target` is the most that ours may be of the best peer's; without, the most that it may be."""
+    """`target` is the most that ours may be: as a share of the best peer's if there are peers."""
 
     work: str
     ours: float

@@ -39,6 +39,7 @@ class Watcher:
         self.lock = threading.RLock()
         self.tracked: dict[str, Tracked] = {}  # by folder
         self.couriers: dict[tuple[Store, str, str | None], Courier] = {}
+        self._unusable: dict[str, str] = {}  # backends, and why; looking for one is slow
         self._lively: dict[Tracked, None] = {}
         self._round: deque[Tracked] = deque()
         self._wake = threading.Event()
@@ -52,6 +53,7 @@ class Watcher:
             site = Site(name, store, options.host, partial(self._changed, store))
             made = Courier(registry.create(site, pilot=bool(options.pilot)), self.lock, self.refresh)
             self.couriers.setdefault(key, made)
+            self._unusable.pop(options.backend, None)
             self._start()
         return self.couriers[key]
 
@@ -75,12 +77,13 @@ class Watcher:
 
     def _add(self, folder: JobFolder, courier: Courier | None) -> Tracked:
         job, record = Tracked(folder), folder.record
-        try:
-            job.courier = courier or self.courier(
-                folder.store, Options.from_record(record.backend, record.options)
-            )
-        except (NbexecError, ImportError) as error:
-            job.trouble = f"its backend cannot be used here: {error}"
+        job.courier = courier
+        if courier is None and record.backend not in self._unusable:
+            try:
+                job.courier = self.courier(folder.store, Options.from_record(record.backend, record.options))
+            except (NbexecError, ImportError) as error:
+                self._unusable[record.backend] = f"its backend cannot be used here: {error}"
+        job.trouble = self._unusable.get(record.backend, "")
         job.driven = record.origin == folder.store.origin
         self.tracked[folder.path] = job
         if job.courier and job.driven:

@@ -1,0 +1,117 @@
+"""What a job must take along to a machine that does not see its store, and notes on where it went."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from nbexec.store import files
+from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
+from nbexec.store.records import JobRecord
+
+_SENT = "sent"
+_FOLLOWER = "follower"
+
+
+class Parcel(NamedTuple):
+    """What a dependent job reads of a finished one. Its environment, with any secrets, stays behind."""
+
+    folder: JobFolder
+    names: list[str]  # the record is last, since that makes the job exist
+    blobs: list[str]
+
+
+def upstream_parcels(
+    folders: Iterable[JobFolder], lacking: Callable[[list[str]], list[str]] = list
+) -> list[Parcel]:
+    """For the results that these jobs read. `lacking` picks the ids that the other side does not have."""
+    parcels: list[Parcel] = []
+    seen: set[str] = set()
+    readers = list(folders)
+    while wanted := list({job_id for reader in readers for job_id in reader.record.needs} - seen):
+        seen.update(wanted)
+        upstream = map(readers[0].store.folder, lacking(wanted))
+        found = [_parcel(folder) for folder in upstream if folder.exists() and folder.outcome()]
+        parcels += found
+        # A cell's result may refer to its inputs, and to the results that it read.
+        readers = [parcel.folder for parcel in found if parcel.folder.record.kind == "cell"]
+    return parcels
+
+
+def _parcel(folder: JobFolder) -> Parcel:
+    outcome, record = folder.outcome(), folder.record
+    assert outcome
+    names, blobs = [f"{outcome.attempt}.{RESULT}"], list(outcome.blobs)
+    if record.kind != "call":
+        names.append(INPUT)
+        blobs += record.blobs
+    if record.kind == "command":
+        names += [f"{outcome.attempt}.stdout", f"{outcome.attempt}.stderr"]
+    names += [*_outcomes(outcome.attempt), RECORD]
+    present = files.names_in(folder.path)
+    return Parcel(folder, [n for n in names if n in present], list(filter(folder.store.blobs.keep, blobs)))
+
+
+def _outcomes(last_attempt: int) -> list[str]:
+    return [f"{attempt}.outcome.json" for attempt in range(1, last_attempt + 1)]
+
+
+def make_room(folder: JobFolder) -> None:
+    """For a parcel that is about to arrive. It is a copy, so clean-up may drop it in time."""
+    os.makedirs(folder.path, 0o700, exist_ok=True)
+    files.remove(folder.file(DROPPED))
+    files.publish(folder.file(DELIVERED), [])
+
+
+def retain(folder: JobFolder) -> bool:
+    """Whether the job is here with its values. Marks it as just used, so that clean-up spares it."""
+    with contextlib.suppress(FileNotFoundError):
+        os.utime(folder.file(DELIVERED))
+    return folder.exists() and not folder.dropped
+
+
+def export(folder: JobFolder, record: JobRecord, root: str, *, link: bool) -> None:
+    """Lay out a store at `root` with all that the job's next attempt needs, under this record."""
+
+    def put(source: str, target: str) -> None:
+        with contextlib.suppress(OSError):
+            if link:
+                return os.link(source, target, follow_symlinks=False)
+        files.copy(source, target)
+
+    attempt = folder.scan().attempt
+    names = [INPUT, *_outcomes(attempt - 1)]
+    if checkpoint := folder.last_checkpoint(attempt):
+        names.append(os.path.basename(checkpoint))
+    parcels = [Parcel(folder, names, [*record.blobs, record.environment]), *upstream_parcels([folder])]
+    for part in (root, f"{root}/jobs", f"{root}/blobs"):
+        os.mkdir(part, 0o700)
+    for parcel in parcels:
+        os.mkdir(f"{root}/jobs/{parcel.folder.id}", 0o700)
+        for name in parcel.names:
+            put(parcel.folder.file(name), f"{root}/jobs/{parcel.folder.id}/{name}")
+    for name in {name for parcel in parcels for name in parcel.blobs}:
+        put(folder.store.blobs.path(name), f"{root}/blobs/{name}")
+    ready = dataclasses.replace(record, after=[])
+    files.write_new(f"{root}/jobs/{folder.id}/{RECORD}", [files.encode(vars(ready))])
+
+
+def note_sent(folder: JobFolder, place: str) -> None:
+    files.publish(folder.file(_SENT), [os.fsencode(place)])
+
+
+def sent_to(folder: JobFolder) -> str:
+    """The store that has taken charge of the job, if any."""
+    return files.read_text(folder.file(_SENT))
+
+
+def note_follower(folder: JobFolder) -> None:
+    """This process is the latest to drive the job on a client's behalf."""
+    files.publish(folder.file(_FOLLOWER), [folder.store.client_id.encode()])
+
+
+def follows(folder: JobFolder) -> bool:
+    return files.read_text(folder.file(_FOLLOWER)) in ("", folder.store.client_id)

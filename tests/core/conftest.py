@@ -1,0 +1,14 @@
+import pytest
+
+from nbexec.backends import registry
+from tests.support.minimal import Minimal
+
+
+@pytest.fixture(autouse=True)
+def _own_store(store_dir):
+    registry.register("minimal", Minimal)
+
+
+@pytest.fixture(params=["local", "minimal"])
+def backend(request):
+    return request.param

@@ -188,6 +188,19 @@ def test_cancelling_a_sweep(kernel, run):
     card.shows("5 cancelled")
 
 
+def test_a_pilot_has_a_card_and_a_row(kernel, run):
+    if not kernel.value("__import__('importlib.util').util.find_spec('distributed') is not None"):
+        pytest.skip("pilots need the dask extra")
+    card = run("nbexec.Pilot('crew', cpus=1)")
+    card.shows("crew pilot +running.*1 core on .*ends after 30m idle")
+    run("%jobs").shows("crew +running[^\n]*pilot")
+    job = run("nbexec.Executor(backend='crew').submit(pause, 'never')")
+    job.shows("running")
+    card.click("Cancel")
+    card.shows("crew pilot +cancelled")
+    job.shows("cancelled|failed")
+
+
 def test_a_card_can_be_placed_in_a_layout(kernel, run):
     card = run(
         "import ipywidgets\njob = nbexec.submit(print, 'inside'); job.wait()\nipywidgets.VBox([job.widget()])"

@@ -14,6 +14,7 @@ from nbexec import config
 from nbexec.backends import registry
 from nbexec.errors import OptionError, suggest
 from nbexec.execution.executor import Executor
+from nbexec.execution.pilot import pilots
 from nbexec.notebook import present
 from nbexec.notebook.widgets import delivery, frontend, markup, parts
 from nbexec.notebook.widgets.card import Card, explain
@@ -84,14 +85,9 @@ def _name(fn: Callable[..., Any]) -> str:
 
 
 def _backends() -> list[str]:
-    import nbexec
-
-    try:
-        pilots = [pilot.name for pilot in nbexec.pilots() if not pilot.state.final]
-    except ImportError:
-        pilots = []
+    running = [pilot.name for pilot in pilots() if not pilot.state.final]
     names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
-    return list(dict.fromkeys([*config.profiles(), *pilots, *names]))
+    return list(dict.fromkeys([*config.profiles(), *running, *names]))
 
 
 class _Form:

@@ -8,13 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import nbexec
 from nbexec.errors import NbexecError
 from nbexec.execution import lookup
 from nbexec.execution.job import Job, open_job
 from nbexec.notebook.widgets import markup
 from nbexec.notebook.widgets.subjects import overall
-from nbexec.notebook.widgets.summary import Facts, count
+from nbexec.notebook.widgets.summary import Facts, as_seen, count
 from nbexec.store import JobFolder, Outcome, current_store
 
 _MOST_LINES = 30
@@ -57,7 +56,7 @@ class Entry:
                 del self._live[index]
         outcomes = self._outcomes.values()
         self.counts = Counter(
-            [o.state.value for o in outcomes] + [j.state.value for j in self._live.values()]
+            [o.state.value for o in outcomes] + [as_seen(j).state.value for j in self._live.values()]
         )
         self.ended = None if self._live else max(outcome.ended for outcome in outcomes)
         if self.started is None:
@@ -72,10 +71,7 @@ class Entry:
     def target(self) -> Any:
         if self.record.group:
             return lookup._group(self.key, list(self._folders.values()))
-        if self.record.kind == "pilot":
-            with contextlib.suppress(NbexecError, ImportError):
-                return nbexec.get_pilot(self.key)
-        return open_job(self._folders[0])
+        return as_seen(open_job(self._folders[0]))
 
     def cancel(self) -> None:
         if self.record.group:
@@ -90,7 +86,7 @@ class Entry:
                 counts = [f"{count(self.counts[s])} {s}" for s in markup.COLOURS if self.counts[s]]
                 self._words = [f"sweep of {count(self.record.group['size'])}", *counts, self.record.backend]
             else:
-                facts = Facts(open_job(self._folders[0]))
+                facts = Facts(self.target())
                 done, total = map((facts.progress or {}).get, ("done", "total"))
                 share = [f"{int(100 * (done or 0) / total)}%"] if total and not facts.state.final else []
                 reason = markup.shorten(markup.strip_ansi(facts.reason).partition("\n")[0], 100)

@@ -9,7 +9,7 @@ from html import escape
 from typing import Any
 
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.summary import Facts, Pace, clock, count, job_of
+from nbexec.notebook.widgets.summary import Facts, Pace, as_seen, clock, count, job_of
 from nbexec.notebook.widgets.transcript import Item, Transcript
 from nbexec.states import JobState
 
@@ -65,8 +65,8 @@ class Ended:
 
 class OneJob:
     def __init__(self, job: Any) -> None:
-        self.target = job
-        self.facts = Facts(job)
+        self.target = as_seen(job)
+        self.facts = Facts(self.target)
         self.transcript = Transcript(self.facts.folder, self.facts.attempt)
         self._pace = Pace()
 

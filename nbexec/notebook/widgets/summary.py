@@ -22,6 +22,15 @@ def job_of(subject: Any) -> Any:
     return getattr(subject, "_carrier", subject)
 
 
+def as_seen(subject: Any) -> Any:
+    """The pilot, for the job that holds its allocation."""
+    if hasattr(subject, "_folder") and subject._folder.record.kind == "pilot":
+        from nbexec.execution.pilot import pilot_of
+
+        return pilot_of(subject)
+    return subject
+
+
 def clock(seconds: float) -> str:
     """In whole seconds, so that a live card changes once a second."""
     return format_duration(int(max(seconds, 0)))
@@ -67,12 +76,13 @@ class Remarks:
 class Facts:
     """One look at a job or a pilot. It asks no scheduler, and keeps no hold on the job's result."""
 
-    def __init__(self, subject: Any, *, detailed: bool = True) -> None:
+    def __init__(self, subject: Any) -> None:
         self.folder: JobFolder = job_of(subject)._folder
         self.record = self.folder.record
         self.state = JobState(subject.state)
         self.reason: str = subject.reason or ""
         self.native_id: str | None = subject.native_id
+        self.allocation = subject.resources if self.record.kind == "pilot" else None
         self.stuck = bool((status := job_of(subject)._tracked.status) and status.stuck)
         scan = self.folder.scan()
         self.attempt = scan.attempt
@@ -82,7 +92,7 @@ class Facts:
         self.usage: dict[str, Any] = {}
         if scan.started and not self.outcome and (start := self.folder.start_of(scan.attempt)):
             self.started, self.host = start.get("time"), start.get("host")
-            self.usage = (detailed and self.folder.read_usage(scan.attempt)) or {}
+            self.usage = self.folder.read_usage(scan.attempt) or {}
         self.progress = self.folder.read_progress(scan.attempt) if scan.started else None
         self.until = self.outcome.ended if self.outcome else time.time()
 
@@ -108,9 +118,13 @@ class Facts:
         where = f"{self.record.backend} {self.native_id or ''}".strip()
         if self.record.id in (self.native_id or ""):
             where = self.record.backend
-        if host := options.get("host") or (self.record.backend != "local" and self.host):
+        if host := options.get("host") or (
+            self.record.backend != "local" and not self.allocation and self.host
+        ):
             where += f" on {host}"
         words = [*self.times(), where]
+        if self.allocation is not None:
+            return words + self._pilot_details(self.allocation)
         if self.attempt > 1:
             words.append(f"attempt {self.attempt} of {self.record.retries + 1}")
         if self.usage.get("cpu") is not None:
@@ -121,6 +135,16 @@ class Facts:
             )
         if self.outcome and self.outcome.peak_memory and not self.record.cached_from:
             words.append(f"peak {format_size(self.outcome.peak_memory)}")
+        return words
+
+    def _pilot_details(self, got: Mapping[str, Any]) -> list[str]:
+        words = [str(self.record.meta.get("engine", ""))]
+        if got["cores"]:
+            gpus = f" and {got['gpus']} GPU{'s' * (got['gpus'] > 1)}" if got["gpus"] else ""
+            hosts = markup.shorten(", ".join(got["hosts"]), 60)
+            words.append(f"{got['cores']} core{'s' * (got['cores'] > 1)}{gpus} on {hosts}")
+        if (idle := self.record.meta.get("idle_timeout")) and not self.state.final:
+            words.append(f"ends after {format_duration(idle)} idle")
         return words
 
     def html(self, pace: Pace | None = None) -> str:

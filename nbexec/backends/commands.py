@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
@@ -43,8 +45,12 @@ def run(
     cwd: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     check: bool = True,
+    give_up: str = "",
 ) -> subprocess.CompletedProcess[str]:
-    """Run a scheduler's command, with no shell. With `check`, an error raises with its own words."""
+    """Run a scheduler's command, with no shell. With `check`, an error raises with its own words.
+
+    A command that prints `give_up` on stderr is ended, and counts as failed. It cannot have `stdin`.
+    """
     program, timeout = argv[0], timeout or TIMEOUT_S
     try:
         process = subprocess.Popen(
@@ -58,13 +64,14 @@ def run(
         )
     except OSError as error:
         if isinstance(error, FileNotFoundError) and error.filename == program:
-            raise SubmitError(
-                f"There is no `{program}` on the PATH of this machine ({os.uname().nodename}). Start the "
-                "kernel where the scheduler's commands work, or name that machine with the `host` option."
-            ) from None
+            raise _missing(program) from None
         raise SubmitError(f"Cannot run `{program}`: {error}.") from None
     try:
-        streams = process.communicate(os.fsencode(stdin), timeout)
+        streams = (
+            _listen(process, give_up, timeout)
+            if give_up
+            else process.communicate(os.fsencode(stdin), timeout)
+        )
     except BaseException as error:
         with contextlib.suppress(OSError), process:  # a site's wrapper script may have children
             os.killpg(process.pid, signal.SIGKILL)
@@ -75,6 +82,30 @@ def run(
     if check and process.returncode:
         raise CommandFailed(program, (stderr.strip() or stdout.strip()) or f"exit code {process.returncode}")
     return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
+
+
+def _listen(process: subprocess.Popen[bytes], give_up: str, timeout: float) -> tuple[bytes, bytes]:
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return process.communicate(timeout=0.2)
+        except subprocess.TimeoutExpired as waited:
+            if give_up.encode() in (waited.stderr or b""):
+                os.killpg(process.pid, signal.SIGKILL)
+            if time.monotonic() > deadline:
+                raise
+
+
+def require(program: str) -> None:
+    if not shutil.which(program):
+        raise _missing(program)
+
+
+def _missing(program: str) -> SubmitError:
+    return SubmitError(
+        f"There is no `{program}` on the PATH of this machine ({os.uname().nodename}). Start the "
+        "kernel where the scheduler's commands work, or name that machine with the `host` option."
+    )
 
 
 def warn_if_unshared(root: str, only_here: Callable[[], bool] = lambda: False) -> None:

@@ -1,0 +1,192 @@
+"""Submitting to Slurm."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import shlex
+import shutil
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from nbexec.backends import commands
+from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
+from nbexec.backends.slurm import arrays, flags, queue, words
+from nbexec.backends.slurm.words import Id
+from nbexec.errors import SubmitError
+from nbexec.options import Options
+from nbexec.store import files
+
+_OF_ONE_USER = re.compile(r"AssocMax|PerUser")
+_TABLE_FULL = "temporarily unable to accept job"  # sbatch says so, and tries again for two minutes
+_UNANSWERED = re.compile(r"Socket timed out|Zero Bytes were transmitted|Connection reset")
+_LARGEST_ARRAY = 2000  # its script holds a line for each task
+
+
+class SlurmBackend(Backend):
+    capabilities = frozenset(Capability)
+    options = frozenset({"gpus", "queue", "account", "native"})
+    _node_hooks = "nbexec.backends.slurm.node"
+
+    def __init__(self) -> None:
+        self._largest: dict[str, int] = {}  # array, by cluster
+        self._bite = _LARGEST_ARRAY  # how many tasks the submit limits are likely to let in
+        self._allowed: set[tuple[object, ...]] = set()  # accounts and queues that have taken a job
+
+    @functools.cached_property
+    def _queue(self) -> queue.Queue:
+        return queue.Queue(self.site.store)
+
+    def check(self, options: Options) -> None:
+        commands.require("sbatch")
+        flags.native_options(options)
+        commands.warn_if_unshared(self.site.store.root, queue.only_here)
+
+    def submit(self, spec: JobSpec) -> str:
+        return str(self._submit_one(spec, []))
+
+    def submit_array(self, specs: Sequence[JobSpec], limit: int | None) -> Sequence[str]:
+        home = f"{self.site.store.root}/slurm"
+        arrays.prune(home)
+        ids: list[Id] = []
+        try:
+            while len(ids) < len(specs):
+                # A limit holds only within an array, so one array follows another.
+                turn = [f"afterany:{ids[-1].job}"] if limit and ids else []
+                ids += self._submit_some(home, specs[len(ids) :], limit, turn)
+        except SubmitError:
+            if not ids:
+                raise
+        except BaseException:
+            with contextlib.suppress(SubmitError):
+                self.cancel_many([str(one) for one in ids])
+            raise
+        return [str(one) for one in ids]
+
+    def poll(self, native_ids: Collection[str]) -> Mapping[str, Status]:
+        return self._queue.poll(native_ids)
+
+    def find(self, job_id: str) -> str | None:
+        return self._queue.find(job_id)
+
+    def cancel(self, native_id: str) -> None:
+        self.cancel_many([native_id])
+
+    def cancel_many(self, native_ids: Sequence[str]) -> None:
+        queue.act("scancel", on=native_ids)
+
+    def hold(self, native_id: str) -> None:
+        queue.act("scontrol", "uhold", on=[native_id])
+
+    def release(self, native_id: str) -> None:
+        self.release_many([native_id])
+
+    def release_many(self, native_ids: Sequence[str]) -> None:
+        queue.act("scontrol", "release", on=native_ids)
+
+    def _submit_one(self, spec: JobSpec, turn: list[str]) -> Id:
+        # With `exec`, Slurm's signals reach the worker, and no shell exits ahead of it.
+        script = f"#!/bin/bash\nexec {shlex.join(spec.argv)}\n"
+        own = {"job-name": spec.name, "output": flags.literal(str(spec.log))}
+        return self._sbatch(spec, str(spec.folder), script, own, turn)
+
+    def _submit_some(
+        self, home: str, specs: Sequence[JobSpec], limit: int | None, turn: list[str]
+    ) -> list[Id]:
+        """One array, halved until it fits the submit limits."""
+        first = specs[0]
+        cluster = str(flags.native_options(first).get("clusters", "")).partition(",")[0]
+        if cluster not in self._largest:
+            with _outages():
+                self._largest[cluster] = queue.largest_array(cluster)
+        if not self._largest[cluster]:
+            return [self._submit_one(first, turn)]
+        size = wanted = min(len(specs), self._largest[cluster], self._bite)
+        folder = arrays.create(home, specs[:size])
+        while True:
+            own = {
+                "job-name": re.sub(r"\[\d+\]$", "", first.name),
+                "output": arrays.output(folder),
+                "array": f"0-{size - 1}" + (f"%{limit}" if limit else ""),
+            }
+            try:
+                array = self._sbatch(first, folder, arrays.script(folder, specs[:size]), own, turn, size)
+            except SubmitError as error:
+                if isinstance(error, QueueFull):
+                    self._bite = max(1, size // 2)
+                if size == 1 or not isinstance(error, QueueFull):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    raise
+                arrays.shorten(folder, size, self._bite)
+                size = self._bite
+            else:
+                if size == wanted:
+                    self._bite = min(self._bite * 2, _LARGEST_ARRAY)
+                return [array._replace(task=index) for index in range(size)]
+
+    def _sbatch(
+        self, spec: JobSpec, folder: str, script: str, own: dict[str, Any], turn: list[str], size: int = 1
+    ) -> Id:
+        path = f"{folder}/sbatch.sh"
+        files.publish(path, [os.fsencode(script)])
+        own = {"parsable": True, "chdir": folder, "open-mode": "append", **own}
+        payer = (spec.account, spec.queue, str(spec.native))
+        after, was_idle = flags.dependencies(spec.after), False
+        while True:
+            argv = ["sbatch", *flags.spell({**own, **flags.resources(spec, [*after, *turn])}), path]
+            try:
+                accepted = self._call(argv, spec, folder)
+            except commands.CommandFailed as error:
+                if after and "Job dependency problem" in error.said:
+                    after = []  # Slurm has forgotten one of them; the worker checks them all
+                    continue
+                if not (full := words.SUBMIT_LIMIT.search(error.said)) and _TABLE_FULL not in error.said:
+                    raise
+                # A limit of zero is how sites close an account, and waiting would not help.
+                doubt = full and _OF_ONE_USER.search(full[0]) and size == 1 and payer not in self._allowed
+                if doubt and not queue.has_jobs():
+                    if was_idle:
+                        raise
+                    was_idle = True  # the last job may have ended just now
+                    continue
+                why = full[0] if full else "MaxJobCount"
+                raise QueueFull(f"Slurm takes no more jobs for now ({why})") from None
+            self._allowed.add(payer)
+            return accepted
+
+    def _call(self, argv: list[str], spec: JobSpec, folder: str) -> Id:
+        try:
+            with _outages():
+                done = commands.run(argv, env=queue.clean(spec.env), cwd=folder, give_up=_TABLE_FULL)
+            if (accepted := words.submitted(done.stdout)) is None:
+                raise _Unanswered(f"sbatch gave no job id: {(done.stdout + done.stderr).strip()}")
+        except _Unanswered as error:
+            with contextlib.suppress(SubmitError):
+                if found := self._queue.find(spec.id, fresh=True):
+                    return Id.parse(found)._replace(task=None)
+            raise Unreachable(str(error)) from None
+        for line in done.stderr.splitlines():
+            if "warning" in line.lower():
+                warnings.warn(line, stacklevel=1)
+        return accepted
+
+
+class _Unanswered(Unreachable):
+    """Slurm may have taken the job."""
+
+
+@contextlib.contextmanager
+def _outages() -> Iterator[None]:
+    try:
+        yield
+    except commands.CommandTimeout as error:
+        raise _Unanswered(str(error)) from None
+    except commands.CommandFailed as error:
+        if _UNANSWERED.search(error.said):
+            raise _Unanswered(str(error)) from None
+        if words.DOWN.search(error.said):
+            raise Unreachable(str(error)) from None
+        raise

@@ -1,0 +1,128 @@
+"""From a job's options to sbatch's command line.
+
+Options go there, not into #SBATCH lines: no text needs quoting, and SBATCH_* variables cannot outrank them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbexec.backends import commands
+from nbexec.backends.base import JobSpec
+from nbexec.backends.slurm.words import Id
+from nbexec.errors import OptionError
+from nbexec.options import Options
+
+_LOGS = "nbexec keeps a job's output itself: see `job.stdout`"
+_OURS = {
+    "job-name": "use `name`",
+    "chdir": "use `workdir`",
+    "hold": "use `hold`",
+    "array": "use `--each` or `sweep`",
+    **dict.fromkeys(["requeue", "no-requeue"], "use `retries`"),
+    **dict.fromkeys(["export", "export-file", "get-user-env"], "use `env` and `setup`"),
+    **dict.fromkeys(["output", "error", "input", "open-mode"], _LOGS),
+    **dict.fromkeys(["uid", "gid"], "a job must run as the owner of its store"),
+    **dict.fromkeys(
+        ["wrap", "wait", "parsable", "quiet", "test-only", "kill-on-invalid-dep", "help", "usage", "version"],
+        "nbexec could not follow the job",
+    ),
+}
+_SAME_AS = {
+    "cpus-per-task": "cpus",
+    "partition": "queue",
+    "account": "account",
+    "time": "time",
+    **dict.fromkeys(["mem", "mem-per-cpu", "mem-per-gpu"], "mem"),
+    **dict.fromkeys(["gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"], "gpus"),
+}
+_SHORT_FORMS = """
+    A:account a:array B:extra-node-info b:begin C:constraint c:cpus-per-task D:chdir d:dependency e:error
+    F:nodefile G:gpus H:hold h:help i:input J:job-name k:no-kill L:licenses M:clusters m:distribution
+    N:nodes n:ntasks O:overcommit o:output p:partition Q:quiet q:qos S:core-spec s:oversubscribe t:time
+    V:version v:verbose W:wait w:nodelist x:exclude
+"""
+_LETTERS = dict(pair.split(":") for pair in _SHORT_FORMS.split())
+_GUARDED = (*_OURS, *_SAME_AS, "dependency", "gres")
+_LONGEST_DEPENDENCY = 500
+
+
+def native_options(asked: Options | JobSpec) -> dict[str, Any]:
+    """`native` by sbatch's long names. Refuses whatever would undo an option of ours."""
+    native: dict[str, Any] = {}
+    for spelling, value in asked.native.items():
+        key = spelling.strip().lstrip("-").replace("_", "-")
+        key = _LETTERS.get(key, key)
+        if problem := _problem(key, value, asked) or ("it is given twice" if key in native else ""):
+            raise OptionError(f"Slurm's option {spelling!r} cannot go through `native`: {problem}.")
+        if value is not False:
+            native[key] = value
+    return native
+
+
+def _problem(key: str, value: Any, asked: Options | JobSpec) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]+", key):
+        return "write it as NAME=VALUE, such as qos=high"
+    if key in _OURS:
+        return _OURS[key]
+    if key not in _GUARDED and (longer := [name for name in _GUARDED if name.startswith(key)]):
+        return f"sbatch may take it for {longer[0]!r}. Write the name in full"
+    same = "gpus" if key == "gres" and re.search(r"\bgpu\b", str(value)) else _SAME_AS.get(key)
+    if same and getattr(asked, same):
+        return f"`{same}` is set too. Give only one of them"
+    if key == "dependency" and "?" in str(value) and asked.after:
+        return "Slurm cannot join a list with `?` to the jobs that this one waits for"
+    if value is True and f"--{key}=" in _sbatch_help():  # it would swallow the next option
+        return f"it needs a value. Write {key}=VALUE"
+    return ""
+
+
+@functools.cache
+def _sbatch_help() -> str:
+    return commands.run(["sbatch", "--help"], check=False).stdout
+
+
+def spell(options: Mapping[str, Any]) -> list[str]:
+    return [
+        f"--{key}" if value is True else f"--{key}={value}"
+        for key, value in options.items()
+        if value is not None and value is not False
+    ]
+
+
+def resources(spec: JobSpec, dependencies: Sequence[str]) -> dict[str, Any]:
+    native = native_options(spec)
+    gres = [spec.gpus and f"gpu:{spec.gpus}", native.pop("gres", None)]
+    waits = [*dependencies, native.pop("dependency", None)]
+    return {
+        "cpus-per-task": spec.cpus,
+        "mem": spec.mem and f"{math.ceil(spec.mem / 2**20)}M",
+        "gres": ",".join(map(str, filter(None, gres))) or None,
+        "time": spec.time and math.ceil(spec.time / 60),
+        "partition": spec.queue,
+        "account": spec.account,
+        "hold": spec.hold,
+        "requeue" if spec.retries else "no-requeue": True,
+        "dependency": ",".join(map(str, filter(None, waits))) or None,
+        "kill-on-invalid-dep": "yes" if dependencies else None,
+        **native,
+    }
+
+
+def dependencies(after: Sequence[str]) -> list[str]:
+    """A long list names whole arrays, however they end. The worker checks each outcome in any case."""
+    ids = [Id.parse(native_id) for native_id in after]
+    sizes = Counter(one.job for one in ids) if len(ids) > _LONGEST_DEPENDENCY else {}
+    whole = [job for job, size in sizes.items() if size > 1]
+    lists = {"afterok": [one.local for one in ids if sizes.get(one.job, 1) == 1], "afterany": whole}
+    return [":".join([kind, *names]) for kind, names in lists.items() if names]
+
+
+def literal(path: str) -> str:
+    """For --output, where % starts a pattern, unless there is a backslash anywhere."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")

@@ -1,0 +1,114 @@
+"""On the node: why Slurm is ending the job, and having it run again with no client alive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+
+from nbexec.errors import SubmitError
+from nbexec.states import Cause
+from nbexec.store import JobFolder, Outcome
+from nbexec.worker.shepherd import Hooks
+from nbexec.worker.watch import Watch
+
+# The signal is the same for all of these. Only the line that Slurm adds to the log differs.
+_STOP_LINE = r"\*\*\* JOB \d+ ON \S+ CANCELLED AT [^*\n]*?(?: DUE TO ([A-Z ]+?)(?:,[^*\n]*)?)? \*\*\*"
+_STOPS = {
+    "": (Cause.CANCELLED, "it was cancelled outside nbexec (Slurm: CANCELLED)"),
+    "TIME LIMIT": (Cause.TIMEOUT, "it reached its time limit (Slurm: TIMEOUT). Ask for more `time`."),
+    "PREEMPTION": (Cause.PREEMPTED, "it was preempted (Slurm: PREEMPTED)"),
+    "JOB REQUEUE": (Cause.PREEMPTED, "it was preempted or requeued (Slurm: REQUEUED)"),
+    "NODE FAILURE": (Cause.NODE, "its node failed (Slurm: NODE_FAIL)"),
+}
+# Slurm delays a requeued job by two minutes, unless it has a start time that outlasts the clean-up.
+_RESTART = "now+3"
+
+
+class NodeHooks(Hooks):
+    def __init__(self, folder: JobFolder) -> None:
+        super().__init__(folder)
+        self._log_start = _size(folder.launch_log)  # what is there belongs to earlier attempts
+        # The last task's own id is also its array's, and would name all the tasks.
+        array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        self._id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
+
+    def explain_stop(self, watch: Watch) -> Outcome | None:
+        return stop_in(self.folder.read_launch_log(_size(self.folder.launch_log) - self._log_start))
+
+    def conclude(self, attempt: int, outcome: Outcome) -> None:
+        folder = self.folder
+        if outcome.cause is Cause.SIGNAL and outcome.exit_code == -signal.SIGKILL and oom_kills():
+            outcome.cause = Cause.MEMORY
+            outcome.reason = "it was killed for using too much memory. Ask for more `mem`."
+        if not (outcome.cause and outcome.cause.retryable and folder.record.retries):
+            folder.conclude(attempt, outcome)
+            return
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the commands below must outlast the requeue
+        # The next attempt gets its place first, or a live client would submit it too.
+        token = (folder.start_of(attempt) or {}).get("token")
+        native_id = (folder.submission(attempt) or {}).get("native_id") or self._id
+        placed = attempt <= folder.record.retries and folder.intend(attempt + 1, token or "")
+        if placed:
+            folder.note_submitted(attempt + 1, native_id, token=token)
+        if folder.conclude(attempt, outcome) and outcome.retry and placed and self._requeue():
+            return
+        if placed:
+            folder.withdraw(attempt + 1)
+        if outcome.cause in (Cause.PREEMPTED, Cause.NODE):  # Slurm may have requeued it by itself
+            with contextlib.suppress(SubmitError):
+                _run("scancel", self._id)
+
+    def _requeue(self) -> bool:
+        try:
+            _run("scontrol", "requeue", self._id)
+        except SubmitError as error:
+            if "pending execution" not in str(error):
+                print(f"nbexec: the retry is left to a client, because {error}", flush=True)
+                return False
+        with contextlib.suppress(SubmitError):
+            _run("scontrol", "update", f"JobId={self._id}", f"StartTime={_RESTART}")
+        return True
+
+
+def stop_in(log: str) -> Outcome | None:
+    causes = re.findall(_STOP_LINE, log)
+    return Outcome.stopped(*_STOPS[causes[-1]]) if causes and causes[-1] in _STOPS else None
+
+
+def oom_kills(root: str = "") -> int:
+    """How many processes of this job the system has killed at its memory limit. Needs cgroups."""
+    counts = [0]
+    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        mount, name = ("/memory", "memory.oom_control") if controllers else ("", "memory.events")
+        while "/job_" in group and (not controllers or "memory" in controllers.split(",")):
+            text = _read(f"{root}/sys/fs/cgroup{mount}{group}/{name}")
+            counts += map(int, re.findall(r"^oom_kill (\d+)", text, re.MULTILINE))
+            group = os.path.dirname(group)
+    return max(counts)
+
+
+def _run(*argv: str) -> None:
+    from nbexec.backends import commands
+    from nbexec.backends.slurm.queue import clean
+
+    env = clean(os.environ)
+    env.pop("SLURM_CLUSTERS", None)  # the job is on this node's cluster
+    commands.run(argv, env=env, cwd="/")
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0

@@ -1,0 +1,169 @@
+"""Asking Slurm about jobs, and acting on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import signal
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from nbexec import environment
+from nbexec.backends import commands
+from nbexec.backends.base import Status
+from nbexec.backends.slurm import arrays, words
+from nbexec.backends.slurm.words import Id, Row
+from nbexec.errors import SubmitError
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Store
+
+# These filter or reformat what a command does, or change what sbatch is.
+_MEDDLING = re.compile(r"SQUEUE_|SCANCEL_|SACCT_|SINFO_|SBATCH_(ARRAY_INX|WAIT|ERROR|INPUT|TEST_ONLY)$")
+_OUT_OF_MEMORY = re.compile(r"Exceeded job memory limit|oom[-_]kill")
+_OVER = re.compile(r"Invalid job id|already (finished|complet)")
+_MOST_IDS = 5000  # in one argument
+_LISTING_KEEPS_S = 2.0
+
+
+def clean(environ: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in environment.outside_allocation(environ).items() if not _MEDDLING.match(k)}
+
+
+def ask(program: str, *args: str, cluster: str = "", check: bool = True) -> subprocess.CompletedProcess[str]:
+    argv = [program, *([f"--clusters={cluster}"] if cluster else []), *args]
+    return commands.run(argv, env=clean(os.environ), cwd="/", check=check)
+
+
+def act(program: str, *args: str, on: Iterable[str]) -> None:
+    """Run scancel or scontrol on these jobs. That one is over already is no error."""
+    for cluster, ids in _by_cluster(on).items():
+        for some in _portions(words.fold(ids)):
+            targets = [",".join(some)] if program == "scontrol" else some
+            done = ask(program, *args, *targets, cluster=cluster, check=False)
+            complaints = [line for line in done.stderr.splitlines() if not _OVER.search(line)]
+            # scancel exits with 0 after some errors.
+            if complaints and (done.returncode or any("error" in line for line in complaints)):
+                raise commands.CommandFailed(program, "\n".join(complaints))
+
+
+class Queue:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._accounting = True
+        self._listing: tuple[float, dict[str, str]] = (-_LISTING_KEEPS_S, {})
+
+    def poll(self, native_ids: Collection[str]) -> dict[str, Status]:
+        statuses = {}
+        for cluster, ids in _by_cluster(native_ids).items():
+            rows: dict[Id, Row] = {}
+            for some in _portions(_jobs(ids)):
+                rows.update(_squeue(f"--jobs={','.join(some)}", cluster))
+            rows = {**self._history([one for one in ids if one not in rows], cluster), **rows}
+            array_folders = {one.job: row.workdir for one, row in rows.items()}
+            for one in ids:
+                if one in rows:
+                    statuses[str(one)] = self._explain(one, rows[one])
+                elif self._never_started(one, array_folders.get(one.job)):
+                    # Slurm keeps no record of a task that is cancelled alone while it waits.
+                    statuses[str(one)] = Status(JobState.CANCELLED, "it left its array before it started")
+        return statuses
+
+    def find(self, job_id: str, *, fresh: bool = False) -> str | None:
+        """A job is known by the folder that Slurm starts it in. One listing serves a whole sweep."""
+        if fresh or time.monotonic() - self._listing[0] > _LISTING_KEEPS_S:
+            found = {
+                folder.id: str(one)
+                for one, row in _squeue("--me").items()
+                if not (row.status.state and row.status.state.final)
+                if (folder := self._folder(one, row.workdir))
+            }
+            self._listing = (time.monotonic(), found)
+        return self._listing[1].get(job_id)
+
+    def _history(self, ids: list[Id], cluster: str) -> dict[Id, Row]:
+        rows: dict[Id, Row] = {}
+        form = ["-nXP", f"--delimiter={words.SEPARATOR}", f"--format={','.join(words.SACCT_FIELDS)}"]
+        try:
+            for some in _portions(_jobs(ids) if self._accounting else []):
+                said = ask("sacct", *form, f"--jobs={','.join(some)}", cluster=cluster).stdout
+                rows.update(words.sacct_rows(said, cluster))
+        except SubmitError as error:  # squeue has said that they are over; only the why is missing
+            self._accounting = "storage is disabled" not in str(error)
+        return rows
+
+    def _folder(self, one: Id, workdir: str | None) -> JobFolder | None:
+        if not workdir or not workdir.startswith(f"{self._store.root}/"):
+            return None
+        job_id = os.path.basename(workdir) if one.task is None else arrays.job_id(workdir, one.task)
+        return self._store.folder(job_id) if job_id else None
+
+    def _never_started(self, one: Id, workdir: str | None) -> bool:
+        folder = self._folder(one, workdir)
+        return bool(folder and not folder.scan().started and not folder.read_launch_log(1))
+
+    def _explain(self, one: Id, row: Row) -> Status:
+        status = row.status
+        if status.state not in (JobState.FAILED, JobState.CANCELLED) or status.cause:
+            return status
+        if not (folder := self._folder(one, row.workdir)):
+            return status
+        log, started = folder.read_launch_log(1000), folder.scan().started
+        # Without cgroups, only the log tells a memory kill from any other.
+        if status.exit_code in (None, -signal.SIGKILL) and (said := _OUT_OF_MEMORY.search(log)):
+            return Status(JobState.FAILED, f"Slurm: {said[0]}", Cause.MEMORY, -signal.SIGKILL)
+        if status.state is JobState.FAILED and not (log or started):
+            why = f"{status.reason}, with no log. Check that the nodes see {self._store.root}"
+            return dataclasses.replace(status, reason=why)
+        return status
+
+
+def has_jobs() -> bool:
+    return bool(ask("squeue", "--me", "--all", "--noheader", "--format=%i").stdout.strip())
+
+
+def largest_array(cluster: str) -> int:
+    """0 where arrays are turned off."""
+    said = ask("scontrol", "show", "config", cluster=cluster).stdout
+    limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)|\bmax_array_tasks=(\d+)", said, re.MULTILINE)
+    return min((int(size or tasks) for size, tasks in limits), default=1001)
+
+
+def only_here() -> bool:
+    try:
+        hosts = ask("sinfo", "--all", "--noheader", "--format=%n").stdout.split()
+    except SubmitError:
+        return False
+    return {host.partition(".")[0] for host in hosts} <= {"localhost", os.uname().nodename.partition(".")[0]}
+
+
+def _squeue(which: str, cluster: str = "") -> dict[Id, Row]:
+    form = ",".join(f"{field}:{words.SEPARATOR}" for field in words.SQUEUE_FIELDS)
+    everything = ["--all", "--array", "--states=all"]
+    try:
+        done = ask("squeue", "--noheader", *everything, f"--Format={form}", which, cluster=cluster)
+    except commands.CommandFailed as error:
+        if "Invalid job id" in error.said:  # only when asked for one; of several, it leaves those out
+            return {}
+        raise
+    rows = words.squeue_rows(done.stdout, cluster)
+    if not rows and any(not line.startswith("CLUSTER: ") for line in done.stdout.strip().splitlines()):
+        raise SubmitError(f"squeue's answer cannot be read: {done.stdout[:200]!r}")
+    return rows
+
+
+def _by_cluster(native_ids: Iterable[str]) -> dict[str, list[Id]]:
+    groups = defaultdict(list)
+    for one in map(Id.parse, native_ids):
+        groups[one.cluster].append(one)
+    return groups
+
+
+def _jobs(ids: list[Id]) -> list[str]:
+    return list(dict.fromkeys(one.job for one in ids))
+
+
+def _portions(items: list[str]) -> list[list[str]]:
+    return [items[start : start + _MOST_IDS] for start in range(0, len(items), _MOST_IDS)]

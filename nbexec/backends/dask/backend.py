@@ -1,0 +1,182 @@
+"""Each job is a Dask task that runs its command line. Only that line goes through Dask."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from nbexec.backends.base import Backend, Capability, JobSpec, Status
+from nbexec.backends.dask.cluster import Cluster, ClusterGone, address_of, load
+from nbexec.errors import OptionError, SubmitError, suggest
+from nbexec.options import Options
+from nbexec.states import Cause, JobState
+
+_NATIVE = ("address", "scheduler_file", "resources")
+_ARRIVAL_S = 30.0
+_WORKER_DIED = Status(JobState.FAILED, "its Dask worker died", Cause.NODE)
+
+
+class DaskBackend(Backend):
+    capabilities = frozenset({Capability.CANCEL, Capability.ARRAYS})
+    options = frozenset({"native"})
+    poll_interval = 2.0
+    _node_hooks = "nbexec.backends.dask.hooks"
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._clusters: dict[str, Cluster] = {}
+        self._futures: dict[str, Any] = {}  # by native id; only they can tell why a task failed
+
+    def check(self, options: Options) -> None:
+        super().check(options)
+        for key in options.native:
+            if key not in _NATIVE:
+                raise OptionError(
+                    f"The backend 'dask' has no native option {key!r}.{suggest(key, _NATIVE)} "
+                    f"Choose from: {', '.join(_NATIVE)}."
+                )
+        _resources(options.native)
+        with self._lock:
+            cluster = self._cluster(address_of(options.native))
+            cluster.check_workers(self.site.store)
+            self.parallelism = cluster.threads() or Backend.parallelism
+
+    def submit(self, spec: JobSpec) -> str:
+        return self.submit_array([spec], None)[0]
+
+    def submit_array(self, specs: Sequence[JobSpec], limit: int | None) -> Sequence[str]:
+        specs = specs[:limit]  # the core offers the rest as these end
+        with self._lock:
+            cluster = self._cluster(address_of(specs[0].native))
+            futures = {}
+            for spec in specs:
+                key = f"nbexec-{spec.id}-{os.urandom(3).hex()}"
+                futures[f"{key}@{cluster.address}"] = cluster.client.submit(
+                    _task(),
+                    *(list(spec.argv), str(spec.log), str(spec.folder / key)),
+                    key=key,
+                    resources=_resources(spec.native),
+                    priority=-time.time(),  # first in, first out
+                )
+            load().fire_and_forget(list(futures.values()))
+            # They must have arrived before this process may exit.
+            deadline = time.monotonic() + _ARRIVAL_S
+            while cluster.ask("get_task_status", keys=[key])[key] is None:
+                if time.monotonic() > deadline:
+                    cluster.client.cancel(list(futures.values()), force=True)
+                    raise SubmitError(f"The Dask scheduler at {cluster.address} does not take the task.")
+                time.sleep(0.002)
+            self._futures.update(futures)
+            return list(futures)
+
+    def poll(self, native_ids: Collection[str]) -> Mapping[str, Status]:
+        statuses = {}
+        with self._lock:
+            for address, keys in _by_address(native_ids).items():
+                try:
+                    states = self._cluster(address).ask("get_task_status", keys=keys)
+                except ClusterGone:
+                    gone = Status(JobState.FAILED, f"the Dask cluster at {address} is gone", Cause.LOST)
+                    statuses.update({f"{key}@{address}": gone for key in keys})
+                    continue
+                for key, state in states.items():
+                    if state is not None:
+                        statuses[f"{key}@{address}"] = self._status(f"{key}@{address}", state)
+            for native_id, future in list(self._futures.items()):
+                if native_id not in native_ids and future.done():
+                    del self._futures[native_id]
+        return statuses
+
+    def _status(self, native_id: str, state: str) -> Status:
+        if state == "no-worker":
+            return Status(JobState.QUEUED, "no Dask worker can take it yet")
+        future = self._futures.get(native_id)
+        if state not in ("memory", "erred") or (future is not None and not future.done()):
+            return Status(JobState.QUEUED)
+        if future is None or future.cancelled():
+            return Status(JobState.DONE if state == "memory" else JobState.FAILED)
+        if error := future.exception(_ARRIVAL_S):
+            if type(error).__name__ == "KilledWorker":
+                return _WORKER_DIED
+            return Status(JobState.FAILED, f"its Dask worker raised {error!r}", Cause.SETUP)
+        if (code := future.result(_ARRIVAL_S)) is None:
+            return _WORKER_DIED
+        return Status(JobState.FAILED if code else JobState.DONE, exit_code=code)
+
+    def cancel(self, native_id: str) -> None:
+        self.cancel_many([native_id])
+
+    def cancel_many(self, native_ids: Sequence[str]) -> None:
+        """This drops queued tasks. Dask cannot stop one that runs, which ends on seeing its folder."""
+        with self._lock:
+            for address, keys in _by_address(native_ids).items():
+                with contextlib.suppress(ClusterGone):
+                    client = self._cluster(address).client
+                    client.cancel([load().Future(key, client) for key in keys], force=True)
+
+    def close(self) -> None:
+        with self._lock:
+            self._futures.clear()
+            for cluster in self._clusters.values():
+                cluster.close()
+
+    def _cluster(self, address: str) -> Cluster:
+        return self._clusters.setdefault(address, Cluster(address))
+
+
+def _by_address(native_ids: Iterable[str]) -> dict[str, list[str]]:
+    keys = defaultdict(list)
+    for native_id in native_ids:
+        key, _, address = native_id.partition("@")
+        keys[address].append(key)
+    return keys
+
+
+def _resources(native: Mapping[str, Any]) -> dict[str, float] | None:
+    if "resources" not in native:
+        return None
+    try:
+        pairs = (part.split("=") for part in str(native["resources"]).replace(",", " ").split())
+        return {name: float(amount) for name, amount in pairs}
+    except ValueError:
+        raise OptionError(
+            f"Cannot read the Dask resources {native['resources']!r}. Write them like 'GPU=1,MEMORY=4e9'."
+        ) from None
+
+
+def _task() -> Callable[[list[str], str, str], int | None]:
+    """A local function travels by value, so the scheduler and the workers need not import nbexec."""
+
+    def nbexec_job(argv: list[str], log: str, marker: str) -> int | None:
+        import contextlib
+        import os
+        import signal
+        import subprocess
+
+        try:
+            os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        except FileExistsError:
+            return None  # Dask runs a task again when its worker has died
+        # The pipe closes when this worker dies, and the job is then told to stop.
+        guard = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -TERM $$) & exec "$@" 3<&-'
+        with (
+            open(log, "ab") as said,
+            subprocess.Popen(
+                ["sh", "-c", guard, "sh", *argv],
+                stdin=subprocess.PIPE,
+                stdout=said,
+                stderr=said,
+                start_new_session=True,
+            ) as process,
+        ):
+            process.wait()
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.returncode
+
+    return nbexec_job

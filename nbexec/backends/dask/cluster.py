@@ -1,0 +1,157 @@
+"""A connection to one Dask scheduler."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbexec import boot
+from nbexec.errors import OptionError, SubmitError
+from nbexec.store import Store, files
+
+_CONNECT_S = 5.0
+_ANSWER_S = 30.0
+_TRUSTED_S = 10.0  # workers come and go, so they are asked again
+
+
+class ClusterGone(SubmitError):
+    """Nothing listens at the scheduler's address."""
+
+
+def load() -> Any:
+    try:
+        import distributed
+    except ImportError as error:
+        raise SubmitError(
+            f"The backend 'dask' needs Dask distributed ({error}). Install nbexec with the extra [dask], "
+            "from its folder or git URL."
+        ) from None
+    return distributed
+
+
+def _users_clients() -> list[Any]:
+    known = sys.modules["distributed"].Client._instances
+    return [each for each in list(known) if each.status == "running" and "nbexec" not in each.id]
+
+
+def address_of(native: Mapping[str, Any]) -> str:
+    distributed = load()
+    if "address" in native:
+        address = str(native["address"]).strip()
+    elif "scheduler_file" in native:
+        path = os.path.realpath(os.path.expanduser(str(native["scheduler_file"])))
+        if not (address := (files.read_note(path) or {}).get("address", "")):
+            raise OptionError(f"{path} is missing, or is no Dask scheduler file. Nothing was submitted.")
+    else:
+        try:
+            address = distributed.default_client().scheduler.address
+        except (ValueError, AttributeError):
+            address = sys.modules["dask"].config.get("scheduler-address", None)
+    if not address:
+        raise OptionError(
+            "The backend 'dask' needs a cluster. Nothing was submitted. Open a distributed.Client first, or "
+            'give native={"address": "tcp://HOST:8786"} (in a cell: --native address=tcp://HOST:8786).'
+        )
+    try:
+        address = distributed.comm.normalize_address(address)
+        if not address.startswith("inproc:"):
+            distributed.comm.get_address_host_port(address)
+    except (ValueError, NotImplementedError):
+        raise OptionError(
+            f"{address!r} is not a Dask scheduler's address. Write it like tcp://HOST:8786; "
+            "`cluster.scheduler_address` gives it."
+        ) from None
+    return address
+
+
+class Cluster:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._client: Any = None
+        self._security: Any = None
+        self._checked = -_TRUSTED_S
+
+    @property
+    def client(self) -> Any:
+        if self._client is None or self._client.status != "running":
+            self.close()
+            self._client = self._connect()
+        return self._client
+
+    def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None and client.status == "running":  # one that lost its scheduler closes itself
+            client.close()
+
+    def _connect(self) -> Any:
+        distributed = load()
+        # A client of the user's to the same cluster has the certificates, if it takes any.
+        same = (each for each in _users_clients() if each.scheduler.address == self.address)
+        security = next((each.security for each in same), None)
+        self._security = security or self._security
+        if security is None and self._refuses():  # Dask itself would keep trying until the timeout
+            raise ClusterGone(
+                f"No Dask scheduler listens at {self.address}. Start the cluster, or correct the address."
+            )
+        try:
+            return distributed.Client(
+                self.address, security=self._security, name="nbexec", set_as_default=False, timeout=_CONNECT_S
+            )
+        except Exception as error:
+            raise SubmitError(
+                f"Cannot connect to the Dask scheduler at {self.address}: {error}. If it needs certificates, "
+                "open a distributed.Client to it first, or name them in Dask's own configuration."
+            ) from None
+
+    def _refuses(self) -> bool:
+        if self.address.startswith("inproc:"):
+            return True
+        try:
+            socket.create_connection(load().comm.get_address_host_port(self.address), _CONNECT_S).close()
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
+
+    def ask(self, handler: str, **arguments: Any) -> Any:
+        client = self.client
+        return client.sync(getattr(client.scheduler, handler), callback_timeout=_ANSWER_S, **arguments)
+
+    def threads(self) -> int:
+        return sum(self.ask("ncores").values())
+
+    def check_workers(self, store: Store) -> None:
+        """Inputs and results travel through the store, and the worker's code is this very copy of nbexec."""
+        client = self.client
+        if time.monotonic() - self._checked < _TRUSTED_S:
+            return
+        token = f"{store.run_path}/dask-{os.urandom(6).hex()}"
+        files.append(token)
+        try:
+            blind = _lacking(client, token, os.W_OK)
+        finally:
+            files.remove(token)
+        if blind:
+            raise SubmitError(
+                f"The Dask worker(s) {_some(blind)} cannot see the job store {store.root}, or cannot write "
+                "there. Nothing was submitted. Set NBEXEC_HOME to a folder that they share with this "
+                "kernel, and run them as the same user."
+            )
+        if blind := _lacking(client, boot.PATH, os.R_OK):
+            raise SubmitError(
+                f"The Dask worker(s) {_some(blind)} cannot see nbexec at {os.path.dirname(boot.PATH)}. "
+                "Nothing was submitted. Install this kernel's environment on a disk that they share."
+            )
+        self._checked = time.monotonic()
+
+
+def _lacking(client: Any, path: str, mode: int) -> list[str]:
+    answers = client.run(os.access, path, mode, on_error="ignore", callback_timeout=_ANSWER_S)
+    return [worker for worker, can in answers.items() if not can]
+
+
+def _some(workers: Sequence[str]) -> str:
+    return ", ".join(workers[:3]) + (f" and {len(workers) - 3} more" if len(workers) > 3 else "")

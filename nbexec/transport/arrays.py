@@ -82,6 +82,9 @@ class Memory:
 
     def __init__(self, values: Iterable[Any]) -> None:
         spans = [(*layout_of(a).bounds, v, a) for v in values if (a := memory_of(v)) is not None]
+        # A value can be a view only of one that ranks before it, so two never refer to each other.
+        ranked = sorted(spans, key=lambda span: -span[3].nbytes)
+        self._ranks = {id(span[2]): rank for rank, span in reversed(list(enumerate(ranked)))}
         self._spans = sorted(spans, key=lambda span: span[0])
         self._starts = [span[0] for span in self._spans]
         self._furthest = list(itertools.accumulate((span[1] for span in self._spans), max))
@@ -106,11 +109,12 @@ class Memory:
     def base_of(self, value: Any, array: Any) -> tuple[Any, Any] | None:
         """Another of them that is gapless and has all of `array` inside, with its memory."""
         low, high = layout_of(array).bounds
+        found, best = None, self._ranks.get(id(value), len(self._spans))
         for start, stop, base, memory in self._near(low, high):
             inside = start <= low and high <= stop and stop - start == memory.nbytes
-            if inside and base is not value and min(memory.strides, default=0) >= 0:
-                return base, memory
-        return None
+            if inside and self._ranks[id(base)] < best and min(memory.strides, default=0) >= 0:
+                found, best = (base, memory), self._ranks[id(base)]
+        return found
 
 
 def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:
@@ -238,7 +242,7 @@ def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: 
     import torch
 
     tensor = torch.from_numpy(data[0](*data[1]))
-    if isinstance(data[1][0], tuple):
+    if data[0] is rebuild_array and not isinstance(data[1][0], str):
         tensor = tensor.clone()  # a small one owns its memory, so that it can be resized
     if tensor.dtype != dtype:
         tensor = tensor.view(dtype)

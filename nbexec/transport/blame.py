@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.transport import code
 from nbexec.transport.buffers import Sink
 from nbexec.transport.kinds import ATOMS, Kind, kind_of, type_name
-from nbexec.transport.pickling import Pickler, trial
+from nbexec.transport.pickling import Pickler, is_sendable, trial
 
 _DEEPEST = 60
 
@@ -32,6 +32,17 @@ def _error(value: Any, namespace: dict[str, Any], seeds: Sequence[Any]) -> Excep
     except Exception as error:
         return error
     return None
+
+
+def failing(parts: Mapping[Any, Any], namespace: dict[str, Any], seeds: Sequence[Any] = ()) -> list[Any]:
+    """The keys of the values that cannot be pickled."""
+    if not parts or not _error(list(parts.values()), namespace, seeds):
+        return []
+    items = list(parts.items())
+    halves = (items[: len(items) // 2], items[len(items) // 2 :])
+    return (
+        [key for half in halves for key in failing(dict(half), namespace, seeds)] if halves[0] else [*parts]
+    )
 
 
 def find(name: str, value: Any, namespace: dict[str, Any], seeds: Sequence[Any] = ()) -> Culprit | None:
@@ -58,10 +69,12 @@ def find(name: str, value: Any, namespace: dict[str, Any], seeds: Sequence[Any] 
     return Culprit(name, path, type_name(value), str(error) or type(error).__name__)
 
 
-def find_with_globals(values: Mapping[str, Any], namespace: dict[str, Any]) -> Iterator[Culprit]:
+def find_with_globals(
+    values: Mapping[str, Any], namespace: dict[str, Any], skip: Iterable[str] = ()
+) -> Iterator[Culprit]:
     """In the values, and then in the globals that their functions need."""
     queue: list[tuple[str, Any, str | None]] = [(name, value, None) for name, value in values.items()]
-    seen = set(values)
+    seen = {*values, *skip}
     for name, value, needed_by in queue:
         if culprit := find(name, value, namespace):
             yield culprit._replace(needed_by=needed_by)
@@ -70,7 +83,9 @@ def find_with_globals(values: Mapping[str, Any], namespace: dict[str, Any]) -> I
             if getattr(function, "__globals__", None) is namespace:
                 names = sorted(code.global_names(function.__code__)[0] & namespace.keys() - seen)
                 seen.update(names)
-                queue += [(n, namespace[n], function.__qualname__) for n in names if n != "get_ipython"]
+                queue += [
+                    (n, namespace[n], function.__qualname__) for n in names if is_sendable(n, namespace)
+                ]
 
 
 def _parts(value: Any, namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:

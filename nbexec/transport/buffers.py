@@ -49,6 +49,19 @@ class Hasher(Sink):
         return _name_if_untouched(buffer) or digest(buffer)
 
 
+class Discard(Blobs):
+    """Takes the place of a store's blobs in a dry run."""
+
+    def __init__(self) -> None:
+        pass
+
+    def put(self, buffer: Any) -> str:
+        return ""
+
+    def keep(self, name: str) -> bool:
+        return True
+
+
 class Writer(Sink):
     """Writes large buffers as they are, and small ones in bundles."""
 

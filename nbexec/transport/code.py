@@ -154,9 +154,12 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
 def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: Any, args: Any) -> type:
     """`received`: the sender did not define this class, so it may be one that the notebook did."""
     loader = loading.current()
-    if (known := _classes.get(token)) is not None and (known in _tokens or id(known) in loader.new_classes):
+    apart = loader.classes is not None
+    classes = _classes if loader.classes is None else loader.classes
+    known = classes.get(token)
+    if known is not None and (apart or known in _tokens or id(known) in loader.new_classes):
         return known
-    if loader.adopt or received:
+    if (loader.adopt or received) and not apart:
         first, *rest = qualname.split(".")
         again = functools.reduce(lambda at, name: getattr(at, name, None), rest, loader.namespace.get(first))
         if isinstance(again, type) and again.__qualname__ == qualname and by_value(again):
@@ -169,17 +172,19 @@ def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: A
                 )
     cls = make(*args)
     cls.__qualname__ = qualname
-    _classes[token] = cls
+    classes[token] = cls
     loader.new_classes[id(cls)] = (cls, token)
     return cls
 
 
 def fill_class(cls: type, members: Any) -> None:
     """Only a class that this load made is filled: one that was there is never altered."""
-    made = loading.current().new_classes.pop(id(cls), None)
+    loader = loading.current()
+    made = loader.new_classes.pop(id(cls), None)
     if made is not None:
         cloud._class_setstate(cls, (dict(members), {}))
-        _tokens[cls] = (made[1], 0)
+        if loader.classes is None:
+            _tokens[cls] = (made[1], 0)
 
 
 def code_digest(code: types.CodeType) -> str:

@@ -25,7 +25,7 @@ from nbexec.transport.pickling import Pickler, is_sendable
 
 
 class Fingerprint:
-    """`objects` lists what was met that has an identity. Equal digests mean lists that correspond.
+    """`objects` lists all that was met but scalars and text. Equal digests mean lists that correspond.
 
     The globals of notebook functions, those that have `namespace`, are looked up in `values`.
     `stand_in` may give the parts to take for an object's own.
@@ -72,7 +72,7 @@ class Fingerprint:
             return None
         if kind is not Kind.CONSTANT and kind is not Kind.HOLDER:
             self._positions[id(value)] = len(self.objects)
-            self.objects.append(value)
+        self.objects.append(value)
         self._hash.update(b"(")
         if cls is list or cls is tuple:
             return self._sequence(cls.__name__, value)

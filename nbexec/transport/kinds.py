@@ -114,6 +114,11 @@ def _classify(cls: type) -> Kind:
     return Kind.OBJECT
 
 
+def is_index(cls: type) -> bool:
+    """A pandas index is a constant but for its name."""
+    return cls.__name__.endswith("Index") and cls.__module__.startswith("pandas")
+
+
 def is_frozen(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
 

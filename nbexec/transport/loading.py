@@ -45,6 +45,7 @@ class Loader:
     Notebook functions get `namespace` as their globals. The globals that came with them go into
     `bind`; with none given, they are only lent to the namespace while loading, where it lacks them.
     With `adopt`, a class from another kernel stands for an equal one that this notebook has defined.
+    With `classes`, every class is made anew and noted there, apart from those that this process has.
     """
 
     def __init__(
@@ -54,10 +55,12 @@ class Loader:
         *,
         bind: dict[str, Any] | None = None,
         adopt: bool = False,
+        classes: dict[str, type] | None = None,
     ) -> None:
         self.blobs = blobs
         self.namespace = namespace
         self.adopt = adopt
+        self.classes = classes
         self.warnings: list[str] = []
         self.broken: salvage.Damage = salvage.Damage()
         self.new_classes: dict[int, tuple[type, Any]] = {}  # those that this load made and has yet to fill

@@ -19,7 +19,7 @@ import cloudpickle
 from nbexec.store import Blobs
 from nbexec.transport import arrays, code, failures, frames
 from nbexec.transport.buffers import Ref, Sink, Writer
-from nbexec.transport.kinds import ATOMS, Kind, kind_of, shared_objects
+from nbexec.transport.kinds import ATOMS, Kind, is_index, kind_of, shared_objects
 from nbexec.transport.loading import Packed
 from nbexec.transport.table import Table, collector_paused
 
@@ -98,13 +98,13 @@ class Pickler(cloudpickle.Pickler):
         self.definitions: list[Any] = []  # the functions and classes that went by value
         self.sources: dict[str, str] = {}
         self.only_data = True  # nothing but plain containers, arrays and constants so far
-        self._shared = shared_objects()
+        self.shared = shared_objects()
         self._homes: dict[int, dict[str, Any]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
-        if id(value) in self._shared:
-            return code.rebuild_attribute, self._shared[id(value)]
+        if id(value) in self.shared:
+            return code.rebuild_attribute, self.shared[id(value)]
         kind = kind_of(cls)
         reduced = None
         if kind is Kind.OBJECT:
@@ -118,16 +118,12 @@ class Pickler(cloudpickle.Pickler):
         elif kind is Kind.CLASS:
             if not code.by_value(value):
                 return super().reducer_override(value)
-            self.only_data = False
             self.definitions.append(value)
             return code.reduce_class(value)
         elif kind is Kind.ARRAY or kind is Kind.TENSOR:
             return self._reduce_memory(value, self.bases)
-        elif kind is Kind.FRAME or (kind is Kind.CONSTANT and cls.__name__.endswith("Index")):
-            if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].core.base.PandasObject):
-                return frames.reduce_frame(value, self.sink)
-        elif kind is Kind.HOLDER:
-            self.only_data = False
+        elif kind is Kind.FRAME or (kind is Kind.CONSTANT and is_index(cls)):
+            return frames.reduce_frame(value, self.sink)
         if cls in _BY_TYPE:
             reduced = _BY_TYPE[cls](value)
         return reduced or NotImplemented
@@ -145,7 +141,6 @@ class Pickler(cloudpickle.Pickler):
         return value.__reduce_ex__(5)
 
     def _reduce_function(self, function: Any) -> tuple[Any, ...]:
-        self.only_data = False
         self.definitions.append(function)
         filename, home = function.__code__.co_filename, function.__globals__
         if filename not in self.sources:

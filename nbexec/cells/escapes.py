@@ -1,0 +1,55 @@
+"""IPython's own syntax: turning it into Python, and finding the names in magics and shell lines."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import NamedTuple
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+WORD = re.compile(r"[^\W\d]\w*")
+AT_NAME = re.compile(r"@([^\W\d]\w*)")
+CALLS = frozenset({"run_line_magic", "run_cell_magic", "system", "getoutput"})
+_EXPANSION = re.compile(r"\$([^\W\d][\w.]*)|\{([^{}]*)\}")
+_OPTIONS = re.compile(r"(?:\s*(?:-[nrp]\s*\d+|-[lsTDv]\s+\S+|--?[a-z][a-z-]*)(?=\s|$))*\s*")
+_RUN_CODE = {"time", "prun", "capture", "debug"}
+_RUN_CODE_APART = {"timeit", "memit"}  # what they assign stays inside
+_READ_NOTHING = {"submit", "jobs", "load_ext", "reload_ext", "matplotlib", "config", "pip", "cd", "env"}
+_READ_NOTHING |= {"writefile", "bash", "sh", "script", "html", "markdown", "latex", "javascript", "run"}
+_transformer = TransformerManager()
+
+
+def parse(source: str, filename: str = "<cell>") -> ast.Module:
+    return ast.parse(_transformer.transform_cell(source), filename)
+
+
+def expanded_names(text: str) -> set[str]:
+    """Those in `$name` and `{expression}`."""
+    return {word for match in _EXPANSION.findall(text) for word in WORD.findall(" ".join(match))}
+
+
+class Escape(NamedTuple):
+    code: list[ast.stmt]  # that it runs
+    apart: bool
+    words: set[str]  # that it may read as names
+    binds: list[str]
+
+
+def read(method: str, strings: list[str]) -> Escape:
+    """Of a call such as `get_ipython().run_line_magic(*strings)`."""
+    if method in ("system", "getoutput"):
+        return Escape([], False, expanded_names(" ".join(strings)), [])
+    name, line, body = (*strings, "", "")[:3]
+    words = expanded_names(line)
+    if name in _RUN_CODE | _RUN_CODE_APART:
+        line = line[_OPTIONS.match(line).end() :]  # type: ignore[union-attr]
+        binds = WORD.findall(line)[:1] if name == "capture" else []
+        try:
+            code = [node for text in ("" if binds else line, body) for node in parse(text).body]
+            return Escape(code, name in _RUN_CODE_APART, set(), binds)
+        except SyntaxError:
+            pass
+    if name not in _READ_NOTHING:
+        words |= set(WORD.findall(f"{line}\n{body}"))
+    return Escape([], False, words, re.findall(r"--(?:out|err)[ =](\w+)", line) if body else [])

@@ -1,0 +1,163 @@
+"""Puts a finished job's result into the kernel's namespace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from nbexec.cells import patches, scene
+from nbexec.cells.delivery import Change, Delivery
+from nbexec.cells.entry import Entry
+from nbexec.cells.ledger import Ledger, Use
+from nbexec.cells.outputs import quoted
+from nbexec.cells.reach import Reach
+from nbexec.cells.states import States
+from nbexec.transport import calls
+from nbexec.transport.arrays import Memory
+from nbexec.transport.kinds import Kind, kind_of
+
+
+class Report(NamedTuple):
+    returned: list[str]
+    missing: dict[str, str]
+    warnings: list[str]
+    error: Any = None  # the cell's exception, packed
+
+
+def load(entry: Entry, namespace: dict[str, Any], lend: dict[str, Any]) -> Delivery:
+    folders = entry.folders()
+    if entry.into:
+        done = (outcome := folders[0].outcome()) and outcome.state == "done"
+        return Delivery({entry.into: load_value(folders[0])}) if done else Delivery()
+    if entry.detached:
+        return scene.detached(folders, namespace, sweep=entry.sweep, adopt=True, lend=lend)
+    return scene.load_results(folders, entry.tables, namespace, sweep=entry.sweep)
+
+
+def load_value(folder: Any) -> Any:
+    return folder.completed_process() if folder.record.kind == "command" else calls.load_result(folder)
+
+
+def merge(ledger: Ledger, entry: Entry, *, failed: bool) -> Report:
+    """Loads everything first, so that an interrupt or an error there leaves the namespace as it was."""
+    namespace = ledger.namespace
+    claims = entry.claims(namespace)
+    downstream = [other for other in ledger.pending if entry in other.upstream]
+    lent: dict[str, Any] = {}
+    try:
+        result = load(entry, namespace, lent) if downstream or not entry.superseded else Delivery()
+    except Exception as error:
+        why = f"the job's result cannot be loaded ({type(error).__name__}: {error})"
+        result = Delivery(missing=dict.fromkeys(claims.sure, why))
+        stale = quoted({*claims.holders.values(), *claims.names} - claims.sure)
+        result.warnings.append(f"{why.capitalize()}." + (f" {stale} may be out of date." if stale else ""))
+
+    ledger.notice_writes()
+    written: set[str] = set()
+    if not entry.superseded:
+        uses = [use for use in ledger.uses if use.time > entry.time]
+        _settle_unclaimed(entry, result, uses, namespace)
+        _warn_of_shared_memory(entry, result, namespace)
+        written = result.apply(namespace, lambda name: ledger.may_write(entry, name))
+        for name in sorted(written - claims.names - result.changed.keys()):
+            users = [use for use in uses if name in use.names and id(entry) not in use.upstream]
+            _warn_of_stale_use(entry, result, f"`{name}`", users)
+        ledger.wrote(written, entry.time)
+        for name, value in lent.items():
+            namespace.setdefault(name, value)
+    missing = {name: why for name, why in result.missing.items() if name in written}
+    ledger.missing |= {
+        name: f"`{name}` could not come back from {entry.title}: {why}." for name, why in missing.items()
+    }
+    if failed:
+        unset = {name for name in claims.names - written if ledger.may_write(entry, name)}
+        ledger.unset |= {
+            name: f"`{name}` was never set by {entry.title}, which did not succeed." for name in unset
+        }
+        ledger.unset |= {
+            n: f"`{n}` is incomplete: {why}." for n, why in result.partial.items() if n in written
+        }
+    ledger.watch([*ledger.missing, *ledger.unset])
+
+    for other in downstream:
+        other.learn(entry, result)
+    ledger.pending.remove(entry)
+    if failed and not entry.superseded:
+        ledger.failures.append(entry)
+    else:
+        entry.forget_claims()
+    if not (failed and entry.sweep):  # that may yet be mended
+        entry.let_go()
+    ledger.changed()
+    returned = (written & result.values.keys()) | (set() if entry.superseded else result.changed.keys())
+    return Report(sorted(returned - missing.keys()), missing, result.warnings, result.error)
+
+
+def _name_of(target: Any, result: Delivery, namespace: dict[str, Any]) -> str:
+    names = [name for name, value in result.changed.items() if value is target]
+    holders = (
+        n for n, value in result.changed.items() if id(target) in Reach(namespace, {}).add([value]).seen
+    )
+    return quoted(names or holders) or f"a {type(target).__name__}"
+
+
+def _settle_unclaimed(entry: Entry, result: Delivery, uses: list[Use], namespace: dict[str, Any]) -> None:
+    """Nothing waited for these changes, so the user may have used the objects, or changed them too."""
+    claimed = entry.claims(namespace).objects
+    if not uses or (all(id(change.target) in claimed for change in result.changes) and not result.replaced):
+        return
+    states = States(result.known, namespace)
+    kept: list[Change] = []
+    for change in result.changes:
+        target = change.target
+        users = [] if id(target) in claimed else [use for use in uses if id(target) in use.ids]
+        doubted = bool(users) or (id(target) not in claimed and kind_of(type(target)) is Kind.ARRAY)
+        if doubted and patches.is_idle(*change[:3]):
+            continue
+        if doubted and (state := states.of(target)) and states.signature(target, state) != change.before:
+            given = [use.title for use in uses if id(entry) in use.upstream]
+            _add(
+                result,
+                f"{_name_of(target, result, namespace)} was changed both by {entry.title} and in the "
+                "notebook while that ran. The notebook's change stays, and the job's is dropped."
+                + (f" But {', '.join(given)} got the job's." if given else ""),
+            )
+            continue
+        kept.append(change)
+        if users := [use for use in users if id(entry) not in use.upstream]:
+            _warn_of_stale_use(entry, result, _name_of(target, result, namespace), users)
+    result.changes = kept
+    for old, _ in result.replaced:
+        users = [use for use in uses if id(old) in use.ids and id(entry) not in use.upstream]
+        if users and id(old) not in claimed:
+            _warn_of_stale_use(entry, result, _name_of(old, result, namespace), users)
+
+
+def _warn_of_stale_use(entry: Entry, result: Delivery, what: str, users: Iterable[Use]) -> None:
+    if titles := ", ".join(dict.fromkeys(use.title for use in users)):
+        _add(
+            result,
+            f"{what} was changed by {entry.title}, which had not claimed it, and {titles} used the old value "
+            "meanwhile. Run that again.",
+        )
+
+
+def _warn_of_shared_memory(entry: Entry, result: Delivery, namespace: dict[str, Any]) -> None:
+    targets = [change.target for change in result.changes if change.how in ("array", "tensor")]
+    if not targets:
+        return
+    reaches = {name: Reach(namespace).add([value]) for name, value in entry.inputs.items()}
+    memory = Memory({id(array): array for reach in reaches.values() for array in reach.arrays}.values())
+    for target in targets:
+        if len(sharing := memory.sharing(target)) > 1:
+            names = (name for name, reach in reaches.items() if any(id(a) in reach.objects for a in sharing))
+            _add(
+                result,
+                f"The arrays in {quoted(names)} share memory here, but were separate in {entry.title}, "
+                "which wrote to one. There, the write did not show in the other.",
+            )
+
+
+def _add(result: Delivery, warning: str) -> None:
+    if warning not in result.warnings:
+        result.warnings.append(warning)

@@ -1,0 +1,174 @@
+"""A change to one object, as data that makes the same change to its twin."""
+
+from __future__ import annotations
+
+import array
+import collections
+import sys
+import types
+from typing import Any, NamedTuple
+
+from nbexec.cells.states import State, States, has_only_attributes
+from nbexec.transport import arrays, code
+from nbexec.transport.kinds import Kind, kind_of
+
+# A `__setstate__` in C may expect a blank object. Those of these modules are known not to.
+_SETTABLE = ("builtins", "_io", "functools", "itertools", "numpy.random", "random", "_random", "torch._C")
+_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, bytearray, array.array)
+
+
+class Patch(NamedTuple):
+    position: int  # of the object, among the known ones
+    how: str
+    content: Any
+    before: str  # the signature of its state as it was sent
+
+
+def describe(
+    value: Any, before: State, after: State, states: States, *, new_args: bool
+) -> tuple[str, Any] | None:
+    """How and with what to patch the twin of a changed object; None if it has to be replaced.
+
+    `new_args` says that something it is made from will be replaced.
+    """
+    cls = type(value)
+    kind = kind_of(cls)
+    if cls is list or cls is set:
+        return "items", tuple(value)
+    if cls is dict:
+        return "items", tuple(value.items())
+    if cls is types.CellType:
+        return "cell", code.cell_contents(value)
+    if kind is Kind.FUNCTION:
+        return "function", (value.__defaults__, tuple(vars(value).items()))
+    if kind is Kind.ARRAY or (kind is Kind.TENSOR and arrays.is_plain_tensor(value)):
+        return kind.name.lower(), arrays.Content(value)
+    if kind is Kind.FRAME:
+        return "frame", value.copy(deep=False)
+    if kind is Kind.CONSTANT or kind is Kind.TENSOR:
+        return None
+    if states.is_plain(cls):
+        return "attributes", (cls, tuple(vars(value).items()))
+    try:
+        reduced = states.signer.reduce(value)
+    except Exception:
+        return None
+    state = reduced[2] if len(reduced) > 2 else None
+    state = dict(state) if type(state) is dict else state
+    removed = tuple(name for name in before.attributes or () if name not in (after.attributes or ()))
+    if base := next((base for base in _CONTAINERS if isinstance(value, base)), None):
+        return "container", (tuple(base.items(value) if issubclass(base, dict) else value), state, removed)
+    setter = getattr(cls, "__setstate__", None)
+    settable = (
+        setter is None or isinstance(setter, types.FunctionType) or cls.__module__.startswith(_SETTABLE)
+    )
+    if before.made == after.made and not new_args and settable and len(reduced) < 6 and not any(reduced[3:]):
+        return "state", (state, removed)
+    if has_only_attributes(cls):
+        return "attributes", (cls, tuple(vars(value).items()))
+    return None
+
+
+def apply(target: Any, how: str, content: Any) -> None:
+    _APPLY[how](target, content)
+
+
+def is_idle(target: Any, how: str, content: Any) -> bool:
+    """pandas may rearrange a frame's blocks while it only reads."""
+    if how != "frame" or not target.equals(content):
+        return False
+    return bool(_frame_labels(target) == _frame_labels(content))
+
+
+def _frame_labels(frame: Any) -> str:
+    return repr(([axis.names for axis in frame.axes], frame.attrs, frame.ndim == 1 and frame.name))
+
+
+def _items(target: Any, items: tuple[Any, ...]) -> None:
+    # Through the base type: a subclass's methods have had their say in the job.
+    base: Any = next(base for base in _CONTAINERS if isinstance(target, base))
+    if base is array.array:
+        target[:] = array.array(target.typecode, items)
+        return
+    base.clear(target)
+    if base is collections.OrderedDict:
+        for key, item in items:
+            base.__setitem__(target, key, item)
+    else:
+        (base.update if base in (dict, set) else base.extend)(target, items)
+
+
+def _container(target: Any, content: Any) -> None:
+    _items(target, content[0])
+    _state(target, content[1:])
+
+
+def _state(target: Any, content: Any) -> None:
+    state, removed = content
+    for name in removed:
+        vars(target).pop(name, None)
+    if state is None:
+        return
+    if hasattr(type(target), "__setstate__"):
+        target.__setstate__(state)
+        return
+    attributes, slots = state if type(state) is tuple else (state, {})
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
+
+
+def _attributes(target: Any, content: Any) -> None:
+    cls, attributes = content
+    if type(target) is not cls:
+        object.__setattr__(target, "__class__", cls)
+    _items(vars(target), attributes)
+
+
+def _function(target: Any, content: Any) -> None:
+    target.__defaults__ = content[0]
+    _items(vars(target), content[1])
+
+
+def _array(target: Any, new: Any) -> None:
+    plain = sys.modules["numpy"].asarray
+    if target.flags.writeable or new.flags.writeable:
+        target.flags.writeable = True
+        plain(target)[...] = plain(new)
+        target.flags.writeable = new.flags.writeable
+    if hasattr(target, "__dict__") and type(target) is type(new):
+        vars(target).update(vars(new))  # a mask, a unit
+
+
+def _tensor(target: Any, new: Any) -> None:
+    alike = (target.shape, target.dtype, target.device) == (new.shape, new.dtype, new.device)
+    if alike and 0 not in target.stride():
+        target.data.copy_(new.data)
+    else:
+        target.data = new.data
+    if target.is_leaf:
+        target.requires_grad_(new.requires_grad)
+        target.grad = new.grad
+    _items(vars(target), tuple(vars(new).items()))
+
+
+def _frame(target: Any, new: Any) -> None:
+    # The old blocks stay as they are: other frames may share them until one of them is written to.
+    target._update_inplace(new)
+    target.attrs = new.attrs
+    for name in new._metadata:
+        object.__setattr__(target, name, getattr(new, name, None))
+
+
+_APPLY: dict[str, Any] = {
+    "items": _items,
+    "cell": code.fill_cell,
+    "container": _container,
+    "state": _state,
+    "attributes": _attributes,
+    "function": _function,
+    "array": _array,
+    "tensor": _tensor,
+    "frame": _frame,
+}

@@ -1,0 +1,79 @@
+"""What `%load_ext nbexec` adds to a shell."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from typing import Any
+
+from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
+
+from nbexec.errors import NbexecError
+from nbexec.execution import submission
+from nbexec.execution.job import Job
+from nbexec.notebook import attaching, magics, present
+from nbexec.notebook.gate import Gate
+from nbexec.notebook.session import Session, warn
+from nbexec.store import current_store
+
+_loaded: dict[int, tuple[Session, Gate]] = {}  # by the shell's id
+
+
+def load(shell: Any) -> None:
+    if id(shell) in _loaded:
+        return
+    session = Session(shell)
+    gate = Gate(session)
+    _loaded[id(shell)] = session, gate
+    shell.register_magics(magics.JobMagics(session))
+    shell.ast_transformers.insert(0, gate)
+    shell.events.register("pre_run_cell", gate.before_cell)
+    shell.events.register("post_run_cell", gate.after_cell)
+    shell.Completer.custom_matchers.append(_complete)
+    present.install(shell, functools.partial(attaching.attach, session))
+    try:
+        if line := attaching.mention(current_store()):
+            print(line)
+    except NbexecError as error:
+        warn(str(error))
+    submission.warm_up()
+
+
+def unload(shell: Any) -> None:
+    """Jobs go on, and `%jobs attach` finds them again."""
+    if id(shell) not in _loaded:
+        return
+    session, gate = _loaded.pop(id(shell))
+    session.loop = None
+    session.ledger.put_back()
+    shell.ast_transformers.remove(gate)
+    shell.events.unregister("pre_run_cell", gate.before_cell)
+    shell.events.unregister("post_run_cell", gate.after_cell)
+    shell.Completer.custom_matchers.remove(_complete)
+    shell.magics_manager.magics["cell"].pop("submit", None)
+    shell.magics_manager.magics["line"].pop("jobs", None)
+    present.uninstall(shell)
+
+
+def claim_result(job: Job, name: str, card: Any) -> None:
+    """Have a function job's value go to a variable. Loads the extension if need be."""
+    from IPython import get_ipython
+
+    shell: Any = get_ipython()
+    if id(shell) not in _loaded:
+        shell.extension_manager.load_extension("nbexec")
+    attaching.claim_result(_loaded[id(shell)][0], job, name, card)
+
+
+@context_matcher(identifier="nbexec")
+def _complete(context: CompletionContext) -> Any:
+    choices = None
+    if context.text_until_cursor.lstrip().startswith(("%%submit ", "%jobs ")):
+        with contextlib.suppress(NbexecError, OSError):
+            choices = magics.completions(context.text_until_cursor)
+    if choices is None:
+        return {"completions": []}
+    word = re.split(r"\s", context.text_until_cursor)[-1]
+    found = [SimpleCompletion(choice, type="param") for choice in choices if choice.startswith(word)]
+    return {"completions": found, "matched_fragment": word, "suppress": True}

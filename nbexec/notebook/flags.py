@@ -1,0 +1,207 @@
+"""The line after `%%submit`: splitting it, checking it, and expanding `$name` and `{expr}` in it."""
+
+from __future__ import annotations
+
+import keyword
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nbexec.cells import escapes
+from nbexec.cells.claims import Limits
+from nbexec.errors import OptionError, suggest
+
+_SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")
+_SINGLE += ("retries", "limit")  # type: ignore[assignment]
+_REPEATED = ("env", "setup", "native", "ship", "fetch", "after", "each")
+_NAME_LISTS = ("in", "out", "readonly")
+SWITCHES = ("hold", "cache", "wait", "no-wait", "dry-run")
+_VERBATIM = ("setup", "each")
+FLAGS = {f"--{name}": name for name in (*_SINGLE, *_REPEATED, *_NAME_LISTS, *SWITCHES)}
+FLAGS |= {"--partition": "queue", "-n": "name", "-b": "backend", "-i": "in", "-o": "out"}
+_OTHER_TOOLS = {"--memory": "--mem", "--cores": "--cpus", "--timeout": "--time", "--walltime": "--time"}
+_CLOSING = {"(": ")", "[": "]", "{": "}"}
+_STRING = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
+_DOLLAR = re.compile(r"\$(?:\{([^\W\d]\w*)\}|([^\W\d]\w*))")
+
+
+class Word(NamedTuple):
+    text: str
+    lenient: bool = False  # it was in single quotes: what cannot be expanded stays as typed
+
+
+def _bracketed(line: str, start: int) -> int | None:
+    """Where the bracket at `start` has closed, if it does."""
+    expected, at = [], start
+    while at < len(line):
+        if string := _STRING.match(line, at):
+            at = string.end()
+            continue
+        if line[at] in _CLOSING:
+            expected.append(_CLOSING[line[at]])
+        elif line[at] == expected[-1]:
+            expected.pop()
+            if not expected:
+                return at + 1
+        at += 1
+    return None
+
+
+def split(line: str) -> list[Word]:
+    """As a shell would, except that what is in brackets is Python, and stays as it is."""
+    words: list[Word] = []
+    text, lenient, at = None, False, 0
+    while at < len(line):
+        char, stop = line[at], at + 1
+        piece = char
+        if char.isspace():
+            if text is not None:
+                words.append(Word(text, lenient))
+            text, lenient, at = None, False, stop
+            continue
+        if char == "#" and text is None:
+            break
+        if char in "'\"":
+            pattern = r"'([^']*)'" if char == "'" else r'"((?:\\.|[^"\\])*)"'
+            if not (quoted := re.compile(pattern).match(line, at)):
+                raise OptionError(f"The quote in {line[at:]} is never closed. Close it, or write \\{char}.")
+            piece = quoted[1] if char == "'" else re.sub(r'\\(["\\])', r"\1", quoted[1])
+            lenient, stop = lenient or char == "'", quoted.end()
+        elif char == "\\" and stop < len(line):
+            piece, stop = line[stop], stop + 1
+        elif char in _CLOSING:
+            stop = _bracketed(line, at) or stop
+            piece = line[at:stop]
+        text, at = (text or "") + piece, stop
+    return words if text is None else [*words, Word(text, lenient)]
+
+
+def expand(word: Word, namespace: dict[str, Any]) -> str:
+    text, pieces, at = word.text, [], 0
+    while at < len(text):
+        stop, piece = at + 1, text[at]
+        if text[at : at + 2] in ("$$", "{{", "}}"):
+            stop = at + 2
+        elif dollar := _DOLLAR.match(text, at):
+            stop, piece = dollar.end(), _variable(dollar, word, namespace)
+        elif piece == "{" and (end := _bracketed(text, at)) and end > at + 2:
+            stop, piece = end, _expression(text[at:end], word, namespace)
+        pieces.append(piece)
+        at = stop
+    return "".join(pieces)
+
+
+def _variable(dollar: re.Match[str], word: Word, namespace: dict[str, Any]) -> str:
+    name = dollar[1] or dollar[2]
+    if name in namespace:
+        return str(namespace[name])
+    if word.lenient:
+        return dollar[0]
+    if name in os.environ:
+        return os.environ[name]
+    raise OptionError(f"Cannot expand {word.text}: `{name}` is not defined. Write $$ for a dollar sign.")
+
+
+def _expression(braced: str, word: Word, namespace: dict[str, Any]) -> str:
+    if re.match(r"""\{\s*(['"]).*?\1\s*:""", braced):  # JSON
+        return braced
+    try:
+        return str(eval(f"f'''{braced}'''", namespace))
+    except Exception as error:
+        if word.lenient:
+            return braced
+        raise OptionError(
+            f"Cannot expand {braced}: {type(error).__name__}: {error}. Write {{{{ and }}}} for braces."
+        ) from None
+
+
+@dataclass
+class Flags:
+    options: dict[str, Any] = field(default_factory=dict)  # for the configuration to check
+    limits: Limits = field(default_factory=Limits)
+    each: dict[str, str] = field(default_factory=dict)  # name and expression
+    wait: bool | None = None
+    dry_run: bool = False
+
+
+def _pairs(words: list[Word]) -> Iterator[tuple[str, Word | None]]:
+    """Each flag's own name, with its value."""
+    words = words[::-1]
+    while words:
+        word = words.pop()
+        flag, equals, attached = word.text.partition("=")
+        if flag not in FLAGS and word.text[:2] in FLAGS and len(word.text) > 2 and f"-{flag}" not in FLAGS:
+            flag, equals, attached = word.text[:2], "=", word.text[2:]
+        if (name := FLAGS.get(flag.replace("_", "-"))) is None:
+            raise _unknown(flag)
+        if name in SWITCHES:
+            if equals:
+                raise OptionError(f"{flag} takes no value.")
+            yield name, None
+            continue
+        if not equals and (not words or words[-1].text.partition("=")[0] in FLAGS):
+            raise OptionError(f"{flag} needs a value. See %%submit?")
+        value = Word(attached, word.lenient) if equals else words.pop()
+        while words and _continues(name, value.text, words[-1].text):
+            value = Word(f"{value.text} {words.pop().text}", value.lenient)
+        yield name, value
+
+
+def _continues(name: str, value: str, following: str) -> bool:
+    if following.startswith("-"):
+        return False
+    if name in _NAME_LISTS:
+        return value.endswith(",") or following.startswith(",")
+    return name in ("mem", "time", "each")  # as in `4 GiB`, `1h 30m` or `k=a + b`
+
+
+def _unknown(flag: str) -> OptionError:
+    if not flag.startswith("-"):
+        return OptionError(
+            f"Unexpected {flag!r} after %%submit. Code starts on the next line, a name goes after -n, "
+            "and a value with spaces goes in quotes."
+        )
+    hint = suggest(_OTHER_TOOLS.get(flag, flag), FLAGS)
+    return OptionError(f"Unknown flag {flag}.{hint} %%submit? lists them all.")
+
+
+def names_expanded(line: str) -> set[str]:
+    """The variables that parsing the line may read."""
+    values = (value for name, value in _pairs(split(line)) if value and name not in _VERBATIM)
+    return {name for value in values for name in escapes.expanded_names(value.text)}
+
+
+def parse(line: str, namespace: dict[str, Any]) -> Flags:
+    given: dict[str, list[str]] = {}
+    for name, word in _pairs(split(line)):
+        text = "" if word is None else word.text if name in _VERBATIM else expand(word, namespace)
+        given.setdefault(name, []).append(text)
+    flags = Flags(dry_run="dry-run" in given)
+    if "wait" in given and "no-wait" in given:
+        raise OptionError("--wait and --no-wait contradict each other. Keep one.")
+    flags.wait = True if "wait" in given else False if "no-wait" in given else None
+    for text in given.pop("each", ()):
+        name, equals, expression = (part.strip() for part in text.partition("="))
+        if not equals or not expression or name in flags.each:
+            raise OptionError(f"Bad value for --each: {text!r}. Write a new NAME=EXPRESSION, as in lr=rates.")
+        flags.each[_names("each", [name])[0]] = expression
+    if "limit" in given and not flags.each:
+        raise OptionError("--limit caps the jobs of a sweep. Add --each, or leave it out.")
+    also, out, readonly = (_names(name, given.get(name, [])) for name in _NAME_LISTS)
+    flags.limits = Limits(also, out if "out" in given else None, readonly, tuple(flags.each))
+    flags.options = {name: texts[-1] for name, texts in given.items() if name in _SINGLE}
+    flags.options |= {name: texts for name, texts in given.items() if name in _REPEATED}
+    flags.options |= {name: True for name in ("hold", "cache") if name in given}
+    return flags
+
+
+def _names(flag: str, texts: list[str]) -> tuple[str, ...]:
+    names = [name for text in texts for name in re.split(r"[,\s]+", text) if name]
+    for name in names:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise OptionError(f"Bad value for --{flag}: {name!r} is not the name of a variable.")
+    if flag == "each" and len(names) != 1:
+        raise OptionError("--each takes one name, as in --each lr=rates. Repeat it to sweep a product.")
+    return tuple(dict.fromkeys(names))

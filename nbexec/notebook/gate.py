@@ -1,0 +1,153 @@
+"""Stands before every plain cell: merges what has arrived, and waits for what the cell needs.
+
+It is an AST transformer because that is the one hook that can stop a cell cleanly. IPython drops a
+transformer that raises anything but InputRejected.
+"""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import contextlib
+import re
+import traceback
+from typing import Any
+
+from IPython.core.error import InputRejected
+
+from nbexec.cells import escapes, syntax
+from nbexec.errors import NbexecError
+from nbexec.execution import submission
+from nbexec.notebook import present, waits
+from nbexec.notebook.session import Session, warn
+from nbexec.transport import context, randomness
+
+_SEEDING = {
+    "numpy": re.compile(r"\b(?:np|numpy)\.random\.(?:seed|set_state)\s*\("),
+    "random": re.compile(r"(?<![\w.])random\.(?:seed|setstate)\s*\("),
+    "torch": re.compile(r"\btorch\.(?:\w+\.)?manual_seed(?:_all)?\s*\("),
+}
+_SEEDING_ALL = re.compile(
+    r"(?<![\w.])(?<!def )(?:manual_)?seed\s*\(|(?<!def )\b(?:set_\w*seeds?|seed_\w+)\s*\("
+)
+
+
+def _rejection(error: BaseException) -> InputRejected:
+    """The same error, under its own name, as one that stops the cell."""
+    if isinstance(error, NbexecError):
+        name = "NameError" if isinstance(error, NameError) else type(error).__name__
+        bases: tuple[type, ...] = (type(error), InputRejected)
+        text, lines = str(error), error._render_traceback_()
+    else:
+        name, bases, error = "KeyboardInterrupt", (InputRejected,), waits.stopped()
+        text, lines = str(error), vars(error)["_render_traceback_"]()
+    return type(name, bases, {"_render_traceback_": lambda self: lines})(text)
+
+
+class _Running:
+    """What the gate knows of a cell from its start to its end."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.checked = False
+        self.sure: set[str] = set()
+
+
+class Gate(ast.NodeTransformer):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._cells: list[_Running] = []
+
+    def before_cell(self, info: Any) -> None:
+        session = self._session
+        self._cells.append(_Running(info.raw_cell))
+        session.depth = len(self._cells)
+        if session.depth == 1:
+            session.cell = getattr(info, "cell_id", None) or self._colab_cell()
+            session.run += 1
+            session.loop = None
+            with contextlib.suppress(RuntimeError):
+                if hasattr(session.shell, "kernel") and not present.is_headless():
+                    session.loop = asyncio.get_running_loop()
+
+    def _colab_cell(self) -> str | None:
+        header = getattr(self._session.shell, "parent_header", None) or {}
+        return (header.get("metadata") or {}).get("colab", {}).get("cell_id")
+
+    def after_cell(self, result: Any) -> None:
+        session, ledger = self._session, self._session.ledger
+        if self._cells and (result is None or result.info.raw_cell.strip()):
+            cell = self._cells.pop()
+            ledger.put_back()
+            if cell.sure and result is not None and result.success:
+                ledger.wrote(cell.sure)
+            error = getattr(result, "error_in_exec", None)
+            if type(error) is NameError and error.name in ledger.missing:
+                warn(ledger.missing[str(error.name)])
+        session.depth = len(self._cells)
+        session.collect_when_idle()
+        context.note_imports()
+        submission.warm_up()
+
+    def visit(self, node: Any) -> Any:
+        # Silent requests have no cell, and a magic's own code was read with the cell that holds it.
+        if not self._cells or self._cells[-1].checked:
+            return node
+        cell = self._cells[-1]
+        cell.checked = True
+        try:
+            self._check(cell, node)
+        except (NbexecError, KeyboardInterrupt) as error:
+            raise _rejection(error) from None
+        except Exception:
+            stop = NbexecError(
+                f"Cannot tell whether this cell needs a job's result:\n{traceback.format_exc()}"
+            )
+            raise _rejection(stop) from None
+        finally:
+            self._session.announce()
+        return node
+
+    def _check(self, cell: _Running, tree: ast.Module) -> None:
+        session, ledger = self._session, self._session.ledger
+        session.collect()
+        if cell.source.lstrip().startswith("%%submit"):
+            return
+        if "seed" in cell.source or "state" in cell.source:
+            seeded = [name for name, pattern in _SEEDING.items() if pattern.search(cell.source)]
+            randomness.reset_counter(None if _SEEDING_ALL.search(cell.source) else seeded)
+        if ledger.busy or ledger.unset or (ledger.missing and any(n in cell.source for n in ledger.missing)):
+            self._guard(cell, tree)
+        if session.unseen:
+            session.first_use(set(escapes.WORD.findall(cell.source)))
+
+    def _guard(self, cell: _Running, tree: ast.Module) -> None:
+        session, ledger = self._session, self._session.ledger
+        ledger.notice_writes()
+        usage = syntax.of_tree(tree)
+        reach = waits.for_names(session, [*usage.reads, *usage.deletes])
+        waits.check_reads(session, usage.reads.keys() - usage.guessed - usage.writes, reach.names)
+        if ledger.pending:
+            ledger.note_use(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
+            if usage.invisible:
+                warn(
+                    f"Names reached through {min(usage.invisible)}() are not seen, so this cell did not wait "
+                    "for them. If it needs a job's variables, run `%jobs wait` first."
+                )
+        for name in ledger.missing.keys() & usage.deletes:
+            ledger.namespace.setdefault(name, None)  # so that deleting it works as it would have
+        contested = (usage.writes | reach.writes) & {*ledger.everything.names, *ledger.unset}
+        ledger.watch(usage.writes if ledger.pending else ())
+        if not usage.invisible:
+            ledger.set_aside(contested - reach.names)
+        cell.sure = usage.sure
+
+
+def _number(shell: Any) -> int:
+    history = shell.history_manager
+    return len(history.input_hist_raw) - 1 if history else shell.execution_count
+
+
+def _first_line(source: str) -> str:
+    line = source.strip().splitlines()[0]
+    return line if len(line) <= 40 else f"{line[:37]}..."

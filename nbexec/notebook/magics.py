@@ -1,0 +1,213 @@
+"""`%%submit` and `%jobs`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+from typing import Any
+
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+
+from nbexec import config
+from nbexec.errors import NbexecError, OptionError, suggest
+from nbexec.execution import lookup
+from nbexec.execution.group import JobGroup
+from nbexec.execution.job import Job
+from nbexec.notebook import attaching, flags, present, submitting, waits
+from nbexec.notebook.session import Session, jobs_of, title_of
+from nbexec.states import JobState
+from nbexec.store import current_store
+
+VERBS = ("wait", "cancel", "hold", "release", "logs", "attach")
+_LONGEST_LOG = 500_000  # Jupyter's server drops much more than this
+
+
+@magics_class
+class JobMagics(Magics):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.shell)
+        self._session = session
+
+    @no_var_expand
+    @cell_magic
+    def submit(self, line: str, cell: str) -> None:
+        """Run this cell as a job. Its variables come back as if it had run here.
+
+        The kernel stays free. A plain cell that needs the job's variables waits for it,
+        and a submitted one becomes a dependent job. `%jobs` lists and controls jobs.
+
+        Where and with what
+          -n, --name NAME     a label for cards, --after, get_job and the scheduler's queue
+          -b, --backend NAME  local (the default), slurm, htcondor, psij:EXECUTOR, dask,
+                              a profile from the config file, or a pilot's name
+          --cpus N  --gpus N
+          --mem 4G            also 4GB, 4 GiB, 4096M
+          --time 2h           also 90s, 30m, 1h30m, 01:30:00, 1-12:00:00
+          --queue Q           also --partition
+          --account A
+          --env K=V           an environment variable (may repeat)
+          --setup CMD         a shell line to run before Python (may repeat)
+          --native K=V        a scheduler's own option (may repeat)
+          --python PATH       another interpreter
+          --workdir DIR       another working folder
+          --host ALIAS        another machine, from your ssh config
+          --ship PATH         send this file or folder too (may repeat)
+          --fetch PATH        copy this back from the other machine (may repeat)
+
+        Variables
+          -i, --in a,b        send these too: names reached through eval or globals()
+          -o, --out x,y       bring back only these, and claim only these
+          --readonly a,b      the cell only reads these, so nothing need wait for them
+
+        When and how often
+          --after NAME        start after that job succeeded (may repeat)
+          --hold              start only on `%jobs release`
+          --wait, --no-wait   block as a plain cell does; the default under nbconvert
+                              and papermill
+          --dry-run           show what would be sent and claimed, and submit nothing
+          --retries N         run again if killed, lost, preempted or out of time
+          --cache             reuse an earlier result when code and inputs are equal
+          --each lr=rates     one job per item; each new value comes back as a list.
+                              Repeated, it sweeps the product, last flag fastest
+          --limit N           at most N jobs of the sweep at once
+
+        $name and {expr} expand in each argument, but not in --setup, --each or the body.
+        A # comment may end the line.
+
+            %%submit -n fit -b slurm --gpus 1 --time 2h
+            model.fit(X, y)
+        """
+        submitting.submit_cell(self._session, line, cell)
+
+    @no_var_expand
+    @line_magic
+    def jobs(self, line: str) -> None:
+        """Show the dashboard, or act on a job or sweep, given by name or id.
+
+        %jobs                 the dashboard
+        %jobs wait            wait for all of this kernel's jobs
+        %jobs wait NAME       wait for one, and raise if it did not succeed
+        %jobs cancel NAME     end it, and the jobs that wait for it
+        %jobs hold NAME       keep it from starting
+        %jobs release NAME    let it start
+        %jobs logs NAME       what it has printed
+        %jobs attach NAME     show its card, and bring a cell's variables into this kernel
+        """
+        session = self._session
+        verb, *words = [flags.expand(word, session.ledger.namespace) for word in flags.split(line)] or [""]
+        if not verb:
+            present.dashboard(functools.partial(attaching.attach, session))
+        elif verb not in VERBS:
+            raise OptionError(
+                f"Unknown action {verb!r}.{suggest(verb, VERBS)} Choose from: {', '.join(VERBS)}."
+            )
+        elif words:
+            for target in _targets(words):
+                getattr(self, f"_{verb}")(target)
+        elif verb == "wait":
+            self._wait_for_all()
+        else:
+            raise OptionError(f"Say which job, as in `%jobs {verb} NAME`. `%jobs` lists them.")
+
+    def _until_done(self, jobs: list[Job], what: str) -> None:
+        try:
+            waits.until_done(jobs, f"This cell waits for {what}", f"Waiting for {what}.")
+        except KeyboardInterrupt:
+            raise waits.stopped() from None
+        for entry in list(self._session.ledger.pending):
+            self._session.collect(entry)
+        self._session.announce()
+
+    def _wait_for_all(self) -> None:
+        session, own = self._session, current_store().client_id
+        entries = [entry for entry in session.ledger.pending if not entry.superseded]
+        dropped = {
+            job.id for entry in session.ledger.pending if entry.superseded for job in jobs_of(entry.target)
+        }
+        jobs = [job for entry in entries for job in jobs_of(entry.target)]
+        jobs += [
+            j
+            for j in lookup.jobs()
+            if j._folder.record.client == own and j.id not in dropped and not j.done()
+        ]
+        self._until_done(list(dict.fromkeys(jobs)), "this kernel's jobs")
+        # As the last cell of a run with no user, this is the one chance for a failure to show.
+        failed = [
+            e for e in session.ledger.failures if any(j.state is JobState.FAILED for j in jobs_of(e.target))
+        ]
+        if failed:
+            waits.forgive(session, failed)
+            raise waits.failure(failed[0])
+
+    def _wait(self, target: Job | JobGroup) -> None:
+        self._until_done(list(jobs_of(target)), title_of(target))
+        if bad := next((job for job in jobs_of(target) if job.state is not JobState.DONE), None):
+            waits.forgive(self._session, [e for e in self._session.ledger.failures if e.target is target])
+            raise waits.explain(bad)
+
+    def _cancel(self, target: Job | JobGroup) -> None:
+        ended = all(job.done() for job in jobs_of(target))
+        target.cancel()
+        print(
+            f"Nothing to cancel: {title_of(target)} had ended." if ended else f"Cancelled {title_of(target)}."
+        )
+
+    def _hold(self, target: Job | JobGroup) -> None:
+        waiting = [
+            job for job in jobs_of(target) if job.state in (JobState.WAITING, JobState.QUEUED, JobState.HELD)
+        ]
+        for job in waiting or jobs_of(target)[:1]:  # which then says why it cannot be held
+            job.hold()
+        print(f"Held {title_of(target)}.")
+
+    def _release(self, target: Job | JobGroup) -> None:
+        target.release()
+        print(f"Released {title_of(target)}.")
+
+    def _logs(self, target: Job | JobGroup) -> None:
+        jobs = jobs_of(target)
+        room = max(_LONGEST_LOG // len(jobs), 200)
+        for job in jobs:
+            if isinstance(target, JobGroup):
+                print(f"--- {job.name} ({job.state})", flush=True)
+            outcome = job._tracked.scan.outcome
+            trace = outcome.error["traceback"] if outcome and outcome.error else ""
+            for stream, text in ((sys.stdout, job.stdout), (sys.stderr, job.stderr + trace)):
+                lead = f"[The start is left out. All of it is in {job.folder}.]\n" if len(text) > room else ""
+                print(lead + text[-room:], end="", file=stream, flush=True)
+
+    def _attach(self, target: Job | JobGroup) -> None:
+        attaching.attach(self._session, target)
+
+
+def _targets(words: list[str]) -> list[Job | JobGroup]:
+    """Several words are one name with spaces in it, or else several names."""
+    if len(words) > 1:
+        with contextlib.suppress(NbexecError):
+            return [lookup.find(" ".join(words))]
+    return [lookup.find(word) for word in words]
+
+
+def completions(line: str) -> list[str] | None:
+    """What may come next on a line that ends at the cursor; None if it is not one of ours."""
+    *before, _ = f"{line}x".split()
+    if before[:1] == ["%jobs"]:
+        return _job_names() if before[1:] else list(VERBS)
+    if before[:1] != ["%%submit"]:
+        return None
+    flag = flags.FLAGS.get(before[-1])
+    if flag == "after":
+        return _job_names()
+    if flag == "backend":
+        return [*config.BUILT_IN_BACKENDS, *config.profiles()]
+    return None if flag and flag not in flags.SWITCHES else list(flags.FLAGS)
+
+
+def _job_names() -> list[str]:
+    records = [folder.record for folder in current_store().folders()]
+    groups: list[Any] = [record.group or {"name": record.name, "id": record.id} for record in records]
+    return sorted(
+        {group["name"] if re.fullmatch(r"[\w.-]+", group["name"]) else group["id"] for group in groups}
+    )

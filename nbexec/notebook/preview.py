@@ -1,0 +1,84 @@
+"""What can be told of a cell before it runs: `--dry-run`, the card's notes, and imports that need no job."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbexec.cells import syntax
+from nbexec.cells.entry import Entry
+from nbexec.cells.planning import Plan
+from nbexec.notebook.flags import Flags
+from nbexec.notebook.session import Session
+from nbexec.notebook.sweeps import Items
+from nbexec.options import Options
+from nbexec.transport.buffers import Counter, Discard
+from nbexec.transport.kinds import type_name
+from nbexec.transport.pickling import trial
+from nbexec.units import format_size
+
+
+def loaded_imports(entry: Entry) -> dict[str, Any]:
+    """What the cell's imports will bind, where the kernel has the modules already."""
+    found = {}
+    for name, (module, attribute, top) in (
+        {} if entry.sweep else syntax.of_cell(entry.source).imports
+    ).items():
+        if module not in sys.modules or (entry.limits.out is not None and name not in entry.limits.out):
+            continue
+        if attribute is None:
+            found[name] = sys.modules[module.partition(".")[0] if top else module]
+        elif attribute in (members := getattr(sys.modules[module], "__dict__", {})):
+            found[name] = members[attribute]
+    return found
+
+
+def bind_loaded_imports(entry: Entry, namespace: dict[str, Any]) -> list[str]:
+    found = loaded_imports(entry)
+    namespace.update(found)
+    return list(found)
+
+
+def notes(plan: Plan) -> list[str]:
+    lines = [f"`{name}` was not sent: {why}." for name, why in plan.left_out.items() if name in plan.reads]
+    if plan.usage.invisible:
+        lines.append(
+            f"Names reached through {min(plan.usage.invisible)}() are not seen, so they may be neither sent "
+            "nor waited for. Name those that it reads with -i, and those that it sets with -o."
+        )
+    return lines
+
+
+def show(
+    session: Session, source: str, flags: Flags, options: Options, items: Items, again: str | None
+) -> None:
+    namespace, nowhere = session.ledger.namespace, Discard()
+    items.pack(nowhere)
+    plan = Plan(session.ledger, source, flags.limits, again, items.needed)
+    plan.snapshot(nowhere)
+    entry = plan.entry
+    what = f"a sweep of {len(items)} jobs" if entry.sweep else "one job"
+    lines = [f"Dry run: nothing was submitted. This would be {what} on {options.backend}.", "Would send:"]
+    rows = [(name, type_name(value), _size(value, namespace)) for name, value in sorted(entry.inputs.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += [f"  {name:{widths[0]}}  {kind:{widths[1]}}  {size:>{widths[2]}}" for name, kind, size in rows]
+    lines += [] if rows else ["  nothing"]
+    lines += [f"Would wait for {block.entry.title}, for {block.name}" for block in plan.blocks]
+    claims = entry.claims(namespace)
+    guesses = claims.guesses | claims.provisional
+    claimed = {
+        "may set or delete": claims.names - loaded_imports(entry).keys(),
+        "writes to": set(claims.holders.values()) - guesses,
+        "uses, and so may change (--readonly takes these off)": guesses
+        & {*claims.holders.values(), *plan.reads},
+    }
+    lines.append("Would claim:")
+    lines += [f"  {', '.join(sorted(names))}: the cell {how}" for how, names in claimed.items() if names] or [
+        "  nothing"
+    ]
+    print("\n".join([*lines, *notes(plan)]))
+
+
+def _size(value: Any, namespace: dict[str, Any]) -> str:
+    counter = Counter()
+    return format_size(trial(value, namespace, counter)[1] + counter.size)

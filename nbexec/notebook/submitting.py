@@ -1,0 +1,320 @@
+"""`%%submit`: from a cell to a job, or back to the job that already does the same."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import pickle
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from nbexec import config
+from nbexec.cells import caching, escapes, rejoining, syntax
+from nbexec.cells.delivery import INPUT
+from nbexec.cells.entry import Entry
+from nbexec.cells.planning import Plan
+from nbexec.cells.scene import canonical_table
+from nbexec.errors import NbexecError, OptionError, SubmitError, suggest
+from nbexec.execution import lookup, submission
+from nbexec.execution.group import JobGroup
+from nbexec.execution.job import Job, open_job
+from nbexec.execution.submission import Task
+from nbexec.notebook import flags as line_flags
+from nbexec.notebook import present, preview, sweeps, waits
+from nbexec.notebook.flags import Flags
+from nbexec.notebook.session import Session, jobs_of, title_of
+from nbexec.notebook.slow import showing_progress
+from nbexec.options import Options
+from nbexec.states import JobState
+from nbexec.store import Payload, current_store, digest
+from nbexec.transport import calls, randomness
+
+_LONGEST_LABEL = 40
+_MOST_CANDIDATES = 8
+
+
+def submit_cell(session: Session, line: str, source: str) -> None:
+    ledger = session.ledger
+    ledger.notice_writes()
+    again = session.cell if ledger.of_cell(session.cell, session.run) else None
+    if expanded := line_flags.names_expanded(line):
+        waits.for_names(session, expanded, again)
+    flags = line_flags.parse(line, ledger.namespace)
+    _check_syntax(source)
+    options = submission.prepare(config.resolve(flags.options))
+    wait = _will_wait(flags, options)
+    _check_names(session, flags, source)
+    items = sweeps.Items(session, flags.each, again)
+    if flags.dry_run:
+        preview.show(session, source, flags, options, items, again)
+        return
+    with showing_progress() as on_write, current_store().blobs.staging(on_write):
+        submit = _Submit(session, source, flags, options, items, again)
+        entry = submit.rejoin() or submit.start()
+    older = [each for each in ledger.of_cell(session.cell, session.run) if each in ledger.pending]
+    running = [each.target for each in older if not each.superseded]
+    ledger.supersede(entry)
+    ledger.wrote(preview.bind_loaded_imports(entry, ledger.namespace))
+    entry.card = present.show(
+        entry.target, notes=submit.notes, superseded=next(iter(running), None), wait=wait
+    )
+    if wait:
+        _follow(session, entry)
+
+
+def _check_syntax(source: str) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the job shows them
+            for statement in escapes.parse(source).body:
+                tree = ast.Module([statement], [])
+                compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        number, lines = getattr(error, "lineno", None) or 0, source.lstrip("\n").splitlines()
+        shown = f"\n    {lines[number - 1].strip()}" if 0 < number <= len(lines) else ""
+        raise SubmitError(
+            f"{type(error).__name__} on line {number}: {getattr(error, 'msg', error)}{shown}\n"
+            "Nothing was submitted."
+        ) from None
+
+
+def _will_wait(flags: Flags, options: Options) -> bool:
+    wait = config.wait_default() if flags.wait is None else flags.wait
+    wait = present.is_headless() if wait is None else wait
+    if wait and options.hold and not flags.dry_run:
+        why = "Leave one out" if flags.wait else "Waiting is the default here, so add --no-wait"
+        raise OptionError(f"--hold and --wait together would wait for ever. {why}.")
+    return wait
+
+
+def _check_names(session: Session, flags: Flags, source: str) -> None:
+    ledger, usage = session.ledger, syntax.of_cell(source)
+    known = {*ledger.namespace, *ledger.everything.names, *flags.each}
+    for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
+        for name in set(names) - known:
+            raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")
+    for name in set(flags.limits.out or ()) - known - usage.writes:
+        # A function or `exec` may set it out of sight, but a near miss is a typo.
+        if (
+            not usage.invisible
+            and not usage.stars
+            and name not in source
+            and not _set_by_functions(session, name)
+        ):
+            raise OptionError(
+                f"--out names `{name}`, which the cell never sets.{suggest(name, usage.writes)}"
+            )
+
+
+def _set_by_functions(session: Session, name: str) -> bool:
+    ledger = session.ledger
+    pending = (syntax.of_definitions(entry.source).writes for entry in ledger.pending)
+    return name in ledger.reach().add_names(ledger.namespace).writes.union(*pending)
+
+
+def _label(source: str) -> str:
+    lines = [line.strip() for line in source.splitlines() if line.strip()]
+    telling = (line for line in lines if not line.startswith(("import ", "from ", "#", "%")))
+    label = " ".join(next(telling, lines[0] if lines else "cell").split())
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+
+
+class _Submit:
+    """Takes the snapshot at once; then either `rejoin` or `start` makes an entry of it."""
+
+    def __init__(
+        self,
+        session: Session,
+        source: str,
+        flags: Flags,
+        options: Options,
+        items: sweeps.Items,
+        again: str | None,
+    ) -> None:
+        self._session, self._options, self._items = session, options, items
+        self._store = store = current_store()
+        ledger = session.ledger
+        items.pack(store.blobs)
+        self._plan = plan = _plan(session, source, flags, again, items.needed)
+        self._sent, blobs = plan.snapshot(store.blobs)
+        waits.raise_failures(session, plan.blocks)
+        context = calls.capture_context(store.blobs, options)
+        self._blobs = (*context.payload.blobs, *blobs)
+        self._sent |= {
+            "context": context.payload.data,
+            "modules": context.fingerprint,
+            "cache": options.cache,
+            "filename": f"<cell {digest(source.encode(errors='replace'))[:12]}>",
+        }
+        entry = plan.entry
+        entry.cell, entry.run = session.cell, session.run
+        # Names of jobs are compared, not ids, since those are the same after a restart.
+        asked = dataclasses.replace(options, hold=False, after=tuple(job.name for job in options.after))
+        work = (
+            source.strip(),
+            flags.limits,
+            items.digest(),
+            context.fingerprint,
+            sorted(vars(asked).items()),
+        )
+        entry.key = "cell:" + digest(ascii(work).encode())
+        self.notes = [*context.warnings, *preview.notes(plan)]
+        if entry.sweep and len(items) > 1:
+            self.notes += sweeps.copied_generators(entry, ledger.namespace)
+
+    def rejoin(self) -> Entry | None:
+        entry = self._plan.entry
+        for older, target in self._candidates():
+            first = jobs_of(target)[0]._folder
+            if {job.id for job in self._options.after} - set(first.record.after):
+                continue
+            try:
+                tables = rejoining.tables_for(first, self._sent, entry.tables[INPUT])
+            except Exception:
+                continue  # inputs that cannot be compared are not known to be equal
+            if tables is None:
+                continue
+            entry.tables = tables
+            if older:  # later jobs refer to this very entry
+                kept = {name: getattr(older, name) for name in ("target", "title", "folders")}
+                vars(older).update(vars(entry), **kept)
+                entry = older
+            self._session.take_on(entry, target)
+            self.notes.insert(
+                0, f"Rejoined {title_of(target)}, which has the same code and inputs. No new job."
+            )
+            return entry
+        return None
+
+    def _candidates(self) -> Iterator[tuple[Entry | None, Job | JobGroup]]:
+        session, store, entry = self._session, self._store, self._plan.entry
+        for older in reversed(session.ledger.of_cell(entry.cell, entry.run)):
+            if older.key == entry.key and older in session.ledger.pending and _may_deliver(older.target):
+                yield older, older.target
+        taken = {
+            folder.id
+            for other in session.ledger.pending
+            if other.key == entry.key
+            for folder in other.folders()
+        }
+        found = []
+        for job_id in store.index.find(entry.key)[:_MOST_CANDIDATES]:
+            with contextlib.suppress(NbexecError):
+                folder = store.folder(job_id)
+                if (
+                    job_id not in taken
+                    and not folder.delivered
+                    and not store.client_alive(folder.record.client)
+                ):
+                    found.append(folder)
+        for folder in sorted(reversed(found), key=lambda each: each.record.meta.get("cell") != entry.cell):
+            with contextlib.suppress(NbexecError):
+                group = folder.record.group
+                target = lookup.get_group(group["id"]) if group else open_job(folder)
+                if _may_deliver(target):
+                    yield None, target
+
+    def start(self) -> Entry:
+        session, store, entry, sent = self._session, self._store, self._plan.entry, self._sent
+        namespace = session.ledger.namespace
+        content = self._content_key() if self._options.cache and not entry.upstream else None
+        shared: bytes | str = pickle.dumps(sent, 5)
+        blobs = self._blobs
+        if entry.sweep:
+            shared = store.blobs.put(shared)
+            blobs += (shared,)
+        claims = entry.claims(namespace)
+        meta = {"cell": entry.cell, "swept": list(entry.limits.swept), "sets": sorted(claims.names)}
+        meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent["reads"]))
+        needs = [job for other in entry.upstream for job in _with_own_needs(other)]
+        tasks = []
+        streams = randomness.next_streams(len(self._items))
+        for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
+            data = pickle.dumps({"shared": shared, "item": item, "digest": of_item, "stream": stream}, 5)
+            payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
+            key = content and caching.item_key(content, of_item)
+            tasks.append(Task("cell", payload, _label(entry.source), meta, needs, key, stream))
+        target: Job | JobGroup
+        target = (
+            submission.submit_group(tasks, self._options)
+            if entry.sweep
+            else submission.submit_task(tasks[0], self._options)
+        )
+        if self._plan.reach and session.ledger.pending:
+            session.ledger.note_use(title_of(target), self._plan.reach, entry.upstream)
+        session.take_on(entry, target)
+        with contextlib.suppress(OSError):
+            store.index.add(entry.key, jobs_of(target)[0].id)
+        return entry
+
+    def _content_key(self) -> str:
+        entry, namespace = self._plan.entry, self._session.ledger.namespace
+        fingerprint = caching.fingerprint(self._sent, namespace, namespace)
+        keys = {id(value): key for key, value in entry.tables[INPUT].objects.items()}
+        self._sent["canonical"] = [keys.get(id(value), -1) for value in fingerprint.objects]
+        entry.tables |= canonical_table(self._sent["canonical"], entry.tables[INPUT])
+        return fingerprint.digest()
+
+
+def _plan(session: Session, source: str, flags: Flags, again: str | None, needed: set[str]) -> Plan:
+    while True:
+        plan = Plan(session.ledger, source, flags.limits, again, needed)
+        waits.raise_failures(session, plan.blocks)
+        # A function job's value has no twin in a later job, so it has to pass through the kernel.
+        if not (names := [block.name for block in plan.blocks if block.entry.into]):
+            break
+        waits.for_names(session, names, again)
+    usage = plan.usage
+    coming = session.ledger.everything.names
+    waits.check_reads(
+        session, plan.reads - usage.guessed - usage.writes - coming, plan.names - coming - usage.sure
+    )
+    return plan
+
+
+def _may_deliver(target: Job | JobGroup) -> bool:
+    return not any(
+        job.done() and not getattr(job._tracked.scan.outcome, "result", None) for job in jobs_of(target)
+    )
+
+
+def _with_own_needs(entry: Entry) -> list[Job]:
+    """The result of a job from another kernel is rebuilt from its own upstream jobs."""
+    jobs = list(jobs_of(entry.target))
+    folder = jobs[0]._folder
+    return [*(open_job(folder.store.folder(i)) for i in folder.record.needs if entry.detached), *jobs]
+
+
+def _follow(session: Session, entry: Entry) -> None:
+    jobs = jobs_of(entry.target)
+    waits.refuse_if_held(jobs, "This cell waits for its job")
+    try:
+        with waits.interruptible():
+            present.follow(entry.target)
+    except KeyboardInterrupt:
+        raise waits.stopped() from None
+    report = session.collect(entry)[entry]
+    session.first_use(set(report.returned))
+    session.announce()
+    if all(job.state is JobState.DONE for job in jobs):
+        return
+    waits.forgive(session, [entry])
+    if report.error and not entry.sweep:
+        _raise_own(report.error)
+    raise waits.failure(entry)
+
+
+def _raise_own(packed: Any) -> None:
+    """The cell's exception as a plain cell would raise it, with the job's traceback and none of ours."""
+    error = calls.load_error(packed, current_store().blobs)
+    if (
+        isinstance(error, Exception)
+        and not isinstance(error, SyntaxError)
+        and not hasattr(error, "exceptions")
+    ):
+        error.__cause__ = None
+        with contextlib.suppress(AttributeError):
+            vars(error)["_render_traceback_"] = lambda: packed[1]["traceback"].splitlines()
+        raise error

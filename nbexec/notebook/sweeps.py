@@ -1,0 +1,107 @@
+"""The items of `--each`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nbexec.cells import syntax
+from nbexec.cells.entry import Entry
+from nbexec.cells.outputs import quoted
+from nbexec.cells.reach import Reach
+from nbexec.errors import NbexecError, OptionError, SubmitError
+from nbexec.execution.submission import MAX_SWEEP_ITEMS
+from nbexec.notebook import waits
+from nbexec.notebook.session import Session
+from nbexec.store import Blobs, digest
+from nbexec.transport import blame
+from nbexec.transport.fingerprint import Fingerprint
+from nbexec.transport.pickling import Dump
+
+
+class Items:
+    """With no `--each`, there is one item, which binds nothing."""
+
+    def __init__(self, session: Session, each: dict[str, str], again: str | None) -> None:
+        self._namespace = session.ledger.namespace
+        self.values = {name: _evaluate(session, name, text, again) for name, text in each.items()}
+        self.needed: set[str] = set()  # by the functions among them
+        self._stored: list[list[tuple[str, Any, tuple[str, ...], str]]] = []
+        if len(self) > MAX_SWEEP_ITEMS:
+            raise SubmitError(
+                f"A sweep takes at most {MAX_SWEEP_ITEMS:,} items, and this has more. Nothing was submitted. "
+                "Let each item do more, or use Executor.map."
+            )
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self.values.values()))
+
+    def pack(self, blobs: Blobs) -> None:
+        for name, values in self.values.items():
+            self._stored.append([self._pack(name, i, value, blobs) for i, value in enumerate(values)])
+
+    def _pack(
+        self, name: str, position: int, value: Any, blobs: Blobs
+    ) -> tuple[str, Any, tuple[str, ...], str]:
+        try:
+            dump = Dump(blobs, self._namespace, with_globals=False).write(value)
+        except (NbexecError, OSError):
+            raise
+        except Exception as error:
+            why = blame.find(name, value, self._namespace) or error
+            raise SubmitError(
+                f"Cannot send item {position} of --each {name}: {why}.\nNothing was submitted."
+            ) from None
+        self.needed.update(dump.pickler.needed)
+        # Their globals are among the cell's inputs, and count there.
+        return name, dump.finish(), dump.blobs, Fingerprint(self._namespace, {}).add(value).digest()
+
+    def digest(self) -> str:
+        return digest(repr([[part[3] for part in parts] for parts in self._stored]).encode())
+
+    def __iter__(self) -> Iterator[tuple[dict[str, Any], list[str], str]]:
+        """Each item's stored values, blobs and digest, the last flag fastest."""
+        for parts in itertools.product(*self._stored):
+            blobs = [blob for part in parts for blob in part[2]]
+            yield {part[0]: part[1] for part in parts}, blobs, "".join(part[3] for part in parts)
+
+
+def _evaluate(session: Session, name: str, expression: str, again: str | None) -> list[Any]:
+    flag = f"--each {name}={expression}"
+    try:
+        code, reads = compile(expression, "<--each>", "eval"), syntax.of_cell(expression).reads
+    except SyntaxError as error:
+        raise OptionError(f"{flag} is not a Python expression: {error.msg}.") from None
+    waits.check_reads(session, reads, waits.for_names(session, reads, again).names)
+    try:
+        value = eval(code, session.ledger.namespace)
+        items = list(itertools.islice(value, MAX_SWEEP_ITEMS + 1))
+    except Exception as error:
+        raise OptionError(f"{flag} gives no items: {type(error).__name__}: {error}.") from None
+    if not items:
+        raise OptionError(f"{flag} has no items, so there is nothing to run.")
+    return items
+
+
+def copied_generators(entry: Entry, namespace: dict[str, Any]) -> list[str]:
+    """A warning, if every item would draw the same numbers."""
+    kinds: list[type] = [random.Random]
+    if numpy := sys.modules.get("numpy.random"):
+        kinds += [numpy.Generator, numpy.RandomState]
+    if torch := sys.modules.get("torch"):
+        kinds.append(torch.Generator)
+    names = [
+        name
+        for name, value in entry.inputs.items()
+        if any(isinstance(each, tuple(kinds)) for each in Reach(namespace).add([value]).objects.values())
+    ]
+    if not names:
+        return []
+    return [
+        f"Every item gets a copy of the same random generator in {quoted(names)}, and so the same numbers. "
+        "Make one in the cell from the item, or sweep over `rng.spawn(n)`."
+    ]

@@ -1,0 +1,130 @@
+"""Runs a notebook cell, or one item of a sweep over one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from nbexec.cells import caching, delivery, syntax
+from nbexec.cells.outputs import Outputs
+from nbexec.cells.scene import Scene, read_input
+from nbexec.errors import JobFailed
+from nbexec.store import JobFolder, Outcome, Payload
+from nbexec.transport import cache, calls, context, failures, randomness
+from nbexec.transport.loading import Loader
+from nbexec.transport.table import Table
+from nbexec.worker import shell
+from nbexec.worker.attempt import Attempt, Finish
+
+
+def warm() -> None:
+    context.warm()
+    shell.warm()
+    syntax.of_cell("y = f(x.a)[0] + 1")
+
+
+def run(attempt: Attempt) -> Finish:
+    sent, own = read_input(attempt.folder)
+    context.apply(sent["context"], attempt.store.blobs)
+    job_shell = shell.job_shell(attempt)
+    namespace = job_shell.user_ns
+    try:
+        scene = Scene(attempt.store, sent, namespace, namespace).take_upstream()
+        for name, stored in own["item"].items():
+            namespace[name] = Loader(scene.blobs, namespace).load(stored)
+    except Exception as error:
+        described = failures.describe(error)
+        described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
+        shell.emit({"type": "error", "traceback": described["traceback"]})
+        return Finish(None, described, 1)
+
+    notes: dict[str, Any] = {}
+    canonical, earlier = None, None
+    if sent["canonical"] is not None:
+        objects = scene.tables[delivery.INPUT].objects
+        canonical = [objects.get(key) for key in sent["canonical"]]
+    elif sent["cache"]:  # the inputs were still pending at submit
+        canonical, notes["cache_key"] = _cache_key(attempt, scene, own["digest"])
+        earlier = cache.find(attempt.store, notes["cache_key"], attempt.record.stream)
+
+    outputs = Outputs(scene, syntax.of_cell(sent["source"]), canonical)
+    if earlier and canonical is not None and _reuse(attempt, *earlier, scene, canonical, outputs):
+        error, notes["drew"], notes["cached_from"] = None, earlier[1].notes.get("drew", []), earlier[0].id
+    else:
+        randomness.seed(own["stream"], watch=sent["cache"])
+        error = shell.run_cell(job_shell, sent["source"], sent["filename"])
+        notes["drew"] = randomness.drawn()
+
+    packer = calls.Packer(scene.blobs, namespace)
+    packed = None if error is None else packer.pack_error(_explained(error, scene))
+    result = outputs.pack(packed)
+    payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))
+    if error is not None and packed is not None:
+        return Finish(payload, packed[1], failures.exit_code(error), notes)
+    if "cache_key" in notes:
+        with contextlib.suppress(OSError):
+            attempt.store.index.add(notes["cache_key"], attempt.folder.id)
+    return Finish(payload, notes=notes)
+
+
+def _explained(error: BaseException, scene: Scene) -> BaseException:
+    """A name that the notebook has but the job lacks needs a word on why."""
+    name = getattr(error, "name", None) if isinstance(error, NameError) else None
+    if not name:
+        return error
+    if name in scene.missing:
+        why = f"`{name}` could not come from an earlier job: {scene.missing[name]}."
+    elif name in scene.sent["left_out"]:
+        why = f"`{name}` was not sent: {scene.sent['left_out'][name]}."
+    elif name not in scene.sent["names"]:
+        why = f"If the notebook has `{name}`, the cell's code does not show that it is needed: add -i {name}."
+    else:
+        return error
+    print(why, file=sys.stderr)
+    error.args = (f"{error}. {why}",)
+    return error
+
+
+def _cache_key(attempt: Attempt, scene: Scene, of_item: str) -> tuple[list[Any], str]:
+    fingerprint = caching.fingerprint(scene.sent, scene.namespace, scene.values)
+    given = attempt.folder.read_environment()
+    key = cache.key(caching.item_key(fingerprint.digest(), of_item), attempt.record, given.env, given.setup)
+    return fingerprint.objects, key
+
+
+def _reuse(
+    attempt: Attempt,
+    folder: JobFolder,
+    outcome: Outcome,
+    scene: Scene,
+    canonical: Sequence[Any],
+    outputs: Outputs,
+) -> bool:
+    """Do to the inputs what an earlier job did to equal ones, and show what it showed."""
+    tables = {delivery.CANONICAL: Table(dict(enumerate(canonical)))}
+    try:
+        result = delivery.load(folder, tables, scene.loader(), portable=True)
+    except JobFailed:
+        return False
+    if result is None:
+        return False
+    result.apply(scene.namespace)
+    outputs.warnings += result.warnings
+    outputs.missing |= result.missing
+    logs = {name: folder.read_log(name, outcome.attempt).encode() for name in ("stdout", "stderr")}
+    written = dict.fromkeys(logs, 0)
+    events = []
+    with contextlib.suppress(OSError, ValueError), open(folder.events_path(outcome.attempt), "rb") as file:
+        events = [json.loads(line) for line in file]
+    for event in (*events, None):
+        for fd, name in enumerate(logs, 1):
+            stop = event.pop(name, 0) if event else len(logs[name])
+            os.write(fd, logs[name][written[name] : stop])
+            written[name] = max(stop, written[name])
+        if event:
+            attempt.emit(event)
+    return True

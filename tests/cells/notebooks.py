@@ -1,0 +1,43 @@
+"""Runs the small notebooks in this folder's text files."""
+
+import re
+from pathlib import Path
+
+_GATE = "import os as _os, time as _time\nwhile not _os.path.exists({path!r}): _time.sleep(0.01)\n"
+
+
+def read(filename):
+    """By name: the cells of each notebook."""
+    _, *notebooks = re.split(r"^=== ", (Path(__file__).parent / filename).read_text(), flags=re.M)
+    return {text.split("\n", 1)[0]: text.split("\n", 1)[1].split("\n---\n") for text in notebooks}
+
+
+def blocked(path):
+    """Lines that keep a job running until the file exists."""
+    return _GATE.format(path=str(path))
+
+
+def run(kernel, cells, mode):
+    """In the mode "pending", no job ends before a cell waits for one. In "finished", each ends at once."""
+    gates = []
+    for number, code in enumerate(cells):
+        first, _, body = code.partition("\n")
+        if first.startswith("%%submit") and mode == "plain":
+            code = body
+        elif first.startswith("%%submit") and mode == "pending":
+            gates.append(kernel.folder / f"gate-{number}")
+            code = f"{first}\n{blocked(gates[-1])}{body}"
+        cell = kernel.start(code)
+        kernel.until(lambda cell=cell: cell.idle or "Waiting for" in cell.text, 120, code)
+        if not cell.idle:
+            assert not first.startswith("%%submit") or "--each" in first, f"This blocked:\n{code}"
+            while gates:
+                gates.pop().touch()
+        kernel.finish(cell)
+        errors = re.findall(r"^#! error (.*)", code, re.M)
+        assert re.search(errors[0], cell.error) if errors else cell.ok, f"{code}\n{cell.error}"
+        for pattern in re.findall(r"^#! shows (.*)", code, re.M):
+            kernel.shows(pattern)
+        if first.startswith("%%submit") and mode == "finished":
+            kernel.run("%jobs wait")
+    assert not re.search(r"nbexec: .*", kernel.text), "There was a warning"

@@ -1,0 +1,15 @@
+"""With `%%submit` on any cell, the variables end as they would without it."""
+
+import pytest
+
+from tests.cells import notebooks
+
+NOTEBOOKS = notebooks.read("same-as-plain.txt")
+
+
+@pytest.mark.parametrize("mode", ["plain", "pending", "finished"])
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_notebook(kernel, name, mode):
+    if "torch" in name:
+        pytest.importorskip("torch")
+    notebooks.run(kernel, NOTEBOOKS[name], mode)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -73,15 +74,16 @@ def retain(folder: JobFolder) -> bool:
     return folder.exists() and not folder.dropped
 
 
+def link_or_copy(source: str, target: str, *, link: bool) -> None:
+    with contextlib.suppress(OSError):
+        if link:
+            return os.link(source, target, follow_symlinks=False)
+    files.copy(source, target)
+
+
 def export(folder: JobFolder, record: JobRecord, root: str, *, link: bool) -> None:
     """Lay out a store at `root` with all that the job's next attempt needs, under this record."""
-
-    def put(source: str, target: str) -> None:
-        with contextlib.suppress(OSError):
-            if link:
-                return os.link(source, target, follow_symlinks=False)
-        files.copy(source, target)
-
+    put = functools.partial(link_or_copy, link=link)
     attempt = folder.scan().attempt
     names = [INPUT, *_outcomes(attempt - 1)]
     if checkpoint := folder.last_checkpoint(attempt):

@@ -1,0 +1,120 @@
+"""What travels to the other machine and back, and what does not."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nbexec
+from nbexec.store import current_store, digest
+from nbexec.testing import work
+from nbexec.testing.gate import PATIENCE_S as SOON
+from nbexec.testing.gate import until
+from tests.support import account
+from tests.support.kernel import Kernel
+
+pytestmark = pytest.mark.ssh
+
+
+def test_the_job_cannot_read_our_files_and_gets_only_changed_variables(ex, sshd, monkeypatch):
+    Path("mine.txt").write_text("private")
+    monkeypatch.setitem(nbexec._ENVIRON_AT_IMPORT, "OLD_SECRET", "x")
+    monkeypatch.setenv("OLD_SECRET", "x")
+    monkeypatch.setenv("NEW_SETTING", "y")
+    job = ex.submit(work.surroundings, "OLD_SECRET", "NEW_SETTING", "HOME")
+    assert job.result(SOON) == (f"{sshd.store}/jobs/{job.id}/work", None, "y", str(sshd.home))
+    assert isinstance(ex.submit(open, Path("mine.txt").resolve()).exception(SOON), PermissionError)
+    assert sshd.store.stat().st_mode & 0o077 == 0
+
+
+def test_an_unchanged_array_is_sent_once_with_progress(ex, sshd, capsys):
+    array = np.random.default_rng(0).random(3 << 20)
+    assert ex.submit(np.sum, array).result(SOON) == array.sum()
+    assert "sending 24 MiB to cluster: 100%" in capsys.readouterr().err
+    there, here = sshd.store / "blobs" / digest(array), Path(current_store().blobs.path(digest(array)))
+    inodes = there.stat().st_ino, here.stat().st_ino
+    assert (ex.submit(np.copy, array).result(SOON) == array).all()
+    assert "sending" not in capsys.readouterr().err
+    assert (there.stat().st_ino, here.stat().st_ino) == inodes
+
+
+def test_fetch_brings_files_folders_and_patterns_and_says_what_is_missing(ex, shared):
+    script = f"mkdir -p 'out dir/sub'; echo a >'out dir/sub/é'; echo b >1.csv; echo c >cancel; echo d >{shared}/far"
+    wanted = ["out dir", "*.csv", "cancel", str(shared / "far"), "absent"]
+    job = ex.options(fetch=wanted).command(["sh", "-c", script])
+    assert "nothing to fetch at absent" in job.result(SOON).stderr
+    found = {str(path): path.read_text() for path in Path().rglob("*") if path.is_file()}
+    assert found == {"out dir/sub/é": "a\n", "1.csv": "b\n", "cancel": "c\n", "far": "d\n"}
+
+
+def test_items_that_fetch_one_name_each_keep_their_copy(ex):
+    group = ex.options(fetch="n").sweep(lambda n: Path("n").write_text(n), "ab")
+    group.results(SOON)
+    assert [(job.folder / "fetched/n").read_text() for job in group] == ["a", "b"]
+
+
+def test_a_fetched_file_that_cannot_be_placed_is_kept(ex):
+    Path("out").write_text("a file, where a folder is to go")
+    job = ex.options(fetch="out").command(["sh", "-c", "mkdir out; echo a >out/x"])
+    job.result(SOON)
+    assert (job.folder / "fetched/out/x").read_text() == "a\n" and "fetched/out/x" in job.stderr
+
+
+def test_a_chain_crosses_between_machines(ex, sshd, gate, monkeypatch):
+    here = nbexec.Executor(env={"TOKEN": "stays on the laptop"})
+    first = here.submit(lambda: gate.block(np.arange(100_000)))
+    said = here.command(["echo", "hi"])
+    second = ex.submit(lambda a, b: (a + 1, b.stdout), first, said)
+    third = ex.submit(lambda pair: (pair[0].sum(), pair[1]), second)
+    assert (second.state, third.state) == ("waiting", "waiting")
+    gate.open()
+    assert here.submit(list, third).result(SOON) == [5_000_050_000, "hi\n"]
+    assert not any(b"stays on the laptop" in blob.read_bytes() for blob in (sshd.store / "blobs").iterdir())
+
+
+def test_resubmit_takes_the_checkpoint_along(ex):
+    job = ex.submit(work.die_until, 2)
+    assert job.wait(timeout=SOON) == "failed"
+    again = job.resubmit()
+    assert (again.result(SOON), again.stdout) == (2, "step 2\n")
+
+
+def test_the_far_store_drops_what_was_delivered_and_spares_the_rest(sshd, store_dir, gate):
+    own = {"NBEXEC_REMOTE_HOME": str(sshd.home / "tidy")}
+    ex, jobs = nbexec.Executor(host="cluster", env=own), sshd.home / "tidy/jobs"
+    done, running = ex.submit(abs, -1), ex.submit(gate.block, 2)
+    assert done.result(SOON) == 1
+    until((jobs / done.id / "delivered").exists, "the receipt")
+    code = f"import nbexec; print(nbexec.Executor(host='cluster', env={own}).command(['true']).result().returncode)"
+    env = {**os.environ, "NBEXEC_KEEP_FOR": "1ms", "NBEXEC_HOME": str(store_dir.parent / "other")}
+    assert subprocess.run([sys.executable, "-c", code], env=env, capture_output=True).stdout == b"0\n"
+    until(lambda: not (jobs / done.id).exists(), "the clean-up")
+    gate.open()
+    assert running.result(SOON) == 2
+
+
+def test_a_notebook_with_local_modules_and_a_restart(sshd, tmp_path, gate):
+    (tmp_path / "helper.py").write_text("def double(x):\n    return 2 * x\n")
+    (tmp_path / "data.txt").write_text("21")
+    with Kernel(tmp_path) as kernel:
+        kernel.run("import helper, getpass, os, time, numpy as np\nitems = [1]\nalias = items")
+        kernel.run("%%submit\nbase = np.ones(50_000)")
+        kernel.run(
+            "%%submit --host cluster --ship data.txt --fetch out.txt\n"
+            "y = helper.double(int(open('data.txt').read())) + base.sum()\n"
+            "items.append(getpass.getuser())\n"
+            "print(y, file=open('out.txt', 'w'), flush=True)"
+        )
+        kernel.run("%%submit --host cluster --each n=range(3)\nz = float(y + n)")
+        assert kernel.value("z, alias") == ([50042.0, 50043.0, 50044.0], [1, account.USER])
+        assert (tmp_path / "out.txt").read_text() == "50042.0\n"
+        wait = f"while not os.path.exists({str(gate.folder / 'open')!r}): time.sleep(0.05)"
+        kernel.run(f"%%submit --host cluster -n late\nprint('so', 'far')\n{wait}\nlate = 7")
+        kernel.shows("so far")
+        kernel.restart(kill=True)
+        gate.open()
+        kernel.run("%jobs attach late")
+        assert kernel.value("late") == 7

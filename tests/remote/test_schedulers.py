@@ -1,0 +1,57 @@
+"""Real schedulers behind `host`."""
+
+import pytest
+
+import nbexec
+from nbexec.testing import work
+from nbexec.testing.gate import PATIENCE_S as SOON
+from nbexec.testing.gate import until
+from tests.support import account
+from tests.support.clusters import client
+
+pytestmark = [pytest.mark.ssh, pytest.mark.filterwarnings("ignore:On cluster. The job store")]
+
+
+@pytest.mark.slurm
+def test_slurm(sshd, slurm, store_dir, gate):
+    ex = nbexec.Executor(backend="slurm", host="cluster", setup=f". {slurm.folder}/env")
+    first = ex.options(name="far away", cpus=2).submit(gate.block, 2)
+    second = ex.submit(pow, first, 5)
+    stuck = ex.options(queue="debug", time="1d").submit(abs, 1)
+    gate.await_entered()
+    assert slurm.field(first.native_id, "%j %u %C") == f"far away {account.USER} 2"
+    assert slurm.field(second.native_id, "%E").startswith(f"afterok:{first.native_id}")
+    gate.open()
+    assert second.result(SOON) == 32
+    assert ex.sweep(abs, [-1, -2]).results(SOON) == [1, 2]
+    until(lambda: stuck.reason.count("never start") == 1, "Slurm's reason")
+    assert stuck.cancel()
+    until(lambda: not slurm.queue(), "an empty queue")
+    with pytest.raises(nbexec.SubmitError, match="(?i)On cluster: .*invalid partition"):
+        ex.options(queue="absent").submit(abs, 1)
+
+
+@pytest.mark.slurm
+def test_the_agent_feeds_slurm_after_the_client_has_gone(sshd, slurm, store_dir, gate):
+    earlier = set(sshd.agents())
+    ids = client(f"""
+        ex = nbexec.Executor(backend="slurm", host="cluster", setup=". {slurm.folder}/env", limit=1)
+        gate = Gate(Path({str(gate.folder)!r}))
+        print(*(ex.submit(gate.block, n).id for n in range(2)))
+    """)
+    gate.open()
+    until((sshd.store / "jobs" / ids[1] / "1.outcome.json").exists, "the second job to end")
+    until(lambda: set(sshd.agents()) <= earlier, "the agent to leave")
+    assert [nbexec.get_job(job_id).result(SOON) for job_id in ids] == [0, 1]
+
+
+@pytest.mark.htcondor
+@pytest.mark.parametrize("transfer", ["NO", "YES"])
+def test_htcondor(pool, sshd, store_dir, transfer):
+    native = {"should_transfer_files": transfer}
+    ex = nbexec.Executor(backend="htcondor", host="cluster", setup=f". {pool.folder}/env", native=native)
+    first = ex.options(retries=1).submit(work.die_until, 2)
+    assert ex.submit(pow, first, 5).result(SOON) == 32
+    assert pool.run("condor_history", first.native_id, "-af", "NbexecJob") == first.id
+    ex.options(fetch="made").command(["sh", "-c", "echo there >made"]).result(SOON)
+    assert (store_dir.parent / "work/made").read_text() == "there\n"

@@ -15,8 +15,8 @@ from nbexec.backends import registry
 from nbexec.errors import OptionError, suggest
 from nbexec.execution.executor import Executor
 from nbexec.execution.pilot import pilots
-from nbexec.notebook import present
-from nbexec.notebook.widgets import delivery, frontend, markup, parts
+from nbexec.notebook import extension, present
+from nbexec.notebook.widgets import frontend, markup, parts
 from nbexec.notebook.widgets.card import Card, explain
 
 _RESOURCES = {"cpus": ("CPUs", "1"), "mem": ("Memory", "4G"), "gpus": ("GPUs", "0"), "time": ("Time", "2h")}
@@ -137,5 +137,5 @@ class _Form:
         return args, {name: value for name, value in values.items() if name not in positional}
 
     def _deliver(self, job: Any, card: Card) -> None:
-        if self._into:
-            delivery.expect(job, self._into, card)
+        if self._into and frontend.shell():
+            extension.claim_result(job, self._into, card)

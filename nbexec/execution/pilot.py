@@ -293,7 +293,9 @@ def _carrier_options(given: Mapping[str, Any], meta: Mapping[str, Any]) -> Optio
         if given.get(key):
             raise OptionError(f"A pilot cannot have {key!r}. Give it to the jobs that run in the pilot.")
     plain = Options()
-    asked = dataclasses.replace(config.combine([given]), **{k: getattr(plain, k) for k in _OF_JOBS_ONLY})
+    asked = dataclasses.replace(
+        config.combine([dict(given)]), **{k: getattr(plain, k) for k in _OF_JOBS_ONLY}
+    )
     if asked.host:
         raise OptionError(HOST_REFUSAL)
     store = current_store()

@@ -16,7 +16,7 @@ from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
 from tests.pilots.helpers import head_of, running, runs, shared_pilot
 
-pytestmark = [pytest.mark.slurm, pytest.mark.dask]
+pytestmark = [pytest.mark.slurm, pytest.mark.dask, pytest.mark.filterwarnings("ignore:The job store")]
 
 
 def node_when_let_through(gate):

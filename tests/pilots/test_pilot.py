@@ -72,7 +72,8 @@ def test_it_outlives_its_client_and_runs_chains_without_one(store_dir, gate, tmp
     in_another_process(
         "import nbexec, os, pathlib; from nbexec.testing.gate import Gate\n"
         "nbexec.Pilot(name='p', cpus=1, idle_timeout='2m')\n"
-        f"ex = nbexec.Executor(backend='p'); first = ex.submit(Gate(pathlib.Path({str(gate.folder)!r})).block, 'end')\n"
+        f"gate = Gate(pathlib.Path({str(gate.folder)!r}))\n"
+        "ex = nbexec.Executor(backend='p'); first = ex.submit(gate.block, 'end')\n"
         "ex.options(name='last').submit(os.mkdir, first); os._exit(0)"
     )
     gate.await_entered()

@@ -80,6 +80,9 @@ class Inheritance:
     def folder(self, job_id: str) -> JobFolder:
         return _Heir(self, job_id)
 
+    def over(self, its: Environment) -> Environment:
+        return its._replace(kernel={**its.kernel, **self.variables})
+
     @staticmethod
     def python(submitters: str) -> str:
         return submitters if os.path.exists(submitters) else sys.executable
@@ -92,17 +95,16 @@ class _Heir(JobFolder):
         record = inheritance.store.folder(job_id).record
         record = dataclasses.replace(record, python=inheritance.python(record.python))
         super().__init__(inheritance.store, job_id, record)
-        self._variables = inheritance.variables
+        self._inheritance = inheritance
 
     def read_environment(self) -> Environment:
-        its = super().read_environment()
-        return its._replace(kernel={**its.kernel, **self._variables})
+        return self._inheritance.over(super().read_environment())
 
 
-def end_descendants() -> None:
+def end_descendants(first: int = signal.SIGTERM) -> None:
     """End every process below this one, which must have adopted its orphans."""
     deadline = time.monotonic() + _GRACE_S
-    _signal_descendants(signal.SIGTERM)
+    _signal_descendants(first)
     while _signal_descendants(0) and time.monotonic() < deadline:
         time.sleep(0.02)
     while _signal_descendants(signal.SIGKILL) and time.monotonic() < deadline + _GRACE_S / 2:

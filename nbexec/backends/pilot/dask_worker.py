@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import signal
 import types
@@ -19,7 +20,7 @@ from nbexec.store.pilots import PilotFiles
 from nbexec.worker.admission import open_folder
 
 TOPIC = "nbexec"
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.allowed-failures": 0,  # Dask must not run a job again
     "distributed.scheduler.work-stealing": False,
     "distributed.scheduler.idle-timeout": None,
@@ -54,8 +55,6 @@ class _Worker(WithoutHttp, distributed.Worker):
 
 
 def configure() -> None:
-    import logging
-
     dask.config.set(_SETTINGS)
     logging.getLogger("distributed").setLevel(logging.WARNING)
 
@@ -81,7 +80,7 @@ async def start(files: PilotFiles, node: Node, scheduler: str, host: str) -> dis
         protocol="tls",
         security=security(files),
         nthreads=amounts["cpus"],
-        resources=amounts,
+        resources={**amounts},
         memory_limit=0,
         local_directory=f"{files.scratch}/{os.urandom(4).hex()}",
         dashboard=False,
@@ -114,7 +113,7 @@ def main(argv: Sequence[str]) -> NoReturn:
         processes.adopt_orphans()
         asyncio.run(_serve(files, scheduler, parent_gone))
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    allocation.end_descendants()
+    allocation.end_descendants(signal.SIGKILL)  # on SIGTERM, a job might pass half its work off as a result
     os._exit(0 if code == 0 else 1)
 
 

@@ -44,7 +44,6 @@ class Engine:
 
     def step_aside(self, job_id: str) -> None:
         """A running job has submitted jobs to this pilot, and probably waits for them: free its cores."""
-        raise NotImplementedError
 
     def look(self, job_id: str) -> None:
         """A running job may have been cancelled."""

@@ -81,11 +81,15 @@ class Node:
         self._pool.look(job_id)
 
     def warm(self, client: str, message: wire.Message) -> None:
-        if not self._store.blobs.keep(message["environment"]):  # cleaned up while the pilot was queued
-            message = {**message, "environment": self._files.carrier.record.environment}
         self._last_job[client] = time.monotonic()
         with contextlib.suppress(OSError, NbexecError):  # a job will meet the same, and say so
-            self._pool.warm(client, {**message, "python": self._inheritance.python(message["python"])})
+            blob = message["environment"]
+            if not self._store.blobs.keep(blob):  # cleaned up while the pilot was queued
+                blob = self._files.carrier.record.environment
+            if self._inheritance.variables:  # libraries read them as they are imported
+                blob = self._store.put_environment(self._inheritance.over(self._store.read_environment(blob)))
+            python = self._inheritance.python(message["python"])
+            self._pool.warm(client, {**message, "environment": blob, "python": python})
         self._pump()
 
     def halt(self) -> None:

@@ -1,4 +1,4 @@
-"""Root's jobs go by file transfer, as the pool's user. test_as_user.py runs these tests again as that user."""
+"""Root's jobs go by file transfer, as the pool's user. test_as_user.py runs the tests as that user too."""
 
 import os
 import sys

@@ -40,7 +40,8 @@ def test_a_notebook(pool, python, shared, tmp_path):
         )
         kernel.run(
             "%%submit -b htcondor --native should_transfer_files=YES --each n=range(2)\n"
-            "y = helper.double(float(xs[1].sum())) + n; scratch = os.environ['_CONDOR_SCRATCH_DIR'] in os.getcwd()"
+            "y = helper.double(float(xs[1].sum())) + n\n"
+            "scratch = os.environ['_CONDOR_SCRATCH_DIR'] in os.getcwd()"
         )
         assert kernel.value("y, scratch, len(xs)") == ([19_998.0, 19_999.0], [True, True], 2)
         kernel.shows("on a node")

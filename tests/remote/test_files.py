@@ -42,7 +42,8 @@ def test_an_unchanged_array_is_sent_once_with_progress(ex, sshd, capsys):
 
 
 def test_fetch_brings_files_folders_and_patterns_and_says_what_is_missing(ex, shared):
-    script = f"mkdir -p 'out dir/sub'; echo a >'out dir/sub/é'; echo b >1.csv; echo c >cancel; echo d >{shared}/far"
+    script = "mkdir -p 'out dir/sub'; echo a >'out dir/sub/é'; echo b >1.csv; echo c >cancel"
+    script += f"; echo d >{shared}/far"
     wanted = ["out dir", "*.csv", "cancel", str(shared / "far"), "absent"]
     job = ex.options(fetch=wanted).command(["sh", "-c", script])
     assert "nothing to fetch at absent" in job.result(SOON).stderr
@@ -88,7 +89,7 @@ def test_the_far_store_drops_what_was_delivered_and_spares_the_rest(sshd, store_
     done, running = ex.submit(abs, -1), ex.submit(gate.block, 2)
     assert done.result(SOON) == 1
     until((jobs / done.id / "delivered").exists, "the receipt")
-    code = f"import nbexec; print(nbexec.Executor(host='cluster', env={own}).command(['true']).result().returncode)"
+    code = f"import nbexec; print(nbexec.Executor(host='cluster', env={own}).submit(int).result())"
     env = {**os.environ, "NBEXEC_KEEP_FOR": "1ms", "NBEXEC_HOME": str(store_dir.parent / "other")}
     assert subprocess.run([sys.executable, "-c", code], env=env, capture_output=True).stdout == b"0\n"
     until(lambda: not (jobs / done.id).exists(), "the clean-up")

@@ -27,7 +27,7 @@ def test_slurm(sshd, slurm, store_dir, gate):
     until(lambda: stuck.reason.count("never start") == 1, "Slurm's reason")
     assert stuck.cancel()
     until(lambda: not slurm.queue(), "an empty queue")
-    with pytest.raises(nbexec.SubmitError, match="(?i)On cluster: .*invalid partition"):
+    with pytest.raises(nbexec.SubmitError, match=r"(?i)On cluster: .*invalid partition"):
         ex.options(queue="absent").submit(abs, 1)
 
 

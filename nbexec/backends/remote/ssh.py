@@ -44,7 +44,12 @@ class LoginRefused(LinkDown):
 @functools.cache
 def _socket_folder() -> str:
     folder, owner = tempfile.mkdtemp(prefix="nbexec-ssh-", dir="/tmp"), os.getpid()  # short, for a socket
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 

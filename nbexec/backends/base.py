@@ -28,6 +28,10 @@ class QueueFull(SubmitError):
     """The backend takes no more jobs for now. The core offers this one again later."""
 
 
+class Unreachable(SubmitError):
+    """The backend does not answer. A user who is submitting hears so; other jobs are offered again."""
+
+
 @dataclass(frozen=True)
 class JobSpec:
     """A command line to start, and what it needs. It picks its own working folder."""

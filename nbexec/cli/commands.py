@@ -57,9 +57,9 @@ def ls(args: Namespace) -> int:
     problems: list[str] = []
     jobs = lookup.everything(problems)
     _catch_up(jobs)
-    shown = [job for job in jobs if job.state in wanted]
+    shown = [job for job in jobs if text.subject(job).state in wanted]
     if args.json:
-        print("[" + ",\n ".join(json.dumps(job.as_dict()) for job in shown) + "]")
+        print("[" + ",\n ".join(json.dumps(text.subject(job).as_dict()) for job in shown) + "]")
     elif shown:
         print(text.table(shown))
     else:
@@ -76,7 +76,8 @@ def show(args: Namespace) -> int:
         print(json.dumps([job.as_dict() for job in found], indent=2) if args.json else text.table(found))
         return 0
     _catch_up([found])
-    print(json.dumps(found.as_dict(), indent=2) if args.json else text.details(found.as_dict()))
+    facts = text.subject(found).as_dict()
+    print(json.dumps(facts, indent=2) if args.json else text.details(facts))
     outcome = found._tracked.scan.outcome
     if not args.json and outcome and outcome.error and outcome.error["traceback"]:
         print("\n" + outcome.error["traceback"].rstrip())
@@ -123,7 +124,10 @@ def wait(args: Namespace) -> int:
 
 def cancel(args: Namespace) -> int:
     jobs = _jobs(args)
-    control.cancel(jobs)
+    if len(jobs) == 1:
+        text.subject(jobs[0]).cancel()
+    else:
+        control.cancel(jobs)
     if not any(job.cancelled() for job in jobs):
         raise NbexecError(f"{args.job!r} had already ended ({jobs[0].state}); there is nothing to cancel.")
     _report(jobs)

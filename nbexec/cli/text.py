@@ -21,6 +21,15 @@ def plain(text: object) -> str:
     return str(text).translate(_CONTROLS)
 
 
+def subject(job: Job) -> Any:
+    """The job, or the pilot whose allocation it holds."""
+    if job._folder.record.kind != "pilot":
+        return job
+    from nbexec.execution.pilot import pilot_of
+
+    return pilot_of(job)
+
+
 def _cut(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
@@ -45,11 +54,11 @@ def _row(job: Job, now: float) -> tuple[str, ...]:
     return (
         record.id,
         _cut(plain(record.name), _WIDEST_NAME) + (" (pilot)" if record.kind == "pilot" else ""),
-        job.state.value,
+        subject(job).state.value,
         plain(record.backend) + (f"@{plain(record.options['host'])}" if "host" in record.options else ""),
         time.strftime("%b %d %H:%M", time.localtime(record.created)),
         format_duration(ended - started) if started else "",
-        plain(job.reason or ("from the cache" if record.cached_from else "")),
+        plain(subject(job).reason or ("from the cache" if record.cached_from else "")),
     )
 
 

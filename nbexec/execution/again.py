@@ -24,6 +24,8 @@ def resubmit(jobs: Sequence[Job], given: Mapping[str, Any], *, in_place: bool = 
         )
     if not jobs:
         return []
+    if jobs[0]._folder.record.kind == "pilot":
+        raise OptionError("A pilot cannot be resubmitted. Start a new one with nbexec.Pilot(...).")
     options = submission.prepare(_options(jobs[0]._folder, changes))
     drafts = [_draft(job, options, changes, in_place) for job in jobs]
     return submission.start(drafts, options, jobs[0]._folder.store)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from nbexec import config, processes
-from nbexec.backends.base import Backend, Capability, FolderBackend, Status
+from nbexec.backends.base import Backend, Capability, FolderBackend, Status, Unreachable
 from nbexec.execution import callbacks
 from nbexec.execution.callbacks import log
 from nbexec.execution.launching import Line
@@ -34,6 +34,7 @@ class Courier:
         self._jobs: dict[Tracked, None] = {}
         self._adopted: list[Tracked] = []
         self._to_stop: dict[str, None] = {}
+        self._unsent: dict[str, None] = {}  # cancels for when the backend answers again
         self._to_nudge: list[Tracked] = []
         self._wake = threading.Event()
         self._idle = threading.Event()
@@ -81,6 +82,9 @@ class Courier:
         elif job.native_id and job.gone_since is None and Capability.CANCEL in self.backend.capabilities:
             self._to_stop[job.native_id] = None
         self._rouse()
+
+    def trouble_for(self, job: Tracked) -> str:
+        return self.trouble or ("" if job.scan.submitted or job.upstream else self.line.obstacle)
 
     def _seems_over(self, job: Tracked) -> bool:
         if job.scan.interrupted or job.misses:
@@ -196,7 +200,7 @@ class Courier:
                 self._next_poll = self._last_poll + min(
                     pause * 2 ** min(self._failures, 9), _LONGEST_BACKOFF_S
                 )
-            elif self._jobs or self._to_stop:
+            elif self._jobs or self._unsent:
                 self._next_poll = min(self._next_poll, self._last_poll + pause)
             if trouble != self.trouble:
                 self.trouble = trouble
@@ -204,6 +208,8 @@ class Courier:
 
     def _send_stops(self) -> None:
         with self._lock:
+            if time.monotonic() >= self._next_poll:
+                self._to_stop, self._unsent = {**self._unsent, **self._to_stop}, {}
             native_ids, self._to_stop = list(self._to_stop), {}
             nudged, self._to_nudge = self._to_nudge, []
         try:
@@ -213,6 +219,8 @@ class Courier:
                 self.backend.cancel_many(native_ids)
         except Exception as error:  # the folder says cancelled, and a worker that starts will obey that
             log.debug("Could not cancel at the backend: %s", error)
+            if isinstance(error, Unreachable):
+                self._unsent.update(dict.fromkeys(native_ids))
 
     def _poll(self, adopted: Sequence[Tracked]) -> None:
         if isinstance(self.backend, FolderBackend):
@@ -256,6 +264,5 @@ class Courier:
                     "stuck": status.stuck,
                     "token": job.token,
                 }
-                with contextlib.suppress(OSError):
-                    job.folder.note_status(job.scan.attempt, note)
+                job.folder.note_status(job.scan.attempt, note)
         job.status = status

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -11,12 +12,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from nbexec import processes
-from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull
+from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Unreachable
 from nbexec.backends.launch import Launcher
 from nbexec.errors import SubmitError
 from nbexec.execution.tracked import Tracked
 from nbexec.states import Cause
-from nbexec.store import Outcome
+from nbexec.store import Outcome, files
 
 _FULL_RETRY_S = (1.0, 30.0)
 _ABANDONED_S = 600.0  # an intent from another host with no native id after this long
@@ -27,6 +28,7 @@ class Line:
         self.backend = backend
         self.launching = threading.RLock()  # taken before the watcher's lock, never after
         self.retry_at = float("inf")
+        self.obstacle = ""  # why the backend last took no job
         self._lock = lock
         self._refresh = refresh
         self._launcher = Launcher()
@@ -60,54 +62,63 @@ class Line:
         """If the backend refuses the first of them, this raises, and nothing is queued."""
         with self.launching:
             self._refresh(jobs)
-            self._launch(set(jobs))
+            new, first = set(jobs), True
+            while (batch := self._next_batch(new)) and self._launch(batch, tell_user=first):
+                first = False
 
     def launch_ready(self) -> bool:
-        with self.launching:
-            return self._launch(set())
-
-    def _launch(self, new: set[Tracked]) -> bool:
         if time.monotonic() >= self.retry_at:
             self.retry_at = float("inf")
         launched = False
-        while self.retry_at == float("inf") and (batch := self._next_batch()):
-            try:
-                self._submit(batch)
-            except QueueFull:
-                self.retry_at = time.monotonic() + self._pause
-                self._pause = min(self._pause * 2, _FULL_RETRY_S[1])
-            except Exception as error:
-                refusal = (
-                    error
-                    if isinstance(error, SubmitError)
-                    else SubmitError(f"{type(error).__name__}: {error}")
-                )
-                if batch[0] in new:
-                    raise refusal from error.__cause__ if refusal is error else error
-                for job in batch:
-                    outcome = Outcome.stopped(Cause.SETUP, f"the backend refused it: {refusal}")
-                    job.folder.conclude(job.scan.attempt, outcome)
-            else:
-                launched, self._pause = True, _FULL_RETRY_S[0]
-                if batch[0] in new:
-                    new = set()
-            self._refresh([*batch, *(dependent for job in batch for dependent in job.dependents)])
+        while self.retry_at == float("inf"):
+            with self.launching:  # a batch at a time, so that a user's submit gets its turn
+                if not (batch := self._next_batch()):
+                    break
+                launched |= self._launch(batch, tell_user=False)
         return launched
 
-    def _next_batch(self) -> list[Tracked]:
+    def _launch(self, batch: list[Tracked], *, tell_user: bool) -> bool:
+        try:
+            self._submit(batch)
+        except Exception as error:
+            self._refused(batch, error, tell_user=tell_user)
+            launched = False
+        else:
+            launched, self._pause, self.obstacle = True, _FULL_RETRY_S[0], ""
+        self._refresh([*batch, *(dependent for job in batch for dependent in job.dependents)])
+        return launched
+
+    def _refused(self, batch: list[Tracked], error: Exception, *, tell_user: bool) -> None:
+        said = str(error) if isinstance(error, SubmitError) else f"{type(error).__name__}: {error}"
+        if tell_user and not isinstance(error, QueueFull):
+            if isinstance(error, SubmitError) or files.is_full(error):
+                raise error
+            raise SubmitError(f"The backend {self.backend.site.name!r} failed: {said}") from error
+        if isinstance(error, QueueFull | Unreachable) or files.is_full(error):
+            self.obstacle, self.retry_at = said, time.monotonic() + self._pause
+            self._pause = min(self._pause * 2, _FULL_RETRY_S[1])
+        else:
+            for job in batch:
+                job.folder.conclude(
+                    job.scan.attempt, Outcome.stopped(Cause.SETUP, f"the backend refused it: {said}")
+                )
+
+    def _next_batch(self, among: set[Tracked] | None = None) -> list[Tracked]:
         with self._lock:
-            for key, ready in self._ready.items():
-                if not ready:
+            for key, all_ready in self._ready.items():
+                # Under a limit the order is strict; otherwise a new job need not wait for older ones.
+                ready = (job for job in all_ready if key or among is None or job in among)
+                first, active = next(ready, None), len(self._active.get(key, ()))
+                if first is None or (among is not None and first not in among):
                     continue
-                first, active = next(iter(ready)), len(self._active.get(key, ()))
-                room = first.folder.record.options["limit"] - active if key else len(ready)
+                room = first.folder.record.options["limit"] - active if key else len(all_ready)
                 if room <= 0:
                     continue
                 if Capability.ARRAYS not in self.backend.capabilities or not first.folder.record.group:
                     return [first]
-                alike = itertools.takewhile(lambda job, first=first: _alike(job, first), ready)  # type: ignore[misc]
+                alike = itertools.takewhile(functools.partial(_alike, first), ready)
                 # An array enforces the limit itself, but only among its own items.
-                return list(itertools.islice(alike, room if active else None))
+                return [first, *itertools.islice(alike, room - 1 if active else None)]
         return []
 
     def _submit(self, batch: list[Tracked]) -> None:
@@ -170,7 +181,7 @@ class Line:
             self._refresh([job])
 
 
-def _alike(job: Tracked, first: Tracked) -> bool:
+def _alike(first: Tracked, job: Tracked) -> bool:
     ours, its = job.folder.record, first.folder.record
     return (
         bool(ours.group and its.group and ours.group["id"] == its.group["id"])

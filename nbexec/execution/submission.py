@@ -22,7 +22,7 @@ from nbexec.execution.group import JobGroup, open_group
 from nbexec.execution.job import Job, open_job
 from nbexec.execution.watcher import watcher
 from nbexec.options import Options
-from nbexec.store import Environment, JobFolder, JobRecord, Payload, Store, current_store
+from nbexec.store import Environment, JobFolder, JobRecord, Payload, Store, current_store, files
 from nbexec.transport import cache
 
 MAX_SWEEP_ITEMS = 100_000
@@ -57,7 +57,7 @@ def prepare(options: Options) -> Options:
     changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
     if not options.host:
         changes.update(_local_paths(options))
-    if not options.pilot and (store, options.backend, options.host) not in watcher.couriers:
+    if (store, options.backend, options.host) not in watcher.couriers:
         if pilots := store.index.find(f"pilot:{options.backend}"):
             changes["pilot"] = pilots[0]
         elif not registry.is_backend(options.backend):
@@ -107,11 +107,13 @@ def warm_up() -> None:
     """Get the default backend ready for this kernel's next job. Returns at once."""
     with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
         store = current_store()
-        local = watcher.couriers.get((store, "local", None))
-        if local is None and (options := config.combine([])).backend == "local" and not options.host:
-            local = watcher.courier(store, options)
-        if local and isinstance(local.backend, FolderBackend):
-            local.backend.warm_up()
+        if (store, "local", None) not in watcher.couriers:
+            options = config.combine([])
+            if options.backend == "local" and not options.host:
+                watcher.courier(store, options)
+        for (its_store, *_), courier in list(watcher.couriers.items()):
+            if its_store is store and isinstance(courier.backend, FolderBackend):
+                courier.backend.warm_up()
 
 
 def submit_task(task: Task, options: Options, *, limit_key: str | None = None) -> Job:
@@ -210,21 +212,19 @@ def start(drafts: Sequence[Draft], options: Options, store: Store | None = None)
     courier = watcher.courier(store, options)
     folders: list[JobFolder] = []
     jobs: list[Job] = []
-    try:
-        for draft in drafts:
-            draft.record.created = _last_created = max(time.time(), _last_created + 1e-6)
-            folders.append(_create(store, draft, options.hold))
-        for draft, folder in zip(drafts, folders, strict=True):
-            jobs.append(open_job(folder, None if draft.copy_of else courier))
-        courier.launch([job._tracked for job in jobs if not job.done()])
-    except BaseException as error:
-        _take_back(jobs, folders)
-        if isinstance(error, OSError):
-            advice = "Run `nbexec gc`, or set NBEXEC_HOME to another disk."
-            raise StoreError(
-                f"Cannot write to the store {store.root}: {error}. Nothing was submitted. {advice}"
-            ) from None
-        raise
+    with courier.line.launching:  # else the courier might launch them first, and keep a refusal to itself
+        try:
+            for draft in drafts:
+                draft.record.created = _last_created = max(time.time(), _last_created + 1e-6)
+                folders.append(_create(store, draft, options.hold))
+            for draft, folder in zip(drafts, folders, strict=True):
+                jobs.append(open_job(folder, None if draft.copy_of else courier))
+            courier.launch([job._tracked for job in jobs if not job.done()])
+        except BaseException as error:
+            _take_back(jobs, folders)
+            if isinstance(error, OSError):
+                raise files.unwritable(store.root, error) from None
+            raise
     return jobs
 
 

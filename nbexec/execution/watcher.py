@@ -209,7 +209,7 @@ class Watcher:
             job.folder.record.options.get("limit"),
             job.token,
             job.status,
-            trouble=courier.trouble if courier else job.trouble,
+            trouble=courier.trouble_for(job) if courier else job.trouble,
         )
         if job.gone_since is None or courier is None:
             return facts

@@ -71,7 +71,10 @@ class Blobs:
                 f"{self.folder}. Run `nbexec gc`, or set NBEXEC_HOME to a larger disk."
             )
         path = self.path(name)
-        files.publish(path, self._chunks(view))
+        try:
+            files.publish(path, self._chunks(view))
+        except OSError as error:
+            raise files.unwritable(self.folder, error) from None
         staged = getattr(self._thread, "staged", None)
         if staged is not None:
             staged[path] = os.stat(path).st_mtime_ns

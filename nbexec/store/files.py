@@ -7,16 +7,41 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, TypeVar
 
 from nbexec.errors import StoreError
 
 TRUST_VARIABLE = "NBEXEC_TRUST_STORE"
 TEMPORARY_SUFFIX = ".tmp"
+_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 Chunk = bytes | memoryview
+T = TypeVar("T")
+
+#: How long a write waits for room on a full disk. Workers set it: they hold the only copy of a result.
+patience_s = 0.0
+
+
+def is_full(error: BaseException) -> bool:
+    cause = error.__context__ if isinstance(error, StoreError) else error
+    return isinstance(cause, OSError) and cause.errno in _FULL
+
+
+def _patiently(call: Callable[..., T], *args: Any) -> T:
+    deadline = None
+    while True:
+        try:
+            return call(*args)
+        except OSError as error:
+            deadline = deadline or time.monotonic() + patience_s
+            if error.errno not in _FULL or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.2)
 
 
 def trusted() -> bool:
@@ -33,6 +58,11 @@ def check_private(path: str, info: os.stat_result) -> None:
             f"{path} {problem} (mode {stat.S_IMODE(info.st_mode):o}), who could run code as you. "
             f"{fix}, or set {TRUST_VARIABLE}=1 if you trust everyone who can write there."
         )
+
+
+def unwritable(path: str, error: OSError) -> StoreError:
+    advice = "Run `nbexec gc`, or set NBEXEC_HOME to another disk."
+    return StoreError(f"Cannot write to {path}: {error.strerror or error}. {advice}")
 
 
 def open_private(path: str) -> int:
@@ -88,11 +118,11 @@ def encode(value: Any) -> bytes:
 def write_all(fd: int, chunk: Chunk) -> None:
     view = memoryview(chunk)
     while view:
-        view = view[os.write(fd, view) :]
+        view = view[_patiently(os.write, fd, view) :]
 
 
 def write_new(path: str, chunks: Iterable[Chunk]) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    fd = _patiently(os.open, path, _NEW, 0o600)
     try:
         try:
             for chunk in chunks:
@@ -120,6 +150,18 @@ def publish(path: str, chunks: Iterable[Chunk]) -> None:
         raise
 
 
+def publish_note(path: str, value: Any) -> None:
+    """Like `publish`, for JSON that is not worth waiting or failing for."""
+    temporary = f"{path}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"
+    try:
+        with open(os.open(temporary, _NEW, 0o600), "wb") as file:
+            file.write(encode(value))
+        os.replace(temporary, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
 @contextlib.contextmanager
 def publishing(path: str) -> Iterator[BinaryIO]:
     """Like `publish`, for a writer that wants a file."""
@@ -136,7 +178,7 @@ def publish_once(path: str, data: bytes) -> bool:
     """Create the file unless it exists. Among any number of writers, on any hosts, one gets True."""
     temporary = _stage(path, [data])
     try:
-        os.link(temporary, path)
+        _patiently(os.link, temporary, path)
     except FileExistsError:
         return os.stat(temporary).st_nlink == 2  # NFS may repeat a link call that had worked
     except OSError as error:
@@ -158,7 +200,7 @@ def copy(source: str, target: str) -> None:
 
 
 def open_append(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+    return _patiently(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
 
 
 def append(path: str, data: bytes = b"") -> None:

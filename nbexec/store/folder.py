@@ -258,7 +258,7 @@ class JobFolder:
 
     def note_status(self, attempt: int, status: dict[str, Any]) -> None:
         """Keep the backend's last word, for those who list jobs without asking it."""
-        files.publish(self.file(_STATUS, attempt), [files.encode(status)])
+        files.publish_note(self.file(_STATUS, attempt), status)
 
     def read_status(self, attempt: int) -> dict[str, Any] | None:
         return files.read_note(self.file(_STATUS, attempt))
@@ -351,14 +351,14 @@ class JobFolder:
         return files.read_text(self.launch_log, tail)
 
     def write_progress(self, attempt: int, progress: dict[str, Any]) -> None:
-        files.publish(self.file("progress.json", attempt), [files.encode(progress)])
+        files.publish_note(self.file("progress.json", attempt), progress)
 
     def read_progress(self, attempt: int | None = None) -> dict[str, Any] | None:
         """done, total, text and time, with whatever else the writer gave."""
         return files.read_note(self.file("progress.json", attempt or self.scan().attempt))
 
     def write_usage(self, attempt: int, usage: dict[str, Any]) -> None:
-        files.publish(self.file("usage.json", attempt), [files.encode(usage)])
+        files.publish_note(self.file("usage.json", attempt), usage)
 
     def read_usage(self, attempt: int | None = None) -> dict[str, Any] | None:
         """cpu (in cores), memory and peak_memory (in bytes), and time."""

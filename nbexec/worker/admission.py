@@ -7,7 +7,9 @@ import time
 
 from nbexec import processes
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, open_store
+from nbexec.store import JobFolder, Outcome, files, open_store
+
+_DISK_PATIENCE_S = 20.0
 
 
 def open_folder(path: str) -> JobFolder:
@@ -25,6 +27,7 @@ def admit(folder: JobFolder, token: str = "", patience: float = 0.0) -> int | No
     `token` names the launch. `patience` is how long to wait for the outcome of an upstream job, which
     a scheduler may know of before a shared disk shows it.
     """
+    files.patience_s = _DISK_PATIENCE_S
     while True:
         scan = folder.scan()
         if scan.outcome:

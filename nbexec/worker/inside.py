@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import threading
@@ -42,8 +41,7 @@ class _Progress:
             note, self.unwritten, self.timer = self.unwritten, None, None
             if note is not None and (attempt := Attempt.current):
                 self.written_at = time.monotonic()
-                with contextlib.suppress(OSError):  # a full disk must not fail the job over this
-                    attempt.folder.write_progress(attempt.number, {**note, "time": time.time()})
+                attempt.folder.write_progress(attempt.number, {**note, "time": time.time()})
 
 
 _progress = _Progress()

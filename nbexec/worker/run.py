@@ -61,8 +61,7 @@ def execute(folder: JobFolder, number: int) -> int:
         return NOT_DONE  # whoever is stopping it knows why
     if folder.cancelling:
         finish, outcome = Finish(), folder.cancellation()
-    with contextlib.suppress(OSError):
-        inside.flush_progress()
+    inside.flush_progress()
     outcome.versions, outcome.peak_memory = versions(), _peak_memory()
     try:
         folder.conclude(number, outcome, finish.payload)

@@ -11,6 +11,7 @@ import importlib
 import os
 import select
 import signal
+import time
 from collections.abc import Sequence
 
 import psutil
@@ -23,6 +24,7 @@ from nbexec.worker.admission import admit, open_folder
 from nbexec.worker.watch import Watch
 
 _UPSTREAM_PATIENCE_S = 60.0
+_SUSPENDED_S = 2.0
 
 
 class Hooks:
@@ -56,13 +58,12 @@ def main(argv: Sequence[str]) -> int:
     if attempt is not None:
         if args.bare:
             run.leave(run.execute(folder, attempt))
-        hooks = (importlib.import_module(args.hooks).NodeHooks if args.hooks else Hooks)(folder)
-        _supervise(folder, attempt, hooks)
+        _supervise(folder, attempt, args.hooks)
     outcome = folder.outcome()
     return 0 if outcome and outcome.state is JobState.DONE else run.NOT_DONE
 
 
-def _supervise(folder: JobFolder, attempt: int, hooks: Hooks) -> None:
+def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     stops: list[int] = []
     wake_read, wake_write = os.pipe()
     os.set_blocking(wake_write, False)
@@ -77,14 +78,20 @@ def _supervise(folder: JobFolder, attempt: int, hooks: Hooks) -> None:
         processes.die_with_parent()
         run.leave(run.execute(folder, attempt))
     signal.set_wakeup_fd(wake_write)
+    for signum in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job's own code
+        signal.signal(signum, lambda got, _: os.kill(pid, got))
     watch = Watch(folder, attempt, pid)
+    hooks = (importlib.import_module(hooks_module).NodeHooks if hooks_module else Hooks)(folder)
     watch.memory_limit = None  # the scheduler's business
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if stops:
             watch.stop(None)
         watch.tick()
+        asleep = time.monotonic()
         if select.select([wake_read], [], [], 0.25)[0]:
             os.read(wake_read, 4096)
+        if (gap := time.monotonic() - asleep) > _SUSPENDED_S:
+            watch.excuse(gap)  # as a scheduler does with the time that a job is suspended
     exit_code = os.waitstatus_to_exitcode(ended[1])
     if exit_code == -signal.SIGTERM and not stops and not watch.verdict:
         select.select([], [], [], 0.2)  # a scheduler signals one process after another

@@ -43,6 +43,10 @@ class Watch:
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
+    def excuse(self, seconds: float) -> None:
+        """Do not count this much towards the time limit."""
+        self._began += seconds
+
     def tick(self) -> None:
         now = time.monotonic()
         if self._kill_at is not None:
@@ -106,8 +110,7 @@ class Watch:
         self._next_sample = now + max(_SAMPLE_S, 20 * (time.monotonic() - now))
         memory = self._check_memory()
         usage = {"cpu": round(cpu, 2), "memory": memory, "peak_memory": self._peak, "time": time.time()}
-        with contextlib.suppress(OSError):
-            self.folder.write_usage(self.attempt, usage)
+        self.folder.write_usage(self.attempt, usage)
 
 
 def anonymous_memory(pid: int) -> int:

@@ -100,7 +100,8 @@ def test_sys_exit_is_no_success(code, backend):
 
 def test_another_minor_version_is_named_with_ours(tmp_path):
     pretender = tmp_path / "python"  # runs our own boot file, under another version's number
-    run = "import sys, runpy; sys.version_info = (3, 99, 0); sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    run = "import sys, runpy; sys.version_info = (3, 99, 0); sys.argv.pop(0); "
+    run += "runpy.run_path(sys.argv[0], run_name='__main__')"
     pretender.write_text(f'#!/bin/sh\nexec {sys.executable} -c "{run}" "$@"\n')
     pretender.chmod(0o700)
     with pytest.raises(nbexec.JobFailed, match=rf"Python 3\.99\.0.*Python 3\.{sys.version_info.minor}\."):
@@ -142,10 +143,12 @@ class TestDeaths:
         assert job.result(60) == 1
 
     def test_after_a_reboot_a_job_is_lost_and_the_queue_goes_on(self, gate):
-        ex = f"nbexec.Executor(limit=1).sweep(Gate(pathlib.Path({str(gate.folder)!r})).block, [0, 1])"
-        first, second = script(
-            f"import pathlib; from nbexec.testing.gate import Gate; print(*(j.id for j in {ex}))"
-        ).split()
+        first, second = script(f"""
+            import pathlib
+            from nbexec.testing.gate import Gate
+            gate = Gate(pathlib.Path({str(gate.folder)!r}))
+            print(*(job.id for job in nbexec.Executor(limit=1).sweep(gate.block, [0, 1])))
+        """).split()
         worker = psutil.Process(gate.await_entered()[0])
         kill(supervisor())
         kill(worker)
@@ -186,7 +189,8 @@ class TestDeaths:
                     print(super().submit(spec), flush=True)
                     os._exit(0)
             registry.register("faulty", Dying)
-            nbexec.Executor(backend="faulty", name="orphan").submit(Gate(pathlib.Path({str(gate.folder)!r})).block, 7)
+            gate = Gate(pathlib.Path({str(gate.folder)!r}))
+            nbexec.Executor(backend="faulty", name="orphan").submit(gate.block, 7)
         """
         native_id, submits = script(code), []
         faulty(
@@ -202,11 +206,16 @@ class TestDeaths:
 
 class TestBackendsThatMisbehave:
     def test_a_refusal_leaves_nothing(self):
+        offered = []
+
         def refuse(self, spec):
+            offered.append(spec)
             raise nbexec.SubmitError("invalid partition")
 
         with pytest.raises(nbexec.SubmitError, match="invalid partition"):
             faulty(submit=refuse).sweep(abs, range(3))
+        watcher.settle(10)
+        assert len(offered) == 1
         assert current_store().ids() == [] and not [
             j for j in watcher.tracked.values() if not j.folder.exists()
         ]

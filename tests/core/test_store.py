@@ -125,12 +125,12 @@ def test_a_newer_format_is_refused_and_left_alone(store_dir):
 
 
 def test_gc_frees_what_was_delivered_and_spares_the_rest(store_dir):
-    uncollected, needed, waiting = script("""
+    uncollected, waiting = script("""
         import os
         nbexec.submit(len, os.urandom(8 << 20)).result()
         uncollected, needed = nbexec.submit(bytes, 2 << 20), nbexec.submit(bytes, 3 << 20)
         uncollected.wait(), needed.result()
-        print(uncollected.id, needed.id, nbexec.Executor(hold=True).submit(len, needed).id)
+        print(uncollected.id, nbexec.Executor(hold=True).submit(len, needed).id)
     """).split()
     assert "Removed 0" in cli("gc").stdout
     said = cli("gc", "--older-than", "0s").stdout

@@ -1,0 +1,222 @@
+"""A thousand jobs with dependencies, while their client, supervisor and workers are killed and the disk fills.
+
+NBEXEC_SOAK_JOBS=20000 makes it long, and NBEXEC_SOAK_SEED changes the plan.
+"""
+
+import collections
+import contextlib
+import functools
+import json
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import nbexec
+from nbexec import processes
+from nbexec.execution.watcher import watcher
+from nbexec.store import current_store
+from nbexec.testing.gate import until
+from tests.support.programs import gone, supervisor
+from tests.support.rigs import private_slurm, require
+
+JOBS = int(os.environ.get("NBEXEC_SOAK_JOBS", 1000))
+SEED = int(os.environ.get("NBEXEC_SOAK_SEED", 1))
+STALLED_S = 120
+ON_SLURM = 25  # one job in so many
+
+CLIENT = """
+import os, random, sys, time, nbexec
+
+def step(number, runs, *upstream):
+    with open(runs, "a") as file:
+        file.write(f"{number}\\n")
+    time.sleep(0.02 if number % 7 == 0 else 0)
+    return (number + 3 * sum(upstream)) % 1_000_003
+
+count, seed, runs, on_slurm = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4])
+nbexec.configure(poll_interval="1s", grace="2s")
+known = {job.name: job for job in nbexec.jobs()}
+for number in range(count):
+    plan = random.Random(f"{seed}/{number}")
+    upstream = [known[str(n)] for n in plan.sample(range(number - number % 10, number), min(number % 10, 2))]
+    backend = "slurm" if on_slurm and number % on_slurm == 3 else "local"
+    while str(number) not in known:
+        try:
+            ex = nbexec.Executor(name=str(number), backend=backend, retries=number % 3)
+            known[str(number)] = ex.submit(step, number, runs, *upstream)
+        except nbexec.SubmitError:
+            time.sleep(0.05)  # the disk is full, or the controller is down
+for job in known.values():
+    job.wait()
+"""
+
+
+@pytest.fixture
+def small_disk(store_dir):
+    """The store on a file system of its own, which the test can fill."""
+    store_dir.mkdir()
+    size = f"size={40 + JOBS // 20}m,mode=700"
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", size, "tmpfs", store_dir], capture_output=True)
+    require(mounted.returncode == 0, "mounting a small disk needs root")
+    yield store_dir
+    subprocess.run(["umount", "--lazy", store_dir], check=True)
+
+
+def fill(disk):
+    with contextlib.suppress(OSError), open(disk / "ballast", "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(1 << 16))
+
+
+def workers(store):
+    """The processes that run this store's attempts."""
+    for folder in map(store.folder, store.ids()):
+        scan = folder.scan()
+        start = folder.start_of(scan.attempt) if scan.started and not scan.outcome else None
+        if start and processes.alive(start):
+            yield start["pid"]
+
+
+def unfinished(store):
+    """What a soak that stalls leaves to go by."""
+    waiting = sorted((f for f in store.folders() if not f.outcome()), key=lambda f: f.record.created)
+    logs = [path.read_text()[-3000:] for path in Path(store.run_path).glob("*.log")]
+    jobs = [
+        (
+            f.record.name,
+            os.listdir(f.path),
+            f.read_status(f.scan().attempt),
+            f.outcome_of(1),
+            f.read_launch_log(),
+        )
+        for f in waiting[:12]
+    ]
+    return "\n".join([*map(str, jobs), *logs])
+
+
+def soak(runs, disk, rig):
+    chance, store = random.Random(SEED), current_store()
+    command = [sys.executable, "-Wignore", "-c", CLIENT, str(JOBS), str(SEED), runs, str(ON_SLURM)]
+    faults = ["client", "supervisor", "worker", "worker", "disk", "controller"]
+    dealt, clients, mended = set(), [subprocess.Popen(command)], [time.monotonic()]
+
+    def started():
+        return len(runs.read_text().split())
+
+    def reached(mark):
+        if started() >= mark or clients[-1].poll() is not None:
+            return True
+        # A killed controller reuses job ids, and then drains the node. Do as its admin would.
+        if time.monotonic() > mended[-1] + 2:
+            subprocess.run(["scontrol", "update", "node=node1", "state=resume"], capture_output=True)
+            for job in rig.run("squeue", "-h", "-o", "%i %r").splitlines():
+                if "held" in job or "BeginTime" in job:
+                    for change in (
+                        ["release", job.split()[0]],
+                        ["update", f"job={job.split()[0]}", "starttime=now"],
+                    ):
+                        subprocess.run(["scontrol", *change], capture_output=True)
+            mended.append(time.monotonic())
+        return False
+
+    def inject(fault):
+        if fault == "client":
+            clients[-1].kill()
+            clients[-1].wait()
+            clients.append(subprocess.Popen(command))
+        elif fault == "supervisor":
+            until(supervisor, "a supervisor").kill()
+        elif fault == "worker":
+            os.kill(until(lambda: next(workers(store), 0), "a worker"), 9)
+        elif fault == "controller":
+            rig.kill("slurmctld")
+            rig.up()
+        else:
+            fill(disk)
+            time.sleep(1.0)  # the length of the fault
+            (disk / "ballast").unlink()
+
+    try:
+        # Faults follow the work done, not the clock, so a slow machine gets as many.
+        for fault in [f for _ in range(max(3, JOBS // 400)) for f in chance.sample(faults, len(faults))]:
+            until(functools.partial(reached, started() + chance.randint(10, 35)), "progress", STALLED_S)
+            if started() > 0.8 * JOBS:
+                break
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+                inject(fault)
+                dealt.add(fault)
+        while clients[-1].poll() is None:
+            until(functools.partial(reached, started() + 1), "the end", STALLED_S)
+    except AssertionError as error:
+        raise AssertionError(
+            f"{error}\n{unfinished(store)}\n{rig.run('squeue')}\n{rig.run('sinfo', '-R')}"
+        ) from None
+    finally:
+        clients[-1].kill()
+    assert clients[-1].wait() == 0 and dealt == set(faults)
+
+
+def check(runs):
+    jobs = {int(job.name): job for job in nbexec.jobs()}
+    assert sorted(jobs) == list(range(JOBS)) and len(current_store().ids()) <= JOBS + 10
+    ran = collections.Counter(map(int, runs.read_text().split()))
+    by_id = {job.id: job for job in jobs.values()}
+    for number, job in jobs.items():
+        facts = job.as_dict()
+        upstream = [by_id[job_id] for job_id in facts["after"]]
+        assert ran[number] <= job.attempts <= 1 + number % 3, json.dumps(facts)
+        if job.state == "done":
+            assert (
+                ran[number] and job.result() == (number + 3 * sum(j.result() for j in upstream)) % 1_000_003
+            )
+        elif job.state == "cancelled":
+            assert not ran[number] and any(j.state != "done" for j in upstream), json.dumps(facts)
+        else:  # only a kill may fail a job, and only one that is out of retries
+            assert facts["cause"] in ("signal", "lost") and job.attempts == 1 + number % 3, json.dumps(facts)
+    assert sum(job.state == "done" for job in jobs.values()) > 0.9 * JOBS
+
+
+def leftovers(root):
+    return [
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if root in " ".join(p.info["cmdline"] or ()) and not gone(p)
+    ]
+
+
+@pytest.mark.timeout(240 + JOBS // 4)
+@pytest.mark.slurm
+def test_soak(tmp_path, small_disk, monkeypatch):
+    (runs := tmp_path / "runs").touch()
+    with private_slurm() as rig:
+        rig.use(monkeypatch)
+        soak(runs, small_disk, rig)
+        check(runs)
+        until(lambda: not leftovers(str(small_disk)), "every process to exit")
+
+
+def test_a_client_leaks_no_thread_or_descriptor(backend, store_dir):
+    def work(count):
+        ex = nbexec.Executor(backend=backend)
+        assert ex.sweep(len, [os.urandom(2 << 20) for _ in range(count)]).results(120) == [2 << 20] * count
+        ex.options(hold=True).submit(abs, 1).cancel()
+
+    def held():
+        mine = {t for t in threading.enumerate() if t.name not in ("nbexec-clean-up", "nbexec-warm-up")}
+        return mine, psutil.Process().num_fds()
+
+    work(2)
+    threads, descriptors = held()
+    work(10)
+    until(
+        lambda: held()[0] <= threads and held()[1] <= descriptors, "threads and descriptors to be let go", 30
+    )
+    watcher.close(current_store().root)
+    until(lambda: not leftovers(str(Path(store_dir).resolve())), "every process to exit")

@@ -63,6 +63,7 @@ class Status:
     cause: Cause | None = None  # of a failure. UPSTREAM: dropped for a dependency, so submit it again
     exit_code: int | None = None  # negative for a signal
     stuck: bool = False  # it will never start as it is
+    owner: str | None = None  # the JobSpec.id that has this native id now, where ids may be reused
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", None if self.state is None else JobState(self.state))

@@ -31,8 +31,11 @@ type module >/dev/null 2>&1 || for nbexec_init in /etc/profile.d/*lmod.sh /etc/p
 done"""
 
 
-def script(record: JobRecord, env: Environment, *, python: str | None = None) -> str:
-    """Called as `bash SCRIPT FOLDER [worker flags]`. Later wins: kernel, scheduler, setup, env."""
+def script(record: JobRecord, env: Environment, *, python: str | None = None, entry: str = "") -> str:
+    """Called as `bash SCRIPT FOLDER [worker flags]`. Later wins: kernel, scheduler, setup, env.
+
+    `entry` is shell text that names another boot file and module.
+    """
     lines = [
         "#!/bin/bash",
         'nbexec_args=("$@"); set --',  # `source activate` would take them for its own
@@ -61,7 +64,8 @@ def script(record: JobRecord, env: Environment, *, python: str | None = None) ->
         *exports,
         "export PYTHONUNBUFFERED=1",
         f"command -v {shlex.quote(interpreter)} >/dev/null || {{ echo {missing} >&2; exit 127; }}",
-        f'exec {shlex.join(start)} "${{nbexec_args[@]}}"',
+        f"exec {shlex.quote(start[0])} {entry or shlex.join(start[1:3])} {shlex.join(start[3:])} "
+        '"${nbexec_args[@]}"',
     ]
     return "\n".join(lines) + "\n"
 

@@ -60,7 +60,8 @@ def hold(job: Tracked) -> None:
                 for courier in _by_courier([job]):
                     courier.set_held([job], True)
             watcher.refresh([job])
-            return
+            if not started():
+                return
         job.folder.set_held(False)
     watcher.refresh([job])
     raise NbexecError(

@@ -196,7 +196,7 @@ class Courier:
         with self._lock:
             self._last_poll = time.monotonic()
             pause = self._interval if self.reads_folders and not adopted else self._read_settings()
-            if self._failures:
+            if self._failures and not self.reads_folders:
                 self._next_poll = self._last_poll + min(
                     pause * 2 ** min(self._failures, 9), _LONGEST_BACKOFF_S
                 )
@@ -245,7 +245,7 @@ class Courier:
             self._refresh(asked)
 
     def _hear(self, job: Tracked, status: Status | None) -> None:
-        if status is None:
+        if status is None or status.owner not in (None, job.folder.id):
             job.misses += 1
             if job.misses >= _MISSES and job.gone_since is None:
                 job.status, job.gone_since = Status(None), time.monotonic()

@@ -100,6 +100,10 @@ class JobFolder:
                 f"Job {self.id} is damaged: cannot read {self.file(RECORD)} ({error})."
             ) from None
 
+    @property
+    def workdir(self) -> str:
+        return self.record.cwd or self.file("work")
+
     def exists(self) -> bool:
         return os.path.exists(self.file(RECORD))
 

@@ -94,8 +94,10 @@ def _enter(attempt: Attempt) -> None:
     os.environ[environment.JOB_VARIABLE] = folder.id
     os.environ["PYTHONUNBUFFERED"] = "1"
     set_default_root(folder.store.root)
-    cwd = attempt.record.cwd or folder.path
+    cwd = folder.workdir
     try:
+        if not attempt.record.cwd:
+            os.makedirs(cwd, 0o700, exist_ok=True)
         os.chdir(cwd)
     except OSError as error:
         raise NbexecError(

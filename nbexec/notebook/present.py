@@ -108,6 +108,7 @@ def follow(target: Any) -> None:
     card = Links.in_cells.get(key_of(target))
     if card:
         card.streamed = True
+    position: list[Reader] = []
     try:
         if is_sweep(target):
             with waiting(list(target)) as bar:
@@ -115,10 +116,10 @@ def follow(target: Any) -> None:
                     bar.tick()
             emit_items(item for item in Sweep(target).outputs() if item.kind != "error")
         else:
-            _stream(target, card)
+            _stream(target, card, position)
     except BaseException:
         if card:
-            card.take_over()
+            card.take_over(position[-1] if position else None)
             if isinstance(card, TextCard):
                 _between_cells.add(card)
         raise
@@ -127,9 +128,10 @@ def follow(target: Any) -> None:
         card.refresh()
 
 
-def _stream(job: Any, card: Card | None) -> None:
+def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
+    """The last of `readers` tells how far it got."""
     folder = job_of(job)._folder
-    reader = Reader(folder, folder.scan().attempt)
+    readers.append(reader := Reader(folder, folder.scan().attempt))
     allowed, counted = float(_TEXT_BURST), time.monotonic()
     limited = frontend.kernel() is not None and not is_headless()
     warned = False
@@ -146,7 +148,7 @@ def _stream(job: Any, card: Card | None) -> None:
             if reader.behind:
                 continue
             if attempt != reader.attempt:
-                reader = Reader(folder, reader.attempt + 1)
+                readers.append(reader := Reader(folder, reader.attempt + 1))
                 print(f"nbexec: attempt {reader.attempt} of {job.name}", file=sys.stderr)
             elif final:
                 return

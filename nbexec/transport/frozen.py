@@ -93,6 +93,7 @@ class _Module:
     imported: Version | None  # None if it cannot be read at all
     settled: bool = False
     warning: str = ""
+    told: bool = False  # of a harmless edit, which is mentioned once
     constants: dict[str, Any] = field(default_factory=dict)
 
 
@@ -142,6 +143,7 @@ def _look(name: str, names: dict[str, Any], before: _Module | None) -> _Module:
             if source is not None:
                 found.warning = f"{edited} The job runs the old code, as a plain cell would. {reload}"
     if before and before.imported == found.imported:
+        found.told = before.told and before.stamp == stamp
         found.constants = before.constants
     else:
         found.constants = _constants(found.imported if isinstance(found.imported, bytes) else source or b"")
@@ -282,8 +284,9 @@ class Freezer:
                 content["imported"][name] = found.imported
             if found.settled:
                 content["settled"].append(found.path)
-            if found.warning:
+            if found.warning and not found.told:
                 self.warnings.append(found.warning)
+                found.told = found.imported != found.on_disk
         content["values"] = self._changed_constants(local)
         if content != self._content:
             self._archive = pickle.dumps(content, protocol=4) if content["modules"] or more else b""

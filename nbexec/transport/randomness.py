@@ -100,8 +100,11 @@ def next_stream() -> str:
 def reset_counter(generators: Iterable[str] | None = None) -> None:
     """A cell has seeded these generators ("random", "numpy", "torch"), or perhaps any."""
     with _lock:
-        for name in _GENERATORS if generators is None else generators:
-            _taken.pop(name, None)
+        keys = {
+            _taken[name][0] for name in (_GENERATORS if generators is None else generators) if name in _taken
+        }
+        for name in [name for name, (key, _) in _taken.items() if key in keys]:
+            del _taken[name]  # also a library that is not imported, whose streams come from `random`
 
 
 def _part(stream: str, name: str) -> str:

@@ -135,7 +135,6 @@ def serve(folder, env=None, python=sys.executable):
         "--LabApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--ServerApp.jpserver_extensions=jupyter_lsp=False",
     ]
     with open(folder / "lab.log", "w") as log:
         server = subprocess.Popen(

@@ -28,7 +28,7 @@ class Screen:
             elif output["type"] in ("display_data", "execute_result"):
                 name = output.get("transient", {}).get("display_id")
                 shown.append(latest[name] if name else output["data"])
-        return list(filter(None, shown))
+        return [bundle for bundle in shown if any(bundle.values())]
 
     def _tree(self, bundle):
         states = self.kernel.widgets

@@ -98,6 +98,7 @@ def test_the_launcher(notebook):
     expect(notebook.run("print('hi', greeting)")).to_contain_text("hi ADA")
 
 
+@pytest.mark.filterwarnings("error:Your element")
 def test_the_saved_file_and_its_export_hold_ordinary_outputs(notebook, resume):
     from nbconvert import HTMLExporter
 
@@ -111,7 +112,7 @@ pause("go"); print("epoch", 6 * 7); plt.plot([1, 2]); plt.show()
     saved = notebook.save()
     nbformat.validate(saved)
     saved.cells = saved.cells[-1:]
-    heading, printed, figure, value = filter(None, (output.data for output in saved.cells[0].outputs))
+    heading, printed, figure, value = (o.data for o in saved.cells[0].outputs if any(o.data.values()))
     assert sorted(heading) == ["text/html", "text/plain"] and "done" in heading["text/plain"]
     assert (printed, value) == ({"text/plain": "epoch 42"}, {"text/plain": "1234000"})
     page, _ = HTMLExporter().from_notebook_node(saved)

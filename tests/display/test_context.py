@@ -13,9 +13,10 @@ from nbexec.transport import context
 
 
 @pytest.fixture
-def lib(tmp_path):
-    """The file of a module that the shared kernel has never imported. `{lib}` in code is its name."""
-    return tmp_path / f"lib_{uuid.uuid4().hex[:8]}.py"
+def lib(kernel, tmp_path):
+    """The file of a module that the shared kernel has never imported, and forgets afterwards."""
+    yield tmp_path / f"lib_{uuid.uuid4().hex[:8]}.py"
+    kernel.run("for name in [name for name in sys.modules if name.startswith('lib_')]: del sys.modules[name]")
 
 
 def in_job(kernel, expression):
@@ -47,7 +48,6 @@ def test_a_module_edited_since_its_import_runs_as_in_a_plain_cell(kernel, lib, s
     assert "has changed since this kernel imported it" in cell.stderr
     kernel.run("import importlib; importlib.reload(lib)")
     assert in_job(kernel, "(lib.f(), lib.V)") == (2, 20)
-    kernel.run("del sys.modules[lib.__name__]")
 
 
 def test_an_edit_that_hides_the_imported_version_is_reported(kernel, lib):
@@ -55,7 +55,7 @@ def test_an_edit_that_hides_the_imported_version_is_reported(kernel, lib):
     cell = kernel.run(
         f"sys.dont_write_bytecode = True\nimport {lib.stem} as lib\nsys.dont_write_bytecode = False\n"
         f"open({lib.name!r}, 'w').write('def f(): return 22')\n"
-        "got = nbexec.submit(lambda: lib.f()).result()\ndel sys.modules[lib.__name__]"
+        "got = nbexec.submit(lambda: lib.f()).result()"
     )
     assert kernel.value("got") == 22
     assert "The job runs the new code, while plain cells run the old" in cell.stderr
@@ -88,7 +88,6 @@ def test_a_job_that_rewrites_a_module_and_reloads_it_gets_the_new_code(kernel, l
     assert (
         in_job(kernel, "pathlib.Path(lib.__file__).write_text('V = 222') and importlib.reload(lib).V") == 222
     )
-    kernel.run("del sys.modules[lib.__name__]")
 
 
 @pytest.mark.parametrize("first_import", ["in the cell", "in a module's function"])

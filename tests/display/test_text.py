@@ -7,7 +7,8 @@ import sys
 import pexpect
 import pytest
 
-from tests.display.screen import VIEW
+import nbexec
+from tests.display.screen import VIEW, Screen
 
 
 @pytest.fixture
@@ -46,8 +47,6 @@ def test_a_long_wait_on_a_terminal_shows_a_bar_and_erases_it(terminal, resume):
 
 
 def test_a_wait_that_is_not_on_a_terminal_is_silent(store_dir, capfd):
-    import nbexec
-
     job = nbexec.Executor(hold=True).submit(int)
     assert job.wait(timeout=1.5) == "held"
     assert capfd.readouterr().err == ""
@@ -56,7 +55,7 @@ def test_a_wait_that_is_not_on_a_terminal_is_silent(store_dir, capfd):
 def test_terminal_ipython_gets_lines_of_text(terminal, resume, tmp_path):
     (tmp_path / "setup.py").write_text(SLOW)
     ipython = terminal("-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor", "--ext=nbexec")
-    for line in ("from setup import slow", "%%submit -n fit", "print('job', 'says'); v = slow()", ""):
+    for line in ("from setup import slow", "%%submit -n fit", "print('job', 'says'); v = slow()", "", ""):
         ipython.sendline(line)
     ipython.expect(r"fit \(\w+\): (queued|running|waiting)")
     ipython.sendline("print('value', v)")
@@ -78,8 +77,6 @@ def test_with_no_user_an_overlapping_jobs_output_is_sent_while_a_cell_runs(kerne
 
 @pytest.mark.kernel_matrix
 def test_wait_streams_ordinary_output_and_an_interrupt_hands_the_rest_to_the_card(kernel, resume):
-    from tests.display.screen import Screen
-
     cell = kernel.start("%%submit --wait\nprint('ear' + 'ly'); pause('go'); print('late'); v = 1")
     kernel.until(lambda: cell.stdout == "early\n")
     kernel.interrupt()

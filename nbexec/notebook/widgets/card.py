@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
-from nbexec.notebook.widgets.subjects import Ended, Sweep, is_sweep, key_of, subject_for
+from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep, key_of, subject_for
 from nbexec.notebook.widgets.summary import Remarks, job_of
-from nbexec.notebook.widgets.transcript import Item
+from nbexec.notebook.widgets.transcript import Item, Reader
 from nbexec.states import JobState
 
 if TYPE_CHECKING:
@@ -159,10 +159,12 @@ class Card(View):
                 self._place.extend()
             self._start()
 
-    def take_over(self) -> None:
+    def take_over(self, reader: Reader | None) -> None:
         """The wait was interrupted, so the rest of the output needs slots after all."""
         with self._lock:
             self.streamed = False
+            if reader and isinstance(self.subject, OneJob):
+                self.subject.transcript.reader = reader
             if self._place and not self._place.slots:
                 self._place.extend()
             self._tail = None

@@ -15,7 +15,7 @@ from nbexec.execution import terminal
 from nbexec.notebook.widgets.markup import Bundle
 
 SLOTS = 4
-_EMPTY: Bundle = ({}, {})
+_EMPTY: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing
 
 _cancels: dict[str, Callable[[], object]] = {}  # by the comm id of a Cancel button
 _tapped = False
@@ -80,7 +80,7 @@ class Place:
         sent = 0
         for index, held in enumerate(self._held):
             wanted = bundles[index] if index < len(bundles) else _EMPTY
-            if wanted != held or (again and wanted[0]):
+            if wanted != held or (again and wanted is not _EMPTY):
                 self._held[index] = wanted
                 self._send("update_display_data", index)
                 sent += 1

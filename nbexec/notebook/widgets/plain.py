@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from nbexec.notebook.widgets import frontend
 from nbexec.notebook.widgets.card import Card, Links
-from nbexec.notebook.widgets.transcript import Event, Item
+from nbexec.notebook.widgets.transcript import Event, Item, Reader
 
 
 class TextCard(Card):
@@ -38,8 +38,9 @@ class TextCard(Card):
             self._let_go()
         return 0
 
-    def take_over(self) -> None:
-        self._announced = self.streamed = False
+    def take_over(self, reader: Reader | None) -> None:
+        self._announced = False
+        super().take_over(reader)
 
     def announce(self) -> None:
         if not self._announced:

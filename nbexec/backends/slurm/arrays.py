@@ -15,8 +15,13 @@ from collections.abc import Sequence
 
 from nbexec.backends.base import JobSpec
 from nbexec.backends.slurm import flags
+from nbexec.store import Store
 
 _PRUNE_AFTER_S = 3600.0
+
+
+def home(store: Store) -> str:
+    return f"{store.run_path}/slurm"
 
 
 def create(home: str, specs: Sequence[JobSpec]) -> str:

@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbexec.backends import commands
@@ -22,7 +22,6 @@ from nbexec.store import files
 
 _OF_ONE_USER = re.compile(r"AssocMax|PerUser")
 _TABLE_FULL = "temporarily unable to accept job"  # sbatch says so, and tries again for two minutes
-_UNANSWERED = re.compile(r"Socket timed out|Zero Bytes were transmitted|Connection reset")
 _LARGEST_ARRAY = 2000  # its script holds a line for each task
 
 
@@ -41,15 +40,14 @@ class SlurmBackend(Backend):
         return queue.Queue(self.site.store)
 
     def check(self, options: Options) -> None:
-        commands.require("sbatch")
+        queue.check(self.site.store)
         flags.native_options(options)
-        commands.warn_if_unshared(self.site.store.root, queue.only_here)
 
     def submit(self, spec: JobSpec) -> str:
         return str(self._submit_one(spec, []))
 
     def submit_array(self, specs: Sequence[JobSpec], limit: int | None) -> Sequence[str]:
-        home = f"{self.site.store.root}/slurm"
+        home = arrays.home(self.site.store)
         arrays.prune(home)
         ids: list[Id] = []
         try:
@@ -57,12 +55,12 @@ class SlurmBackend(Backend):
                 # A limit holds only within an array, so one array follows another.
                 turn = [f"afterany:{ids[-1].job}"] if limit and ids else []
                 ids += self._submit_some(home, specs[len(ids) :], limit, turn)
-        except SubmitError:
+        except (SubmitError, OSError):
             if not ids:
                 raise
         except BaseException:
             with contextlib.suppress(SubmitError):
-                self.cancel_many([str(one) for one in ids])
+                queue.act("scancel", on=map(str, ids))
             raise
         return [str(one) for one in ids]
 
@@ -76,16 +74,16 @@ class SlurmBackend(Backend):
         self.cancel_many([native_id])
 
     def cancel_many(self, native_ids: Sequence[str]) -> None:
-        queue.act("scancel", on=native_ids)
+        self._queue.cancel(native_ids)
 
     def hold(self, native_id: str) -> None:
-        queue.act("scontrol", "uhold", on=[native_id])
+        self._queue.set_held([native_id], True)
 
     def release(self, native_id: str) -> None:
         self.release_many([native_id])
 
     def release_many(self, native_ids: Sequence[str]) -> None:
-        queue.act("scontrol", "release", on=native_ids)
+        self._queue.set_held(native_ids, False)
 
     def _submit_one(self, spec: JobSpec, turn: list[str]) -> Id:
         # With `exec`, Slurm's signals reach the worker, and no shell exits ahead of it.
@@ -100,8 +98,7 @@ class SlurmBackend(Backend):
         first = specs[0]
         cluster = str(flags.native_options(first).get("clusters", "")).partition(",")[0]
         if cluster not in self._largest:
-            with _outages():
-                self._largest[cluster] = queue.largest_array(cluster)
+            self._largest[cluster] = queue.largest_array(cluster)
         if not self._largest[cluster]:
             return [self._submit_one(first, turn)]
         size = wanted = min(len(specs), self._largest[cluster], self._bite)
@@ -159,11 +156,11 @@ class SlurmBackend(Backend):
 
     def _call(self, argv: list[str], spec: JobSpec, folder: str) -> Id:
         try:
-            with _outages():
+            with queue.outages():
                 done = commands.run(argv, env=queue.clean(spec.env), cwd=folder, give_up=_TABLE_FULL)
             if (accepted := words.submitted(done.stdout)) is None:
-                raise _Unanswered(f"sbatch gave no job id: {(done.stdout + done.stderr).strip()}")
-        except _Unanswered as error:
+                raise queue.Unanswered(f"sbatch gave no job id: {(done.stdout + done.stderr).strip()}")
+        except queue.Unanswered as error:
             with contextlib.suppress(SubmitError):
                 if found := self._queue.find(spec.id, fresh=True):
                     return Id.parse(found)._replace(task=None)
@@ -172,21 +169,3 @@ class SlurmBackend(Backend):
             if "warning" in line.lower():
                 warnings.warn(line, stacklevel=1)
         return accepted
-
-
-class _Unanswered(Unreachable):
-    """Slurm may have taken the job."""
-
-
-@contextlib.contextmanager
-def _outages() -> Iterator[None]:
-    try:
-        yield
-    except commands.CommandTimeout as error:
-        raise _Unanswered(str(error)) from None
-    except commands.CommandFailed as error:
-        if _UNANSWERED.search(error.said):
-            raise _Unanswered(str(error)) from None
-        if words.DOWN.search(error.said):
-            raise Unreachable(str(error)) from None
-        raise

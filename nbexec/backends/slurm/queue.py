@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -9,23 +10,45 @@ import signal
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from nbexec import environment
 from nbexec.backends import commands
-from nbexec.backends.base import Status
+from nbexec.backends.base import Status, Unreachable
 from nbexec.backends.slurm import arrays, words
 from nbexec.backends.slurm.words import Id, Row
 from nbexec.errors import SubmitError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Store
+from nbexec.store import JobFolder, Scan, Store
+from nbexec.store.root import JOB_ID
 
 # These filter or reformat what a command does, or change what sbatch is.
 _MEDDLING = re.compile(r"SQUEUE_|SCANCEL_|SACCT_|SINFO_|SBATCH_(ARRAY_INX|WAIT|ERROR|INPUT|TEST_ONLY)$")
 _OUT_OF_MEMORY = re.compile(r"Exceeded job memory limit|oom[-_]kill")
 _OVER = re.compile(r"Invalid job id|already (finished|complet)")
+_DOWN = re.compile(r"Unable to contact slurm controller|in standby mode")
+_UNANSWERED = re.compile(r"Socket timed out|Zero Bytes were transmitted|Connection reset")
 _MOST_IDS = 5000  # in one argument
 _LISTING_KEEPS_S = 2.0
+
+
+class Unanswered(Unreachable):
+    """Slurm may have done what was asked."""
+
+
+@contextlib.contextmanager
+def outages() -> Iterator[None]:
+    """Tell a controller that is away from one that refuses."""
+    try:
+        yield
+    except commands.CommandTimeout as error:
+        raise Unanswered(str(error)) from None
+    except commands.CommandFailed as error:
+        if _UNANSWERED.search(error.said):
+            raise Unanswered(str(error)) from None
+        if _DOWN.search(error.said):
+            raise Unreachable(str(error)) from None
+        raise
 
 
 def clean(environ: Mapping[str, str]) -> dict[str, str]:
@@ -42,11 +65,12 @@ def act(program: str, *args: str, on: Iterable[str]) -> None:
     for cluster, ids in _by_cluster(on).items():
         for some in _portions(words.fold(ids)):
             targets = [",".join(some)] if program == "scontrol" else some
-            done = ask(program, *args, *targets, cluster=cluster, check=False)
-            complaints = [line for line in done.stderr.splitlines() if not _OVER.search(line)]
-            # scancel exits with 0 after some errors.
-            if complaints and (done.returncode or any("error" in line for line in complaints)):
-                raise commands.CommandFailed(program, "\n".join(complaints))
+            with outages():
+                done = ask(program, *args, *targets, cluster=cluster, check=False)
+                complaints = [line for line in done.stderr.splitlines() if not _OVER.search(line)]
+                # scancel exits with 0 after some errors.
+                if complaints and (done.returncode or any("error" in line for line in complaints)):
+                    raise commands.CommandFailed(program, "\n".join(complaints))
 
 
 class Queue:
@@ -58,18 +82,44 @@ class Queue:
     def poll(self, native_ids: Collection[str]) -> dict[str, Status]:
         statuses = {}
         for cluster, ids in _by_cluster(native_ids).items():
-            rows: dict[Id, Row] = {}
-            for some in _portions(_jobs(ids)):
-                rows.update(_squeue(f"--jobs={','.join(some)}", cluster))
-            rows = {**self._history([one for one in ids if one not in rows], cluster), **rows}
+            rows = self._ours(_listed(ids, cluster))
+            rows = {**self._ours(self._history([one for one in ids if one not in rows], cluster)), **rows}
             array_folders = {one.job: row.workdir for one, row in rows.items()}
             for one in ids:
-                if one in rows:
-                    statuses[str(one)] = self._explain(one, rows[one])
-                elif self._never_started(one, array_folders.get(one.job)):
+                folder = self._folder(
+                    one, rows[one].workdir if one in rows else array_folders.get(one.job, "")
+                )
+                if folder and one in rows:
+                    statuses[str(one)] = dataclasses.replace(
+                        _explain(rows[one].status, folder), owner=folder.id
+                    )
+                elif folder and not folder.scan().started and not folder.read_launch_log(1):
                     # Slurm keeps no record of a task that is cancelled alone while it waits.
                     statuses[str(one)] = Status(JobState.CANCELLED, "it left its array before it started")
         return statuses
+
+    def cancel(self, native_ids: Sequence[str]) -> None:
+        ending = self._those(native_ids, lambda scan: bool(scan.cancelling or scan.outcome or scan.empty))
+        act("scancel", on=ending)
+
+    def set_held(self, native_ids: Sequence[str], held: bool) -> None:
+        asking = self._those(native_ids, lambda scan: scan.held == held)
+        act("scontrol", "uhold" if held else "release", on=asking)
+
+    def _those(self, native_ids: Sequence[str], asks: Callable[[Scan], bool]) -> list[str]:
+        """The ids whose present owners ask for it. A controller that crashed hands its last ids out again."""
+        chosen = []
+        for cluster, ids in _by_cluster(native_ids).items():
+            try:
+                with outages():
+                    rows = _listed(ids, cluster)
+            except Unreachable:
+                raise
+            except SubmitError as error:
+                raise Unreachable(str(error)) from None
+            folders = {one: self._folder(one, rows[one].workdir) for one in ids if one in rows}
+            chosen += [str(one) for one, folder in folders.items() if folder and asks(folder.scan())]
+        return chosen
 
     def find(self, job_id: str, *, fresh: bool = False) -> str | None:
         """A job is known by the folder that Slurm starts it in. One listing serves a whole sweep."""
@@ -94,49 +144,63 @@ class Queue:
             self._accounting = "storage is disabled" not in str(error)
         return rows
 
-    def _folder(self, one: Id, workdir: str | None) -> JobFolder | None:
-        if not workdir or not workdir.startswith(f"{self._store.root}/"):
+    def _ours(self, rows: dict[Id, Row]) -> dict[Id, Row]:
+        return {one: row for one, row in rows.items() if self._folder(one, row.workdir)}
+
+    def _folder(self, one: Id, workdir: str) -> JobFolder | None:
+        """Slurm starts a job in its folder, and a task in its array's. The store may have other paths."""
+        store, name = self._store, os.path.basename(workdir)
+        job_id = name if one.task is None else arrays.job_id(f"{arrays.home(store)}/{name}", one.task)
+        if not (job_id and JOB_ID.fullmatch(job_id)):
             return None
-        job_id = os.path.basename(workdir) if one.task is None else arrays.job_id(workdir, one.task)
-        return self._store.folder(job_id) if job_id else None
+        folder = store.folder(job_id)
+        return folder if workdir.startswith(f"{store.root}/") or folder.exists() else None
 
-    def _never_started(self, one: Id, workdir: str | None) -> bool:
-        folder = self._folder(one, workdir)
-        return bool(folder and not folder.scan().started and not folder.read_launch_log(1))
 
-    def _explain(self, one: Id, row: Row) -> Status:
-        status = row.status
-        if status.state not in (JobState.FAILED, JobState.CANCELLED) or status.cause:
-            return status
-        if not (folder := self._folder(one, row.workdir)):
-            return status
-        log, started = folder.read_launch_log(1000), folder.scan().started
-        # Without cgroups, only the log tells a memory kill from any other.
-        if status.exit_code in (None, -signal.SIGKILL) and (said := _OUT_OF_MEMORY.search(log)):
-            return Status(JobState.FAILED, f"Slurm: {said[0]}", Cause.MEMORY, -signal.SIGKILL)
-        if status.state is JobState.FAILED and not (log or started):
-            why = f"{status.reason}, with no log. Check that the nodes see {self._store.root}"
-            return dataclasses.replace(status, reason=why)
+def _explain(status: Status, folder: JobFolder) -> Status:
+    if status.state not in (JobState.FAILED, JobState.CANCELLED) or status.cause:
         return status
+    log = folder.read_launch_log(1000)
+    # Without cgroups, only the log tells a memory kill from any other.
+    if status.exit_code in (None, -signal.SIGKILL) and (said := _OUT_OF_MEMORY.search(log)):
+        return Status(JobState.FAILED, f"Slurm: {said[0]}", Cause.MEMORY, -signal.SIGKILL)
+    if status.state is JobState.FAILED and not (log or folder.scan().started):
+        why = f"{status.reason}, with no log. Check that the nodes see {folder.store.root}"
+        return dataclasses.replace(status, reason=why)
+    return status
+
+
+def check(store: Store) -> None:
+    commands.require("sbatch")
+    if "\n" in store.root:
+        raise SubmitError(f"Slurm cannot report on {store.root!r}, which holds a newline. Set NBEXEC_HOME.")
+    commands.warn_if_unshared(store.root, _only_here)
 
 
 def has_jobs() -> bool:
-    return bool(ask("squeue", "--me", "--all", "--noheader", "--format=%i").stdout.strip())
+    with outages():
+        return bool(ask("squeue", "--me", "--all", "--noheader", "--format=%i").stdout.strip())
 
 
 def largest_array(cluster: str) -> int:
     """0 where arrays are turned off."""
-    said = ask("scontrol", "show", "config", cluster=cluster).stdout
+    with outages():
+        said = ask("scontrol", "show", "config", cluster=cluster).stdout
     limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)|\bmax_array_tasks=(\d+)", said, re.MULTILINE)
     return min((int(size or tasks) for size, tasks in limits), default=1001)
 
 
-def only_here() -> bool:
+def _only_here() -> bool:
     try:
         hosts = ask("sinfo", "--all", "--noheader", "--format=%n").stdout.split()
     except SubmitError:
         return False
     return {host.partition(".")[0] for host in hosts} <= {"localhost", os.uname().nodename.partition(".")[0]}
+
+
+def _listed(ids: list[Id], cluster: str) -> dict[Id, Row]:
+    answers = (_squeue(f"--jobs={','.join(some)}", cluster) for some in _portions(_jobs(ids)))
+    return {one: row for rows in answers for one, row in rows.items()}
 
 
 def _squeue(which: str, cluster: str = "") -> dict[Id, Row]:

@@ -15,7 +15,6 @@ SEPARATOR = "\x1f"  # reasons and paths may hold any printable character
 SQUEUE_FIELDS = ("JobArrayID", "State", "exit_code", "Reason", "WorkDir")
 SACCT_FIELDS = ("JobID", "State", "ExitCode", "WorkDir")
 SUBMIT_LIMIT = re.compile(r"\w*(Max|Grp)SubmitJob\w*")
-DOWN = re.compile(r"Unable to contact slurm controller|in standby mode")
 
 _STATES = {
     word: state

@@ -183,18 +183,22 @@ class Runner:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         if submitting in self._kernels:
             self._kernels[submitting].run(TIDY, silent=True)
-            self._kernels[submitting].reset(folder)
+            if submitting:
+                self._kernels[submitting].reset(folder)
+            else:
+                self._kernels[submitting].run("%reset -f", silent=True)
         else:
             threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-            self._kernels[submitting] = Kernel(folder, env=threads)
+            self._kernels[submitting] = Kernel(folder, env=threads, load=submitting)
         return self._kernels[submitting]
 
-    def close(self) -> None:
-        while self._kernels:
-            kernel = self._kernels.popitem()[1]
+    def close(self, only: bool | None = None) -> None:
+        for submitting in [each for each in self._kernels if only in (None, each)]:
+            kernel = self._kernels.pop(submitting)
             with contextlib.suppress(Exception):
-                kernel.interrupt()
-                kernel.reset()
+                if submitting:  # its jobs would outlive it
+                    kernel.interrupt()
+                    kernel.reset()
             kernel.close()
 
     def run(self, cells: list[str], submitted: set[int], *, reseed: bool = False) -> Run:
@@ -202,7 +206,7 @@ class Runner:
         limit = self._arguments.timeout * (20 if submitted else 1)
         texts = [f"%%submit\n{cell}" if number in submitted else cell for number, cell in enumerate(cells)]
         try:
-            for text in (*texts, "%jobs wait"):
+            for text in (*texts, "%jobs wait" if submitted else ""):
                 if reseed:
                     kernel.run(RESEED, silent=True)
                 cell = kernel.run(text, check=False, timeout=max(limit - (time.monotonic() - start), 1))
@@ -211,7 +215,7 @@ class Runner:
             saved = kernel.folder / "variables.pickle"
             kernel.run(SAVE.format(tool=__file__, path=str(saved)), silent=True, timeout=300)
         except (TimeoutError, AssertionError) as error:
-            self.close()
+            self.close(only=bool(submitted))
             return Run({}, f"{type(error).__name__}: {error}"[:300])
         said = "\n".join(line for line in kernel.text.splitlines() if re.search("nbexec: |come back", line))
         variables = pickle.loads(saved.read_bytes())
@@ -224,7 +228,10 @@ class Runner:
         path = Path(self._arguments.cache or self._folder) / f"{key}.{number}"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(pickle.dumps(tuple(self.run(cells, set(), reseed=number > 0))))
+            run = self.run(cells, set(), reseed=number > 0)
+            if run.error.startswith("TimeoutError: Waited"):
+                return run
+            path.write_bytes(pickle.dumps(tuple(run)))
         return Run(*pickle.loads(path.read_bytes()))
 
     def verdict(self, cells: list[str], submitted: set[int]) -> tuple[str, str]:
@@ -234,6 +241,8 @@ class Runner:
         # A draw from few values may come out the same twice, so a difference earns more plain runs.
         while (found := unexplained(plain, noisy, run)) and len(noisy) < _EXTRA_RUNS:
             noisy.append(self.plain(cells, len(noisy) + 1))
+            if noisy[-1].error:
+                return "error", f"in a reseeded plain run: {noisy[-1].error}"
         if not found:
             return "equal", run.said
         silent = {name: paths for name, paths in found.items() if not re.search(rf"\b{name}\b", run.said)}
@@ -256,24 +265,26 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     verdicts: list[list[str]] = []
     paths = sorted(arguments.folder.rglob("*.ipynb*"), key=lambda path: path.name)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with contextlib.closing(Runner(Path(folder), arguments)) as runner:
-            for path in (path for path in paths if path.is_file() and re.search(arguments.only, path.name)):
-                cells = code_cells(path)
-                if len(cells) < arguments.cells or downloads(cells) or len(verdicts) == arguments.most:
-                    continue
-                if error := runner.plain(cells, 0).error:
-                    print(f"{path.name}: does not run plain ({error.splitlines()[0][:80]})", flush=True)
-                    continue
-                every = range(len(cells))
-                half = random.Random(f"{arguments.seed}{path.name}").sample(every, (len(cells) + 1) // 2)
-                results = [runner.verdict(cells, set(chosen)) for chosen in (every, half)]
-                verdicts.append([verdict for verdict, _ in results])
-                print(f"{path.name}: all {results[0][0]}; half {results[1][0]}", flush=True)
-                for details in dict.fromkeys(details for _, details in results if details):
-                    print("    " + details[:1500].replace("\n", "\n    "), flush=True)
-                if arguments.fresh:
-                    runner.close()
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        contextlib.closing(Runner(Path(folder), arguments)) as runner,
+    ):
+        for path in (path for path in paths if path.is_file() and re.search(arguments.only, path.name)):
+            cells = code_cells(path)
+            if len(cells) < arguments.cells or downloads(cells) or len(verdicts) == arguments.most:
+                continue
+            if error := runner.plain(cells, 0).error:
+                print(f"{path.name}: does not run plain ({error.splitlines()[0][:80]})", flush=True)
+                continue
+            every = range(len(cells))
+            half = random.Random(f"{arguments.seed}{path.name}").sample(every, (len(cells) + 1) // 2)
+            results = [runner.verdict(cells, set(chosen)) for chosen in (every, half)]
+            verdicts.append([verdict for verdict, _ in results])
+            print(f"{path.name}: all {results[0][0]}; half {results[1][0]}", flush=True)
+            for details in dict.fromkeys(details for _, details in results if details):
+                print("    " + details[:1500].replace("\n", "\n    "), flush=True)
+            if arguments.fresh:
+                runner.close()
     good = verdicts.count(["equal", "equal"])
     silent = sum("SILENTLY DIFFERENT" in pair for pair in verdicts)
     print(f"{good} of {len(verdicts)} notebooks end equal both ways; {silent} differ silently.")

@@ -13,6 +13,7 @@ from nbexec.cells import patches
 from nbexec.cells.reach import Reach
 from nbexec.store import JobFolder
 from nbexec.transport.code import rebuild_attribute
+from nbexec.transport.kinds import FAULTS
 from nbexec.transport.loading import Loader
 from nbexec.transport.salvage import Broken
 from nbexec.transport.table import Table
@@ -49,7 +50,7 @@ class Delivery:
         for change in self.changes:
             try:
                 patches.apply(change.target, change.how, change.content)
-            except Exception as error:
+            except FAULTS as error:
                 self.spoiled.append(change.target)
                 why = f"the job changed it, but that cannot be done here ({type(error).__name__}: {error})"
                 holders = (n for n, v in self.changed.items() if id(change.target) in Reach({}).add([v]).seen)
@@ -97,7 +98,7 @@ def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = 
     for name, source in result["imported"].items():
         try:
             delivery.values[name] = rebuild_attribute(*source)
-        except Exception as error:
+        except FAULTS as error:
             delivery.missing[name] = f"it cannot be imported here ({type(error).__name__}: {error})"
     if loader.broken:
         _leave_out_broken(delivery, loader)

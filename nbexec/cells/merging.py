@@ -14,7 +14,7 @@ from nbexec.cells.reach import Reach
 from nbexec.cells.states import States
 from nbexec.transport import calls
 from nbexec.transport.arrays import Memory
-from nbexec.transport.kinds import Kind, kind_of
+from nbexec.transport.kinds import FAULTS, Kind, kind_of
 
 
 class Report(NamedTuple):
@@ -46,7 +46,7 @@ def merge(ledger: Ledger, entry: Entry, *, failed: bool) -> Report:
     lent: dict[str, Any] = {}
     try:
         result = load(entry, namespace, lent) if downstream or not entry.superseded else Delivery()
-    except Exception as error:
+    except FAULTS as error:
         why = f"the job's result cannot be loaded ({type(error).__name__}: {error})"
         result = Delivery(missing=dict.fromkeys(claims.sure, why))
         stale = quoted({*claims.holders.values(), *claims.names} - claims.sure)

@@ -12,11 +12,11 @@ from nbexec.cells.reach import Reach
 from nbexec.cells.scene import Scene
 from nbexec.cells.usage import Usage
 from nbexec.cells.watch import Changes, Watch
-from nbexec.errors import NbexecError
+from nbexec.errors import StoreError
 from nbexec.store import Payload
 from nbexec.transport import blame
 from nbexec.transport.arrays import Memory
-from nbexec.transport.kinds import ATOMS, Kind, kind_of, type_name
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
 from nbexec.transport.pickling import Dump
 
 _SHELLS_OWN = frozenset({"_exit_code", "__warningregistry__", "__annotations__", "__builtins__", "__doc__"})
@@ -63,6 +63,9 @@ class Outputs:
         ids = changes.ids
         inputs = (name for name in self._scene.sent["names"] if name in namespace and name not in values)
         changed = {name: namespace[name] for name in inputs if ids and self._reaches(namespace[name], ids)}
+        if error is None and not self._swept:
+            # Later jobs count on these, even where `x += [1]` has bound the same object again.
+            values |= {name: namespace[name] for name in sorted(self._usage.sure) if name in namespace}
         if changes.classes:
             self.warnings.append(
                 f"The job set {quoted(changes.classes)}, but a class in the notebook is never altered from a "
@@ -88,7 +91,9 @@ class Outputs:
                 )
         imported = {} if self._swept else self._take_imports(values)
         result = {"deleted": deleted, "imported": imported, "error": error, "warnings": self.warnings}
-        result["modules"] = [name for name in self._usage.modules if name in sys.modules and "." in name]
+        # Importing a submodule changes its package, which the notebook may have too.
+        modules = () if self._swept else self._usage.modules
+        result["modules"] = [name for name in modules if name in sys.modules and "." in name]
         return self._store(result, values, changed, changes)
 
     def _reach(self, values: Iterable[Any]) -> Reach:
@@ -155,9 +160,9 @@ class Outputs:
         spoiled: list[int] = []
         try:
             dump = self._dump((values, changed, patches, replaced), seeds)
-        except (NbexecError, OSError):
+        except StoreError:
             raise
-        except Exception:
+        except FAULTS:
             spoiled = self._leave_out_failures(values, changed, patches, replaced, seeds)
             dump = self._dump((values, changed, patches, replaced), seeds)
         roots = list(values.values())
@@ -194,5 +199,6 @@ class Outputs:
             culprit = blame.find(name, value, self._namespace, () if holds_lost else seeds)
             if culprit or holds_lost:
                 self.missing[name] = str(culprit or "part of it cannot be pickled")
-                (values if name in values else changed).pop(name)
+                values.pop(name, None)
+                changed.pop(name, None)
         return spoiled

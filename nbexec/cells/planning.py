@@ -11,10 +11,11 @@ from nbexec.cells.delivery import INPUT
 from nbexec.cells.entry import Entry
 from nbexec.cells.ledger import Block, Ledger
 from nbexec.cells.reach import Reach
-from nbexec.errors import NbexecError, SubmitError
+from nbexec.errors import StoreError, SubmitError
 from nbexec.store import Blobs
 from nbexec.transport import blame
 from nbexec.transport.arrays import Memory
+from nbexec.transport.kinds import FAULTS
 from nbexec.transport.pickling import Dump, is_sendable
 
 _LONGEST_QUERY = 10_000
@@ -42,6 +43,7 @@ class Plan:
             self.reads |= quoted
         self.names = self.reads | usage.deletes
         self.left_out: dict[str, str] = {}
+        self.imports = {*usage.modules}
         self.blocks: list[Block] = []
         self.reach: Reach | None = None
         if ledger.busy or ledger.unset:
@@ -76,6 +78,7 @@ class Plan:
                 dump = self._dump(blobs)
         entry = self.entry
         entry.inputs |= dump.globals
+        self.imports |= dump.pickler.imports
         entry.names = self.names = self.names | dump.pickler.needed.keys()
         packed = dump.finish(entry.inputs.values())
         entry.tables = {INPUT: dump.table}
@@ -112,15 +115,15 @@ class Plan:
         ]
         try:
             return self._try_dump(blobs, upstream)
-        except (NbexecError, OSError):
+        except StoreError:
             raise
-        except Exception as error:
+        except FAULTS as error:
             self._leave_out_failures(upstream)
             try:
                 return self._try_dump(blobs, upstream)
-            except (NbexecError, OSError):
+            except StoreError:
                 raise
-            except Exception:
+            except FAULTS:
                 raise SubmitError(
                     f"Cannot send the cell's inputs: {type(error).__name__}: {error}\nNothing was submitted."
                 ) from None

@@ -14,6 +14,7 @@ from nbexec.cells.delivery import CANONICAL, INPUT, Delivery
 from nbexec.cells.reach import Reach
 from nbexec.errors import JobFailed
 from nbexec.store import JobFolder, Store
+from nbexec.transport.kinds import FAULTS
 from nbexec.transport.loading import Loader
 from nbexec.transport.table import Table
 
@@ -139,7 +140,7 @@ def detached(
     sent = read_input(first)[0]
     try:
         scene = Scene(first.store, sent, namespace, {}, adopt=adopt).take_upstream()
-    except Exception as error:
+    except FAULTS as error:
         if isinstance(error, JobFailed):
             raise
         return _without_inputs(folders, namespace, sweep, error)
@@ -165,7 +166,7 @@ def detached(
 
 
 def _without_inputs(
-    folders: Sequence[JobFolder], namespace: dict[str, Any], sweep: bool, error: Exception
+    folders: Sequence[JobFolder], namespace: dict[str, Any], sweep: bool, error: BaseException
 ) -> Delivery:
     """What does not refer to the inputs can still be had."""
     result = load_results(folders, {CANONICAL: Table({})}, namespace, sweep=sweep)

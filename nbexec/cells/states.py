@@ -15,7 +15,7 @@ import xxhash
 
 from nbexec.transport import arrays, code
 from nbexec.transport.buffers import Hasher
-from nbexec.transport.kinds import ATOMS, Kind, is_index, kind_of
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, is_index, kind_of
 from nbexec.transport.pickling import Pickler
 
 _BARE_SIZE = type("Bare", (), {}).__basicsize__
@@ -132,7 +132,7 @@ class States:
             if type(state) is dict:
                 state = dict(state)  # the object's own would be known on one side only
             filled = self._digest((state, tuple(items or ()), tuple(pairs or ())))
-        except Exception:
+        except FAULTS:
             return State(filled=_UNPICKLABLE, attributes=attributes)
         return State((), made, filled, met, in_args, attributes)
 

@@ -230,13 +230,14 @@ class _Reader(ExpressionReader):
         for alias in node.names:
             if alias.name == "*":
                 self.usage.stars.append(module)
+                self.usage.modules.append(module)
             else:
                 self._import(alias.asname or alias.name, Import(module, alias.name))
 
     def _import(self, name: str, source: Import) -> None:
         self._set(name, {}, variable=False)
+        self.usage.modules.append(".".join(filter(None, source[:2])))
         if self.scope is self.module:
-            self.usage.modules.append(source.module)
             self.usage.imports[name] = source
 
     def _either(self, *branches: Sequence[ast.stmt]) -> None:

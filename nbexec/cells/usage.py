@@ -65,7 +65,7 @@ class Usage:
     variables: set[str] = field(default_factory=set)  # written by more than imports and definitions
     computed: set[str] = field(default_factory=set)  # those given more than a literal constant
     imports: dict[str, Import] = field(default_factory=dict)  # names that one sure import binds
-    modules: list[str] = field(default_factory=list)  # every module that it may import
+    modules: list[str] = field(default_factory=list)  # every dotted name that may be a module it imports
     stars: list[str] = field(default_factory=list)  # from ... import *
 
     mutated: set[str] = field(default_factory=set)  # roots that are visibly written to

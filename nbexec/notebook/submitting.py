@@ -140,7 +140,7 @@ class _Submit:
         self._plan = plan = _plan(session, source, flags, again, items.needed)
         self._sent, blobs = plan.snapshot(store.blobs)
         waits.raise_failures(session, plan.blocks)
-        context = calls.capture_context(store.blobs, options)
+        context = calls.capture_context(store.blobs, options, plan.imports)
         self._blobs = (*context.payload.blobs, *blobs)
         self._sent |= {
             "context": context.payload.data,

@@ -13,13 +13,14 @@ from nbexec.cells import syntax
 from nbexec.cells.entry import Entry
 from nbexec.cells.outputs import quoted
 from nbexec.cells.reach import Reach
-from nbexec.errors import NbexecError, OptionError, SubmitError
+from nbexec.errors import OptionError, StoreError, SubmitError
 from nbexec.execution.submission import MAX_SWEEP_ITEMS
 from nbexec.notebook import waits
 from nbexec.notebook.session import Session
 from nbexec.store import Blobs, digest
 from nbexec.transport import blame
 from nbexec.transport.fingerprint import Fingerprint
+from nbexec.transport.kinds import FAULTS
 from nbexec.transport.pickling import Dump
 
 
@@ -49,9 +50,9 @@ class Items:
     ) -> tuple[str, Any, tuple[str, ...], str]:
         try:
             dump = Dump(blobs, self._namespace, with_globals=False).write(value)
-        except (NbexecError, OSError):
+        except StoreError:
             raise
-        except Exception as error:
+        except FAULTS as error:
             why = blame.find(name, value, self._namespace) or error
             raise SubmitError(
                 f"Cannot send item {position} of --each {name}: {why}.\nNothing was submitted."
@@ -80,7 +81,7 @@ def _evaluate(session: Session, name: str, expression: str, again: str | None) -
     try:
         value = eval(code, session.ledger.namespace)
         items = list(itertools.islice(value, MAX_SWEEP_ITEMS + 1))
-    except Exception as error:
+    except FAULTS as error:
         raise OptionError(f"{flag} gives no items: {type(error).__name__}: {error}.") from None
     if not items:
         raise OptionError(f"{flag} has no items, so there is nothing to run.")

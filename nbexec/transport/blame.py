@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nbexec.transport import code
 from nbexec.transport.buffers import Sink
-from nbexec.transport.kinds import ATOMS, Kind, kind_of, type_name
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
 from nbexec.transport.pickling import Pickler, is_sendable, trial
 
 _DEEPEST = 60
@@ -26,10 +26,10 @@ class Culprit(NamedTuple):
         return f"`{self.path}` is of type {self.type}, which cannot be pickled ({self.error})"
 
 
-def _error(value: Any, namespace: dict[str, Any], seeds: Sequence[Any]) -> Exception | None:
+def _error(value: Any, namespace: dict[str, Any], seeds: Sequence[Any]) -> BaseException | None:
     try:
         trial(value, namespace, seeds=seeds)
-    except Exception as error:
+    except FAULTS as error:
         return error
     return None
 
@@ -116,7 +116,7 @@ def _parts(value: Any, namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def _reduced_parts(value: Any, namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     try:
         reduced = Pickler(io.BytesIO(), Sink(), namespace, with_globals=False).reduce(value)
-    except Exception:
+    except FAULTS:
         return
     if isinstance(reduced, str):
         return

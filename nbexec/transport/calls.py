@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbexec.errors import JobFailed, NbexecError, SubmitError
+from nbexec.errors import JobFailed, StoreError, SubmitError
 from nbexec.options import Options
 from nbexec.store import Blobs, JobFolder, Payload, Store
 from nbexec.transport import blame, context, failures, randomness
 from nbexec.transport.fingerprint import Fingerprint
-from nbexec.transport.kinds import ATOMS, Kind, kind_of, type_name
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import Dump, main_namespace
 
@@ -46,31 +46,36 @@ class PackedCall(NamedTuple):
     stream: str
 
 
-def capture_context(blobs: Blobs, options: Options) -> context.Context:
+def capture_context(blobs: Blobs, options: Options, imports: Iterable[str]) -> context.Context:
     foreign, remote = bool(options.host or options.python), bool(options.host)
-    return context.capture(blobs, workdir=options.workdir, ship=options.ship, foreign=foreign, remote=remote)
+    return context.capture(
+        blobs,
+        workdir=options.workdir,
+        ship=options.ship,
+        foreign=foreign,
+        remote=remote,
+        imports=sorted(imports),
+    )
 
 
 def pack_calls(
     fn: Any, calls: Sequence[Call], store: Store, options: Options, *, batches: Sequence[int] | None = None
 ) -> list[PackedCall]:
     """One job's input for each call or, with the sizes of `batches`, for each batch."""
-    surroundings = capture_context(store.blobs, options)
-    for warning in surroundings.warnings:
-        warnings.warn(warning, stacklevel=4)
     stops = list(itertools.accumulate([1] * len(calls) if batches is None else batches))
     spans = list(zip([0, *stops], stops, strict=False))
     groups = [[(tuple(args), dict(named)) for args, named in calls[start:stop]] for start, stop in spans]
     namespace = main_namespace()
     try:
-        common, parts = _dump(fn, groups, store.blobs, namespace)
-        keys = (
-            _keys(fn, groups, store, surroundings.fingerprint, batches is not None) if options.cache else []
-        )
-    except (NbexecError, OSError):
+        common, parts, imports = _dump(fn, groups, store.blobs, namespace)
+        keys = _keys(fn, groups, store, batches is not None) if options.cache else []
+    except StoreError:
         raise
-    except Exception as error:
+    except FAULTS as error:
         raise _refusal(fn, calls, namespace, error) from None
+    surroundings = capture_context(store.blobs, options, imports)
+    for warning in surroundings.warnings:
+        warnings.warn(warning, stacklevel=4)
     shared: bytes | str = pickle.dumps((surroundings.payload.data, common.data), 5)
     needed = (*surroundings.payload.blobs, *common.blobs)
     if len(groups) > 1:
@@ -86,7 +91,7 @@ def pack_calls(
         data = pickle.dumps({"shared": shared, "calls": part.data, "stream": stream, "first": first}, 5)
         payload = Payload(data, tuple(dict.fromkeys((*needed, *part.blobs))))
         label = stream if first is None else f"{stream}/{first}"
-        packed.append(PackedCall(payload, keys[number] if keys else None, label))
+        packed.append(PackedCall(payload, keys[number] + surroundings.fingerprint if keys else None, label))
     return packed
 
 
@@ -97,7 +102,7 @@ class _Part(NamedTuple):
 
 def _dump(
     fn: Any, groups: list[list[Any]], blobs: Blobs, namespace: dict[str, Any]
-) -> tuple[_Part, list[_Part]]:
+) -> tuple[_Part, list[_Part], set[str]]:
     """What all jobs share, and what each has alone, which refers to that."""
     common = Dump(blobs, namespace, with_globals=True)
     parts = []
@@ -110,10 +115,11 @@ def _dump(
             dump = Dump(blobs, namespace, with_globals=True, seeds=list(shared.values())).write(group)
             parts.append(_Part((len(shared), dump.finish()), dump.blobs))
             common.pickler.needed.update(dump.pickler.needed)
+            common.pickler.imports |= dump.pickler.imports
             if len(parts) == 1:  # the others are likely to have the same classes
                 shared.update((id(each), each) for each in dump.pickler.definitions if isinstance(each, type))
         common.write((fn, list(shared.values()), None))
-    return _Part(common.write_globals().finish(), common.blobs), parts
+    return _Part(common.write_globals().finish(), common.blobs), parts, common.pickler.imports
 
 
 def _repeated(groups: list[list[Any]]) -> list[Any]:
@@ -141,7 +147,7 @@ def _weighty(values: Iterable[Any], depth: int) -> Iterable[Any]:
                 yield from _weighty(value.values() if cls is dict else value, depth - 1)
 
 
-def _keys(fn: Any, groups: list[list[Any]], store: Store, modules: str, batched: bool) -> list[str]:
+def _keys(fn: Any, groups: list[list[Any]], store: Store, batched: bool) -> list[str]:
     def stand_in(value: Any) -> Any:
         if type(value) is not ResultOf:
             return None
@@ -151,11 +157,11 @@ def _keys(fn: Any, groups: list[list[Any]], store: Store, modules: str, batched:
     for group in groups:
         fingerprint = Fingerprint(main_namespace(), stand_in=stand_in)
         calls = tuple((args, tuple(named.items())) for args, named in group)
-        keys.append(fingerprint.add(("call", modules, batched, fn, calls)).digest())
+        keys.append(fingerprint.add(("call", batched, fn, calls)).digest())
     return keys
 
 
-def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: Exception) -> SubmitError:
+def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: BaseException) -> SubmitError:
     name = getattr(fn, "__name__", "fn")
     code = getattr(fn, "__code__", None)
     parameters = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
@@ -191,9 +197,9 @@ class Packer:
         # The globals are for a job that takes this result as an argument.
         try:
             dump = Dump(self._blobs, self._namespace, with_globals=True).write(value).write_globals()
-        except (NbexecError, OSError):
+        except StoreError:
             raise
-        except Exception:
+        except FAULTS:
             dump = Dump(self._blobs, self._namespace, with_globals=False).write(value)
         stored = dump.finish()
         self.blobs.update(dict.fromkeys(dump.blobs))
@@ -202,7 +208,7 @@ class Packer:
     def pack_error(self, error: BaseException) -> tuple[bytes, dict[str, str]]:
         return failures.pack(error, lambda value: pickle.dumps(self.pack(value), 5)), failures.describe(error)
 
-    def unpicklable(self, value: Any, error: Exception) -> JobFailed:
+    def unpicklable(self, value: Any, error: BaseException) -> JobFailed:
         culprit = blame.find("result", value, self._namespace)
         why = culprit or f"a {type_name(value)} cannot be pickled ({error})"
         return JobFailed(
@@ -232,9 +238,9 @@ def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
         raise load_error(result["error"], blobs)
     try:
         value = Loader(blobs, main_namespace(), bind=bind).load(result["value"])
-    except NbexecError:
+    except StoreError:
         raise
-    except Exception as error:
+    except FAULTS as error:
         if "errors" in result:
             return _salvage_batch(folder, result)
         raise _unloadable(folder, f"{type(error).__name__}: {error}") from error

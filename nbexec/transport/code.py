@@ -7,7 +7,6 @@ import contextlib
 import dis
 import enum
 import functools
-import importlib
 import os
 import re
 import types
@@ -54,6 +53,19 @@ def global_names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return _names[code]
 
 
+@functools.lru_cache(maxsize=1024)
+def imports_in(code: types.CodeType) -> tuple[str, ...]:
+    """Every dotted name that may be a module which the code imports."""
+    names, module = [], ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            names.append(module := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM":
+            names.append(f"{module}.{instruction.argval}")
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return (*names, *(name for constant in inner for name in imports_in(constant)))
+
+
 def _names_in_text(text: str, called: tuple[str, ...]) -> set[str]:
     if "get_ipython" in called:  # a magic or a shell line
         return set(re.findall(r"[^\W\d]\w*", text))
@@ -68,7 +80,8 @@ def by_value(thing: Any) -> bool:
 
 
 def rebuild_attribute(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+    """As `from module import name`."""
+    return getattr(__import__(module, fromlist=[name]), name)
 
 
 def reduce_function(function: Any, home: dict[str, Any] | None, values: dict[str, Any]) -> tuple[Any, ...]:

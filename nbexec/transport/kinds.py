@@ -10,6 +10,7 @@ import types
 from typing import Any
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+FAULTS = (Exception, SystemExit)  # what a value's own pickling code may raise
 
 
 class Kind(enum.Enum):

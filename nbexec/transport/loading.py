@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from nbexec.store import Blobs
 from nbexec.transport import failures, salvage
 from nbexec.transport.buffers import Reader, Ref, Stored
+from nbexec.transport.kinds import FAULTS
 from nbexec.transport.table import Table, collector_paused
 
 _current: contextvars.ContextVar[Loader] = contextvars.ContextVar("nbexec_loader")
@@ -92,7 +93,7 @@ class Loader:
                 if not self.broken.note_seeds(seeds):
                     try:
                         return self._read(self._strict(packed, stream, seeds), packed, len(seeds))
-                    except Exception:
+                    except FAULTS:
                         if not tolerant:
                             raise
                         self.new_classes.clear()

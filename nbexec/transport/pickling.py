@@ -97,6 +97,7 @@ class Pickler(cloudpickle.Pickler):
         self.needed: dict[str, None] = {}
         self.definitions: list[Any] = []  # the functions and classes that went by value
         self.sources: dict[str, str] = {}
+        self.imports: set[str] = set()  # in those functions
         self.only_data = True  # nothing but plain containers, arrays and constants so far
         self.shared = shared_objects()
         self._homes: dict[int, dict[str, Any]] = {}
@@ -142,6 +143,7 @@ class Pickler(cloudpickle.Pickler):
 
     def _reduce_function(self, function: Any) -> tuple[Any, ...]:
         self.definitions.append(function)
+        self.imports.update(code.imports_in(function.__code__))
         filename, home = function.__code__.co_filename, function.__globals__
         if filename not in self.sources:
             self.sources.update(failures.sources_of([filename]))

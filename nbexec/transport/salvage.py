@@ -6,6 +6,8 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from nbexec.transport.kinds import FAULTS
+
 
 class Broken:
     """Stands where a value could not be loaded, and takes whatever the pickle would put into that."""
@@ -54,7 +56,7 @@ class Damage:
         return None
 
 
-def _why(error: Exception) -> str:
+def _why(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
@@ -67,7 +69,7 @@ def _guarded(count: int, build: Callable[..., Any]) -> Callable[[Unpickler], Non
             try:
                 self.stack.append(build(self, *parts))
                 return
-            except Exception as error:
+            except FAULTS as error:
                 why = _why(error)
         # A state setter is called with its object and the state, and its result is thrown away.
         if getattr(parts[0], "__name__", "").startswith(("fill_", "_function_setstate")):
@@ -94,7 +96,7 @@ class Unpickler(pickle._Unpickler):
         if why is None:
             try:
                 pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
-            except Exception as error:
+            except FAULTS as error:
                 why = _why(error)
         del self.stack[below:]
         if why is not None:

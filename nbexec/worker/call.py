@@ -6,9 +6,10 @@ import pickle
 from collections.abc import Coroutine
 from typing import Any
 
-from nbexec.errors import NbexecError
+from nbexec.errors import StoreError
 from nbexec.store import Payload
 from nbexec.transport import calls, context, failures, randomness
+from nbexec.transport.kinds import FAULTS
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import fresh_main, main_namespace, trial
 from nbexec.worker import inside, shell
@@ -85,9 +86,9 @@ def _call(fn: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
 def _pack(packer: calls.Packer, value: Any) -> tuple[Any, ...]:
     try:
         return packer.pack(value)
-    except (NbexecError, OSError):
+    except StoreError:
         raise
-    except Exception as error:
+    except FAULTS as error:
         raise packer.unpicklable(value, error) from None
 
 
@@ -104,13 +105,13 @@ def _run_batch(fn: Any, group: list[Any], sent: dict[str, Any], packer: calls.Pa
             errors[position] = packer.pack_error(error)
     try:
         return {"value": packer.pack(values), "errors": errors}
-    except (NbexecError, OSError):
+    except StoreError:
         raise
-    except Exception:
+    except FAULTS:
         for position, value in enumerate(values):
             try:
                 trial(value, main_namespace())
-            except Exception as error:
+            except FAULTS as error:
                 values[position] = None
                 errors[position] = packer.pack_error(packer.unpicklable(value, error))
         return {"value": _pack(packer, values), "errors": errors}

@@ -15,6 +15,7 @@ from nbexec.cells.scene import Scene, read_input
 from nbexec.errors import JobFailed
 from nbexec.store import JobFolder, Outcome, Payload
 from nbexec.transport import cache, calls, context, failures, randomness
+from nbexec.transport.kinds import FAULTS
 from nbexec.transport.loading import Loader
 from nbexec.transport.table import Table
 from nbexec.worker import shell
@@ -36,7 +37,7 @@ def run(attempt: Attempt) -> Finish:
         scene = Scene(attempt.store, sent, namespace, namespace).take_upstream()
         for name, stored in own["item"].items():
             namespace[name] = Loader(scene.blobs, namespace).load(stored)
-    except Exception as error:
+    except FAULTS as error:
         described = failures.describe(error)
         described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
         shell.emit({"type": "error", "traceback": described["traceback"]})

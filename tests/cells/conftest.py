@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cells.notebooks import blocked
 from tests.support.kernel import Kernel
 
 
@@ -27,3 +28,23 @@ def own_kernel(tmp_path):
     with Kernel(tmp_path, env={"XDG_CONFIG_HOME": str(tmp_path)}) as kernel:
         yield kernel
         kernel.reset()
+
+
+class Latch:
+    """Keeps the jobs that it is put in running, until it is opened."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def __str__(self):
+        return blocked(self._path).rstrip()
+
+    def open(self):
+        self._path.touch()
+
+
+@pytest.fixture
+def latch(tmp_path):
+    latch = Latch(tmp_path / "latch")
+    yield latch
+    latch.open()

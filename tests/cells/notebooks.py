@@ -26,7 +26,8 @@ def run(kernel, cells, mode):
             code = body
         elif first.startswith("%%submit") and mode == "pending":
             gates.append(kernel.folder / f"gate-{number}")
-            code = f"{first}\n{blocked(gates[-1])}{body}"
+            head = re.match(r"(%%.*\n)*", code).end()
+            code = code[:head] + blocked(gates[-1]) + code[head:]
         cell = kernel.start(code)
         kernel.until(lambda cell=cell: cell.idle or "Waiting for" in cell.text, 120, code)
         if not cell.idle:
@@ -41,3 +42,19 @@ def run(kernel, cells, mode):
         if first.startswith("%%submit") and mode == "finished":
             kernel.run("%jobs wait")
     assert not re.search(r"nbexec: .*", kernel.text), "There was a warning"
+
+
+def waits(kernel, code):
+    """Start a cell. Gives it once it has said that it waits, or None if it ran."""
+    cell = kernel.start(code)
+    kernel.until(lambda: cell.idle or "Waiting for" in cell.text, 60, code)
+    if cell.idle:
+        assert kernel.finish(cell).ok, cell.error
+        return None
+    return cell
+
+
+def job_count(kernel):
+    """Of the jobs that were submitted in the test's folder."""
+    jobs = "__import__('nbexec').jobs()"
+    return kernel.value(f"sum(job._folder.record.cwd == {str(kernel.folder)!r} for job in {jobs})")

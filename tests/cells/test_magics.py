@@ -1,0 +1,112 @@
+"""The line after `%%submit`, the dry run, help and completion."""
+
+import re
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nbexec.errors import OptionError
+from nbexec.notebook import flags
+from tests.cells.notebooks import job_count
+
+NAMESPACE = {"n": 2, "title": "my run", "lr": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("-n $title --cpus={n * 2} # --gpus 1", {"name": "my run", "cpus": "4"}),
+        ("--name 'lr {lr:.1f} #1' --mem 4 GiB", {"name": "lr 0.2 #1", "mem": "4 GiB"}),
+        ("--partition gpu -bslurm --hold", {"queue": "gpu", "backend": "slurm", "hold": True}),
+        ("--setup 'echo $n {n}' --setup=true", {"setup": ["echo $n {n}", "true"]}),
+        (
+            """--env A=$$n --env 'B=$(x) $nope' --env 'C={"a": 1}'""",
+            {"env": ["A=$n", "B=$(x) $nope", 'C={"a": 1}']},
+        ),
+        ("--native -x=1", {"native": ["-x=1"]}),
+    ],
+)
+def test_options(line, options):
+    assert flags.parse(line, NAMESPACE).options == options
+
+
+def test_names_and_sweeps():
+    parsed = flags.parse("""-i a, b -i c -o x --each s=["a b", '#'] --each "k=range(n)" --no-wait""", {})
+    assert (parsed.limits.also, parsed.limits.out, parsed.wait) == (("a", "b", "c"), ("x",), False)
+    assert parsed.each == {"s": """["a b", '#']""", "k": "range(n)"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["-n", "-n --hold", "train", "-n 'open", "-n $nope", "-n {nope}", "-o 1x", "--each lrs", "--limit 2"],
+)
+def test_bad_lines(line):
+    with pytest.raises(OptionError):
+        flags.parse(line, {})
+
+
+@settings(derandomize=True, max_examples=200, database=None, deadline=None)
+@given(st.text("ab -=#'\"\\$é{}()[]", max_size=12))
+def test_any_text_survives_quoting_or_a_variable_and_any_line_parses_or_is_refused(text):
+    assert flags.parse(f"--setup={shlex.quote(text)}", {}).options == {"setup": [text]}
+    assert flags.parse("-n $t", {"t": text}).options == {"name": text}
+    try:
+        assert isinstance(flags.parse(f"-n {text}", {}).options["name"], str)
+    except OptionError as error:
+        assert str(error)
+
+
+def test_flags_reach_the_job_and_wait_for_a_pending_name(kernel):
+    kernel.run("%%submit\nimport os; os.mkdir('sub'); word = 'a b'")
+    kernel.run("%%submit --env W=$word -n {word.upper()}\nw = os.environ['W']")
+    kernel.run("%%submit --workdir sub --wait\nwhere = os.path.basename(os.getcwd())")
+    kernel.run("%jobs wait A B")
+    assert kernel.value("w, where") == ("a b", "sub")
+
+
+def test_a_dry_run_shows_sizes_and_claims_and_submits_nothing(kernel):
+    kernel.run("import numpy as np, types; X = np.zeros(2**18); model = types.SimpleNamespace(); other = 1")
+    said = kernel.run("%%submit --dry-run\nmodel.fit(X); score = 1").stdout
+    assert re.search(r"(?s)X +numpy.ndarray +2(\.0)? ?M.*claim.*score: .*set.*model: .*--readonly", said)
+    assert "other" not in said and job_count(kernel) == 0
+
+
+def test_help_names_every_flag_and_tab_completes(kernel):
+    page = kernel.run("%%submit?").reply["payload"][0]["data"]["text/plain"]
+    assert [flag for flag in flags.FLAGS if flag not in page] == []
+    kernel.run("%%submit -n long-name\n1")
+    for line, whole in [
+        ("%%submit --re", "%%submit --readonly"),
+        ("%%submit -b sl", "%%submit -b slurm"),
+        ("%%submit --after long-n", "%%submit --after long-name"),
+        ("%jobs att", "%jobs attach"),
+        ("%jobs logs lon", "%jobs logs long-name"),
+    ]:
+        reply = kernel.ask(kernel.client.complete(line))
+        assert whole in [line[: reply["cursor_start"]] + match for match in reply["matches"]]
+
+
+def test_local_modules_are_frozen_at_submit_and_follow_a_reload(kernel):
+    module = kernel.folder / "frozen_lib.py"
+    module.write_text("V = 1\n")
+    kernel.run("import importlib, frozen_lib")
+    kernel.run("%%submit --hold -n held\na = frozen_lib.V")
+    module.write_text("V = 22\n")
+    kernel.run("importlib.reload(frozen_lib)\n%jobs release held")
+    kernel.run("%%submit\nb = frozen_lib.V")
+    assert kernel.value("a, b") == (1, 22)
+
+
+def test_large_arrays_are_writable_on_both_sides_and_openmp_does_not_hang(kernel):
+    kernel.run(
+        "import numpy as np\nfrom sklearn.svm import SVC\n"
+        "from sklearn.ensemble import HistGradientBoostingClassifier as Boost\n"
+        "a = np.zeros(10**6); X = np.arange(40.0).reshape(20, 2); y = X[:, 0] > 9\n"
+        "m = SVC().fit(X, y); Boost(max_iter=2).fit(X, y)"
+    )
+    kernel.run("%%submit --cpus 2\na[7] += 1; b = a * 2; p = m.predict(X); Boost(max_iter=2).fit(X, y)")
+    kernel.run("a[0] = b[0] = 5")
+    kernel.run("%%submit\ntotal = float(a.sum() + b.sum())")
+    assert kernel.value("total, len(p)") == (13, 20)

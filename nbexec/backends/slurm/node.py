@@ -24,18 +24,19 @@ _STOPS = {
 }
 # Slurm delays a requeued job by two minutes, unless it has a start time that outlasts the clean-up.
 _RESTART = "now+3"
+_ATTEMPT_OVER = "nbexec: end of attempt"  # the log goes on across attempts
+_LOG_TAIL = 4000
 
 
 class NodeHooks(Hooks):
     def __init__(self, folder: JobFolder) -> None:
         super().__init__(folder)
-        self._log_start = _size(folder.launch_log)  # what is there belongs to earlier attempts
         # The last task's own id is also its array's, and would name all the tasks.
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         self._id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
 
     def explain_stop(self, watch: Watch) -> Outcome | None:
-        return stop_in(self.folder.read_launch_log(_size(self.folder.launch_log) - self._log_start))
+        return stop_in(self.folder.read_launch_log(_LOG_TAIL).rpartition(_ATTEMPT_OVER)[2])
 
     def conclude(self, attempt: int, outcome: Outcome) -> None:
         folder = self.folder
@@ -52,7 +53,10 @@ class NodeHooks(Hooks):
         placed = attempt <= folder.record.retries and folder.intend(attempt + 1, token or "")
         if placed:
             folder.note_submitted(attempt + 1, native_id, token=token)
-        if folder.conclude(attempt, outcome) and outcome.retry and placed and self._requeue():
+        requeued = folder.conclude(attempt, outcome) and outcome.retry and placed and self._requeue()
+        with contextlib.suppress(OSError):
+            print(_ATTEMPT_OVER, attempt, flush=True)
+        if requeued:
             return
         if placed:
             folder.withdraw(attempt + 1)
@@ -105,10 +109,3 @@ def _read(path: str) -> str:
             return file.read()
     except OSError:
         return ""
-
-
-def _size(path: str) -> int:
-    try:
-        return os.path.getsize(path)
-    except OSError:
-        return 0

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import psutil
 import pytest
 
 import nbexec
@@ -150,10 +151,17 @@ def test_a_node_failure_is_named_or_retried(disposable, eager, gate):
     once, again = ex.submit(gate.block, 1), ex.options(retries=1).submit(gate.block, 2)
     gate.await_entered(2)
     assert rig.field(f"{once.native_id},{again.native_id}", "%N").split() == ["node1"] * 2
+    # As when the power fails: nothing on the node gets to say why.
+    rig.kill("node1")
+    for job in (once, again):
+        worker = psutil.Process(job._folder.start_of(1)["pid"])
+        assert worker.parent().name() == "slurmstepd"
+        worker.parent().kill()
+        worker.kill()
     rig.run("scontrol", "update", "NodeName=node1", "State=DOWN", "Reason=test")
     assert "node failed" in failure(once)
-    until(lambda: rig.field(again.native_id, "%T") == "PENDING", "the requeue")
-    rig.run("scontrol", "update", f"JobId={again.native_id}", "StartTime=now+2")
+    assert again.wait("suspended", SOON) == "suspended" and "requeued" in again.reason
+    rig.run("scontrol", "update", f"JobId={again.native_id}", "StartTime=now")
     gate.await_entered(3)
     gate.open()
     assert (again.result(SOON), again.attempts) == (2, 2)

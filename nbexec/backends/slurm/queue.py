@@ -77,26 +77,37 @@ class Queue:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._accounting = True
+        self._begun: set[tuple[str, int]] = set()  # the attempts that had started by the last poll
         self._listing: tuple[float, dict[str, str]] = (-_LISTING_KEEPS_S, {})
 
     def poll(self, native_ids: Collection[str]) -> dict[str, Status]:
-        statuses = {}
+        statuses: dict[str, Status] = {}
+        begun_before, self._begun = self._begun, set()
         for cluster, ids in _by_cluster(native_ids).items():
             rows = self._ours(_listed(ids, cluster))
             rows = {**self._ours(self._history([one for one in ids if one not in rows], cluster)), **rows}
             array_folders = {one.job: row.workdir for one, row in rows.items()}
             for one in ids:
-                folder = self._folder(
-                    one, rows[one].workdir if one in rows else array_folders.get(one.job, "")
-                )
-                if folder and one in rows:
-                    statuses[str(one)] = dataclasses.replace(
-                        _explain(rows[one].status, folder), owner=folder.id
-                    )
-                elif folder and not folder.scan().started and not folder.read_launch_log(1):
-                    # Slurm keeps no record of a task that is cancelled alone while it waits.
-                    statuses[str(one)] = Status(JobState.CANCELLED, "it left its array before it started")
+                row = rows.get(one)
+                folder = self._folder(one, row.workdir if row else array_folders.get(one.job, ""))
+                if folder and (status := self._judge(row, folder, begun_before)):
+                    statuses[str(one)] = dataclasses.replace(status, owner=folder.id)
         return statuses
+
+    def _judge(self, row: Row | None, folder: JobFolder, begun_before: set[tuple[str, int]]) -> Status | None:
+        scan = folder.scan()
+        if row is None:
+            if scan.started or folder.read_launch_log(1):
+                return None
+            # Slurm keeps no record of a task that is cancelled alone while it waits.
+            return Status(JobState.CANCELLED, "it left its array before it started")
+        if scan.started:
+            self._begun.add((folder.id, scan.attempt))
+        # Only the last poll can tell: the folder may be newer than this one's answer.
+        if row.status.state in (JobState.QUEUED, JobState.HELD) and (folder.id, scan.attempt) in begun_before:
+            why = ["Slurm has requeued it, as after a node failure", row.status.reason]
+            return Status(JobState.SUSPENDED, "; ".join(filter(None, why)))
+        return _explain(row.status, folder)
 
     def cancel(self, native_ids: Sequence[str]) -> None:
         ending = self._those(native_ids, lambda scan: bool(scan.cancelling or scan.outcome or scan.empty))

@@ -7,8 +7,13 @@ it must run on any Python 3.7 or later.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 PATH = os.path.abspath(__file__)
 CANNOT_START = 78
@@ -20,6 +25,21 @@ def command(module: str, *args: str, python: str | None = None) -> list[str]:
     return [python or sys.executable, PATH, module, *args]
 
 
+def load(module: str) -> Any:
+    """Import one of our modules at the start of a process, where every millisecond is the job's."""
+    if module not in sys.modules:
+        # Our own bytecode is worth keeping, whatever the user has chosen for theirs.
+        chosen, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+        gc.disable()
+        try:
+            __import__(module)
+        finally:
+            sys.dont_write_bytecode = chosen
+            gc.freeze()
+            gc.enable()
+    return sys.modules[module]
+
+
 def _refuse(problem: str, folder: str) -> None:
     sys.stderr.write(f"nbexec: {problem}\n")
     if os.path.exists(os.path.join(folder, "job.json")):
@@ -28,7 +48,6 @@ def _refuse(problem: str, folder: str) -> None:
 
 
 def _main(module: str, args: list[str]) -> int:
-    import importlib
     import importlib.util
 
     here = os.path.dirname(PATH)
@@ -48,7 +67,7 @@ def _main(module: str, args: list[str]) -> int:
     sys.modules["nbexec"] = package = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(package)
-        entry = importlib.import_module(module)
+        entry = load(module)
     except ImportError as error:
         fix = "Install nbexec into that Python, from its folder or git URL."
         _refuse(f"{there} cannot run jobs: {error}.{submitter} {fix}", args[0] if args else "")

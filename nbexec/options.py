@@ -61,7 +61,9 @@ class Options:
     @classmethod
     def from_record(cls, backend: str, kept: Mapping[str, Any], **more: Any) -> Options:
         fields = cls.__dataclass_fields__
-        known = {k: tuple(v) if isinstance(v, list) else v for k, v in kept.items() if k in fields}
+        known: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in kept.items() if k in fields
+        }
         return cls(backend=backend, **known, **more)
 
 

@@ -37,7 +37,7 @@ def _options(old: JobFolder, changes: Mapping[str, Any]) -> Options:
     kept = old.read_environment()
     first = {**old.record.options, "backend": old.record.backend, "env": kept.env, "setup": tuple(kept.setup)}
     first.pop("pilot", None)  # a pilot of that name may have taken the place of the old one
-    return config.combine([changes], defaults=[first])
+    return config.combine([dict(changes)], defaults=[first])
 
 
 def _draft(job: Job, options: Options, changes: Mapping[str, Any], in_place: bool) -> submission.Draft:

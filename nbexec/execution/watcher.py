@@ -27,6 +27,7 @@ from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, Store
 from nbexec.store.clients import HEARTBEAT_S
 
+_QUICK_TICK_S, _HURRY_S = 0.02, 2.0  # just after a change that only the files can tell us of
 _TICK_S = 0.1
 _EAGER_S = 10.0  # after any change, look this often for a while; then at the slower pace
 _SLOW_TICK_S = 0.5
@@ -45,6 +46,7 @@ class Watcher:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self._last_change = 0.0
+        self._hurry_until = 0.0
 
     def courier(self, store: Store, options: Options) -> Courier:
         name = f"pilot:{options.pilot}" if options.pilot else options.backend
@@ -157,7 +159,7 @@ class Watcher:
             job.courier.note(job, ready=decision.action is Action.LAUNCH)
         job.reason = decision.reason
         if decision.state is not job.state or not job.been:
-            self._stir()
+            self._stir(unannounced=not (job.courier and job.courier.reads_folders))
             job.enter(decision.state)
         if decision.state.final:
             return self._retire(job)
@@ -246,10 +248,12 @@ class Watcher:
         housekeeping.note_finished(job.folder)
         return dependents
 
-    def _stir(self) -> None:
+    def _stir(self, *, unannounced: bool) -> None:
         now = time.monotonic()
         if now - self._last_change > _EAGER_S:
             self._wake.set()
+        if unannounced:
+            self._hurry_until = now + _HURRY_S
         self._last_change = now
 
     def _start(self) -> None:
@@ -261,6 +265,8 @@ class Watcher:
             began = time.monotonic()
             eager = began - self._last_change < _EAGER_S
             pause = _TICK_S if eager else _SLOW_TICK_S if self.tracked else HEARTBEAT_S
+            if began < self._hurry_until and self.tracked:
+                pause = _QUICK_TICK_S
             try:
                 self._look(pause)
                 if began - last_heartbeat >= HEARTBEAT_S:

@@ -16,9 +16,9 @@ _DESTINATION = "fetch-to"
 _FETCHED = "fetched"
 
 
-def note_destination(folder: JobFolder) -> bool:
-    """The files belong in the folder that is current at submit. Only the first call gets True."""
-    return files.publish_once(folder.file(_DESTINATION), os.fsencode(os.getcwd()))
+def note_destination(folder: JobFolder, path: str) -> bool:
+    """Say where the job's files belong. The first call counts, and gets True."""
+    return files.publish_once(folder.file(_DESTINATION), os.fsencode(path))
 
 
 def find(folder: JobFolder) -> tuple[dict[str, str], list[str]]:

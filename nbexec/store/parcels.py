@@ -29,17 +29,17 @@ def upstream_parcels(
     folders: Iterable[JobFolder], lacking: Callable[[list[str]], list[str]] = list
 ) -> list[Parcel]:
     """For the results that these jobs read. `lacking` picks the ids that the other side does not have."""
-    parcels: list[Parcel] = []
-    seen: set[str] = set()
     readers = list(folders)
-    while wanted := list({job_id for reader in readers for job_id in reader.record.needs} - seen):
-        seen.update(wanted)
-        upstream = map(readers[0].store.folder, lacking(wanted))
-        found = [_parcel(folder) for folder in upstream if folder.exists() and folder.outcome()]
-        parcels += found
-        # A cell's result may refer to its inputs, and to the results that it read.
-        readers = [parcel.folder for parcel in found if parcel.folder.record.kind == "cell"]
-    return parcels
+    read: dict[str, JobFolder] = {}
+    for reader in readers:  # grows as it goes
+        for job_id in reader.record.needs:
+            if job_id not in read:
+                read[job_id] = upstream = reader.store.folder(job_id)
+                # A cell's result may refer to its inputs, and to the results that it read.
+                if upstream.exists() and upstream.record.kind == "cell":
+                    readers.append(upstream)
+    wanted = [read[job_id] for job_id in lacking(list(read))] if read else []
+    return [_parcel(folder) for folder in wanted if folder.exists() and folder.outcome()]
 
 
 def _parcel(folder: JobFolder) -> Parcel:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
-import importlib
 import os
 import resource
 import signal
@@ -50,7 +49,7 @@ def execute(folder: JobFolder, number: int) -> int:
     try:
         _enter(attempt)
         module = KINDS.get(attempt.record.kind) or attempt.record.meta["runner"]
-        finish: Finish = importlib.import_module(module).run(attempt)
+        finish: Finish = boot.load(module).run(attempt)
         outcome = _outcome_of(finish)
     except BaseException as error:
         finish, outcome = Finish(), _own_failure(error, Cause.SETUP, "")

@@ -5,9 +5,9 @@ So a crash, a time limit and a cancel are handled on the node, on every backend.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import importlib
+import itertools
 import os
 import select
 import signal
@@ -43,22 +43,23 @@ class Hooks:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder")
-    parser.add_argument("--token", default="", help="names this launch")
-    parser.add_argument("--hooks", default="")
-    parser.add_argument("--released", action="store_true", help="it was queued held, so a start is a release")
-    parser.add_argument("--bare", action="store_true", help="run in this process; the caller watches it")
-    args = parser.parse_args(argv)
-    folder = open_folder(args.folder)
+    """FOLDER, and then any of:
+
+    --token TEXT    names this launch
+    --hooks MODULE
+    --released      it was queued held, so a start is a release
+    --bare          run in this process; the caller watches it
+    """
+    folder, following = open_folder(argv[0]), dict(itertools.pairwise(argv[1:]))
+    bare = "--bare" in argv[1:]
     run.prepare_streams()
-    if args.released:
+    if "--released" in argv[1:]:
         folder.set_held(False)
-    attempt = admit(folder, args.token, 0 if args.bare else _UPSTREAM_PATIENCE_S)
+    attempt = admit(folder, following.get("--token", ""), 0 if bare else _UPSTREAM_PATIENCE_S)
     if attempt is not None:
-        if args.bare:
+        if bare:
             run.leave(run.execute(folder, attempt))
-        _supervise(folder, attempt, args.hooks)
+        _supervise(folder, attempt, following.get("--hooks", ""))
     outcome = folder.outcome()
     return 0 if outcome and outcome.state is JobState.DONE else run.NOT_DONE
 
@@ -81,7 +82,6 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     for signum in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job's own code
         signal.signal(signum, lambda got, _: os.kill(pid, got))
     watch = Watch(folder, attempt, pid)
-    hooks = (importlib.import_module(hooks_module).NodeHooks if hooks_module else Hooks)(folder)
     watch.memory_limit = None  # the scheduler's business
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if stops:
@@ -101,6 +101,7 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     outcome: Outcome | None = watch.finish(exit_code)
     if folder.outcome_of(attempt):
         return
+    hooks = (importlib.import_module(hooks_module).NodeHooks if hooks_module else Hooks)(folder)
     if stops and not watch.verdict and not folder.cancelling:
         outcome = hooks.explain_stop(watch)
     if outcome:

@@ -21,7 +21,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from nbexec import environment, processes, wire
+from nbexec import boot, environment, processes, wire
 from nbexec.store import JobFolder, open_store
 from nbexec.worker import run
 from nbexec.worker.admission import admit
@@ -164,7 +164,7 @@ class Template:
 
 
 def _warm(kind: str) -> None:
-    importlib.import_module(run.KINDS[kind]).warm()
+    boot.load(run.KINDS[kind]).warm()
 
 
 def main(argv: Sequence[str]) -> int:

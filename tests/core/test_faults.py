@@ -423,7 +423,7 @@ def test_cancel_racing_with_the_start_and_the_end_gives_one_outcome(backend):
 
 
 def test_many_threads_and_two_processes_share_a_store():
-    code = "import nbexec; print(sum(nbexec.Executor().sweep(abs, range(60)).results()), len(nbexec.jobs()) >= 60)"
+    code = "from nbexec import *; print(sum(Executor().sweep(abs, range(60)).results()), len(jobs()) >= 60)"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as other:
         with ThreadPoolExecutor(8) as threads:
             values = list(

@@ -1,4 +1,4 @@
-"""A thousand jobs with dependencies, while their client, supervisor and workers are killed and the disk fills.
+"""A thousand jobs with dependencies, while the processes around them are killed and the disk fills.
 
 NBEXEC_SOAK_JOBS=20000 makes it long, and NBEXEC_SOAK_SEED changes the plan.
 """

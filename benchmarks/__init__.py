@@ -1,0 +1,1 @@
+"""nbexec beside its peers. Run `python -m benchmarks` from the top of the repository."""

@@ -1,0 +1,48 @@
+"""Whether time grows in step with the work, at ten times the usual size."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+
+from benchmarks.notebook import cells, notebook
+from benchmarks.table import Row
+
+_PRINT = "%%submit\nline = 'x' * 99 + '\\n'\nfor _ in range({}): print(line * 10_000, end='')\nprinted = True"
+
+
+def _listing(folder: object) -> float:
+    began = time.perf_counter()
+    lines = subprocess.check_output([sys.executable, "-m", "nbexec", "ls"], cwd=str(folder)).count(b"\n")
+    assert lines > 10_000
+    return 1000 * (time.perf_counter() - began)
+
+
+def measure() -> list[Row]:
+    with notebook() as kernel:
+        sweep = "timed(lambda: nbexec.Executor().sweep(inc, range({0})).results()[-1] == {0}) / {0}"
+        per_job = kernel.value(sweep.format(1000))
+        kernel.run(f"!{sys.executable} -m nbexec gc --older-than 0s")
+        large = kernel.value(sweep.format(10_000), timeout=900)
+        listing = statistics.median(_listing(kernel.folder) for _ in range(3))
+        rows = [
+            Row("a sweep of 10,000, per job", large, {"of 1,000": per_job}, 1.0),
+            Row("`nbexec ls` on 10,000 jobs", listing, target=1000),
+        ]
+    with notebook() as kernel:
+        result = "timed(lambda: total(nbexec.submit(ones, {0} * 12_500_000).result()) == {0} * 12_500_000) / {0} * 10"
+        small, large = (kernel.value(result.format(tenths), timeout=900) for tenths in (4, 40))
+        rows.append(Row("a 4 GB result, per GB", large, {"of 400 MB": small}))
+        process = psutil.Process(kernel.pid)
+        small = cells(kernel, [_PRINT.format(100), "assert printed"]) * 10
+        before = process.memory_info().rss
+        large = cells(kernel, [_PRINT.format(1000), "assert printed"])
+        rows.append(Row("1 GB printed under a card, per GB", large, {"of 100 MB": small}))
+        rows.append(
+            Row("... kernel memory for that", max(0, process.memory_info().rss - before) / 1e6, unit="MB")
+        )
+    return rows

@@ -136,6 +136,27 @@ def test_a_cluster_with_tls_that_dies_ends_its_jobs(store_dir, tmp_path, gate):
     assert not runs(pid) and len(gate.entered) == 1
 
 
+_INSIDE = """
+import os, distributed, nbexec, pytest
+with distributed.LocalCluster(n_workers=1, processes=False, dashboard_address="127.0.0.1:0") as inside:
+    ex = nbexec.Executor(backend="dask", native={"address": inside.scheduler_address})
+    assert inside.scheduler_address.startswith("inproc") and ex.submit(os.getpid).result(120) != os.getpid()
+with pytest.raises(nbexec.SubmitError, match="Dask scheduler .*at inproc"):
+    ex.submit(abs, 1)
+assert not any(client.status == "connecting" for client in distributed.Client._instances)
+"""
+
+
+def test_a_cluster_of_threads_inside_the_kernel(store_dir):
+    # Dask names such a cluster by asking for the route to a public address.
+    require(os.geteuid() == 0 and installed("unshare", "ip"), "only root can make a network namespace")
+    apart = ["unshare", "--net", "sh", "-c", 'PATH=$PATH:/usr/sbin ip link set lo up && exec "$@"', "sh"]
+    done = subprocess.run(
+        [*apart, sys.executable, "-c", _INSIDE], capture_output=True, text=True, timeout=SOON
+    )
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [

@@ -1,10 +1,12 @@
 """Dask pilots inside a real Slurm with two nodes."""
 
 import os
+import random
 import signal
 import socket
 import ssl
 import subprocess
+from collections import Counter
 
 import psutil
 import pytest
@@ -73,6 +75,35 @@ class TestPilotOnTwoNodes(BackendSuite):
         elsewhere = set(ex.sweep(os.getenv, ["SLURMD_NODENAME"] * 6).results(SOON))
         gate.open()
         assert elsewhere == {"node1", "node2"} - {wide.result(SOON)} and narrow.result(SOON) is None
+
+    def test_a_random_mix_runs_each_attempt_once(self, ex, scratch):
+        def step(number, dies, *upstream):
+            with (scratch / "runs").open("a") as file:
+                file.write(f"{number} ")
+            if dies and not nbexec.restore():
+                nbexec.checkpoint(True)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return number
+
+        dice, jobs, cancelled = random.Random(0), [], set()
+        for number in range(80):
+            upstream = dice.sample(jobs, 1) if jobs and dice.random() < 0.3 else []
+            options = {"cpus": dice.choice([1, 1, 2]), "retries": 1, "hold": dice.random() < 0.1}
+            jobs.append(ex.options(**options).submit(step, number, dice.random() < 0.2, *upstream))
+            if dice.random() < 0.1:
+                cancelled.add(victim := dice.choice(jobs))
+                victim.cancel()
+        for job in jobs:
+            job.release()
+        states = [job.wait(timeout=SOON) for job in jobs]
+        runs = Counter(map(int, (scratch / "runs").read_text().split()))
+        for number, job in enumerate(jobs):
+            if states[number] == "done":
+                assert (job.result(), runs[number]) == (number, job.attempts)
+            else:
+                assert job.cancelled() and (job in cancelled or "waited for" in job.reason)
+                assert runs[number] <= job.attempts
+        assert states.count("done") > 50 and max(runs.values()) == 2
 
     def test_a_gpu_serves_one_job_at_a_time(self, ex, gate):
         def device():

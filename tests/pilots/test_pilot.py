@@ -198,6 +198,21 @@ def test_cancelling_it_in_the_queue_cancels_its_jobs(queued):
         job.result(0)
 
 
+def test_a_copy_of_the_store_cannot_use_it(queued, store_dir, start, monkeypatch):
+    monkeypatch.setenv("NBEXEC_HOME", str(shutil.copytree(store_dir, store_dir.with_name("copy"))))
+    with pytest.raises(nbexec.SubmitError, match="was copied from"):
+        nbexec.Executor(backend="p")
+    assert start(after=nbexec.jobs()).id != queued.id
+
+
+def test_a_job_and_an_executor_follow_the_name_to_a_newer_pilot(queued, start):
+    ex = nbexec.Executor(backend="p")
+    job = ex.submit(abs, -1)
+    queued.cancel()
+    start()
+    assert (job.state, job.resubmit().result(SOON), ex.submit(abs, -2).result(SOON)) == ("cancelled", 1, 2)
+
+
 def test_jobs_of_a_pilot_that_is_deleted_do_not_hang(queued):
     job = nbexec.Executor(backend="p").submit(abs, 1)
     shutil.rmtree(queued.sandbox.parent)

@@ -88,7 +88,11 @@ class Cluster:
             client.close()
 
     def _connect(self) -> Any:
-        distributed = load()
+        class Client(load().Client):  # type: ignore[misc]
+            async def _reconnect(self) -> None:
+                """Dask would try for a while, and then log an error to a user who only closed a cluster."""
+                await self._close()
+
         # A client of the user's to the same cluster has the certificates, if it takes any.
         same = (each for each in _users_clients() if each.scheduler.address == self.address)
         security = next((each.security for each in same), None)
@@ -98,7 +102,7 @@ class Cluster:
                 f"No Dask scheduler listens at {self.address}. Start the cluster, or correct the address."
             )
         try:
-            return distributed.Client(
+            return Client(
                 self.address, security=self._security, name="nbexec", set_as_default=False, timeout=_CONNECT_S
             )
         except Exception as error:
@@ -109,7 +113,11 @@ class Cluster:
 
     def _refuses(self) -> bool:
         if self.address.startswith("inproc:"):
-            return True
+            try:
+                location = self.address.partition("://")[2]
+                return load().comm.inproc.global_manager.get_listener_for(location) is None
+            except ValueError:  # it was another process's
+                return True
         try:
             socket.create_connection(load().comm.get_address_host_port(self.address), _CONNECT_S).close()
         except OSError as error:

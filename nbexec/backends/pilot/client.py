@@ -64,6 +64,11 @@ class PilotBackend(FolderBackend):
                 f"The pilot {name!r} has ended ({ended.state}: {ended.reason.rstrip('.')}). Nothing was "
                 f"submitted. Start another with nbexec.Pilot(name={name!r}, ...)."
             )
+        if carrier.record.origin != self.site.store.origin:
+            raise SubmitError(
+                f"The pilot {name!r} serves the store that {self.site.store.root} was copied from. Nothing "
+                f"was submitted. Start one here with nbexec.Pilot(name={name!r}, ...)."
+            )
         for key in ("queue", "account", "native"):
             if getattr(options, key):
                 raise OptionError(

@@ -16,8 +16,8 @@ from tests.support.clusters import Spy
 from tests.support.kernel import Kernel
 from tests.support.rigs import SlurmRig, private_slurm, public_folder
 
-ROUNDS = 5
 SETUP = """
+import os, subprocess, time
 import nbexec, submitit
 peer = submitit.AutoExecutor(folder="submitit_logs", cluster="slurm")
 peer.update_parameters(timeout_min=5)
@@ -25,8 +25,15 @@ x = 20
 def double(n):
     return 2 * n
 """
-TRIVIAL = {
-    "nbexec": ["%%submit -b slurm\ny = 2 * x", "assert y == 40"],
+BARE = """
+subprocess.run(["sbatch", "-Q", "-o", "/dev/null", "--wrap", ": >ran"], check=True)
+while not os.path.exists("ran"):
+    time.sleep(0.005)
+os.unlink("ran")
+"""
+TRIVIAL = {"nbexec": ["%%submit -b slurm\ny = 2 * x", "assert y == 40"], "bare sbatch": [BARE]}
+# These look for the result once a second, so their times hardly vary, and a few rounds do.
+PEERS = {
     "submitit": ["y = peer.submit(double, x).result()", "assert y == 40"],
     "%%slurm_exec": ["%%slurm_exec -i x -o y\ny = 2 * x", "assert y == 40"],
 }
@@ -36,8 +43,9 @@ SWEEP = {
     "submitit": ["y = [job.result() for job in peer.map_array(double, range(40))]", SWEPT],
 }
 WIDE = """
-group = nbexec.Executor(backend="slurm", hold=True).sweep(double, range(1000))
-group.wait(timeout=3)
+group = nbexec.Executor(backend="slurm", native={"begin": "now+1hour"}).sweep(double, range(1000))
+while "BeginTime" not in group[-1].reason:
+    time.sleep(0.1)
 group.cancel()
 """
 
@@ -49,7 +57,7 @@ def _race(kernel: Kernel, rig: SlurmRig, entrants: dict[str, list[str]], rounds:
         for name, cells in entrants.items():
             kernel.run("y = None")
             kernel.until(lambda: not rig.queue())
-            # Slurm and the peers act on whole seconds, so each round starts at another point of one.
+            # Slurm starts jobs once a second, so each round begins at another point of that second.
             time.sleep(((turn + 0.5) / rounds - time.time()) % 1)
             began = time.perf_counter()
             for cell in cells:
@@ -68,20 +76,27 @@ def measure() -> list[Row]:
         rig.use(patch)
         with Kernel(folder) as kernel:
             kernel.run(SETUP)
-            entrants = dict(TRIVIAL)
+            entrants = dict(PEERS)
             if importlib.util.find_spec("ipy_slurm_exec"):
                 kernel.run("%load_ext ipy_slurm_exec")
             else:
                 del entrants["%%slurm_exec"]
-            trivial = _race(kernel, rig, entrants, ROUNDS)
+            trivial = _race(kernel, rig, entrants, 2) | _race(kernel, rig, TRIVIAL, 7)
             sweep = _race(kernel, rig, SWEEP, 1)
             spy = Spy(folder / "spy", patch)
-            kernel.run(f"import os; os.environ['PATH'] = {str(spy.folder)!r} + ':' + os.environ['PATH']")
+            kernel.run(f"os.environ['PATH'] = {str(spy.folder)!r} + ':' + os.environ['PATH']")
             kernel.run(WIDE)
+            calls = spy.calls()
     return [
-        Row("Slurm: a trivial cell's value in hand", trivial.pop("nbexec"), trivial, 0.6),
+        Row(
+            "Slurm: a trivial cell's value in hand",
+            trivial.pop("nbexec"),
+            trivial,
+            0.6,
+            against=("submitit",),
+        ),
         Row("Slurm: a sweep of 40", sweep.pop("nbexec"), sweep, 0.7),
-        Row("Slurm: submit, poll and cancel a sweep of 1,000", spy.calls(), target=7, unit="calls"),
+        Row("Slurm: submit, poll and cancel a sweep of 1,000", calls, target=7, unit="calls"),
     ]
 
 

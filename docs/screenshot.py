@@ -58,7 +58,7 @@ def main(theme="Light"):
             cells = notebook.page.locator(".jp-Notebook .jp-CodeCell")
             cells.first.locator(".jp-InputPrompt").click()
             first, last = cells.nth(1).bounding_box(), cells.last.bounding_box()
-            area = {**first, "height": last["y"] + last["height"] - first["y"]}
+            area = {**first, "y": first["y"] + 2, "height": last["y"] + last["height"] - first["y"]}
             notebook.page.screenshot(path=Path(__file__).with_suffix(".png"), clip=area)
         finally:
             notebook.run("import nbexec\nfor job in nbexec.jobs(): job.cancel()")

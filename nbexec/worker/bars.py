@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from nbexec.transport.hooks import when_imported
+from nbexec.worker.inside import report
 
 _MOST_BARS = 6
 _WIDGET_METHODS = ("status_printer", "display", "colour", "__iter__", "update", "close", "clear", "reset")
@@ -105,8 +106,6 @@ def _describe(bar: Any) -> dict[str, Any]:
 
 
 def _report() -> None:
-    from nbexec.worker import inside
-
     bars = list(_open.values())[:_MOST_BARS]
     if bars:
-        inside.report({**bars[0], "inner": bars[1:]})
+        report({**bars[0], "inner": bars[1:]})

@@ -68,6 +68,11 @@ class Entry:
     def state(self) -> str:
         return overall(self.counts)
 
+    @property
+    def holds_allocation(self) -> bool:
+        """A pilot that has not ended is always listed, since it costs whoever started it."""
+        return self.record.kind == "pilot" and self._folders[0].outcome() is None
+
     def target(self) -> Any:
         if self.record.group:
             return lookup._group(self.key, list(self._folders.values()))
@@ -100,7 +105,7 @@ class Listing:
         self._store = current_store()
         self._entries: dict[str, Entry] = {}
         self._keys: dict[str, str] = {}  # each job's entry
-        self.earlier = 0  # how many entries are other kernels'
+        self.earlier = 0  # how many entries of other kernels were left out
 
     def look(self, *, earlier: bool) -> list[Entry]:
         """This kernel's first, then newest first."""
@@ -110,8 +115,8 @@ class Listing:
                 self._add(self._store.folder(job_id))
         for job_id in self._keys.keys() - ids:
             self._entries.pop(self._keys.pop(job_id), None)
-        self.earlier = sum(not entry.mine for entry in self._entries.values())
-        entries = [entry for entry in self._entries.values() if entry.mine or earlier]
+        entries = [e for e in self._entries.values() if e.mine or earlier or e.holds_allocation]
+        self.earlier = len(self._entries) - len(entries)
         for entry in entries:
             entry.look()
         return sorted(entries, key=lambda entry: (not entry.mine, -entry.created))

@@ -32,7 +32,7 @@ _LAYOUTS: dict[str, dict[str, str]] = {
         "min_width": "0",
         "border_top": f"1px solid {markup.LINE}",
     },
-    "head": {"flex": "1 1 260px", "min_width": "0", "margin": "2px"},
+    "head": {"flex": "1 1 260px", "min_width": "0", "margin": "4px 2px 2px"},
     "full": {"flex": "0 0 100%", "width": "100%", "min_width": "0", "margin": "0", "padding": "0 2px"},
     "line": {"flex": "0 0 100%", "flex_flow": "row wrap", "align_items": "center", "min_width": "0"},
     "column": {"flex_flow": "column", "width": "100%", "min_width": "0"},

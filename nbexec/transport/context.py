@@ -32,10 +32,15 @@ class _Imports:
         self._listing: tuple[bytes, list[str]] | None = None
 
     def refresh(self) -> None:
-        modules = sys.modules.copy()
-        with contextlib.suppress(Exception):  # anything can sit in sys.modules
-            if modules == self._modules:
+        # This runs after every cell. An import, and a reload, puts its module last.
+        with contextlib.suppress(RuntimeError):  # another thread is importing
+            if (
+                len(sys.modules) == len(self._modules)
+                and next(reversed(sys.modules.values())) is next(reversed(self._modules.values()))
+                and all(sys.modules.get(name) is module for name, module in self.local.items())
+            ):
                 return
+        modules = sys.modules.copy()
         self.local = {
             name: module
             for name, module in modules.items()

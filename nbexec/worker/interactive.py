@@ -150,7 +150,7 @@ class JobShell(InteractiveShell):
         return super().showtraceback((type(error), error, error.__traceback__), tb_offset=0)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
-        self.emit({"type": "error", "traceback": "\n".join(stb)})
+        self.emit({"type": "error", "traceback": "\n".join(stb).encode(errors="backslashreplace").decode()})
 
     def _tee(self, channel: str) -> Any:
         return contextlib.nullcontext()  # IPython 9 would keep every printed line in memory

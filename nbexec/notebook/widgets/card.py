@@ -233,7 +233,7 @@ class Card(View):
         if self.subject.busy:
             return max(FASTEST_S, crowd / 50) if self._panel else 1
         # A job says when its state changes, so this only moves its clock.
-        return 0.5 if isinstance(self.subject, Sweep) else max(1, crowd / 4)
+        return 0.5 if isinstance(self.subject, Sweep) else max(1, crowd / 2)
 
     def close(self) -> None:
         """Only for a card that is inside another widget."""

@@ -187,4 +187,4 @@ class Dashboard(View):
         return markup.row(["<b>Jobs</b>", *words]) + problem
 
     def interval(self, crowd: int) -> float | None:
-        return None if self._retired else 1 if self._busy else 2
+        return None if self._retired else (1 if self._busy else 2) + self._listing.size / 5000

@@ -55,9 +55,8 @@ class Entry:
                 self._outcomes[index] = outcome
                 del self._live[index]
         outcomes = self._outcomes.values()
-        self.counts = Counter(
-            [o.state.value for o in outcomes] + [as_seen(j).state.value for j in self._live.values()]
-        )
+        live = map(as_seen, self._live.values()) if self.record.kind == "pilot" else self._live.values()
+        self.counts = Counter([o.state.value for o in outcomes] + [job.state.value for job in live])
         self.ended = None if self._live else max(outcome.ended for outcome in outcomes)
         if self.started is None:
             running = [job._folder for job in self._live.values() if job.state in ("running", "suspended")]
@@ -120,6 +119,10 @@ class Listing:
         for entry in entries:
             entry.look()
         return sorted(entries, key=lambda entry: (not entry.mine, -entry.created))
+
+    @property
+    def size(self) -> int:
+        return len(self._keys)
 
     def _add(self, folder: JobFolder) -> None:
         key = (folder.record.group or {}).get("id", folder.id)

@@ -2,9 +2,9 @@
 
     python benchmarks/compare_notebooks.py FOLDER [--most 50] [--cache DIR]
 
-Cells are sent as a front end would send them, so jobs overlap. A second plain run, in which the global
-random generators are seeded afresh before each cell, tells which values are times or come from those
-generators; they are left out. Notebooks that download anything are skipped.
+Cells are sent as a front end would send them, so jobs overlap. A job has its own global random streams, so
+in all three runs each cell first seeds them. What differs between plain runs, such as times, is left out,
+as is what an object leaves out of its own `__getstate__`. Notebooks that download anything are skipped.
 Exits with 1 if a run differs silently, or fewer than 95% of the notebooks end equal.
 """
 
@@ -30,7 +30,7 @@ ROOT = Path(__file__).resolve().parents[1]
 DOWNLOADS = re.compile(
     r"fetch_|download|urlopen|urlretrieve|urllib|requests|https?://|install|scipy\.datasets|skimage"
 )
-RESEED = "import numpy as _np, random as _random; _np.random.seed(); _random.seed(); del _np, _random"
+SEED = "__import__('numpy').random.seed({0}); __import__('random').seed({0})\n"
 SAVE = "__import__('runpy').run_path({tool!r})['save'](get_ipython(), {path!r})"
 TIDY = """\
 if 'matplotlib' in __import__('sys').modules:
@@ -41,7 +41,7 @@ if 'sklearn' in __import__('sys').modules:
 """
 Leaves = dict[str, Any]  # of one variable, by path
 _DEEPEST = 12
-_EXTRA_RUNS = 3
+_EXTRA_RUNS = 2
 
 
 # In the kernel. This shares no code with nbexec, so that it cannot share a blind spot.
@@ -105,7 +105,8 @@ def leaves(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple
             (".state", value.bit_generator.state if hasattr(value, "bit_generator") else value.get_state())
         ]
     elif hasattr(value, "__dict__") and not module.startswith("pandas"):
-        parts = [(f".{name}", item) for name, item in vars(value).items()]
+        state = value.__getstate__() if hasattr(value, "__getstate__") else None
+        parts = [(f".{name}", item) for name, item in (state if type(state) is dict else vars(value)).items()]
     else:
         parts = []
         with contextlib.suppress(Exception):
@@ -129,30 +130,34 @@ class Run(NamedTuple):
     seconds: float = 0.0
 
 
-def equal(first: Any, second: Any) -> bool:
+def equal(first: Any, second: Any, tolerance: float) -> bool:
     import numpy as np
 
     one, other = np.asarray(first), np.asarray(second)
     if type(first) is not type(second) or one.shape != other.shape:
         return False
     if one.dtype.kind in "fc":  # a job may have another number of BLAS threads
-        return one.dtype == other.dtype and bool(np.allclose(one, other, 1e-6, 1e-9, equal_nan=True))
+        return one.dtype == other.dtype and bool(
+            np.allclose(one, other, tolerance, tolerance / 1000, equal_nan=True)
+        )
     return bool(np.array_equal(one, other))
 
 
-def differences(plain: Run, other: Run) -> dict[str, set[str]]:
+def differences(plain: Run, other: Run, tolerance: float = 0) -> dict[str, set[str]]:
     """The paths that differ, for each variable that has some."""
     found = {}
     for name in plain.variables.keys() | other.variables.keys():
         ours, theirs = plain.variables.get(name, {}), other.variables.get(name, {})
         both = ours.keys() & theirs.keys()
-        if paths := (ours.keys() ^ theirs.keys()) | {p for p in both if not equal(ours[p], theirs[p])}:
+        if paths := (ours.keys() ^ theirs.keys()) | {
+            p for p in both if not equal(ours[p], theirs[p], tolerance)
+        }:
             found[name] = paths
     return found
 
 
 def unexplained(plain: Run, noisy: list[Run], run: Run) -> dict[str, set[str]]:
-    found = differences(plain, run)
+    found = differences(plain, run, 1e-6)
     for other in noisy:
         for name, paths in differences(plain, other).items():
             if name in found and name in run.variables:
@@ -201,14 +206,13 @@ class Runner:
                     kernel.reset()
             kernel.close()
 
-    def run(self, cells: list[str], submitted: set[int], *, reseed: bool = False) -> Run:
+    def run(self, cells: list[str], submitted: set[int]) -> Run:
         kernel, start = self._kernel(bool(submitted)), time.monotonic()
         limit = self._arguments.timeout * (20 if submitted else 1)
+        cells = [re.sub(r"\A(%%.*\n)?", rf"\1{SEED.format(n)}", cell) for n, cell in enumerate(cells)]
         texts = [f"%%submit\n{cell}" if number in submitted else cell for number, cell in enumerate(cells)]
         try:
             for text in (*texts, "%jobs wait" if submitted else ""):
-                if reseed:
-                    kernel.run(RESEED, silent=True)
                 cell = kernel.run(text, check=False, timeout=max(limit - (time.monotonic() - start), 1))
                 if not cell.ok:
                     return Run({}, cell.error[:3000])
@@ -223,12 +227,11 @@ class Runner:
         return Run(variables, "", said, time.monotonic() - start)
 
     def plain(self, cells: list[str], number: int) -> Run:
-        """Run 0 is the notebook as it is. The others are reseeded."""
         key = hashlib.sha256(repr(cells).encode()).hexdigest()[:16]
         path = Path(self._arguments.cache or self._folder) / f"{key}.{number}"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            run = self.run(cells, set(), reseed=number > 0)
+            run = self.run(cells, set())
             if run.error.startswith("TimeoutError: Waited"):
                 return run
             path.write_bytes(pickle.dumps(tuple(run)))
@@ -238,11 +241,10 @@ class Runner:
         plain, run, noisy = self.plain(cells, 0), self.run(cells, submitted), []
         if run.error:
             return "error", run.error
-        # A draw from few values may come out the same twice, so a difference earns more plain runs.
         while (found := unexplained(plain, noisy, run)) and len(noisy) < _EXTRA_RUNS:
             noisy.append(self.plain(cells, len(noisy) + 1))
             if noisy[-1].error:
-                return "error", f"in a reseeded plain run: {noisy[-1].error}"
+                return "error", f"in another plain run: {noisy[-1].error}"
         if not found:
             return "equal", run.said
         silent = {name: paths for name, paths in found.items() if not re.search(rf"\b{name}\b", run.said)}

@@ -101,7 +101,7 @@ def of_cell(
         inputs = {
             name for each in usages for name in each.reads if name in values or name in upstream.unsettled
         }
-        claims.names -= {*inputs, *limits.swept, *(usage.writes - usage.variables)}
+        claims.names -= {*(inputs - usage.guessed), *limits.swept, *(usage.writes - usage.variables)}
     claims.sure = usage.sure & claims.names
     if limits.swept:
         return claims
@@ -148,6 +148,10 @@ def _hold_inputs(
         if not pending and name not in used and _only_scalars(value, name, usages):
             continue
         kind = kind_of(type(value))
+        if (
+            kind in (Kind.CLASS, Kind.FUNCTION) and not pending
+        ):  # not for being passed to something that writes
+            written = any(name in each.mutated for each in usages)
         if kind is Kind.CLASS and written:
             value = [member for key, member in vars(value).items() if not key.startswith("__")]
         elif (kind is Kind.FUNCTION and not written) or (only_data and not written):

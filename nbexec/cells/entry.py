@@ -44,6 +44,10 @@ class Entry:
         return bool(self.limits.swept)
 
     @property
+    def reads(self) -> list[str]:
+        return [*syntax.of_cell(self.source).reads, *self.limits.also]
+
+    @property
     def detached(self) -> bool:
         return self.fixed_claims is not None
 
@@ -63,7 +67,7 @@ class Entry:
             return
         usage, upstream = syntax.of_cell(self.source), self._pending(namespace)
         if definitions is None or self.upstream:
-            reach = Reach(namespace, self.inputs).add_names([*usage.reads, *self.limits.also])
+            reach = Reach(namespace, self.inputs).add_names(self.reads)
             reach.add_names(name for each in upstream.usages for name in each.reads).add(upstream.inputs)
             definitions, only_data = [*reach.functions, *reach.classes], False
         found = claims.of_cell(

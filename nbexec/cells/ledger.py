@@ -26,8 +26,14 @@ class Use(NamedTuple):
     time: int
     title: str
     names: frozenset[str]
-    ids: frozenset[int]
-    upstream: frozenset[int]  # the ids of the entries that it takes results from
+    ids: set[int]
+    job: Entry | None
+    upstream: frozenset[Entry]  # that it takes results from
+
+
+def _ids(reach: Reach) -> set[int]:
+    bases = (id(base) for array in reach.arrays if (base := getattr(array, "base", None)) is not None)
+    return {*reach.objects, *bases}
 
 
 class Ledger:
@@ -126,11 +132,16 @@ class Ledger:
                 other.claims(self.namespace).provisional -= claims.names
         self.changed()
 
-    def note_use(self, title: str, reach: Reach, upstream: Iterable[Entry] = ()) -> None:
-        bases = (id(base) for array in reach.arrays if (base := getattr(array, "base", None)) is not None)
-        ids = frozenset((*reach.objects, *bases))
-        self.uses.append(Use(self.tick(), title, frozenset(reach.names), ids, frozenset(map(id, upstream))))
+    def note_use(self, title: str, reach: Reach, job: Entry | None = None) -> None:
+        upstream = frozenset(job.upstream if job else ())
+        self.uses.append(Use(self.tick(), title, frozenset(reach.names), _ids(reach), job, upstream))
         del self.uses[:-_MOST_USES]
+
+    def note_inputs(self, job: Entry) -> None:
+        """Some of what the job uses has only now come from upstream."""
+        for use in self.uses:
+            if use.job is job:
+                use.ids.update(_ids(Reach(self.namespace, job.inputs).add_names(job.reads)))
 
     # Claims
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -38,19 +39,24 @@ def load_value(folder: Any) -> Any:
     return folder.completed_process() if folder.record.kind == "command" else calls.load_result(folder)
 
 
-def merge(ledger: Ledger, entry: Entry, *, failed: bool) -> Report:
-    """Loads everything first, so that an interrupt or an error there leaves the namespace as it was."""
+def merge(ledger: Ledger, entry: Entry, *, failed: bool, fault: BaseException | None = None) -> Report:
+    """Loads everything first, so that an interrupt or an error there leaves the namespace as it was.
+
+    With the `fault` of an earlier try, it only says that the result is lost to this kernel.
+    """
     namespace = ledger.namespace
     claims = entry.claims(namespace)
     downstream = [other for other in ledger.pending if entry in other.upstream]
     lent: dict[str, Any] = {}
     try:
+        if fault:
+            raise fault
         result = load(entry, namespace, lent) if downstream or not entry.superseded else Delivery()
     except FAULTS as error:
         why = f"the job's result cannot be loaded ({type(error).__name__}: {error})"
         result = Delivery(missing=dict.fromkeys(claims.sure, why))
         stale = quoted({*claims.holders.values(), *claims.names} - claims.sure)
-        result.warnings.append(f"{why.capitalize()}." + (f" {stale} may be out of date." if stale else ""))
+        result.warnings.append(f"T{why[1:]}." + (f" {stale} may be out of date." if stale else ""))
 
     ledger.notice_writes()
     written: set[str] = set()
@@ -60,7 +66,7 @@ def merge(ledger: Ledger, entry: Entry, *, failed: bool) -> Report:
         _warn_of_shared_memory(entry, result, namespace)
         written = result.apply(namespace, lambda name: ledger.may_write(entry, name))
         for name in sorted(written - claims.names - result.changed.keys()):
-            users = [use for use in uses if name in use.names and id(entry) not in use.upstream]
+            users = [use for use in uses if name in use.names and entry not in use.upstream]
             _warn_of_stale_use(entry, result, f"`{name}`", users)
         ledger.wrote(written, entry.time)
         for name, value in lent.items():
@@ -81,6 +87,7 @@ def merge(ledger: Ledger, entry: Entry, *, failed: bool) -> Report:
 
     for other in downstream:
         other.learn(entry, result)
+        ledger.note_inputs(other)
     ledger.pending.remove(entry)
     if failed and not entry.superseded:
         ledger.failures.append(entry)
@@ -102,34 +109,36 @@ def _name_of(target: Any, result: Delivery, namespace: dict[str, Any]) -> str:
 
 
 def _settle_unclaimed(entry: Entry, result: Delivery, uses: list[Use], namespace: dict[str, Any]) -> None:
-    """Nothing waited for these changes, so the user may have used the objects, or changed them too."""
-    claimed = entry.claims(namespace).objects
-    if not uses or (all(id(change.target) in claimed for change in result.changes) and not result.replaced):
+    """Where nothing waited for a change, the user may have used the object, or changed it too."""
+    if not uses:
         return
-    states = States(result.known, namespace)
-    kept: list[Change] = []
-    for change in result.changes:
+    claimed = entry.claims(namespace).objects
+    states = functools.cache(lambda: States(result.known, namespace))
+    bystanders = [use for use in uses if entry not in use.upstream]
+
+    def stands(change: Change) -> bool:
         target = change.target
-        users = [] if id(target) in claimed else [use for use in uses if id(target) in use.ids]
-        doubted = bool(users) or (id(target) not in claimed and kind_of(type(target)) is Kind.ARRAY)
-        if doubted and patches.is_idle(*change[:3]):
-            continue
-        if doubted and (state := states.of(target)) and states.signature(target, state) != change.before:
-            given = [use.title for use in uses if id(entry) in use.upstream]
+        users = [use for use in bystanders if id(target) in use.ids]
+        # An array can also have been written to through a view.
+        if not users and (id(target) in claimed or kind_of(type(target)) is not Kind.ARRAY):
+            return True
+        if patches.is_idle(*change[:3]):
+            return False
+        name = _name_of(target, result, namespace)
+        if (state := states().of(target)) and states().signature(target, state) != change.before:
+            given = ", ".join(use.title for use in uses if entry in use.upstream)
             _add(
                 result,
-                f"{_name_of(target, result, namespace)} was changed both by {entry.title} and in the "
-                "notebook while that ran. The notebook's change stays, and the job's is dropped."
-                + (f" But {', '.join(given)} got the job's." if given else ""),
+                f"{name} was changed both by {entry.title} and in the notebook while that ran. "
+                f"The notebook's change stays, and the job's is dropped.{f' But {given} got it.' if given else ''}",
             )
-            continue
-        kept.append(change)
-        if users := [use for use in users if id(entry) not in use.upstream]:
-            _warn_of_stale_use(entry, result, _name_of(target, result, namespace), users)
-    result.changes = kept
+            return False
+        _warn_of_stale_use(entry, result, name, users)
+        return True
+
+    result.changes = list(filter(stands, result.changes))
     for old, _ in result.replaced:
-        users = [use for use in uses if id(old) in use.ids and id(entry) not in use.upstream]
-        if users and id(old) not in claimed:
+        if users := [use for use in bystanders if id(old) in use.ids]:
             _warn_of_stale_use(entry, result, _name_of(old, result, namespace), users)
 
 

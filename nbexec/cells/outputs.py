@@ -112,7 +112,9 @@ class Outputs:
             kept = {
                 name: value
                 for name, value in values.items()
-                if name not in self._before and name not in defined and type(value) is not types.ModuleType
+                if (name not in self._before or name in self._usage.guessed)
+                and name not in defined
+                and type(value) is not types.ModuleType
             }
         assigned = (name for name in values if name in self._before and name not in self._usage.imports)
         if dropped := {*changed, *assigned} - {*kept, *self._swept}:

@@ -56,7 +56,7 @@ def describe(
     state = reduced[2] if len(reduced) > 2 else None
     state = dict(state) if type(state) is dict else state
     removed = tuple(name for name in before.attributes or () if name not in (after.attributes or ()))
-    if base := next((base for base in _CONTAINERS if isinstance(value, base)), None):
+    if base := _container_type(value):
         return "container", (tuple(base.items(value) if issubclass(base, dict) else value), state, removed)
     setter = getattr(cls, "__setstate__", None)
     settable = (
@@ -84,9 +84,13 @@ def _frame_labels(frame: Any) -> str:
     return repr(([axis.names for axis in frame.axes], frame.attrs, frame.ndim == 1 and frame.name))
 
 
+def _container_type(value: Any) -> Any:
+    return next((base for base in _CONTAINERS if isinstance(value, base)), None)
+
+
 def _items(target: Any, items: tuple[Any, ...]) -> None:
     # Through the base type: a subclass's methods have had their say in the job.
-    base: Any = next(base for base in _CONTAINERS if isinstance(target, base))
+    base = _container_type(target)
     if base is array.array:
         target[:] = array.array(target.typecode, items)
         return
@@ -135,7 +139,7 @@ def _array(target: Any, new: Any) -> None:
     plain = sys.modules["numpy"].asarray
     if target.flags.writeable or new.flags.writeable:
         target.flags.writeable = True
-        plain(target)[...] = plain(new)
+        arrays.copy_into(plain(target), plain(new))
         target.flags.writeable = new.flags.writeable
     if hasattr(target, "__dict__") and type(target) is type(new):
         vars(target).update(vars(new))  # a mask, a unit

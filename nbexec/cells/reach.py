@@ -106,7 +106,7 @@ class Reach:
         self.objects[id(value)] = value
         if kind is Kind.ARRAY:
             self.arrays.append(value)
-            return [cls, *value.ravel().tolist()] if value.dtype == object else [cls]
+            return [cls, *_objects_in(value)] if value.dtype == object else [cls]
         if kind is Kind.TENSOR:
             self.arrays.append(value)
             self.only_data = self.only_data and not value.requires_grad
@@ -114,7 +114,7 @@ class Reach:
                 return [cls, value.grad, *vars(value).values()]
             return [cls, *_leaves(value.grad_fn)]
         if kind is Kind.FRAME:
-            return [cls, *(item for array in frames.objects_in(value) for item in array.ravel().tolist())]
+            return [cls, *itertools.chain.from_iterable(map(_objects_in, frames.objects_in(value)))]
         if kind is Kind.DATA:
             plain, held = self.only_data, Reach(self._namespace).add(gc.get_referents(value))
             self.objects |= held.objects
@@ -135,6 +135,11 @@ class Reach:
         reads, writes = code.global_names(function.__code__)
         self.writes |= writes
         return held + self._look_up(reads)
+
+
+def _objects_in(array: Any) -> list[Any]:
+    items = array.ravel().tolist()
+    return [] if set(map(type, items)) <= ATOMS else items
 
 
 def _leaves(node: Any) -> list[Any]:

@@ -43,6 +43,7 @@ class _Reader(ExpressionReader):
             self.module.bound = set()
             self.guess(self.at_names)
         usage.sure = sure & usage.writes
+        usage.computed |= usage.mutated & usage.writes - usage.imports.keys()
         usage.imports = {
             name: source
             for name, source in usage.imports.items()
@@ -142,7 +143,8 @@ class _Reader(ExpressionReader):
         in_class = self.scope.kind == "class"
         self._define(node, node.name, eager=bool(node.decorator_list) and not in_class)
         self._set(node.name, {}, variable=False)
-        if node.decorator_list and self.scope is self.module:
+        defaults = filter(None, (*node.args.defaults, *node.args.kw_defaults))
+        if self.scope is self.module and (node.decorator_list or not _are_literals(defaults)):
             self.usage.computed.add(node.name)
 
     _AsyncFunctionDef = _FunctionDef
@@ -155,6 +157,9 @@ class _Reader(ExpressionReader):
         self.block(node.body)
         self.scope = outer
         self._set(node.name, {}, variable=False)
+        members = (each.value for each in node.body if isinstance(each, ast.Assign | ast.AnnAssign))
+        if outer is self.module and not _are_literals(filter(None, members)):
+            self.usage.computed.add(node.name)
 
     def _Return(self, node: ast.Return) -> None:
         roots = self.value(node.value)
@@ -185,9 +190,16 @@ class _Reader(ExpressionReader):
     def _Assign(self, node: ast.Assign) -> None:
         self.valued.add(id(node.value))
         first = node.targets[0]
+        if len(node.targets) == 1 and _pair_up(first, node.value):
+            values = [self.value(element) for element in node.value.elts]  # type: ignore[attr-defined]
+            for element, value, roots in zip(first.elts, node.value.elts, values, strict=True):  # type: ignore[attr-defined]
+                self._literal = isinstance(value, ast.Constant)
+                self.bind(element, roots)
+            self._literal = False
+            return
         if isinstance(node.value, ast.Lambda) and isinstance(first, ast.Name):
             self._define(node.value, first.id, eager=len(node.targets) > 1)
-            roots: Roots = {}
+            roots = {}
         else:
             roots = self.value(node.value)
         self._literal = isinstance(node.value, ast.Constant)
@@ -332,6 +344,18 @@ class _Reader(ExpressionReader):
 
     def _TypeAlias(self, node: Any) -> None:
         self.bind(node.name, self.value(node.value))
+
+
+def _are_literals(nodes: Iterable[ast.expr]) -> bool:
+    return all(isinstance(node, ast.Constant) for node in nodes)
+
+
+def _pair_up(target: ast.expr, value: ast.expr) -> bool:
+    """As in `a, b = c, d`."""
+    if not isinstance(target, ast.Tuple) or not isinstance(value, ast.Tuple):
+        return False
+    elements = [*target.elts, *value.elts]
+    return len(target.elts) == len(value.elts) and not any(isinstance(e, ast.Starred) for e in elements)
 
 
 def _takes_self(node: Function) -> bool:

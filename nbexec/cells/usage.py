@@ -63,7 +63,7 @@ class Usage:
     sure: set[str] = field(default_factory=set)  # set, if the code runs to its end
     deletes: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)  # written by more than imports and definitions
-    computed: set[str] = field(default_factory=set)  # those given more than a literal constant
+    computed: set[str] = field(default_factory=set)  # those whose values may hold something mutable
     imports: dict[str, Import] = field(default_factory=dict)  # names that one sure import binds
     modules: list[str] = field(default_factory=list)  # every dotted name that may be a module it imports
     stars: list[str] = field(default_factory=list)  # from ... import *

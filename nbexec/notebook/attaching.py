@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Any
 
 from nbexec.cells.claims import Claims, Limits
@@ -39,7 +40,7 @@ def attach(session: Session, target: Job | JobGroup) -> None:
         entry.superseded = False
         session.take_on(entry, target)
     entry.card = present.show(target)
-    if session.depth:
+    if session.depth and session.thread is threading.current_thread():
         session.collect()
         session.announce()
     else:

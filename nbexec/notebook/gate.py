@@ -10,12 +10,14 @@ import ast
 import asyncio
 import contextlib
 import re
+import threading
 import traceback
 from typing import Any
 
 from IPython.core.error import InputRejected
 
 from nbexec.cells import escapes, syntax
+from nbexec.cells.usage import Usage
 from nbexec.errors import NbexecError
 from nbexec.execution import submission
 from nbexec.notebook import present, waits
@@ -65,6 +67,7 @@ class Gate(ast.NodeTransformer):
         if session.depth == 1:
             session.cell = getattr(info, "cell_id", None) or self._colab_cell()
             session.run += 1
+            session.thread = threading.current_thread()
             session.loop = None
             with contextlib.suppress(RuntimeError):
                 if hasattr(session.shell, "kernel") and not present.is_headless():
@@ -124,7 +127,10 @@ class Gate(ast.NodeTransformer):
     def _guard(self, cell: _Running, tree: ast.Module) -> None:
         session, ledger = self._session, self._session.ledger
         ledger.notice_writes()
-        usage = syntax.of_tree(tree)
+        try:
+            usage = syntax.of_tree(tree)
+        except RecursionError:  # too deep to follow, so every word may be a name that it reads
+            usage = Usage(dict.fromkeys(escapes.WORD.findall(cell.source), 0))
         reach = waits.for_names(session, [*usage.reads, *usage.deletes])
         waits.check_reads(session, usage.reads.keys() - usage.guessed - usage.writes, reach.names)
         if ledger.pending:

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ class Session:
         self.ledger = Ledger(shell.user_global_ns)
         self.cell: str | None = None  # the id of the running cell
         self.run = 0
+        self.thread: threading.Thread | None = None  # that it runs on
         self.depth = 0  # of cells that are running, one inside another
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -107,7 +109,7 @@ class Session:
             self._ended.append(ended)
         while self._ended:
             self._listen(self._ended.popleft())
-        reports = {}
+        reports: dict[Entry, Report] = {}
         if self._ready:
             for entry in list(self.ledger.pending):
                 if entry in self._ready:
@@ -122,7 +124,11 @@ class Session:
         for earlier in list(entry.upstream):
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
         failed = any(job.state is not JobState.DONE for job in jobs)
-        report = reports[entry] = merging.merge(self.ledger, entry, failed=failed)
+        try:
+            report = merging.merge(self.ledger, entry, failed=failed)
+        except Exception as fault:  # or every later cell would run into it again
+            report = merging.merge(self.ledger, entry, failed=failed, fault=fault)
+        reports[entry] = report
         if entry.superseded:
             entry.card.report(
                 [], {}, [f"Its cell was run again. `%jobs attach {entry.target.id}` brings its variables."]

@@ -1,6 +1,7 @@
 """`%%submit`: from a cell to a job, or back to the job that already does the same."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import contextlib
@@ -31,6 +32,7 @@ from nbexec.states import JobState
 from nbexec.store import Payload, current_store, digest
 from nbexec.transport import calls, randomness
 
+_FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
 _MOST_CANDIDATES = 8
 
@@ -50,9 +52,15 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     if flags.dry_run:
         preview.show(session, source, flags, options, items, again)
         return
-    with showing_progress() as on_write, current_store().blobs.staging(on_write):
-        submit = _Submit(session, source, flags, options, items, again)
-        entry = submit.rejoin() or submit.start()
+    while True:
+        with showing_progress() as on_write, current_store().blobs.staging(on_write):
+            submit = _Submit(session, source, flags, options, items, again)
+            entry = submit.rejoin()
+            repeats = [] if entry else submit.repeated_upstream()
+            if not repeats:
+                entry = entry or submit.start()
+                break
+        _await_repeats(session, repeats)
     older = [each for each in ledger.of_cell(session.cell, session.run) if each in ledger.pending]
     running = [each.target for each in older if not each.superseded]
     ledger.supersede(entry)
@@ -62,6 +70,16 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     )
     if wait:
         _follow(session, entry)
+
+
+def _await_repeats(session: Session, repeats: list[Entry]) -> None:
+    for other in repeats:
+        text = f"Waiting for {other.title}, to see if this cell can rejoin its job from an earlier kernel."
+        try:
+            waits.until_done(jobs_of(other.target), "This cell waits", text)
+        except KeyboardInterrupt:
+            raise waits.stopped("Stopped waiting. This cell was not submitted.") from None
+        session.collect(other)
 
 
 def _check_syntax(source: str) -> None:
@@ -146,12 +164,13 @@ class _Submit:
             "context": context.payload.data,
             "modules": context.fingerprint,
             "cache": options.cache,
+            "futures": session.shell.compile.flags & _FUTURES,
             "filename": f"<cell {digest(source.encode(errors='replace'))[:12]}>",
         }
         entry = plan.entry
         entry.cell, entry.run = session.cell, session.run
         # Names of jobs are compared, not ids, since those are the same after a restart.
-        asked = dataclasses.replace(options, hold=False, after=tuple(job.name for job in options.after))
+        asked = dataclasses.replace(options, after=tuple(job.name for job in options.after))
         work = (
             source.strip(),
             flags.limits,
@@ -187,6 +206,15 @@ class _Submit:
             )
             return entry
         return None
+
+    def repeated_upstream(self) -> list[Entry]:
+        """After a restart: the upstream jobs whose results tell if this cell's earlier job still fits."""
+        store = self._store
+        own = [e for e in self._plan.entry.upstream if e.folders()[0].record.client == store.client_id]
+        if not own or not any(older is None for older, _ in self._candidates()):
+            return []
+        held = any(job.state is JobState.HELD for each in own for job in jobs_of(each.target))
+        return [] if held or any(len(store.index.find(each.key)) < 2 for each in own) else own
 
     def _candidates(self) -> Iterator[tuple[Entry | None, Job | JobGroup]]:
         session, store, entry = self._session, self._store, self._plan.entry
@@ -243,7 +271,7 @@ class _Submit:
             else submission.submit_task(tasks[0], self._options)
         )
         if self._plan.reach and session.ledger.pending:
-            session.ledger.note_use(title_of(target), self._plan.reach, entry.upstream)
+            session.ledger.note_use(title_of(target), self._plan.reach, entry)
         session.take_on(entry, target)
         with contextlib.suppress(OSError):
             store.index.add(entry.key, jobs_of(target)[0].id)

@@ -42,8 +42,10 @@ class Items:
         return math.prod(map(len, self.values.values()))
 
     def pack(self, blobs: Blobs) -> None:
-        for name, values in self.values.items():
-            self._stored.append([self._pack(name, i, value, blobs) for i, value in enumerate(values)])
+        self._stored = [
+            [self._pack(name, i, value, blobs) for i, value in enumerate(values)]
+            for name, values in self.values.items()
+        ]
 
     def _pack(
         self, name: str, position: int, value: Any, blobs: Blobs

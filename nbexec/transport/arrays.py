@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import io
 import itertools
+import mmap
 import pickle
 import sys
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from nbexec.transport import loading
 from nbexec.transport.buffers import Ref, Sink
 from nbexec.transport.kinds import ATOMS, Kind, kind_of
 
+_PIECE = 1 << 20
 _LOST_GRAPH = (
     "This tensor was computed in another process, and its autograd graph stayed there. "
     "Compute it and call backward() in one cell."
@@ -115,6 +117,25 @@ class Memory:
             if inside and self._ranks[id(base)] < best and min(memory.strides, default=0) >= 0:
                 found, best = (base, memory), self._ranks[id(base)]
         return found
+
+
+def copy_into(target: Any, source: Any) -> None:
+    """A large source is a mapping. It is let go piece by piece, and equal pieces are not written."""
+    numpy, mapping = sys.modules["numpy"], source
+    while getattr(mapping, "base", None) is not None:
+        mapping = mapping.base
+    if target.flags.f_contiguous and not target.flags.c_contiguous:
+        target, source = target.T, source.T
+    alike = target.flags.c_contiguous and source.flags.c_contiguous and target.nbytes == source.nbytes
+    if not (alike and isinstance(mapping, mmap.mmap)):
+        target[...] = source
+        return
+    old, new = (array.reshape(-1).view(numpy.uint8) for array in (target, source))
+    for start in range(0, len(new), _PIECE):
+        piece = slice(start, start + _PIECE)
+        if not numpy.array_equal(old[piece], new[piece]):
+            old[piece] = new[piece]
+        mapping.madvise(mmap.MADV_DONTNEED, start, _PIECE)
 
 
 def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:

@@ -120,7 +120,7 @@ def _reduced_parts(value: Any, namespace: dict[str, Any]) -> Iterator[tuple[str,
         return
     if isinstance(reduced, str):
         return
-    _, args, state, items, pairs = (*reduced, None, None, None)[:5]
+    args, state, items, pairs = reduced[1], *(*reduced[2:], None, None, None)[:3]
     names = {id(item): f".{name}" for name, item in getattr(value, "__dict__", {}).items()}
     names[id(type(value))] = ".__class__"
     for part in (*args, *(state if type(state) is tuple else [state])):

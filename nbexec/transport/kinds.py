@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import functools
 import sys
 import types
 from typing import Any
@@ -42,7 +43,7 @@ _CONSTANT_TYPES = (
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
-_CONSTANT_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "operator", "pathlib", "typing"}
+_CONSTANT_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "operator", "pathlib"}
 _CONSTANT_MODULES |= {"uuid", "zoneinfo", "__future__"}
 _CONSTANT_NAMES = {
     "dataclasses": ("Field", "_DataclassParams", "_MISSING_TYPE"),
@@ -53,7 +54,7 @@ _CONSTANT_NAMES = {
     "torch": ("device", "dtype", "layout", "Size"),
 }
 _HOLDERS = {tuple, frozenset, slice, property, staticmethod, classmethod, types.MappingProxyType}
-_HOLDERS |= {types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType}
+_HOLDERS |= {types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, type(functools.cache(len))}
 _HOLDERS |= {type({}.keys()), type({}.values()), type({}.items())}
 _CONTAINERS = {list, dict, set, bytearray, types.CellType}
 _CONTAINERS |= {collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque}
@@ -65,6 +66,7 @@ _DATA_NAMES = {
     "scipy": ("spmatrix", "sparray"),
     "xarray": ("DataArray", "Dataset"),
 }
+_MOST_KNOWN = 2000
 _known: dict[type, Kind] = {}
 
 
@@ -72,9 +74,9 @@ def kind_of(cls: type) -> Kind:
     try:
         return _known[cls]
     except KeyError:
-        kind = _classify(cls)
-        if cls.__module__ != "__main__":  # those come and go
-            _known[cls] = kind
+        if len(_known) > _MOST_KNOWN:  # a notebook's classes come and go
+            _known.clear()
+        kind = _known[cls] = _classify(cls)
         return kind
     except TypeError:  # its metaclass made it unhashable
         return Kind.OBJECT
@@ -96,7 +98,7 @@ def _classify(cls: type) -> Kind:
         return Kind.CONSTANT
     lineage = {(str(c.__module__).partition(".")[0], c.__name__) for c in cls.__mro__}
     if not own:
-        if any(m in _CONSTANT_MODULES and n not in ("Generic", "Protocol") for m, n in lineage):
+        if cls.__module__ == "typing" or any(module in _CONSTANT_MODULES for module, _ in lineage):
             return Kind.CONSTANT
         if any(name in _CONSTANT_NAMES.get(module, ()) for module, name in lineage):
             return Kind.CONSTANT

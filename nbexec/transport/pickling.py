@@ -79,6 +79,23 @@ _BY_TYPE: dict[type, Callable[[Any], Any]] = {
 }
 
 
+def _refuse_bar(bar: Any) -> None:
+    raise pickle.PicklingError("a progress bar belongs to the process that draws it")
+
+
+_BY_BASE: dict[tuple[str, str], Callable[[Any], Any]] = {
+    ("IPython.core.interactiveshell", "InteractiveShell"): lambda shell: (rebuild_shell, ()),
+    ("tqdm.std", "tqdm"): _refuse_bar,
+    # Its own pickling leaves out hooks, what a scheduler added, and a subclass's attributes.
+    ("torch.optim.optimizer", "Optimizer"): lambda value: (object.__new__, (type(value),), dict(vars(value))),
+}
+
+
+@functools.lru_cache(maxsize=2000)
+def _by_lineage(cls: type) -> Callable[[Any], Any] | None:
+    return next(filter(None, (_BY_BASE.get((base.__module__, base.__name__)) for base in cls.__mro__)), None)
+
+
 class Pickler(cloudpickle.Pickler):
     """cloudpickle, but notebook functions keep one namespace and large buffers go to `sink`.
 
@@ -112,8 +129,8 @@ class Pickler(cloudpickle.Pickler):
             if cls is arrays.Content:
                 return self._reduce_memory(value.value, None)
             self.only_data = False
-            if cls.__module__.startswith(("ipykernel.", "IPython.", "nbexec.")) and hasattr(cls, "run_cell"):
-                return rebuild_shell, ()
+            if (reducer := _by_lineage(cls)) is not None:
+                return reducer(value)
         elif kind is Kind.FUNCTION:
             return self._reduce_function(value) if code.by_value(value) else NotImplemented
         elif kind is Kind.CLASS:

@@ -95,7 +95,7 @@ class Unpickler(pickle._Unpickler):
         target, why = self.stack[-2], self.damage.inside(self.stack[-2:], 5)
         if why is None:
             try:
-                pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+                self.load_build()  # type: ignore[attr-defined]
             except FAULTS as error:
                 why = _why(error)
         del self.stack[below:]

@@ -32,13 +32,14 @@ def run(attempt: Attempt) -> Finish:
     sent, own = read_input(attempt.folder)
     context.apply(sent["context"], attempt.store.blobs)
     job_shell = shell.job_shell(attempt)
+    job_shell.compile.flags |= sent["futures"]
     namespace = job_shell.user_ns
     try:
         scene = Scene(attempt.store, sent, namespace, namespace).take_upstream()
         for name, stored in own["item"].items():
             namespace[name] = Loader(scene.blobs, namespace).load(stored)
-    except FAULTS as error:
-        described = failures.describe(error)
+    except FAULTS as fault:
+        described = failures.describe(fault)
         described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
         shell.emit({"type": "error", "traceback": described["traceback"]})
         return Finish(None, described, 1)

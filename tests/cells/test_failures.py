@@ -60,7 +60,7 @@ def test_cancelling_stops_the_cell_that_needs_it(kernel, latch):
 
 
 def test_each_output_stands_or_falls_alone(kernel):
-    kernel.run("import types; gen = 'old'; holder = types.SimpleNamespace(); alias = holder; fine = []")
+    kernel.run("import types; gen = 'old'; holder = types.SimpleNamespace(); twin = holder; fine = []")
     kernel.run(
         "%%submit\nimport sys, threading\n"
         "sys.modules['only_there'] = there = types.ModuleType('only_there')\n"
@@ -73,7 +73,7 @@ def test_each_output_stands_or_falls_alone(kernel):
         ("gen", "generator"),
         ("thing", "only_there"),
         ("holder", "holder.lock"),
-        ("alias", ""),
+        ("twin", ""),
     ]:
         assert re.search(
             f"NameError.*`{name}` could not come back.*{why}", kernel.run(name, check=False).error

@@ -120,3 +120,14 @@ def test_a_cached_sweep_runs_only_its_new_items(kernel):
         )
         assert kernel.value("[k for k, same in v if same is shared]") == items
     assert ran(kernel) == 3
+
+
+def test_a_job_is_rejoined_after_the_cell_before_it_has_run_again(own_kernel, latch):
+    kernel = own_kernel
+    cells = [f"%%submit\n{SETUP}", f"%%submit\n{latch}\n{WORK}"]
+    for cell in (*cells, "words"):
+        kernel.run(cell)
+    restart(kernel, "5")
+    assert ["Rejoined" in kernel.run(cell).text for cell in cells] == [False, True]
+    latch.open()
+    assert kernel.value(CHECK) == EXPECTED and ran(kernel) == 1

@@ -106,20 +106,28 @@ def test_running_a_cell_again_rejoins_its_job(kernel, latch):
     assert job_count(kernel) == 3
 
 
-def test_an_edited_cell_takes_over_from_its_older_job(kernel, latch):
+def test_an_edited_cell_takes_over_from_its_older_job(kernel):
     kernel.run(f"{MODEL}model = Model(); Model.k = 1")
-    slow = f"%%submit -n old\n{latch}\nmodel.fit([model.k]); v = 'old'"
+    slow = "%%submit -n old --hold\nmodel.fit([model.k]); v = 'old'"
     kernel.run(slow, cell_id="fit")
     kernel.run("%%submit\nmodel.fit([7])")
     kernel.run("Model.k = 2")
     assert "Rejoined" not in kernel.run(slow, cell_id="fit").text
     kernel.run("%%submit\nmodel.fit([3]); v = 'new'", cell_id="fit")
     assert kernel.value("model.total, v") == (3, "new")
-    latch.open()
-    kernel.run("import nbexec; states = [job.wait() for job in nbexec.jobs()[-4:]]")
+    kernel.run("import nbexec; jobs = nbexec.jobs()[-4:]; jobs[0].release(); jobs[2].release()")
+    kernel.run("states = [job.wait() for job in jobs]")
     assert kernel.value("model.total, v, set(map(str, states))") == (3, "new", {"done"})
 
 
 def test_values_arrive_while_the_kernel_is_idle(kernel):
     kernel.run("%%submit\narrived = 1")
     kernel.until(lambda: "arrived" in kernel.ask(kernel.client.complete("arriv"))["matches"])
+
+
+def test_a_job_that_got_the_old_value_from_the_same_upstream_is_named(kernel):
+    kernel.run("%%submit --hold -n source\nitems = [1]")
+    kernel.run("%%submit --readonly items\nitems.append(2)")
+    kernel.run("%%submit -n reader\nn = len(items)")
+    kernel.run("%jobs release source")
+    assert re.search(r"`items`.*'reader'.*old value", kernel.run("%jobs wait").stderr)

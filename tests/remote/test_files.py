@@ -64,8 +64,9 @@ def test_a_fetched_file_that_cannot_be_placed_is_kept(ex):
     assert (job.folder / "fetched/out/x").read_text() == "a\n" and "fetched/out/x" in job.stderr
 
 
-def test_a_chain_crosses_between_machines(ex, sshd, gate, monkeypatch):
-    here = nbexec.Executor(env={"TOKEN": "stays on the laptop"})
+def test_a_chain_crosses_between_machines(ex, sshd, gate):
+    secret = os.urandom(8).hex()
+    here = nbexec.Executor(env={"TOKEN": secret})
     first = here.submit(lambda: gate.block(np.arange(100_000)))
     said = here.command(["echo", "hi"])
     second = ex.submit(lambda a, b: (a + 1, b.stdout), first, said)
@@ -73,7 +74,7 @@ def test_a_chain_crosses_between_machines(ex, sshd, gate, monkeypatch):
     assert (second.state, third.state) == ("waiting", "waiting")
     gate.open()
     assert here.submit(list, third).result(SOON) == [5_000_050_000, "hi\n"]
-    assert not any(b"stays on the laptop" in blob.read_bytes() for blob in (sshd.store / "blobs").iterdir())
+    assert not any(secret.encode() in blob.read_bytes() for blob in (sshd.store / "blobs").iterdir())
 
 
 def test_resubmit_takes_the_checkpoint_along(ex):

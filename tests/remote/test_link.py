@@ -83,6 +83,18 @@ def test_a_later_process_collects_and_cancels(sshd, store_dir, gate):
     assert (nbexec.get_job(ids[0]).result(SOON), nbexec.get_job(ids[1]).state) == (3, "cancelled")
 
 
+def test_a_job_that_waits_here_is_sent_by_a_later_process(sshd, store_dir, gate):
+    code = (
+        "import nbexec, pathlib; from nbexec.testing.gate import Gate\n"
+        f"first = nbexec.submit(Gate(pathlib.Path({str(gate.folder)!r})).block, -5)\n"
+        "print(nbexec.Executor(host='cluster').submit(abs, first).id)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "1 job(s) are not on cluster yet" in done.stderr
+    gate.open()
+    assert nbexec.get_job(done.stdout.strip()).result(SOON) == 5
+
+
 def test_a_job_that_the_far_store_has_lost_is_not_run_again(sshd, store_dir):
     (job_id,) = client("print(nbexec.Executor(host='cluster', hold=True, retries=1).submit(abs, 1).id)")
     account.run("rm", "-r", sshd.store / "jobs" / job_id)

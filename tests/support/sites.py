@@ -134,14 +134,6 @@ class Pool:
         until(lambda: not self.field(native_id, "JobStatus"), f"job {native_id} to leave the queue")
 
 
-def _full_install(folder):
-    """The rig expects helper programs in libexec/condor, and some installs keep them in libexec."""
-    prefix = Path(os.environ["CONDOR_PREFIX"])
-    moved = "" if (prefix / "libexec/condor").is_dir() else f"LIBEXEC = {prefix}/libexec\n"
-    extra = moved + "MAX_JOBS_PER_OWNER = 40"
-    account.run(RIGS / "condor-up", folder, env={"CONDOR_PREFIX": str(prefix), "EXTRA_CONF": extra})
-
-
 @pytest.fixture(scope="session")
 def pool_rig():
     if folder := os.environ.get("NBEXEC_TEST_POOL"):  # root has started it for this process
@@ -154,7 +146,8 @@ def pool_rig():
     account.account()
     with public_folder() as folder:
         try:
-            _full_install(folder)
+            settings = {"CONDOR_PREFIX": os.environ["CONDOR_PREFIX"], "EXTRA_CONF": "MAX_JOBS_PER_OWNER = 40"}
+            account.run(RIGS / "condor-up", folder, env=settings)
             yield Pool(folder)
         finally:
             subprocess.run([RIGS / "condor-down", folder], check=True)

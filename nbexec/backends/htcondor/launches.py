@@ -90,7 +90,7 @@ class Transfer(Launch):
         record, env = folder.record, folder.read_environment()
         if description.transfers_files(spec.native):
             record = dataclasses.replace(record, cwd=record.options.get("workdir", ""))
-            fetch.note_destination(folder)
+            fetch.note_destination(folder, folder.workdir)
         else:  # it still runs in the kernel's folder
             record = dataclasses.replace(record, options={**record.options, "fetch": []})
         env = env._replace(kernel={k: v for k, v in env.kernel.items() if k not in ("HOME", "NBEXEC_HOME")})

@@ -18,6 +18,7 @@ from nbexec.worker import shepherd
 from nbexec.worker.admission import open_folder
 
 _TICK_S = 0.5
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def _shepherd(argv: Sequence[str]) -> int:
@@ -38,15 +39,15 @@ def main(argv: Sequence[str]) -> int:
     if (pid := os.fork()) == 0:
         os._exit(_shepherd(argv))
     os.close(alive)
-    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(signum, lambda *_: _stop(pid))
+    for signum in _PASSED_ON:
+        signal.signal(signum, lambda got, _: _pass_on(pid, got))
     feed = Feed(folder, frames.Writer(STREAM_FD))
     while not (exited := os.waitpid(pid, os.WNOHANG))[0]:
         with contextlib.suppress(OSError):
             feed.live()
         if select.select([ended], [], [], _TICK_S)[0]:
             select.select([], [], [], 0.01)
-    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for signum in _PASSED_ON:
         signal.signal(signum, signal.SIG_IGN)
     outcome = folder.outcome_of(attempt)
     if outcome is None:  # after an eviction, HTCondor transfers no file
@@ -58,9 +59,13 @@ def main(argv: Sequence[str]) -> int:
             feed.checkpoint(attempt)
         feed.finish(outcome, feed.new_blobs(outcome))
     code = os.waitstatus_to_exitcode(exited[1])
-    return code if code >= 0 else 128 - code
+    if code < 0:  # HTCondor is to report that signal
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    return code
 
 
-def _stop(pid: int) -> None:
+def _pass_on(pid: int, signum: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signum)

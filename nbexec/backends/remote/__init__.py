@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections import defaultdict
@@ -67,7 +68,7 @@ class RemoteBackend(FolderBackend):
             old: list[JobFolder] = []
             for folder in its_folders:
                 ours = folder.record.client == self.site.store.client_id
-                (new if ours and fetch.note_destination(folder) else old).append(folder)
+                (new if ours and fetch.note_destination(folder, os.getcwd()) else old).append(folder)
             if any(folder.record.kind == "pilot" for folder in new):
                 raise OptionError(_NO_PILOTS)
             if new:

@@ -102,7 +102,7 @@ class Login:
             self.shell.close()
 
     def _enter(self, script: str) -> ssh.Shell:
-        with ssh.logging_in:
+        with ssh.logging_in[self.host]:
             self.shell = shell = ssh.Shell(self.host)
             try:
                 try:

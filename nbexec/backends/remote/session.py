@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import itertools
 import logging
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -48,6 +50,7 @@ class Session:
         self._concluding = threading.Lock()
         self._closed = threading.Event()
         start_thread(f"nbexec-{self.host}", self._serve)
+        atexit.register(self._tell_of_unsent)
 
     @property
     def idle(self) -> bool:
@@ -90,8 +93,18 @@ class Session:
             self._link.close("it was not in use")
 
     def close(self) -> None:
+        atexit.unregister(self._tell_of_unsent)
         self._closed.set()
         self.disconnect()
+
+    def _tell_of_unsent(self) -> None:
+        store, unsent = self.site.store, list(self._unsent.values())
+        if left := sum(f.record.client == store.client_id and not _over(f) for f in unsent):
+            print(
+                f"nbexec: {left} job(s) are not on {self.host} yet. They go on while a kernel or "
+                f"`nbexec wait` is running on {store.root}.",
+                file=sys.stderr,
+            )
 
     # Jobs
 
@@ -196,7 +209,9 @@ class Session:
             if time.monotonic() > self._retry_at:
                 self._pause = _RETRY_S[0]
             self.used = time.monotonic()
+            began = time.thread_time()
             self._send_unsent(self._link)
+            self._closed.wait(min(2.0, 10 * (time.thread_time() - began)))  # a large sweep may wait for long
         elif self._due():
             self.connect()
 
@@ -209,14 +224,21 @@ class Session:
 
     def _send_unsent(self, link: Link) -> None:
         verdicts: dict[tuple[str, ...], bool] = {}  # the items of a sweep wait for the same jobs
-        ready = []
+        store, ready, sent = self.site.store, [], []
         for folder in list(self._unsent.values()):
-            if (after := tuple(folder.record.after)) not in verdicts:
-                verdicts[after] = self._ready(folder, link)
-                if not verdicts[after] and _over(folder):
-                    del self._unsent[folder.id]
-            if verdicts[after]:
+            record = folder.record
+            if (key := (record.client, *record.after)) not in verdicts:
+                # A live submitter may be in the middle of sending it.
+                theirs = record.client != store.client_id and store.client_alive(record.client)
+                verdicts[key] = not theirs and self._ready(folder, link)
+            if _over(folder):
+                del self._unsent[folder.id]
+            elif parcels.sent_to(folder):
+                sent.append(self._unsent.pop(folder.id))
+            elif verdicts[key]:
                 ready.append(folder)
+        if sent:
+            self.adopt(sent)
         for _, alike in itertools.groupby(sorted(ready, key=lambda f: f.record.created), _likeness):
             batch = list(alike)
             with self._sending:

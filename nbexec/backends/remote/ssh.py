@@ -14,6 +14,7 @@ import signal
 import subprocess
 import tempfile
 import threading
+from collections import defaultdict
 from typing import Any
 
 from nbexec.errors import SubmitError
@@ -30,7 +31,8 @@ _OPTIONS = (
 _KEY_UNKNOWN = re.compile(r"Host key verification failed|HOST IDENTIFICATION HAS CHANGED")
 _DENIED = re.compile(r"Permission denied|Too many authentication failures")
 
-logging_in = threading.Lock()  # of two logins at once, neither would find the other's connection
+# By host. Of two logins at once, neither would find the other's connection.
+logging_in: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 class LinkDown(SubmitError):
@@ -72,8 +74,10 @@ def _ask(*args: str) -> subprocess.CompletedProcess[str]:
 
 def _sharing(host: str) -> list[str]:
     """The user's own shared connection may have passed a two-factor login, so it is left in place."""
-    if re.search(r"^controlpath (?!none$)", _ask("-G", "--", host).stdout, re.MULTILINE):
-        return []
+    settings = dict(line.partition(" ")[::2] for line in _ask("-G", "--", host).stdout.splitlines())
+    if settings.get("controlpath", "none") != "none":
+        # If ours is the first connection, its end must not take the user's other sessions along.
+        return ["ControlPersist=5"] if settings.get("controlpersist", "no") == "no" else []
     os.makedirs(_socket_folder(), 0o700, exist_ok=True)  # a cleaner of /tmp may have taken it
     return ["ControlMaster=auto", f"ControlPath={_socket_folder()}/%C", "ControlPersist=5"]
 

@@ -53,6 +53,12 @@ assert "matplotlib_inline" not in sys.modules
     assert "ZeroDivisionError" in cell.error
 
 
+def test_a_figure_that_comes_back_displays_as_a_picture_in_the_kernels_format(fresh_kernel):
+    fresh_kernel.run("import matplotlib.pyplot as plt\n%config InlineBackend.figure_format = 'svg'")
+    for cell in (submit(fresh_kernel, "fig, ax = plt.subplots(figsize=(1, 1))"), fresh_kernel.run("fig")):
+        assert [sorted(output["data"]) for output in cell.outputs] == [["image/svg+xml", "text/plain"]]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="as in a kernel, a notebook's functions need fork")
 def test_a_process_pool_runs_the_cells_own_functions(kernel):
     submit(
@@ -65,12 +71,12 @@ def test_a_process_pool_runs_the_cells_own_functions(kernel):
 
 
 def test_a_traceback_has_the_source_of_cell_and_helper_and_none_of_our_frames(kernel, run):
-    kernel.run("def helper(n):\n    return input('name? ')  # in the helper")
+    kernel.run("def helper(n):\n    return 'in the helper' + input('name? ')")
     card = run("%%submit\nx = helper(1)  # in the cell")
-    card.shows(r"# in the cell.*# in the helper.*EOFError.*a job has no keyboard")
+    card.shows(r"# in the cell.*in the helper.*EOFError.*a job has no keyboard")
     assert "nbexec/" not in card.text and "interactiveshell" not in card.text
     error = kernel.run("x", check=False).error
-    assert "# in the cell" in error and "# in the helper" in error and "nbexec/" not in error
+    assert "# in the cell" in error and "in the helper" in error and "nbexec/" not in error
 
 
 @pytest.mark.parametrize(("body", "code"), [("sys.exit(3)", 3), ("sys.exit(0)", 0), ("exit()", 0)])

@@ -117,6 +117,7 @@ class Card(View):
         warnings: Sequence[str] = (),
     ) -> None:
         """Say which variables came back, which did not and why, and what else the user should know."""
+        frontend.prepare_for_figures(returned)
         self.remarks.update(returned, missing, warnings)
         for card in list(self.remarks.cards):
             card.urgent = True

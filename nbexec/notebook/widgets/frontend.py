@@ -56,6 +56,17 @@ def cell_id() -> str | None:
     return (_request().get("metadata") or {}).get("cellId")
 
 
+def prepare_for_figures(names: Sequence[str]) -> None:
+    """A kernel learns to draw figures when it makes its first. If a job made that one, teach it now."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot is None or kernel() is None or "matplotlib_inline.backend_inline" in sys.modules:
+        return
+    homes = (str(type(shell().user_ns.get(name)).__module__) for name in names)
+    if any(home.startswith(("matplotlib.", "seaborn.")) for home in homes):
+        with contextlib.suppress(ImportError):
+            pyplot.draw_if_interactive()  # loads the kernel's backend
+
+
 class Place:
     """A card's outputs in its cell: one for the card, and slots below it for what the job will show."""
 

@@ -61,6 +61,7 @@ class TextCard(Card):
         missing: Mapping[str, str] | None = None,
         warnings: Sequence[str] = (),
     ) -> None:
+        frontend.prepare_for_figures(returned)
         known = self.remarks.troubles()
         self.remarks.update(returned, missing, warnings)
         _warn(line for line in self.remarks.troubles() if line not in known)

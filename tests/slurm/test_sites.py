@@ -13,7 +13,7 @@ from nbexec.testing.gate import Gate, until
 from tests.support.clusters import client, failure, outcome
 from tests.support.rigs import private_slurm
 
-pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-sites")]
+pytestmark = pytest.mark.slurm
 STRICT = [
     "MaxArraySize=10",
     "AccountingStorageEnforce=limits",
@@ -170,7 +170,8 @@ def test_a_node_failure_is_named_or_retried(disposable, eager, gate):
 def test_a_full_job_table_delays_jobs_and_fails_none(disposable, eager):
     rig = disposable(conf=["MaxJobCount=4"])
     group = nbexec.Executor(backend="slurm", hold=True).sweep(abs, range(6))
-    assert 0 < len(rig.queue()) <= 4 and "MaxJobCount" in group[5].reason and not group[5].done()
+    until(lambda: "MaxJobCount" in group[5].reason, "the reason")
+    assert 0 < len(rig.queue()) <= 4 and group.counts() == {"held": 6}
 
 
 def test_the_controller_dies_and_comes_back(disposable, eager, monkeypatch, gate, tmp_path):

@@ -31,6 +31,7 @@ DOWNLOADS = re.compile(
     r"fetch_|download|urlopen|urlretrieve|urllib|requests|https?://|install|scipy\.datasets|skimage"
 )
 SEED = "__import__('numpy').random.seed({0}); __import__('random').seed({0})\n"
+SECONDS = re.compile(r"\d+\.\d+ ?s\b")  # in a title; rounded, so two plain runs may agree on it
 SAVE = "__import__('runpy').run_path({tool!r})['save'](get_ipython(), {path!r})"
 TIDY = """\
 if 'matplotlib' in __import__('sys').modules:
@@ -134,6 +135,8 @@ def equal(first: Any, second: Any, tolerance: float) -> bool:
     import numpy as np
 
     one, other = np.asarray(first), np.asarray(second)
+    if isinstance(first, str) and isinstance(second, str):
+        return SECONDS.sub("", first) == SECONDS.sub("", second)
     if type(first) is not type(second) or one.shape != other.shape:
         return False
     if one.dtype.kind in "fc":  # a job may have another number of BLAS threads

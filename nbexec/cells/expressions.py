@@ -224,6 +224,7 @@ class ExpressionReader:
     def _note_writes(self, node: ast.Call, call: Call, args: list[Any], named: list[Any]) -> None:
         name = call.name or ""
         in_place = name.endswith("_") and not name.endswith("__")  # PyTorch's mark
+        pure = name in vocabulary.WRITING_UNLESS_USED and id(node) in self.valued
         asked = False
         for keyword, roots in named:
             word, off = keyword.arg or "", _is_false(keyword.value)
@@ -234,7 +235,6 @@ class ExpressionReader:
                 for arg in args:
                     self.write_to(*arg)
         if isinstance(node.func, ast.Attribute) and call.receiver is not None:
-            pure = name in vocabulary.WRITING_UNLESS_USED and id(node) in self.valued
             if asked or in_place or (name in vocabulary.WRITING and not pure):
                 content = joined(*call.args, *call.named.values()) if name in vocabulary.STORING else {}
                 self.write_to(node.func.value, call.receiver, content)
@@ -242,7 +242,11 @@ class ExpressionReader:
         of_module = call.receiver is None or ast.unparse(node.func).startswith(
             ("torch.", "nn.", "init.", "F.")
         )
-        if args and (name in vocabulary.WRITING_FIRST_ARGUMENT or ((in_place or asked) and of_module)):
+        if (
+            args
+            and not pure
+            and (name in vocabulary.WRITING_FIRST_ARGUMENT or ((in_place or asked) and of_module))
+        ):
             self.write_to(*args[0])
 
     def _aliases(self, call: Call) -> Roots:

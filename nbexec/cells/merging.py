@@ -130,7 +130,8 @@ def _settle_unclaimed(entry: Entry, result: Delivery, uses: list[Use], namespace
             _add(
                 result,
                 f"{name} was changed both by {entry.title} and in the notebook while that ran. "
-                f"The notebook's change stays, and the job's is dropped.{f' But {given} got it.' if given else ''}",
+                "The notebook's change stays, and the job's is dropped."
+                + (given and f" But {given} got it."),
             )
             return False
         _warn_of_stale_use(entry, result, name, users)

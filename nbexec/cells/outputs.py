@@ -169,6 +169,7 @@ class Outputs:
             dump = self._dump((values, changed, patches, replaced), seeds)
         roots = list(values.values())
         del patches, replaced
+        changes.patches.clear()  # so that what they hold counts as made for the occasion
         result |= {"packed": dump.finish(roots), "missing": self.missing, "spoiled": spoiled}
         return Payload(pickle.dumps(result, 5), dump.blobs)
 

@@ -47,8 +47,7 @@ class Plan:
         self.blocks: list[Block] = []
         self.reach: Reach | None = None
         if ledger.busy or ledger.unset:
-            self.reach = ledger.reach(again).add_names(self.reads)
-            self.reach.names |= usage.deletes
+            self.reach = ledger.reach(again).add_names(self.names)
             self._find_upstream(self.reach)
 
     def _find_upstream(self, reach: Reach) -> None:
@@ -100,7 +99,9 @@ class Plan:
 
     def values(self) -> dict[str, Any]:
         """The kernel's variables that go with the cell, apart from those that only its functions need."""
-        names = self.names - (self.usage.deletes - self.reads) - self._skipped()
+        names = self.names - self._skipped()
+        if not self.entry.upstream:  # else a function from there may read it first
+            names -= self.usage.deletes - self.reads
         return {name: self._namespace[name] for name in sorted(names) if is_sendable(name, self._namespace)}
 
     def _skipped(self) -> set[str]:

@@ -15,8 +15,8 @@ WRITING = STORING | _words("""
     fill itemset partition put resize setfield setflags isetitem backward
     eliminate_zeros setdiag sort_indices sum_duplicates
 """)
-# In pandas or PyTorch these give a new value, so they do not count where that is used.
-WRITING_UNLESS_USED = _words("add partition sort subtract")
+# In some libraries these give a new value, so they do not count where that is used.
+WRITING_UNLESS_USED = _words("add partition shuffle sort subtract")
 WRITING_FIRST_ARGUMENT = _words("""
     shuffle heapify heappop heappush heappushpop heapreplace insort insort_left insort_right
     setattr delattr setitem delitem iadd at copyto fill_diagonal place put put_along_axis putmask

@@ -14,16 +14,17 @@ from nbexec.execution import submission
 from nbexec.execution.job import Job
 from nbexec.notebook import attaching, magics, present
 from nbexec.notebook.gate import Gate
-from nbexec.notebook.session import Session, warn
+from nbexec.notebook.session import Session, jobs_of, warn
 from nbexec.store import current_store
 
 _loaded: dict[int, tuple[Session, Gate]] = {}  # by the shell's id
+_paused: dict[int, Session] = {}
 
 
 def load(shell: Any) -> None:
     if id(shell) in _loaded:
         return
-    session = Session(shell)
+    session = _paused.pop(id(shell), None) or Session(shell)
     gate = Gate(session)
     _loaded[id(shell)] = session, gate
     shell.register_magics(magics.JobMagics(session))
@@ -41,12 +42,15 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
-    """Jobs go on, and `%jobs attach` finds them again."""
+    """Jobs go on, and loading the extension again takes up those that are unfinished."""
     if id(shell) not in _loaded:
         return
     session, gate = _loaded.pop(id(shell))
     session.loop = None
     session.ledger.put_back()
+    session.collect()
+    if not all(job.done() for entry in session.ledger.pending for job in jobs_of(entry.target)):
+        _paused[id(shell)] = session
     shell.ast_transformers.remove(gate)
     shell.events.unregister("pre_run_cell", gate.before_cell)
     shell.events.unregister("post_run_cell", gate.after_cell)

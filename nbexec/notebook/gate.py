@@ -9,29 +9,19 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
-import re
 import threading
 import traceback
 from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells import escapes, syntax
+from nbexec.cells import escapes, seeding, syntax
 from nbexec.cells.usage import Usage
 from nbexec.errors import NbexecError
 from nbexec.execution import submission
 from nbexec.notebook import present, waits
 from nbexec.notebook.session import Session, warn
 from nbexec.transport import context, randomness
-
-_SEEDING = {
-    "numpy": re.compile(r"\b(?:np|numpy)\.random\.(?:seed|set_state)\s*\("),
-    "random": re.compile(r"(?<![\w.])random\.(?:seed|setstate)\s*\("),
-    "torch": re.compile(r"\btorch\.(?:\w+\.)?manual_seed(?:_all)?\s*\("),
-}
-_SEEDING_ALL = re.compile(
-    r"(?<![\w.])(?<!def )(?:manual_)?seed\s*\(|(?<!def )\b(?:set_\w*seeds?|seed_\w+)\s*\("
-)
 
 
 def _rejection(error: BaseException) -> InputRejected:
@@ -53,15 +43,21 @@ class _Running:
         self.source = source
         self.checked = False
         self.sure: set[str] = set()
+        self.seeding: dict[str, ast.Call] = {}
 
 
 class Gate(ast.NodeTransformer):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._cells: list[_Running] = []
+        self._request: Any = None
 
     def before_cell(self, info: Any) -> None:
         session = self._session
+        request = getattr(session.shell, "parent_header", None)
+        if request is not self._request:  # an interrupt may have kept the last cell's end from us
+            self._request, self._cells = request, []
+            session.ledger.put_back()
         self._cells.append(_Running(info.raw_cell))
         session.depth = len(self._cells)
         if session.depth == 1:
@@ -74,8 +70,7 @@ class Gate(ast.NodeTransformer):
                     session.loop = asyncio.get_running_loop()
 
     def _colab_cell(self) -> str | None:
-        header = getattr(self._session.shell, "parent_header", None) or {}
-        return (header.get("metadata") or {}).get("colab", {}).get("cell_id")
+        return ((self._request or {}).get("metadata") or {}).get("colab", {}).get("cell_id")
 
     def after_cell(self, result: Any) -> None:
         session, ledger = self._session, self._session.ledger
@@ -84,6 +79,8 @@ class Gate(ast.NodeTransformer):
             ledger.put_back()
             if cell.sure and result is not None and result.success:
                 ledger.wrote(cell.sure)
+            for generator, call in cell.seeding.items():
+                session.seeds[generator] = seeding.describe(call, ledger.namespace)
             error = getattr(result, "error_in_exec", None)
             if type(error) is NameError and error.name in ledger.missing:
                 warn(ledger.missing[str(error.name)])
@@ -117,8 +114,8 @@ class Gate(ast.NodeTransformer):
         if cell.source.lstrip().startswith("%%submit"):
             return
         if "seed" in cell.source or "state" in cell.source:
-            seeded = [name for name, pattern in _SEEDING.items() if pattern.search(cell.source)]
-            randomness.reset_counter(None if _SEEDING_ALL.search(cell.source) else seeded)
+            cell.seeding = seeding.seeded_by(tree, ledger.namespace)
+            randomness.reset_counter(cell.seeding)
         if ledger.busy or ledger.unset or (ledger.missing and any(n in cell.source for n in ledger.missing)):
             self._guard(cell, tree)
         if session.unseen:

@@ -47,6 +47,7 @@ class Session:
         self.run = 0
         self.thread: threading.Thread | None = None  # that it runs on
         self.depth = 0  # of cells that are running, one inside another
+        self.seeds: dict[str, str] = {}  # how each global generator was last seeded
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
         self.loop: asyncio.AbstractEventLoop | None = None
         self._ended: collections.deque[Entry] = collections.deque()

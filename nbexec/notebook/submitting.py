@@ -6,12 +6,13 @@ import __future__
 import ast
 import contextlib
 import dataclasses
+import os
 import pickle
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from nbexec import config
+from nbexec import config, environment
 from nbexec.cells import caching, escapes, rejoining, syntax
 from nbexec.cells.delivery import INPUT
 from nbexec.cells.entry import Entry
@@ -29,7 +30,7 @@ from nbexec.notebook.session import Session, jobs_of, title_of
 from nbexec.notebook.slow import showing_progress
 from nbexec.options import Options
 from nbexec.states import JobState
-from nbexec.store import Payload, current_store, digest
+from nbexec.store import JobFolder, Payload, current_store, digest
 from nbexec.transport import calls, randomness
 
 _FUTURES = __future__.annotations.compiler_flag
@@ -62,7 +63,7 @@ def submit_cell(session: Session, line: str, source: str) -> None:
                 break
         _await_repeats(session, repeats)
     older = [each for each in ledger.of_cell(session.cell, session.run) if each in ledger.pending]
-    running = [each.target for each in older if not each.superseded]
+    running = [each.target for each in older if not each.superseded and each.target is not entry.target]
     ledger.supersede(entry)
     ledger.wrote(preview.bind_loaded_imports(entry, ledger.namespace))
     entry.card = present.show(
@@ -178,7 +179,7 @@ class _Submit:
             context.fingerprint,
             sorted(vars(asked).items()),
         )
-        entry.key = "cell:" + digest(ascii(work).encode())
+        entry.key = "cell:" + digest(ascii((work, os.getcwd(), sorted(session.seeds.items()))).encode())
         self.notes = [*context.warnings, *preview.notes(plan)]
         if entry.sweep and len(items) > 1:
             self.notes += sweeps.copied_generators(entry, ledger.namespace)
@@ -190,12 +191,17 @@ class _Submit:
             if {job.id for job in self._options.after} - set(first.record.after):
                 continue
             try:
+                if not _same_environment(first):
+                    continue
                 tables = rejoining.tables_for(first, self._sent, entry.tables[INPUT])
             except Exception:
                 continue  # inputs that cannot be compared are not known to be equal
             if tables is None:
                 continue
             entry.tables = tables
+            attached = self._session.entry_of(target)
+            if attached and not any(attached in other.upstream for other in self._session.ledger.pending):
+                older = attached
             if older:  # later jobs refer to this very entry
                 kept = {name: getattr(older, name) for name in ("target", "title", "folders")}
                 vars(older).update(vars(entry), **kept)
@@ -300,6 +306,13 @@ def _plan(session: Session, source: str, flags: Flags, again: str | None, needed
         session, plan.reads - usage.guessed - usage.writes - coming, plan.names - coming - usage.sure
     )
     return plan
+
+
+def _same_environment(folder: JobFolder) -> bool:
+    """Another kernel may lack a variable only because it had not imported the library that sets it."""
+    then, ours = folder.read_environment().kernel, folder.record.client == folder.store.client_id
+    now = environment.changed_since_import()
+    return all(then.get(name, None if ours else value) == value for name, value in now.items())
 
 
 def _may_deliver(target: Job | JobGroup) -> bool:

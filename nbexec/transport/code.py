@@ -7,8 +7,10 @@ import contextlib
 import dis
 import enum
 import functools
+import marshal
 import os
 import re
+import sys
 import types
 import weakref
 from typing import Any
@@ -19,6 +21,7 @@ import xxhash
 from nbexec.transport import loading
 from nbexec.transport.kinds import ATOMS
 
+_PYTHON = "{}.{}".format(*sys.version_info)
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
 _WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL"}
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -82,6 +85,16 @@ def by_value(thing: Any) -> bool:
 def rebuild_attribute(module: str, name: str) -> Any:
     """As `from module import name`."""
     return getattr(__import__(module, fromlist=[name]), name)
+
+
+def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    return rebuild_code, (_PYTHON, marshal.dumps(code))
+
+
+def rebuild_code(python: str, data: bytes) -> types.CodeType:
+    if python != _PYTHON:  # running it would crash the interpreter
+        raise TypeError(f"it holds code of Python {python}, and this is Python {_PYTHON}")
+    return marshal.loads(data)
 
 
 def reduce_function(function: Any, home: dict[str, Any] | None, values: dict[str, Any]) -> tuple[Any, ...]:

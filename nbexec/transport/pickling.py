@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import functools
+import gc
 import io
-import marshal
 import pickle
 import sys
 import types
@@ -55,6 +56,14 @@ def _refuse_file(file: Any) -> None:
     raise pickle.PicklingError("a file belongs to the process that opened it")
 
 
+def _refuse_view(view: Any) -> None:
+    raise pickle.PicklingError("a copy would be no view")
+
+
+def _reduce_dict_view(method: Any, view: Any) -> tuple[Any, ...]:
+    return method, (gc.get_referents(view)[0],)
+
+
 def _reduce_weakref(reference: Any) -> tuple[Any, ...]:
     target = reference()
     return (rebuild_dead_weakref, ()) if target is None else (weakref.ref, (target,))
@@ -66,10 +75,16 @@ def rebuild_dead_weakref() -> Any:
 
 _BY_TYPE: dict[type, Callable[[Any], Any]] = {
     types.CellType: code.reduce_cell,
-    types.CodeType: lambda value: (marshal.loads, (marshal.dumps(value),)),
+    types.CodeType: code.reduce_code,
     _LRU_CACHE: code.reduce_lru_cache,
     functools.cached_property: code.reduce_cached_property,
     io.TextIOWrapper: _refuse_file,
+    memoryview: _refuse_view,
+    **{
+        type(method(cls())): functools.partial(_reduce_dict_view, method)
+        for cls in (dict, collections.OrderedDict)
+        for method in (cls.keys, cls.values, cls.items)
+    },
     weakref.ref: _reduce_weakref,
     weakref.WeakKeyDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
     weakref.WeakValueDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),

@@ -63,6 +63,7 @@ def claimed(source, **limits):
         ("n = cfg.sizes", "cfg"),
         ("cfg.lr = 1", "cfg"),
         ("noisy()", "rng"),
+        ("from sklearn.utils import shuffle; Z = shuffle(X)", ""),
         ("X[0] = 1", "X"),
         ("X += 1", "X"),
         ("del df['x']", "df"),

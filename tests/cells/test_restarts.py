@@ -80,12 +80,14 @@ def test_jobs_that_ended_meanwhile_are_rejoined_or_attached(own_kernel, latch):
     assert ran(kernel) == 1
 
 
-def test_a_later_job_can_follow_an_attached_one(kernel, latch):
+def test_a_later_job_can_follow_an_attached_one(own_kernel, latch):
+    kernel = own_kernel
     kernel.run(SETUP)
     kernel.run(f"%%submit -n early\n{latch}\n{WORK}")
-    kernel.run("%reload_ext nbexec")
+    restart(kernel, "5")
     kernel.run("%jobs attach early")
     kernel.run("%%submit\nruns.append(new); n = len(runs)")
+    kernel.run("%reload_ext nbexec")
     latch.open()
     assert kernel.value("n, runs[2] is runs[1] is new, runs[0] is first") == (3, True, True)
 

@@ -131,3 +131,25 @@ def test_a_job_that_got_the_old_value_from_the_same_upstream_is_named(kernel):
     kernel.run("%%submit -n reader\nn = len(items)")
     kernel.run("%jobs release source")
     assert re.search(r"`items`.*'reader'.*old value", kernel.run("%jobs wait").stderr)
+
+
+def test_nothing_keeps_a_value_alive_once_its_jobs_are_merged(kernel):
+    kernel.run(f"{MODEL}import gc, weakref; model = Model()")
+    kernel.run("%%submit\nmodel.fit([1]); other = Model()")
+    kernel.run("%%submit\npair = model, other")
+    kernel.run("refs = [weakref.ref(each) for each in pair]; del model, other, pair; gc.collect()")
+    assert kernel.value("[ref() for ref in refs]") == [None, None]
+
+
+def test_another_seed_folder_or_environment_is_another_job(kernel):
+    kernel.run("import os, random; os.mkdir('sub'); SEED = 0; random.seed(SEED)")
+    cell = "%%submit --hold\nv = random.random()"
+    kernel.run(cell, cell_id="same")
+    for change, rejoins in [
+        ("random.random(); random.Random().seed(3)", True),
+        ("SEED = 1; random.seed(SEED)", False),
+        ("os.environ['A_SETTING'] = os.getcwd()", False),
+        ("os.chdir('sub')", False),
+    ]:
+        kernel.run(change)
+        assert ("Rejoined" in kernel.run(cell, cell_id="same").text) is rejoins, change

@@ -1,0 +1,48 @@
+"""Which global random generators a cell visibly seeds."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from nbexec.cells.scopes import Function
+
+_ALL = frozenset({"random", "numpy", "torch"})
+_SEEDS = re.compile(r"seed|manual_seed(_all)?|set_?state|set_rng_state")
+_SEEDS_ALL = re.compile(r"(set|fix|reset)_\w*seeds?|seed_(everything|all)")
+
+
+def seeded_by(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call]:
+    """With the call that seeds each. A call in a function's body does not count, nor does one on a generator object."""
+    found: dict[str, ast.Call] = {}
+    pending = [tree]
+    for node in pending:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
+            first, *rest = ast.unparse(node.func).split(".")
+            name = (first, *rest)[-1]
+            if _SEEDS_ALL.fullmatch(name) or (not rest and _SEEDS.fullmatch(name)):
+                found |= dict.fromkeys(_ALL, node)
+            elif _SEEDS.fullmatch(name):
+                known = namespace.get(first)  # None if this very cell imports it
+                module = {"np": "numpy"}.get(first, first) if known is None else ""
+                module = known.__name__ if isinstance(known, types.ModuleType) else module
+                found |= dict.fromkeys(_ALL & {module.partition(".")[0]}, node)
+        if not isinstance(node, Function):
+            pending += ast.iter_child_nodes(node)
+    return found
+
+
+def describe(call: ast.Call, namespace: Mapping[str, Any]) -> str:
+    """The call with its scalar variables filled in. Nothing is run for this."""
+    values = []
+    for node in ast.walk(call):
+        name, _, attribute = ast.unparse(node).partition(".") if isinstance(node, ast.expr) else ("", "", "")
+        value = (
+            inspect.getattr_static(namespace.get(name), attribute, None) if attribute else namespace.get(name)
+        )
+        values += [value] if type(value) in (int, float, str) else []
+    return f"{ast.unparse(call)} {values}"

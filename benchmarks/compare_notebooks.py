@@ -71,9 +71,10 @@ def leaves(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple
     if module.startswith(("matplotlib", "mpl_toolkits")):
         parts = [
             (f".{name}()", getattr(value, name)())
-            for name in ("get_title", "get_xydata", "get_text", "get_axes")
+            for name in ("get_title", "get_xydata", "get_axes")
             if hasattr(value, name)
         ]
+        parts += [(".text", value._text)] if hasattr(value, "_text") else []
         parts += (
             [(".lines", list(value.lines))] if hasattr(value, "get_title") and hasattr(value, "lines") else []
         )

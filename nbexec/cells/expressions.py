@@ -234,10 +234,10 @@ class ExpressionReader:
             elif (word == "copy" and off) or (word.startswith("overwrite_") and not off):
                 for arg in args:
                     self.write_to(*arg)
-        if isinstance(node.func, ast.Attribute) and call.receiver is not None:
-            if asked or in_place or (name in vocabulary.WRITING and not pure):
-                content = joined(*call.args, *call.named.values()) if name in vocabulary.STORING else {}
-                self.write_to(node.func.value, call.receiver, content)
+        writes = asked or in_place or (name in vocabulary.WRITING and not pure)
+        if writes and isinstance(node.func, ast.Attribute) and call.receiver is not None:
+            content = joined(*call.args, *call.named.values()) if name in vocabulary.STORING else {}
+            self.write_to(node.func.value, call.receiver, content)
         # `a.add_(b)` writes to a, but `nn.init.zeros_(b)` to b.
         of_module = call.receiver is None or ast.unparse(node.func).startswith(
             ("torch.", "nn.", "init.", "F.")

@@ -17,7 +17,7 @@ _SEEDS_ALL = re.compile(r"(set|fix|reset)_\w*seeds?|seed_(everything|all)")
 
 
 def seeded_by(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call]:
-    """With the call that seeds each. A call in a function's body does not count, nor does one on a generator object."""
+    """With the call that seeds each. One in a function's body, or on a generator object, does not count."""
     found: dict[str, ast.Call] = {}
     pending = [tree]
     for node in pending:
@@ -26,7 +26,7 @@ def seeded_by(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call
             name = (first, *rest)[-1]
             if _SEEDS_ALL.fullmatch(name) or (not rest and _SEEDS.fullmatch(name)):
                 found |= dict.fromkeys(_ALL, node)
-            elif _SEEDS.fullmatch(name):
+            elif _SEEDS.fullmatch(name) and all(map(str.isidentifier, rest)):
                 known = namespace.get(first)  # None if this very cell imports it
                 module = {"np": "numpy"}.get(first, first) if known is None else ""
                 module = known.__name__ if isinstance(known, types.ModuleType) else module

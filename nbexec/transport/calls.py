@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nbexec import hooks
 from nbexec.errors import JobFailed, StoreError, SubmitError
 from nbexec.options import Options
 from nbexec.store import Blobs, JobFolder, Payload, Store
@@ -35,9 +36,7 @@ class ResultOf:
 
 
 def rebuild_result(job_id: str) -> Any:
-    from nbexec.worker.call import result_of
-
-    return result_of(job_id)
+    return hooks.late("nbexec.worker.call").result_of(job_id)
 
 
 class PackedCall(NamedTuple):

@@ -59,6 +59,7 @@ def test_cancelling_stops_the_cell_that_needs_it(kernel, latch):
     assert re.search("JobFailed.*`v`.*cancelled", kernel.run("v", check=False).error)
 
 
+@pytest.mark.kernel_matrix
 def test_each_output_stands_or_falls_alone(kernel):
     kernel.run("import types; gen = 'old'; holder = types.SimpleNamespace(); twin = holder; fine = []")
     kernel.run(
@@ -136,6 +137,7 @@ def test_a_leftover_that_may_not_be_read_is_left_out(kernel):
     assert kernel.value("last") == "b"
 
 
+@pytest.mark.kernel_matrix
 def test_with_no_user_a_cell_blocks_shows_its_output_and_fails_the_run(kernel):
     cell = kernel.run("%%submit\nprint('out')\nx = 6\nx * 7", headless=True)
     assert cell.stdout == "out\n" and "42" in cell.text and "widget-view" not in cell.text

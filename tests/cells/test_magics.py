@@ -73,6 +73,7 @@ def test_a_dry_run_shows_sizes_and_claims_and_submits_nothing(kernel):
     assert "other" not in said and job_count(kernel) == 0
 
 
+@pytest.mark.kernel_matrix
 def test_help_names_every_flag_and_tab_completes(kernel):
     page = kernel.run("%%submit?").reply["payload"][0]["data"]["text/plain"]
     assert [flag for flag in flags.FLAGS if flag not in page] == []

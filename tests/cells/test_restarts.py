@@ -31,6 +31,7 @@ def restart(kernel, seed, **options):
     return kernel.run("%load_ext nbexec").stdout
 
 
+@pytest.mark.kernel_matrix
 def test_restart_and_run_all_rejoins_a_chain(own_kernel, latch):
     kernel = own_kernel
     cells = [SETUP, f"%%submit -n work\n{latch}\n{WORK}", "%%submit\nlast = runs[-1]"]

@@ -7,7 +7,9 @@ from tests.cells import notebooks
 NOTEBOOKS = notebooks.read("same-as-plain.txt") | notebooks.read("more-same-as-plain.txt")
 
 
-@pytest.mark.parametrize("mode", ["plain", "pending", "finished"])
+@pytest.mark.parametrize(
+    "mode", ["plain", pytest.param("pending", marks=pytest.mark.kernel_matrix), "finished"]
+)
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_notebook(kernel, name, mode):
     if "torch" in name:

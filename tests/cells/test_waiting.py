@@ -2,8 +2,11 @@
 
 import re
 
+import pytest
+
 from tests.cells.notebooks import job_count, waits
 
+pytestmark = pytest.mark.kernel_matrix
 MODEL = "class Model:\n    def fit(self, X): self.total = sum(X)\n"
 
 

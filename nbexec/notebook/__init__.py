@@ -1,0 +1,1 @@
+"""Magics, the wait gate and the widgets."""

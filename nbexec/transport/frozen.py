@@ -298,6 +298,12 @@ class Freezer:
         changed: dict[str, dict[str, Any]] = {}
         for name in local.keys() & self._seen.keys():
             names = attributes(local[name])
+            for key, value in list(names.items()):
+                if type(value) is FunctionType and value.__module__ == "__main__":
+                    self.warnings.append(
+                        f"{name}.{key} was patched in this kernel, but the job imports {name} afresh. "
+                        "Patch it in the submitted code."
+                    )
             for key, literal in self._seen[name].constants.items():
                 live = names.get(key, literal)
                 if _plain(live):

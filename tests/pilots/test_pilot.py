@@ -146,9 +146,11 @@ def test_when_it_runs_out_of_time_its_jobs_say_so(start, gate):
 def test_it_ends_when_idle_but_not_while_a_job_runs_or_waits(start, gate, tmp_path):
     other = Gate(tmp_path / "other")
     upstream = nbexec.submit(other.block, -1)
-    pilot = start(cpus=1, idle_timeout="0.5s", after=[])
+    starter = nbexec.Executor(hold=True).submit(abs, 1)
+    pilot = start(cpus=1, idle_timeout="0.5s", after=starter)
     ex = nbexec.Executor(backend="p")
     job, waiting = ex.submit(gate.block, 1), ex.submit(abs, upstream)
+    starter.release()
     gate.await_entered()
     assert pilot.wait(timeout=1.0) == "running"
     gate.open()

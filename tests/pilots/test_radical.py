@@ -2,6 +2,7 @@
 
 It opens ports with no authentication and pings a public address, so it runs in a network namespace
 that has nothing but loopback. A process namespace makes sure that nothing outlives the test.
+NBEXEC_TEST_RADICAL_BACKEND=local tries a pilot of one node in place of two on Slurm.
 """
 
 import os

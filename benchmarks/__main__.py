@@ -34,9 +34,8 @@ def main() -> None:
         f"{n} {version(n)}" for n in ("loky", "distributed", "ipyparallel", "submitit", "ipykernel")
     )
     memory = psutil.virtual_memory().total >> 30
-    print(
-        f"\n{psutil.cpu_count()} cores, {memory} GiB, {platform.machine()}, Python {platform.python_version()}; {peers}."
-    )
+    hardware = f"{psutil.cpu_count()} cores, {memory} GiB, {platform.machine()}"
+    print(f"\n{hardware}, Python {platform.python_version()}; {peers}.")
 
 
 main()

@@ -34,8 +34,8 @@ def measure() -> list[Row]:
             Row("`nbexec ls` on 10,000 jobs", listing, target=1000),
         ]
     with notebook() as kernel:
-        result = "timed(lambda: total(nbexec.submit(ones, {0} * 12_500_000).result()) == {0} * 12_500_000) / {0} * 10"
-        small, large = (kernel.value(result.format(tenths), timeout=900) for tenths in (4, 40))
+        result = "timed(lambda: total(nbexec.submit(ones, {0}).result()) == {0}) / ({0} * 8 / 1e9)"
+        small, large = (kernel.value(result.format(n), timeout=900) for n in (50_000_000, 500_000_000))
         rows.append(Row("a 4 GB result, per GB", large, {"of 400 MB": small}))
         process = psutil.Process(kernel.pid)
         small = cells(kernel, [_PRINT.format(100), "assert printed"]) * 10

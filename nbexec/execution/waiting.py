@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -37,12 +36,11 @@ def block(jobs: Sequence[Job], reached: Callable[[Job], bool], timeout: float | 
                 if time.monotonic() < next_tick:
                     continue
                 next_tick = time.monotonic() + _SLICE_S
-                if bar is None and sys.stderr and sys.stderr.isatty():
+                if bar is None:
                     from nbexec.execution.terminal import waiting_bar
 
                     bar = stack.enter_context(waiting_bar(jobs))
-                if bar is not None:
-                    bar.tick()
+                bar.tick()
                 if not warned and (status := job._tracked.status) and status.stuck:
                     warned = True
                     warnings.warn(f"{describe.title(job._folder)} is queued, but {job.reason}", stacklevel=3)

@@ -75,8 +75,8 @@ def test_links_between_pages_lead_somewhere():
 
 def test_only_the_intended_names_are_public():
     assert " ".join(nbexec.__all__) == (
-        "Executor Job JobFailed JobGroup JobLost JobState JobTimeout NbexecError Pilot SubmitError checkpoint "
-        "configure get_group get_job get_pilot jobs launcher pilots progress restore submit"
+        "Executor Job JobFailed JobGroup JobLost JobState JobTimeout NbexecError Pilot SubmitError "
+        "checkpoint configure get_group get_job get_pilot jobs launcher pilots progress restore submit"
     )
     assert " ".join(backends.__all__) == "Backend Capability Cause JobSpec QueueFull Status Unreachable"
     assert all(getattr(nbexec, name) for name in nbexec.__all__)

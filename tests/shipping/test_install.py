@@ -50,9 +50,8 @@ def test_a_fresh_install_runs_a_cell(tmp_path, variable, source, pins):
     shutil.rmtree(copy)
     (work := tmp_path / "work").mkdir()
     with Kernel(work, python=str(python)) as kernel:
-        kernel.run(
-            "import nbexec, enum\nclass Color(enum.Enum): RED = 1\nseen = []\ndef see(): seen.append(Color.RED)"
-        )
+        kernel.run("import nbexec, enum\nclass Color(enum.Enum): RED = 1")
+        kernel.run("seen = []\ndef see(): seen.append(Color.RED)")
         kernel.run("%%submit\nsee(); y = len(seen) + 1; print('from', 'the job')")
         assert kernel.value("y, seen[0] is Color.RED, nbexec.submit(abs, -3).result()") == (2, True, 3)
         assert kernel.value("nbexec.__file__").startswith(str(tmp_path / "env"))

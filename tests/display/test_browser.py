@@ -1,28 +1,28 @@
 """The widgets in JupyterLab, in Chromium."""
 
+import importlib.util
 import os
 import re
 
-import nbformat
 import pytest
 
 from tests.display.conftest import PRELUDE
 
 pytestmark = pytest.mark.browser
 
-if os.environ.get("CI") != "true":
-    for package in ("playwright", "jupyterlab"):
-        pytest.importorskip(package)
+# Runs that select other tests must be able to collect this file without playwright.
+MISSING = [package for package in ("playwright", "jupyterlab") if not importlib.util.find_spec(package)]
+if not MISSING:
+    from playwright.sync_api import expect
 
-from playwright.sync_api import expect  # noqa: E402
-
-from tests.display import lab as jupyterlab  # noqa: E402
+    from tests.display import lab as jupyterlab
 
 
 @pytest.fixture(scope="module")
 def shared_notebook(tmp_path_factory):
-    if not jupyterlab.find_chromium():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
+    if MISSING or not jupyterlab.find_chromium():
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"the browser tests need {' and '.join(MISSING) or 'Chromium'}")
     with jupyterlab.serve(tmp_path_factory.mktemp("lab")) as lab, lab.notebook("cards") as notebook:
         notebook.run(PRELUDE + "%load_ext nbexec")
         yield notebook
@@ -100,6 +100,7 @@ def test_the_launcher(notebook):
 
 @pytest.mark.filterwarnings("error:Your element")
 def test_the_saved_file_and_its_export_hold_ordinary_outputs(notebook, resume):
+    import nbformat
     from nbconvert import HTMLExporter
 
     card = notebook.run("""%%submit -n saved

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import nbexec
+from nbexec.execution import control
 from nbexec.testing.gate import Gate
 from tests.support import account
 from tests.support.sites import pool, pool_rig, users_python  # noqa: F401
@@ -38,4 +39,5 @@ def gate(shared):
 def ex(pool, python, shared, store_dir, monkeypatch):  # noqa: F811
     monkeypatch.chdir(shared)
     monkeypatch.setenv("NBEXEC_POLL_INTERVAL", "2s")
-    return nbexec.Executor(backend="htcondor", python=python)
+    yield nbexec.Executor(backend="htcondor", python=python)
+    control.cancel(nbexec.jobs())  # and wait, so that no sandbox is left

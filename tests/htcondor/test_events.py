@@ -22,6 +22,7 @@ ENDINGS = {
     "held-time-limit": ("failed", "timeout", None, "allowed execute duration"),
     "suspend-vacate-hold-release": ("failed", "preempted", None, "vacated"),
 }
+TIDIED = "The job attribute PeriodicRemove expression '...' evaluated to TRUE"
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 logs = st.sampled_from(list(SAMPLES.values()))
 
@@ -65,6 +66,12 @@ def test_old_dates_unknown_events_and_a_lost_node():
     assert statuses(log)["7.0"].cause == "node"
 
 
+def test_an_evicted_job_that_was_taken_off_the_queue_at_once_was_not_cancelled():
+    started = "".join(records(SAMPLES["success"])[:2])
+    removed = f"009 (001.000.000) 2026-12-25 10:13:13 Job was aborted.\n\t{TIDIED}\n...\n"
+    assert statuses(started + removed)["1.0"].cause == "preempted"
+
+
 @seeded
 @given(logs, st.data())
 def test_repeats_and_order_do_not_change_the_ending(log, data):
@@ -99,6 +106,8 @@ def test_an_ending_stays(name):
         ({"JobStatus": 1, "NumJobStarts": 1}, ("failed", "preempted", None)),
         ({"JobStatus": 6}, ("running", None, None)),
         ({"JobStatus": 3}, ("cancelled", "cancelled", None)),
+        ({"JobStatus": 3, "RemoveReason": TIDIED, "NumJobStarts": 1}, ("failed", "preempted", None)),
+        ({"JobStatus": 3, "RemoveReason": TIDIED, "LastHoldReasonCode": 47}, ("failed", "timeout", None)),
         ({"JobStatus": 4, "ExitCode": 0}, ("done", None, 0)),
         ({"JobStatus": 4, "ExitCode": 3}, ("failed", None, 3)),
         ({"JobStatus": 4, "ExitBySignal": True, "ExitSignal": 9}, ("failed", None, -9)),

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.backends.htcondor import description
+from nbexec.backends.htcondor import description, launches
 from nbexec.store import current_store
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
@@ -58,7 +58,16 @@ def test_with_file_transfer_the_job_needs_nothing_of_ours(ex, shared):
     scratch, cwd, code, path = job.result(SOON)
     assert cwd.startswith(scratch) and code.startswith(scratch) and path == os.environ["PATH"]
     assert (shared / "out/sub/x").read_text() == "shipped!"
-    until(lambda: not list(job.folder.glob("htcondor-*/")), "the sandbox to go")
+    until(lambda: not os.path.exists(launches.latest(job._folder).sandbox), "the sandbox to go")
+
+
+def test_a_cancel_leaves_no_sandbox_behind(ex, python):
+    (job_id,) = client(f"""
+        job = nbexec.Executor(backend="htcondor", python={python!r}, native={TRANSFER}, cpus=99).submit(int)
+        assert job.cancel()
+        print(job.id, flush=True), os._exit(0)
+    """)
+    assert not os.path.exists(launches.latest(current_store().folder(job_id)).sandbox)
 
 
 def test_outgrowing_memory_is_a_failure_and_leaves_the_queue(ex, pool):
@@ -172,6 +181,7 @@ def test_a_query_that_fails_fails_no_job(ex, gate, shared, monkeypatch):
     assert job.result(SOON) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*never start")
 def test_with_no_event_log_the_queue_and_the_history_answer(ex, pool, shared, monkeypatch):
     spy = Spy(shared / "spy", monkeypatch, COMMANDS)
     spy.fault("condor_submit", 'grep -v "^log = " | "$real" "$@"; exit')

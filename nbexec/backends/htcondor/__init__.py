@@ -199,7 +199,7 @@ class HTCondorBackend(Backend):
                 if status.cause in (Cause.PREEMPTED, Cause.NODE) and not launch.may_have_run():
                     statuses[native_id] = Status(JobState.FAILED, status.reason, Cause.UPSTREAM)
         with contextlib.suppress(SubmitError):  # each job's periodic_remove does the same in time
-            self.cancel_many(failed)
+            self._act("condor_rm", failed)
         return statuses
 
     def _watch(self, native_id: str, launch: Launch) -> None:
@@ -247,6 +247,9 @@ class HTCondorBackend(Backend):
 
     def cancel_many(self, native_ids: Sequence[str]) -> None:
         self._act("condor_rm", native_ids)
+        for launch in filter(None, map(self._launch_of, native_ids)):
+            if launch.folder.outcome() or not launch.folder.exists():  # no poll will come for it
+                launch.finish()
 
     def release_many(self, native_ids: Sequence[str]) -> None:
         self._act("condor_release", native_ids)

@@ -21,7 +21,9 @@ _CANNOT_START = (6, 7, 8, 9, 10, 13, 14)
 _OUT_OF_TIME = (46, 47)
 _OUT_OF_RESOURCES = 34
 _FIRST_VACATE_CODE = 1000  # the codes of evictions that are not holds
+_BY_OUR_POLICY = "attribute PeriodicRemove"  # which takes evicted and failed jobs off the queue
 _IDLE = Status(JobState.QUEUED, "idle: it waits for a slot")
+_EVICTION = Status(JobState.FAILED, "evicted", Cause.PREEMPTED)
 _SUSPENSION = Status(JobState.SUSPENDED, "suspended by HTCondor")
 
 
@@ -89,6 +91,8 @@ def _ending(events: Sequence[Event]) -> Status | None:
 def _stop(event: Event) -> Status | None:
     if event.kind in (_SHADOW_DIED, _UNREACHABLE):
         return Status(JobState.FAILED, event.reason, Cause.NODE)
+    if event.kind == _REMOVED and _BY_OUR_POLICY in event.reason:  # it may be logged ahead of the eviction
+        return _EVICTION
     if event.kind != _EVICTED or "was requeued" in event.text:
         return None
     if "condor_rm" in event.reason or event.code == 1:
@@ -124,8 +128,13 @@ def _hold(code: int | None, reason: str) -> Status:
 def of_ad(ad: Mapping[str, Any]) -> Status:
     """From `condor_q` or `condor_history`."""
     state = ad.get("JobStatus")
-    if state == 1 and ad.get("NumJobStarts"):
-        return Status(JobState.FAILED, "evicted", Cause.PREEMPTED)
+    tidied = state == 3 and _BY_OUR_POLICY in ad.get("RemoveReason", "")
+    if tidied:
+        code, reason = (ad.get(key, ad.get(f"Last{key}")) for key in ("HoldReasonCode", "HoldReason"))
+        if (held := _hold(code, reason or "")).cause:
+            return held
+    if (state == 1 or tidied) and ad.get("NumJobStarts"):
+        return _EVICTION
     if state == 1:
         why = str(ad.get("LastRejMatchReason", "")).strip()
         return Status(JobState.QUEUED, f"idle: {why}") if why else _IDLE

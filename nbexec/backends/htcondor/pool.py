@@ -19,7 +19,7 @@ Ad = dict[str, Any]
 _ATTRIBUTES = (
     "ClusterId,ProcId,NbexecJob,JobStatus,NumJobStarts,HoldReasonCode,HoldReason,RemoveReason,ExitCode,"
     "ExitBySignal,ExitSignal,LastRejMatchReason,RequestCpus,RequestMemory,RequestGPUs,FileSystemDomain,"
-    "ShouldTransferFiles"
+    "ShouldTransferFiles,LastHoldReasonCode,LastHoldReason"
 )
 _MANY_CLUSTERS = 200
 _MACHINES_KEPT_S = 300.0

@@ -65,6 +65,7 @@ def merge(ledger: Ledger, entry: Entry, *, failed: bool, fault: BaseException | 
         _settle_unclaimed(entry, result, uses, namespace)
         _warn_of_shared_memory(entry, result, namespace)
         written = result.apply(namespace, lambda name: ledger.may_write(entry, name))
+        _warn_of_old_holders(entry, result, namespace)
         for name in sorted(written - claims.names - result.changed.keys()):
             users = [use for use in uses if name in use.names and entry not in use.upstream]
             _warn_of_stale_use(entry, result, f"`{name}`", users)
@@ -166,6 +167,18 @@ def _warn_of_shared_memory(entry: Entry, result: Delivery, namespace: dict[str, 
                 f"The arrays in {quoted(names)} share memory here, but were separate in {entry.title}, "
                 "which wrote to one. There, the write did not show in the other.",
             )
+
+
+def _warn_of_old_holders(entry: Entry, result: Delivery, namespace: dict[str, Any]) -> None:
+    """What held a replaced input, and did not go with the job, still has the old object."""
+    replaced = {id(old) for old, _ in result.replaced}
+    for name, old in entry.inputs.items():
+        if id(old) in replaced:
+            variables = ((n, v) for n, v in namespace.items() if n[:1] != "_" and n != "Out")
+            if holders := [n for n, v in variables if id(old) in Reach(namespace).add([v]).seen]:
+                _add(
+                    result, f"`{name}` could not be updated in place, so {quoted(holders)} has its old value."
+                )
 
 
 def _add(result: Delivery, warning: str) -> None:

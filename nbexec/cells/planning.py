@@ -156,7 +156,7 @@ class Plan:
             )
             raise SubmitError(
                 f"Cannot send `{culprit.name}` (read {where}): {culprit}.\n"
-                "Nothing was submitted. Create that object inside the cell."
+                "Nothing was submitted. Create that object in the cell, or send only the parts that it needs."
             )
         for culprit in blame.find_with_globals(values, namespace, skipped):
             self.left_out[culprit.name] = str(culprit)

@@ -17,8 +17,11 @@ def blocked(path):
     return _GATE.format(path=str(path))
 
 
-def run(kernel, cells, mode):
-    """In the mode "pending", no job ends before a cell waits for one. In "finished", each ends at once."""
+def run(kernel, cells, mode, rng=None):
+    """In the mode "pending", no job ends before a cell waits for one. In "finished", each ends at once.
+
+    With `rng`, some of the pending ones are let go early.
+    """
     gates = []
     for number, code in enumerate(cells):
         first, _, body = code.partition("\n")
@@ -28,6 +31,8 @@ def run(kernel, cells, mode):
             gates.append(kernel.folder / f"gate-{number}")
             head = re.match(r"(%%.*\n)*", code).end()
             code = code[:head] + blocked(gates[-1]) + code[head:]
+        if rng and gates and rng.random() < 0.2:
+            gates.pop(0).touch()
         cell = kernel.start(code)
         kernel.until(lambda cell=cell: cell.idle or "Waiting for" in cell.text, 120, code)
         if not cell.idle:

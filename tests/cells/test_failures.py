@@ -88,6 +88,7 @@ def test_each_output_stands_or_falls_alone(kernel):
 @pytest.mark.parametrize(
     ("setup", "code", "said"),
     [
+        ("import numpy as np; a = np.zeros(2); box = [a]", "a.shape = (2, 1)", "`box` has its old value"),
         ("class C: n = 0", "C.n = 1", r"`C\.n`"),
         ("import numpy as np; a = np.zeros(4); b = a[:2]", "a[0] = 1; s = b.sum()", "`a`, `b` share memory"),
         ("import itertools; c = itertools.count(); box = [c]", "next(c); len(box)", "`c` changed, but"),

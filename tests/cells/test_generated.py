@@ -46,6 +46,10 @@ STATEMENTS = [
     "f = (lambda kept: lambda: kept)({x})",
     "{x} = f()",
     "f().append({k})",
+    "{x} = f()[0]\ndel {y}",
+    "f = lambda kept=[{x}]: kept",
+    "try: {x}[1].append({k})\nexcept Exception: {y} = {z}",
+    "{x} = [item for item in [{y}, {z}] if len(item) > 1] or {y}",
     "class Node(Node):\n    def __len__(self): return len(self.items) + len({x})",
 ]
 # Every container is numbered when first met, so equal pictures mean equal values and equal `is` relations.
@@ -93,5 +97,5 @@ def test_generated_notebook(kernel, seed):
     expected = eval(SHOW, runs([*cells, PICTURE]))
     marked = [f"%%submit\n{cell}" if rng.random() < 0.6 else cell for cell in cells]
     print("\n---\n".join(marked))
-    notebooks.run(kernel, [*marked, "%jobs wait", PICTURE], "pending")
+    notebooks.run(kernel, [*marked, "%jobs wait", PICTURE], "pending", rng)
     assert kernel.value(SHOW) == expected

@@ -126,7 +126,9 @@ class Transfer(Launch):
         }
 
     def events(self) -> dict[str, list[events.Event]]:
-        return events.parse(files.read_text(f"{self.sandbox}/events.log") or files.read_text(self.log))
+        # In this order, since `finish` keeps the log before it removes the sandbox.
+        live = files.read_text(f"{self.sandbox}/events.log")
+        return events.parse(files.read_text(self.log) + live)
 
     def status(self, native_id: str) -> Status:
         """It also brings in what the job has sent: all of it, before it says that the job has ended."""
@@ -152,9 +154,11 @@ class Transfer(Launch):
                 self._receive("stream")
                 self._receive(RESULT)
                 if log := files.read_text(f"{self.sandbox}/events.log"):
-                    files.publish(self.log, [log.encode()])
+                    files.append(self.log, log.encode())
             self._receiver.close()
-            shutil.rmtree(self.sandbox, ignore_errors=True)
+            with contextlib.suppress(OSError):  # under its old name, HTCondor might start the log anew
+                os.rename(self.sandbox, f"{self.sandbox}.over")
+            shutil.rmtree(f"{self.sandbox}.over", ignore_errors=True)
 
     def _receive(self, name: str) -> None:
         try:

@@ -155,6 +155,15 @@ class JobShell(InteractiveShell):
     def _tee(self, channel: str) -> Any:
         return contextlib.nullcontext()  # IPython 9 would keep every printed line in memory
 
+    def init_completer(self) -> None:
+        """A job completes nothing, so the completer is made only if an extension asks for it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "Completer" or not self.active:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        super().init_completer()
+        return self.Completer
+
     def init_virtualenv(self) -> None:
         """The job's interpreter was chosen already; $VIRTUAL_ENV must not add another's packages."""
 

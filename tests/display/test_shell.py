@@ -90,6 +90,7 @@ def test_leaving_early_is_a_failure_with_its_exit_code(kernel, body, code):
 def test_the_magics_of_the_kernels_extensions_work(kernel, tmp_path):
     (tmp_path / "shouting.py").write_text(
         "def load_ipython_extension(shell):\n"
+        "    shell.Completer.custom_matchers.append(lambda text: [])\n"
         "    shell.register_magic_function(lambda line: line.upper(), magic_name='shout')\n"
     )
     kernel.run("%load_ext shouting")

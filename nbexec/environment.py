@@ -66,8 +66,8 @@ def on_node(kernel: Mapping[str, str], node: Mapping[str, str]) -> dict[str, str
 
 
 def for_template(kernel: Mapping[str, str]) -> dict[str, str]:
-    # OpenMP threads that spin while they wait make overlapping jobs many times slower.
-    return {"OMP_WAIT_POLICY": "PASSIVE", **kernel, "PYTHONUNBUFFERED": "1"}
+    # Threads that spin while they wait make overlapping jobs many times slower.
+    return {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "16", **kernel, "PYTHONUNBUFFERED": "1"}
 
 
 def replace(wanted: Mapping[str, str]) -> None:

@@ -167,7 +167,7 @@ def _submit(
     key: str | None,
 ) -> Job:
     with current_store().blobs.staging():
-        return submission.submit_task(_tasks(fn, [(args, kwargs)], options)[0], options, limit_key=key)
+        return submission.submit_tasks(_tasks(fn, [(args, kwargs)], options), options, limit_key=key)[0]
 
 
 def _calls(iterables: Sequence[Iterable[Any]], most: int, what: str, advice: str) -> list[Call]:

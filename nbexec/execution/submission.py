@@ -53,7 +53,6 @@ def prepare(options: Options) -> Options:
     """Check options against the backend and the disk, and look up `after`. Call it before packing."""
     store = current_store()
     store.prepare()
-    config.settings()
     changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
     if not options.host:
         changes.update(_local_paths(options))
@@ -117,11 +116,11 @@ def warm_up() -> None:
 
 
 def submit_task(task: Task, options: Options, *, limit_key: str | None = None) -> Job:
-    return submit_tasks([task], options, limit_key=limit_key)[0]
+    return submit_tasks([task], prepare(options), limit_key=limit_key)[0]
 
 
 def submit_tasks(tasks: Sequence[Task], options: Options, *, limit_key: str | None = None) -> list[Job]:
-    options = prepare(options)
+    """`options` are as `prepare` returned them."""
     return start(_drafts(tasks, options, limit_key or current_store().client_id), options)
 
 

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
 
-from nbexec import processes
+from nbexec import config, processes
 from nbexec.backends import registry
 from nbexec.backends.base import FolderBackend, Site, Status
 from nbexec.errors import NbexecError
@@ -52,6 +52,7 @@ class Watcher:
         name = f"pilot:{options.pilot}" if options.pilot else options.backend
         key = (store, name, options.host)
         if key not in self.couriers:
+            config.settings()  # a bad one is for the user to hear of, not for a thread of ours
             site = Site(name, store, options.host, partial(self._changed, store))
             made = Courier(registry.create(site, pilot=bool(options.pilot)), self.lock, self.refresh)
             self.couriers.setdefault(key, made)

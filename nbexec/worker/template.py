@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -25,6 +26,10 @@ from nbexec import boot, environment, processes, wire
 from nbexec.store import JobFolder, open_store
 from nbexec.worker import run
 from nbexec.worker.admission import admit
+from nbexec.worker.habits import Habits
+
+SOON, SPARE = b"n", b"s"  # a request for a fork says whether it will have time on its hands
+_QUICK_S = 0.1
 
 
 class Template:
@@ -35,7 +40,8 @@ class Template:
         self.requests = requests
         self.environment = ""  # the blob that os.environ equals
         self.chores: deque[Callable[[], object]] = deque()
-        self.thread_pools: Any = None
+        self.habits = Habits()
+        self.thread_pools = _ThreadPools()
         self.has_shell = False
         self.wake = os.pipe()
 
@@ -56,9 +62,10 @@ class Template:
                 for message in decoder.feed(data):
                     self._plan(message)
             elif self.requests in ready:
-                if not (fds := socket.recv_fds(self.requests, 1, 1)[1]):
+                request, fds, _, _ = socket.recv_fds(self.requests, 1, 1)
+                if not fds:
                     return
-                self._fork(fds[0])
+                self._fork(fds[0], request == SPARE)
             elif self.chores:
                 self._do(self.chores.popleft())  # one at a time, so that no job waits for them all
             if self.wake[0] in ready:
@@ -68,6 +75,7 @@ class Template:
     def _plan(self, message: wire.Message) -> None:
         """Import what the kernel has imported, under the variables and the path that it had then."""
         self._take_environment(message["environment"])
+        self.thread_pools.limit(0)  # else a library imported now might take the limit for its default
         sys.path.extend(entry for entry in message.get("path", []) if entry not in sys.path)
         if message.get("shell") and not self.has_shell:
             self.has_shell = True
@@ -91,9 +99,8 @@ class Template:
     def _settle(self) -> None:
         if self._settle in self.chores:
             return
-        import threadpoolctl
-
-        self.thread_pools = threadpoolctl.ThreadpoolController()
+        self.thread_pools.find()
+        self.habits.forget_pages()
         run.versions()
         gc.collect()
         gc.freeze()  # else each job's first collection copies every page
@@ -107,11 +114,13 @@ class Template:
                     wire.encode({"pid": ended[0], "exit": os.waitstatus_to_exitcode(ended[1])})
                 )
 
-    def _fork(self, fd: int) -> None:
+    def _fork(self, fd: int, spare: bool) -> None:
+        if not self.chores:  # here it is done once; in a fork, OpenBLAS would start its threads each time
+            self.thread_pools.limit(self.habits.threads)
         with contextlib.suppress(OSError):  # out of memory: the supervisor sees the socket close
             if os.fork() == 0:
                 try:
-                    self._be_a_job(fd)
+                    self._be_a_job(fd, spare)
                 except ConnectionError:
                     pass  # a spare that was dismissed
                 except BaseException:
@@ -120,7 +129,7 @@ class Template:
                     os._exit(1)
         os.close(fd)
 
-    def _be_a_job(self, fd: int) -> NoReturn:
+    def _be_a_job(self, fd: int, spare: bool) -> NoReturn:
         os.setsid()
         os.set_inheritable(fd, False)
         signal.set_wakeup_fd(-1)
@@ -128,18 +137,22 @@ class Template:
         for other in (self.control.detach(), self.requests.detach(), *self.wake):
             os.close(other)
         os.write(fd, wire.encode({"pid": os.getpid()}))
+        if spare:
+            self.habits.touch_pages(lambda: select.select([fd], [], [], 0)[0])
         decoder = wire.Decoder()
         while not (orders := decoder.feed(data := os.read(fd, 65536))):
             if not data:
                 os._exit(0)
         folder = self.store.folder(orders[0]["job"])
-        code = run.NOT_DONE
+        code, began = run.NOT_DONE, time.monotonic()
         if (attempt := admit(folder)) is not None:
             self._equip(folder, orders[0])
             code = run.execute(folder, attempt)
         with contextlib.suppress(OSError):
             os.write(fd, wire.encode({"done": True}))
             os.read(fd, 1)  # tearing this process down can wait until the client has its result
+        if spare and time.monotonic() - began < _QUICK_S:
+            self.habits.learn_pages(folder.record.kind)
         run.leave(code)
 
     def _equip(self, folder: JobFolder, order: wire.Message) -> None:
@@ -148,19 +161,35 @@ class Template:
             environment.replace(environment.on_node(os.environ, order["node"]))
         threads = environment.thread_variables(folder.record, os.environ)
         os.environ.update({**threads, **order["variables"]})
-        if threads:
-            self._limit_threads(int(threads["OMP_NUM_THREADS"]))
+        self.habits.threads = count = int(threads.get("OMP_NUM_THREADS", 0))
+        if count and self.chores:
+            self.thread_pools.find()
+        self.thread_pools.limit(count)
+        if count and "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(count)
 
-    def _limit_threads(self, count: int) -> None:
-        """Libraries that the template has loaded read the variables too early."""
-        if self.chores and "numpy" in sys.modules:
+
+class _ThreadPools:
+    """Those of the libraries that the template has loaded, which read a job's variables too early."""
+
+    def __init__(self) -> None:
+        self._defaults: list[tuple[Any, int]] = []
+        self._count = 0
+
+    def find(self) -> None:
+        if "numpy" in sys.modules or "torch" in sys.modules:
             import threadpoolctl
 
-            self.thread_pools = threadpoolctl.ThreadpoolController()
-        for pool in self.thread_pools.lib_controllers if self.thread_pools else ():
-            pool.set_num_threads(count)
-        if "torch" in sys.modules:
-            sys.modules["torch"].set_num_threads(count)
+            self.limit(0)
+            pools = threadpoolctl.ThreadpoolController().lib_controllers
+            self._defaults = [(pool, pool.num_threads) for pool in pools]
+
+    def limit(self, count: int) -> None:
+        """0 gives each library its own choice back."""
+        if count != self._count:
+            self._count = count
+            for pool, default in self._defaults:
+                pool.set_num_threads(count or default)
 
 
 def _warm(kind: str) -> None:

@@ -20,6 +20,7 @@ from nbexec.backends.launch import Launcher
 from nbexec.errors import NbexecError
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, Store, files
+from nbexec.worker.template import SOON, SPARE
 from nbexec.worker.watch import Watch, anonymous_memory
 
 _TICK_S = 0.1
@@ -174,11 +175,11 @@ class Pool:
                 worker.who = processes.identity(pid)
                 del self._forks[pid]
 
-    def _fork(self, template: _Template) -> _Worker:
+    def _fork(self, template: _Template, request: bytes = SOON) -> _Worker:
         ours, its = socket.socketpair()
         worker = _Worker(template)
         with its, contextlib.suppress(OSError):  # if the template is dead, our end reads as closed
-            socket.send_fds(template.requests, [b"f"], [its.fileno()])
+            socket.send_fds(template.requests, [request], [its.fileno()])
         worker.channel = wire.Channel(
             self._selector, ours, partial(self._from_fork, worker), partial(self._hung_up, worker)
         )
@@ -322,7 +323,7 @@ class Pool:
             if now >= moment:
                 del self._refill[template]
                 while template.forkable and len(template.spares) < 1 + self.hurry:
-                    template.spares.append(self._fork(template))
+                    template.spares.append(self._fork(template, SOON if self.hurry else SPARE))
         for worker in self._leaving:
             if worker.channel and (self.hurry or now >= worker.since + _QUIET_S):
                 worker.channel.close()

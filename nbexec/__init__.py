@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,12 +62,20 @@ _HOMES = {
 }
 
 
+def _module(name: str) -> Any:
+    if sys.platform == "win32" and name not in ("errors", "states"):
+        raise _module("errors").NbexecError(
+            "nbexec needs Linux or macOS. On Windows, run the kernel inside WSL."
+        )
+    return importlib.import_module(f"nbexec.{name}")
+
+
 def __getattr__(name: str) -> Any:
     if name in ("backends", "testing"):
-        return importlib.import_module(f"nbexec.{name}")
+        return _module(name)
     for home, names in _HOMES.items():
         if name in names.split():
-            globals()[name] = value = getattr(importlib.import_module(f"nbexec.{home}"), name)
+            globals()[name] = value = getattr(_module(home), name)
             return value
     raise AttributeError(f"module 'nbexec' has no attribute {name!r}")
 
@@ -76,8 +85,8 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    importlib.import_module("nbexec.notebook.extension").load(shell)
+    _module("notebook.extension").load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    importlib.import_module("nbexec.notebook.extension").unload(shell)
+    _module("notebook.extension").unload(shell)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -80,8 +79,6 @@ def _find(name: str) -> type[Backend]:
 
 def create(site: Site, *, pilot: bool = False) -> Backend:
     """With `pilot`, the site's variant is that pilot's id."""
-    if os.name != "posix":
-        raise SubmitError("nbexec needs Linux or macOS. On Windows, run the kernel inside WSL.")
     backend = (_load(_PILOT) if pilot else _load(_REMOTE) if site.host else _find(site.name))()
     backend.site = site
     return backend

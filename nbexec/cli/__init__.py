@@ -67,9 +67,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    from nbexec.cli import commands, doctor
-
     try:
+        commands, doctor = map(nbexec._module, ("cli.commands", "cli.doctor"))
         code = doctor.doctor(args) if args.command == "doctor" else getattr(commands, args.command)(args)
         sys.stdout.flush()
         return int(code)

@@ -48,6 +48,8 @@ def _draft(job: Job, options: Options, changes: Mapping[str, Any], in_place: boo
     environment = old.read_environment()._replace(setup=list(options.setup), env=dict(options.env))
     same_work = not changes.keys() & {"env", "setup", "python", "host", "workdir"}
     after = [other.id for other in options.after] if "after" in changes else old.record.after
+    if job.attempts and "after" not in changes:
+        after = []  # they have succeeded, and clean-up may have removed them since
     moved = options.host != old.record.options.get("host")
     record = dataclasses.replace(
         old.record,

@@ -70,6 +70,8 @@ class Job(Future):  # type: ignore[type-arg]
             self._tracked.listener = self._advance
 
     def _advance(self, state: JobState) -> None:
+        if self.done():
+            return
         for fn in self._state_callbacks:
             call_soon(self._tell, fn, state)
         if state is JobState.CANCELLED:

@@ -22,6 +22,7 @@ class Tracked:
     trouble = ""  # why it has no courier
     driven = True  # False for a job of a copied store, until the user asks for it
     broken: Outcome | None = None
+    _told = True
 
     # Its place in the backend, for the current attempt
     native_id: str | None = None
@@ -67,5 +68,7 @@ class Tracked:
             if step is not self.state or not self.been:
                 self.state = step
                 self.been.add(step)
-                if self.listener:
-                    self.listener(step)
+                self._told = False
+            if self.listener and not self._told:  # also after an interrupt came between the two
+                self.listener(step)
+            self._told = True

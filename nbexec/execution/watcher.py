@@ -159,7 +159,7 @@ class Watcher:
         if job.courier and job.driven:
             job.courier.note(job, ready=decision.action is Action.LAUNCH)
         job.reason = decision.reason
-        if decision.state is not job.state or not job.been:
+        if decision.state is not job.state or not job.been or decision.state.final:
             self._stir(unannounced=not (job.courier and job.courier.reads_folders))
             job.enter(decision.state)
         if decision.state.final:

@@ -223,3 +223,13 @@ def test_the_helpers_do_nothing_outside_a_job(store_dir):
     nbexec.progress(1, 2)
     nbexec.checkpoint(threading.Lock())
     assert nbexec.restore("default") == "default" and not store_dir.exists()
+
+
+def test_windows_gets_a_clear_refusal():
+    said = script("""
+        import sys
+        sys.platform = "win32"
+        try: nbexec.submit(abs, 1)
+        except nbexec.NbexecError as error: print(error)
+    """)
+    assert "inside WSL" in said

@@ -186,3 +186,11 @@ def test_clean_up_happens_by_itself_and_warns_of_what_it_may_not_drop(store_dir)
     until(lambda: size_of(store_dir) < 4 * MIB, "the clean-up")
     with pytest.warns(UserWarning, match="nobody collected") as caught:
         until(lambda: nbexec.Executor() and len(caught), "the warning")
+
+
+def test_a_job_can_be_resubmitted_after_the_one_it_followed_was_removed():
+    first = nbexec.submit(abs, 1)
+    second = nbexec.Executor(after=first).submit(abs, -2)
+    first.result(), second.wait()
+    assert "Removed 1" in cli("gc", "--older-than", "0s").stdout
+    assert second.resubmit().result(60) == 2

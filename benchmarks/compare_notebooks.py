@@ -34,11 +34,12 @@ SEED = "__import__('numpy').random.seed({0}); __import__('random').seed({0})\n"
 SECONDS = re.compile(r"\d+\.\d+ ?s\b")  # in a title; rounded, so two plain runs may agree on it
 SAVE = "__import__('runpy').run_path({tool!r})['save'](get_ipython(), {path!r})"
 TIDY = """\
-if 'matplotlib' in __import__('sys').modules:
-    __import__('matplotlib').rcParams.update(__import__('matplotlib').rcParamsDefault | dict(
-        backend=__import__('matplotlib').get_backend()))
-if 'sklearn' in __import__('sys').modules:
-    __import__('sklearn').set_config(transform_output='default', enable_metadata_routing=False)
+import sys
+if matplotlib := sys.modules.get("matplotlib"):
+    kept = {"backend": matplotlib.get_backend(), "interactive": matplotlib.is_interactive()}
+    matplotlib.rcParams.update(matplotlib.rcParamsDefault | kept)
+if sklearn := sys.modules.get("sklearn"):
+    sklearn.set_config(transform_output="default", enable_metadata_routing=False)
 """
 Leaves = dict[str, Any]  # of one variable, by path
 _DEEPEST = 12

@@ -107,7 +107,7 @@ _BY_BASE: dict[tuple[str, str], Callable[[Any], Any]] = {
 
 
 @functools.lru_cache(maxsize=2000)
-def _by_lineage(cls: type) -> Callable[[Any], Any] | None:
+def _by_lineage(cls: Any) -> Callable[[Any], Any] | None:
     return next(filter(None, (_BY_BASE.get((base.__module__, base.__name__)) for base in cls.__mro__)), None)
 
 
@@ -135,7 +135,7 @@ class Pickler(cloudpickle.Pickler):
         self._homes: dict[int, dict[str, Any]] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if id(value) in self.shared:
             return code.rebuild_attribute, self.shared[id(value)]
         kind = kind_of(cls)

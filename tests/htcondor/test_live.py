@@ -61,13 +61,14 @@ def test_with_file_transfer_the_job_needs_nothing_of_ours(ex, shared):
     until(lambda: not os.path.exists(launches.latest(job._folder).sandbox), "the sandbox to go")
 
 
-def test_a_cancel_leaves_no_sandbox_behind(ex, python):
+def test_a_cancel_leaves_no_inputs_behind(ex, python):
     (job_id,) = client(f"""
         job = nbexec.Executor(backend="htcondor", python={python!r}, native={TRANSFER}, cpus=99).submit(int)
         assert job.cancel()
         print(job.id, flush=True), os._exit(0)
     """)
-    assert not os.path.exists(launches.latest(current_store().folder(job_id)).sandbox)
+    sandbox = Path(launches.latest(current_store().folder(job_id)).sandbox)
+    assert {path.name for path in sandbox.glob("*")} <= {"events.log"}
 
 
 def test_outgrowing_memory_is_a_failure_and_leaves_the_queue(ex, pool):

@@ -25,6 +25,7 @@ from nbexec.states import Cause, JobState
 
 _LARGEST_CLUSTER = 2000
 _IDS_PER_CALL = 2000
+_OUTSIDE = "/tmp"  # for the sandboxes of jobs that run as another user
 _RECEIVE_S = 0.25
 _FULL = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED|PER_SUBMISSION)")
 _DOWN = re.compile(r"Can't find address|Failed to connect")
@@ -50,6 +51,7 @@ class HTCondorBackend(Backend):
     @functools.cached_property
     def _owner(self) -> pwd.struct_passwd | None:
         if owner := pool.other_owner():
+            launches.remove_remnants(_OUTSIDE, owner)
             warnings.warn(
                 f"HTCondor runs root's jobs as {owner.pw_name}, who cannot enter the store, so they go by "
                 "file transfer. A result can run code in this process, so that user must be one you trust.",
@@ -93,7 +95,7 @@ class HTCondorBackend(Backend):
     def _prepare(self, spec: JobSpec, name: str, made: list[Launch]) -> None:
         folder = self.site.store.folder(spec.id)
         if self._owner or description.transfers_files(spec.native):
-            made.append(transfer := Transfer(folder, name, "/tmp" if self._owner else None))
+            made.append(transfer := Transfer(folder, name, _OUTSIDE if self._owner else None))
             transfer.prepare(spec, self._owner)
         else:
             made.append(Launch(folder, name))

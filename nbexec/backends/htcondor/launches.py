@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import glob
 import os
 import pwd
 import shlex
@@ -156,7 +157,7 @@ class Transfer(Launch):
                 if log := files.read_text(f"{self.sandbox}/events.log"):
                     files.append(self.log, log.encode())
             self._receiver.close()
-            with contextlib.suppress(OSError):  # under its old name, HTCondor might start the log anew
+            with contextlib.suppress(OSError):  # so that no reader sees it half gone
                 os.rename(self.sandbox, f"{self.sandbox}.over")
             shutil.rmtree(f"{self.sandbox}.over", ignore_errors=True)
 
@@ -180,6 +181,14 @@ class Transfer(Launch):
                 self._positions.clear()
                 self._receiver.close()
                 raise
+
+
+def remove_remnants(outside: str, owner: pwd.struct_passwd) -> None:
+    """HTCondor makes a sandbox anew to log a removal that comes after `finish`."""
+    for path in glob.glob(f"{outside}/nbexec-htcondor-*"):
+        with contextlib.suppress(OSError):
+            if os.lstat(path).st_uid == owner.pw_uid and os.listdir(path) == ["events.log"]:
+                shutil.rmtree(path)
 
 
 def latest(folder: JobFolder) -> Launch | None:

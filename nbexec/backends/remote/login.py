@@ -17,7 +17,7 @@ from nbexec.errors import SubmitError
 from nbexec.store import digest, files
 
 _MINOR = boot.VERSION.rpartition(".")[0]
-_NEEDED = ["IPython", "cloudpickle", "psutil", "tblib", "threadpoolctl", "xxhash"]
+_NEEDED = ["IPython", "cloudpickle", "psutil", "threadpoolctl", "xxhash"]
 _NEEDED += ["tomli"] if sys.version_info < (3, 11) else []
 _OF_THE_AGENT = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "NBEXEC_REMOTE_HOME")
 # /etc/profile may start PATH afresh, which would lose what the login had set.

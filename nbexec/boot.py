@@ -66,6 +66,9 @@ def _main(module: str, args: list[str]) -> int:
     assert spec and spec.loader
     sys.modules["nbexec"] = package = importlib.util.module_from_spec(spec)
     try:
+        for name in ("psutil", "xxhash"):
+            if importlib.util.find_spec(name) is None:
+                raise ImportError(f"No module named {name!r}")
         spec.loader.exec_module(package)
         entry = load(module)
     except ImportError as error:

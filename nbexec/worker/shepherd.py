@@ -5,7 +5,6 @@ So a crash, a time limit and a cancel are handled on the node, on every backend.
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import itertools
 import os
@@ -13,15 +12,16 @@ import select
 import signal
 import time
 from collections.abc import Sequence
-
-import psutil
+from typing import TYPE_CHECKING
 
 from nbexec import processes
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome
 from nbexec.worker import run
 from nbexec.worker.admission import admit, open_folder
-from nbexec.worker.watch import Watch
+
+if TYPE_CHECKING:
+    from nbexec.worker.watch import Watch
 
 _UPSTREAM_PATIENCE_S = 60.0
 _SUSPENDED_S = 2.0
@@ -81,6 +81,9 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     signal.set_wakeup_fd(wake_write)
     for signum in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job's own code
         signal.signal(signum, lambda got, _: os.kill(pid, got))
+    from nbexec.worker.tree import kill_descendants  # only now: the job need not wait for psutil
+    from nbexec.worker.watch import Watch
+
     watch = Watch(folder, attempt, pid)
     watch.memory_limit = None  # the scheduler's business
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
@@ -95,9 +98,7 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     exit_code = os.waitstatus_to_exitcode(ended[1])
     if exit_code == -signal.SIGTERM and not stops and not watch.verdict:
         select.select([], [], [], 0.2)  # a scheduler signals one process after another
-    for orphan in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            orphan.kill()
+    kill_descendants()
     outcome: Outcome | None = watch.finish(exit_code)
     if folder.outcome_of(attempt):
         return

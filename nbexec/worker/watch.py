@@ -12,6 +12,7 @@ from nbexec import processes
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome
 from nbexec.units import format_duration, format_size
+from nbexec.worker.tree import Tree
 
 KILL_AFTER_S = 2.0
 _SAMPLE_S = 1.0
@@ -26,7 +27,7 @@ class Watch:
         """`inherited` is the memory that the process got from its template, which is not its doing."""
         self.folder = folder
         self.attempt = attempt
-        self.tree = processes.Tree(pid)
+        self.tree = Tree(pid)
         self.verdict: Outcome | None = None
         self.time_limit = folder.record.options.get("time")
         self.memory_limit = folder.record.options.get("mem")

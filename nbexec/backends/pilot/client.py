@@ -20,6 +20,7 @@ from nbexec.options import Options
 from nbexec.states import Cause, JobState
 from nbexec.store import Environment, JobFolder, Outcome
 from nbexec.store.pilots import PilotFiles
+from nbexec.worker.tree import Tree
 
 HOST_REFUSAL = (
     "A pilot cannot be used together with `host`. Nothing was submitted. Run the notebook on the "
@@ -158,7 +159,7 @@ class PilotBackend(FolderBackend):
                 and not scan.outcome
                 and processes.alive(who := folder.start_of(scan.attempt) or {})
             ):
-                tree = processes.Tree(who["pid"])
+                tree = Tree(who["pid"])
                 tree.send(signal.SIGKILL)
                 tree.await_end()
             rules.give_up(folder, outcome)

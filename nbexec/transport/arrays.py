@@ -45,23 +45,44 @@ def is_plain_tensor(value: Any) -> bool:
     )
 
 
-def _numpy_of(tensor: Any) -> Any:
-    """The same memory if it is on the CPU, as numbers of the same width that NumPy knows."""
-    torch = sys.modules["torch"]
+class _Borrowed:
+    """Shows NumPy a tensor's memory. `Tensor.numpy()` would forbid resizing that tensor ever after."""
+
+    def __init__(self, tensor: Any, dtype: Any) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
+            "typestr": dtype.str,
+        }
+
+
+def _numpy_of(tensor: Any, *, lasting: bool = False) -> Any:
+    """The same memory if it is on the CPU, as numbers of the same width that NumPy knows.
+
+    Unless it is `lasting`, its elements may be touched only until user code runs again.
+    """
+    numpy, torch = sys.modules["numpy"], sys.modules["torch"]
     data = tensor.detach().cpu().resolve_conj().resolve_neg()
     try:
-        return data.numpy()
+        dtype = data.new_empty(0).numpy().dtype
     except TypeError:
-        return data.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[data.element_size()]).numpy()
+        data = data.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[data.element_size()])
+        dtype = data.new_empty(0).numpy().dtype
+    if not data.numel():
+        return numpy.empty(tuple(data.shape), dtype)
+    return data.numpy() if lasting or not data.data_ptr() else numpy.asarray(_Borrowed(data, dtype))
 
 
-def memory_of(value: Any) -> Any:
+def memory_of(value: Any, *, lasting: bool = False) -> Any:
     """The memory of an array or CPU tensor as a plain array; None for anything else, or if empty."""
     kind = kind_of(type(value))
     if kind is Kind.ARRAY:
         array = sys.modules["numpy"].asarray(value)
     elif kind is Kind.TENSOR and is_plain_tensor(value) and value.is_cpu:
-        array = _numpy_of(value)
+        array = _numpy_of(value, lasting=lasting)
     else:
         return None
     return array if array.nbytes else None
@@ -202,7 +223,7 @@ def rebuild_view(
     import numpy
     from numpy.lib.stride_tricks import as_strided
 
-    memory = memory_of(base)
+    memory = memory_of(base, lasting=True)
     axes = sorted(range(memory.ndim), key=lambda axis: -base_strides[axis])
     ordered = memory.transpose(axes)  # in the order that the other side's memory had
     moved = None if ordered.flags.c_contiguous else _through_gaps(ordered, offset, shape, strides, dtype)

@@ -84,6 +84,13 @@ def workers(store):
             yield start["pid"]
 
 
+def killed(pid):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, 9)
+        return True
+    return False
+
+
 def unfinished(store):
     """What a soak that stalls leaves to go by."""
     waiting = sorted((f for f in store.folders() if not f.outcome()), key=lambda f: f.record.created)
@@ -134,7 +141,7 @@ def soak(runs, disk, rig):
         elif fault == "supervisor":
             until(supervisor, "a supervisor").kill()
         elif fault == "worker":
-            os.kill(until(lambda: next(workers(store), 0), "a worker"), 9)
+            until(lambda: any(map(killed, workers(store))) or clients[-1].poll() is not None, "a worker")
         elif fault == "controller":
             rig.kill("slurmctld")
             rig.up()
@@ -176,10 +183,16 @@ def check(runs):
             assert (
                 ran[number] and job.result() == (number + 3 * sum(j.result() for j in upstream)) % 1_000_003
             )
-        elif job.state == "cancelled":
+        elif facts["cause"] == "upstream":
             assert not ran[number] and any(j.state != "done" for j in upstream), json.dumps(facts)
+        elif job.backend == "slurm" and facts["cause"] in ("setup", "cancelled"):
+            # A controller that has forgotten its last jobs refuses to launch some, and kills others.
+            assert facts["cause"] == "cancelled" or not job._folder.scan().started, json.dumps(facts)
         else:  # only a kill may fail a job, and only one that is out of retries
-            assert facts["cause"] in ("signal", "lost") and job.attempts == 1 + number % 3, json.dumps(facts)
+            kills = ("signal", "lost", "node", "preempted") if job.backend == "slurm" else ("signal", "lost")
+            assert facts["cause"] in kills and job._folder.outcome().attempt == 1 + number % 3, json.dumps(
+                facts
+            )
     assert sum(job.state == "done" for job in jobs.values()) > 0.9 * JOBS
 
 

@@ -75,7 +75,7 @@ many = lambda fn, items: ex[:].map_sync(fn, items)
     "submitit": (
         """
 import submitit
-ex = submitit.AutoExecutor(folder="submitit", cluster="local")
+ex = submitit.AutoExecutor(folder="submitit", cluster="local", local_max_pickle_size_gb=2)
 call = send = lambda fn, arg: ex.submit(fn, arg).result()
 """,
         "import shutil; shutil.rmtree('submitit')",

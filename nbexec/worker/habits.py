@@ -14,7 +14,8 @@ import mmap
 import re
 from collections.abc import Callable, Iterator
 
-_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 22, 23, 25
+_HUGE_PAGE = 2 << 20
 _THREADS, _LESSONS, _COUNT, _FIRST = 0, 1, 3, 4  # positions in the shared words; lessons are by kind
 _LESSONS_PER_KIND = 2
 _MOST_RUNS = 8000
@@ -49,6 +50,14 @@ class Habits:
         for position in range(_LESSONS, _FIRST):
             self._words[position] = 0
 
+    def gather_pages(self) -> None:
+        """In the template: a heap in huge pages is much quicker to fork and to let go (Linux 6.1)."""
+        with contextlib.suppress(OSError):
+            for start, stop, access, anonymous in _mappings():
+                if anonymous and access == b"rw-p":
+                    for at in range(-(-start // _HUGE_PAGE) * _HUGE_PAGE, stop - _HUGE_PAGE + 1, _HUGE_PAGE):
+                        self._madvise(at, _HUGE_PAGE, _COLLAPSE)
+
     def learn_pages(self, kind: str) -> None:
         """In a job that was quick, once it has ended."""
         lessons = _LESSONS + (kind == "cell")
@@ -73,13 +82,20 @@ class Habits:
                 self._madvise(start, length, advice)
 
 
+def _mappings() -> Iterator[tuple[int, int, bytes, bool]]:
+    """Start, stop, access and whether no file backs it, for all but the very large."""
+    with open("/proc/self/maps", "rb") as maps:
+        for span, access, _, _, inode, *_name in map(bytes.split, maps.readlines()):
+            start, stop = (int(address, 16) for address in span.split(b"-"))
+            if stop - start <= _LARGEST_MAPPING:
+                yield start, stop, access, inode == b"0"
+
+
 def _touched() -> Iterator[tuple[int, int, int]]:
     """Start, length and advice for each run of pages that this process has read in or copied."""
-    with open("/proc/self/maps", "rb") as maps, open("/proc/self/pagemap", "rb", buffering=0) as pages:
-        for line in maps.readlines():
-            span, access = line.split(None, 2)[:2]
-            start, stop = (int(address, 16) for address in span.split(b"-"))
-            if access[:1] + access[3:] == b"rp" and stop - start <= _LARGEST_MAPPING:
+    with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+        for start, stop, access, _ in _mappings():
+            if access[:1] + access[3:] == b"rp":
                 pages.seek(start // mmap.PAGESIZE * 8)
                 tops = pages.read((stop - start) // mmap.PAGESIZE * 8)[7::8]
                 for run in _RUN.finditer(tops.translate(_TOUCHED)):

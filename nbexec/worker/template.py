@@ -104,6 +104,7 @@ class Template:
         run.versions()
         gc.collect()
         gc.freeze()  # else each job's first collection copies every page
+        self.habits.gather_pages()
         # A fork would inherit the locks of other threads, but not the threads.
         self.control.sendall(wire.encode({"settled": True, "forkable": threading.active_count() == 1}))
 

@@ -33,6 +33,7 @@ _EAGER_S = 10.0  # after any change, look this often for a while; then at the sl
 _SLOW_TICK_S = 0.5
 _RESTING_LOOKS_PER_S = 100  # at jobs that have not started, unless that leaves some unseen for long
 _RESTING_ROUND_S = 10.0
+_ANNOUNCED_ROUNDS = 10  # jobs whose changes we are told of are in one round of so many
 
 
 class Watcher:
@@ -45,6 +46,7 @@ class Watcher:
         self._round: deque[Tracked] = deque()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
+        self._rounds = 0
         self._last_change = 0.0
         self._hurry_until = 0.0
 
@@ -284,7 +286,9 @@ class Watcher:
         """At every job that runs, and at the others in turn."""
         with self.lock:
             if not self._round:
-                self._round.extend(self.tracked.values())
+                self._rounds += 1
+                everyone = self._rounds % _ANNOUNCED_ROUNDS == 0
+                self._round.extend(job for job in self.tracked.values() if everyone or not _announced(job))
             rate = max(_RESTING_LOOKS_PER_S, len(self.tracked) / _RESTING_ROUND_S)
             count = min(len(self._round), int(rate * pause))
             # Queues are mostly served in order, so the oldest jobs are the next to start.
@@ -310,6 +314,11 @@ class Watcher:
         deadline = time.monotonic() + timeout
         for courier in list(self.couriers.values()):
             courier.settle(deadline)
+
+
+def _announced(job: Tracked) -> bool:
+    record = job.folder.record
+    return record.backend == "local" and record.host == processes.HOST and "host" not in record.options
 
 
 def _nearest_parent(folder: JobFolder) -> str:

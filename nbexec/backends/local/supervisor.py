@@ -98,6 +98,7 @@ class Supervisor:
             if job_id in self.queue.entries:
                 self.pool.look(job_id)
                 self.queue.review(job_id)
+                self._tell(job_id)  # another client may have held or released it
                 continue
             folder = self.store.folder(job_id)
             try:

@@ -26,6 +26,10 @@ def written(call):
     assert call()
     return (psutil.Process().io_counters().write_chars - before) / 1e6
 
+def on_backed_memory(call, count):
+    "A virtual machine gives idle memory back to its host, and then takes seconds a GiB to touch it again."
+    return statistics.median(np.ones(4 * COUNT).any() and timed(call) for _ in range(count))
+
 def change():
     array[0] += 1
     return True
@@ -50,10 +54,12 @@ def measure() -> list[Row]:
             count = 3 if tool in ("nbexec", "Dask") else 1  # the others are several times behind
             with using(kernel, tool):
                 kernel.run("os.sync()", timeout=600)
-                sent[tool] = kernel.value(f"median(lambda: change() and send_array(), {count})", timeout=600)
-                again[tool] = kernel.value(f"median(send_array, {count})", timeout=600)
+                sent[tool] = kernel.value(
+                    f"on_backed_memory(lambda: change() and send_array(), {count})", timeout=600
+                )
+                again[tool] = kernel.value(f"on_backed_memory(send_array, {count})", timeout=600)
                 kernel.run("os.sync()", timeout=600)
-                fetched[tool] = kernel.value(f"median(fetch_array, {count})", timeout=600)
+                fetched[tool] = kernel.value(f"on_backed_memory(fetch_array, {count})", timeout=600)
                 if tool == "nbexec":
                     sending = kernel.value("growth(lambda: change() and send_array())")
                     rewritten = kernel.value("written(send_array)")

@@ -8,6 +8,8 @@ import time
 
 import psutil
 
+_LOOKS = 3
+
 
 class Tree:
     """A session leader and every process seen below it, even after they lose their parent."""
@@ -16,16 +18,21 @@ class Tree:
         self.pid = pid
         self._members: set[psutil.Process] = set()
 
-    def members(self) -> list[psutil.Process]:
-        with contextlib.suppress(psutil.Error):
-            root = psutil.Process(self.pid)
-            self._members.update([root, *root.children(recursive=True)])
-        self._members = {p for p in self._members if _running(p)}
+    def members(self, *, leader: bool = True) -> list[psutil.Process]:
+        if leader:
+            with contextlib.suppress(psutil.Error):
+                self._members.add(psutil.Process(self.pid))
+        known = {p.pid: p for p in self._members if _running(p)}
+        self._members = set(known.values())
+        for process in known.values():
+            with contextlib.suppress(psutil.Error):
+                if process.ppid() not in known:  # the leader, or one that has lost its parent
+                    self._members.update(filter(_running, process.children(recursive=True)))
         return list(self._members)
 
     def send(self, signum: int, *, search: bool = True) -> None:
         """Signal them all. Pass search=False once the leader is gone: its id may be in use again."""
-        members = self.members() if search else self._members
+        members = self.members(leader=search)
         with contextlib.suppress(OSError):
             os.killpg(self.pid, signum)
         for process in members:
@@ -47,6 +54,11 @@ def _running(process: psutil.Process) -> bool:
 
 
 def kill_descendants() -> None:
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    """A process that changes parents during one look is found by the next."""
+    for _ in range(_LOOKS):
+        found = psutil.Process().children(recursive=True)
+        if not found:
+            return
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()

@@ -13,6 +13,7 @@ import nbexec
 from nbexec.execution import callbacks
 from nbexec.testing import work
 from nbexec.testing.gate import until
+from nbexec.worker.tree import Tree
 from tests.support.programs import gone
 
 
@@ -163,3 +164,19 @@ def test_progress_in_a_tight_loop_ends_on_its_last_value(gate):
 
     job = nbexec.submit(count)
     until(lambda: job.progress == (100_000, 100_000), "the last value")
+
+
+def test_a_dead_leaders_tree_includes_what_its_orphans_started_since_the_last_look():
+    inner = "echo ready; read go; setsid sleep 600 & echo $!; wait"
+    command = ["sh", "-c", f"setsid sh -c '{inner}'; true"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as leader:
+        assert leader.stdout.readline() == "ready\n"
+        tree = Tree(leader.pid)
+        tree.members()
+        print("go", file=leader.stdin, flush=True)
+        late = psutil.Process(int(leader.stdout.readline()))
+        leader.kill()
+        leader.wait()
+        tree.send(signal.SIGKILL, search=False)
+        until(lambda: gone(late), "the late process to end", 30)

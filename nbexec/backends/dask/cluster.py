@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import sys
@@ -93,6 +94,9 @@ class Cluster:
                 """Dask would try for a while, and then log an error to a user who only closed a cluster."""
                 await self._close()
 
+            def __del__(self) -> None:
+                """Dask's would close it, which deadlocks if the collector runs while Dask holds its lock."""
+
         # A client of the user's to the same cluster has the certificates, if it takes any.
         same = (each for each in _users_clients() if each.scheduler.address == self.address)
         security = next((each.security for each in same), None)
@@ -101,15 +105,19 @@ class Cluster:
             raise ClusterGone(
                 f"No Dask scheduler listens at {self.address}. Start the cluster, or correct the address."
             )
+        client = Client.__new__(Client)  # so that one that fails to connect can be closed
         try:
-            return Client(
+            client.__init__(  # type: ignore[misc]
                 self.address, security=self._security, name="nbexec", set_as_default=False, timeout=_CONNECT_S
             )
         except Exception as error:
+            with contextlib.suppress(Exception):
+                client.close()
             raise SubmitError(
                 f"Cannot connect to the Dask scheduler at {self.address}: {error}. If it needs certificates, "
                 "open a distributed.Client to it first, or name them in Dask's own configuration."
             ) from None
+        return client
 
     def _refuses(self) -> bool:
         if self.address.startswith("inproc:"):

@@ -123,6 +123,16 @@ def pack(error: BaseException, dumps: Callable[[Any], bytes]) -> bytes:
     return pickle.dumps(links, 4)
 
 
+class _AsItself:
+    """Pickles an exception in its own way. Importing Dask registers another, which loses some of its text."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> Any:
+        return self.error.__reduce__()
+
+
 def _forms(error: BaseException, dumps: Callable[[Any], bytes]) -> list[bytes]:
     """Pickles to try in turn. Plain pickling calls `__init__` with `args`, which few classes expect."""
 
@@ -133,7 +143,7 @@ def _forms(error: BaseException, dumps: Callable[[Any], bytes]) -> list[bytes]:
             return None
 
     kind = type(error)
-    whole = attempt(error)
+    whole = attempt(_AsItself(error) if kind.__module__ == "builtins" else error)
     if whole and kind.__module__ == "builtins":
         return [whole]
     state = dict(vars(error))

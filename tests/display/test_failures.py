@@ -1,3 +1,4 @@
+import copyreg
 import dataclasses
 import json
 import pickle
@@ -90,3 +91,8 @@ def test_sys_exit_does_not_end_the_caller(code, status):
     assert failures.exit_code(error) == status
     back = round_trip(error)
     assert isinstance(back, JobFailed) and "sys.exit(" in str(back)
+
+
+def test_a_builtin_keeps_its_text_whatever_a_library_has_registered_for_it(monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, SyntaxError, lambda error: (SyntaxError, ()))
+    assert str(round_trip(raised(SyntaxError("oops", ("f.py", 1, 2, "x x"))))) == "oops (f.py, line 1)"

@@ -31,7 +31,7 @@ type module >/dev/null 2>&1 || for nbexec_init in /etc/profile.d/*lmod.sh /etc/p
 done"""
 
 
-def script(record: JobRecord, env: Environment, *, python: str | None = None, entry: str = "") -> str:
+def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
     """Called as `bash SCRIPT FOLDER [worker flags]`. Later wins: kernel, scheduler, setup, env.
 
     `entry` is shell text that names another boot file and module.
@@ -57,7 +57,7 @@ def script(record: JobRecord, env: Environment, *, python: str | None = None, en
         complaint = f'"nbexec: setup line {number} ({_program(command)}) exited with $?" >&2'
         lines.append(f"eval {shlex.quote(command)} || {{ echo {complaint}; exit {boot.CANNOT_START}; }}")
     expect = [] if record.kind == "command" else ["--expect", record.python_version]
-    interpreter = record.options.get("python") or python or record.python
+    interpreter = record.options.get("python") or record.python
     start = boot.command("nbexec.worker.shepherd", *expect, python=interpreter)
     missing = shlex.quote(f"nbexec: there is no Python at {interpreter}. Set the `python` option.")
     lines += [

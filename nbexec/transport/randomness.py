@@ -143,10 +143,6 @@ def drawn() -> list[str]:
     return sorted(_drawn)
 
 
-def drew() -> bool:
-    return bool(drawn())
-
-
 def same_numbers(one: str | None, other: str | None, drew: bool | Iterable[str]) -> bool:
     """Whether two streams agree on the generators that a job drew from: a list, or true for all."""
     names = (_GENERATORS if drew else ()) if isinstance(drew, bool) else drew

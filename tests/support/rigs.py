@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from nbexec.testing.gate import until
@@ -71,6 +72,13 @@ class SlurmRig:
         os.kill(pid, signal.SIGKILL)
         until(lambda: not _command_line(pid), f"{daemon} to die")
 
+    def daemons(self):
+        """Its controller, nodes and job steps, which all work in its log folder."""
+        found = psutil.process_iter(["name", "cwd"])
+        return [
+            p for p in found if p.info["name"].startswith("slurm") and p.info["cwd"] == f"{self.folder}/log"
+        ]
+
     def use(self, monkeypatch):
         """Point this process, and the kernels that it starts from now on, at this cluster."""
         for key in [key for key in os.environ if key.startswith(("SLURM", "SBATCH_"))]:
@@ -106,6 +114,7 @@ def private_slurm(*, nodes=1, gpus=0, accounting=False, conf=(), min_job_age=300
             yield rig
         finally:
             rig.run(RIGS / "slurm-down", folder)
+        until(lambda: not rig.daemons(), "the cluster's processes to end", 10)
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,14 @@ def store_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def gate(tmp_path):
-    gate = Gate(tmp_path / "gate")
+def shared(tmp_path):
+    """A folder that both a test and its jobs can write. Overridden where jobs run as another user."""
+    return tmp_path
+
+
+@pytest.fixture
+def gate(shared):
+    gate = Gate(shared / "gate")
+    gate.folder.chmod(0o777)
     yield gate
     gate.open()

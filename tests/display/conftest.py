@@ -1,7 +1,7 @@
 import pytest
 
 from tests.display.screen import Screen
-from tests.support.kernel import Kernel
+from tests.support.kernels import kernel, own_kernel, shared_kernel  # noqa: F401
 
 # `pause(name)` holds a job until the test calls `resume(name)`.
 PRELUDE = """\
@@ -12,31 +12,13 @@ def pause(name):
 """
 
 
-@pytest.fixture(scope="package")
-def shared_kernel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("display")
-    with Kernel(folder, env={"XDG_CONFIG_HOME": str(folder)}) as kernel:
-        yield kernel
-        kernel.reset()
+@pytest.fixture
+def prelude():
+    return PRELUDE
 
 
 @pytest.fixture
-def kernel(shared_kernel, tmp_path):
-    shared_kernel.reset(tmp_path)
-    shared_kernel.run(PRELUDE)
-    return shared_kernel
-
-
-@pytest.fixture
-def fresh_kernel(tmp_path):
-    with Kernel(tmp_path, env={"XDG_CONFIG_HOME": str(tmp_path)}) as kernel:
-        kernel.run(PRELUDE)
-        yield kernel
-        kernel.reset()
-
-
-@pytest.fixture
-def run(kernel):
+def run(kernel):  # noqa: F811
     """Run a cell, and give what it shows from then on."""
     return lambda code, **options: Screen(kernel, kernel.run(code, **options))
 

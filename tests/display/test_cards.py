@@ -208,8 +208,8 @@ def test_a_card_can_be_placed_in_a_layout(kernel, run):
     card.shows("print +done.*inside")
 
 
-def test_the_dashboard_reaches_earlier_kernels_jobs(fresh_kernel):
-    kernel = fresh_kernel
+def test_the_dashboard_reaches_earlier_kernels_jobs(own_kernel):
+    kernel = own_kernel
     kernel.run("%%submit -n old\npause('go'); print('old news'); v = 42")
     kernel.restart()
     (kernel.folder / "go").touch()

@@ -187,8 +187,8 @@ def test_imported_submodules_are_there_and_others_are_not(kernel):
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_plot_print_and_warning_settings_follow(fresh_kernel, warm):
-    kernel = fresh_kernel
+def test_plot_print_and_warning_settings_follow(own_kernel, warm):
+    kernel = own_kernel
     kernel.run("""
 import decimal, logging, warnings, numpy as np, pandas as pd, matplotlib as mpl
 np.set_printoptions(precision=2); np.seterr(divide="raise"); decimal.getcontext().prec = 5

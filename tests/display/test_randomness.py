@@ -26,12 +26,12 @@ def test_running_again_from_a_seed_repeats_only_that_generator(kernel):
     assert len({*python, *python_again}) == 4
 
 
-def test_a_library_that_only_the_job_imports_is_seeded_too(fresh_kernel):
-    fresh_kernel.run("import random\ndef late():\n    import numpy\n    return float(numpy.random.rand())")
+def test_a_library_that_only_the_job_imports_is_seeded_too(own_kernel):
+    own_kernel.run("import random\ndef late():\n    import numpy\n    return float(numpy.random.rand())")
     numbers = []
     for seed in (3, 3, 4):
-        fresh_kernel.run(f"random.seed({seed})")
-        numbers.append(fresh_kernel.value("nbexec.submit(late).result()"))
+        own_kernel.run(f"random.seed({seed})")
+        numbers.append(own_kernel.value("nbexec.submit(late).result()"))
     assert numbers[0] == numbers[1] != numbers[2]
 
 

@@ -53,9 +53,9 @@ assert "matplotlib_inline" not in sys.modules
     assert "ZeroDivisionError" in cell.error
 
 
-def test_a_figure_that_comes_back_displays_as_a_picture_in_the_kernels_format(fresh_kernel):
-    fresh_kernel.run("import matplotlib.pyplot as plt\n%config InlineBackend.figure_format = 'svg'")
-    for cell in (submit(fresh_kernel, "fig, ax = plt.subplots(figsize=(1, 1))"), fresh_kernel.run("fig")):
+def test_a_figure_that_comes_back_displays_as_a_picture_in_the_kernels_format(own_kernel):
+    own_kernel.run("import matplotlib.pyplot as plt\n%config InlineBackend.figure_format = 'svg'")
+    for cell in (submit(own_kernel, "fig, ax = plt.subplots(figsize=(1, 1))"), own_kernel.run("fig")):
         assert [sorted(output["data"]) for output in cell.outputs] == [["image/svg+xml", "text/plain"]]
 
 

@@ -7,7 +7,6 @@ import pytest
 
 import nbexec
 from nbexec.execution import control
-from nbexec.testing.gate import Gate
 from tests.support import account
 from tests.support.sites import pool, pool_rig, users_python  # noqa: F401
 
@@ -25,14 +24,6 @@ def shared(pool_rig, tmp_path):  # noqa: F811
 @pytest.fixture
 def python(pool_rig, request):  # noqa: F811
     return sys.executable if os.geteuid() else request.getfixturevalue("users_python")
-
-
-@pytest.fixture
-def gate(shared):
-    gate = Gate(shared / "gate")
-    gate.folder.chmod(0o777)
-    yield gate
-    gate.open()
 
 
 @pytest.fixture

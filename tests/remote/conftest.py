@@ -1,7 +1,6 @@
 import pytest
 
 import nbexec
-from nbexec.testing.gate import Gate
 from tests.support import account
 from tests.support.sites import pool, pool_rig, sshd, sshd_rig, users_python  # noqa: F401
 
@@ -11,14 +10,6 @@ def shared(sshd_rig):  # noqa: F811
     """The only folder that both a test and its jobs can write."""
     with account.users_folder() as folder:
         yield folder
-
-
-@pytest.fixture
-def gate(shared):
-    gate = Gate(shared / "gate")
-    gate.folder.chmod(0o777)
-    yield gate
-    gate.open()
 
 
 @pytest.fixture

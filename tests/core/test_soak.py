@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import json
+import operator
 import os
 import random
 import subprocess
@@ -32,7 +33,7 @@ STALLED_S = 120
 ON_SLURM = 25  # one job in so many
 
 CLIENT = """
-import os, random, sys, time, nbexec
+import os, psutil, random, sys, threading, time, nbexec
 
 def step(number, runs, *upstream):
     with open(runs, "a") as file:
@@ -55,6 +56,8 @@ for number in range(count):
             time.sleep(0.05)  # the disk is full, or the controller is down
 for job in known.values():
     job.wait()
+held = threading.active_count(), psutil.Process().num_fds()
+assert held[0] <= 8 and held[1] <= 20, f"threads and descriptors: {held}"
 """
 
 
@@ -76,12 +79,12 @@ def fill(disk):
 
 
 def workers(store):
-    """The processes that run this store's attempts."""
+    """The id of each job that runs, with that of its process."""
     for folder in map(store.folder, store.ids()):
         scan = folder.scan()
         start = folder.start_of(scan.attempt) if scan.started and not scan.outcome else None
         if start and processes.alive(start):
-            yield start["pid"]
+            yield folder.id, start["pid"]
 
 
 def killed(pid):
@@ -109,10 +112,18 @@ def unfinished(store):
 
 
 def soak(runs, disk, rig):
+    """Gives the id of a job for each time that its worker was killed."""
     chance, store = random.Random(SEED), current_store()
     command = [sys.executable, "-Wignore", "-c", CLIENT, str(JOBS), str(SEED), runs, str(ON_SLURM)]
     faults = ["client", "supervisor", "worker", "worker", "disk", "controller"]
     dealt, clients, mended = set(), [subprocess.Popen(command)], [time.monotonic()]
+
+    victims = []
+
+    def kill_a_worker():
+        victim = next((job_id for job_id, pid in workers(store) if killed(pid)), None)
+        victims.extend(filter(None, [victim]))
+        return victim
 
     def started():
         return len(runs.read_text().split())
@@ -141,7 +152,7 @@ def soak(runs, disk, rig):
         elif fault == "supervisor":
             until(supervisor, "a supervisor").kill()
         elif fault == "worker":
-            until(lambda: any(map(killed, workers(store))) or clients[-1].poll() is not None, "a worker")
+            until(lambda: kill_a_worker() or clients[-1].poll() is not None, "a worker")
         elif fault == "controller":
             rig.kill("slurmctld")
             rig.up()
@@ -168,9 +179,10 @@ def soak(runs, disk, rig):
     finally:
         clients[-1].kill()
     assert clients[-1].wait() == 0 and dealt == set(faults)
+    return victims
 
 
-def check(runs):
+def check(runs, victims):
     jobs = {int(job.name): job for job in nbexec.jobs()}
     assert sorted(jobs) == list(range(JOBS)) and len(current_store().ids()) <= JOBS + 10
     ran = collections.Counter(map(int, runs.read_text().split()))
@@ -179,6 +191,9 @@ def check(runs):
         facts = job.as_dict()
         upstream = [by_id[job_id] for job_id in facts["after"]]
         assert ran[number] <= job.attempts <= 1 + number % 3, json.dumps(facts)
+        if job.backend == "local":  # no fault but the kill of its own worker costs a job an attempt
+            spent = job.attempts - (job.state == "done")
+            assert spent <= victims.count(job.id), f"{facts}\n{job._folder.outcome_of(1)}"
         if job.state == "done":
             assert (
                 ran[number] and job.result() == (number + 3 * sum(j.result() for j in upstream)) % 1_000_003
@@ -210,26 +225,28 @@ def test_soak(tmp_path, small_disk, monkeypatch):
     (runs := tmp_path / "runs").touch()
     with private_slurm() as rig:
         rig.use(monkeypatch)
-        soak(runs, small_disk, rig)
-        check(runs)
+        check(runs, soak(runs, small_disk, rig))
         until(lambda: not leftovers(str(small_disk)), "every process to exit")
 
 
-def test_a_client_leaks_no_thread_or_descriptor(backend, store_dir):
+def test_neither_client_nor_supervisor_leaks_a_thread_or_descriptor(backend, store_dir):
     def work(count):
         ex = nbexec.Executor(backend=backend)
         assert ex.sweep(len, [os.urandom(2 << 20) for _ in range(count)]).results(120) == [2 << 20] * count
-        ex.options(hold=True).submit(abs, 1).cancel()
+        for _ in range(count // 2):
+            ex.options(hold=True).submit(abs, 1).cancel()
+            assert ex.submit(os._exit, 1).wait() == "failed"
 
-    def held():
-        mine = {t for t in threading.enumerate() if t.name not in ("nbexec-clean-up", "nbexec-warm-up")}
-        return mine, psutil.Process().num_fds()
+    def threads():
+        return {t for t in threading.enumerate() if t.name not in ("nbexec-clean-up", "nbexec-warm-up")}
+
+    def descriptors():
+        return [process.num_fds() for process in (psutil.Process(), supervisor()) if process]
 
     work(2)
-    threads, descriptors = held()
+    threads_before, descriptors_before = threads(), descriptors()
     work(10)
-    until(
-        lambda: held()[0] <= threads and held()[1] <= descriptors, "threads and descriptors to be let go", 30
-    )
+    until(lambda: threads() <= threads_before, "threads to end", 30)
+    until(lambda: all(map(operator.le, descriptors(), descriptors_before)), "descriptors to be closed", 30)
     watcher.close(current_store().root)
     until(lambda: not leftovers(str(Path(store_dir).resolve())), "every process to exit")

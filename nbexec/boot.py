@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 PATH = os.path.abspath(__file__)
+FOLDER = os.path.dirname(PATH) + os.sep
 CANNOT_START = 78
 VERSION = ".".join(map(str, sys.version_info[:3]))
 

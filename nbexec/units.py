@@ -1,4 +1,4 @@
-"""Reading and writing sizes and durations."""
+"""Reading and writing sizes and durations, and fitting text to a width."""
 
 from __future__ import annotations
 
@@ -71,3 +71,7 @@ def format_duration(seconds: float) -> str:
     parts = [(days, "d"), (hours, "h"), (minutes, "m"), (secs, "s")]
     first = next(i for i, (count, _) in enumerate(parts) if count)
     return "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"

@@ -141,12 +141,8 @@ class Backend:
 
     def check(self, options: Options) -> None:
         """Refuse, before anything is stored, what this backend cannot honour."""
-        for key in ("gpus", "queue", "account", "native"):
-            if getattr(options, key) and key not in self.options:
-                raise OptionError(
-                    f"The backend {self.site.name!r} cannot honour {key!r}. Nothing was submitted. "
-                    "Leave that option out, or choose another backend."
-                )
+        lacking = [key for key in ("gpus", "queue", "account", "native") if key not in self.options]
+        refuse(self.site.name, options, lacking)
 
 
 class FolderBackend(Backend):
@@ -185,3 +181,12 @@ def _for_each(call: Callable[[str], None], native_ids: Sequence[str]) -> None:
             errors.append(error)
     if errors:
         raise errors[0]
+
+
+def refuse(backend: str, options: Options, lacking: Sequence[str]) -> None:
+    for key in lacking:
+        if getattr(options, key):
+            raise OptionError(
+                f"The backend {backend!r} cannot honour {key!r}. Nothing was submitted. "
+                "Leave that option out, or choose another backend."
+            )

@@ -12,13 +12,13 @@ from nbexec.errors import OptionError, SubmitError, suggest
 ENTRY_POINT_GROUP = "nbexec.backends"
 _BUILT_IN = {
     "local": "nbexec.backends.local.client:LocalBackend",
-    "slurm": "nbexec.backends.slurm:SlurmBackend",
-    "htcondor": "nbexec.backends.htcondor:HTCondorBackend",
-    "psij": "nbexec.backends.psij:PsijBackend",
-    "dask": "nbexec.backends.dask:DaskBackend",
+    "slurm": "nbexec.backends.slurm.backend:SlurmBackend",
+    "htcondor": "nbexec.backends.htcondor.backend:HTCondorBackend",
+    "psij": "nbexec.backends.psij.backend:PsijBackend",
+    "dask": "nbexec.backends.dask.backend:DaskBackend",
 }
-_REMOTE = "nbexec.backends.remote:RemoteBackend"
-_PILOT = "nbexec.backends.pilot:PilotBackend"
+_REMOTE = "nbexec.backends.remote.backend:RemoteBackend"
+_PILOT = "nbexec.backends.pilot.client:PilotBackend"
 
 _registered: dict[str, type[Backend]] = {}
 

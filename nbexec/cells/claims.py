@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec.cells import effects, syntax, vocabulary
 from nbexec.cells.reach import Reach
-from nbexec.cells.usage import Usage
+from nbexec.cells.reading import effects, syntax, vocabulary
+from nbexec.cells.reading.usage import Usage
 from nbexec.transport import code
 from nbexec.transport.arrays import Memory
 from nbexec.transport.kinds import Kind, kind_of

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec.cells import claims, syntax
+from nbexec.cells import claims
 from nbexec.cells.claims import Claims, Limits, Upstream
 from nbexec.cells.delivery import Delivery
 from nbexec.cells.reach import Reach
+from nbexec.cells.reading import syntax
 from nbexec.store import JobFolder
 from nbexec.transport.table import Table
 

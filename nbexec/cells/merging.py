@@ -13,9 +13,9 @@ from nbexec.cells.ledger import Ledger, Use
 from nbexec.cells.outputs import quoted
 from nbexec.cells.reach import Reach
 from nbexec.cells.states import States
-from nbexec.transport import calls
 from nbexec.transport.arrays import Memory
 from nbexec.transport.kinds import FAULTS, Kind, kind_of
+from nbexec.transport.results import load_result
 
 
 class Report(NamedTuple):
@@ -36,7 +36,7 @@ def load(entry: Entry, namespace: dict[str, Any], lend: dict[str, Any]) -> Deliv
 
 
 def load_value(folder: Any) -> Any:
-    return folder.completed_process() if folder.record.kind == "command" else calls.load_result(folder)
+    return folder.completed_process() if folder.record.kind == "command" else load_result(folder)
 
 
 def merge(ledger: Ledger, entry: Entry, *, failed: bool, fault: BaseException | None = None) -> Report:

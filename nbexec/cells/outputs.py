@@ -8,10 +8,10 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from nbexec.cells.changes import Changes, Watch
 from nbexec.cells.reach import Reach
+from nbexec.cells.reading.usage import Usage
 from nbexec.cells.scene import Scene
-from nbexec.cells.usage import Usage
-from nbexec.cells.watch import Changes, Watch
 from nbexec.errors import StoreError
 from nbexec.store import Payload
 from nbexec.transport import blame

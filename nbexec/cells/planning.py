@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.cells import escapes, syntax
 from nbexec.cells.claims import Limits
 from nbexec.cells.delivery import INPUT
 from nbexec.cells.entry import Entry
 from nbexec.cells.ledger import Block, Ledger
 from nbexec.cells.reach import Reach
+from nbexec.cells.reading import escapes, syntax
 from nbexec.errors import StoreError, SubmitError
 from nbexec.store import Blobs
 from nbexec.transport import blame

@@ -7,15 +7,15 @@ from typing import Any
 
 from nbexec.cells import scene
 from nbexec.store import JobFolder
-from nbexec.transport import calls
 from nbexec.transport.pickling import main_namespace
+from nbexec.transport.results import load_error
 
 
 def load_outputs(folder: JobFolder, lend: dict[str, Any] | None = None) -> dict[str, Any]:
     """Raises the cell's exception if it had one. `lend` gets the globals that its functions need."""
     result = scene.detached([folder], main_namespace(), sweep=False, adopt=True, lend=lend)
     if result.error:
-        raise calls.load_error(result.error, folder.store.blobs)
+        raise load_error(result.error, folder.store.blobs)
     for name, why in result.missing.items():
         warnings.warn(f"`{name}` could not come back from job {folder.id}: {why}.", stacklevel=2)
     return result.values

@@ -15,8 +15,9 @@ from nbexec import config, processes
 from nbexec.cli import text
 from nbexec.errors import NbexecError, OptionError
 from nbexec.execution import control, lookup, waiting
-from nbexec.execution.group import JobGroup
+from nbexec.execution.group import JobGroup, jobs_of
 from nbexec.execution.job import Job, parse_states
+from nbexec.execution.pilot import as_seen
 from nbexec.execution.watcher import watcher
 from nbexec.states import JobState
 from nbexec.store import cleanup, current_store
@@ -26,8 +27,7 @@ _ASK_BACKENDS_S = 5.0
 
 
 def _jobs(args: Namespace) -> list[Job]:
-    found = lookup.find(args.job)
-    return list(found) if isinstance(found, JobGroup) else [found]
+    return list(jobs_of(lookup.find(args.job)))
 
 
 def _catch_up(jobs: Sequence[Job]) -> None:
@@ -57,9 +57,9 @@ def ls(args: Namespace) -> int:
     problems: list[str] = []
     jobs = lookup.everything(problems)
     _catch_up(jobs)
-    shown = [job for job in jobs if text.subject(job).state in wanted]
+    shown = [job for job in jobs if as_seen(job).state in wanted]
     if args.json:
-        print("[" + ",\n ".join(json.dumps(text.subject(job).as_dict()) for job in shown) + "]")
+        print("[" + ",\n ".join(json.dumps(as_seen(job).as_dict()) for job in shown) + "]")
     elif shown:
         print(text.table(shown))
     else:
@@ -76,7 +76,7 @@ def show(args: Namespace) -> int:
         print(json.dumps([job.as_dict() for job in found], indent=2) if args.json else text.table(found))
         return 0
     _catch_up([found])
-    facts = text.subject(found).as_dict()
+    facts = as_seen(found).as_dict()
     print(json.dumps(facts, indent=2) if args.json else text.details(facts))
     outcome = found._tracked.scan.outcome
     if not args.json and outcome and outcome.error and outcome.error["traceback"]:
@@ -125,7 +125,7 @@ def wait(args: Namespace) -> int:
 def cancel(args: Namespace) -> int:
     jobs = _jobs(args)
     if len(jobs) == 1:
-        text.subject(jobs[0]).cancel()
+        as_seen(jobs[0]).cancel()
     else:
         control.cancel(jobs)
     if not any(job.cancelled() for job in jobs):

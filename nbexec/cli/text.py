@@ -10,7 +10,8 @@ from datetime import datetime
 from typing import Any
 
 from nbexec.execution.job import Job
-from nbexec.units import format_duration, format_size
+from nbexec.execution.pilot import as_seen
+from nbexec.units import format_duration, format_size, shorten
 
 _WIDEST_NAME = 40
 _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")
@@ -21,19 +22,6 @@ def plain(text: object) -> str:
     return str(text).translate(_CONTROLS)
 
 
-def subject(job: Job) -> Any:
-    """The job, or the pilot whose allocation it holds."""
-    if job._folder.record.kind != "pilot":
-        return job
-    from nbexec.execution.pilot import pilot_of
-
-    return pilot_of(job)
-
-
-def _cut(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
-
-
 def table(jobs: Sequence[Job]) -> str:
     now = time.time()
     rows = [
@@ -42,7 +30,9 @@ def table(jobs: Sequence[Job]) -> str:
     ]
     widths = [max(len(row[column]) for row in rows) for column in range(6)]
     room = max(30, shutil.get_terminal_size().columns - sum(widths) - 12) if sys.stdout.isatty() else 200
-    return "\n".join("  ".join([*map(str.ljust, row, widths), _cut(row[6], room)]).rstrip() for row in rows)
+    return "\n".join(
+        "  ".join([*map(str.ljust, row, widths), shorten(row[6], room)]).rstrip() for row in rows
+    )
 
 
 def _row(job: Job, now: float) -> tuple[str, ...]:
@@ -53,12 +43,12 @@ def _row(job: Job, now: float) -> tuple[str, ...]:
         started, ended = (job._folder.start_of(scan.attempt) or {}).get("time"), now
     return (
         record.id,
-        _cut(plain(record.name), _WIDEST_NAME) + (" (pilot)" if record.kind == "pilot" else ""),
-        subject(job).state.value,
+        shorten(plain(record.name), _WIDEST_NAME) + (" (pilot)" if record.kind == "pilot" else ""),
+        as_seen(job).state.value,
         plain(record.backend) + (f"@{plain(record.options['host'])}" if "host" in record.options else ""),
         time.strftime("%b %d %H:%M", time.localtime(record.created)),
         format_duration(ended - started) if started else "",
-        plain(subject(job).reason or ("from the cache" if record.cached_from else "")),
+        plain(as_seen(job).reason or ("from the cache" if record.cached_from else "")),
     )
 
 

@@ -21,8 +21,9 @@ from nbexec.execution.reporter import Reporter
 from nbexec.execution.watcher import watcher
 from nbexec.options import Options
 from nbexec.states import JobState
-from nbexec.store import JobRecord, Payload, Store, cleanup, files, frames, open_store, parcels
+from nbexec.store import JobRecord, Payload, Store, cleanup, files, messages, open_store, parcels
 from nbexec.store.mirror import Receiver
+from nbexec.threads import start_thread
 
 _CLEAN_EVERY_S = 3600.0
 _UNUSED_CODE_S = 90 * 86400.0
@@ -33,22 +34,22 @@ _MOVING = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
 class Agent:
     """A message `do: NAME` calls the method `_NAME`. If it has a number, it gets a reply."""
 
-    def __init__(self, store: Store, out: frames.Writer) -> None:
+    def __init__(self, store: Store, out: messages.Writer) -> None:
         self.store = store
         self.out = out
         self.reporter = Reporter(out)
         self._receiver = Receiver(store)
-        self._drafts: list[tuple[frames.Header, bytes]] = []
+        self._drafts: list[tuple[messages.Header, bytes]] = []
         self._failure: Exception | None = None  # of the upload under way
 
     def serve(self, stream: IO[bytes]) -> None:
         with contextlib.suppress(OSError):
-            while message := frames.read(stream):
+            while message := messages.read(stream):
                 self._handle(*message)
         self._receiver.close()
         self.reporter.stop()
 
-    def _handle(self, header: frames.Header, body: bytes) -> None:
+    def _handle(self, header: messages.Header, body: bytes) -> None:
         reply: dict[str, Any] = {}
         try:
             if header["do"] == "draft":
@@ -69,7 +70,7 @@ class Agent:
 
     def _configure(self, settings: dict[str, float]) -> None:
         config.configure(**{k: f"{v}B" if k == "keep_size" else f"{v:f}s" for k, v in settings.items()})
-        callbacks.start_thread("nbexec-tidy", self._tidy)
+        start_thread("nbexec-tidy", self._tidy)
 
     def _tidy(self) -> None:
         with contextlib.suppress(OSError, NbexecError):
@@ -216,7 +217,7 @@ def main(argv: Sequence[str]) -> int:
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, target)
     files.write_all(outgoing, f"\n{marker}{{}}\n".encode())
-    out = frames.Writer(outgoing)
+    out = messages.Writer(outgoing)
     agent = Agent(store, out)
     with open(incoming, "rb") as stream:
         agent.serve(stream)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import heapq
 import itertools
 import logging
@@ -12,14 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from nbexec.threads import start_thread
+
 log = logging.getLogger("nbexec")
-
-
-def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    """In an empty context: with a copy of the cell's, ipykernel 7 would send its messages as that cell's."""
-    thread = threading.Thread(target=contextvars.Context().run, args=[target], name=name, daemon=True)
-    thread.start()
-    return thread
 
 
 class _Caller:

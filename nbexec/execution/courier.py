@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 from nbexec import config, processes
 from nbexec.backends.base import Backend, Capability, FolderBackend, Status, Unreachable
-from nbexec.execution import callbacks
 from nbexec.execution.callbacks import log
 from nbexec.execution.launching import Line
 from nbexec.execution.tracked import Tracked
 from nbexec.states import JobState
+from nbexec.threads import start_thread
 
 _FIRST_POLL_S = 2.0  # after a submit, to learn why a job is still queued
 _URGENT_POLL_S = 0.5
@@ -97,7 +97,7 @@ class Courier:
             self._rouse()
 
     def _rouse(self) -> None:
-        self._thread = self._thread or callbacks.start_thread(f"nbexec-{self.backend.site.name}", self._serve)
+        self._thread = self._thread or start_thread(f"nbexec-{self.backend.site.name}", self._serve)
         self._idle.clear()
         self._wake.set()
 

@@ -25,13 +25,11 @@ from nbexec.execution.submission import MAX_SWEEP_ITEMS, Task
 from nbexec.execution.watcher import watcher
 from nbexec.options import Options, parse
 from nbexec.store import Payload, Store, current_store, digest
-from nbexec.transport.calls import pack_calls
+from nbexec.transport.calls import Call, pack_calls
 
 MAX_MAP_ITEMS = 10_000_000
 _BATCHES_PER_SLOT = 4  # more evens out slow items; fewer costs less
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
-
-Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 class Executor(concurrent.futures.Executor):

@@ -101,3 +101,7 @@ class JobGroup(Sequence[Job]):
 class _Counts(Counter[JobState]):
     def __repr__(self) -> str:
         return repr({state.value: count for state, count in self.items()})
+
+
+def jobs_of(target: Job | JobGroup) -> Sequence[Job]:
+    return target if isinstance(target, JobGroup) else [target]

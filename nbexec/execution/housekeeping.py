@@ -11,6 +11,7 @@ from nbexec.errors import NbexecError
 from nbexec.execution import callbacks
 from nbexec.execution.callbacks import log
 from nbexec.store import Blobs, JobFolder, Store, cleanup
+from nbexec.threads import start_thread
 from nbexec.units import format_size
 
 _EVERY_S = 3600.0
@@ -49,7 +50,7 @@ def _consider(store: Store) -> None:
     )
     if due and _running.acquire(blocking=False):
         _written[store] = 0
-        callbacks.start_thread("nbexec-clean-up", lambda: _clean(store, settings))
+        start_thread("nbexec-clean-up", lambda: _clean(store, settings))
 
 
 def _clean(store: Store, settings: config.Settings) -> None:

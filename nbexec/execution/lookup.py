@@ -59,7 +59,7 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Job | JobGroup:
     folders = _folders(store)
     swept = [(folder, folder.record.group) for folder in folders if folder.record.group]
     if any(group["id"] == wanted for _, group in swept):
-        return _group(wanted, folders)
+        return group_among(wanted, folders)
     single = [] if sweeps_only else folders
     named: list[tuple[JobFolder, str | None]] = [(f, None) for f in single if f.record.name == wanted]
     named += [(folder, group["id"]) for folder, group in swept if group["name"] == wanted]
@@ -67,7 +67,7 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Job | JobGroup:
         folder, group_id = max(
             named, key=lambda n: (n[0].record.client == store.client_id, n[0].record.created)
         )
-        return _group(group_id, folders) if group_id else _open(folder, folders)
+        return group_among(group_id, folders) if group_id else _open(folder, folders)
     for folder in reversed(single):
         if describe.native_id(folder) == wanted:
             return _open(folder, folders)
@@ -98,7 +98,7 @@ def _open(folder: JobFolder, folders: list[JobFolder]) -> Job:
     return open_job(folder)
 
 
-def _group(group_id: str, folders: list[JobFolder]) -> JobGroup:
+def group_among(group_id: str, folders: list[JobFolder]) -> JobGroup:
     members = [(f, f.record.group) for f in folders if f.record.group and f.record.group["id"] == group_id]
     items = {group["index"]: folder for folder, group in members}  # a retry replaces the older job
     name, size = members[0][1]["name"], members[0][1]["size"]

@@ -2,46 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
-import importlib.metadata
 import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from nbexec import config, hooks
-from nbexec import options as job_options
-from nbexec.backends import registry
+from nbexec import hooks
 from nbexec.backends.base import FolderBackend
-from nbexec.backends.pilot.client import HOST_REFUSAL
-from nbexec.errors import OptionError, SubmitError, UnknownJob, suggest
-from nbexec.execution import callbacks, pilot_staging, submission, waiting
+from nbexec.errors import UnknownJob, suggest
+from nbexec.execution import callbacks, pilot_options, staging, submission, waiting
 from nbexec.execution.job import Job, open_job, parse_states
 from nbexec.execution.watcher import watcher
 from nbexec.options import Options
 from nbexec.states import JobState
-from nbexec.store import JobFolder, Payload, Store, current_store, open_store
-from nbexec.store.pilots import PilotFiles, pilots_named
+from nbexec.store import JobFolder, Payload, current_store, open_store
+from nbexec.store.pilots import PilotFiles
 
 StateCallback = Callable[["Pilot", JobState], object]
 
-_ENGINES = {"dask": ("distributed", "cryptography"), "radical": ("radical.pilot",)}
-_OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "limit")
-_PARSERS = {
-    **job_options.PARSERS,
-    "nodes": job_options.PARSERS["cpus"],
-    "engine": job_options.PARSERS["name"],
-    "idle_timeout": job_options.PARSERS["time"],
-    "interface": job_options.PARSERS["name"],
-    "trust_network": job_options.switch,
-}
-_OWN_DEFAULTS = {"nodes": 1, "engine": "dask", "interface": None, "trust_network": False}
 _RUNNER = "nbexec.backends.pilot.head"
-_IDLE_TIMEOUT_S = 1800.0
 _LOOK_S = 0.05
 
 _pilots: weakref.WeakValueDictionary[str, Pilot] = weakref.WeakValueDictionary()
@@ -61,13 +44,8 @@ class Pilot:
     """
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
-        given = job_options.parse({"name": name, **options}, _PARSERS)
-        meta = {key: given.pop(key, None) or default for key, default in _OWN_DEFAULTS.items()}
-        meta.update(
-            engine=str(meta["engine"]).lower(), idle_timeout=given.pop("idle_timeout", _IDLE_TIMEOUT_S)
-        )
         with _naming:
-            asked = _carrier_options(given, meta)
+            asked, meta = pilot_options.parse({"name": name, **options})
             task = submission.Task("pilot", Payload(b""), "pilot", {**meta, "runner": _RUNNER})
             self._begin(submission.submit_task(task, asked))
             self._files.prepare()
@@ -168,13 +146,13 @@ class Pilot:
         """A folder that its jobs find in `$NBEXEC_PILOT_SANDBOX`. `nbexec gc` removes it with the pilot."""
         return Path(self._files.sandbox)
 
-    def stage_in(self, source: pilot_staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
+    def stage_in(self, source: staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
         """Copy a file or folder into the sandbox, and return its path there; for a list, a list."""
-        return pilot_staging.stage_in(self.sandbox, source, target)
+        return staging.stage_in(self.sandbox, source, target)
 
-    def stage_out(self, source: pilot_staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
+    def stage_out(self, source: staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
         """Copy from the sandbox to `target`, by default the working folder, also after the pilot's end."""
-        return pilot_staging.stage_out(self.sandbox, source, target)
+        return staging.stage_out(self.sandbox, source, target)
 
     # Following it
 
@@ -288,86 +266,6 @@ def _is_over_or_held(job: Job) -> bool:
     return job.done()
 
 
-def _carrier_options(given: Mapping[str, Any], meta: Mapping[str, Any]) -> Options:
-    for key in _OF_JOBS_ONLY:
-        if given.get(key):
-            raise OptionError(f"A pilot cannot have {key!r}. Give it to the jobs that run in the pilot.")
-    plain = Options()
-    asked = dataclasses.replace(
-        config.combine([dict(given)]), **{k: getattr(plain, k) for k in _OF_JOBS_ONLY}
-    )
-    if asked.host:
-        raise OptionError(HOST_REFUSAL)
-    store = current_store()
-    store.prepare()
-    if not registry.is_backend(asked.backend) and pilots_named(store, asked.backend):
-        raise OptionError(
-            f"The backend {asked.backend!r} is a pilot, and a pilot cannot run inside another. "
-            'Name where this one should run, as in backend="slurm".'
-        )
-    _check_engine(asked, meta)
-    native = dict(asked.native)
-    if "nodes" in native:
-        raise OptionError("Give a pilot's number of nodes as `nodes`, not in `native`.")
-    if meta["nodes"] > 1:
-        if asked.backend != "slurm":
-            raise OptionError(
-                f"A pilot on {asked.backend!r} has one node; only 'slurm' can give it {meta['nodes']}. "
-                "Leave `nodes` out and ask for more `cpus`, or start several pilots."
-            )
-        native.update({"nodes": meta["nodes"], "ntasks-per-node": 1})
-    return dataclasses.replace(asked, name=_free_name(store, asked.name), native=native)
-
-
-def _check_engine(asked: Options, meta: Mapping[str, Any]) -> None:
-    engine = meta["engine"]
-    if engine not in _ENGINES:
-        raise OptionError(
-            f"There is no engine {engine!r}.{suggest(engine, _ENGINES)} Choose from: {', '.join(_ENGINES)}."
-        )
-    if engine == "radical" and not meta["trust_network"]:
-        raise OptionError(
-            "RADICAL-Pilot opens ports with no authentication on every network interface, so anyone who "
-            "reaches its nodes can run code as you. It also pings a public address. Nothing was submitted. "
-            'Pass trust_network=True if you accept that, or use engine="dask".'
-        )
-    for package in () if asked.python else _ENGINES[engine]:
-        try:
-            importlib.metadata.distribution(
-                package
-            )  # an import would be slow, and RADICAL's alters the process
-        except importlib.metadata.PackageNotFoundError:
-            raise SubmitError(
-                f"The engine {engine!r} needs the package {package}. Install nbexec with the extra "
-                f"[{engine}], from its folder or git URL, or give the pilot a `python` that has it."
-            ) from None
-
-
-def _user_of(store: Store, name: str) -> str:
-    if registry.is_backend(name):
-        return "a backend. Choose another"
-    if name in config.profiles():
-        return "a profile. Choose another"
-    for older in map(_open, pilots_named(store, name)[:1]):
-        if not older.state.final and older._carrier._tracked.driven:
-            watcher.settle(10.0)  # its scheduler may know that it has ended
-            if not older.state.final:
-                return (
-                    f"a pilot that is {older.state}. Use that one, through nbexec.get_pilot({name!r}), "
-                    "or cancel it, or choose another name"
-                )
-    return ""
-
-
-def _free_name(store: Store, name: str | None) -> str:
-    if name is None:
-        numbered = (f"pilot-{number}" for number in itertools.count(2))
-        return next(each for each in itertools.chain(["pilot"], numbered) if not _user_of(store, each))
-    if user := _user_of(store, name := name.strip()):
-        raise OptionError(f"The name {name!r} is in use by {user}.")
-    return name
-
-
 def _open(folder: JobFolder) -> Pilot:
     with watcher.lock:
         if (pilot := _pilots.get(folder.path)) is None:
@@ -382,9 +280,10 @@ def _reopen(root: str, pilot_id: str) -> Pilot:
     return _open(store.folder(pilot_id))
 
 
-def pilot_of(carrier: Job) -> Pilot:
-    """The pilot whose allocation this job holds."""
-    return _open(carrier._folder)
+def as_seen(subject: Any) -> Any:
+    """The pilot, for the job that holds its allocation; anything else as it is."""
+    is_carrier = isinstance(subject, Job) and subject._folder.record.kind == "pilot"
+    return _open(subject._folder) if is_carrier else subject
 
 
 def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:

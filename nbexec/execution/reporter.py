@@ -10,12 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nbexec.backends.remote.link import HEARTBEAT_S
 from nbexec.errors import NbexecError
-from nbexec.execution import callbacks, describe
+from nbexec.execution import describe
 from nbexec.execution.job import Job
 from nbexec.execution.watcher import watcher
 from nbexec.states import Cause, JobState
-from nbexec.store import Blobs, Outcome, frames
+from nbexec.store import Blobs, Outcome, messages
 from nbexec.store.mirror import Feed
+from nbexec.threads import start_thread
 
 _TICK_S = 0.2
 _SMALL = 1 << 18  # to send this much costs less than to ask whether the client has it
@@ -31,16 +32,16 @@ class _Entry:
 
 
 class Reporter:
-    def __init__(self, out: frames.Writer) -> None:
+    def __init__(self, out: messages.Writer) -> None:
         self._out = out
         self._entries: dict[str, _Entry] = {}
         self._reporting = threading.Lock()
         self._wake = threading.Event()
         self._stopped = threading.Event()
         self._large: queue.SimpleQueue[tuple[_Entry, Sequence[str]]] = queue.SimpleQueue()
-        callbacks.start_thread("nbexec-report", self._serve)
-        callbacks.start_thread("nbexec-results", self._send_large)
-        callbacks.start_thread("nbexec-heartbeat", self._beat)
+        start_thread("nbexec-report", self._serve)
+        start_thread("nbexec-results", self._send_large)
+        start_thread("nbexec-heartbeat", self._beat)
 
     def add(self, job: Job, logs: Mapping[str, int]) -> None:
         if job.id not in self._entries:

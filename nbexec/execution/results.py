@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import importlib
-import os
 import subprocess
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-import nbexec
+from nbexec import boot
 from nbexec.errors import JobFailed, JobLost, JobTimeout
 from nbexec.execution import describe
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome
 
 _LOADERS = {
-    "call": ("nbexec.transport.calls", "load_result"),
+    "call": ("nbexec.transport.results", "load_result"),
     "cell": ("nbexec.cells.results", "load_outputs"),
 }
-_OUR_CODE = os.path.dirname(nbexec.__file__) + os.sep
 
 
 def load(folder: JobFolder, outcome: Outcome, loader: Callable[[JobFolder], Any] | None) -> Any:
@@ -56,6 +54,6 @@ def failure(folder: JobFolder, outcome: Outcome) -> JobFailed:
 def remote_frames(error: BaseException) -> TracebackType | None:
     """The traceback without the frames that only loaded it."""
     trace = error.__traceback__
-    while trace and trace.tb_frame.f_code.co_filename.startswith(_OUR_CODE):
+    while trace and trace.tb_frame.f_code.co_filename.startswith(boot.FOLDER):
         trace = trace.tb_next
     return trace

@@ -26,6 +26,7 @@ from nbexec.options import Options
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, Store
 from nbexec.store.clients import HEARTBEAT_S
+from nbexec.threads import start_thread
 
 _QUICK_TICK_S, _HURRY_S = 0.02, 2.0  # just after a change that only the files can tell us of
 _TICK_S = 0.1
@@ -260,7 +261,7 @@ class Watcher:
         self._last_change = now
 
     def _start(self) -> None:
-        self._thread = self._thread or callbacks.start_thread("nbexec-watcher", self._serve)
+        self._thread = self._thread or start_thread("nbexec-watcher", self._serve)
 
     def _serve(self) -> None:
         last_heartbeat = time.monotonic()

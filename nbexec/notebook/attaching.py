@@ -10,10 +10,10 @@ from nbexec.cells.claims import Claims, Limits
 from nbexec.cells.entry import Entry
 from nbexec.cells.scene import read_input
 from nbexec.errors import NbexecError
-from nbexec.execution.group import JobGroup
+from nbexec.execution.group import JobGroup, jobs_of
 from nbexec.execution.job import Job
 from nbexec.notebook import present
-from nbexec.notebook.session import Session, jobs_of
+from nbexec.notebook.session import Session
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Store
 

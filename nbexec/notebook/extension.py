@@ -11,10 +11,11 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 
 from nbexec.errors import NbexecError
 from nbexec.execution import submission
+from nbexec.execution.group import jobs_of
 from nbexec.execution.job import Job
 from nbexec.notebook import attaching, magics, present
 from nbexec.notebook.gate import Gate
-from nbexec.notebook.session import Session, jobs_of, warn
+from nbexec.notebook.session import Session, warn
 from nbexec.store import current_store
 
 _loaded: dict[int, tuple[Session, Gate]] = {}  # by the shell's id

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec.cells import escapes
 from nbexec.cells.claims import Limits
+from nbexec.cells.reading import escapes
 from nbexec.errors import OptionError, suggest
 
 _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")

@@ -15,13 +15,13 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells import escapes, seeding, syntax
-from nbexec.cells.usage import Usage
+from nbexec.cells.reading import escapes, seeding, syntax
+from nbexec.cells.reading.usage import Usage
 from nbexec.errors import NbexecError
 from nbexec.execution import submission
 from nbexec.notebook import present, waits
 from nbexec.notebook.session import Session, warn
-from nbexec.transport import context, randomness
+from nbexec.transport.surroundings import context, randomness
 
 
 def _rejection(error: BaseException) -> InputRejected:

@@ -13,10 +13,10 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from nbexec import config
 from nbexec.errors import NbexecError, OptionError, suggest
 from nbexec.execution import lookup
-from nbexec.execution.group import JobGroup
+from nbexec.execution.group import JobGroup, jobs_of
 from nbexec.execution.job import Job
 from nbexec.notebook import attaching, flags, present, submitting, waits
-from nbexec.notebook.session import Session, jobs_of, title_of
+from nbexec.notebook.session import Session, title_of
 from nbexec.states import JobState
 from nbexec.store import current_store
 

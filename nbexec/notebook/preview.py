@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from nbexec.cells import syntax
 from nbexec.cells.entry import Entry
 from nbexec.cells.planning import Plan
+from nbexec.cells.reading import syntax
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items

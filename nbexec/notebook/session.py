@@ -8,23 +8,18 @@ import contextlib
 import contextvars
 import sys
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 from nbexec.cells import merging
 from nbexec.cells.entry import Entry
 from nbexec.cells.ledger import Ledger
 from nbexec.cells.merging import Report
-from nbexec.execution.group import JobGroup
+from nbexec.execution.group import JobGroup, jobs_of
 from nbexec.execution.job import Job
 from nbexec.notebook import present
 from nbexec.notebook.widgets.plain import TextCard
 from nbexec.states import JobState
 from nbexec.store import JobFolder
-
-
-def jobs_of(target: Job | JobGroup) -> Sequence[Job]:
-    return target if isinstance(target, JobGroup) else [target]
 
 
 def title_of(target: Job | JobGroup) -> str:

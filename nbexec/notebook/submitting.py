@@ -3,35 +3,35 @@
 from __future__ import annotations
 import __future__
 
-import ast
 import contextlib
 import dataclasses
 import os
 import pickle
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from nbexec import config, environment
-from nbexec.cells import caching, escapes, rejoining, syntax
+from nbexec.cells import caching, rejoining
 from nbexec.cells.delivery import INPUT
 from nbexec.cells.entry import Entry
 from nbexec.cells.planning import Plan
 from nbexec.cells.scene import canonical_table
-from nbexec.errors import NbexecError, OptionError, SubmitError, suggest
+from nbexec.errors import NbexecError
 from nbexec.execution import lookup, submission
-from nbexec.execution.group import JobGroup
+from nbexec.execution.group import JobGroup, jobs_of
 from nbexec.execution.job import Job, open_job
 from nbexec.execution.submission import Task
+from nbexec.notebook import checks, present, preview, sweeps, waits
 from nbexec.notebook import flags as line_flags
-from nbexec.notebook import present, preview, sweeps, waits
 from nbexec.notebook.flags import Flags
-from nbexec.notebook.session import Session, jobs_of, title_of
+from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.slow import showing_progress
 from nbexec.options import Options
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Payload, current_store, digest
-from nbexec.transport import calls, randomness
+from nbexec.transport import calls
+from nbexec.transport.results import load_error
+from nbexec.transport.surroundings import randomness
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
@@ -45,10 +45,10 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     if expanded := line_flags.names_expanded(line):
         waits.for_names(session, expanded, again)
     flags = line_flags.parse(line, ledger.namespace)
-    _check_syntax(source)
+    checks.check_syntax(source)
     options = submission.prepare(config.resolve(flags.options))
-    wait = _will_wait(flags, options)
-    _check_names(session, flags, source)
+    wait = checks.will_wait(flags, options)
+    checks.check_names(session, flags, source)
     items = sweeps.Items(session, flags.each, again)
     if flags.dry_run:
         preview.show(session, source, flags, options, items, again)
@@ -81,56 +81,6 @@ def _await_repeats(session: Session, repeats: list[Entry]) -> None:
         except KeyboardInterrupt:
             raise waits.stopped("Stopped waiting. This cell was not submitted.") from None
         session.collect(other)
-
-
-def _check_syntax(source: str) -> None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the job shows them
-            for statement in escapes.parse(source).body:
-                tree = ast.Module([statement], [])
-                compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    except (SyntaxError, ValueError) as error:
-        number, lines = getattr(error, "lineno", None) or 0, source.lstrip("\n").splitlines()
-        shown = f"\n    {lines[number - 1].strip()}" if 0 < number <= len(lines) else ""
-        raise SubmitError(
-            f"{type(error).__name__} on line {number}: {getattr(error, 'msg', error)}{shown}\n"
-            "Nothing was submitted."
-        ) from None
-
-
-def _will_wait(flags: Flags, options: Options) -> bool:
-    wait = config.wait_default() if flags.wait is None else flags.wait
-    wait = present.is_headless() if wait is None else wait
-    if wait and options.hold and not flags.dry_run:
-        why = "Leave one out" if flags.wait else "Waiting is the default here, so add --no-wait"
-        raise OptionError(f"--hold and --wait together would wait for ever. {why}.")
-    return wait
-
-
-def _check_names(session: Session, flags: Flags, source: str) -> None:
-    ledger, usage = session.ledger, syntax.of_cell(source)
-    known = {*ledger.namespace, *ledger.everything.names, *flags.each}
-    for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
-        for name in set(names) - known:
-            raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")
-    for name in set(flags.limits.out or ()) - known - usage.writes:
-        # A function or `exec` may set it out of sight, but a near miss is a typo.
-        if (
-            not usage.invisible
-            and not usage.stars
-            and name not in source
-            and not _set_by_functions(session, name)
-        ):
-            raise OptionError(
-                f"--out names `{name}`, which the cell never sets.{suggest(name, usage.writes)}"
-            )
-
-
-def _set_by_functions(session: Session, name: str) -> bool:
-    ledger = session.ledger
-    pending = (syntax.of_definitions(entry.source).writes for entry in ledger.pending)
-    return name in ledger.reach().add_names(ledger.namespace).writes.union(*pending)
 
 
 def _label(source: str) -> str:
@@ -349,7 +299,7 @@ def _follow(session: Session, entry: Entry) -> None:
 
 def _raise_own(packed: Any) -> None:
     """The cell's exception as a plain cell would raise it, with the job's traceback and none of ours."""
-    error = calls.load_error(packed, current_store().blobs)
+    error = load_error(packed, current_store().blobs)
     if (
         isinstance(error, Exception)
         and not isinstance(error, SyntaxError)

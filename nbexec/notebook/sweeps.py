@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbexec.cells import syntax
 from nbexec.cells.entry import Entry
 from nbexec.cells.outputs import quoted
 from nbexec.cells.reach import Reach
+from nbexec.cells.reading import syntax
 from nbexec.errors import OptionError, StoreError, SubmitError
 from nbexec.execution.submission import MAX_SWEEP_ITEMS
 from nbexec.notebook import waits

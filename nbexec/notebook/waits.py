@@ -16,9 +16,10 @@ from nbexec.cells.ledger import Block
 from nbexec.cells.reach import Reach
 from nbexec.errors import JobFailed, NbexecError
 from nbexec.execution import results
+from nbexec.execution.group import jobs_of
 from nbexec.execution.job import Job, open_job
 from nbexec.notebook import present
-from nbexec.notebook.session import Session, jobs_of, title_of, warn
+from nbexec.notebook.session import Session, title_of, warn
 from nbexec.notebook.widgets import frontend
 from nbexec.states import Cause, JobState
 

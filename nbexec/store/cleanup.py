@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from nbexec.states import JobState
 from nbexec.store import files
 from nbexec.store.blobs import BLOB_NAME, Blobs
-from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
+from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.root import Store
 
 _STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way
@@ -104,7 +104,7 @@ class _Survey:
             names = {
                 name for name in files.names_in(folder.path) if not name.endswith(files.TEMPORARY_SUFFIX)
             }
-            if RECORD not in names and names <= {INPUT, "hold"} and _changed(folder.path) <= stray_before:
+            if RECORD not in names and names <= {INPUT, HOLD} and _changed(folder.path) <= stray_before:
                 self.store.discard(folder)  # its submitter died
         with contextlib.suppress(OSError):
             files.publish(_stamp(self.store), [])

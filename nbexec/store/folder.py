@@ -30,7 +30,7 @@ INTERRUPTED = "interrupted"
 _RETURNED = "returned-"
 _STATUS = "status.json"
 _STOPPING = "stopping"
-_HOLD = "hold"
+HOLD = "hold"
 _CANCEL = "cancel"
 _START = "start.json"
 _SUBMIT = "submit.json"
@@ -137,7 +137,7 @@ class JobFolder:
             attempt,
             f"{attempt}.{_START}" in names or bool(outcome and outcome.started),
             f"{attempt}.{_SUBMIT}" in names,
-            _HOLD in names,
+            HOLD in names,
             _CANCEL in names,
             INTERRUPTED in names,
             f"{attempt}.{_STATUS}" in names,
@@ -194,10 +194,15 @@ class JobFolder:
             # Result first, outcome second: readers treat the outcome as the commit.
             files.publish(self.file(RESULT, attempt), [result.data])
             outcome.result, outcome.blobs = digest(result.data), list(result.blobs)
-        data = files.encode(vars(outcome))
+        return self.publish_outcome(outcome)
+
+    def publish_outcome(self, outcome: Outcome) -> bool:
+        """One that is complete. A success that comes after a failure is kept apart."""
+        data, attempt = files.encode(vars(outcome)), int(outcome.attempt)
         if files.publish_once(self.file(_OUTCOME, attempt), data):
             return True
-        if outcome.state is JobState.DONE:
+        first = self.outcome_of(attempt)
+        if outcome.state is JobState.DONE and not (first and first.state is JobState.DONE):
             files.publish(self.file(_LATE, attempt), [data])
         return False
 
@@ -291,7 +296,7 @@ class JobFolder:
         return Outcome.stopped(Cause.SETUP, f"it could not start: {said}", exit_code)
 
     def set_held(self, held: bool) -> None:
-        (files.append if held else files.remove)(self.file(_HOLD))
+        (files.append if held else files.remove)(self.file(HOLD))
 
     def request_cancel(self, reason: str = "") -> None:
         """Write this before looking for a start; a worker claims before it looks for this."""

@@ -17,7 +17,7 @@ from nbexec.errors import StoreError
 from nbexec.states import JobState
 from nbexec.store import fetch, files
 from nbexec.store.folder import RESULT, JobFolder
-from nbexec.store.frames import PIECE, Header, Writer
+from nbexec.store.messages import PIECE, Header, Writer
 from nbexec.store.records import Outcome
 from nbexec.store.root import Store
 
@@ -163,7 +163,7 @@ class Receiver:
             if self._add(fetch.landing_place(folder, name), header, body):
                 fetch.place(folder, name, header["mode"])
         elif kind == "outcome":
-            self._conclude(folder, body)
+            folder.publish_outcome(Outcome.from_json(json.loads(body)))
         else:
             raise StoreError(f"Job {folder.id} sent {name!r}, which is no file of a job.")
 
@@ -184,14 +184,6 @@ class Receiver:
         os.replace(arrival.temporary, path)
         del self._arriving[path]
         return True
-
-    def _conclude(self, folder: JobFolder, data: bytes) -> None:
-        outcome = Outcome.from_json(json.loads(data))
-        attempt = int(outcome.attempt)
-        if not files.publish_once(folder.file("outcome.json", attempt), data):
-            first = folder.outcome_of(attempt)
-            if outcome.state is JobState.DONE and first and first.state is not JobState.DONE:
-                files.publish(folder.file("late.json", attempt), [data])
 
     def close(self) -> None:
         while self._arriving:

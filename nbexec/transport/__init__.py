@@ -1,1 +1,1 @@
-"""Values to bytes and back, and the surroundings that a job needs to read them."""
+"""Values to bytes and back. Stored pickles name the `rebuild_*` and `fill_*` functions: those never move."""

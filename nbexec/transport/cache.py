@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Store, digest
-from nbexec.transport.randomness import same_numbers
+from nbexec.transport.surroundings.randomness import same_numbers
 
 
 def key(of_work: str, record: JobRecord, env: Mapping[str, str], setup: Sequence[str]) -> str:

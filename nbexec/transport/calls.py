@@ -1,4 +1,4 @@
-"""A function call as a job's input, and its result."""
+"""A function call as a job's input."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec import hooks
-from nbexec.errors import JobFailed, StoreError, SubmitError
+from nbexec.errors import StoreError, SubmitError
 from nbexec.options import Options
-from nbexec.store import Blobs, JobFolder, Payload, Store
-from nbexec.transport import blame, context, failures, randomness
+from nbexec.store import Blobs, Payload, Store
+from nbexec.transport import blame
 from nbexec.transport.fingerprint import Fingerprint
-from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
-from nbexec.transport.loading import Loader
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of
 from nbexec.transport.pickling import Dump, main_namespace
+from nbexec.transport.surroundings import context, randomness
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 _LONG_TEXT = 1000
@@ -182,84 +182,3 @@ def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: B
     return SubmitError(
         f"Cannot send the call to {name}: {type(error).__name__}: {error}\nNothing was submitted."
     )
-
-
-class Packer:
-    """Packs the parts of one result, and keeps track of the blobs that they need."""
-
-    def __init__(self, blobs: Blobs, namespace: dict[str, Any]) -> None:
-        self._blobs = blobs
-        self._namespace = namespace
-        self.blobs: dict[str, None] = {}
-
-    def pack(self, value: Any) -> tuple[Any, ...]:
-        # The globals are for a job that takes this result as an argument.
-        try:
-            dump = Dump(self._blobs, self._namespace, with_globals=True).write(value).write_globals()
-        except StoreError:
-            raise
-        except FAULTS:
-            dump = Dump(self._blobs, self._namespace, with_globals=False).write(value)
-        stored = dump.finish()
-        self.blobs.update(dict.fromkeys(dump.blobs))
-        return stored
-
-    def pack_error(self, error: BaseException) -> tuple[bytes, dict[str, str]]:
-        return failures.pack(error, lambda value: pickle.dumps(self.pack(value), 5)), failures.describe(error)
-
-    def unpicklable(self, value: Any, error: BaseException) -> JobFailed:
-        culprit = blame.find("result", value, self._namespace)
-        why = culprit or f"a {type_name(value)} cannot be pickled ({error})"
-        return JobFailed(
-            f"The function ran, but its result cannot come back: {why}. Return plain data instead."
-        )
-
-
-def load_error(packed: tuple[bytes | None, dict[str, str]], blobs: Blobs) -> BaseException:
-    def loads(data: bytes) -> Any:
-        return Loader(blobs, main_namespace()).load(pickle.loads(data))
-
-    return failures.rebuild(packed[0], loads, packed[1])
-
-
-def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
-    """The value of a call that has ended, or its exception raised. `bind` gets its functions' globals."""
-    outcome, payload = folder.outcome(), folder.read_result()
-    blobs = folder.store.blobs
-    if payload is None:
-        if outcome and outcome.error:
-            raise load_error((None, outcome.error), blobs)
-        raise JobFailed(
-            f"Job {folder.id} left no result: {outcome.reason if outcome else 'it has not ended'}."
-        )
-    result = pickle.loads(payload.data)
-    if "error" in result:
-        raise load_error(result["error"], blobs)
-    try:
-        value = Loader(blobs, main_namespace(), bind=bind).load(result["value"])
-    except StoreError:
-        raise
-    except FAULTS as error:
-        if "errors" in result:
-            return _salvage_batch(folder, result)
-        raise _unloadable(folder, f"{type(error).__name__}: {error}") from error
-    return _batch([(True, item) for item in value], result, blobs) if "errors" in result else value
-
-
-def _unloadable(folder: JobFolder, why: str) -> JobFailed:
-    return JobFailed(f"Job {folder.id} succeeded, but its result cannot be loaded here ({why}). It is kept.")
-
-
-def _batch(items: list[tuple[bool, Any]], result: dict[str, Any], blobs: Blobs) -> list[tuple[bool, Any]]:
-    for position, error in result["errors"].items():
-        items[position] = (False, load_error(error, blobs))
-    return items
-
-
-def _salvage_batch(folder: JobFolder, result: dict[str, Any]) -> list[tuple[bool, Any]]:
-    loader = Loader(folder.store.blobs, main_namespace())
-    items = [
-        (False, _unloadable(folder, why)) if (why := loader.broken.inside(item, 50)) else (True, item)
-        for item in loader.load(result["value"], tolerant=True)
-    ]
-    return _batch(items, result, folder.store.blobs)

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, TracebackType
 from typing import Any
 
+from nbexec import boot
 from nbexec.errors import JobFailed
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _SHELL = tuple(os.path.join("IPython", "core", name) for name in ("interactiveshell.py", "async_helpers.py"))
 _LONGEST_TEXT = 100_000
 _DEEPEST_CAUSE = 10
@@ -39,7 +39,7 @@ def users_frames(tb: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while tb:
         file = tb.tb_frame.f_code.co_filename
-        if not file.startswith((_OURS, "<frozen importlib")) and (kept or not file.endswith(_SHELL)):
+        if not file.startswith((boot.FOLDER, "<frozen importlib")) and (kept or not file.endswith(_SHELL)):
             kept.append(tb)
         tb = tb.tb_next
     for entry in reversed(kept):
@@ -49,7 +49,7 @@ def users_frames(tb: TracebackType | None) -> TracebackType | None:
 
 def tidy(error: BaseException) -> None:
     """Drop our frames, and say of a missing package what the kernel has. Doing it twice changes nothing."""
-    from nbexec.transport.context import why_missing
+    from nbexec.transport.surroundings.context import why_missing
 
     for each in _chain(error):
         BaseException.with_traceback(each, users_frames(each.__traceback__))

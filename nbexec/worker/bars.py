@@ -6,8 +6,8 @@ import functools
 import sys
 from typing import Any
 
-from nbexec.transport.hooks import when_imported
-from nbexec.worker.inside import report
+from nbexec.transport.surroundings.on_import import when_imported
+from nbexec.worker.inside import as_number, report
 
 _MOST_BARS = 6
 _WIDGET_METHODS = ("status_printer", "display", "colour", "__iter__", "update", "close", "clear", "reset")
@@ -86,21 +86,15 @@ def _patch_widget_bar(module: Any) -> None:
     bar_class.__init__ = start
 
 
-def _number(value: Any) -> int | float | None:
-    if value is None or (number := float(value)) != number or abs(number) == float("inf"):
-        return None
-    return int(number) if number.is_integer() else number
-
-
 def _describe(bar: Any) -> dict[str, Any]:
     state = bar.format_dict
-    done, elapsed = _number(state["n"]) or 0, state["elapsed"]
+    done, elapsed = as_number(state["n"]) or 0, state["elapsed"]
     words = (str(state["prefix"] or "").rstrip(": "), str(state["postfix"] or ""))
     return {
         "done": done,
-        "total": _number(state["total"]),
+        "total": as_number(state["total"]),
         "text": " ".join(filter(None, words)),
-        "rate": _number(state["rate"] or ((done - state.get("initial", 0)) / elapsed if elapsed else None)),
+        "rate": as_number(state["rate"] or ((done - state.get("initial", 0)) / elapsed if elapsed else None)),
         "unit": str(state["unit"]),
     }
 

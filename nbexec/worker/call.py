@@ -8,10 +8,12 @@ from typing import Any
 
 from nbexec.errors import StoreError
 from nbexec.store import Payload
-from nbexec.transport import calls, context, failures, randomness
+from nbexec.transport import failures
 from nbexec.transport.kinds import FAULTS
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import fresh_main, main_namespace, trial
+from nbexec.transport.results import Packer, load_result
+from nbexec.transport.surroundings import context, randomness
 from nbexec.worker import inside, shell
 from nbexec.worker.attempt import Attempt, Finish
 
@@ -37,7 +39,7 @@ def result_of(job_id: str) -> Any:
 
             _results[job_id] = load_outputs(folder, needed)
         else:
-            _results[job_id] = calls.load_result(folder, needed)
+            _results[job_id] = load_result(folder, needed)
         for name, value in needed.items():
             _upstream_globals.setdefault(name, value)
     return _results[job_id]
@@ -51,7 +53,7 @@ def run(attempt: Attempt) -> Finish:
     context.apply(surroundings, blobs)
     shell.capture_function_output(attempt)
     namespace = fresh_main()
-    packer = calls.Packer(blobs, namespace)
+    packer = Packer(blobs, namespace)
     watch = attempt.record.cache_key is not None
     try:
         loader = Loader(blobs, namespace, bind=namespace)
@@ -83,7 +85,7 @@ def _call(fn: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     return value
 
 
-def _pack(packer: calls.Packer, value: Any) -> tuple[Any, ...]:
+def _pack(packer: Packer, value: Any) -> tuple[Any, ...]:
     try:
         return packer.pack(value)
     except StoreError:
@@ -92,7 +94,7 @@ def _pack(packer: calls.Packer, value: Any) -> tuple[Any, ...]:
         raise packer.unpicklable(value, error) from None
 
 
-def _run_batch(fn: Any, group: list[Any], sent: dict[str, Any], packer: calls.Packer, watch: bool) -> Any:
+def _run_batch(fn: Any, group: list[Any], sent: dict[str, Any], packer: Packer, watch: bool) -> Any:
     values: list[Any] = []
     errors = {}
     for position, (args, named) in enumerate(group):

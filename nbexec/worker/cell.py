@@ -9,14 +9,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec.cells import caching, delivery, syntax
+from nbexec.cells import caching, delivery
 from nbexec.cells.outputs import Outputs
+from nbexec.cells.reading import syntax
 from nbexec.cells.scene import Scene, read_input
 from nbexec.errors import JobFailed
 from nbexec.store import JobFolder, Outcome, Payload
-from nbexec.transport import cache, calls, context, failures, randomness
+from nbexec.transport import cache, failures
 from nbexec.transport.kinds import FAULTS
 from nbexec.transport.loading import Loader
+from nbexec.transport.results import Packer
+from nbexec.transport.surroundings import context, randomness
 from nbexec.transport.table import Table
 from nbexec.worker import shell
 from nbexec.worker.attempt import Attempt, Finish
@@ -58,10 +61,10 @@ def run(attempt: Attempt) -> Finish:
         error, notes["drew"], notes["cached_from"] = None, earlier[1].notes.get("drew", []), earlier[0].id
     else:
         randomness.seed(own["stream"], watch=sent["cache"])
-        error = shell.run_cell(job_shell, sent["source"], sent["filename"])
+        error = job_shell.run_body(sent["source"], sent["filename"])
         notes["drew"] = randomness.drawn()
 
-    packer = calls.Packer(scene.blobs, namespace)
+    packer = Packer(scene.blobs, namespace)
     packed = None if error is None else packer.pack_error(_explained(error, scene))
     result = outputs.pack(packed)
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))

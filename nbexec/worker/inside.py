@@ -58,12 +58,12 @@ def report(note: dict[str, Any]) -> None:
 def progress(done: float, total: float | None = None, text: str = "") -> None:
     """Say how far this job has got. It is cheap enough to call in an inner loop."""
     if Attempt.current:
-        whole = None if total is None else _number(total)
-        report({"done": _number(done) or 0, "total": whole, "text": str(text)[:_LONGEST_TEXT]})
+        report({"done": as_number(done) or 0, "total": as_number(total), "text": str(text)[:_LONGEST_TEXT]})
 
 
-def _number(value: Any) -> float | None:
-    number = float(value)
+def as_number(value: Any) -> float | None:
+    """Ready for JSON; None for what is not finite."""
+    number = math.nan if value is None else float(value)
     return None if not math.isfinite(number) else int(number) if number.is_integer() else number
 
 

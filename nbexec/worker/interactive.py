@@ -23,7 +23,8 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from nbexec.transport import failures, settings
+from nbexec.transport import failures
+from nbexec.transport.surroundings import settings
 
 # The job's widgets have no front end to talk to.
 _DEAD = "application/vnd.jupyter.widget-view+json"
@@ -116,6 +117,7 @@ class JobShell(InteractiveShell):
         vars(builtins).update(self._builtins, get_ipython=self.get_ipython)
 
     def run_body(self, source: str, filename: str | None) -> BaseException | None:
+        """Run a cell, and give back what it raised. Its traceback has been shown."""
         self._follow_the_kernel(source)
         self.body, self.compile.next_name = source, filename  # type: ignore[attr-defined]
         result = self.run_cell(source, store_history=False)

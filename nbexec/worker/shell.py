@@ -10,7 +10,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from nbexec.transport.hooks import when_imported
+from nbexec.transport.surroundings.on_import import when_imported
 from nbexec.worker import bars
 
 if TYPE_CHECKING:
@@ -47,11 +47,6 @@ def _active_shell(*, as_main: bool) -> JobShell:
         _shell = JobShell.dormant()
     _shell.activate(emit, as_main=as_main)
     return _shell
-
-
-def run_cell(shell: JobShell, source: str, filename: str | None = None) -> BaseException | None:
-    """Run a cell, and give back what it raised. Its traceback has been shown."""
-    return shell.run_body(source, filename)
 
 
 def emit(event: dict[str, Any]) -> None:

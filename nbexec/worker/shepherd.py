@@ -81,7 +81,7 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     signal.set_wakeup_fd(wake_write)
     for signum in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job's own code
         signal.signal(signum, lambda got, _: os.kill(pid, got))
-    from nbexec.worker.tree import kill_descendants  # only now: the job need not wait for psutil
+    from nbexec.worker.tree import end_descendants  # only now: the job need not wait for psutil
     from nbexec.worker.watch import Watch
 
     watch = Watch(folder, attempt, pid)
@@ -98,7 +98,7 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     exit_code = os.waitstatus_to_exitcode(ended[1])
     if exit_code == -signal.SIGTERM and not stops and not watch.verdict:
         select.select([], [], [], 0.2)  # a scheduler signals one process after another
-    kill_descendants()
+    end_descendants(signal.SIGKILL)
     outcome: Outcome | None = watch.finish(exit_code)
     if folder.outcome_of(attempt):
         return

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 
 import psutil
 
-_LOOKS = 3
+_GRACE_S = 1.0  # whoever ends this process leaves two seconds between SIGTERM and SIGKILL
 
 
 class Tree:
@@ -53,12 +54,22 @@ def _running(process: psutil.Process) -> bool:
         return False
 
 
-def kill_descendants() -> None:
-    """A process that changes parents during one look is found by the next."""
-    for _ in range(_LOOKS):
-        found = psutil.Process().children(recursive=True)
-        if not found:
-            return
-        for process in found:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+def end_descendants(first: int = signal.SIGTERM) -> None:
+    """End every process below this one, which must have adopted its orphans."""
+    deadline = time.monotonic() + _GRACE_S
+    if not _signal_descendants(first):
+        return
+    while _signal_descendants(0) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    while _signal_descendants(signal.SIGKILL) and time.monotonic() < deadline + _GRACE_S / 2:
+        time.sleep(0.005)
+
+
+def _signal_descendants(signum: int) -> bool:
+    found = False
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                process.send_signal(signum)
+                found = True
+    return found

@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 
-from nbexec.cells import syntax
 from nbexec.cells.claims import Limits
 from nbexec.cells.ledger import Ledger
 from nbexec.cells.planning import Plan
+from nbexec.cells.reading import syntax
 from nbexec.transport.buffers import Discard
 from nbexec.transport.failures import install_sources
 

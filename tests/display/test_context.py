@@ -9,7 +9,7 @@ import pytest
 
 from nbexec.errors import SubmitError
 from nbexec.store import Store
-from nbexec.transport import context
+from nbexec.transport.surroundings import context
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_on_another_machine_the_job_has_its_code_and_files_and_names_what_is_mis
     (site / "only_here.py").write_text("__version__ = '1.2'\n")
     start = (
         "import sys, pathlib; from nbexec.store import Store\n"
-        "from nbexec.transport import context, failures\n"
+        "from nbexec.transport import failures; from nbexec.transport.surroundings import context\n"
         f"blobs = Store({str(tmp_path / 'store')!r}).blobs; sent = pathlib.Path({str(tmp_path / 'sent')!r})\n"
     )
     send = f"""sys.path.append({str(site)!r}); import mine, only_here

@@ -15,7 +15,7 @@ from nbexec.backends import launch, package
 from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
-from nbexec.store import Blobs, JobFolder, fetch, files, frames, parcels
+from nbexec.store import Blobs, JobFolder, fetch, files, messages, parcels
 from nbexec.store.mirror import Receiver
 
 STREAM_FD = 3  # on the node: the job's real stdout, which HTCondor streams back
@@ -172,7 +172,7 @@ class Transfer(Launch):
                 while True:
                     message = None
                     with contextlib.suppress(ValueError, TypeError, KeyError):  # a site's wrapper may print
-                        if (message := frames.read(file)) is None:
+                        if (message := messages.read(file)) is None:
                             return
                     if message:
                         self._receiver.apply(*message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -17,7 +18,8 @@ from nbexec.backends.local.gpus import visible_gpus
 from nbexec.backends.local.preload import Imports
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.options import Options
-from nbexec.store import Environment, JobFolder, files
+from nbexec.store import JobFolder, files
+from nbexec.threads import start_thread
 
 _START_TIMEOUT_S = 60.0
 
@@ -56,7 +58,7 @@ class LocalBackend(FolderBackend):
     def warm_up(self) -> None:
         if (self._socket is None or self._imports.changed) and not self._warming:
             self._warming = True
-            threading.Thread(target=self._warm, name="nbexec-warm-up", daemon=True).start()
+            start_thread("nbexec-warm-up", self._warm)
 
     def close(self) -> None:
         with self._lock:
@@ -79,7 +81,8 @@ class LocalBackend(FolderBackend):
             for last_try in (False, True):
                 try:
                     sock = self._socket or self._connect()
-                    sock.sendall(self._imports_message() + (wire.encode(message) if message else b""))
+                    messages = filter(None, [self._imports.news(self.site.store), message])
+                    sock.sendall(b"".join(map(wire.encode, messages)))
                     return
                 except OSError as error:
                     self._hang_up()
@@ -88,12 +91,6 @@ class LocalBackend(FolderBackend):
                 except BaseException:
                     self._hang_up()  # an interrupt may have cut a message short
                     raise
-
-    def _imports_message(self) -> bytes:
-        if not (self._imports.changed and (news := self._imports.news())):
-            return b""
-        blob = self.site.store.put_environment(Environment(environment.travelling(os.environ), [], {}))
-        return wire.encode({**news, "environment": blob})
 
     def _hang_up(self) -> None:
         sock, self._socket = self._socket, None
@@ -112,7 +109,7 @@ class LocalBackend(FolderBackend):
                 raise SubmitError(f"The supervisor of local jobs did not start. {address.log} ends:\n{said}")
         sock.sendall(wire.encode({"client": store.client_id, "cpus": _cpus()}))
         self._socket, self._origin, self._imports = sock, store.origin, Imports()
-        threading.Thread(target=self._listen, args=[sock], name="nbexec-local", daemon=True).start()
+        start_thread("nbexec-local", functools.partial(self._listen, sock))
         return sock
 
     def _listen(self, sock: socket.socket) -> None:

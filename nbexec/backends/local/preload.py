@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
-from nbexec import wire
+from nbexec import environment, wire
+from nbexec.store import Environment, Store
 
 # Only libraries that are slow to import and known to survive a fork. Importing mpi4py, JAX or
 # TensorFlow starts things that a fork cannot use.
@@ -26,8 +28,10 @@ class Imports:
     def changed(self) -> bool:
         return len(sys.modules) != self._count
 
-    def news(self) -> wire.Message | None:
+    def news(self, store: Store) -> wire.Message | None:
         """What a template has not been told yet."""
+        if not self.changed:
+            return None
         first, modules = not self._count, sys.modules.copy()
         self._count = len(modules)
         packages = {name for name in _FORK_SAFE if _installed(modules.get(name))}
@@ -37,6 +41,7 @@ class Imports:
             return None
         ipython = modules.get("IPython")
         return {
+            "environment": store.put_environment(Environment(environment.travelling(os.environ), [], {})),
             "python": sys.executable,
             "path": [entry for entry in sys.path if isinstance(entry, str) and entry.endswith(_INSTALLED)],
             "modules": sorted(names, key=lambda name: name.count(".")),

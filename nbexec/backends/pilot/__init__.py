@@ -3,7 +3,3 @@
 A pilot's allocation is an ordinary job, its carrier, which runs `head`. Clients leave job ids in the
 carrier's folder. The head keeps the line, and an engine puts each job on a node.
 """
-
-from nbexec.backends.pilot.client import PilotBackend
-
-__all__ = ["PilotBackend"]

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
-import signal
 import socket
 import sys
-import time
 
 import psutil
 
@@ -18,7 +15,6 @@ from nbexec.errors import NbexecError
 from nbexec.store import Environment, JobFolder, JobRecord
 from nbexec.store.pilots import PilotFiles
 
-_GRACE_S = 1.0  # the head itself has two seconds between SIGTERM and SIGKILL
 _NOT_FROM_SETUP = {"PWD", "OLDPWD", "SHLVL", "_", environment.JOB_VARIABLE, *environment.THREAD_VARIABLES}
 
 
@@ -99,23 +95,3 @@ class _Heir(JobFolder):
 
     def read_environment(self) -> Environment:
         return self._inheritance.over(super().read_environment())
-
-
-def end_descendants(first: int = signal.SIGTERM) -> None:
-    """End every process below this one, which must have adopted its orphans."""
-    deadline = time.monotonic() + _GRACE_S
-    _signal_descendants(first)
-    while _signal_descendants(0) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    while _signal_descendants(signal.SIGKILL) and time.monotonic() < deadline + _GRACE_S / 2:
-        time.sleep(0.005)
-
-
-def _signal_descendants(signum: int) -> bool:
-    found = False
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                process.send_signal(signum)
-                found = True
-    return found

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbexec import environment, hooks, processes
+from nbexec import hooks, processes
 from nbexec.backends.base import FolderBackend
 from nbexec.backends.local.preload import Imports
 from nbexec.backends.pilot import rules
@@ -18,14 +18,9 @@ from nbexec.backends.pilot.link import Link
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.states import Cause, JobState
-from nbexec.store import Environment, JobFolder, Outcome
+from nbexec.store import JobFolder, Outcome
 from nbexec.store.pilots import PilotFiles
 from nbexec.worker.tree import Tree
-
-HOST_REFUSAL = (
-    "A pilot cannot be used together with `host`. Nothing was submitted. Run the notebook on the "
-    "cluster to use a pilot there, or keep `host` and send each job to its scheduler."
-)
 
 
 class PilotBackend(FolderBackend):
@@ -55,7 +50,7 @@ class PilotBackend(FolderBackend):
 
     def check(self, options: Options) -> None:
         if options.host:
-            raise OptionError(HOST_REFUSAL)
+            raise OptionError(rules.HOST_REFUSAL)
         carrier = self._files.carrier
         if not carrier.exists():
             raise SubmitError(f"The pilot {options.backend!r} has ended, and is gone from the store.")
@@ -119,10 +114,8 @@ class PilotBackend(FolderBackend):
 
     def _post(self, message: dict[str, Any]) -> None:
         with self._lock:
-            if self._imports.changed and (news := self._imports.news()):
-                store = self.site.store
-                blob = store.put_environment(Environment(environment.travelling(os.environ), [], {}))
-                message.update(client=store.client_id, warm={**news, "environment": blob})
+            if news := self._imports.news(self.site.store):
+                message.update(client=self.site.store.client_id, warm=news)
             if message:
                 self._files.post(message)
         self._link.ring()

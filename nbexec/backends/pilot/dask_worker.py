@@ -18,6 +18,7 @@ from nbexec.backends.pilot import allocation
 from nbexec.backends.pilot.node import Node
 from nbexec.store.pilots import PilotFiles
 from nbexec.worker.admission import open_folder
+from nbexec.worker.tree import end_descendants
 
 TOPIC = "nbexec"
 _SETTINGS: dict[str, Any] = {
@@ -113,7 +114,7 @@ def main(argv: Sequence[str]) -> NoReturn:
         processes.adopt_orphans()
         asyncio.run(_serve(files, scheduler, parent_gone))
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    allocation.end_descendants(signal.SIGKILL)  # on SIGTERM, a job might pass half its work off as a result
+    end_descendants(signal.SIGKILL)  # on SIGTERM, a job might pass half its work off as a result
     os._exit(0 if code == 0 else 1)
 
 
@@ -123,7 +124,7 @@ async def _serve(files: PilotFiles, scheduler: str, parent_gone: int) -> NoRetur
 
     def leave(*_: Any) -> NoReturn:
         node.halt()
-        allocation.end_descendants()
+        end_descendants()
         os._exit(0)
 
     signal.signal(signal.SIGTERM, leave)

@@ -24,6 +24,7 @@ from nbexec.store import JobFolder, Outcome
 from nbexec.store.pilots import PilotFiles
 from nbexec.units import format_duration
 from nbexec.worker.attempt import Attempt, flush_streams
+from nbexec.worker.tree import end_descendants
 
 _CHORES_S = 0.2
 _VISIBLE_S = 60.0  # for what another host wrote to show on a shared disk
@@ -234,7 +235,7 @@ class Head:
         self._ending = True
         try:
             self.engine.halt()
-            allocation.end_descendants()
+            end_descendants()
             self.files.withdraw_contact()
             if why := own or self._why_stopped():
                 self._end_jobs(rules.inherited(self.record, why))

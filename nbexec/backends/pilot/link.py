@@ -7,6 +7,7 @@ keeps the client from the nodes, everything works without it, a fraction of a se
 from __future__ import annotations
 
 import contextlib
+import functools
 import selectors
 import socket
 import ssl
@@ -18,6 +19,7 @@ from nbexec import wire
 from nbexec.backends.pilot import tls
 from nbexec.errors import NbexecError
 from nbexec.store.pilots import PilotFiles
+from nbexec.threads import start_thread
 
 _CONNECT_S = 10.0
 _PAUSES_S = (1.0, 300.0)
@@ -49,7 +51,7 @@ class Link:
                 return
             if contact := self._files.contact():
                 self._busy = True
-                threading.Thread(target=self._serve, args=[contact], name="nbexec-pilot", daemon=True).start()
+                start_thread("nbexec-pilot", functools.partial(self._serve, contact))
 
     def ring(self) -> None:
         with self._lock, contextlib.suppress(OSError):

@@ -19,7 +19,8 @@ from typing import Any
 
 from nbexec import boot, environment
 from nbexec.backends import commands
-from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
+from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable, refuse
+from nbexec.backends.shared_disk import warn_if_unshared
 from nbexec.backends.slurm import flags as slurm_flags
 from nbexec.backends.slurm import queue as slurm_queue
 from nbexec.backends.slurm import words as slurm_words
@@ -88,12 +89,7 @@ class PsijBackend(Backend):
             raise OptionError("Name PSI/J's executor too, as in psij:slurm, psij:pbs or psij:local.")
         if self._executor == "rp":
             raise OptionError(f"nbexec cannot use {name!r}. Use nbexec.Pilot(engine='radical').")
-        for key in _DROPPED.get(self._executor, ()):
-            if getattr(options, key):
-                raise OptionError(
-                    f"The backend {name!r} cannot honour {key!r}. Nothing was submitted. "
-                    "Leave that option out, or choose another backend."
-                )
+        refuse(name, options, _DROPPED.get(self._executor, ()))
         native = self._native(options)
         if self._slurm:
             slurm_queue.check(self.site.store)
@@ -110,7 +106,7 @@ class PsijBackend(Backend):
                     "PSI/J takes only values made of ASCII letters, digits and @%+=:,./_-"
                 )
         if self._executor != "local":
-            commands.warn_if_unshared(self.site.store.root)
+            warn_if_unshared(self.site.store.root)
         self._ask("ready")
 
     def submit(self, spec: JobSpec) -> str:

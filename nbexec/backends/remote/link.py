@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from nbexec.backends.remote.ssh import LinkDown, Shell
-from nbexec.backends.threads import start_thread
 from nbexec.errors import OptionError, SubmitError
-from nbexec.store import Store, frames
+from nbexec.store import Store, messages
 from nbexec.store.mirror import Receiver
+from nbexec.threads import start_thread
 
 HEARTBEAT_S = 3.0
 SILENCE_S = 20.0
@@ -21,24 +21,24 @@ SILENCE_S = 20.0
 
 class Link:
     def __init__(
-        self, shell: Shell, place: str, store: Store, heard: Callable[[Link, frames.Header, bytes], None]
+        self, shell: Shell, place: str, store: Store, heard: Callable[[Link, messages.Header, bytes], None]
     ) -> None:
         """`heard` runs on the reading thread, and so must neither `ask` nor write: it may `tell`."""
         self.place = place  # names the store at the other end
         self.down = ""  # why, once it is
-        self.out = frames.Writer(shell.fd)
+        self.out = messages.Writer(shell.fd)
         self.receiver = Receiver(store)
         self._shell = shell
         self._heard = heard
         self._numbers = itertools.count()
-        self._replies: dict[int, Future[frames.Header]] = {}
-        self._to_tell: queue.SimpleQueue[frames.Header | None] = queue.SimpleQueue()
+        self._replies: dict[int, Future[messages.Header]] = {}
+        self._to_tell: queue.SimpleQueue[messages.Header | None] = queue.SimpleQueue()
         shell.raw.patience = SILENCE_S
         start_thread("nbexec-link-in", self._read)
         start_thread("nbexec-link-out", self._write)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[frames.Writer]:
+    def writing(self) -> Iterator[messages.Writer]:
         try:
             yield self.out
         except OSError as error:
@@ -86,7 +86,7 @@ class Link:
     def _read(self) -> None:
         why = "the connection was closed"
         try:
-            while message := frames.read(self._shell.output):
+            while message := messages.read(self._shell.output):
                 if message[0]["do"] != "reply":
                     self._heard(self, *message)
                 elif future := self._replies.get(message[0]["number"]):

@@ -17,10 +17,10 @@ from nbexec.backends.base import Site
 from nbexec.backends.remote import ssh, upload
 from nbexec.backends.remote.link import Link
 from nbexec.backends.remote.login import Login, Setting
-from nbexec.backends.threads import start_thread
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, frames, mirror, parcels
+from nbexec.store import JobFolder, Outcome, messages, mirror, parcels
+from nbexec.threads import start_thread
 
 _TICK_S = 0.25
 _RETRY_S = (1.0, 30.0)
@@ -46,7 +46,7 @@ class Session:
         self._sending = threading.Lock()
         self._unsent: dict[str, JobFolder] = {}  # they wait for a job elsewhere, or for the link
         self._followed: dict[str, JobFolder] = {}
-        self._early: dict[str, list[tuple[Link, frames.Header, bytes]]] = {}  # outcomes ahead of upstream's
+        self._early: dict[str, list[tuple[Link, messages.Header, bytes]]] = {}  # outcomes ahead of upstream's
         self._concluding = threading.Lock()
         self._closed = threading.Event()
         start_thread(f"nbexec-{self.host}", self._serve)
@@ -256,7 +256,7 @@ class Session:
 
     # On the link's thread
 
-    def _heard(self, link: Link, header: frames.Header, body: bytes) -> None:
+    def _heard(self, link: Link, header: messages.Header, body: bytes) -> None:
         kind, store = header["do"], self.site.store
         if kind == "outcome":
             with self._concluding:
@@ -274,7 +274,7 @@ class Session:
         elif kind == "undelivered":  # say, cancelled here while no link was up
             link.tell("forget", ids=[i for i in header["jobs"] if store.folder(i).outcome()])
 
-    def _note_status(self, link: Link, folder: JobFolder, header: frames.Header) -> None:
+    def _note_status(self, link: Link, folder: JobFolder, header: messages.Header) -> None:
         with contextlib.suppress(FileNotFoundError):
             attempt, native_id = header["attempt"], header["native_id"]
             if not parcels.sent_to(folder):

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from nbexec import environment
 from nbexec.backends import commands
 from nbexec.backends.base import Status, Unreachable
+from nbexec.backends.shared_disk import warn_if_unshared
 from nbexec.backends.slurm import arrays, words
 from nbexec.backends.slurm.words import Id, Row
 from nbexec.errors import SubmitError
@@ -185,7 +186,7 @@ def check(store: Store) -> None:
     commands.require("sbatch")
     if "\n" in store.root:
         raise SubmitError(f"Slurm cannot report on {store.root!r}, which holds a newline. Set NBEXEC_HOME.")
-    commands.warn_if_unshared(store.root, _only_here)
+    warn_if_unshared(store.root, _only_here)
 
 
 def has_jobs() -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbexec.errors import NbexecError
+from nbexec.execution.group import jobs_of
 from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
 from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep, key_of, subject_for
@@ -80,10 +81,8 @@ class Card(View):
     @property
     def older(self) -> bool:
         """An earlier run of the same cell is still going."""
-        if self._older is not None:
-            jobs = self._older if is_sweep(self._older) else [self._older]
-            if all(job.state.final for job in jobs):
-                self._older = None
+        if self._older is not None and all(job.state.final for job in jobs_of(self._older)):
+            self._older = None
         return self._older is not None
 
     def _notes(self) -> list[str]:
@@ -204,7 +203,7 @@ class Card(View):
 
     def has_ended(self) -> bool:
         target = self.subject.target
-        return target is None or all(job.state.final for job in (target if is_sweep(target) else [target]))
+        return target is None or all(job.state.final for job in jobs_of(target))
 
     def _finish(self, items: list[Item] | None, again: bool) -> int:
         sent = 0

@@ -14,6 +14,7 @@ from nbexec.notebook.widgets.listing import Entry
 from nbexec.notebook.widgets.pacer import View, pacer
 from nbexec.notebook.widgets.summary import job_of
 from nbexec.states import JobState
+from nbexec.units import shorten
 
 _PAGE = 15
 _MOST_LIVE = 3
@@ -24,7 +25,7 @@ _live: list[Dashboard] = []
 
 def _entry_html(entry: Entry) -> str:
     words = " · ".join([listing.when(entry), *entry.words(), *["another kernel"] * (not entry.mine)])
-    name = f'<b title="{entry.key}">{escape(markup.shorten(entry.name, 60))}</b>'
+    name = f'<b title="{entry.key}">{escape(shorten(entry.name, 60))}</b>'
     return markup.row([name, markup.badge(entry.state), markup.muted(words)])
 
 

@@ -11,10 +11,12 @@ from typing import Any
 from nbexec.errors import NbexecError
 from nbexec.execution import lookup
 from nbexec.execution.job import Job, open_job
+from nbexec.execution.pilot import as_seen
 from nbexec.notebook.widgets import markup
 from nbexec.notebook.widgets.subjects import overall
-from nbexec.notebook.widgets.summary import Facts, as_seen, count
+from nbexec.notebook.widgets.summary import Facts, count
 from nbexec.store import JobFolder, Outcome, current_store
+from nbexec.units import shorten
 
 _MOST_LINES = 30
 
@@ -74,7 +76,7 @@ class Entry:
 
     def target(self) -> Any:
         if self.record.group:
-            return lookup._group(self.key, list(self._folders.values()))
+            return lookup.group_among(self.key, list(self._folders.values()))
         return as_seen(open_job(self._folders[0]))
 
     def cancel(self) -> None:
@@ -93,7 +95,7 @@ class Entry:
                 facts = Facts(self.target())
                 done, total = map((facts.progress or {}).get, ("done", "total"))
                 share = [f"{int(100 * (done or 0) / total)}%"] if total and not facts.state.final else []
-                reason = markup.shorten(markup.strip_ansi(facts.reason).partition("\n")[0], 100)
+                reason = shorten(markup.strip_ansi(facts.reason).partition("\n")[0], 100)
                 self._words = [*["pilot"] * (self.record.kind == "pilot"), *share, *facts.details()]
                 self._words += [reason] if reason and facts.state != "done" else []
         return self._words
@@ -145,7 +147,7 @@ def when(entry: Entry) -> str:
 
 def text(entries: Sequence[Entry]) -> str:
     rows = [
-        (entry.key, markup.shorten(entry.name, 30), entry.state, when(entry), ", ".join(entry.words()))
+        (entry.key, shorten(entry.name, 30), entry.state, when(entry), ", ".join(entry.words()))
         for entry in entries[:_MOST_LINES]
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

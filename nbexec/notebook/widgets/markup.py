@@ -12,6 +12,7 @@ from html import escape
 from typing import Any
 
 from nbexec.notebook.widgets.transcript import Item
+from nbexec.units import shorten
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]  # data and metadata
 
@@ -86,10 +87,6 @@ def bar(shares: Sequence[tuple[str, float]], label: str) -> str:
     )
     style = f"height:6px;border-radius:3px;overflow:hidden;background:{WASH};margin:3px 0 1px"
     return f'<div role="progressbar" title="{escape(label)}" style="{style}">{parts}</div>'
-
-
-def shorten(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def strip_ansi(text: str) -> str:

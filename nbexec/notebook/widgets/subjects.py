@@ -8,10 +8,13 @@ from collections import Counter
 from html import escape
 from typing import Any
 
+from nbexec.execution.group import JobGroup
+from nbexec.execution.pilot import as_seen
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.summary import Facts, Pace, as_seen, clock, count, job_of
+from nbexec.notebook.widgets.summary import Facts, Pace, clock, count, job_of
 from nbexec.notebook.widgets.transcript import Item, Transcript
 from nbexec.states import JobState
+from nbexec.units import shorten
 
 _MOST_ERRORS = 5
 _MOST_ITEMS_SHOWN = 20
@@ -19,7 +22,7 @@ _BAR_ORDER = ("done", "failed", "cancelled", "running", "suspended")
 
 
 def is_sweep(target: Any) -> bool:
-    return hasattr(target, "retry_failed")
+    return isinstance(target, JobGroup)
 
 
 def key_of(target: Any) -> str:
@@ -197,7 +200,7 @@ class Sweep:
         lines = []
         for failed in ranked[:_MOST_ERRORS]:
             items = ", ".join(str(index) for index, _ in failed[:8]) + (", …" if len(failed) > 8 else "")
-            words = markup.shorten(self._kinds[failed[0][1].id][1], 300)
+            words = shorten(self._kinds[failed[0][1].id][1], 300)
             lines.append(
                 (
                     f"{count(len(failed))} \N{MULTIPLICATION SIGN} {words}",
@@ -214,7 +217,7 @@ class Sweep:
 
     def html(self) -> str:
         words = [f"sweep of {count(len(self.target))}", *self._times(), self._backend]
-        head = [f"<b>{escape(markup.shorten(self.name, 80))}</b>", markup.badge(self.state)]
+        head = [f"<b>{escape(shorten(self.name, 80))}</b>", markup.badge(self.state)]
         legend = [markup.badge(s, f"{count(self.counts[s])} {s}") for s in markup.COLOURS if self.counts[s]]
         errors = [
             markup.callout(f"{escape(what)} {markup.muted(which)}", "failed")

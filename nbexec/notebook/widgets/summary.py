@@ -12,7 +12,7 @@ from typing import Any
 from nbexec.notebook.widgets import markup
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder
-from nbexec.units import format_duration, format_size
+from nbexec.units import format_duration, format_size, shorten
 
 _MOST_NAMES = 24
 
@@ -20,15 +20,6 @@ _MOST_NAMES = 24
 def job_of(subject: Any) -> Any:
     """The job itself, or the one that holds a pilot's allocation."""
     return getattr(subject, "_carrier", subject)
-
-
-def as_seen(subject: Any) -> Any:
-    """The pilot, for the job that holds its allocation."""
-    if hasattr(subject, "_folder") and subject._folder.record.kind == "pilot":
-        from nbexec.execution.pilot import pilot_of
-
-        return pilot_of(subject)
-    return subject
 
 
 def clock(seconds: float) -> str:
@@ -141,7 +132,7 @@ class Facts:
         words = [str(self.record.meta.get("engine", ""))]
         if got["cores"]:
             gpus = f" and {got['gpus']} GPU{'s' * (got['gpus'] > 1)}" if got["gpus"] else ""
-            hosts = markup.shorten(", ".join(got["hosts"]), 60)
+            hosts = shorten(", ".join(got["hosts"]), 60)
             words.append(f"{got['cores']} core{'s' * (got['cores'] > 1)}{gpus} on {hosts}")
         if (idle := self.record.meta.get("idle_timeout")) and not self.state.final:
             words.append(f"ends after {format_duration(idle)} idle")
@@ -152,14 +143,14 @@ class Facts:
         rows = [
             markup.row(
                 [
-                    f"<b>{escape(markup.shorten(self.record.name, 80))}</b>",
+                    f"<b>{escape(shorten(self.record.name, 80))}</b>",
                     kind,
                     markup.badge(self.state.value),
                     markup.muted(" · ".join([*self.details(), f"id {self.record.id}"])),
                 ]
             )
         ]
-        reason = markup.shorten(markup.strip_ansi(self.reason), 600)
+        reason = shorten(markup.strip_ansi(self.reason), 600)
         if self.state is JobState.FAILED or (self.stuck and self.state is JobState.QUEUED):
             rows.append(markup.callout(escape(reason), "failed"))
         elif reason and self.state is not JobState.DONE:
@@ -173,7 +164,7 @@ class Facts:
 
     def line(self) -> str:
         words = f"{self.record.name} ({self.record.id}): {self.state}, {', '.join(self.details())}"
-        reason = markup.shorten(self.reason.partition("\n")[0], 300)
+        reason = shorten(self.reason.partition("\n")[0], 300)
         return f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
 
     def last_words(self) -> str:
@@ -217,6 +208,6 @@ def progress_html(progress: Mapping[str, Any], state: JobState) -> str:
         words.append(f"{count(rate)} {unit}/s" if rate >= 1 else f"{format_duration(1 / rate)}/{unit}")
         if total and done < total:
             words.append(f"{clock((total - done) / rate + 0.99)} left")
-    text = escape(markup.shorten(markup.strip_ansi(str(progress.get("text") or "")), 200))
+    text = escape(shorten(markup.strip_ansi(str(progress.get("text") or "")), 200))
     bar = markup.bar([(state.value, done / total)], words[0]) if total else ""
     return bar + markup.row([text, markup.muted(" · ".join(words))])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nbexec.cells.usage import Roots, joined
+from nbexec.cells.reading.usage import Roots, joined
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 State = tuple[dict[str, Roots], set[str]]

@@ -13,8 +13,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbexec.transport import hooks
-from nbexec.transport.frozen import attributes
+from nbexec.transport.surroundings import on_import
+from nbexec.transport.surroundings.frozen import attributes
 
 _read: Callable[[], bytes] | None = None
 _tried: set[str] = set()
@@ -49,7 +49,7 @@ def follow(read: Callable[[], bytes]) -> None:
     global _read
     _read = read
     prepare_loaded()
-    hooks.before_next_import(_await_the_rest)
+    on_import.before_next_import(_await_the_rest)
 
 
 def prepare_loaded() -> None:
@@ -66,7 +66,7 @@ def prepare_loaded() -> None:
 def _await_the_rest() -> None:
     for parent, children in _kernel()[0].items():
         if parent not in sys.modules:
-            hooks.when_imported(parent, functools.partial(_offer, children=children))
+            on_import.when_imported(parent, functools.partial(_offer, children=children))
 
 
 def _offer(package: Any, children: list[str] | None = None) -> None:

@@ -9,7 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from nbexec.cells.scopes import Function
+from nbexec.cells.reading.scopes import Function
 
 _ALL = frozenset({"random", "numpy", "torch"})
 _SEEDS = re.compile(r"seed|manual_seed(_all)?|set_?state|set_rng_state")

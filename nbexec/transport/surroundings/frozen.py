@@ -19,7 +19,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from nbexec.store import Blobs, digest
-from nbexec.transport.startup import nbexec_frozen
+from nbexec.transport.surroundings.startup import nbexec_frozen
 
 Version = bytes | tuple[bytes]  # source, or marshalled code when the source is gone
 

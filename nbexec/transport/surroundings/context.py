@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.store import Blobs, Payload, digest
-from nbexec.transport import frozen, settings, shipping, submodules, unimported
-from nbexec.transport.hooks import when_imported
+from nbexec.transport.surroundings import frozen, settings, shipping, submodules, unimported
+from nbexec.transport.surroundings.on_import import when_imported
 
 
 class Context(NamedTuple):

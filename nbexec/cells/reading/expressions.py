@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.cells import escapes, vocabulary
-from nbexec.cells.scopes import Scope
-from nbexec.cells.usage import Call, Roots, Usage, holding, joined, part_of
+from nbexec.cells.reading import escapes, vocabulary
+from nbexec.cells.reading.scopes import Scope
+from nbexec.cells.reading.usage import Call, Roots, Usage, holding, joined, part_of
 
 serial = itertools.count()
 

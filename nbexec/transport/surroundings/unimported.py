@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from nbexec.transport import frozen
+from nbexec.transport.surroundings import frozen
 
 
 @functools.lru_cache(maxsize=4096)

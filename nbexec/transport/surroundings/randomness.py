@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from nbexec.transport.hooks import when_imported
+from nbexec.transport.surroundings.on_import import when_imported
 
 
 class _Generator(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from nbexec.cells.usage import Call, Roots, Signature, Usage, joined, part_of
+from nbexec.cells.reading.usage import Call, Roots, Signature, Usage, joined, part_of
 
 
 def mutated_roots(

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbexec.transport.hooks import when_imported
+from nbexec.transport.surroundings.on_import import when_imported
 
 # Each job has its own way to show figures.
 _NOT_PLOT_STYLE = {"backend", "backend_fallback", "interactive"}

@@ -10,6 +10,7 @@ import json
 import operator
 import os
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -111,6 +112,23 @@ def unfinished(store):
     return "\n".join([*map(str, jobs), *logs])
 
 
+def mend(rig):
+    """Do as the admin of a controller that was killed before it had saved its state.
+
+    It reuses job ids and then drains the node, and it counts jobs that have ended as running.
+    """
+    commands = [["scontrol", "update", "node=node1", "state=resume"]]
+    steps = " ".join(word for step in rig.daemons() for word in step.info["cmdline"] or ())
+    for row in rig.run("squeue", "-h", "-o", "%i %T %M %r").splitlines():
+        job, state, elapsed, reason = row.split(maxsplit=3)
+        if "held" in reason or "BeginTime" in reason:
+            commands += [["scontrol", "release", job], ["scontrol", "update", f"job={job}", "starttime=now"]]
+        elif state == "RUNNING" and not elapsed.startswith("0:0") and f"[{job}.batch]" not in steps:
+            commands.append(["scancel", job])
+    for command in commands:
+        subprocess.run(command, capture_output=True)
+
+
 def soak(runs, disk, rig):
     """Gives the id of a job for each time that its worker was killed."""
     chance, store = random.Random(SEED), current_store()
@@ -131,16 +149,8 @@ def soak(runs, disk, rig):
     def reached(mark):
         if started() >= mark or clients[-1].poll() is not None:
             return True
-        # A killed controller reuses job ids, and then drains the node. Do as its admin would.
         if time.monotonic() > mended[-1] + 2:
-            subprocess.run(["scontrol", "update", "node=node1", "state=resume"], capture_output=True)
-            for job in rig.run("squeue", "-h", "-o", "%i %r").splitlines():
-                if "held" in job or "BeginTime" in job:
-                    for change in (
-                        ["release", job.split()[0]],
-                        ["update", f"job={job.split()[0]}", "starttime=now"],
-                    ):
-                        subprocess.run(["scontrol", *change], capture_output=True)
+            mend(rig)
             mended.append(time.monotonic())
         return False
 
@@ -250,3 +260,10 @@ def test_neither_client_nor_supervisor_leaks_a_thread_or_descriptor(backend, sto
     until(lambda: all(map(operator.le, descriptors(), descriptors_before)), "descriptors to be closed", 30)
     watcher.close(current_store().root)
     until(lambda: not leftovers(str(Path(store_dir).resolve())), "every process to exit")
+
+
+def test_an_input_larger_than_a_real_disk_is_refused_and_leaves_it_free(small_disk):
+    free = shutil.disk_usage(small_disk).free
+    with pytest.raises(nbexec.SubmitError, match=r"does not fit in the .* free"):
+        nbexec.submit(len, bytes(free + (1 << 20)))
+    assert shutil.disk_usage(small_disk).free > 0.99 * free and nbexec.jobs() == []

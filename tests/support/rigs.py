@@ -74,7 +74,7 @@ class SlurmRig:
 
     def daemons(self):
         """Its controller, nodes and job steps, which all work in its log folder."""
-        found = psutil.process_iter(["name", "cwd"])
+        found = psutil.process_iter(["name", "cwd", "cmdline"])
         return [
             p for p in found if p.info["name"].startswith("slurm") and p.info["cwd"] == f"{self.folder}/log"
         ]

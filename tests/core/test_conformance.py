@@ -2,9 +2,10 @@ import pytest
 
 from nbexec.testing import BackendSuite
 from tests.support.minimal import Minimal
+from tests.support.suite import SuiteWithKernel
 
 
-class TestLocal(BackendSuite):
+class TestLocal(SuiteWithKernel):
     @pytest.fixture
     def options(self, _isolated, store_dir):
         return {"backend": "local"}

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from nbexec.testing import BackendSuite
 from tests.support.sites import leave_store
+from tests.support.suite import SuiteWithKernel
 
 pytestmark = [
     pytest.mark.htcondor,
@@ -11,7 +11,7 @@ pytestmark = [
 ]
 
 
-class TestHTCondor(BackendSuite):
+class TestHTCondor(SuiteWithKernel):
     transfer = "NO"
 
     @pytest.fixture

@@ -11,11 +11,11 @@ import pytest
 
 import nbexec
 from nbexec.execution.watcher import watcher
-from nbexec.testing import BackendSuite
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
 from tests.pilots.helpers import in_another_process, runs
 from tests.support.rigs import installed, require
+from tests.support.suite import SuiteWithKernel
 
 pytestmark = pytest.mark.dask
 
@@ -70,7 +70,7 @@ def address(folder):
 
 
 @pytest.mark.xdist_group("dask-backend")
-class TestDask(BackendSuite):
+class TestDask(SuiteWithKernel):
     @pytest.fixture
     def options(self, address, home):
         yield {"backend": "dask", "native": {"address": address}}

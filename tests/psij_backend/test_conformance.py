@@ -1,18 +1,18 @@
 import pytest
 
-from nbexec.testing import BackendSuite
+from tests.support.suite import SuiteWithKernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The job store")
 
 
-class TestLocal(BackendSuite):
+class TestLocal(SuiteWithKernel):
     @pytest.fixture
     def options(self, psij_installed):
         return {"backend": "psij:local"}
 
 
 @pytest.mark.slurm
-class TestSlurm(BackendSuite):
+class TestSlurm(SuiteWithKernel):
     @pytest.fixture
     def options(self, psij_installed, slurm):
         return {"backend": "psij:slurm"}

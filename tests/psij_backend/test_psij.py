@@ -73,6 +73,14 @@ def test_what_would_be_dropped_or_mangled_is_refused(options, said):
     assert not nbexec.jobs()
 
 
+def test_psij_opens_no_network_port(gate):
+    nbexec.Executor(backend="psij:local").submit(gate.block)
+    gate.await_entered()
+    brokers = [p for p in psutil.Process().children() if "nbexec.backends.psij.broker" in p.cmdline()]
+    open_ports = {connection.pid for connection in psutil.net_connections("inet")}
+    assert brokers and not open_ports & {broker.pid for broker in brokers}
+
+
 def test_without_the_library_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "psij", None)
     with pytest.raises(nbexec.SubmitError, match="pip install psij-python"):

@@ -1,12 +1,12 @@
 import pytest
 
-from nbexec.testing import BackendSuite
 from tests.support.sites import leave_store
+from tests.support.suite import SuiteWithKernel
 
 pytestmark = pytest.mark.ssh
 
 
-class TestOverSsh(BackendSuite):
+class TestOverSsh(SuiteWithKernel):
     @pytest.fixture
     def scratch(self, shared):
         return shared

@@ -120,3 +120,11 @@ def test_a_notebook_with_local_modules_and_a_restart(sshd, tmp_path, gate):
         gate.open()
         kernel.run("%jobs attach late")
         assert kernel.value("late") == 7
+
+
+def test_the_far_store_is_private_whatever_the_umask_there(ex, sshd):
+    sshd.profile("umask 0")
+    job = ex.options(setup="umask 0").submit(bytes, 2 << 20)
+    assert len(job.result(SOON)) == 2 << 20
+    assert [path for path in sshd.store.rglob("*") if path.lstat().st_mode & 0o022] == []
+    assert (sshd.store / "jobs" / job.id).stat().st_mode & 0o077 == 0

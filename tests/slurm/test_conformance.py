@@ -1,11 +1,11 @@
 import pytest
 
-from nbexec.testing import BackendSuite
+from tests.support.suite import SuiteWithKernel
 
 pytestmark = [pytest.mark.slurm, pytest.mark.filterwarnings("ignore:The job store")]
 
 
-class TestSlurm(BackendSuite):
+class TestSlurm(SuiteWithKernel):
     @pytest.fixture
     def options(self, slurm):
         return {"backend": "slurm"}

@@ -1,16 +1,19 @@
 """Other processes on the test's store: scripts, the command line, and the local supervisor."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import psutil
+import pytest
 
 from nbexec.backends.local.address import Address
 from nbexec.store import current_store
 from nbexec.testing.gate import until
+from tests.support.rigs import require
 
 
 def script(code, **kwargs):
@@ -59,3 +62,12 @@ def kill(process):
 def outcome_on_disk(job_id):
     """Wait for a job without acting as a client for it."""
     return until(current_store().folder(job_id).outcome, f"the outcome of {job_id}")
+
+
+def other_python(variable):
+    """The path and the version of the interpreter that a variable names, if its minor version is not ours."""
+    require(variable in os.environ, f"set {variable} to an interpreter of another minor version")
+    version = subprocess.check_output([os.environ[variable], "-V"], text=True).split()[1]
+    if version.startswith("{}.{}.".format(*sys.version_info)):
+        pytest.skip(f"the tests run on Python {version} themselves")
+    return os.environ[variable], version

@@ -4,12 +4,13 @@ import re
 import shlex
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from nbexec.errors import OptionError
 from nbexec.notebook import flags
 from tests.cells.notebooks import job_count
+from tests.support.properties import seeded
 
 NAMESPACE = {"n": 2, "title": "my run", "lr": 0.25}
 
@@ -47,7 +48,7 @@ def test_bad_lines(line):
         flags.parse(line, {})
 
 
-@settings(derandomize=True, max_examples=200, database=None, deadline=None)
+@seeded
 @given(st.text("ab -=#'\"\\$é{}()[]", max_size=12))
 def test_any_text_survives_quoting_or_a_variable_and_any_line_parses_or_is_refused(text):
     assert flags.parse(f"--setup={shlex.quote(text)}", {}).options == {"setup": [text]}
@@ -56,6 +57,33 @@ def test_any_text_survives_quoting_or_a_variable_and_any_line_parses_or_is_refus
         assert isinstance(flags.parse(f"-n {text}", {}).options["name"], str)
     except OptionError as error:
         assert str(error)
+
+
+SINGLE = {"-n": "name", "--name": "name", "--partition": "queue", "--mem": "mem", "--workdir": "workdir"}
+values = st.text("ab1 =#'\"\\é,()[", min_size=1, max_size=6)
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from([*SINGLE, "--env", "--ship"]), st.sampled_from(" ="), values)))
+def test_a_line_of_many_flags_reads_back_and_the_last_of_a_kind_wins(given_flags):
+    expected = {}
+    for flag, _, value in given_flags:
+        if flag in SINGLE:
+            expected[SINGLE[flag]] = value
+        else:
+            expected.setdefault(flag[2:], []).append(value)
+    line = "  ".join(flag + joint + shlex.quote(value) for flag, joint, value in given_flags)
+    assert flags.parse(f"{line} --hold # --cache", {}).options == {**expected, "hold": True}
+
+
+@seeded
+@given(st.lists(st.sampled_from([*flags.FLAGS, *"   ='\"\\#,${}[]n1", "k=", "{n}", "\0"]), max_size=10))
+def test_any_jumble_of_flags_parses_or_is_refused_in_words(pieces):
+    for read in (flags.names_expanded, lambda line: flags.parse(line, dict(NAMESPACE))):
+        try:
+            read("".join(pieces))
+        except OptionError as error:
+            assert str(error)
 
 
 def test_flags_reach_the_job_and_wait_for_a_pending_name(kernel):
@@ -105,9 +133,10 @@ def test_large_arrays_are_writable_on_both_sides_and_openmp_does_not_hang(kernel
         "import numpy as np\nfrom sklearn.svm import SVC\n"
         "from sklearn.ensemble import HistGradientBoostingClassifier as Boost\n"
         "a = np.zeros(10**6); X = np.arange(40.0).reshape(20, 2); y = X[:, 0] > 9\n"
-        "m = SVC().fit(X, y); Boost(max_iter=2).fit(X, y)"
+        "m = SVC().fit(X, y)\n"
+        "with __import__('threadpoolctl').threadpool_limits(2): Boost(max_iter=2).fit(X, y)"
     )
-    kernel.run("%%submit --cpus 2\na[7] += 1; b = a * 2; p = m.predict(X); Boost(max_iter=2).fit(X, y)")
+    kernel.run("%%submit --cpus 2\na += 1; b = a * 2; p = m.predict(X); Boost(max_iter=2).fit(X, y)")
     kernel.run("a[0] = b[0] = 5")
     kernel.run("%%submit\ntotal = float(a.sum() + b.sum())")
-    assert kernel.value("total, len(p)") == (13, 20)
+    assert kernel.value("total, len(p)") == (3 * 10**6 + 7, 20)

@@ -1,15 +1,15 @@
+import json
 import re
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nbexec
-from nbexec import config, units
-
-seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+from nbexec import config, options, units
+from tests.support.properties import seeded
 
 
 @pytest.mark.parametrize("text", ["4G", "4GB", "4 GiB", "4g", "4096M", " 4.0gb ", "4194304k"])
@@ -35,6 +35,13 @@ def test_every_spelling_of_a_time_agrees(d, h, m, s):
         == seconds
     )
     assert units.parse_duration(units.format_duration(seconds)) == pytest.approx(seconds, rel=0.05)
+
+
+@seeded
+@given(st.integers(1, 8000), st.sampled_from("kmgt"), st.sampled_from(["", "b", "ib"]), st.booleans())
+def test_every_spelling_of_a_size_is_binary(number, unit, suffix, formal):
+    text = f"{number} {unit}{suffix}".upper() if formal else f"{number}{unit}{suffix}"
+    assert units.parse_size(text) == number << 10 * (1 + "kmgt".index(unit))
 
 
 @seeded
@@ -131,4 +138,67 @@ def test_a_file_saved_on_windows(encoding):
 def test_a_bad_file_is_named(text, says):
     Path("nbexec.toml").write_text(text)
     with pytest.raises(nbexec.SubmitError, match=re.escape(str(Path("nbexec.toml").resolve())) + ".*" + says):
+        nbexec.submit(abs, 1)
+
+
+# Each example writes the files anew, so they can share a folder.
+in_one_folder = settings(seeded, suppress_health_check=[HealthCheck.function_scoped_fixture])
+KEYS = [*options.PARSERS, "wait", "grace", "keep_size", "profiles", "a", ""]
+scalars = st.sampled_from(['"a"', '"4G"', '"1h"', '""', '"A=1"', "0", "2", "-1", "1.5", "inf", "nan", "true"])
+toml_values = st.recursive(
+    scalars | st.just("2026-01-02"),
+    lambda inner: (
+        st.lists(inner, max_size=2).map(lambda items: f"[{', '.join(items)}]")
+        | st.builds("{{{!r} = {}}}".format, st.sampled_from(KEYS), inner)
+    ),
+    max_leaves=3,
+)
+toml_lines = st.builds("{!r} = {}".format, st.sampled_from(KEYS), toml_values) | st.just("[profiles.a]")
+
+
+def write_config(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    config._files.clear()  # a rewrite within one tick of the clock would pass for the same file
+
+
+@settings(in_one_folder, max_examples=500)
+@given(st.lists(toml_lines, max_size=3).map(lambda lines: "\n".join(lines).encode()) | st.binary(max_size=20))
+def test_any_file_is_read_or_refused_by_name(data):
+    write_config(Path("nbexec.toml"), data)
+    try:
+        assert isinstance(config.resolve({"backend": "a"}).backend, str) and config.settings().grace >= 0
+    except nbexec.SubmitError as error:
+        assert "nbexec.toml" in str(error) or "circle" in str(error)
+
+
+layers = st.fixed_dictionaries(
+    {},
+    optional={
+        "cpus": st.integers(1, 9),
+        "queue": st.text("a#=\"'\\é", min_size=1),
+        "env": st.dictionaries(st.sampled_from("AB"), st.text("a#=\"'\\é \n")),
+    },
+)
+
+
+@in_one_folder
+@given(layers, layers, layers, layers)
+def test_the_latest_layer_wins_and_variables_merge(tmp_path, user, project, profile, flags):
+    def toml(layer):
+        flat = {key: value for key, value in layer.items() if key != "env"}
+        flat |= {f"env.{name}": value for name, value in layer.get("env", {}).items()}
+        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in flat.items())
+
+    write_config(tmp_path / "config/nbexec/config.toml", toml(user).encode())
+    write_config(Path("nbexec.toml"), f"{toml(project)}[profiles.a]\n{toml(profile)}".encode())
+    got, latest = config.resolve({"backend": "a", **flags}), user | project | profile | flags
+    assert (got.cpus, got.queue) == (latest.get("cpus"), latest.get("queue"))
+    ordered = (user, project, profile, flags)
+    assert got.env == {name: value for layer in ordered for name, value in layer.get("env", {}).items()}
+
+
+def test_no_file_can_declare_a_store_trusted():
+    Path("nbexec.toml").write_text("trust_store = true")
+    with pytest.raises(nbexec.SubmitError, match="Unknown option 'trust_store'"):
         nbexec.submit(abs, 1)

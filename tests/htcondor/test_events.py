@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from nbexec.backends.htcondor import events
+from tests.support.properties import seeded
 
 SAMPLES = {path.stem: path.read_text() for path in sorted(Path(__file__).with_name("samples").glob("*.log"))}
 ENDINGS = {
@@ -23,7 +24,6 @@ ENDINGS = {
     "suspend-vacate-hold-release": ("failed", "preempted", None, "vacated"),
 }
 TIDIED = "The job attribute PeriodicRemove expression '...' evaluated to TRUE"
-seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 logs = st.sampled_from(list(SAMPLES.values()))
 
 
@@ -123,3 +123,18 @@ def test_an_ending_stays(name):
 def test_job_ads(ad, expected):
     status = events.of_ad(ad)
     assert (status.state, status.cause, status.exit_code) == expected
+
+
+@seeded
+@given(logs, st.text() | st.text("0123456789 ().:/-\n"), st.data())
+def test_noise_between_records_changes_nothing(log, noise, data):
+    parts = records(log)
+    parts.insert(data.draw(st.integers(0, len(parts))), noise + data.draw(st.sampled_from(["", "\n...\n"])))
+    assert statuses("".join(parts)) == statuses(log)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 45), st.text() | st.sampled_from(["x\n\tCode 34 Subcode 0", ""]))))
+def test_no_event_but_a_normal_termination_is_a_success(found):
+    log = "".join(f"{kind:03} (001.000.000) 2026-01-02 03:04:05 {text}\n...\n" for kind, text in found)
+    assert [status.state != "done" for status in statuses(log).values()] == [True] * bool(found)

@@ -1,13 +1,13 @@
 """The readers of Slurm's output, which need no Slurm."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from nbexec.backends.slurm import flags, node, words
 from nbexec.backends.slurm.words import Id
+from tests.support.properties import seeded
 
-seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 numbers = st.integers(1, 40).map(str)
 ids = st.builds(Id, numbers, st.none() | st.integers(0, 30), st.just(""))
 one_field = st.text(st.characters(exclude_characters="\n" + words.SEPARATOR))
@@ -141,3 +141,18 @@ def test_a_cgroup_tells_of_its_own_memory_kills_only(tmp_path, membership, file)
 def test_a_long_dependency_names_whole_arrays():
     assert flags.dependencies(["3", "4_1;north"]) == ["afterok:3:4_1"]
     assert flags.dependencies(["3", *(f"4_{n}" for n in range(20_000))]) == ["afterok:3", "afterany:4"]
+
+
+@seeded
+@given(st.integers(0, 255), st.integers(0, 64))
+def test_the_queue_and_accounting_agree_on_an_exit(code, signum):
+    (queued,) = words.squeue_rows(line("5", "FAILED", str(code << 8 | signum), "None", "/w")).values()
+    (accounted,) = words.sacct_rows(line("5", "FAILED", f"{code}:{signum}", "/w")).values()
+    assert queued.status.exit_code == accounted.status.exit_code == (-signum or code)
+
+
+@seeded
+@given(st.text(), st.text())
+def test_other_text_in_a_log_neither_hides_nor_makes_up_a_stop(before, after):
+    stop = "slurmstepd: error: *** JOB 1 ON node1 CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT ***\n"
+    assert node.stop_in(before + stop + after).cause == "timeout" and node.stop_in(before + after) is None

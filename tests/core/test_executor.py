@@ -200,6 +200,7 @@ def test_a_command_streams(gate):
         (lambda: nbexec.Executor(after="nobody"), "No job 'nobody'"),
         (lambda: nbexec.Executor(after=[3]), "expected jobs"),
         (lambda: nbexec.Executor().sweep(abs, itertools.count()), "at most 100,000"),
+        (lambda: nbexec.Executor().map(abs, itertools.repeat(0)), "at most 10,000,000"),
         (lambda: nbexec.Executor().command([]), "program's name"),
     ],
 )

@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic
 
 import psutil
 import pytest
@@ -158,10 +159,11 @@ class TestDeaths:
             nbexec.get_job(first).result()
         assert outcome_on_disk(second).state == "done"
 
-    def test_a_reused_process_id_is_never_signalled(self):
+    @pytest.mark.parametrize("differs", [{"birth": 1}, {"host": "another-host"}], ids=["birth", "host"])
+    def test_a_reused_process_id_is_never_signalled(self, differs):
         job = nbexec.Executor(hold=True).submit(abs, 1)
         with subprocess.Popen(["sleep", "600"], start_new_session=True) as bystander:
-            start = {**processes.identity(bystander.pid), "birth": 1, "time": 1.0}
+            start = {**processes.identity(bystander.pid), **differs, "time": 1.0}
             kill(supervisor())
             files.publish(job._folder.file("start.json", 1), [files.encode(start)])
             job._folder.set_held(False)
@@ -250,6 +252,16 @@ class TestBackendsThatMisbehave:
         gate.open()
         assert job.result(60) == 1
         stuck.set()
+
+    def test_a_poll_that_keeps_failing_is_tried_less_and_less_often(self):
+        times = []
+        ex = faulty(
+            poll_interval=0.05, submit=lambda *_: "1", poll=lambda *_: times.append(monotonic()) or 1 / 0
+        )
+        job = ex.submit(abs, 1)
+        until(lambda: len(times) > 3, "four polls")
+        assert all(times[n] - times[n - 1] >= 0.05 * 2**n for n in range(1, 4))
+        assert job.state == "queued" and "stale" in job.reason
 
     def test_an_unknown_word_keeps_the_state_and_one_query_serves_all(self, gate):
         asked = []
@@ -352,7 +364,8 @@ class TestBackendsThatMisbehave:
 
 
 class TestTheDisk:
-    def test_a_full_disk_at_each_write_of_a_submit(self, monkeypatch, store_dir):
+    @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT], ids=errno.errorcode.get)
+    def test_a_full_disk_at_each_write_of_a_submit(self, monkeypatch, store_dir, code):
         nbexec.submit(abs, 1).result()
         real, mine = files.write_all, threading.current_thread()
         for failing in itertools.count():
@@ -361,7 +374,7 @@ class TestTheDisk:
             def write_all(fd, chunk, writes=writes, failing=failing):
                 if threading.current_thread() is mine and next(writes) == failing:
                     real(fd, bytes(chunk)[:3])
-                    raise OSError(errno.ENOSPC, "No space left on device")
+                    raise OSError(code, os.strerror(code))
                 real(fd, chunk)
 
             with monkeypatch.context() as patch:
@@ -370,7 +383,7 @@ class TestTheDisk:
                     job = nbexec.submit(len, os.urandom(2 << 20))
                     break
                 except nbexec.SubmitError as error:
-                    assert "No space left" in str(error) and "nbexec gc" in str(error)
+                    assert os.strerror(code) in str(error) and "nbexec gc" in str(error)
             assert len(current_store().ids()) == 1 and not list(store_dir.rglob("*.tmp"))
             assert not list(store_dir.glob("blobs/*-20?????"))
         assert failing >= 3 and job.result() == 2 << 20
@@ -422,6 +435,21 @@ def test_cancel_racing_with_the_start_and_the_end_gives_one_outcome(backend):
         assert cancelled or job.result() == n
 
 
+def test_a_job_is_cancelling_until_its_process_has_ended(gate):
+    job = nbexec.submit(work.resist, gate)
+    workers = list(map(psutil.Process, gate.await_entered(2)))
+    (worker,) = (process for process in workers if process.parent() not in workers)
+    (template := worker.parent()).suspend()
+    (paused := supervisor()).suspend()  # so that nobody can end it yet
+    try:
+        job._request_cancel()
+        until(lambda: job.reason == "cancelling", "the reason")
+        assert job.state == "running" and not job.cancelled()
+    finally:
+        paused.resume(), template.resume()
+    assert job.wait(timeout=60) == "cancelled" and gone(worker)
+
+
 def test_many_threads_and_two_processes_share_a_store():
     code = "from nbexec import *; print(sum(Executor().sweep(abs, range(60)).results()), len(jobs()) >= 60)"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as other:
@@ -434,7 +462,7 @@ def test_many_threads_and_two_processes_share_a_store():
 
 
 def test_an_awkward_folder(tmp_path, monkeypatch, backend):
-    folder = tmp_path / ('run 2 (lr="5%j") é $(x) \' \\ ' + "long" * 30)
+    folder = tmp_path / ('run 2 (lr="5%j") é $(x) \' \\ \n' + "long" * 30)
     folder.mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("NBEXEC_HOME", str(folder / ".nbexec"))

@@ -6,6 +6,7 @@ import shutil
 import stat
 import subprocess
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,14 @@ import psutil
 import pytest
 
 import nbexec
+from nbexec.backends.local.address import Address
 from nbexec.store import cleanup, current_store
 from nbexec.testing.gate import until
 from tests.support.programs import cli, script, supervisor
+from tests.support.rigs import require
 
 MIB = 1 << 20
+NOBODY = 65534
 
 
 def size_of(folder):
@@ -66,6 +70,71 @@ def test_a_result_that_is_a_link_or_open_to_others_is_not_loaded(tmp_path):
     (linked.folder / "1.result").symlink_to(tmp_path / "elsewhere")
     (opened.folder / "1.result").chmod(0o666)
     assert "symbolic link" in str(linked.exception()) and "other users" in str(opened.exception())
+
+
+def test_a_store_or_a_result_that_belongs_to_another_user_is_refused(store_dir):
+    require(os.geteuid() == 0, "only root can give a file away")
+    job = nbexec.submit(abs, 1)
+    job.wait()
+    os.chown(job.folder / "1.result", NOBODY, -1)
+    assert "belongs to another user" in str(job.exception())
+    os.chown(store_dir, NOBODY, -1)
+    for use in (lambda: nbexec.submit(abs, 1), nbexec.jobs):
+        with pytest.raises(nbexec.NbexecError, match=r"belongs to another user.*NBEXEC_HOME"):
+            use()
+
+
+@pytest.mark.parametrize("part", ["input", "blob", "environment"])
+@pytest.mark.parametrize("flaw", ["symbolic link", "other users"])
+def test_a_worker_loads_nothing_that_is_a_link_or_open_to_others(tmp_path, part, flaw):
+    job = nbexec.Executor(hold=True, env={"A": "1"}).submit(lambda _: os.mkdir("ran"), os.urandom(2 * MIB))
+    record, blobs = job._folder.record, current_store().blobs
+    name = {"blob": max(record.blobs, key=blobs.size), "environment": record.environment}.get(part)
+    path = Path(blobs.path(name)) if name else job.folder / "input"
+    if flaw == "symbolic link":
+        path.symlink_to(path.rename(tmp_path / "elsewhere"))
+    else:
+        path.chmod(0o666)
+    job.release()
+    assert flaw in str(job.exception(60)) and not os.path.exists("ran")
+
+
+def test_a_blob_that_is_cut_short_is_not_loaded():
+    job = nbexec.submit(np.ones, MIB)
+    job.wait()
+    for name in job._folder.outcome().blobs:
+        os.truncate(current_store().blobs.path(name), 4096)
+    assert "damaged" in str(job.exception())
+
+
+def test_a_store_behind_a_link_works_and_a_parent_that_anyone_can_write_is_warned_of(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    home.chmod(0o777)
+    (tmp_path / "link").symlink_to(home)
+    monkeypatch.setenv("NBEXEC_HOME", str(tmp_path / "link/store"))
+    with pytest.warns(UserWarning, match=f"Any user can rename things in {home},"):
+        assert nbexec.submit(abs, -1).result(60) == 1
+    home.chmod(0o1777)
+    monkeypatch.setenv("NBEXEC_HOME", str(tmp_path / "link/another"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        current_store().prepare()
+
+
+def test_the_supervisor_hangs_up_on_another_user_who_gets_past_its_folder():
+    require(os.geteuid() == 0, "only root can act as another user")
+    nbexec.submit(abs, 1).result()
+    path = Path(Address(current_store()).socket_path())
+    path.parent.chmod(0o711), path.chmod(0o777)
+    answers = script(f"""
+        import os, socket
+        for user in (0, {NOBODY}):
+            os.seteuid(user)
+            with socket.socket(socket.AF_UNIX) as sock:
+                sock.connect({str(path)!r})
+                print(sock.recv(1))
+    """)
+    assert answers.split() == ["b'{'", "b''"]
 
 
 def test_listing_unpickles_nothing_and_a_copied_store_starts_nothing(tmp_path, store_dir, monkeypatch):

@@ -1,10 +1,13 @@
 """Cards, as the messages of a real kernel describe them."""
 
 import re
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.display.screen import VIEW, Screen
+from tests.support.programs import gone
 
 pytestmark = pytest.mark.kernel_matrix
 
@@ -13,7 +16,7 @@ def test_a_card_is_live_and_ends_as_ordinary_outputs(kernel, run, resume):
     card = run("""%%submit -n <i>fit</i>
 print("<b>one</b>"); print("careful", file=sys.stderr)
 nbexec.progress(3, 4, "<u>step</u>")
-pause("go")
+(b"x" * (16 << 20), pause("go"))
 score, rows = 1, (n for n in [1])
 "last" """)
     card.shows(r"<i>fit</i> +running.*local.*CPU \d+%.*MiB.*<u>step</u> 3/4 · 75%.*<b>one</b>.*careful")
@@ -80,6 +83,61 @@ def test_cancel_works_while_a_cell_waits(kernel, run, wait):
     kernel.finish(waiting, 60)
     card.shows("slow +cancelled")
     assert "cancelled" in waiting.error
+
+
+def test_a_card_moves_while_a_cell_waits_and_cancel_ends_the_process(kernel, run, resume):
+    card = run(
+        "%%submit\npause('go'); print('pid', os.getpid()); nbexec.progress(1, 2); pause('never'); v = 1"
+    )
+    waiting = kernel.start("print(v)")
+    kernel.until(lambda: "Waiting for" in waiting.text)
+    resume("go")
+    worker = psutil.Process(int(card.shows(r"running.*1/2.*pid (\d+)")[1]))
+    assert not waiting.idle
+    card.click("Cancel")
+    assert "JobFailed" in kernel.finish(waiting, 60).error and gone(worker)
+
+
+def test_lines_that_are_never_flushed_show_while_the_job_runs(run):
+    card = run("%%submit\nprint('p' + 'y!'); os.system('echo s\"\"h!'); pause('never')")
+    card.shows(r"running.*py!\nsh!")
+
+
+def test_a_job_and_other_cards_carry_on_when_a_card_is_closed(kernel, run, resume):
+    closed, other = (run(f"%%submit\npause('go'); print('la' + 'te'); {name} = 1") for name in "ab")
+    closed.shows("running")
+    for name, _ in closed.widgets:
+        kernel.client.shell_channel.send(
+            kernel.client.session.msg("comm_close", {"comm_id": name, "data": {}})
+        )
+    kernel.run("pass")
+    resume("go")
+    other.shows("done.*late")
+    assert kernel.value("a, b") == (1, 1) and "Traceback" not in kernel.text
+
+
+def test_secrets_stay_out_of_cards_and_records(kernel, run, resume):
+    kernel.run("os.environ['KERNEL_TOKEN'] = 'hunter' + '2-a'; password = 'hunter' + '2-b'")
+    flags = "--env TOKEN=hunter2-c --setup 'export MORE=hunter2-d'"
+    kernel.run(f"%%submit --dry-run {flags}\nn = len(password)")
+    card = run(f"%%submit -n private {flags}\nn = len(password); pause('go'); 1 / 0")
+    board = run("%jobs")
+    card.shows("running"), board.shows("private +running")
+    resume("go")
+    card.shows("failed.*ZeroDivisionError"), board.shows("private +failed")
+    folder = Path(kernel.value("os.environ.pop('KERNEL_TOKEN') and str(nbexec.get_job('private').folder)"))
+    assert "hunter2" not in kernel.text
+    assert "hunter2" not in "".join(path.read_text() for path in folder.glob("*.json"))
+
+
+def test_markup_stays_text_in_errors_sweeps_and_the_dashboard(run):
+    body = "\nraise ValueError('<blink>' + 'error')  # <blink>"
+    screens = [run(f"%%submit -n <blink> {flags}{body}") for flags in ("", "--each k=['<blink>']")]
+    for screen in screens:
+        screen.shows("<blink> +failed.*<blink>error")
+    screens.append(run("%jobs"))
+    screens[-1].shows("<blink> +failed")
+    assert not any("<blink" in screen.html for screen in screens)
 
 
 def test_hold_and_release(kernel, run, resume):

@@ -11,7 +11,7 @@ import warnings
 import pytest
 
 import nbexec
-from nbexec.backends import commands
+from nbexec.backends import commands, shared_disk
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
@@ -117,6 +117,15 @@ def test_a_store_in_an_awkward_folder(ex, slurm, tmp_path, monkeypatch, gate, na
     assert os.listdir(folder) == [".nbexec"] and os.listdir(folder.parent) == [name]
 
 
+def test_a_newline_is_refused_in_the_stores_path_and_works_in_the_working_folder(ex, tmp_path, monkeypatch):
+    (folder := tmp_path / "two\nlines").mkdir()
+    monkeypatch.chdir(folder)
+    assert ex.submit(os.getcwd).result(SOON) == str(folder)
+    monkeypatch.setenv("NBEXEC_HOME", str(folder / ".nbexec"))
+    with pytest.raises(nbexec.SubmitError, match=r"holds a newline\. Set NBEXEC_HOME"):
+        ex.submit(abs, 1)
+
+
 def test_a_working_folder_that_is_gone_fails_the_job(ex, tmp_path):
     (tmp_path / "brief").mkdir()
     job = ex.options(workdir=tmp_path / "brief", hold=True).submit(os.getcwd)
@@ -178,8 +187,8 @@ def test_a_python_that_cannot_run_jobs_shows_both_sides(ex, tmp_path):
 
 
 def test_a_store_that_nodes_will_not_see_warns_once(ex, monkeypatch):
-    monkeypatch.setattr(commands, "_disk_kind", lambda path: "tmpfs")
-    monkeypatch.setattr(commands, "_checked_stores", set())
+    monkeypatch.setattr(shared_disk, "_disk_kind", lambda path: "tmpfs")
+    monkeypatch.setattr(shared_disk, "_checked_stores", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -193,10 +202,10 @@ def test_a_store_that_nodes_will_not_see_warns_once(ex, monkeypatch):
 )
 def test_which_disks_count_as_shared(tmp_path, monkeypatch, recwarn, kind, export, only_here, warns):
     (tmp_path / "etab").write_text(f"/hom\t*(rw)\n{export}\t*(rw)\n")
-    monkeypatch.setattr(commands, "_NFS_EXPORTS", tmp_path / "etab")
-    monkeypatch.setattr(commands, "_disk_kind", lambda path: kind)
-    monkeypatch.setattr(commands, "_checked_stores", set())
-    commands.warn_if_unshared("/home/someone/.nbexec", lambda: only_here)
+    monkeypatch.setattr(shared_disk, "_NFS_EXPORTS", tmp_path / "etab")
+    monkeypatch.setattr(shared_disk, "_disk_kind", lambda path: kind)
+    monkeypatch.setattr(shared_disk, "_checked_stores", set())
+    shared_disk.warn_if_unshared("/home/someone/.nbexec", lambda: only_here)
     assert len(recwarn) == warns
 
 
@@ -225,3 +234,13 @@ def test_a_client_killed_in_mid_submit_leaves_jobs_that_are_found(ex, spy):
     for job in group:
         job.release()
     assert group.results(SOON) == [1, 2] and spy.calls("sbatch") == 1
+
+
+def test_what_the_node_writes_is_private_whatever_the_umask(ex, store_dir):
+    before = os.umask(0)  # Slurm passes it on
+    try:
+        jobs = [ex.submit(work.die_until, 1), *ex.sweep(bytes, [2 << 20, 1])]
+        assert all(job.result(SOON) for job in jobs)
+    finally:
+        os.umask(before)
+    assert [path for path in [store_dir, *store_dir.rglob("*")] if path.stat().st_mode & 0o077] == []

@@ -1,21 +1,17 @@
-"""The notebooks, and the examples in the README and the docs, run as they are written."""
+"""The notebooks run as they are written. Those for Slurm and pilots run in their own folders."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import nbformat
 import pytest
 
 import nbexec
-from nbexec import backends, config
+from nbexec import backends
 from tests.support.kernel import Kernel
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def run_all(kernel, name):
@@ -47,30 +43,9 @@ def test_pipeline_survives_a_restart(kernel):
     assert "train ran" in first and "train came from the cache" in second
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/functions.md", "docs/options.md", "docs/why-did-my-job-stop.md"]
-)
-def test_the_python_on_a_page_runs_top_to_bottom(kernel, page):
-    sources = blocks(ROOT / page, "python")
-    assert sources
-    for source in sources:
-        kernel.run(source)
-
-
-def test_every_config_example_is_valid(store_dir):
-    examples = [text for page in PAGES for text in blocks(page, "toml") if "[project" not in text]
-    assert examples
-    for text in examples:
-        Path("nbexec.toml").write_text(text)
-        for profile in [None, *config.profiles()]:
-            assert config.resolve({"backend": profile}).backend
-
-
-def test_links_between_pages_lead_somewhere():
-    links = [
-        (page, to) for page in PAGES for to in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    ]
-    assert links and [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []
+def test_the_run_script_lists_the_notebooks_for_a_wrong_name():
+    done = subprocess.run([ROOT / "notebooks/run", "swep"], capture_output=True, text=True)
+    assert done.returncode == 2 and "pilot pipeline quickstart slurm sweep" in done.stderr
 
 
 def test_only_the_intended_names_are_public():

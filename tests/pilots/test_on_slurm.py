@@ -13,10 +13,11 @@ import pytest
 
 import nbexec
 from nbexec.backends.pilot import tls
-from nbexec.testing import BackendSuite, work
+from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
 from tests.pilots.helpers import head_of, running, runs, shared_pilot
+from tests.support.suite import SuiteWithKernel
 
 pytestmark = [pytest.mark.slurm, pytest.mark.dask, pytest.mark.filterwarnings("ignore:The job store")]
 
@@ -51,7 +52,7 @@ def pilot(tmp_path_factory, slurm_rig):
 
 
 @pytest.mark.xdist_group("pilot-on-slurm")
-class TestPilotOnTwoNodes(BackendSuite):
+class TestPilotOnTwoNodes(SuiteWithKernel):
     @pytest.fixture
     def home(self, pilot):
         return pilot.sandbox.parents[2]
@@ -191,6 +192,45 @@ def test_a_lost_node_fails_its_jobs_and_scancel_ends_the_rest(slurm, start, gate
     assert [each.wait(timeout=SOON) for each in (pilot, *left)] == ["cancelled"] * 3
     assert all("its pilot 'p'" in job.reason for job in left)
     until(lambda: not processes_of(pilot) and not runs(second.entered[0]), "every process to end")
+
+
+# Dask gives a silent node up after five minutes.
+SHORT_LEASE = """
+import sys
+if "nbexec.worker.shepherd" in sys.orig_argv:
+    import dask.config
+    real = dask.config.set
+    dask.config.set = lambda *given, **more: (real(*given, **more), real({KEY: "5s"}))[0]
+""".replace("KEY", repr("distributed.scheduler.worker-ttl"))
+
+
+def test_a_node_that_pauses_is_given_up_and_what_it_finishes_later_cannot_win(slurm, start, gate, tmp_path):
+    def attempt():
+        if nbexec.restore():
+            return "second"
+        nbexec.checkpoint(True)
+        return gate.block("first")
+
+    (tmp_path / "sitecustomize.py").write_text(SHORT_LEASE)
+    pilot = running(start(backend="slurm", nodes=2, cpus=1, env={"PYTHONPATH": tmp_path}))
+    jobs = [nbexec.Executor(backend="p", retries=1).submit(attempt) for _ in range(2)]
+    gate.await_entered(2)
+    local = {process.pid for process in head_of(pilot).children(recursive=True)}
+    near, far = sorted(jobs, key=lambda job: job._folder.start_of(1)["pid"] not in local)
+    stale = psutil.Process(far._folder.start_of(1)["pid"])
+    node = [stale.parent().parent(), stale.parent()]
+    for process in (*node, stale):
+        process.suspend()
+    try:
+        gate.open()
+        assert (near.result(SOON), far.wait(timeout=SOON)) == ("first", "done")
+        assert "lost the node node2" in [text for _, text in pilot.log]
+        stale.resume()
+        until((far.folder / "1.late.json").exists, "the stale attempt to finish")
+    finally:
+        for process in node:
+            process.resume()
+    assert (far.result(), far.attempts, far._folder.outcome_of(1).cause) == ("second", 2, "node")
 
 
 def test_cancel_frees_the_allocation_and_ends_jobs_that_resist_on_both_nodes(slurm, start, gate):

@@ -1,6 +1,7 @@
 """A RADICAL-Pilot pilot from start to end. `test_radical.py` runs this inside its namespaces."""
 
 import contextlib
+import importlib
 import os
 import socket
 import sys
@@ -51,6 +52,13 @@ def scenario(python, **where):
     with pytest.raises(nbexec.JobFailed, match="no such module"):
         ex.options(setup="echo no such module >&2; false").submit(abs, 1).result(SOON)
     assert ex.options(retries=1).submit(work.die_until, 2).result(SOON) == 2
+
+    sys.path.insert(0, os.getcwd())
+    for value in (1, 22):
+        Path("reloaded.py").write_text(f"V = {value}\n")
+        importlib.invalidate_caches()
+        module = importlib.reload(importlib.import_module("reloaded"))
+        assert ex.submit(getattr, module, "V").result(SOON) == value
 
     cancelled = ex.submit(work.resist, last_gate)
     pids = last_gate.await_entered(2)

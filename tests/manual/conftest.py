@@ -71,6 +71,7 @@ def dask_site(reader):
 def ssh_site(sshd, slurm_site, reader):  # noqa: F811
     """`cluster` has Slurm, and nbexec in ~/envs/work. The same sshd is also `gateway`."""
     sshd.profile(f". {slurm_site.folder}/env")
+    (sshd.home / ".bashrc").write_text("")
     sshd.config.write_text(sshd.config.read_text().replace("Host cluster", "Host cluster gateway"))
     reader.ssh_config = sshd.config
     env = sshd.home / "envs/work"

@@ -11,6 +11,7 @@ from nbexec.cells import patches, states
 from nbexec.cells.patches import Patch
 from nbexec.cells.states import State, States
 from nbexec.transport.kinds import Kind, kind_of
+from nbexec.transport.memory import place_of
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Watch:
         self._states = States(known, namespace)
         self._before: dict[int, tuple[Any, State]] = {}
         self._layouts: dict[int, Any] = {}
+        self._places: dict[int, Any] = {}  # of tensors
         pending = list(watched)
         while pending:
             value = pending.pop()
@@ -39,13 +41,21 @@ class Watch:
             if (state := self._states.of(value)) is not None:
                 self._before[id(value)] = (value, state)
                 pending += state.met
-                if kind_of(type(value)) in (Kind.ARRAY, Kind.TENSOR):
+                kind = kind_of(type(value))
+                if kind is Kind.TENSOR:
+                    self._places[id(value)] = place_of(value)
+                if kind is Kind.ARRAY or self._places.get(id(value)):
                     self._layouts[id(value)] = (states.layout(value), value.shape, value.dtype)
+
+    def _moved(self, value: Any) -> bool:
+        return id(value) in self._places and self._places[id(value)] != place_of(value)
 
     def unmoved_arrays(self) -> list[Any]:
         """Those that a view can be taken of on the other side, before any patch."""
         found = ((self._before[key][0], layout) for key, layout in self._layouts.items())
-        return [value for value, layout in found if states.layout(value) == layout[0]]
+        return [
+            value for value, layout in found if states.layout(value) == layout[0] and not self._moved(value)
+        ]
 
     def changes(self, *, in_place: bool) -> Changes:
         """Unless `in_place`, a changed object is replaced, and so is everything that holds it."""
@@ -55,7 +65,7 @@ class Watch:
             now[key] = after = self._states.of(value) or before
             if isinstance(value, type):
                 changes.classes += _set_attributes(value, before, after)
-            elif not before.same(after) and not self._restless(value, before, after):
+            elif self._moved(value) or not (before.same(after) or self._restless(value, before, after)):
                 pending.append(value)
         holders = None
         while pending:
@@ -87,7 +97,9 @@ class Watch:
         if kind_of(type(value)) is Kind.ARRAY and self._layouts[id(value)][1:] != (value.shape, value.dtype):
             return None
         new_args = any(id(part) in changes.replaced for part in after.met[: after.in_args])
-        described = patches.describe(value, before, after, self._states, new_args=new_args)
+        described = patches.describe(
+            value, before, after, self._states, new_args=new_args, moved=self._moved(value)
+        )
         position = self._states.positions[id(value)]
         return described and Patch(position, *described, self._states.signature(value, before))
 

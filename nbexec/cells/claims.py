@@ -13,8 +13,8 @@ from nbexec.cells.reach import Reach
 from nbexec.cells.reading import effects, syntax, vocabulary
 from nbexec.cells.reading.usage import Usage
 from nbexec.transport import code
-from nbexec.transport.arrays import Memory
 from nbexec.transport.kinds import Kind, kind_of
+from nbexec.transport.memory import Memory
 
 _ABSENT = object()
 

@@ -13,8 +13,8 @@ from nbexec.cells.ledger import Ledger, Use
 from nbexec.cells.outputs import quoted
 from nbexec.cells.reach import Reach
 from nbexec.cells.states import States
-from nbexec.transport.arrays import Memory
 from nbexec.transport.kinds import FAULTS, Kind, kind_of
+from nbexec.transport.memory import Memory
 from nbexec.transport.results import load_result
 
 

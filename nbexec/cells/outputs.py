@@ -15,8 +15,8 @@ from nbexec.cells.scene import Scene
 from nbexec.errors import StoreError
 from nbexec.store import Payload
 from nbexec.transport import blame
-from nbexec.transport.arrays import Memory
 from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
+from nbexec.transport.memory import Memory
 from nbexec.transport.pickling import Dump
 
 _SHELLS_OWN = frozenset({"_exit_code", "__warningregistry__", "__annotations__", "__builtins__", "__doc__"})

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import array
 import collections
+import functools
 import sys
 import types
 from typing import Any, NamedTuple
 
 from nbexec.cells.states import State, States, has_only_attributes
-from nbexec.transport import arrays, code
+from nbexec.transport import arrays, code, frames
 from nbexec.transport.kinds import Kind, kind_of
+from nbexec.transport.memory import copy_into, is_plain_tensor
 
 # A `__setstate__` in C may expect a blank object. Those of these modules are known not to.
 _SETTABLE = ("builtins", "_io", "functools", "itertools", "numpy.random", "random", "_random", "torch._C")
@@ -25,11 +27,11 @@ class Patch(NamedTuple):
 
 
 def describe(
-    value: Any, before: State, after: State, states: States, *, new_args: bool
+    value: Any, before: State, after: State, states: States, *, new_args: bool, moved: bool
 ) -> tuple[str, Any] | None:
     """How and with what to patch the twin of a changed object; None if it has to be replaced.
 
-    `new_args` says that something it is made from will be replaced.
+    `new_args` says that something it is made from will be replaced, `moved` that a tensor has other memory.
     """
     cls = type(value)
     kind = kind_of(cls)
@@ -41,10 +43,15 @@ def describe(
         return "cell", code.cell_contents(value)
     if kind is Kind.FUNCTION:
         return "function", (value.__defaults__, tuple(vars(value).items()))
-    if kind is Kind.ARRAY or (kind is Kind.TENSOR and arrays.is_plain_tensor(value)):
-        return kind.name.lower(), arrays.Content(value)
+    if kind is Kind.ARRAY:
+        return "array", arrays.Content(value)
+    if kind is Kind.TENSOR and is_plain_tensor(value):
+        content = (arrays.Content(value, moved=moved), arrays.state_of_tensor(value))
+        return "moved tensor" if moved else "tensor", content
     if kind is Kind.FRAME:
-        return "frame", value.copy(deep=False)
+        copy = value.copy(deep=False)
+        arrays.fill_attributes(copy, frames.users_attributes(value))
+        return "frame", copy
     if kind is Kind.CONSTANT or kind is Kind.TENSOR:
         return None
     if states.is_plain(cls):
@@ -81,7 +88,14 @@ def is_idle(target: Any, how: str, content: Any) -> bool:
 
 
 def _frame_labels(frame: Any) -> str:
-    return repr(([axis.names for axis in frame.axes], frame.attrs, frame.ndim == 1 and frame.name))
+    return repr(
+        (
+            [axis.names for axis in frame.axes],
+            frame.attrs,
+            frame.ndim == 1 and frame.name,
+            frames.users_attributes(frame),
+        )
+    )
 
 
 def _container_type(value: Any) -> Any:
@@ -139,22 +153,33 @@ def _array(target: Any, new: Any) -> None:
     plain = sys.modules["numpy"].asarray
     if target.flags.writeable or new.flags.writeable:
         target.flags.writeable = True
-        arrays.copy_into(plain(target), plain(new))
+        copy_into(plain(target), plain(new))
         target.flags.writeable = new.flags.writeable
     if hasattr(target, "__dict__") and type(target) is type(new):
-        vars(target).update(vars(new))  # a mask, a unit
+        attributes = dict(vars(new))  # a mask, a unit
+        old, mask = vars(target).get("_mask"), attributes.get("_mask")
+        if getattr(old, "ndim", 0) and getattr(mask, "shape", ()) == old.shape:  # type: ignore[union-attr]
+            old[...] = attributes.pop("_mask")  # type: ignore[index]  # views share it
+        vars(target).update(attributes)
 
 
-def _tensor(target: Any, new: Any) -> None:
-    alike = (target.shape, target.dtype, target.device) == (new.shape, new.dtype, new.device)
-    if alike and 0 not in target.stride():
-        target.data.copy_(new.data)
-    else:
+def _tensor(target: Any, content: Any, *, moved: bool = False) -> None:
+    # In some stored results, the content is one tensor with its state in it.
+    new, state = content if type(content) is tuple else (content, arrays.state_of_tensor(content))
+    if moved or _form(target) != _form(new) or 0 in target.stride():
         target.data = new.data
+    else:
+        target.data.copy_(new.data)
+    if type(target) is not type(new):  # a lazy module's parameter
+        target.__class__ = type(new)
     if target.is_leaf:
         target.requires_grad_(new.requires_grad)
-        target.grad = new.grad
-    _items(vars(target), tuple(vars(new).items()))
+    vars(target).clear()
+    arrays.fill_tensor(target, state)
+
+
+def _form(tensor: Any) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _frame(target: Any, new: Any) -> None:
@@ -163,6 +188,7 @@ def _frame(target: Any, new: Any) -> None:
     target.attrs = new.attrs
     for name in new._metadata:
         object.__setattr__(target, name, getattr(new, name, None))
+    arrays.fill_attributes(target, frames.users_attributes(new))
 
 
 _APPLY: dict[str, Any] = {
@@ -174,5 +200,6 @@ _APPLY: dict[str, Any] = {
     "function": _function,
     "array": _array,
     "tensor": _tensor,
+    "moved tensor": functools.partial(_tensor, moved=True),
     "frame": _frame,
 }

@@ -14,8 +14,8 @@ from nbexec.cells.reading import escapes, syntax
 from nbexec.errors import StoreError, SubmitError
 from nbexec.store import Blobs
 from nbexec.transport import blame
-from nbexec.transport.arrays import Memory
 from nbexec.transport.kinds import FAULTS
+from nbexec.transport.memory import Memory
 from nbexec.transport.pickling import Dump, is_sendable
 
 _LONGEST_QUERY = 10_000

@@ -5,10 +5,12 @@ from __future__ import annotations
 import gc
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbexec.transport import code, frames
+from nbexec.transport.arrays import state_of_tensor
 from nbexec.transport.kinds import ATOMS, Kind, is_frozen, kind_of, shared_objects
 
 # Machinery that leads to the whole kernel, and holds nothing of the notebook's.
@@ -106,12 +108,13 @@ class Reach:
         self.objects[id(value)] = value
         if kind is Kind.ARRAY:
             self.arrays.append(value)
-            return [cls, *_objects_in(value)] if value.dtype == object else [cls]
+            attributes = vars(value).values() if cls.__module__ == "__main__" and cls.__dictoffset__ else ()
+            return [cls, *attributes, *(_objects_in(value) if value.dtype == object else ())]
         if kind is Kind.TENSOR:
             self.arrays.append(value)
             self.only_data = self.only_data and not value.requires_grad
             if value.is_leaf:
-                return [cls, value.grad, *vars(value).values()]
+                return [cls, *state_of_tensor(value)]
             return [cls, *_leaves(value.grad_fn)]
         if kind is Kind.FRAME:
             return [cls, *itertools.chain.from_iterable(map(_objects_in, frames.objects_in(value)))]
@@ -121,7 +124,7 @@ class Reach:
             self.arrays += held.arrays
             self.only_data = plain
             return ()
-        return gc.get_referents(value)
+        return [value()] if cls is weakref.ref else gc.get_referents(value)
 
     def _open_function(self, function: types.FunctionType) -> Iterable[Any]:
         own = function.__globals__ is self._namespace

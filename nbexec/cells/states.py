@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from nbexec.transport import arrays, code
+from nbexec.transport import code
 from nbexec.transport.buffers import Hasher
 from nbexec.transport.kinds import ATOMS, FAULTS, Kind, is_index, kind_of
-from nbexec.transport.pickling import Pickler
+from nbexec.transport.memory import layout_of, memory_of
+from nbexec.transport.pickling import Pickler, reducer_for
 
 _BARE_SIZE = type("Bare", (), {}).__basicsize__
 _UNPICKLABLE = "unpicklable"
@@ -91,7 +92,8 @@ class States:
         """Whether an instance pickles as its `__dict__` and nothing else."""
         if cls not in self._plain:
             default = all(getattr(cls, name, None) is getattr(object, name, None) for name in _PICKLING)
-            default = default and cls not in copyreg.dispatch_table and has_only_attributes(cls)
+            default = default and cls not in copyreg.dispatch_table and not reducer_for(cls)
+            default = default and has_only_attributes(cls)
             self._plain[cls] = default or cls is types.SimpleNamespace
         return self._plain[cls]
 
@@ -180,5 +182,5 @@ class States:
 
 def layout(value: Any) -> Any:
     """Where an array's or tensor's elements are; it changes when that is resized or moved."""
-    memory = arrays.memory_of(value)
-    return None if memory is None else (arrays.layout_of(memory), memory.dtype)
+    memory = memory_of(value)
+    return None if memory is None else (layout_of(memory), memory.dtype)

@@ -129,7 +129,7 @@ class Gate(ast.NodeTransformer):
         except RecursionError:  # too deep to follow, so every word may be a name that it reads
             usage = Usage(dict.fromkeys(escapes.WORD.findall(cell.source), 0))
         reach = waits.for_names(session, [*usage.reads, *usage.deletes])
-        waits.check_reads(session, usage.reads.keys() - usage.guessed - usage.writes, reach.names)
+        waits.check_reads(session, usage.needed, reach.names)
         if ledger.pending:
             ledger.note_use(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
             if usage.invisible:

@@ -253,7 +253,9 @@ def _plan(session: Session, source: str, flags: Flags, again: str | None, needed
     usage = plan.usage
     coming = session.ledger.everything.names
     waits.check_reads(
-        session, plan.reads - usage.guessed - usage.writes - coming, plan.names - coming - usage.sure
+        session,
+        (plan.reads - usage.reads.keys() | usage.needed & plan.reads) - coming,
+        plan.names - coming - usage.sure,
     )
     return plan
 

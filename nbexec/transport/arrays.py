@@ -2,161 +2,28 @@
 
 from __future__ import annotations
 
-import bisect
+import contextlib
 import io
 import itertools
-import mmap
+import operator
+import os
 import pickle
 import sys
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
+from nbexec.environment import JOB_VARIABLE
+from nbexec.store import digest
 from nbexec.transport import loading
 from nbexec.transport.buffers import Ref, Sink
-from nbexec.transport.kinds import ATOMS, Kind, kind_of
+from nbexec.transport.kinds import ATOMS
+from nbexec.transport.memory import Memory, layout_of, memory_of, numpy_of
 
-_PIECE = 1 << 20
+_PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _LOST_GRAPH = (
     "This tensor was computed in another process, and its autograd graph stayed there. "
     "Compute it and call backward() in one cell."
 )
-
-
-class Layout(NamedTuple):
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    itemsize: int
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        spans = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(s for s in spans if s < 0), sum(s for s in spans if s > 0)
-        return self.address + low, self.address + high + self.itemsize
-
-
-def is_plain_tensor(value: Any) -> bool:
-    torch = sys.modules["torch"]
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_meta or value.is_nested)
-        and "numpy" in sys.modules
-    )
-
-
-class _Borrowed:
-    """Shows NumPy a tensor's memory. `Tensor.numpy()` would forbid resizing that tensor ever after."""
-
-    def __init__(self, tensor: Any, dtype: Any) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
-            "typestr": dtype.str,
-        }
-
-
-def _numpy_of(tensor: Any, *, lasting: bool = False) -> Any:
-    """The same memory if it is on the CPU, as numbers of the same width that NumPy knows.
-
-    Unless it is `lasting`, its elements may be touched only until user code runs again.
-    """
-    numpy, torch = sys.modules["numpy"], sys.modules["torch"]
-    data = tensor.detach().cpu().resolve_conj().resolve_neg()
-    try:
-        dtype = data.new_empty(0).numpy().dtype
-    except TypeError:
-        data = data.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[data.element_size()])
-        dtype = data.new_empty(0).numpy().dtype
-    if not data.numel():
-        return numpy.empty(tuple(data.shape), dtype)
-    return data.numpy() if lasting or not data.data_ptr() else numpy.asarray(_Borrowed(data, dtype))
-
-
-def memory_of(value: Any, *, lasting: bool = False) -> Any:
-    """The memory of an array or CPU tensor as a plain array; None for anything else, or if empty."""
-    kind = kind_of(type(value))
-    if kind is Kind.ARRAY:
-        array = sys.modules["numpy"].asarray(value)
-    elif kind is Kind.TENSOR and is_plain_tensor(value) and value.is_cpu:
-        array = _numpy_of(value, lasting=lasting)
-    else:
-        return None
-    return array if array.nbytes else None
-
-
-def layout_of(array: Any) -> Layout:
-    return Layout(array.__array_interface__["data"][0], array.shape, array.strides, array.itemsize)
-
-
-def overlap(first: Any, second: Any) -> bool:
-    numpy = sys.modules["numpy"]
-    try:
-        return bool(numpy.shares_memory(first, second, max_work=100_000))
-    except (RuntimeError, OverflowError):  # too hard to tell
-        return True
-
-
-class Memory:
-    """Finds, among many arrays and tensors, those whose memory meets that of another."""
-
-    def __init__(self, values: Iterable[Any]) -> None:
-        spans = [(*layout_of(a).bounds, v, a) for v in values if (a := memory_of(v)) is not None]
-        # A value can be a view only of one that ranks before it, so two never refer to each other.
-        ranked = sorted(spans, key=lambda span: -span[3].nbytes)
-        self._ranks = {id(span[2]): rank for rank, span in reversed(list(enumerate(ranked)))}
-        self._spans = sorted(spans, key=lambda span: span[0])
-        self._starts = [span[0] for span in self._spans]
-        self._furthest = list(itertools.accumulate((span[1] for span in self._spans), max))
-
-    def __bool__(self) -> bool:
-        return bool(self._spans)
-
-    def _near(self, low: int, high: int) -> Iterable[tuple[int, int, Any, Any]]:
-        position = bisect.bisect_left(self._starts, high) - 1
-        while position >= 0 and self._furthest[position] > low:
-            if self._spans[position][1] > low:
-                yield self._spans[position]
-            position -= 1
-
-    def sharing(self, value: Any) -> list[Any]:
-        """Those that share an element with `value`, which may be one of them."""
-        array = memory_of(value) if self._spans else None
-        if array is None:
-            return []
-        return [v for _, _, v, other in self._near(*layout_of(array).bounds) if overlap(array, other)]
-
-    def base_of(self, value: Any, array: Any) -> tuple[Any, Any] | None:
-        """Another of them that is gapless and has all of `array` inside, with its memory."""
-        low, high = layout_of(array).bounds
-        found, best = None, self._ranks.get(id(value), len(self._spans))
-        for start, stop, base, memory in self._near(low, high):
-            inside = start <= low and high <= stop and stop - start == memory.nbytes
-            if inside and self._ranks[id(base)] < best and min(memory.strides, default=0) >= 0:
-                found, best = (base, memory), self._ranks[id(base)]
-        return found
-
-
-def copy_into(target: Any, source: Any) -> None:
-    """A large source is a mapping. It is let go piece by piece, and equal pieces are not written."""
-    numpy, mapping = sys.modules["numpy"], source
-    while getattr(mapping, "base", None) is not None:
-        mapping = mapping.base
-    if target.flags.f_contiguous and not target.flags.c_contiguous:
-        target, source = target.T, source.T
-    alike = target.flags.c_contiguous and source.flags.c_contiguous and target.nbytes == source.nbytes
-    if not (alike and isinstance(mapping, mmap.mmap)):
-        target[...] = source
-        return
-    old, new = (array.reshape(-1).view(numpy.uint8) for array in (target, source))
-    for start in range(0, len(new), _PIECE):
-        piece = slice(start, start + _PIECE)
-        if not numpy.array_equal(old[piece], new[piece]):
-            old[piece] = new[piece]
-        mapping.madvise(mmap.MADV_DONTNEED, start, _PIECE)
 
 
 def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:
@@ -164,12 +31,14 @@ def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:
     writeable = array.flags.writeable
     if array.dtype == object:
         items = array.ravel().tolist()
-        if set(map(type, items)) <= ATOMS:
+        if (found := set(map(type, items))) <= ATOMS:
             file = io.BytesIO()
             pickler = pickle.Pickler(file, 5)
             pickler.fast = sink.hashing  # which equal strings are one object is no part of the content
             pickler.dump(items)
-            return rebuild_atoms, (sink.put(file.getbuffer()), array.shape, writeable)
+            args = (sink.put(file.getbuffer()), array.shape, writeable)
+            nans = bytes(map(operator.is_, items, itertools.repeat(numpy.nan))) if float in found else b""
+            return rebuild_atoms, (*args, sink.put(nans)) if 1 in nans and not sink.hashing else args
         return numpy.empty, (array.shape, "O"), (tuple(items), writeable), None, None, fill_objects
     if array.dtype.hasobject or not array.itemsize or array.dtype.kind == "T":
         return None
@@ -193,11 +62,15 @@ def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, write
     return array
 
 
-def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool) -> Any:
+def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool, nans: Ref | None = None) -> Any:
+    """`nans` marks the items that are `numpy.nan` itself."""
     import numpy
 
-    array = numpy.empty(shape, object)
-    fill_objects(array, (pickle.loads(loading.current().reader.get(ref)), writeable))
+    array, reader = numpy.empty(shape, object), loading.current().reader
+    items = pickle.loads(reader.get(ref))
+    for position in () if nans is None else numpy.frombuffer(reader.get(nans), bool).nonzero()[0].tolist():
+        items[position] = numpy.nan
+    fill_objects(array, (items, writeable))
     return array
 
 
@@ -205,6 +78,59 @@ def fill_objects(array: Any, state: tuple[Any, bool]) -> None:
     items, writeable = state
     array.reshape(-1)[:] = sys.modules["numpy"].fromiter(items, object, len(items))
     array.flags.writeable = writeable
+
+
+def reduce_subclass(value: Any, sink: Sink, bases: Memory | None) -> Any:
+    """NumPy's own pickling leaves out a subclass's attributes, and whether a mask is hard."""
+    numpy, cls = sys.modules["numpy"], type(value)
+    if cls is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None) and value.hardmask:
+        return *value.__reduce__(), None, None, fill_hard_masked
+    array = numpy.asarray(value)
+    stock = all(getattr(cls, name) is getattr(numpy.ndarray, name) for name in _PICKLING)
+    if not stock or array.dtype.hasobject:
+        return value.__reduce_ex__(5)
+    data = (bases and reduce_view(value, array, bases)) or reduce_array(array, sink)
+    if data is None:
+        return value.__reduce_ex__(5)
+    if cls is not numpy.memmap:
+        attributes = tuple(getattr(value, "__dict__", {}).items())
+        return rebuild_subclass, (data, cls), attributes or None, None, None, fill_attributes
+    made_in_a_job = JOB_VARIABLE in os.environ and value.filename and value.base is value._mmap
+    if made_in_a_job and value.mode in ("r+", "w+") and not sink.hashing:
+        value.flush()
+        return rebuild_memmap, (data, os.fspath(value.filename), value.offset)
+    return rebuild_subclass, (data, cls)
+
+
+def rebuild_subclass(data: Any, cls: type) -> Any:
+    return data[0](*data[1]).view(cls)
+
+
+def fill_attributes(value: Any, attributes: tuple[tuple[str, Any], ...]) -> None:
+    vars(value).update(attributes)
+
+
+def fill_hard_masked(value: Any, state: Any) -> None:
+    value.__setstate__(state)
+    value.harden_mask()
+
+
+def rebuild_memmap(data: Any, path: str, offset: int) -> Any:
+    """A map of the file that the job had mapped, if that is here and holds the same."""
+    import numpy
+
+    copy = rebuild_subclass(data, numpy.memmap)
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.getsize(path) >= offset + copy.nbytes:  # else mapping it would make it longer
+            order: Any = "C" if copy.flags.c_contiguous else "F"
+            mapped = numpy.memmap(path, copy.dtype, "r+", offset, copy.shape, order)
+            if digest(mapped.ravel("K").view("u1")) == digest(copy.ravel("K").view("u1")):
+                return mapped
+    loading.current().warnings.append(
+        f"The job's memory map of {path} is a copy here, since that file is missing or differs. "
+        "What you write to it does not reach the file."
+    )
+    return copy
 
 
 def reduce_view(value: Any, array: Any, bases: Memory) -> tuple[Any, ...] | None:
@@ -257,10 +183,14 @@ def _through_gaps(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) 
 
 
 class Content:
-    """Pickles as a copy of an array's or tensor's content, even where that would go as a reference."""
+    """Pickles as the elements of an array or tensor, even where that would go as a reference.
 
-    def __init__(self, value: Any) -> None:
+    They are a copy, unless they have `moved`: then they may be a view of another value.
+    """
+
+    def __init__(self, value: Any, *, moved: bool = False) -> None:
         self.value = value
+        self.moved = moved
 
 
 def _refuse_backward(gradient: Any) -> None:
@@ -271,13 +201,22 @@ _refuse_backward.__torch_unserializable__ = True  # type: ignore[attr-defined]
 
 
 def reduce_tensor(tensor: Any, sink: Sink, bases: Memory | None) -> tuple[Any, ...]:
-    array = _numpy_of(tensor)
+    array = numpy_of(tensor)
     data = (bases and tensor.is_cpu and reduce_view(tensor, array, bases)) or reduce_array(array, sink)
-    cut_off = not tensor.is_leaf or _refuse_backward in (tensor._backward_hooks or {}).values()
+    facts = (type(tensor), tensor.dtype, str(tensor.device), tensor.requires_grad, is_cut_off(tensor))
+    return rebuild_tensor, (data, *facts), state_of_tensor(tensor), None, None, fill_tensor
+
+
+def is_cut_off(tensor: Any) -> bool:
+    """Whether a copy of it lacks the graph that it was computed by."""
+    return not tensor.is_leaf or _refuse_backward in (tensor._backward_hooks or {}).values()
+
+
+def state_of_tensor(tensor: Any) -> tuple[Any, ...]:
+    """Its gradient, its attributes, and its tables of hooks by name."""
     gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
-    facts = (type(tensor), tensor.dtype, str(tensor.device), tensor.requires_grad, cut_off)
-    state = (gradient, tuple(vars(tensor).items()))
-    return rebuild_tensor, (data, *facts), state, None, None, fill_tensor
+    tables = () if is_cut_off(tensor) else ((name, getattr(tensor, name, None)) for name in _HOOKS)
+    return gradient, tuple(vars(tensor).items()), *(pair for pair in tables if pair[1])
 
 
 def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: bool, cut_off: bool) -> Any:
@@ -297,6 +236,11 @@ def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: 
     return tensor
 
 
-def fill_tensor(tensor: Any, state: tuple[Any, Any]) -> None:
-    tensor.grad = state[0]
-    vars(tensor).update(state[1])
+def fill_tensor(tensor: Any, state: tuple[Any, ...]) -> None:
+    gradient, attributes, *hooks = state
+    if tensor.is_leaf and tensor.grad is not gradient:
+        tensor.grad = gradient
+    vars(tensor).update(attributes)
+    for name, table in hooks:
+        if getattr(tensor, name) is not table:
+            setattr(tensor, name, table)

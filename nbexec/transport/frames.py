@@ -60,7 +60,16 @@ def reduce_frame(frame: Any, sink: Sink) -> tuple[Any, ...]:
     inner = _Inner(file, sink)
     # As its parts, since an instance of a subclass would count as outside.
     inner.dump(_Parts(frame.__reduce_ex__(5)))
-    return rebuild_frame, (file.getvalue(), tuple(inner.buffers), tuple(inner.outside))
+    args = (file.getvalue(), tuple(inner.buffers), tuple(inner.outside))
+    if attributes := users_attributes(frame):
+        return rebuild_frame, args, attributes, None, None, arrays.fill_attributes
+    return rebuild_frame, args
+
+
+def users_attributes(frame: Any) -> tuple[tuple[str, Any], ...]:
+    """As from `df.name = "train"`, which pandas leaves out of its pickles and copies."""
+    own = vars(frame).items()
+    return tuple((name, value) for name, value in own if name[:1] != "_" and not hasattr(type(frame), name))
 
 
 class _Parts:

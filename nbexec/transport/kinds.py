@@ -6,11 +6,13 @@ import collections
 import dataclasses
 import enum
 import functools
+import importlib
 import sys
 import types
 from typing import Any
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+NAN_HOMES = ("math", "numpy")  # their `nan` is stored as its position here, a persistent id
 FAULTS = (Exception, SystemExit)  # what a value's own pickling code may raise
 
 
@@ -124,6 +126,13 @@ def is_index(cls: type) -> bool:
 
 def is_frozen(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+
+
+def nan_of(position: int) -> float:
+    try:
+        return importlib.import_module(NAN_HOMES[position]).nan
+    except ImportError:
+        return float("nan")
 
 
 def type_name(value: Any) -> str:

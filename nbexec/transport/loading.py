@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nbexec.store import Blobs
 from nbexec.transport import failures, salvage
 from nbexec.transport.buffers import Reader, Ref, Stored
-from nbexec.transport.kinds import FAULTS
+from nbexec.transport.kinds import FAULTS, nan_of
 from nbexec.transport.table import Table, collector_paused
 
 _current: contextvars.ContextVar[Loader] = contextvars.ContextVar("nbexec_loader")
@@ -33,11 +33,11 @@ def current() -> Loader:
     return _current.get()
 
 
-class _Seeded(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     seeds: Iterator[Any]
 
-    def persistent_load(self, pid: Any) -> Any:
-        return next(self.seeds)
+    def persistent_load(self, pid: int | None) -> Any:
+        return next(self.seeds) if pid is None else nan_of(pid)
 
 
 class Loader:
@@ -112,12 +112,12 @@ class Loader:
 
     def _strict(self, packed: Packed, stream: bytes, seeds: Sequence[Any]) -> pickle.Unpickler:
         if not seeds:
-            return pickle.Unpickler(io.BytesIO(stream), buffers=self._buffers(packed))
+            return _Unpickler(io.BytesIO(stream), buffers=self._buffers(packed))
         # Setting an unpickler's memo has no effect, so a pickle of its own fills it.
         step = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
         body = step * len(seeds) + pickle.NONE + pickle.STOP
         prefix = pickle.PROTO + b"\5" + pickle.FRAME + struct.pack("<Q", len(body)) + body
-        unpickler = _Seeded(io.BytesIO(prefix + stream), buffers=self._buffers(packed))
+        unpickler = _Unpickler(io.BytesIO(prefix + stream), buffers=self._buffers(packed))
         unpickler.seeds = iter(seeds)
         unpickler.load()
         return unpickler

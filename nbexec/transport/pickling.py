@@ -8,6 +8,7 @@ import functools
 import gc
 import io
 import pickle
+import struct
 import sys
 import types
 import typing
@@ -20,12 +21,14 @@ import cloudpickle
 from nbexec.store import Blobs
 from nbexec.transport import arrays, code, failures, frames
 from nbexec.transport.buffers import Ref, Sink, Writer
-from nbexec.transport.kinds import ATOMS, Kind, is_index, kind_of, shared_objects
+from nbexec.transport.kinds import ATOMS, NAN_HOMES, Kind, is_index, kind_of, shared_objects
 from nbexec.transport.loading import Packed
+from nbexec.transport.memory import Memory, is_plain_tensor
 from nbexec.transport.table import Table, collector_paused
 
 NEVER_SENT = frozenset({"get_ipython", "exit", "quit", "__builtins__", "__builtin__", "__name__", "__spec__"})
 _SMALL_STREAM = 1 << 20
+_NAN = pickle.BINFLOAT + struct.pack(">d", float("nan"))
 # Loading calls these, so their globals cannot wait until it is over.
 _HOOKS = frozenset(
     f"__{name}__"
@@ -103,11 +106,23 @@ _BY_BASE: dict[tuple[str, str], Callable[[Any], Any]] = {
     ("tqdm.std", "tqdm"): _refuse_bar,
     # Its own pickling leaves out hooks, what a scheduler added, and a subclass's attributes.
     ("torch.optim.optimizer", "Optimizer"): lambda value: (object.__new__, (type(value),), dict(vars(value))),
+    # Persistent workers belong to a process, and the loader starts new ones.
+    ("torch.utils.data.dataloader", "DataLoader"): lambda value: (
+        (object.__new__, (type(value),), {**vars(value), "_iterator": None})
+        if getattr(value, "persistent_workers", False)
+        else None
+    ),
+    # Under `weight_norm` and the like, a module gets a class of its own that refuses pickling.
+    ("torch.nn.modules.module", "Module"): lambda value: (
+        (object.__new__, (type(value),), dict(vars(value)))
+        if "parametrizations" in vars(value).get("_modules", ())
+        else None
+    ),
 }
 
 
 @functools.lru_cache(maxsize=2000)
-def _by_lineage(cls: Any) -> Callable[[Any], Any] | None:
+def reducer_for(cls: Any) -> Callable[[Any], Any] | None:
     return next(filter(None, (_BY_BASE.get((base.__module__, base.__name__)) for base in cls.__mro__)), None)
 
 
@@ -125,7 +140,7 @@ class Pickler(cloudpickle.Pickler):
         self.sink = sink
         self.namespace = namespace
         self.with_globals = with_globals
-        self.bases: arrays.Memory | None = None  # a view of one of these goes as a view
+        self.bases: Memory | None = None  # a view of one of these goes as a view
         self.needed: dict[str, None] = {}
         self.definitions: list[Any] = []  # the functions and classes that went by value
         self.sources: dict[str, str] = {}
@@ -142,10 +157,10 @@ class Pickler(cloudpickle.Pickler):
         reduced = None
         if kind is Kind.OBJECT:
             if cls is arrays.Content:
-                return self._reduce_memory(value.value, None)
+                return self._reduce_content(value)
             self.only_data = False
-            if (reducer := _by_lineage(cls)) is not None:
-                return reducer(value)
+            if (reducer := reducer_for(cls)) is not None:
+                return reducer(value) or NotImplemented
         elif kind is Kind.FUNCTION:
             return self._reduce_function(value) if code.by_value(value) else NotImplemented
         elif kind is Kind.CLASS:
@@ -161,17 +176,25 @@ class Pickler(cloudpickle.Pickler):
             reduced = _BY_TYPE[cls](value)
         return reduced or NotImplemented
 
-    def _reduce_memory(self, value: Any, bases: arrays.Memory | None) -> Any:
+    def _reduce_memory(self, value: Any, bases: Memory | None) -> Any:
         if kind_of(type(value)) is Kind.TENSOR:
             self.only_data = self.only_data and not value.requires_grad
-            if arrays.is_plain_tensor(value):
+            if is_plain_tensor(value):
                 return arrays.reduce_tensor(value, self.sink, bases)
-        elif type(value) in (sys.modules["numpy"].ndarray, sys.modules["numpy"].memmap):
-            array = sys.modules["numpy"].asarray(value)
-            view = bases and arrays.reduce_view(value, array, bases)
-            if reduced := view or arrays.reduce_array(array, self.sink):
-                return reduced
+        elif type(value) is not sys.modules["numpy"].ndarray:
+            return arrays.reduce_subclass(value, self.sink, bases)
+        elif reduced := (bases and arrays.reduce_view(value, value, bases)) or arrays.reduce_array(
+            value, self.sink
+        ):
+            return reduced
         return value.__reduce_ex__(5)
+
+    def _reduce_content(self, content: arrays.Content) -> Any:
+        value = content.value
+        if kind_of(type(value)) is Kind.TENSOR:
+            return self._reduce_memory(value, self.bases if content.moved else None)[:2]
+        numpy = sys.modules["numpy"]
+        return self._reduce_memory(numpy.asarray(value) if type(value) is numpy.memmap else value, None)
 
     def _reduce_function(self, function: Any) -> tuple[Any, ...]:
         self.definitions.append(function)
@@ -206,6 +229,17 @@ class Pickler(cloudpickle.Pickler):
         return reducer(value) if reducer else value.__reduce_ex__(5)
 
 
+class _NanKeeper(Pickler):
+    """`x is np.nan` and `np.nan in xs` hold only for that very object. Looking for it is slow."""
+
+    @functools.cached_property
+    def nans(self) -> dict[int, int]:
+        return {id(sys.modules[name].nan): n for n, name in enumerate(NAN_HOMES) if name in sys.modules}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.nans.get(id(value))
+
+
 def rebuild_shell() -> Any:
     from IPython import get_ipython
 
@@ -232,28 +266,45 @@ class Dump:
         *,
         with_globals: bool,
         seeds: Sequence[Any] = (),
-        bases: arrays.Memory | None = None,
+        bases: Memory | None = None,
     ) -> None:
         """Each of `seeds`, which are distinct objects, goes as its position."""
-        self._file = io.BytesIO()
-        self._writer = Writer(blobs)
-        self.pickler = Pickler(self._file, self._writer, namespace, with_globals=with_globals)
-        self.pickler.bases = bases
-        if seeds:
-            with collector_paused():
-                self.pickler.memo = {id(seed): (key, seed) for key, seed in enumerate(seeds)}
+        self._blobs = blobs
+        self._seeds = seeds
         self._first = len(seeds)
+        self._written: list[Any] = []
         self._parts = 0
         self.globals: dict[str, Any] = {}
         self.table = Table({})
+        self._begin(Pickler, namespace, with_globals, bases)
+
+    def _begin(
+        self, cls: type[Pickler], namespace: dict[str, Any], with_globals: bool, bases: Memory | None
+    ) -> None:
+        self._file, self._writer = io.BytesIO(), Writer(self._blobs)
+        self.pickler = cls(self._file, self._writer, namespace, with_globals=with_globals)
+        self.pickler.bases = bases
+        if self._seeds:
+            with collector_paused():
+                self.pickler.memo = {id(seed): (key, seed) for key, seed in enumerate(self._seeds)}
 
     @property
     def blobs(self) -> tuple[str, ...]:
         return tuple(self._writer.names)
 
     def write(self, value: Any) -> Dump:
-        self.pickler.dump(value)
+        first, start = self.pickler, self._file.tell()
+        self._written.append(value)
+        first.dump(value)
+        if type(first) is Pickler and self._holds_nan(start):
+            self._begin(_NanKeeper, first.namespace, first.with_globals, first.bases)
+            self.pickler.needed, self.pickler.imports = first.needed, first.imports
+            for each in self._written:
+                self.pickler.dump(each)
         return self
+
+    def _holds_nan(self, start: int) -> bool:
+        return self._file.getvalue().find(_NAN, start) >= 0
 
     def write_globals(self, skip: Iterable[str] = ()) -> Dump:
         """Add what the functions met so far need, and what the functions in that need, and so on."""
@@ -261,12 +312,13 @@ class Dump:
         while part := {name: namespace[name] for name in self.pickler.needed if name not in done}:
             done.update(part)
             self.globals.update(part)
-            self.pickler.dump(part)
+            self.write(part)
             self._parts += 1
         return self
 
     def finish(self, tracking: Iterable[Any] | None = None) -> tuple[Any, ...]:
         """The stored form. With `tracking`, the named values in it, `table` is made as well."""
+        self._written.clear()
         tracked: list[int] | None = []
         if tracking is not None and self._file.tell() > _SMALL_STREAM:
             self.table, tracked = Table.of_large_dump(self.pickler, self._first), None

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from nbexec.transport.kinds import FAULTS
+from nbexec.transport.kinds import FAULTS, nan_of
 
 
 class Broken:
@@ -89,6 +89,9 @@ class Unpickler(pickle._Unpickler):
         super().__init__(file, buffers=buffers)
         self.memo.update(enumerate(seeds))
         self.damage = damage
+
+    def persistent_load(self, pid: int) -> float:
+        return nan_of(pid)
 
     def _load_build(self) -> None:
         below = len(self.stack) - 1

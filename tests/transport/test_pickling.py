@@ -13,9 +13,10 @@ import pandas as pd
 import pytest
 
 from nbexec.store import Store
-from nbexec.transport import arrays, blame
+from nbexec.transport import blame
 from nbexec.transport.buffers import Hasher
 from nbexec.transport.loading import Loader
+from nbexec.transport.memory import Memory
 from nbexec.transport.pickling import Dump
 
 
@@ -80,7 +81,7 @@ def test_equal_large_arrays_share_a_blob_but_no_memory(blobs):
 def test_a_view_of_a_known_array_comes_back_as_one(blobs, take, step):
     original = np.arange(48.0).reshape(4, 12)[:, ::step]
     copy = trip(blobs, original)
-    dump = Dump(blobs, {}, with_globals=False, seeds=[copy], bases=arrays.Memory([copy])).write(take(copy))
+    dump = Dump(blobs, {}, with_globals=False, seeds=[copy], bases=Memory([copy])).write(take(copy))
     view = Loader(blobs, {}).load(dump.finish(), [original])
     original += 100
     assert view.tolist() == take(original).tolist()

@@ -76,3 +76,8 @@ class Usage:
 
     queries: bool = False  # it has `query` or `eval` methods, which read @name from strings
     invisible: set[str] = field(default_factory=set)  # eval, exec or globals
+
+    @property
+    def needed(self) -> set[str]:
+        """The names that it cannot do without, as far as that can be told."""
+        return self.reads.keys() - self.guessed - (self.writes - self.deletes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import os
 import pickle
 import re
 import sys
@@ -80,17 +81,52 @@ def _set_numpy(numpy: Any, state: tuple[dict[str, Any], dict[str, str]]) -> None
 
 
 def _torch_state(torch: Any) -> tuple[Any, ...]:
-    return (
-        vars(torch._tensor_str.PRINT_OPTS),
-        str(torch.get_default_dtype()).removeprefix("torch."),
-        torch.is_grad_enabled(),
-    )
+    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+    switches = {}
+    for name, (read, _) in _TORCH_SWITCHES.items():
+        with contextlib.suppress(
+            AttributeError, RuntimeError
+        ):  # another version, or set through a newer call
+            if (value := read(torch)) not in _TORCH_DEFAULTS:
+                switches[name] = value
+    return vars(torch._tensor_str.PRINT_OPTS), dtype, torch.is_grad_enabled(), switches
 
 
 def _set_torch(torch: Any, state: tuple[Any, ...]) -> None:
-    vars(torch._tensor_str.PRINT_OPTS).update(state[0])
-    torch.set_default_dtype(getattr(torch, state[1]))
-    torch.set_grad_enabled(state[2])
+    printing, dtype, gradients, *more = state
+    vars(torch._tensor_str.PRINT_OPTS).update(printing)
+    torch.set_default_dtype(getattr(torch, dtype))
+    torch.set_grad_enabled(gradients)
+    for name, value in more[0].items() if more else ():
+        _TORCH_SWITCHES[name][1](torch, value)
+
+
+def _cudnn(name: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], object]]:
+    return lambda t: getattr(t.backends.cudnn, name), lambda t, value: setattr(t.backends.cudnn, name, value)
+
+
+def _default_device(torch: Any) -> str:
+    # `get_default_device` would start CUDA in the kernel.
+    return str(getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", "cpu"))
+
+
+_TORCH_DEFAULTS = (0, "highest", "cpu")
+_TORCH_SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    "deterministic": (
+        lambda t: t.get_deterministic_debug_mode(),
+        lambda t, v: t.set_deterministic_debug_mode(v),
+    ),
+    "matmul": (lambda t: t.get_float32_matmul_precision(), lambda t, v: t.set_float32_matmul_precision(v)),
+    "anomaly": (lambda t: t.is_anomaly_enabled(), lambda t, v: t.set_anomaly_enabled(v)),
+    "device": (_default_device, lambda t, v: t.set_default_device(v)),
+    "cudnn.deterministic": _cudnn("deterministic"),
+    "cudnn.benchmark": _cudnn("benchmark"),
+}
+
+
+def _own_hook_ids(hooks: Any) -> None:
+    """PyTorch keeps hooks under a count of each process's own, so the job's would replace the kernel's."""
+    hooks.RemovableHandle.next_id = int.from_bytes(os.urandom(7), "big")
 
 
 def _set_sklearn(sklearn: Any, state: dict[str, Any]) -> None:
@@ -280,6 +316,7 @@ def capture() -> tuple[dict[str, bytes], list[str]]:
 
 
 def apply(packed: dict[str, bytes]) -> None:
+    when_imported("torch.utils.hooks", _own_hook_ids)
     for name, data in packed.items():
         if name in _SETTINGS:
             when_imported(_SETTINGS[name].module, functools.partial(_write, name, data))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 
 from nbexec.store import JobRecord
 
@@ -72,8 +73,22 @@ def for_template(kernel: Mapping[str, str]) -> dict[str, str]:
 
 def replace(wanted: Mapping[str, str]) -> None:
     """Make this process's environment equal to `wanted`."""
+    zone = os.environ.get("TZ")
     for key in os.environ.keys() - wanted.keys():
         del os.environ[key]
     for key, value in wanted.items():
         if os.environ.get(key) != value:
             os.environ[key] = value
+    if wanted.get("TZ") != zone:
+        time.tzset()
+
+
+def named_in(source: str) -> set[str]:
+    """The variables that code with this text may read."""
+    reads = "environ" in source or "getenv" in source
+    return set(re.findall(r"""["']([A-Za-z]\w*)["']""", source)) if reads else set()
+
+
+def values_of(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Of those that are set, for a cache's key."""
+    return sorted((name, os.environ[name]) for name in names if name in os.environ)

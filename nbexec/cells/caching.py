@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbexec import environment
 from nbexec.transport.fingerprint import Fingerprint
 from nbexec.transport.pickling import is_sendable
 
@@ -12,7 +13,8 @@ def fingerprint(sent: dict[str, Any], namespace: dict[str, Any], values: dict[st
     inputs = tuple((name, values[name]) for name in sent["reads"] if is_sendable(name, values))
     doomed = tuple(sent["doomed"])
     head = ("cell", sent["source"].strip(), sent["modules"], sent["out"], sent["swept"], doomed)
-    return Fingerprint(namespace, values).add(ascii(head)).add(inputs)
+    variables = environment.values_of(environment.named_in(sent["source"]))
+    return Fingerprint(namespace, values).add(ascii((*head, *variables))).add(inputs)
 
 
 def item_key(of_cell: str, item: str) -> str:

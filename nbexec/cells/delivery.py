@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import pickle
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -55,6 +56,9 @@ class Delivery:
                 why = f"the job changed it, but that cannot be done here ({type(error).__name__}: {error})"
                 holders = (n for n, v in self.changed.items() if id(change.target) in Reach({}).add([v]).seen)
                 self.missing |= dict.fromkeys(holders, why)
+        if any(map(_may_move_its_hash, self.changes)):
+            patches.rehash(change.target for change in self.changes)
+            patches.rehash(value for table in self.tables.values() for value in table.objects.values())
         values = dict(self.values)
         if self.replaced or self.spoiled:
             new, lost = {id(old): value for old, value in self.replaced}, set(map(id, self.spoiled))
@@ -69,6 +73,10 @@ class Delivery:
         for name in gone:
             namespace.pop(name, None)
         return {*values, *gone}
+
+
+def _may_move_its_hash(change: Change) -> bool:
+    return change.how in ("attributes", "state") and type(type(change.target).__hash__) is types.FunctionType
 
 
 def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = False) -> Delivery | None:

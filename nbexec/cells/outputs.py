@@ -15,7 +15,8 @@ from nbexec.cells.scene import Scene
 from nbexec.errors import StoreError
 from nbexec.store import Payload
 from nbexec.transport import blame
-from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
+from nbexec.transport.digests import state_digest
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, is_generator, kind_of, type_name
 from nbexec.transport.memory import Memory
 from nbexec.transport.pickling import Dump
 
@@ -48,6 +49,8 @@ class Outputs:
             reach = Reach(namespace, namespace).add_names(scene.sent["names"])
             watched = reach.add(namespace[name] for name in self._swept).seen.values()
         self._watch = Watch(self._known, watched, namespace)
+        items = {name: namespace[name] for name in self._swept}
+        self._items = {n: (v, state_digest(v)) for n, v in items.items() if not is_generator(v.__class__)}
         self.warnings: list[str] = []
         self.missing: dict[str, str] = {}
 
@@ -117,7 +120,8 @@ class Outputs:
                 and type(value) is not types.ModuleType
             }
         assigned = (name for name in values if name in self._before and name not in self._usage.imports)
-        if dropped := {*changed, *assigned} - {*kept, *self._swept}:
+        items = {name for name, (item, digest) in self._items.items() if state_digest(item) != digest}
+        if dropped := ({*changed, *assigned} - {*self._swept} | items) - {*kept}:
             self.warnings.append(
                 f"The sweep's changes to {quoted(dropped)} were dropped, since each item had a copy. "
                 f"To get them as lists, add -o {','.join(sorted({*dropped, *kept}))}."
@@ -167,6 +171,11 @@ class Outputs:
         except FAULTS:
             spoiled = self._leave_out_failures(values, changed, patches, replaced, seeds)
             dump = self._dump((values, changed, patches, replaced), seeds)
+        if self._swept and (lost := dump.pickler.needed.keys() & {*self._swept, *self._usage.variables}):
+            self.warnings.append(
+                f"Functions or classes that came back from the sweep read {quoted(lost)}, which here is not "
+                "what it was in their job. Pass it as an argument or a default, or keep it in an attribute."
+            )
         roots = list(values.values())
         del patches, replaced
         changes.patches.clear()  # so that what they hold counts as made for the occasion

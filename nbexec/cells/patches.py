@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
+import copyreg
 import functools
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nbexec.cells.states import State, States, has_only_attributes
+from nbexec.cells.states import State, States
 from nbexec.transport import arrays, code, frames
-from nbexec.transport.kinds import Kind, kind_of
+from nbexec.transport.instances import fill_container, has_only_attributes
+from nbexec.transport.kinds import ATOMS, Kind, kind_of
 from nbexec.transport.memory import copy_into, is_plain_tensor
 
 # A `__setstate__` in C may expect a blank object. Those of these modules are known not to.
-_SETTABLE = ("builtins", "_io", "functools", "itertools", "numpy.random", "random", "_random", "torch._C")
+_SETTABLE = ("builtins", "_io", "functools", "numpy.random", "random", "_random", "torch._C")
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, bytearray, array.array)
 
 
@@ -60,15 +64,20 @@ def describe(
         reduced = states.signer.reduce(value)
     except Exception:
         return None
+    if reduced[-1] is fill_container:
+        return "content", reduced[2]
     state = reduced[2] if len(reduced) > 2 else None
     state = dict(state) if type(state) is dict else state
     removed = tuple(name for name in before.attributes or () if name not in (after.attributes or ()))
     if base := _container_type(value):
-        return "container", (tuple(base.items(value) if issubclass(base, dict) else value), state, removed)
+        items = tuple(base.items(value) if issubclass(base, dict) else value)
+        factory = (value.default_factory,) if isinstance(value, collections.defaultdict) else ()
+        return "container", (items, state, removed, *factory)
     setter = getattr(cls, "__setstate__", None)
     settable = (
         setter is None or isinstance(setter, types.FunctionType) or cls.__module__.startswith(_SETTABLE)
     )
+    settable = settable and (state is not None or setter is None)
     if before.made == after.made and not new_args and settable and len(reduced) < 6 and not any(reduced[3:]):
         return "state", (state, removed)
     if has_only_attributes(cls):
@@ -78,6 +87,13 @@ def describe(
 
 def apply(target: Any, how: str, content: Any) -> None:
     _APPLY[how](target, content)
+
+
+def rehash(containers: Iterable[Any]) -> None:
+    """After a change to objects that hash by their content: dicts and sets have them under old hashes."""
+    for each in containers:
+        if type(each) in (dict, set) and not set(map(type, each)) <= ATOMS:
+            _items(each, tuple(each.items() if type(each) is dict else each))
 
 
 def is_idle(target: Any, how: str, content: Any) -> bool:
@@ -118,19 +134,24 @@ def _items(target: Any, items: tuple[Any, ...]) -> None:
 
 def _container(target: Any, content: Any) -> None:
     _items(target, content[0])
-    _state(target, content[1:])
+    _state(target, content[1:3])
+    if len(content) > 3:
+        target.default_factory = content[3]
 
 
 def _state(target: Any, content: Any) -> None:
     state, removed = content
     for name in removed:
         vars(target).pop(name, None)
-    if state is None:
-        return
     if hasattr(type(target), "__setstate__"):
-        target.__setstate__(state)
+        if state is not None:
+            target.__setstate__(state)
         return
     attributes, slots = state if type(state) is tuple else (state, {})
+    filtered = getattr(type(target), "__getstate__", None) is not getattr(object, "__getstate__", None)
+    for name in () if filtered else {*copyreg._slotnames(type(target))} - slots.keys():  # type: ignore[attr-defined]
+        with contextlib.suppress(AttributeError):
+            object.__delattr__(target, name)
     if attributes:
         vars(target).update(attributes)
     for name, value in slots.items():
@@ -195,6 +216,7 @@ _APPLY: dict[str, Any] = {
     "items": _items,
     "cell": code.fill_cell,
     "container": _container,
+    "content": fill_container,
     "state": _state,
     "attributes": _attributes,
     "function": _function,

@@ -15,20 +15,12 @@ import xxhash
 
 from nbexec.transport import code
 from nbexec.transport.buffers import Hasher
+from nbexec.transport.instances import has_only_attributes, pickles_as
 from nbexec.transport.kinds import ATOMS, FAULTS, Kind, is_index, kind_of
 from nbexec.transport.memory import layout_of, memory_of
 from nbexec.transport.pickling import Pickler, reducer_for
 
-_BARE_SIZE = type("Bare", (), {}).__basicsize__
 _UNPICKLABLE = "unpicklable"
-_PICKLING = (
-    "__reduce__",
-    "__reduce_ex__",
-    "__getstate__",
-    "__setstate__",
-    "__getnewargs__",
-    "__getnewargs_ex__",
-)
 
 
 class State(NamedTuple):
@@ -51,12 +43,6 @@ def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def flat(mapping: Mapping[Any, Any]) -> list[Any]:
     return [*mapping, *mapping.values()]
-
-
-def has_only_attributes(cls: type) -> bool:
-    """Whether its instances hold nothing outside their `__dict__`."""
-    bare = bool(cls.__dictoffset__) and cls.__basicsize__ <= _BARE_SIZE and not cls.__itemsize__
-    return bare and not any(vars(c).get("__slots__") for c in cls.__mro__)
 
 
 def _goes_by_value(value: Any) -> bool:
@@ -91,7 +77,7 @@ class States:
     def is_plain(self, cls: type) -> bool:
         """Whether an instance pickles as its `__dict__` and nothing else."""
         if cls not in self._plain:
-            default = all(getattr(cls, name, None) is getattr(object, name, None) for name in _PICKLING)
+            default = pickles_as(cls, object)
             default = default and cls not in copyreg.dispatch_table and not reducer_for(cls)
             default = default and has_only_attributes(cls)
             self._plain[cls] = default or cls is types.SimpleNamespace

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from typing import Any
 
@@ -10,6 +11,8 @@ from nbexec.execution.job import Job
 from nbexec.transport.calls import ResultOf
 
 _CONTAINERS = (list, tuple, dict)
+# With jobs in them, these arrive as lists.
+_LISTED: tuple[type, ...] = (set, frozenset, collections.deque, type({}.values()))
 
 
 class Substitution:
@@ -26,6 +29,8 @@ class Substitution:
         return [self.shallow(job) for job in value] if isinstance(value, JobGroup) else value
 
     def deep(self, value: Any) -> Any:
+        if type(value) in _LISTED and any(isinstance(item, Job | JobGroup) for item in value):
+            return [self.deep(item) for item in value]
         if not isinstance(value, _CONTAINERS):
             return self.shallow(value)
         if id(value) in self._seen:

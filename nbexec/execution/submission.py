@@ -179,7 +179,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
             record.cache_key = cache.key(task.cache_key, record, options.env, options.setup)
             # A hit ends at once, which must not be ahead of its release or of the jobs that it follows.
             if not options.hold and all(job.state == "done" for job in (*task.needs, *options.after)):
-                drafts[-1].copy_of = cache.find(store, record.cache_key, task.stream)
+                drafts[-1].copy_of = cache.find(store, record.cache_key, record)
     return drafts
 
 

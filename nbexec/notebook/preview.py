@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
@@ -12,10 +13,14 @@ from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
 from nbexec.options import Options
+from nbexec.transport.arrays import is_cut_off
 from nbexec.transport.buffers import Counter, Discard
-from nbexec.transport.kinds import type_name
+from nbexec.transport.kinds import Kind, kind_of, type_name
 from nbexec.transport.pickling import trial
 from nbexec.units import format_size
+
+_IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*(\w+)\s*[,)]")
+_SOME_GRADIENTS = re.compile(r"\bgrad\(|\binputs=")  # unlike a whole backward pass, these do not raise
 
 
 def loaded_imports(entry: Entry) -> dict[str, Any]:
@@ -46,6 +51,13 @@ def notes(plan: Plan) -> list[str]:
             f"Names reached through {min(plan.usage.invisible)}() are not seen, so they may be neither sent "
             "nor waited for. Name those that it reads with -i, and those that it sets with -o."
         )
+    source, inputs = plan.entry.source, plan.entry.inputs
+    for name in sorted(inputs.keys() & set(_IN_ORDER.findall(source))):
+        if isinstance(inputs[name], set | frozenset) and str in set(map(type, inputs[name])):
+            lines.append(f"The set `{name}` has another order in the job than here. Use sorted({name}).")
+    for name, value in inputs.items() if _SOME_GRADIENTS.search(source) else ():
+        if kind_of(type(value)) is Kind.TENSOR and is_cut_off(value):
+            lines.append(f"`{name}` goes without its autograd graph, so no gradient passes through it.")
     return lines
 
 

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from nbexec.cells.entry import Entry
-from nbexec.cells.outputs import quoted
 from nbexec.cells.reach import Reach
 from nbexec.cells.reading import syntax
 from nbexec.errors import OptionError, StoreError, SubmitError
@@ -20,8 +17,9 @@ from nbexec.notebook.session import Session
 from nbexec.store import Blobs, digest
 from nbexec.transport import blame
 from nbexec.transport.fingerprint import Fingerprint
-from nbexec.transport.kinds import FAULTS
+from nbexec.transport.kinds import FAULTS, is_generator
 from nbexec.transport.pickling import Dump
+from nbexec.transport.surroundings import randomness
 
 
 class Items:
@@ -92,19 +90,6 @@ def _evaluate(session: Session, name: str, expression: str, again: str | None) -
 
 def copied_generators(entry: Entry, namespace: dict[str, Any]) -> list[str]:
     """A warning, if every item would draw the same numbers."""
-    kinds: list[type] = [random.Random]
-    if numpy := sys.modules.get("numpy.random"):
-        kinds += [numpy.Generator, numpy.RandomState]
-    if torch := sys.modules.get("torch"):
-        kinds.append(torch.Generator)
-    names = [
-        name
-        for name, value in entry.inputs.items()
-        if any(isinstance(each, tuple(kinds)) for each in Reach(namespace).add([value]).objects.values())
-    ]
-    if not names:
-        return []
-    return [
-        f"Every item gets a copy of the same random generator in {quoted(names)}, and so the same numbers. "
-        "Make one in the cell from the item, or sweep over `rng.spawn(n)`."
-    ]
+    held = {name: Reach(namespace).add([value]).objects.values() for name, value in entry.inputs.items()}
+    names = [name for name, objects in held.items() if any(map(is_generator, set(map(type, objects))))]
+    return [randomness.copied_generator(names)] if names else []

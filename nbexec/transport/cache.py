@@ -19,13 +19,16 @@ def key(of_work: str, record: JobRecord, env: Mapping[str, str], setup: Sequence
     return "cache:" + digest(json.dumps([of_work, interpreter, surroundings]).encode())
 
 
-def find(store: Store, wanted: str, stream: str | None) -> tuple[JobFolder, Outcome] | None:
+def find(store: Store, wanted: str, record: JobRecord) -> tuple[JobFolder, Outcome] | None:
     for folder in map(store.folder, store.index.find(wanted)):
         try:
             outcome = folder.outcome()
             if not outcome or outcome.state is not JobState.DONE:
                 continue
-            if not same_numbers(folder.record.stream, stream, outcome.notes.get("drew", ())):
+            if not same_numbers(folder.record.stream, record.stream, outcome.notes.get("drew", ())):
+                continue
+            # In another folder, the same relative path is another file. In a copied store, all have moved.
+            if folder.record.cwd != record.cwd and folder.record.origin == store.origin:
                 continue
             folder.read_result()
             if not folder.dropped and all(map(store.blobs.keep, outcome.blobs)):

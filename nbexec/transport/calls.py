@@ -16,7 +16,7 @@ from nbexec.store import Blobs, Payload, Store
 from nbexec.transport import blame
 from nbexec.transport.fingerprint import Fingerprint
 from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of
-from nbexec.transport.pickling import Dump, main_namespace
+from nbexec.transport.pickling import Dump, main_namespace, trial
 from nbexec.transport.surroundings import context, randomness
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
@@ -118,7 +118,11 @@ def _dump(
             if len(parts) == 1:  # the others are likely to have the same classes
                 shared.update((id(each), each) for each in dump.pickler.definitions if isinstance(each, type))
         common.write((fn, list(shared.values()), None))
-    return _Part(common.write_globals().finish(), common.blobs), parts, common.pickler.imports
+    common.write_globals()
+    if common.pickler.holds_generator and len(groups) > 1:
+        names = [name for name, value in common.globals.items() if trial(value, namespace)[0].holds_generator]
+        warnings.warn(randomness.copied_generator(names), stacklevel=5)
+    return _Part(common.finish(), common.blobs), parts, common.pickler.imports
 
 
 def _repeated(groups: list[list[Any]]) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import pickle
 from typing import Any, cast
 
@@ -52,9 +53,12 @@ def save(path: str, item: int | None, state: Any) -> None:
         pickle.dump((stored, held.pieces), file, 5)
 
 
-def load(path: str, item: int | None, default: Any) -> Any:
+def load(path: str, item: int | None) -> tuple[Any] | None:
+    """The state in a tuple, if there is that file and it is this item's."""
+    if not os.path.exists(path):
+        return None
     with open(files.open_private(path), "rb") as file:
         if pickle.load(file) != item:
-            return default
+            return None
         stored, pieces = pickle.load(file)
-    return Loader(cast(Blobs, _Pieces(pieces)), main_namespace(), adopt=True).load(stored)
+    return (Loader(cast(Blobs, _Pieces(pieces)), main_namespace(), adopt=True).load(stored),)

@@ -14,6 +14,7 @@ from typing import Any
 
 from nbexec import boot
 from nbexec.errors import JobFailed
+from nbexec.transport.kinds import FAULTS
 
 _SHELL = tuple(os.path.join("IPython", "core", name) for name in ("interactiveshell.py", "async_helpers.py"))
 _LONGEST_TEXT = 100_000
@@ -65,7 +66,7 @@ def _message(error: BaseException) -> str:
         return f"the job called sys.exit({'' if error.code is None else repr(error.code)})"
     try:
         return str(error)
-    except Exception:
+    except FAULTS:
         return "<the exception's str() failed>"
 
 
@@ -139,7 +140,7 @@ def _forms(error: BaseException, dumps: Callable[[Any], bytes]) -> list[bytes]:
     def attempt(value: Any) -> bytes | None:
         try:
             return dumps(value)
-        except Exception:
+        except FAULTS:
             return None
 
     kind = type(error)
@@ -176,15 +177,15 @@ def rebuild(data: bytes | None, loads: Callable[[bytes], Any], error: dict[str, 
 
 
 def _load(link: dict[str, Any], loads: Callable[[bytes], Any]) -> BaseException | None:
+    from nbexec.transport.instances import rebuild_exception
+
     loaded = []
     for form in link["forms"]:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*FAULTS):
             error = loads(form)
             if isinstance(error, tuple):
                 kind, args, state = error
-                base = next(c for c in kind.__mro__ if c.__module__ == "builtins")
-                error = base.__new__(kind, *args)
-                object.__setattr__(error, "args", args)
+                error = rebuild_exception(kind, args)
                 for key, value in state.items():
                     with contextlib.suppress(AttributeError):  # read-only, and set by __new__
                         object.__setattr__(error, key, value)

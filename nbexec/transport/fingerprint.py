@@ -18,6 +18,7 @@ from typing import Any
 
 import xxhash
 
+from nbexec import environment
 from nbexec.transport import code
 from nbexec.transport.buffers import Hasher
 from nbexec.transport.kinds import ATOMS, Kind, kind_of
@@ -140,6 +141,7 @@ class Fingerprint:
             function.__closure__,
             tuple(vars(function).items()),
             tuple((name, home[name]) for name in names),
+            *environment.values_of(code.variables_in(function.__code__)),
         )
 
     def _class(self, cls: type) -> Iterable[Any]:

@@ -68,6 +68,7 @@ _DATA_NAMES = {
     "scipy": ("spmatrix", "sparray"),
     "xarray": ("DataArray", "Dataset"),
 }
+_GENERATORS = {("random", "Random"), ("numpy", "Generator"), ("numpy", "RandomState"), ("torch", "Generator")}
 _MOST_KNOWN = 2000
 _known: dict[type, Kind] = {}
 
@@ -122,6 +123,12 @@ def _classify(cls: type) -> Kind:
 def is_index(cls: type) -> bool:
     """A pandas index is a constant but for its name."""
     return cls.__name__.endswith("Index") and cls.__module__.startswith("pandas")
+
+
+@functools.lru_cache(maxsize=_MOST_KNOWN)
+def is_generator(cls: Any) -> bool:
+    """Of random numbers."""
+    return any((str(c.__module__).partition(".")[0], c.__name__) in _GENERATORS for c in cls.__mro__)
 
 
 def is_frozen(cls: type) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import builtins
 import collections
+import copyreg
 import functools
 import gc
 import io
+import operator
 import pickle
 import struct
 import sys
@@ -19,9 +21,17 @@ from typing import Any
 import cloudpickle
 
 from nbexec.store import Blobs
-from nbexec.transport import arrays, code, failures, frames
+from nbexec.transport import arrays, code, failures, frames, instances
 from nbexec.transport.buffers import Ref, Sink, Writer
-from nbexec.transport.kinds import ATOMS, NAN_HOMES, Kind, is_index, kind_of, shared_objects
+from nbexec.transport.kinds import (
+    ATOMS,
+    NAN_HOMES,
+    Kind,
+    is_generator,
+    is_index,
+    kind_of,
+    shared_objects,
+)
 from nbexec.transport.loading import Packed
 from nbexec.transport.memory import Memory, is_plain_tensor
 from nbexec.transport.table import Table, collector_paused
@@ -34,6 +44,7 @@ _HOOKS = frozenset(
     f"__{name}__"
     for name in ["setstate", "hash", "eq", "new", "init_subclass", "setitem", "setattr", "getattr"]
 )
+_NOT_SEQUENCES: tuple[Any, ...] = ({}, {}.values(), {}.items(), set(), collections.OrderedDict())
 _LRU_CACHE = type(functools.lru_cache(len))
 
 
@@ -72,6 +83,15 @@ def _reduce_weakref(reference: Any) -> tuple[Any, ...]:
     return (rebuild_dead_weakref, ()) if target is None else (weakref.ref, (target,))
 
 
+def _reduce_iterator(iterator: Any) -> tuple[Any, ...]:
+    """It would load as a list's iterator, whose state cannot be put back into this one."""
+    return map, (operator.itemgetter(0), zip(iterator.__reduce__()[1][0], strict=False))
+
+
+def rebuild_typed_dict(name: str, fields: dict[str, Any], total: bool) -> Any:
+    return typing.TypedDict(name, fields, total=total)  # type: ignore[operator]
+
+
 def rebuild_dead_weakref() -> Any:
     return weakref.ref(set())
 
@@ -88,6 +108,7 @@ _BY_TYPE: dict[type, Callable[[Any], Any]] = {
         for cls in (dict, collections.OrderedDict)
         for method in (cls.keys, cls.values, cls.items)
     },
+    **{type(iter(each)): _reduce_iterator for each in _NOT_SEQUENCES},
     weakref.ref: _reduce_weakref,
     weakref.WeakKeyDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
     weakref.WeakValueDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
@@ -123,7 +144,13 @@ _BY_BASE: dict[tuple[str, str], Callable[[Any], Any]] = {
 
 @functools.lru_cache(maxsize=2000)
 def reducer_for(cls: Any) -> Callable[[Any], Any] | None:
-    return next(filter(None, (_BY_BASE.get((base.__module__, base.__name__)) for base in cls.__mro__)), None)
+    named = (_BY_BASE.get((base.__module__, base.__name__)) for base in cls.__mro__)
+    return next(filter(None, named), None) or instances.reducer_for(cls)
+
+
+def _is_registered(cls: type) -> bool:
+    """Importing Dask registers every exception, in a way that loses some of its text."""
+    return cls in copyreg.dispatch_table and not issubclass(cls, BaseException)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -146,6 +173,8 @@ class Pickler(cloudpickle.Pickler):
         self.sources: dict[str, str] = {}
         self.imports: set[str] = set()  # in those functions
         self.only_data = True  # nothing but plain containers, arrays and constants so far
+        self.holds_generator = False  # of random numbers
+        self.referred: set[str] = set()  # the modules of the functions and classes that went by name
         self.shared = shared_objects()
         self._homes: dict[int, dict[str, Any]] = {}
 
@@ -159,13 +188,19 @@ class Pickler(cloudpickle.Pickler):
             if cls is arrays.Content:
                 return self._reduce_content(value)
             self.only_data = False
-            if (reducer := reducer_for(cls)) is not None:
+            self.holds_generator = self.holds_generator or is_generator(cls)
+            if (reducer := reducer_for(cls)) is not None and not _is_registered(cls):
                 return reducer(value) or NotImplemented
         elif kind is Kind.FUNCTION:
-            return self._reduce_function(value) if code.by_value(value) else NotImplemented
+            if code.by_value(value):
+                return self._reduce_function(value)
+            self.referred.add(value.__module__)
         elif kind is Kind.CLASS:
             if not code.by_value(value):
+                self.referred.add(value.__module__)
                 return super().reducer_override(value)
+            if typing.is_typeddict(value):  # its metaclass takes no part in cloudpickle's way
+                return rebuild_typed_dict, (value.__name__, dict(value.__annotations__), value.__total__)
             self.definitions.append(value)
             return code.reduce_class(value)
         elif kind is Kind.ARRAY or kind is Kind.TENSOR:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import warnings
 from typing import Any
 
 from nbexec.errors import JobFailed, StoreError
@@ -62,6 +63,8 @@ def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
             f"Job {folder.id} left no result: {outcome.reason if outcome else 'it has not ended'}."
         )
     result = pickle.loads(payload.data)
+    for warning in result.get("warnings", ()):
+        warnings.warn(warning, stacklevel=2)
     if "error" in result:
         raise load_error(result["error"], blobs)
     try:

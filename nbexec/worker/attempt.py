@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import io
+import itertools
 import json
 import os
+import stat
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -12,6 +16,9 @@ from typing import Any
 
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Payload, files
+
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_ARCHIVES = ("gzip", "bz2", "lzma", "zipfile", "tarfile")  # these are whole only once closed
 
 
 @dataclass
@@ -50,3 +57,23 @@ def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
+
+
+def finish_files() -> None:
+    """Write out the files that the code left open, since the process ends with no teardown."""
+    objects = gc.get_objects()
+    kinds = set(map(type, objects))
+    buffered = {cls for cls in kinds if issubclass(cls, _BUFFERED)}
+    archives = {cls for cls in kinds if str(cls.__module__) in _ARCHIVES and hasattr(cls, "close")}
+    for wanted, method in (
+        (buffered, "flush"),
+        (archives, "close"),
+        (buffered if archives else set(), "flush"),
+    ):
+        for file in (
+            itertools.compress(objects, map(wanted.__contains__, map(type, objects))) if wanted else ()
+        ):
+            with contextlib.suppress(Exception):
+                # A pipe or a socket may never take it.
+                if method == "close" or stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    getattr(file, method)()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 from nbexec.errors import StoreError
+from nbexec.states import Cause
 from nbexec.store import Payload
 from nbexec.transport import failures
+from nbexec.transport.calls import Call
 from nbexec.transport.kinds import FAULTS
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import fresh_main, main_namespace, trial
@@ -16,6 +18,7 @@ from nbexec.transport.results import Packer, load_result
 from nbexec.transport.surroundings import context, randomness
 from nbexec.worker import inside, shell
 from nbexec.worker.attempt import Attempt, Finish
+from nbexec.worker.batch import Batch
 
 _results: dict[str, Any] = {}
 _upstream_globals: dict[str, Any] = {}
@@ -55,28 +58,39 @@ def run(attempt: Attempt) -> Finish:
     namespace = fresh_main()
     packer = Packer(blobs, namespace)
     watch = attempt.record.cache_key is not None
-    try:
-        loader = Loader(blobs, namespace, bind=namespace)
+
+    def load(bind: dict[str, Any] | None = None) -> tuple[Any, list[Call]]:
+        _results.clear()
+        loader = Loader(blobs, namespace, bind=bind)
         fn, seeds, group = loader.load(common)
         if group is None:
             count, own = sent["calls"]
             group = loader.load(own, seeds[:count])
+        return fn, group
+
+    result: dict[str, Any]
+    cause: Cause | None = Cause.SETUP
+    try:
+        fn, group = load(namespace)
+        context.link(namespace)
         for name, value in _upstream_globals.items():
             namespace.setdefault(name, value)
+        cause = None
         if sent["first"] is None:
             randomness.seed(sent["stream"], watch=watch)
             result = {"value": _pack(packer, _call(fn, *group[0]))}
         else:
-            result = _run_batch(fn, group, sent, packer, watch)
+            batch = Batch(fn, group, load, blobs)
+            result = {**_run_batch(batch, len(group), sent, packer, watch), "warnings": batch.warnings}
     except BaseException as error:
         packed = packer.pack_error(error)
         payload = Payload(pickle.dumps({"error": packed}, 5), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
-        return Finish(payload, packed[1], failures.exit_code(error))
+        return Finish(payload, packed[1], failures.exit_code(error), cause=cause)
     return Finish(Payload(pickle.dumps(result, 5), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
 
 
-def _call(fn: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
     value = fn(*args, **named)
     if isinstance(value, Coroutine):
         import asyncio
@@ -94,13 +108,14 @@ def _pack(packer: Packer, value: Any) -> tuple[Any, ...]:
         raise packer.unpicklable(value, error) from None
 
 
-def _run_batch(fn: Any, group: list[Any], sent: dict[str, Any], packer: Packer, watch: bool) -> Any:
+def _run_batch(batch: Batch, size: int, sent: dict[str, Any], packer: Packer, watch: bool) -> Any:
     values: list[Any] = []
     errors = {}
-    for position, (args, named) in enumerate(group):
+    for position in range(size):
         inside.item = sent["first"] + position
         randomness.seed(f"{sent['stream']}/{inside.item}", watch=watch)
         try:
+            fn, (args, named) = batch.item(position)
             values.append(_call(fn, args, named))
         except BaseException as error:
             values.append(None)

@@ -14,6 +14,7 @@ from nbexec.cells.outputs import Outputs
 from nbexec.cells.reading import syntax
 from nbexec.cells.scene import Scene, read_input
 from nbexec.errors import JobFailed
+from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, Payload
 from nbexec.transport import cache, failures
 from nbexec.transport.kinds import FAULTS
@@ -38,14 +39,16 @@ def run(attempt: Attempt) -> Finish:
     job_shell.compile.flags |= sent["futures"]
     namespace = job_shell.user_ns
     try:
-        scene = Scene(attempt.store, sent, namespace, namespace).take_upstream()
+        scene = Scene(attempt.store, sent, namespace, namespace)
+        context.link(namespace)
+        scene.take_upstream()
         for name, stored in own["item"].items():
             namespace[name] = Loader(scene.blobs, namespace).load(stored)
     except FAULTS as fault:
         described = failures.describe(fault)
         described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
         shell.emit({"type": "error", "traceback": described["traceback"]})
-        return Finish(None, described, 1)
+        return Finish(None, described, 1, cause=Cause.SETUP)
 
     notes: dict[str, Any] = {}
     canonical, earlier = None, None
@@ -54,7 +57,7 @@ def run(attempt: Attempt) -> Finish:
         canonical = [objects.get(key) for key in sent["canonical"]]
     elif sent["cache"]:  # the inputs were still pending at submit
         canonical, notes["cache_key"] = _cache_key(attempt, scene, own["digest"])
-        earlier = cache.find(attempt.store, notes["cache_key"], attempt.record.stream)
+        earlier = cache.find(attempt.store, notes["cache_key"], attempt.record)
 
     outputs = Outputs(scene, syntax.of_cell(sent["source"]), canonical)
     if earlier and canonical is not None and _reuse(attempt, *earlier, scene, canonical, outputs):

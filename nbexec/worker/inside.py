@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 import time
 from typing import Any
@@ -12,6 +13,10 @@ from nbexec.worker.attempt import Attempt
 
 _EVERY_S = 0.2
 _LONGEST_TEXT = 500
+_OWN_CHECKPOINT = (
+    "nbexec: restore() gave the checkpoint that this very run saved; outside a job it gives its default. "
+    "A job has one checkpoint, so call restore() once, and keep every loop's position in it."
+)
 
 #: The position of the running call in a `map` batch. One item must not get another's checkpoint.
 item: int | None = None
@@ -77,8 +82,13 @@ def checkpoint(state: Any) -> None:
 
 def restore(default: Any = None) -> Any:
     """The state of this job's last `checkpoint`, or `default` if there is none."""
-    if (attempt := Attempt.current) and (path := attempt.folder.last_checkpoint(attempt.number)):
-        from nbexec.transport import checkpoints
+    if (attempt := Attempt.current) is None:
+        return default
+    from nbexec.transport import checkpoints
 
-        return checkpoints.load(path, item, default)
+    for number in range(attempt.number, -1, -1):
+        if found := checkpoints.load(attempt.folder.checkpoint_path(number), item):
+            if number == attempt.number:
+                print(_OWN_CHECKPOINT, file=sys.stderr)
+            return found[0]
     return default

@@ -19,7 +19,7 @@ from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, files
 from nbexec.store.root import set_default_root
 from nbexec.worker import inside
-from nbexec.worker.attempt import Attempt, Finish, flush_streams
+from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 KINDS = {"call": "nbexec.worker.call", "cell": "nbexec.worker.cell", "command": "nbexec.worker.command"}
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
@@ -55,6 +55,7 @@ def execute(folder: JobFolder, number: int) -> int:
         finish, outcome = Finish(), _own_failure(error, Cause.SETUP, "")
     if os.getpid() != pid:  # a fork of the job has fallen off the end of its code
         os._exit(0)
+    finish_files()
     flush_streams()
     if folder.stopping(number):
         return NOT_DONE  # whoever is stopping it knows why

@@ -69,11 +69,10 @@ def test_constants_that_the_notebook_overrides_reach_the_job(kernel, lib):
     assert got == (0.5, 0.1, {"a": 1, "b": 2}, True)
 
 
-def test_a_patch_that_cannot_reach_the_job_is_named(kernel, lib):
-    lib.write_text("DATA = 'a.csv'\ndef f(): return 1\n")
-    kernel.run(f"import pathlib, {lib.stem} as lib\nlib.f = lambda: 2; lib.DATA = pathlib.Path('b.csv')")
-    said = kernel.run("%%submit\nv = lib.f()", headless=True).stderr
-    assert f"{lib.stem}.f was patched" in said and f"{lib.stem}.DATA was changed" in said
+def test_a_constant_may_become_another_kind_of_object(kernel, lib):
+    lib.write_text("DATA = 'a.csv'\n")
+    kernel.run(f"import pathlib, {lib.stem} as lib\nvars(lib).update(DATA=pathlib.Path('b.csv'))")
+    assert in_job(kernel, "lib.DATA.name") == "b.csv"
 
 
 def test_subprocesses_and_pools_import_the_frozen_source(kernel, lib):

@@ -12,6 +12,7 @@ from nbexec.cells.reading.scopes import Scope
 from nbexec.cells.reading.usage import Call, Roots, Usage, holding, joined, part_of
 
 serial = itertools.count()
+_LISTINGS = ("dir", "globals", "locals", "vars")
 
 
 def _is_false(node: ast.expr) -> bool:
@@ -137,6 +138,16 @@ class ExpressionReader:
             left = left.left  # type: ignore[assignment]
         roots = joined(*map(self.value, [left, *reversed(operands)]))
         return holding(part_of(roots)) if isinstance(node.op, ast.Add | ast.BitOr) else {}
+
+    def _Compare(self, node: ast.Compare) -> Roots:
+        name, last = getattr(node.left, "value", None), node.comparators[-1]
+        listing = isinstance(last, ast.Call) and not last.args and getattr(last.func, "id", "") in _LISTINGS
+        if listing and len(node.ops) == 1 and isinstance(name, str) and name.isidentifier():
+            self.guess([name])  # as in `"model" not in dir()`
+        else:
+            for part in (node.left, *node.comparators):
+                self.value(part)
+        return {}
 
     def _BoolOp(self, node: ast.BoolOp) -> Roots:
         return joined(self.value(node.values[0]), self.maybe(node.values[1:]))

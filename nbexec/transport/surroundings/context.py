@@ -12,14 +12,24 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from nbexec import environment
 from nbexec.store import Blobs, Payload, digest
-from nbexec.transport.surroundings import frozen, settings, shipping, submodules, unimported
+from nbexec.transport.surroundings import (
+    frozen,
+    library_patches,
+    module_state,
+    origins,
+    settings,
+    shipping,
+    submodules,
+    unimported,
+)
 from nbexec.transport.surroundings.on_import import when_imported
 
 
 class Context(NamedTuple):
     payload: Payload
-    fingerprint: str  # of the frozen modules and shipped files
+    fingerprint: str  # of the frozen modules and their state, shipped files, and settings that alter values
     warnings: tuple[str, ...] = ()  # for the user to see, with the job
 
 
@@ -44,7 +54,7 @@ class _Imports:
         self.local = {
             name: module
             for name, module in modules.items()
-            if (name in self.local if self._modules.get(name) is module else frozen.is_local(name, module))
+            if (name in self.local if self._modules.get(name) is module else origins.is_local(name, module))
         }
         self._modules, self._listing = modules, None
 
@@ -75,6 +85,7 @@ def note_imports() -> None:
     with _lock:
         _imports.refresh()
         _freezer.note(_imports.local)
+        module_state.tracker.note(_imports.local, _freezer.source_of)
 
 
 def capture(
@@ -100,6 +111,10 @@ def capture(
         archive = _freezer.freeze(_imports.local, sources)
         fingerprint, warnings = _freezer.fingerprint, (*_freezer.warnings, *problems)
         listing, switches = _imports.listing()
+        local = _imports.local
+        changes = [*module_state.tracker.changes(local, _freezer.source_of), *library_patches.changes(local)]
+        state = module_state.pack(changes, local, blobs)
+        unseen = [state.fingerprint, environment.values_of(_freezer.variables), settings.bearing_on_values()]
     sent: dict[str, Any] = {
         "path": _search_path(moved=bool(workdir or remote), foreign=foreign or remote),
         "foreign": foreign or remote,
@@ -110,12 +125,16 @@ def capture(
         "shipped": [tuple(file) for file in shipped],
         "settings": packed,
         "python": _this_python(),
+        "changes": (state.changes, list(local)),
+        "links": module_state.links(vars(sys.modules["__main__"])),
     }
     if shipped:
         fingerprint = digest(repr((fingerprint, sorted(file[1:3] for file in shipped))).encode())
-    needed = [sent["imports"], sent["frozen"], *(file.blob for file in shipped)]
+    if any(unseen):
+        fingerprint = digest(ascii((fingerprint, unseen)).encode())
+    needed = [sent["imports"], sent["frozen"], *state.blobs, *(file.blob for file in shipped)]
     payload = Payload(pickle.dumps(sent, 4), tuple(dict.fromkeys(filter(None, needed))))
-    return Context(payload, fingerprint, warnings)
+    return Context(payload, fingerprint, (*warnings, *state.warnings))
 
 
 def _this_python() -> str:
@@ -125,7 +144,7 @@ def _this_python() -> str:
 def _search_path(*, moved: bool, foreign: bool) -> list[str]:
     entries = []
     for entry in (os.fspath(e) for e in sys.path if isinstance(e, str | os.PathLike)):
-        if foreign and (frozen.installed(os.path.abspath(entry)) or entry.startswith("__editable__")):
+        if foreign and (origins.installed(os.path.abspath(entry)) or entry.startswith("__editable__")):
             continue
         if moved and not os.path.isabs(entry):
             entries.append(os.path.abspath(entry))
@@ -160,6 +179,13 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
     for name in sent["switches"]:
         when_imported(name.partition(".")[0], functools.partial(_import_if_there, name))
     settings.apply(sent["settings"])
+    changes, local = sent.get("changes", ([], []))
+    module_state.apply(changes, local, blobs)
+
+
+def link(namespace: dict[str, Any]) -> None:
+    """In the job, once its variables are loaded."""
+    module_state.link(_kernel.get("links", {}), namespace)
 
 
 def _import_if_there(name: str, _package: Any) -> None:
@@ -181,7 +207,7 @@ def why_missing(module: str) -> str:
         return ""
     theirs = f"{top} {versions[top]}".strip()
     if top in sys.modules:
-        ours = f"{top} {frozen.attributes(sys.modules[top]).get('__version__', '')}".strip()
+        ours = f"{top} {origins.attributes(sys.modules[top]).get('__version__', '')}".strip()
         if ours == theirs:
             return ""
     else:

@@ -147,3 +147,12 @@ def same_numbers(one: str | None, other: str | None, drew: bool | Iterable[str])
     """Whether two streams agree on the generators that a job drew from: a list, or true for all."""
     names = (_GENERATORS if drew else ()) if isinstance(drew, bool) else drew
     return all(_part(one or "", name) == _part(other or "", name) for name in names)
+
+
+def copied_generator(names: Iterable[str]) -> str:
+    """The warning for a generator object, held by these variables, that all items of a sweep get."""
+    where = ", ".join(f"`{name}`" for name in sorted(names)) or "the function or its arguments"
+    return (
+        f"Every job gets a copy of the same random generator in {where}, and so the same numbers. "
+        "Make one from the item, or sweep over `rng.spawn(n)`."
+    )

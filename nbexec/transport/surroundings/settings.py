@@ -159,6 +159,30 @@ def _logging_state(logging: Any) -> dict[str, Any]:
     return {}
 
 
+def _log_files(logging: Any) -> list[tuple[Any, ...]]:
+    """Those of the notebook's loggers. A module's logger gets its handlers when the job imports it."""
+    named = [
+        each for each in list(logging.root.manager.loggerDict.values()) if getattr(each, "handlers", None)
+    ]
+    return [
+        (logger.name, logger.level, handler.baseFilename, handler.level, handler.formatter)
+        for logger in (logging.root, *named)
+        if logger.name == "__main__" or logger.name not in sys.modules
+        for handler in logger.handlers
+        if type(handler) is logging.FileHandler
+    ]
+
+
+def _set_log_files(logging: Any, files: list[tuple[Any, ...]]) -> None:
+    for name, level, path, own_level, formatter in files:
+        if os.path.isfile(path):
+            handler = logging.FileHandler(path, delay=True)
+            handler.setLevel(own_level)
+            handler.setFormatter(formatter)
+            logging.getLogger(name).addHandler(handler)
+            logging.getLogger(name).setLevel(level)
+
+
 def _shell_state(_: Any) -> dict[str, Any]:
     ipython = sys.modules["IPython"].get_ipython()
     if ipython is None:
@@ -253,6 +277,7 @@ _SETTINGS = {
         _logging_state,
         lambda logging, state: logging.basicConfig(**{**state, "stream": getattr(sys, state["stream"])}),
     ),
+    "log files": Setting("logging", _log_files, _set_log_files),
     "recursion": Setting("sys", lambda _: sys.getrecursionlimit(), lambda _, n: sys.setrecursionlimit(n)),
     "warnings": Setting(
         "warnings",
@@ -313,6 +338,26 @@ def capture() -> tuple[dict[str, bytes], list[str]]:
         if problem:
             problems.append(problem)
     return packed, problems
+
+
+def bearing_on_values() -> dict[str, Any]:
+    """Of what was last captured: the settings that alter results, where they are not at their defaults."""
+    states = {name: state for name, (state, _, _) in _last.items()}
+    found = {"decimal": states.get("decimal")}
+    if "torch" in states:
+        _, dtype, gradients, switches = states["torch"]
+        found["torch"] = [*[dtype] * (dtype != "float32"), *["no_grad"] * (not gradients), *switches.items()]
+    if "sklearn" in states:
+        defaults = sys.modules["sklearn"]._config._global_config
+        found["sklearn"] = [
+            (k, v) for k, v in states["sklearn"].items() if v != defaults.get(k) and k != "display"
+        ]
+    if "pandas" in states and _last["pandas"][1]:
+        changes = pickle.loads(_last["pandas"][1])
+        found["pandas"] = [
+            (k, v) for k, v in changes.items() if k.startswith(("mode.", "future.", "compute."))
+        ]
+    return {name: value for name, value in found.items() if value}
 
 
 def apply(packed: dict[str, bytes]) -> None:

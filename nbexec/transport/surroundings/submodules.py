@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbexec.transport.surroundings import on_import
-from nbexec.transport.surroundings.frozen import attributes
+from nbexec.transport.surroundings.origins import attributes
 
 _read: Callable[[], bytes] | None = None
 _tried: set[str] = set()

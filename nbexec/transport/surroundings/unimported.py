@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from nbexec.transport.surroundings import frozen
+from nbexec.transport.surroundings import origins, versions
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,9 +41,9 @@ def sources(names: Iterable[str], local: Iterable[str]) -> dict[str, bytes]:
         return {}
     entries = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
     found: dict[str, bytes] = {}
-    folders = {"": [entry for entry in entries if not frozen.installed(entry)]}  # where children may be
+    folders = {"": [entry for entry in entries if not origins.installed(entry)]}  # where children may be
     for name in local:
-        folders[name] = list(frozen.attributes(sys.modules.get(name)).get("__path__", ()))
+        folders[name] = list(origins.attributes(sys.modules.get(name)).get("__path__", ()))
     for dotted in pending:
         name = ""
         for part in dotted.split("."):
@@ -51,7 +51,7 @@ def sources(names: Iterable[str], local: Iterable[str]) -> dict[str, bytes]:
             if name not in folders:
                 foreign = name in sys.modules or name == "nbexec"
                 file, folders[name] = (None, []) if foreign else _locate(part, folders[parent])
-                if file and (source := frozen.read(file)) is not None:
+                if file and (source := versions.read(file)) is not None:
                     found[file] = source
                     pending += imports_in(source, name if folders[name] else parent)
             if not folders[name]:
@@ -63,7 +63,7 @@ def _locate(name: str, folders: list[str]) -> tuple[str | None, list[str]]:
     """A module's file, and its package path."""
     portions = []
     for folder in folders:
-        if name in frozen.installed_beside(folder):
+        if name in origins.installed_beside(folder):
             break
         base = os.path.join(folder, name)
         if os.path.isfile(f"{base}/__init__.py"):

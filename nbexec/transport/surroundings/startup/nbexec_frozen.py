@@ -5,7 +5,7 @@ The archive is a pickled dict of plain values:
     files     path -> source, as it was on disk at submit
     modules   name -> (path or None, package path or None), for what the kernel had imported
     imported  name -> source or (marshalled code,), where the kernel had imported an older version
-    values    name -> {attribute: value}, for constants that the kernel had changed
+    values    name -> {attribute: value}, to set after the import; only some stored jobs have it
     settled   paths older than the kernel, whose cached bytecode is as good as their source
 """
 
@@ -111,7 +111,7 @@ class Finder:
         spec.submodule_search_locations = None if package is None else list(package)
         if file is not None:
             frozen = self._archive["imported"].get(name) if as_imported or file not in self._files else None
-            values = self._archive["values"].get(name, {}) if as_imported else {}
+            values = self._archive.get("values", {}).get(name, {}) if as_imported else {}
             source = self._files[file] if frozen is None else frozen
             spec.loader = Loader(name, file, source, values, file in self._archive["settled"])
             spec.has_location = True

@@ -1,0 +1,108 @@
+"""`map` gives what a process pool gives, however its items are batched."""
+
+import collections
+import functools
+import gzip
+import itertools
+import os
+import signal
+import types
+import warnings
+
+import numpy as np
+import pytest
+
+import nbexec
+from nbexec.testing.gate import PATIENCE_S as SOON
+
+
+def mapped(fn, *iterables, chunksize=6):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return list(nbexec.Executor().map(fn, *iterables, chunksize=chunksize, timeout=SOON))
+
+
+@pytest.mark.parametrize("chunksize", [3, 6])
+def test_no_item_sees_what_another_did_to_their_arguments(chunksize):
+    def fit(model, step):
+        model.steps.append(step)
+        return model
+
+    def steps(fn, *iterables):
+        return [model.steps for model in mapped(fn, *iterables, range(6), chunksize=chunksize)]
+
+    model, other, alone = (
+        types.SimpleNamespace(steps=[]),
+        types.SimpleNamespace(steps=[]),
+        [[n] for n in range(6)],
+    )
+    assert steps(fit, itertools.repeat(model)) == alone
+    assert steps(fit, itertools.cycle([model, other])) == alone
+    assert steps(functools.partial(fit, model)) == alone
+    assert steps(lambda step: fit(model, step)) == alone
+    assert steps(lambda cfg, step: fit(cfg["model"], step), [{"model": model} for _ in range(6)]) == alone
+    assert steps(fit, itertools.repeat(nbexec.submit(lambda: model))) == alone
+
+
+def test_a_large_array_that_one_item_writes_to():
+    def total(array, step):
+        array[0] += step == 2
+        return array.sum()
+
+    assert mapped(total, itertools.repeat(np.zeros(300_000)), range(6)) == [0, 0, 1, 0, 0, 0]
+
+
+def test_what_is_only_read_is_not_copied():
+    assert len(set(mapped(id, [{"a": [1]}] * 6))) == 1
+
+
+def test_a_change_that_was_found_late_is_reported():
+    class Slow(list):
+        def __reduce__(self):
+            from nbexec.worker import batch
+
+            batch._FREE_S = -1e9  # as if checking had used up its time
+            return Slow, (list(self),)
+
+    def step(shared, number):
+        shared += [number] * (number == 4)
+        return len(shared)
+
+    with pytest.warns(UserWarning, match="changed a .*Slow that the items share, and up to 4 later items"):
+        assert list(nbexec.Executor().map(step, [Slow()] * 8, range(8), chunksize=8))[-1] == 0
+
+
+def test_a_retried_batch_gives_each_item_its_own_checkpoint():
+    def work(item):
+        step = nbexec.restore(0) + 1
+        nbexec.checkpoint(step)
+        if (item, step) == (1, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return step
+
+    assert list(nbexec.Executor(retries=1).map(work, range(3), chunksize=3, timeout=SOON)) == [1, 2, 1]
+
+
+def test_restoring_this_very_runs_checkpoint_is_pointed_out():
+    job = nbexec.submit(lambda: (nbexec.restore(0), nbexec.checkpoint(1), nbexec.restore(0)))
+    assert job.result(SOON) == (0, None, 1)
+    assert job.stderr.count("this very run saved") == 1
+
+
+@pytest.mark.parametrize("hold", [set, collections.deque, lambda jobs: dict(enumerate(jobs)).values()])
+def test_jobs_in_other_containers_stand_for_their_results(hold):
+    assert nbexec.submit(sum, hold([nbexec.submit(abs, -n) for n in (1, 2)])).result(SOON) == 3
+
+
+def test_files_left_open_are_whole_when_the_job_is_done(tmp_path):
+    def write():
+        os.left_open = open(tmp_path / "a.txt", "w"), gzip.open(tmp_path / "a.gz", "wt")  # noqa: SIM115
+        for file in os.left_open:
+            file.write("abc")
+
+    nbexec.submit(write).result(SOON)
+    assert (
+        (tmp_path / "a.txt").read_text()
+        == gzip.decompress((tmp_path / "a.gz").read_bytes()).decode()
+        == "abc"
+    )

@@ -1,0 +1,156 @@
+"""What the notebook has changed in a module is there in the job, or is named in a warning."""
+
+import uuid
+
+import pytest
+
+from tests.support.programs import script
+
+LIB = """
+import dataclasses, os, threading
+@dataclasses.dataclass
+class Options:
+    lr: float = 0.1
+    pid: int = dataclasses.field(default_factory=os.getpid)
+class Config:
+    epochs = 1
+cfg, untouched = Options(), Options()
+CFG = dict(depth=1)
+history, _memo, _rate, LOCK = [], {}, 0, None
+def configure(depth): CFG["depth"] = depth
+def set_rate(rate):
+    global _rate
+    _rate = rate
+def remember(): _memo["pid"] = os.getpid()
+def state(cfg=cfg): return cfg.lr, Config.epochs, CFG["depth"], _rate
+def train():
+    history.append(CFG["depth"])
+    return CFG["depth"]
+"""
+
+
+@pytest.fixture
+def name(kernel, tmp_path):
+    name = f"lib_{uuid.uuid4().hex[:8]}"
+    (tmp_path / f"{name}.py").write_text(LIB)
+    yield name
+    kernel.run("for name in [name for name in sys.modules if name.startswith('lib_')]: del sys.modules[name]")
+
+
+def in_job(kernel, expression):
+    cell = kernel.run(f"%%submit\nseen = {expression}", headless=True)
+    assert not cell.stderr
+    assert kernel.value(f"nbexec.submit(lambda: {expression}).result()") == kernel.value("seen")
+    return kernel.value("seen")
+
+
+@pytest.mark.parametrize("same_cell", [True, False])
+def test_objects_classes_and_setters_reach_the_job(kernel, name, same_cell):
+    steps = [
+        f"import {name} as lib",
+        "lib.cfg.lr = 0.5; lib.Config.epochs = 9; lib.configure(3); lib.set_rate(7)",
+    ]
+    for cell in ["\n".join(steps)] if same_cell else steps:
+        kernel.run(cell)
+    assert in_job(kernel, "lib.state()") == (0.5, 9, 3, 7)
+
+
+def test_a_change_that_no_text_shows_is_found(kernel, name):
+    kernel.run(f"import {name} as lib")
+    kernel.run("_ = [vars(each).update(lr=2) for each in [lib.cfg]]")
+    assert in_job(kernel, "lib.state()[0]") == 2
+
+
+def test_what_nothing_changed_is_the_jobs_own(kernel, name):
+    kernel.run(f"import {name} as lib")
+    kernel.run("lib.cfg.lr = 0.5; lib.remember()")
+    assert in_job(kernel, "(lib.untouched.pid == os.getpid(), lib._memo)") == (True, {})
+
+
+def test_an_imported_object_is_one_object_in_the_job(kernel, name):
+    kernel.run(f"from {name} import CFG, cfg, history, state, train")
+    kernel.run("%%submit\nCFG['depth'] = cfg.lr = 2; got = train(), state()[0], len(history)", headless=True)
+    assert kernel.value("got, history, train()") == ((2, 2, 1), [2], 2)
+    kernel.run("%%submit --each depth=[4, 5]\nCFG['depth'] = depth; swept = train()", headless=True)
+    assert kernel.value("swept") == [4, 5]
+    kernel.run("def fit(depth):\n    CFG['depth'] = depth\n    return train()")
+    assert kernel.value("nbexec.Executor().sweep(fit, [6, 7]).results()") == [6, 7]
+
+
+def test_a_registry_that_other_modules_fill(kernel, name, tmp_path):
+    (tmp_path / f"{name}_models.py").write_text(f"from {name} import CFG\nclass Net: ...\nCFG['net'] = Net\n")
+    kernel.run(f"import {name} as lib")
+    kernel.run(f"import {name}_models as models")
+    assert in_job(kernel, "lib.CFG['net'].__name__") == "Net"
+    assert in_job(kernel, "models.Net is models.CFG['net']")
+
+
+def test_what_cannot_travel_is_named(kernel, name):
+    kernel.run(f"import threading, {name} as lib")
+    kernel.run("class Mine: ...\nlib.CFG['model'] = Mine; lib.LOCK = threading.Lock(); lib.train = lambda: 2")
+    said = kernel.run("%%submit\nv = 1", headless=True).stderr
+    for attribute in ("CFG", "LOCK", "train"):
+        assert f"{name}.{attribute} was changed in this kernel" in said
+
+
+def test_attributes_of_installed_libraries(own_kernel):
+    own_kernel.run("""
+import csv, json, sys, textwrap
+from fractions import Fraction
+csv.excel.delimiter = ";"; sys.argv = ["train"]; Fraction.unit = "m"
+def never_called():
+    import base64
+    base64.b64encode = print
+""")
+    expression = "(csv.excel.delimiter, sys.argv, Fraction.unit)"
+    assert in_job(own_kernel, expression) == (";", ["train"], "m")
+    own_kernel.run("textwrap.dedent = lambda text: text")
+    assert "textwrap.dedent was changed in this kernel" in own_kernel.run("%%submit\n1", headless=True).stderr
+
+
+def test_a_script_and_the_jobs_that_its_jobs_submit(store_dir):
+    (store_dir.parent / "work" / "lib.py").write_text(LIB)
+    (store_dir.parent / "work" / "main.py").write_text("""
+import lib, nbexec
+lib.cfg.lr = 0.5
+lib.configure(3)
+print(nbexec.submit(lambda: (lib.state(), nbexec.submit(lib.state).result())).result())
+""")
+    ran = script("import runpy, sys; sys.path.insert(0, '.'); runpy.run_path('main.py', run_name='__main__')")
+    assert ran.strip() == "((0.5, 1, 3, 0), (0.5, 1, 3, 0))"
+
+
+@pytest.mark.parametrize(
+    ("setup", "change", "expression"),
+    [
+        ("import {name} as lib", "lib.cfg.lr = 3", "lib.state()"),
+        ("os.environ['MODE'] = 'a'", "os.environ['MODE'] = 'b'", "os.environ['MODE']"),
+        ("os.mkdir('other')", "os.chdir('other')", "os.getcwd()"),
+        ("import decimal", "decimal.getcontext().prec = 5", "str(decimal.Decimal(1) / 3)"),
+    ],
+)
+def test_the_cache_sees_the_surroundings(kernel, name, setup, change, expression):
+    def cached():
+        kernel.run(f"%%submit --cache\nseen = {expression}", headless=True)
+        kernel.run(f"job = nbexec.Executor(cache=True).submit(lambda: {expression})")
+        assert kernel.value("job.result()") == kernel.value("seen") == kernel.value(expression)
+        return kernel.value("bool(job.as_dict()['cached_from'])")
+
+    kernel.run(setup.format(name=name))
+    assert [cached(), cached()] == [False, True]
+    kernel.run(change)
+    try:
+        assert not cached()
+    finally:
+        kernel.run("import decimal; decimal.setcontext(decimal.Context())")
+
+
+def test_pytorchs_switches_and_log_files_follow(own_kernel):
+    pytest.importorskip("torch")
+    own_kernel.run("""
+import logging, torch
+torch.use_deterministic_algorithms(True); torch.set_float32_matmul_precision("high")
+logging.basicConfig(filename="train.log", level=logging.INFO, format="%(message)s!", force=True)""")
+    switches = "torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()"
+    assert in_job(own_kernel, f"({switches}, logging.info('epoch'))") == (True, "high", None)
+    assert (own_kernel.folder / "train.log").read_text() == "epoch!\n" * 2

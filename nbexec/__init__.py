@@ -84,6 +84,16 @@ def __dir__() -> list[str]:
     return __all__
 
 
+def _offer_magics() -> None:
+    """After a plain import, the first `%%submit` loads the extension."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    for magic in ("submit", "jobs") if shell else ():
+        shell.magics_manager.register_lazy(magic, "nbexec")  # type: ignore[union-attr]
+
+
+_offer_magics()
+
+
 def load_ipython_extension(shell: Any) -> None:
     _module("notebook.extension").load(shell)
 

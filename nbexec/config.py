@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbexec import options
-from nbexec.errors import OptionError
+from nbexec.errors import OptionError, suggest
 from nbexec.options import Options
 from nbexec.units import format_size, parse_duration, parse_size
 
@@ -113,6 +113,13 @@ def _parse_file(path: str, data: dict[str, Any]) -> _File:
     profiles = data.pop("profiles", {})
     if not isinstance(profiles, dict) or not all(isinstance(p, dict) for p in profiles.values()):
         raise OptionError(f"{path}: 'profiles' must hold tables. Start each with a line [profiles.NAME].")
+    for name, value in data.items():
+        if (
+            isinstance(value, dict)
+            and name.lower() not in _DEFAULTS
+            and not suggest(name, ["profiles"], cutoff=0.7)
+        ):
+            raise OptionError(f"{path}: there is no table [{name}]. For a profile, write [profiles.{name}].")
     for name in profiles:
         if name.partition(":")[0] in BUILT_IN_BACKENDS:
             raise OptionError(f"{path}: the profile {name!r} has the name of a backend. Rename it.")

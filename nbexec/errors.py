@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 
 class NbexecError(Exception):
@@ -11,7 +14,7 @@ class NbexecError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         # IPython prints this instead of frames, which would only be ours.
-        name = next(c.__name__ for c in type(self).__mro__ if c.__module__ == __name__ and c in _PUBLIC)
+        name = next(c.__name__ for c in type(self).__mro__ if c in _PUBLIC)
         return [f"\x1b[31m{name}\x1b[0m: {self}"]
 
 
@@ -46,7 +49,20 @@ class UnknownJob(NbexecError, LookupError):
 _PUBLIC = (NbexecError, SubmitError, JobFailed, JobTimeout, JobLost)
 
 
-def suggest(word: str, choices: Iterable[str], count: int = 1) -> str:
+def suggest(word: str, choices: Iterable[str], count: int = 1, cutoff: float = 0.5) -> str:
     """A sentence (with a leading space) that offers the nearest choices, or nothing."""
-    near = difflib.get_close_matches(word, sorted(set(choices)), n=count, cutoff=0.5)
+    near = difflib.get_close_matches(word, sorted(set(choices)), n=count, cutoff=cutoff)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def warn(text: str) -> None:
+    """A warning that points at the user's own line, where there is one, and never shows a line of ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).startswith(("nbexec.", "IPython.", "runpy")):
+        frame = frame.f_back
+    if frame is None:
+        warnings.warn_explicit(text, UserWarning, "nbexec", 0)
+    else:
+        registry = frame.f_globals.setdefault("__warningregistry__", {})
+        module = frame.f_globals.get("__name__")
+        warnings.warn_explicit(text, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, registry)

@@ -41,7 +41,7 @@ def alive(who: dict[str, Any]) -> bool | None:
     """Whether the process that `identity` described still runs; None if it is on another host."""
     if who.get("host") != HOST:
         return None
-    birth = _birth(who["pid"])
+    birth = _birth(who.get("pid", 0))
     return birth is not None and birth == who.get("birth")
 
 

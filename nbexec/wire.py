@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import selectors
@@ -89,8 +90,9 @@ class Channel:
             return
         except OSError:
             data = b""
-        for message in self._decoder.feed(data):
-            self._on_message(message)
+        with contextlib.ExitStack() as each:  # a handler that raises must not cost the other messages
+            for message in reversed(self._decoder.feed(data)):
+                each.callback(self._on_message, message)
         if not data:
             self.close()
             self._on_close()

@@ -17,6 +17,7 @@ _BUILT_IN = {
     "psij": "nbexec.backends.psij.backend:PsijBackend",
     "dask": "nbexec.backends.dask.backend:DaskBackend",
 }
+_THROUGH_PSIJ = ("pbs", "lsf", "cobalt", "flux")
 _REMOTE = "nbexec.backends.remote.backend:RemoteBackend"
 _PILOT = "nbexec.backends.pilot.client:PilotBackend"
 
@@ -45,9 +46,9 @@ def is_backend(name: str) -> bool:
 
 def unknown(name: str, others: Iterable[str] = ()) -> OptionError:
     known = [*names(), *others]
+    hint = f" Write psij:{name.lower()}." if name.lower() in _THROUGH_PSIJ else suggest(name.lower(), known)
     return OptionError(
-        f"There is no backend, profile or pilot named {name!r}.{suggest(name.lower(), known)} "
-        f"Choose from: {', '.join(known)}."
+        f"There is no backend, profile or pilot named {name!r}.{hint} Choose from: {', '.join(known)}."
     )
 
 

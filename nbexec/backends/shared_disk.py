@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
+
+from nbexec.errors import warn
 
 _LOCAL_DISKS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "overlay", "xfs", "zfs"}
 _MEMORY_DISKS = {"ramfs", "tmpfs"}
@@ -27,10 +28,9 @@ def warn_if_unshared(root: str, only_here: Callable[[], bool] = lambda: False) -
         return
     temporary = kind in _MEMORY_DISKS or any(_under(path, folder) for folder in _TEMPORARY)
     if temporary or not only_here():
-        warnings.warn(
-            f"The job store {root} is on a disk of this machine ({kind}) that other nodes will not see, "
-            "so jobs cannot start on them. Work in a shared folder, or set NBEXEC_HOME to one.",
-            stacklevel=2,
+        warn(
+            f"The job store {root} is on a disk of this machine ({kind}) that other nodes will not see "
+            "unless it is exported. Work in a shared folder, or set NBEXEC_HOME to one."
         )
 
 

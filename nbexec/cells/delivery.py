@@ -45,6 +45,7 @@ class Delivery:
     known: Sequence[Any] = ()
     tables: dict[str, Table] = field(default_factory=dict)  # of the objects that it brought
     error: Any = None  # packed
+    unloaded: bool = False  # the store has something that did not load here
 
     def apply(self, namespace: dict[str, Any], wanted: Callable[[str], bool] = lambda name: True) -> set[str]:
         """Make the changes, then set and delete the wanted names. Returns those."""
@@ -109,6 +110,7 @@ def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = 
         except FAULTS as error:
             delivery.missing[name] = f"it cannot be imported here ({type(error).__name__}: {error})"
     if loader.broken:
+        delivery.unloaded = True
         _leave_out_broken(delivery, loader)
     return delivery
 
@@ -152,6 +154,7 @@ def gather(items: Sequence[Delivery | None], failed: Sequence[int] = ()) -> Deli
         whole.values |= dict.fromkeys(item.values)
         whole.missing |= item.missing
         whole.tables |= item.tables
+        whole.unloaded |= item.unloaded
         whole.warnings += [warning for warning in item.warnings if warning not in whole.warnings]
     for name in whole.missing:
         whole.values.pop(name, None)

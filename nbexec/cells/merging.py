@@ -23,6 +23,7 @@ class Report(NamedTuple):
     missing: dict[str, str]
     warnings: list[str]
     error: Any = None  # the cell's exception, packed
+    whole: bool = True  # else the store has the only copy of something
 
 
 def load(entry: Entry, namespace: dict[str, Any], lend: dict[str, Any]) -> Delivery:
@@ -54,7 +55,7 @@ def merge(ledger: Ledger, entry: Entry, *, failed: bool, fault: BaseException | 
         result = load(entry, namespace, lent) if downstream or not entry.superseded else Delivery()
     except FAULTS as error:
         why = f"the job's result cannot be loaded ({type(error).__name__}: {error})"
-        result = Delivery(missing=dict.fromkeys(claims.sure, why))
+        result = Delivery(missing=dict.fromkeys(claims.sure, why), unloaded=True)
         stale = quoted({*claims.holders.values(), *claims.names} - claims.sure)
         result.warnings.append(f"T{why[1:]}." + (f" {stale} may be out of date." if stale else ""))
 
@@ -98,7 +99,9 @@ def merge(ledger: Ledger, entry: Entry, *, failed: bool, fault: BaseException | 
         entry.let_go()
     ledger.changed()
     returned = (written & result.values.keys()) | (set() if entry.superseded else result.changed.keys())
-    return Report(sorted(returned - missing.keys()), missing, result.warnings, result.error)
+    return Report(
+        sorted(returned - missing.keys()), missing, result.warnings, result.error, not result.unloaded
+    )
 
 
 def _name_of(target: Any, result: Delivery, namespace: dict[str, Any]) -> str:

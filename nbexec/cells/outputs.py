@@ -121,7 +121,7 @@ class Outputs:
             }
         assigned = (name for name in values if name in self._before and name not in self._usage.imports)
         items = {name for name, (item, digest) in self._items.items() if state_digest(item) != digest}
-        if dropped := ({*changed, *assigned} - {*self._swept} | items) - {*kept}:
+        if dropped := ({*changed, *assigned} - {*self._swept} | items) - {*kept, "_"}:
             self.warnings.append(
                 f"The sweep's changes to {quoted(dropped)} were dropped, since each item had a copy. "
                 f"To get them as lists, add -o {','.join(sorted({*dropped, *kept}))}."

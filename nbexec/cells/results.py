@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from nbexec.cells import scene
+from nbexec.errors import warn
 from nbexec.store import JobFolder
 from nbexec.transport.pickling import main_namespace
 from nbexec.transport.results import load_error
@@ -17,5 +17,5 @@ def load_outputs(folder: JobFolder, lend: dict[str, Any] | None = None) -> dict[
     if result.error:
         raise load_error(result.error, folder.store.blobs)
     for name, why in result.missing.items():
-        warnings.warn(f"`{name}` could not come back from job {folder.id}: {why}.", stacklevel=2)
+        warn(f"`{name}` could not come back from job {folder.id}: {why}.")
     return result.values

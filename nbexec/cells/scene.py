@@ -162,6 +162,7 @@ def detached(
         warnings=warnings,
         tables=own,
         error=result.error,
+        unloaded=result.unloaded,
     )
 
 

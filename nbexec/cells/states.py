@@ -18,7 +18,8 @@ from nbexec.transport.buffers import Hasher
 from nbexec.transport.instances import has_only_attributes, pickles_as
 from nbexec.transport.kinds import ATOMS, FAULTS, Kind, is_index, kind_of
 from nbexec.transport.memory import layout_of, memory_of
-from nbexec.transport.pickling import Pickler, reducer_for
+from nbexec.transport.pickling import Pickler
+from nbexec.transport.reducers import reducer_for
 
 _UNPICKLABLE = "unpicklable"
 

@@ -59,9 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     gc = command("gc", "remove jobs that were delivered or cancelled, and say what that freed", job=False)
     gc("--older-than", type=_duration, metavar="TIME", help="as in 7d or 0s; by default the keep_for setting")
     gc("--uncollected", action="store_true", help="also remove finished jobs whose results nobody collected")
-    command("doctor", "run a real job and report each step", job=False)(
-        "-b", "--backend", help="a backend, profile or pilot; by default the configured one"
-    )
+    doctor = command("doctor", "run a real job and report each step", job=False)
+    doctor("-b", "--backend", help="a backend, profile or pilot; by default the configured one")
+    doctor("unnamed", nargs="?", help=argparse.SUPPRESS)
     return parser
 
 

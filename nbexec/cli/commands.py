@@ -21,9 +21,10 @@ from nbexec.execution.pilot import as_seen
 from nbexec.execution.watcher import watcher
 from nbexec.states import JobState
 from nbexec.store import cleanup, current_store
-from nbexec.units import format_duration, format_size
+from nbexec.units import format_duration, format_size, shorten
 
 _ASK_BACKENDS_S = 5.0
+_LONGEST_REASON = 500  # `show` has all of it
 
 
 def _jobs(args: Namespace) -> list[Job]:
@@ -63,7 +64,9 @@ def ls(args: Namespace) -> int:
     elif shown:
         print(text.table(shown))
     else:
-        print(f"No {'such ' if jobs else ''}jobs in {current_store().root}.")
+        print(
+            f"No {'such ' if jobs else ''}jobs in {current_store().root}.{lookup.where_else(current_store())}"
+        )
     for problem in problems:
         print(f"nbexec: {problem}", file=sys.stderr)
     return 0
@@ -100,6 +103,8 @@ def logs(args: Namespace) -> int:
             if last_look:
                 break
             job.wait(timeout=0.1)
+        if (outcome := job._tracked.scan.outcome) and outcome.error:
+            print(outcome.error["traceback"], end="", file=sys.stderr, flush=True)
     return 0
 
 
@@ -156,7 +161,11 @@ def release(args: Namespace) -> int:
 def _report(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if len(jobs) == 1 or job.state is JobState.FAILED:
-            print(text.plain(f"{job.name} ({job.id}): {job.state}{': ' if job.reason else ''}{job.reason}"))
+            print(
+                text.plain(
+                    f"{job.name} ({job.id}): {job.state}{': ' if job.reason else ''}{shorten(job.reason, _LONGEST_REASON)}"
+                )
+            )
     if len(jobs) > 1:
         print(", ".join(f"{n} {state}" for state in JobState if (n := sum(j.state is state for j in jobs))))
 

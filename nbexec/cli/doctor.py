@@ -97,7 +97,7 @@ class _Steps:
 def doctor(args: Namespace) -> int:
     steps = _Steps()
     try:
-        for step, passed, detail in steps.run(args.backend):
+        for step, passed, detail in steps.run(args.backend or args.unnamed):
             print(f"{'ok  ' if passed else 'FAIL'}  {step:9} {detail}", flush=True)
             if not passed:
                 return 1

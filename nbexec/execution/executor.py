@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import copy
 import functools
+import inspect
 import itertools
 import json
 import os
@@ -12,8 +13,8 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import TracebackType
-from typing import Any
+from types import FunctionType, TracebackType
+from typing import Any, NoReturn
 
 from nbexec import config
 from nbexec.errors import SubmitError
@@ -23,7 +24,7 @@ from nbexec.execution.group import JobGroup
 from nbexec.execution.job import Job, pickled
 from nbexec.execution.submission import MAX_SWEEP_ITEMS, Task
 from nbexec.execution.watcher import watcher
-from nbexec.options import Options, parse
+from nbexec.options import PARSERS, Options, parse
 from nbexec.store import Payload, Store, current_store, digest
 from nbexec.transport.calls import Call, pack_calls
 
@@ -35,7 +36,10 @@ _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 class Executor(concurrent.futures.Executor):
     """Runs functions as jobs. It takes the options of `%%submit` as keywords; see docs/options.md."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *unnamed: NoReturn, **options: Any) -> None:
+        if unnamed:
+            meant = "backend" if isinstance(unnamed[0], str) else "limit"
+            raise TypeError(f"Executor takes its options by name, as in Executor({meant}={unnamed[0]!r}).")
         self._layers = [parse(options)]
         self._family: list[Executor] = []  # those that it came from through `options`
         self._limit_key = Store.new_id() if "limit" in options else None
@@ -164,8 +168,24 @@ def _submit(
     options: Options,
     key: str | None,
 ) -> Job:
+    _refuse_options_as_arguments(fn, kwargs)
     with current_store().blobs.staging():
         return submission.submit_tasks(_tasks(fn, [(args, kwargs)], options), options, limit_key=key)[0]
+
+
+def _refuse_options_as_arguments(fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+    for name in kwargs.keys() & PARSERS.keys() if type(fn) is FunctionType else ():
+        code = fn.__code__
+        takes = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if name not in takes and not code.co_flags & inspect.CO_VARKEYWORDS:
+            raise _StrayOption(
+                f"{_label(fn)} has no argument {name!r}. Nothing was submitted. "
+                f"A job's options go to its executor: nbexec.Executor({name}=...).submit(fn, ...)."
+            )
+
+
+class _StrayOption(SubmitError, TypeError):
+    pass
 
 
 def _calls(iterables: Sequence[Iterable[Any]], most: int, what: str, advice: str) -> list[Call]:

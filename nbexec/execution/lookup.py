@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 
-from nbexec.errors import StoreError, UnknownJob, suggest
+from nbexec.errors import StoreError, UnknownJob, suggest, warn
 from nbexec.execution import describe
 from nbexec.execution.group import JobGroup, open_group
 from nbexec.execution.job import Job, open_job, parse_states
 from nbexec.store import JobFolder, Store, current_store
-from nbexec.store.root import JOB_ID
+from nbexec.store.records import JOB_ID
 
 
 def _folders(store: Store, problems: list[str] | None = None) -> list[JobFolder]:
@@ -28,7 +27,7 @@ def jobs(state: str | Iterable[str] | None = None) -> list[Job]:
     problems: list[str] = []
     found = [job for job in everything(problems) if job._folder.record.kind != "pilot"]
     if problems:
-        warnings.warn(f"Left out {len(problems)} job(s) that cannot be read. {problems[0]}", stacklevel=2)
+        warn(f"Left out {len(problems)} job(s) that cannot be read. {problems[0]}")
     return [job for job in found if wanted is None or job.state in wanted]
 
 
@@ -82,7 +81,13 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Job | JobGroup:
     names = [f.record.name for f in single if not f.record.group] + [group["name"] for _, group in swept]
     latest = ", ".join(map(repr, list(dict.fromkeys(reversed(names)))[:5]))
     hint = suggest(wanted, names, 3) or (f" The latest are: {latest}." if latest else " It has none.")
-    raise UnknownJob(f"No {'sweep' if sweeps_only else 'job'} {wanted!r} in the store {store.root}.{hint}")
+    raise UnknownJob(
+        f"No {'sweep' if sweeps_only else 'job'} {wanted!r} in the store {store.root}.{hint}{where_else(store)}"
+    )
+
+
+def where_else(store: Store) -> str:
+    return "" if store.check() else " Run this in the notebook's folder, or set NBEXEC_HOME."
 
 
 def _missing(job_id: str) -> Job:

@@ -11,7 +11,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from nbexec import hooks
+from nbexec import config, hooks
+from nbexec.backends import registry
 from nbexec.backends.base import FolderBackend
 from nbexec.errors import UnknownJob, suggest
 from nbexec.execution import callbacks, pilot_options, staging, submission, waiting
@@ -309,3 +310,10 @@ def get_pilot(name: str) -> Pilot:
         f" It has: {', '.join(map(repr, names))}." if names else " It has none."
     )
     raise UnknownJob(f"No pilot {wanted!r} in the store {current_store().root}.{hint}")
+
+
+def backend_names() -> list[str]:
+    """All that the option `backend` may be now: profiles, live pilots and backends."""
+    running = [pilot.name for pilot in pilots() if not pilot.state.final]
+    names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
+    return list(dict.fromkeys([*config.profiles(), *running, *names]))

@@ -8,7 +8,6 @@ import os
 import shutil
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 from nbexec import boot, config, environment, processes
 from nbexec.backends import registry
 from nbexec.backends.base import FolderBackend
-from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob
+from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.execution import control, housekeeping, lookup
 from nbexec.execution.group import JobGroup, open_group
 from nbexec.execution.job import Job, open_job
@@ -67,7 +66,7 @@ def prepare(options: Options) -> Options:
     options = dataclasses.replace(options, **changes) if changes else options
     watcher.courier(store, options).backend.check(options)
     for warning in housekeeping.take_warnings():
-        warnings.warn(warning, stacklevel=2)
+        warn(warning)
     return options
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from nbexec.errors import warn
 from nbexec.execution import describe
 from nbexec.execution.watcher import watcher
 
@@ -43,5 +43,5 @@ def block(jobs: Sequence[Job], reached: Callable[[Job], bool], timeout: float | 
                 bar.tick()
                 if not warned and (status := job._tracked.status) and status.stuck:
                     warned = True
-                    warnings.warn(f"{describe.title(job._folder)} is queued, but {job.reason}", stacklevel=3)
+                    warn(f"{describe.title(job._folder)} is queued, but {job.reason}")
     return True

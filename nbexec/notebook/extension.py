@@ -15,7 +15,8 @@ from nbexec.execution.group import jobs_of
 from nbexec.execution.job import Job
 from nbexec.notebook import attaching, magics, present
 from nbexec.notebook.gate import Gate
-from nbexec.notebook.session import Session, warn
+from nbexec.notebook.session import Session, tell
+from nbexec.notebook.widgets import frontend
 from nbexec.store import current_store
 
 _loaded: dict[int, tuple[Session, Gate]] = {}  # by the shell's id
@@ -28,7 +29,11 @@ def load(shell: Any) -> None:
     session = _paused.pop(id(shell), None) or Session(shell)
     gate = Gate(session)
     _loaded[id(shell)] = session, gate
+    session.cell = frontend.cell_id()  # the gate has missed this cell's start
     shell.register_magics(magics.JobMagics(session))
+    shell.register_magic_function(magics.misplaced, "line", "%submit")
+    for magic in ("submit", "jobs"):
+        shell.magics_manager.lazy_magics.pop(magic, None)
     shell.ast_transformers.insert(0, gate)
     shell.events.register("pre_run_cell", gate.before_cell)
     shell.events.register("post_run_cell", gate.after_cell)
@@ -38,7 +43,7 @@ def load(shell: Any) -> None:
         if line := attaching.mention(current_store()):
             print(line)
     except NbexecError as error:
-        warn(str(error))
+        tell(str(error))
     submission.warm_up()
 
 
@@ -57,7 +62,8 @@ def unload(shell: Any) -> None:
     shell.events.unregister("post_run_cell", gate.after_cell)
     shell.Completer.custom_matchers.remove(_complete)
     shell.magics_manager.magics["cell"].pop("submit", None)
-    shell.magics_manager.magics["line"].pop("jobs", None)
+    for magic in ("jobs", "%submit"):
+        shell.magics_manager.magics["line"].pop(magic, None)
     present.uninstall(shell)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nbexec.cells.claims import Limits
 from nbexec.cells.reading import escapes
+from nbexec.config import BUILT_IN_BACKENDS
 from nbexec.errors import OptionError, suggest
 
 _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")
@@ -21,7 +22,21 @@ SWITCHES = ("hold", "cache", "wait", "no-wait", "dry-run")
 _VERBATIM = ("setup", "each")
 FLAGS = {f"--{name}": name for name in (*_SINGLE, *_REPEATED, *_NAME_LISTS, *SWITCHES)}
 FLAGS |= {"--partition": "queue", "-n": "name", "-b": "backend", "-i": "in", "-o": "out"}
-_OTHER_TOOLS = {"--memory": "--mem", "--cores": "--cpus", "--timeout": "--time", "--walltime": "--time"}
+_OTHER_TOOLS = {
+    other: flag
+    for flag, others in {
+        "--mem": "--memory",
+        "--cpus": "--cores --cpus-per-task -c",
+        "--time": "--timeout --walltime -t",
+        "--queue": "-p -q",
+        "--account": "-A",
+        "--name": "--job-name -J",
+        "--gpus": "--gres -G",
+        "--each": "--array",
+        "--after": "--dependency",
+    }.items()
+    for other in others.split()
+}
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _STRING = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
 _DOLLAR = re.compile(r"\$(?:\{([^\W\d]\w*)\}|([^\W\d]\w*))")
@@ -158,12 +173,16 @@ def _continues(name: str, value: str, following: str) -> bool:
 
 
 def _unknown(flag: str) -> OptionError:
+    if flag.partition(":")[0] in BUILT_IN_BACKENDS:
+        return OptionError(f"Unexpected {flag!r} after %%submit. Write -b {flag}.")
     if not flag.startswith("-"):
         return OptionError(
             f"Unexpected {flag!r} after %%submit. Code starts on the next line, a name goes after -n, "
             "and a value with spaces goes in quotes."
         )
-    hint = suggest(_OTHER_TOOLS.get(flag, flag), FLAGS)
+    hint = suggest(_OTHER_TOOLS.get(flag, flag), FLAGS, cutoff=0.75)
+    if not hint and flag.startswith("--"):
+        hint = f" A scheduler's own option goes in --native {flag[2:]}=VALUE."
     return OptionError(f"Unknown flag {flag}.{hint} %%submit? lists them all.")
 
 

@@ -20,7 +20,7 @@ from nbexec.cells.reading.usage import Usage
 from nbexec.errors import NbexecError
 from nbexec.execution import submission
 from nbexec.notebook import present, waits
-from nbexec.notebook.session import Session, warn
+from nbexec.notebook.session import Session, tell
 from nbexec.transport.surroundings import context, randomness
 
 
@@ -83,7 +83,7 @@ class Gate(ast.NodeTransformer):
                 session.seeds[generator] = seeding.describe(call, ledger.namespace)
             error = getattr(result, "error_in_exec", None)
             if type(error) is NameError and error.name in ledger.missing:
-                warn(ledger.missing[str(error.name)])
+                tell(ledger.missing[str(error.name)])
         session.depth = len(self._cells)
         session.collect_when_idle()
         context.note_imports()
@@ -113,9 +113,10 @@ class Gate(ast.NodeTransformer):
         session.collect()
         if cell.source.lstrip().startswith("%%submit"):
             return
-        if "seed" in cell.source or "state" in cell.source:
+        if seeding.may_seed(cell.source, ledger.namespace):
             cell.seeding = seeding.seeded_by(tree, ledger.namespace)
             randomness.reset_counter(cell.seeding)
+            cell.seeding |= seeding.calls_that_seed(tree, ledger.namespace)
         if ledger.busy or ledger.unset or (ledger.missing and any(n in cell.source for n in ledger.missing)):
             self._guard(cell, tree)
         if session.unseen:
@@ -133,8 +134,8 @@ class Gate(ast.NodeTransformer):
         if ledger.pending:
             ledger.note_use(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
             if usage.invisible:
-                warn(
-                    f"Names reached through {min(usage.invisible)}() are not seen, so this cell did not wait "
+                tell(
+                    f"Names reached through {min(usage.invisible)} are not seen, so this cell did not wait "
                     "for them. If it needs a job's variables, run `%jobs wait` first."
                 )
         for name in ledger.missing.keys() & usage.deletes:

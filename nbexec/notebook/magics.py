@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import re
 import sys
 from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from nbexec import config
 from nbexec.errors import NbexecError, OptionError, suggest
 from nbexec.execution import lookup
 from nbexec.execution.group import JobGroup, jobs_of
 from nbexec.execution.job import Job
+from nbexec.execution.pilot import backend_names
 from nbexec.notebook import attaching, flags, present, submitting, waits
 from nbexec.notebook.session import Session, title_of
 from nbexec.states import JobState
 from nbexec.store import current_store
 
 VERBS = ("wait", "cancel", "hold", "release", "logs", "attach")
+_HELP = ("-h", "--help")
+_OTHER_TOOLS = dict.fromkeys(("kill", "stop", "rm", "abort"), "cancel")
 _LONGEST_LOG = 500_000  # Jupyter's server drops much more than this
 
 
@@ -79,7 +82,10 @@ class JobMagics(Magics):
             %%submit -n fit -b slurm --gpus 1 --time 2h
             model.fit(X, y)
         """
-        submitting.submit_cell(self._session, line, cell)
+        if line.strip() in _HELP:
+            print(inspect.getdoc(JobMagics.submit))
+        else:
+            submitting.submit_cell(self._session, line, cell)
 
     @no_var_expand
     @line_magic
@@ -97,12 +103,14 @@ class JobMagics(Magics):
         """
         session = self._session
         verb, *words = [flags.expand(word, session.ledger.namespace) for word in flags.split(line)] or [""]
-        if not verb:
+        if verb in _HELP:
+            print(inspect.getdoc(JobMagics.jobs))
+        elif not verb:
             present.dashboard(functools.partial(attaching.attach, session))
         elif verb not in VERBS:
-            raise OptionError(
-                f"Unknown action {verb!r}.{suggest(verb, VERBS)} Choose from: {', '.join(VERBS)}."
-            )
+            hint = suggest(_OTHER_TOOLS.get(verb, verb), VERBS)
+            hint = " `%jobs` alone lists them." if verb in ("ls", "list", "status", "show") else hint
+            raise OptionError(f"Unknown action {verb!r}.{hint} Choose from: {', '.join(VERBS)}.")
         elif words:
             for target in _targets(words):
                 getattr(self, f"_{verb}")(target)
@@ -182,6 +190,12 @@ class JobMagics(Magics):
         attaching.attach(self._session, target)
 
 
+@no_var_expand
+def misplaced(line: str) -> None:
+    """IPython takes a `%%submit` that is not on its cell's first line for this line magic."""
+    raise OptionError("%%submit must be the cell's first line, above any comment. Nothing was submitted.")
+
+
 def _targets(words: list[str]) -> list[Job | JobGroup]:
     """Several words are one name with spaces in it, or else several names."""
     if len(words) > 1:
@@ -201,7 +215,7 @@ def completions(line: str) -> list[str] | None:
     if flag == "after":
         return _job_names()
     if flag == "backend":
-        return [*config.BUILT_IN_BACKENDS, *config.profiles()]
+        return backend_names()
     return None if flag and flag not in flags.SWITCHES else list(flags.FLAGS)
 
 

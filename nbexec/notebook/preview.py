@@ -48,7 +48,7 @@ def notes(plan: Plan) -> list[str]:
     lines = [f"`{name}` was not sent: {why}." for name, why in plan.left_out.items() if name in plan.reads]
     if plan.usage.invisible:
         lines.append(
-            f"Names reached through {min(plan.usage.invisible)}() are not seen, so they may be neither sent "
+            f"Names reached through {min(plan.usage.invisible)} are not seen, so they may be neither sent "
             "nor waited for. Name those that it reads with -i, and those that it sets with -o."
         )
     source, inputs = plan.entry.source, plan.entry.inputs

@@ -28,7 +28,7 @@ def title_of(target: Job | JobGroup) -> str:
     )
 
 
-def warn(text: str) -> None:
+def tell(text: str) -> None:
     print(f"nbexec: {text}", file=sys.stderr, flush=True)
 
 
@@ -42,7 +42,9 @@ class Session:
         self.run = 0
         self.thread: threading.Thread | None = None  # that it runs on
         self.depth = 0  # of cells that are running, one inside another
-        self.seeds: dict[str, str] = {}  # how each global generator was last seeded
+        self.seeds: dict[
+            str, str
+        ] = {}  # the last call that seeded each global generator, or of each such function
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
         self.loop: asyncio.AbstractEventLoop | None = None
         self._ended: collections.deque[Entry] = collections.deque()
@@ -132,7 +134,8 @@ class Session:
             return
         if failed and entry.sweep:
             self._mendable[entry.target.id] = entry
-        self._uncollected += entry.folders()
+        if report.whole:
+            self._uncollected += entry.folders()
         self.unseen |= dict.fromkeys(report.returned, entry.target)
         entry.card.report(report.returned, report.missing, report.warnings)
         if not isinstance(entry.card, TextCard):  # which has printed them
@@ -142,7 +145,7 @@ class Session:
         """In a cell: the user is here, so what was merged has reached them."""
         warnings, self._warnings = self._warnings, []
         for warning in warnings:
-            warn(warning)
+            tell(warning)
         folders, self._uncollected = self._uncollected, []
         for folder in folders:
             folder.mark_delivered()

@@ -19,7 +19,7 @@ from nbexec.execution import results
 from nbexec.execution.group import jobs_of
 from nbexec.execution.job import Job, open_job
 from nbexec.notebook import present
-from nbexec.notebook.session import Session, title_of, warn
+from nbexec.notebook.session import Session, tell, title_of
 from nbexec.notebook.widgets import frontend
 from nbexec.states import Cause, JobState
 
@@ -84,7 +84,7 @@ class _Notice:
             return
         self._text = text
         if frontend.kernel() is None:
-            warn(text)
+            tell(text)
         elif self._handle:
             self._handle.update({"text/plain": text}, raw=True)
         else:
@@ -177,4 +177,4 @@ def check_reads(session: Session, direct: Iterable[str], reached: Any) -> None:
         older = (
             " This is an older value." if name in ledger.namespace and "never" in ledger.unset[name] else ""
         )
-        warn(ledger.unset[name] + older)
+        tell(ledger.unset[name] + older)

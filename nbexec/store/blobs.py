@@ -48,7 +48,8 @@ class Blobs:
 
     @staticmethod
     def size(name: str) -> int:
-        return int(name.rpartition("-")[2])
+        length = name.rpartition("-")[2]
+        return int(length) if length.isdecimal() else 0  # from a damaged record
 
     def keep(self, name: str) -> bool:
         """Whether the blob is there, whole. Marks it as in use, so that clean-up spares it."""

@@ -23,8 +23,8 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 Chunk = bytes | memoryview
 T = TypeVar("T")
 
-#: How long a write waits for room on a full disk. Workers set it: they hold the only copy of a result.
-patience_s = 0.0
+#: Gives the seconds that a write waits for room on a full disk. Workers hold the only copy of a result.
+patience_s: Callable[[], float] = float
 
 
 def is_full(error: BaseException) -> bool:
@@ -38,7 +38,7 @@ def _patiently(call: Callable[..., T], *args: Any) -> T:
         try:
             return call(*args)
         except OSError as error:
-            deadline = deadline or time.monotonic() + patience_s
+            deadline = deadline or time.monotonic() + patience_s()
             if error.errno not in _FULL or time.monotonic() >= deadline:
                 raise
         time.sleep(0.2)
@@ -99,7 +99,10 @@ def read_json(path: str) -> Any:
             data += chunk
     finally:
         os.close(fd)
-    return json.loads(data.decode())
+    try:
+        return json.loads(data.decode())
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
 
 
 def read_note(path: str) -> dict[str, Any] | None:
@@ -144,7 +147,7 @@ def publish(path: str, chunks: Iterable[Chunk]) -> None:
     """Create or replace the file."""
     temporary = _stage(path, chunks)
     try:
-        os.replace(temporary, path)
+        _patiently(os.replace, temporary, path)
     except BaseException:
         remove(temporary)
         raise
@@ -169,7 +172,7 @@ def publishing(path: str) -> Iterator[BinaryIO]:
     try:
         with open(temporary, "wb") as file:
             yield file
-        os.replace(temporary, path)
+        _patiently(os.replace, temporary, path)
     finally:
         remove(temporary)
 
@@ -188,7 +191,7 @@ def publish_once(path: str, data: bytes) -> bool:
             write_new(path + ".won", [])
         except FileExistsError:
             return False
-        os.replace(temporary, path)
+        _patiently(os.replace, temporary, path)
     finally:
         remove(temporary)
     return True

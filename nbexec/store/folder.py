@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import json
 import os
+import re
 import subprocess
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +17,7 @@ from nbexec.errors import StoreError
 from nbexec.states import Cause, JobState
 from nbexec.store import files
 from nbexec.store.blobs import digest
-from nbexec.store.records import FORMAT, Environment, JobRecord, Outcome, Payload
+from nbexec.store.records import FORMAT, JOB_ID, Environment, JobRecord, Outcome, Payload, sound
 
 if TYPE_CHECKING:
     from nbexec.store.root import Store
@@ -92,10 +94,10 @@ class JobFolder:
                     f"reads up to format {FORMAT}. Upgrade nbexec to use it. The job was left as it is."
                 )
             record = JobRecord.from_json(data)
-            if not (isinstance(record.created, float | int) and isinstance(record.options, dict)):
-                raise TypeError("a field has the wrong type")
+            if record.id != self.id or not all(map(JOB_ID.fullmatch, record.after)):
+                raise ValueError("an id in it is wrong")
             return record
-        except (ValueError, TypeError, KeyError, OSError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, OSError) as error:
             raise StoreError(
                 f"Job {self.id} is damaged: cannot read {self.file(RECORD)} ({error})."
             ) from None
@@ -158,7 +160,9 @@ class JobFolder:
         try:
             data = files.read_json(path)
             return None if data is None else Outcome.from_json(data)
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.EISDIR, errno.ELOOP):
+                raise  # a passing fault of the disk is no damage
             return Outcome(JobState.FAILED, Cause.LOST, f"{path} is damaged ({error})", attempt=attempt)
 
     def late_outcome(self) -> Outcome | None:
@@ -176,7 +180,7 @@ class JobFolder:
 
     def start_of(self, attempt: int) -> dict[str, Any] | None:
         """Host, pid, birth, time and token of the process that claimed the attempt."""
-        return files.read_note(self.file(_START, attempt))
+        return sound(files.read_note(self.file(_START, attempt)))
 
     def conclude(self, attempt: int, outcome: Outcome, result: Payload | None = None) -> bool:
         """End an attempt. The first outcome wins, and its writer gets True.
@@ -248,7 +252,7 @@ class JobFolder:
         files.publish(self.file(_SUBMIT, attempt), [files.encode(submission)])
 
     def submission(self, attempt: int) -> dict[str, Any] | None:
-        return files.read_note(self.file(_SUBMIT, attempt))
+        return sound(files.read_note(self.file(_SUBMIT, attempt)))
 
     def note_script(self, blob: str) -> None:
         """Keep the script that launches the job from clean-up."""
@@ -270,7 +274,7 @@ class JobFolder:
         files.publish_note(self.file(_STATUS, attempt), status)
 
     def read_status(self, attempt: int) -> dict[str, Any] | None:
-        return files.read_note(self.file(_STATUS, attempt))
+        return sound(files.read_note(self.file(_STATUS, attempt)))
 
     # Markers
 
@@ -292,7 +296,12 @@ class JobFolder:
 
     def failed_launch(self, exit_code: int | None, said: str = "") -> Outcome:
         """The outcome of a command line that ended before the job's code began."""
-        said = self.read_launch_log(2000).strip() or said or f"its command line exited with code {exit_code}"
+        script = rf"(?m)^{re.escape(self.store.blobs.folder)}/\S+ (eval: )?line \d+: "  # as bash names it
+        said = (
+            re.sub(script, "", self.read_launch_log(2000)).strip()
+            or said
+            or f"its command line exited with code {exit_code}"
+        )
         return Outcome.stopped(Cause.SETUP, f"it could not start: {said}", exit_code)
 
     def set_held(self, held: bool) -> None:
@@ -364,14 +373,14 @@ class JobFolder:
 
     def read_progress(self, attempt: int | None = None) -> dict[str, Any] | None:
         """done, total, text and time, with whatever else the writer gave."""
-        return files.read_note(self.file("progress.json", attempt or self.scan().attempt))
+        return sound(files.read_note(self.file("progress.json", attempt or self.scan().attempt)))
 
     def write_usage(self, attempt: int, usage: dict[str, Any]) -> None:
         files.publish_note(self.file("usage.json", attempt), usage)
 
     def read_usage(self, attempt: int | None = None) -> dict[str, Any] | None:
         """cpu (in cores), memory and peak_memory (in bytes), and time."""
-        return files.read_note(self.file("usage.json", attempt or self.scan().attempt))
+        return sound(files.read_note(self.file("usage.json", attempt or self.scan().attempt)))
 
     def checkpoint_path(self, attempt: int) -> str:
         return self.file(CHECKPOINT, attempt)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import time
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from nbexec.states import Cause, JobState
 
 FORMAT = 1
+JOB_ID = re.compile(r"[0-9a-f]{12}")
 
 
 class Payload(NamedTuple):
@@ -64,7 +68,11 @@ class JobRecord:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> JobRecord:
-        return cls(**_known(cls, data))
+        record = cls(**_known(cls, data))
+        _check(record.options, _OPTIONS)
+        if record.group is not None:
+            _check({**dict.fromkeys(_GROUP), **record.group}, _GROUP)
+        return record
 
 
 @dataclass
@@ -97,11 +105,67 @@ class Outcome:
         outcome = cls(**_known(cls, data))
         outcome.state = JobState(outcome.state)
         outcome.cause = Cause(outcome.cause) if outcome.cause else None
+        if outcome.error is not None:
+            _check({**dict.fromkeys(_ERROR), **outcome.error}, _ERROR)
         if not outcome.state.final:
             raise ValueError(f"{outcome.state} is not a final state")
         return outcome
 
 
+_NUMBER = (int, float)
+_TEXT_OR_NONE = (str, type(None))
+_TYPES: dict[str, tuple[type, ...]] = {
+    **{cls.__name__: (cls,) for cls in (str, int, bool, list, dict)},
+    "float": _NUMBER,
+    "None": (type(None),),
+    "JobState": (str,),
+    "Cause": (str,),
+}
+_LATEST = 2.0**37  # within what `datetime` can show
+_LISTS_OF_TEXT = frozenset({"blobs", "after", "needs"})
+_TIMES = frozenset({"created", "started", "ended", "time"})
+_OPTIONS = {**dict.fromkeys(("cpus", "mem", "gpus", "retries", "limit"), _NUMBER), "host": (str,)}
+_ERROR = dict.fromkeys(("type", "message", "traceback"), (str,))
+_GROUP = {"id": (str,), "name": (str,), "index": (int,), "size": (int,)}
+_NOTES = {
+    **dict.fromkeys(("time", "done", "cpu", "memory", "peak_memory"), _NUMBER),
+    **dict.fromkeys(("total", "rate", "birth"), (*_NUMBER, type(None))),
+    **dict.fromkeys(("token", "native_id", "state"), _TEXT_OR_NONE),
+    **dict.fromkeys(("host", "text", "reason", "unit"), (str,)),
+    "pid": (int,),
+    "inner": (list,),
+}
+
+
+def _check(data: dict[str, Any], types: Mapping[str, tuple[type, ...]]) -> None:
+    for key, value in data.items():
+        if key not in types:
+            continue
+        wrong = type(value) not in types[key]
+        if not wrong and value:
+            if key in _TIMES:
+                wrong = not 0 < value < _LATEST
+            elif key in _LISTS_OF_TEXT:
+                wrong = set(map(type, value)) != {str}
+        if wrong:
+            raise ValueError(f"{key!r} cannot be {value!r:.40}")
+
+
+def sound(note: dict[str, Any] | None) -> dict[str, Any] | None:
+    """One of a job's notes, unless it is damaged."""
+    try:
+        _check(note or {}, _NOTES)
+    except ValueError:
+        return None
+    return note
+
+
+@functools.cache
+def _types_of(cls: Any) -> dict[str, tuple[type, ...]]:
+    words = {f.name: re.sub(r"\[.*\]", "", str(f.type)).split(" | ") for f in fields(cls)}
+    return {name: sum((_TYPES[word] for word in each), ()) for name, each in words.items()}
+
+
 def _known(cls: Any, data: dict[str, Any]) -> dict[str, Any]:
-    fields = cls.__dataclass_fields__
-    return data if data.keys() <= fields.keys() else {k: v for k, v in data.items() if k in fields}
+    _check(data, types := _types_of(cls))
+    return data if data.keys() <= types.keys() else {k: v for k, v in data.items() if k in types}

@@ -8,19 +8,17 @@ import os
 import re
 import shutil
 import stat
-import warnings
 from collections.abc import Callable, Iterator
 
 import xxhash
 
-from nbexec.errors import StoreError
+from nbexec.errors import StoreError, warn
 from nbexec.store import files
 from nbexec.store.blobs import Blobs
 from nbexec.store.clients import Clients
 from nbexec.store.folder import INPUT, RECORD, JobFolder
-from nbexec.store.records import Environment, JobRecord, Payload
+from nbexec.store.records import JOB_ID, Environment, JobRecord, Payload
 
-JOB_ID = re.compile(r"[0-9a-f]{12}")
 _KEY = re.compile(r"[0-9a-f]{32}")
 _PARTS = ("jobs", "blobs", "index", "clients", "run")
 
@@ -112,10 +110,9 @@ class Store:
         while parent != (parent := os.path.dirname(parent)):
             mode = os.stat(parent).st_mode
             if mode & stat.S_IWOTH and not mode & stat.S_ISVTX and not files.trusted():
-                warnings.warn(
+                warn(
                     f"Any user can rename things in {parent}, and so take away the job store at "
-                    f"{self.root}. Run `chmod +t` on that folder, or set NBEXEC_HOME.",
-                    stacklevel=2,
+                    f"{self.root}. Run `chmod +t` on that folder, or set NBEXEC_HOME."
                 )
                 return
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import collections
 import itertools
 import pickle
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec import hooks
-from nbexec.errors import StoreError, SubmitError
+from nbexec.errors import StoreError, SubmitError, warn
 from nbexec.options import Options
 from nbexec.store import Blobs, Payload, Store
 from nbexec.transport import blame
@@ -74,7 +73,7 @@ def pack_calls(
         raise _refusal(fn, calls, namespace, error) from None
     surroundings = capture_context(store.blobs, options, imports)
     for warning in surroundings.warnings:
-        warnings.warn(warning, stacklevel=4)
+        warn(warning)
     shared: bytes | str = pickle.dumps((surroundings.payload.data, common.data), 5)
     needed = (*surroundings.payload.blobs, *common.blobs)
     if len(groups) > 1:
@@ -121,7 +120,7 @@ def _dump(
     common.write_globals()
     if common.pickler.holds_generator and len(groups) > 1:
         names = [name for name, value in common.globals.items() if trial(value, namespace)[0].holds_generator]
-        warnings.warn(randomness.copied_generator(names), stacklevel=5)
+        warn(randomness.copied_generator(names))
     return _Part(common.finish(), common.blobs), parts, common.pickler.imports
 
 

@@ -12,6 +12,7 @@ from nbexec.store import Blobs, files
 from nbexec.transport import blame
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import Dump, main_namespace
+from nbexec.transport.surroundings import randomness
 
 
 class _Pieces:
@@ -51,14 +52,16 @@ def save(path: str, item: int | None, state: Any) -> None:
     with files.publishing(path) as file:
         pickle.dump(item, file)
         pickle.dump((stored, held.pieces), file, 5)
+        pickle.dump(randomness.positions(), file)
 
 
-def load(path: str, item: int | None) -> tuple[Any] | None:
-    """The state in a tuple, if there is that file and it is this item's."""
+def load(path: str, item: int | None) -> tuple[Any, dict[str, str]] | None:
+    """The state and where the global generators were, if there is that file and it is this item's."""
     if not os.path.exists(path):
         return None
     with open(files.open_private(path), "rb") as file:
         if pickle.load(file) != item:
             return None
         stored, pieces = pickle.load(file)
-    return (Loader(cast(Blobs, _Pieces(pieces)), main_namespace(), adopt=True).load(stored),)
+        positions = pickle.load(file) if file.peek(1) else {}
+    return Loader(cast(Blobs, _Pieces(pieces)), main_namespace(), adopt=True).load(stored), positions

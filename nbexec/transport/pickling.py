@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import builtins
-import collections
-import copyreg
 import functools
-import gc
 import io
-import operator
 import pickle
 import struct
 import sys
 import types
 import typing
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cloudpickle
 
 from nbexec.store import Blobs
-from nbexec.transport import arrays, code, failures, frames, instances
+from nbexec.transport import arrays, code, failures, frames, reducers
 from nbexec.transport.buffers import Ref, Sink, Writer
 from nbexec.transport.kinds import (
     ATOMS,
@@ -44,8 +39,9 @@ _HOOKS = frozenset(
     f"__{name}__"
     for name in ["setstate", "hash", "eq", "new", "init_subclass", "setitem", "setattr", "getattr"]
 )
-_NOT_SEQUENCES: tuple[Any, ...] = ({}, {}.values(), {}.items(), set(), collections.OrderedDict())
-_LRU_CACHE = type(functools.lru_cache(len))
+
+# Stored pickles name these here.
+rebuild_dead_weakref, rebuild_shell = reducers.rebuild_dead_weakref, reducers.rebuild_shell
 
 
 def main_namespace() -> dict[str, Any]:
@@ -64,93 +60,6 @@ def is_sendable(name: str, namespace: dict[str, Any]) -> bool:
     if name not in namespace or name in NEVER_SENT:
         return False
     return name != "open" or getattr(namespace[name], "__module__", "") not in ("io", "_io")
-
-
-def _refuse_file(file: Any) -> None:
-    raise pickle.PicklingError("a file belongs to the process that opened it")
-
-
-def _refuse_view(view: Any) -> None:
-    raise pickle.PicklingError("a copy would be no view")
-
-
-def _reduce_dict_view(method: Any, view: Any) -> tuple[Any, ...]:
-    return method, (gc.get_referents(view)[0],)
-
-
-def _reduce_weakref(reference: Any) -> tuple[Any, ...]:
-    target = reference()
-    return (rebuild_dead_weakref, ()) if target is None else (weakref.ref, (target,))
-
-
-def _reduce_iterator(iterator: Any) -> tuple[Any, ...]:
-    """It would load as a list's iterator, whose state cannot be put back into this one."""
-    return map, (operator.itemgetter(0), zip(iterator.__reduce__()[1][0], strict=False))
-
-
-def rebuild_typed_dict(name: str, fields: dict[str, Any], total: bool) -> Any:
-    return typing.TypedDict(name, fields, total=total)  # type: ignore[operator]
-
-
-def rebuild_dead_weakref() -> Any:
-    return weakref.ref(set())
-
-
-_BY_TYPE: dict[type, Callable[[Any], Any]] = {
-    types.CellType: code.reduce_cell,
-    types.CodeType: code.reduce_code,
-    _LRU_CACHE: code.reduce_lru_cache,
-    functools.cached_property: code.reduce_cached_property,
-    io.TextIOWrapper: _refuse_file,
-    memoryview: _refuse_view,
-    **{
-        type(method(cls())): functools.partial(_reduce_dict_view, method)
-        for cls in (dict, collections.OrderedDict)
-        for method in (cls.keys, cls.values, cls.items)
-    },
-    **{type(iter(each)): _reduce_iterator for each in _NOT_SEQUENCES},
-    weakref.ref: _reduce_weakref,
-    weakref.WeakKeyDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
-    weakref.WeakValueDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
-    typing.NewType: lambda value: (  # type: ignore[dict-item]
-        (typing.NewType, (value.__name__, value.__supertype__)) if value.__module__ == "__main__" else None
-    ),
-}
-
-
-def _refuse_bar(bar: Any) -> None:
-    raise pickle.PicklingError("a progress bar belongs to the process that draws it")
-
-
-_BY_BASE: dict[tuple[str, str], Callable[[Any], Any]] = {
-    ("IPython.core.interactiveshell", "InteractiveShell"): lambda shell: (rebuild_shell, ()),
-    ("tqdm.std", "tqdm"): _refuse_bar,
-    # Its own pickling leaves out hooks, what a scheduler added, and a subclass's attributes.
-    ("torch.optim.optimizer", "Optimizer"): lambda value: (object.__new__, (type(value),), dict(vars(value))),
-    # Persistent workers belong to a process, and the loader starts new ones.
-    ("torch.utils.data.dataloader", "DataLoader"): lambda value: (
-        (object.__new__, (type(value),), {**vars(value), "_iterator": None})
-        if getattr(value, "persistent_workers", False)
-        else None
-    ),
-    # Under `weight_norm` and the like, a module gets a class of its own that refuses pickling.
-    ("torch.nn.modules.module", "Module"): lambda value: (
-        (object.__new__, (type(value),), dict(vars(value)))
-        if "parametrizations" in vars(value).get("_modules", ())
-        else None
-    ),
-}
-
-
-@functools.lru_cache(maxsize=2000)
-def reducer_for(cls: Any) -> Callable[[Any], Any] | None:
-    named = (_BY_BASE.get((base.__module__, base.__name__)) for base in cls.__mro__)
-    return next(filter(None, named), None) or instances.reducer_for(cls)
-
-
-def _is_registered(cls: type) -> bool:
-    """Importing Dask registers every exception, in a way that loses some of its text."""
-    return cls in copyreg.dispatch_table and not issubclass(cls, BaseException)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -189,7 +98,7 @@ class Pickler(cloudpickle.Pickler):
                 return self._reduce_content(value)
             self.only_data = False
             self.holds_generator = self.holds_generator or is_generator(cls)
-            if (reducer := reducer_for(cls)) is not None and not _is_registered(cls):
+            if (reducer := reducers.reducer_for(cls)) is not None:
                 return reducer(value) or NotImplemented
         elif kind is Kind.FUNCTION:
             if code.by_value(value):
@@ -200,15 +109,15 @@ class Pickler(cloudpickle.Pickler):
                 self.referred.add(value.__module__)
                 return super().reducer_override(value)
             if typing.is_typeddict(value):  # its metaclass takes no part in cloudpickle's way
-                return rebuild_typed_dict, (value.__name__, dict(value.__annotations__), value.__total__)
+                return reducers.reduce_typed_dict(value)
             self.definitions.append(value)
             return code.reduce_class(value)
         elif kind is Kind.ARRAY or kind is Kind.TENSOR:
             return self._reduce_memory(value, self.bases)
         elif kind is Kind.FRAME or (kind is Kind.CONSTANT and is_index(cls)):
             return frames.reduce_frame(value, self.sink)
-        if cls in _BY_TYPE:
-            reduced = _BY_TYPE[cls](value)
+        if cls in reducers.BY_TYPE:
+            reduced = reducers.BY_TYPE[cls](value)
         return reduced or NotImplemented
 
     def _reduce_memory(self, value: Any, bases: Memory | None) -> Any:
@@ -273,12 +182,6 @@ class _NanKeeper(Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         return self.nans.get(id(value))
-
-
-def rebuild_shell() -> Any:
-    from IPython import get_ipython
-
-    return get_ipython()
 
 
 def _is_light(value: Any) -> bool:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import pickle
-import warnings
 from typing import Any
 
-from nbexec.errors import JobFailed, StoreError
+from nbexec.errors import JobFailed, StoreError, warn
 from nbexec.store import Blobs, JobFolder
 from nbexec.transport import blame, failures
 from nbexec.transport.kinds import FAULTS, type_name
@@ -64,7 +63,7 @@ def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
         )
     result = pickle.loads(payload.data)
     for warning in result.get("warnings", ()):
-        warnings.warn(warning, stacklevel=2)
+        warn(warning)
     if "error" in result:
         raise load_error(result["error"], blobs)
     try:

@@ -27,7 +27,9 @@ def admit(folder: JobFolder, token: str = "", patience: float = 0.0) -> int | No
     `token` names the launch. `patience` is how long to wait for the outcome of an upstream job, which
     a scheduler may know of before a shared disk shows it.
     """
-    files.patience_s = _DISK_PATIENCE_S
+    began = time.monotonic()
+    # To give up costs as much as the job has run, so it waits that long.
+    files.patience_s = lambda: max(_DISK_PATIENCE_S, time.monotonic() - began)
     while True:
         scan = folder.scan()
         if scan.outcome:

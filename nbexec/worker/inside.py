@@ -13,6 +13,10 @@ from nbexec.worker.attempt import Attempt
 
 _EVERY_S = 0.2
 _LONGEST_TEXT = 500
+_REPEATED = (
+    "nbexec: the global generator of {} is not where it was at this checkpoint, so its numbers may repeat. "
+    "Keep a generator object, or that one's state, in the checkpoint."
+)
 _OWN_CHECKPOINT = (
     "nbexec: restore() gave the checkpoint that this very run saved; outside a job it gives its default. "
     "A job has one checkpoint, so call restore() once, and keep every loop's position in it."
@@ -85,10 +89,13 @@ def restore(default: Any = None) -> Any:
     if (attempt := Attempt.current) is None:
         return default
     from nbexec.transport import checkpoints
+    from nbexec.transport.surroundings import randomness
 
     for number in range(attempt.number, -1, -1):
         if found := checkpoints.load(attempt.folder.checkpoint_path(number), item):
             if number == attempt.number:
                 print(_OWN_CHECKPOINT, file=sys.stderr)
+            elif moved := [n for n, at in randomness.positions().items() if found[1].get(n, at) != at]:
+                print(_REPEATED.format(" and ".join(moved)), file=sys.stderr)
             return found[0]
     return default

@@ -94,6 +94,8 @@ def _enter(attempt: Attempt) -> None:
     os.environ[environment.JOB_VARIABLE] = folder.id
     os.environ["PYTHONUNBUFFERED"] = "1"
     set_default_root(folder.store.root)
+    if attempt.record.custom_environment and "python" not in attempt.record.options:
+        _mention_unused_python(folder)
     cwd = folder.workdir
     try:
         if not attempt.record.cwd:
@@ -104,6 +106,25 @@ def _enter(attempt: Attempt) -> None:
             f"its working folder {cwd} cannot be used on {processes.HOST}: {error.strerror}. "
             "Set `workdir` to a folder that this machine sees."
         ) from None
+
+
+def _mention_unused_python(folder: JobFolder) -> None:
+    given = folder.read_environment()
+    for variable in (
+        ("VIRTUAL_ENV", "CONDA_PREFIX") if given.setup and folder.record.kind != "command" else ()
+    ):
+        prefix = os.environ.get(variable)
+        if (
+            prefix
+            and prefix != given.kernel.get(variable)
+            and os.path.realpath(prefix) != os.path.realpath(sys.prefix)
+        ):
+            advice = "To run that one's Python, set the option `python` to python."
+            print(
+                f"nbexec: `setup` activated {prefix}, but the job runs {sys.executable}. {advice}",
+                file=sys.stderr,
+            )
+            return
 
 
 def prepare_streams() -> None:
@@ -117,7 +138,7 @@ def prepare_streams() -> None:
 def _outcome_of(finish: Finish) -> Outcome:
     if finish.error is None:
         return Outcome(JobState.DONE, exit_code=finish.exit_code, notes=finish.notes)
-    kind, message = finish.error["type"], finish.error["message"]
+    kind, message = finish.error["type"], finish.error["message"].strip()
     reason = f"{kind}: {message}"[:2000] if message else kind
     cause = finish.cause or Cause.EXCEPTION
     code = 0 if kind == "SystemExit" and not finish.exit_code else finish.exit_code or 1

@@ -2,6 +2,9 @@
 
 import pytest
 
+from tests.cells.notebooks import job_count
+from tests.support.kernel import Kernel
+
 
 def test_changes_to_the_items_of_a_sweep_are_not_dropped_silently(kernel):
     kernel.run("models = [[], []]")
@@ -38,3 +41,45 @@ def test_a_gradient_through_a_tensor_that_left_its_graph_behind(kernel):
     kernel.run("import torch; w = torch.ones(2, requires_grad=True); feat = w * 3")
     cell = kernel.run("%%submit\ng = torch.autograd.grad((feat * w).sum(), w)", headless=True)
     assert "`feat` goes without its autograd graph" in cell.stderr
+
+
+@pytest.mark.parametrize(
+    ("cell", "hint"),
+    [
+        ("# note\n%%submit\nx = 1", "must be the cell's first line"),
+        ("%%submit -t 30m\n1", "Did you mean '--time'"),
+        ("%%submit --gres=gpu:1\n1", "Did you mean '--gpus'"),
+        ("%%submit --nodes 2\n1", "--native nodes=VALUE"),
+        ("%%submit slurm\n1", "Write -b slurm"),
+        ("%%submit -b pbs\n1", "Write psij:pbs"),
+        ("%%submit --help\n1", "--readonly a,b"),
+        ("%jobs --help", "%jobs attach NAME"),
+        ("%jobs ls", "`%jobs` alone lists"),
+        ("%jobs kill x", "Did you mean 'cancel'"),
+    ],
+)
+def test_a_newcomers_spelling_gets_the_fix(kernel, cell, hint):
+    assert hint in kernel.run(cell, check=False).text
+
+
+def test_a_plain_import_is_enough_for_the_magics(tmp_path, latch):
+    with Kernel(tmp_path, load=False) as kernel:
+        kernel.run("import nbexec")
+        for _ in range(2):
+            kernel.run(f"%%submit\n{latch}\nx = 1", cell_id="a")
+        latch.open()
+        assert kernel.value("x, len(nbexec.jobs())") == (1, 1)
+
+
+def test_running_a_script_in_the_namespace_is_said_not_to_wait(kernel, latch):
+    (kernel.folder / "s.py").write_text("")
+    kernel.run(f"%%submit\n{latch}\nx = 1")
+    assert "through %run -i are not seen" in kernel.run("%run -i s.py").stderr
+
+
+def test_a_cell_does_not_rejoin_once_a_function_has_seeded_anew(kernel, latch):
+    kernel.run("import random\ndef init(n): random.seed(n)")
+    for seed in (1, 1, 2):
+        kernel.run(f"init({seed})")
+        kernel.run(f"%%submit\n{latch}\nr = random.random()", cell_id="draw")
+    assert job_count(kernel) == 2

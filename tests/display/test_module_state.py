@@ -70,7 +70,7 @@ def test_what_nothing_changed_is_the_jobs_own(kernel, name):
 def test_an_imported_object_is_one_object_in_the_job(kernel, name):
     kernel.run(f"from {name} import CFG, cfg, history, state, train")
     kernel.run("%%submit\nCFG['depth'] = cfg.lr = 2; got = train(), state()[0], len(history)", headless=True)
-    assert kernel.value("got, history, train()") == ((2, 2, 1), [2], 2)
+    assert kernel.value("got, history[:], train()") == ((2, 2, 1), [2], 2)
     kernel.run("%%submit --each depth=[4, 5]\nCFG['depth'] = depth; swept = train()", headless=True)
     assert kernel.value("swept") == [4, 5]
     kernel.run("def fit(depth):\n    CFG['depth'] = depth\n    return train()")

@@ -10,7 +10,6 @@ import pwd
 import re
 import threading
 import time
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 
 from nbexec import config
@@ -19,7 +18,7 @@ from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status
 from nbexec.backends.htcondor import description, events, launches, pool
 from nbexec.backends.htcondor.launches import Launch, Transfer
 from nbexec.backends.shared_disk import warn_if_unshared
-from nbexec.errors import NbexecError, SubmitError
+from nbexec.errors import NbexecError, SubmitError, warn
 from nbexec.options import Options
 from nbexec.states import Cause, JobState
 from nbexec.threads import start_thread
@@ -53,15 +52,15 @@ class HTCondorBackend(Backend):
     def _owner(self) -> pwd.struct_passwd | None:
         if owner := pool.other_owner():
             launches.remove_remnants(_OUTSIDE, owner)
-            warnings.warn(
+            warn(
                 f"HTCondor runs root's jobs as {owner.pw_name}, who cannot enter the store, so they go by "
-                "file transfer. A result can run code in this process, so that user must be one you trust.",
-                stacklevel=2,
+                "file transfer. A result can run code in this process, so that user must be one you trust."
             )
         return owner
 
     def check(self, options: Options) -> None:
         super().check(options)
+        commands.require("condor_submit")
         description.check(options)
         description.literal(self.site.store.jobs_path)
         if options.native and options.native != self._checked:

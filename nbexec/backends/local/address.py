@@ -8,7 +8,7 @@ import time
 from nbexec import processes
 from nbexec.store import Store, files
 from nbexec.store.clients import SILENT_S
-from nbexec.store.root import JOB_ID
+from nbexec.store.records import JOB_ID
 
 _PROTOCOL = 1
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +13,7 @@ from nbexec.backends.remote.link import Link
 from nbexec.backends.remote.login import Login, Setting
 from nbexec.backends.remote.session import Session
 from nbexec.backends.remote.ssh import LinkDown
-from nbexec.errors import NbexecError, OptionError
+from nbexec.errors import NbexecError, OptionError, warn
 from nbexec.options import Options
 from nbexec.store import JobFolder, fetch
 
@@ -57,7 +56,7 @@ class RemoteBackend(FolderBackend):
         )
         self.parallelism = reply["parallelism"]
         for text in reply["warnings"]:
-            warnings.warn(f"On {self.site.host}: {text}", stacklevel=2)
+            warn(f"On {self.site.host}: {text}")
 
     def hand_over(self, folders: Sequence[JobFolder]) -> None:
         for session, its_folders in self._by_session(folders).items():

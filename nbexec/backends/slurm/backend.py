@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 import shutil
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from nbexec.backends import commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
 from nbexec.backends.slurm import arrays, flags, queue, words
 from nbexec.backends.slurm.words import Id
-from nbexec.errors import SubmitError
+from nbexec.errors import SubmitError, warn
 from nbexec.options import Options
 from nbexec.store import files
 
@@ -167,5 +166,5 @@ class SlurmBackend(Backend):
             raise Unreachable(str(error)) from None
         for line in done.stderr.splitlines():
             if "warning" in line.lower():
-                warnings.warn(line, stacklevel=1)
+                warn(line)
         return accepted

@@ -21,7 +21,7 @@ from nbexec.backends.slurm.words import Id, Row
 from nbexec.errors import SubmitError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Scan, Store
-from nbexec.store.root import JOB_ID
+from nbexec.store.records import JOB_ID
 
 # These filter or reformat what a command does, or change what sbatch is.
 _MEDDLING = re.compile(r"SQUEUE_|SCANCEL_|SACCT_|SINFO_|SBATCH_(ARRAY_INX|WAIT|ERROR|INPUT|TEST_ONLY)$")

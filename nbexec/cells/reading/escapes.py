@@ -34,6 +34,7 @@ class Escape(NamedTuple):
     apart: bool
     words: set[str]  # that it may read as names
     binds: list[str]
+    unseen: bool = False  # it runs code from elsewhere in this namespace
 
 
 def read(method: str, strings: list[str]) -> Escape:
@@ -50,6 +51,8 @@ def read(method: str, strings: list[str]) -> Escape:
             return Escape(code, name in _RUN_CODE_APART, set(), binds)
         except SyntaxError:
             pass
+    if name == "run" and "-i" in line.split():
+        return Escape([], False, words, [], unseen=True)
     if name not in _READ_NOTHING:
         words |= set(WORD.findall(f"{line}\n{body}"))
     return Escape([], False, words, re.findall(r"--(?:out|err)[ =](\w+)", line) if body else [])

@@ -225,7 +225,7 @@ class ExpressionReader:
         at_top = self.scope.kind != "function"
         whole = name == "globals" or (name in ("vars", "locals") and at_top)
         if plain and ((name in ("eval", "exec") and len(node.args) == 1) or (whole and not node.args)):
-            self.usage.invisible.add(str(name))
+            self.usage.invisible.add(f"{name}()")
         of_frame = name == "eval" and getattr(getattr(node.func, "value", None), "id", "pd") != "pd"
         self.usage.queries |= name in ("query", "eval") and not plain and bool(arguments)
         for text in _texts(arg for arg in arguments if isinstance(arg, ast.Constant | ast.JoinedStr)):

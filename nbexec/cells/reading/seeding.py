@@ -13,6 +13,8 @@ from nbexec.cells.reading.scopes import Function
 
 _ALL = frozenset({"random", "numpy", "torch"})
 _SEEDS = re.compile(r"seed|manual_seed(_all)?|set_?state|set_rng_state")
+_SEED_NAMES = frozenset({"seed", "manual_seed"})
+_CALLED = re.compile(r"\b(\w+)\(")
 _SEEDS_ALL = re.compile(r"(set|fix|reset)_\w*seeds?|seed_(everything|all)")
 
 
@@ -34,6 +36,25 @@ def seeded_by(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call
         if not isinstance(node, Function):
             pending += ast.iter_child_nodes(node)
     return found
+
+
+def may_seed(source: str, namespace: Mapping[str, Any]) -> bool:
+    """A quick look, which spares most cells a closer one."""
+    return (
+        "seed" in source
+        or "state" in source
+        or any(_seeds(namespace.get(n)) for n in _CALLED.findall(source))
+    )
+
+
+def _seeds(function: Any) -> bool:
+    return type(function) is types.FunctionType and not _SEED_NAMES.isdisjoint(function.__code__.co_names)
+
+
+def calls_that_seed(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call]:
+    """Of functions that seed something, perhaps only a generator of their own; by the function's name."""
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return {name: call for call in calls if _seeds(namespace.get(name := getattr(call.func, "id", "")))}
 
 
 def describe(call: ast.Call, namespace: Mapping[str, Any]) -> str:

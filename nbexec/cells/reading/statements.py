@@ -173,6 +173,8 @@ class StatementReader(ExpressionReader):
     def run_escape(self, escape: escapes.Escape) -> None:
         outer, nested = self.scope, self._in_escape
         self.guess(escape.words)
+        if escape.unseen:
+            self.usage.invisible.add("%run -i")
         self._in_escape = True
         if escape.apart:
             self.scope = function_scope(escape.code, outer)

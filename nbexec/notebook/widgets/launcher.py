@@ -11,10 +11,9 @@ from typing import Any
 import ipywidgets
 
 from nbexec import config
-from nbexec.backends import registry
 from nbexec.errors import OptionError, suggest
 from nbexec.execution.executor import Executor
-from nbexec.execution.pilot import pilots
+from nbexec.execution.pilot import backend_names
 from nbexec.notebook import extension, present
 from nbexec.notebook.widgets import frontend, markup, parts
 from nbexec.notebook.widgets.card import Card, explain
@@ -84,17 +83,11 @@ def _name(fn: Callable[..., Any]) -> str:
     return getattr(fn, "__name__", type(fn).__name__)
 
 
-def _backends() -> list[str]:
-    running = [pilot.name for pilot in pilots() if not pilot.state.final]
-    names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
-    return list(dict.fromkeys([*config.profiles(), *running, *names]))
-
-
 class _Form:
     def __init__(self, fn: Callable[..., Any], into: str | None, arguments: dict[str, Any]) -> None:
         self._fn, self._into, self._arguments = fn, into, arguments
         self._default = config.resolve({}).backend
-        self._backend = parts.choice("Backend", dict.fromkeys([self._default, *_backends()]))
+        self._backend = parts.choice("Backend", dict.fromkeys([self._default, *backend_names()]))
         self._resources = {key: parts.text(label, hint=hint) for key, (label, hint) in _RESOURCES.items()}
         self._problem = parts.html()
         self._cards = parts.box([], "column")

@@ -80,6 +80,11 @@ def _state(name: str) -> bytes | None:
         return None
 
 
+def positions() -> dict[str, str]:
+    """Where each generator that is imported stands."""
+    return {name: xxhash.xxh3_64_hexdigest(state) for name in _GENERATORS if (state := _state(name))}
+
+
 def next_streams(count: int) -> list[str]:
     """Streams for `count` jobs. The kernel's generators do not advance."""
     firsts = []

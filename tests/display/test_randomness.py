@@ -1,3 +1,5 @@
+import pytest
+
 DRAW = """
 import random, numpy as np
 def draw(_=None):
@@ -50,3 +52,11 @@ def test_the_cache_compares_only_the_streams_that_were_drawn_from(kernel):
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize("method", ["map", "sweep"])
+def test_a_generator_that_every_item_gets_a_copy_of_is_warned_of(kernel, method):
+    kernel.run("import numpy as np; rng = np.random.default_rng(0); ex = nbexec.Executor()")
+    said = kernel.run(f"ex.{method}(lambda _: rng.random(), range(8))").stderr
+    assert "same random generator" in said and "`rng`" in said
+    assert not kernel.run(f"ex.{method}(lambda own: own.random(), rng.spawn(2))").stderr

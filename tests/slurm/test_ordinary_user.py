@@ -46,5 +46,7 @@ def test_hold_release_requeue_and_cancel(slurm, python):
 
 
 def test_a_package_that_the_node_lacks_shows_both_sides(ex, python):
-    said = failure(ex.options(python=python).submit(sum, numpy.ones(3)), Exception)
+    job = ex.options(python=python).submit(sum, numpy.ones(3))
+    said = failure(job, Exception)
+    assert job.as_dict()["cause"] == "setup"
     assert f"has numpy {numpy.__version__}" in said and "has no numpy" in said and str(python) in said

@@ -1,0 +1,57 @@
+"""One job's folder, damaged in any way, harms no other job and no listing."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+import nbexec
+from nbexec.store import current_store
+from tests.support.programs import cli
+
+WRONG = [None, "x", -1e30, [[]], {"x": 1}]
+
+
+def with_a_wrong_field(path):
+    facts = json.loads(path.read_text())
+    for key in facts:
+        for value in WRONG:
+            yield f"{key}={value}", lambda p, change={key: value}: p.write_text(json.dumps(facts | change))
+
+
+def unreadable(_path):
+    yield "gone", os.unlink
+    yield "a folder", lambda path: (path.unlink(), path.mkdir())
+    yield "a link", lambda path: (path.unlink(), path.symlink_to(path.name))
+    yield "a pipe", lambda path: (path.unlink(), os.mkfifo(path))
+    yield "deep", lambda path: path.write_text("[" * 100_000)
+
+
+@pytest.fixture
+def damaged_store(store_dir, damage):
+    """Gives a sound job, which has damaged copies of itself beside it."""
+    (job,) = nbexec.Executor(name="sound").sweep(lambda n: nbexec.progress(1, 2) or n, [7])
+    job.wait()
+    for name in ("job.json", "1.outcome.json", "1.start.json", "1.progress.json"):
+        for label, harm in damage(job.folder / name):
+            job_id = current_store().new_id()
+            copy = shutil.copytree(job.folder, store_dir / "jobs" / job_id)
+            record = json.loads((copy / "job.json").read_text())
+            (copy / "job.json").write_text(json.dumps(record | {"id": job_id, "name": label, "group": None}))
+            harm(copy / name)
+            if name == "1.start.json":  # which matters only while a job runs
+                (copy / "1.outcome.json").unlink()
+    return job
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize("damage", [with_a_wrong_field, unreadable])
+def test_the_others_are_listed_found_run_and_cleaned_up(damaged_store):
+    job = damaged_store
+    for command in (["ls"], ["ls", "--json"], ["show", job.id[:10]], ["gc"]):
+        done = cli(*command)
+        assert done.returncode == 0 and "Traceback" not in done.stderr, f"{command}: {done.stderr}"
+        assert job.id[:6] in done.stdout or command == ["gc"]
+    assert job.id in [each.as_dict()["id"] for each in nbexec.jobs()]
+    assert nbexec.get_job(job.native_id).result() == 7 and nbexec.submit(abs, -1).result(60) == 1

@@ -161,11 +161,8 @@ def release(args: Namespace) -> int:
 def _report(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if len(jobs) == 1 or job.state is JobState.FAILED:
-            print(
-                text.plain(
-                    f"{job.name} ({job.id}): {job.state}{': ' if job.reason else ''}{shorten(job.reason, _LONGEST_REASON)}"
-                )
-            )
+            reason = job.reason and f": {shorten(job.reason, _LONGEST_REASON)}"
+            print(text.plain(f"{job.name} ({job.id}): {job.state}{reason}"))
     if len(jobs) > 1:
         print(", ".join(f"{n} {state}" for state in JobState if (n := sum(j.state is state for j in jobs))))
 

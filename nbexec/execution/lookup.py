@@ -81,9 +81,8 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Job | JobGroup:
     names = [f.record.name for f in single if not f.record.group] + [group["name"] for _, group in swept]
     latest = ", ".join(map(repr, list(dict.fromkeys(reversed(names)))[:5]))
     hint = suggest(wanted, names, 3) or (f" The latest are: {latest}." if latest else " It has none.")
-    raise UnknownJob(
-        f"No {'sweep' if sweeps_only else 'job'} {wanted!r} in the store {store.root}.{hint}{where_else(store)}"
-    )
+    hint += where_else(store)
+    raise UnknownJob(f"No {'sweep' if sweeps_only else 'job'} {wanted!r} in the store {store.root}.{hint}")
 
 
 def where_else(store: Store) -> str:

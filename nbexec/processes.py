@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from typing import Any
 
 _LINUX = sys.platform == "linux"
@@ -43,6 +44,15 @@ def alive(who: dict[str, Any]) -> bool | None:
         return None
     birth = _birth(who.get("pid", 0))
     return birth is not None and birth == who.get("birth")
+
+
+@functools.cache
+def boot_time() -> float:
+    if sys.platform == "linux":
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    import psutil
+
+    return psutil.boot_time()
 
 
 def signal_name(signum: int) -> str:

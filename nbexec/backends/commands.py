@@ -95,7 +95,9 @@ def require(program: str) -> None:
 
 
 def _missing(program: str) -> SubmitError:
+    takes_host = program == "sbatch" or program.startswith("condor_")
+    otherwise = ", or name that machine with the `host` option" if takes_host else ""
     return SubmitError(
         f"There is no `{program}` on the PATH of this machine ({os.uname().nodename}). Start the "
-        "kernel where the scheduler's commands work, or name that machine with the `host` option."
+        f"kernel where the scheduler's commands work{otherwise}."
     )

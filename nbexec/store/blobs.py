@@ -13,6 +13,7 @@ from typing import Any
 
 import xxhash
 
+from nbexec import processes
 from nbexec.errors import StoreError
 from nbexec.store import files
 from nbexec.units import format_size
@@ -32,6 +33,19 @@ def digest(buffer: Any) -> str:
     """The name that a contiguous buffer has as a blob: its hash and its length."""
     view = _bytes_of(buffer)
     return f"{xxhash.xxh3_128_hexdigest(view)}-{len(view)}"
+
+
+def _digest_of_file(fd: int) -> str:
+    found, size = xxhash.xxh3_128(), 0
+    while piece := os.pread(fd, 1 << 20, size):
+        found.update(piece)
+        size += len(piece)
+    return f"{found.hexdigest()}-{size}"
+
+
+def _predates_boot(info: os.stat_result) -> bool:
+    """Then a power cut may have left it with the right length and no content."""
+    return info.st_mtime < processes.boot_time()
 
 
 class Blobs:
@@ -55,9 +69,11 @@ class Blobs:
         """Whether the blob is there, whole. Marks it as in use, so that clean-up spares it."""
         path = self.path(name)
         try:
+            if _predates_boot(os.stat(path)):
+                os.close(self._open(name))
             os.utime(path)
             return os.stat(path).st_size == self.size(name)
-        except FileNotFoundError:
+        except (FileNotFoundError, StoreError):
             return False
 
     def put(self, buffer: Any) -> str:
@@ -117,14 +133,21 @@ class Blobs:
             fd = files.open_private(self.path(name))
         except FileNotFoundError:
             raise StoreError(f"The stored value {self.path(name)} is gone. Run the job again.") from None
-        if os.fstat(fd).st_size != self.size(name):
+        info = os.fstat(fd)
+        if info.st_size != self.size(name) or (_predates_boot(info) and _digest_of_file(fd) != name):
             os.close(fd)
-            raise StoreError(f"The stored value {self.path(name)} is damaged. Run the job again.")
+            raise self._damaged(name)
         return fd
+
+    def _damaged(self, name: str) -> StoreError:
+        return StoreError(f"The stored value {self.path(name)} is damaged. Run the job again.")
 
     def read(self, name: str) -> bytes:
         with open(self._open(name), "rb", buffering=0) as file:
-            return file.readall()
+            data = file.readall()
+        if digest(data) != name:
+            raise self._damaged(name)
+        return data
 
     def map(self, name: str) -> mmap.mmap:
         """A private, writable, copy-on-write view of a blob that is not empty."""

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
+import numpy
 import pytest
 
 import nbexec
@@ -55,3 +57,18 @@ def test_the_others_are_listed_found_run_and_cleaned_up(damaged_store):
         assert job.id[:6] in done.stdout or command == ["gc"]
     assert job.id in [each.as_dict()["id"] for each in nbexec.jobs()]
     assert nbexec.get_job(job.native_id).result() == 7 and nbexec.submit(abs, -1).result(60) == 1
+
+
+@pytest.mark.parametrize(("size", "before_boot"), [(100_000, False), (2 << 20, True)])
+def test_a_blob_of_the_right_length_and_the_wrong_content_is_not_loaded(size, before_boot):
+    job = nbexec.submit(numpy.ones, size, "u1")
+    job.wait()
+    (name,) = job._folder.outcome().blobs
+    blob = Path(current_store().blobs.path(name))
+    blob.write_bytes(bytes(blob.stat().st_size))
+    if before_boot:
+        os.utime(blob, (1, 1))
+    with pytest.raises(nbexec.NbexecError, match="damaged"):
+        job.result()
+    os.utime(blob, (1, 1))
+    assert job.resubmit().result(60).sum() == size  # which writes it anew

@@ -191,7 +191,7 @@ def _tensor(target: Any, content: Any, *, moved: bool = False) -> None:
         target.data = new.data
     else:
         target.data.copy_(new.data)
-    if type(target) is not type(new):  # a lazy module's parameter
+    if isinstance(target, sys.modules["torch"].nn.parameter.UninitializedTensorMixin):  # a lazy module's
         target.__class__ = type(new)
     if target.is_leaf:
         target.requires_grad_(new.requires_grad)

@@ -52,6 +52,7 @@ class Reach:
         self.functions: list[types.FunctionType] = []
         self.classes: list[type] = []
         self.only_data = True
+        self.again: dict[int, Any] | None = None  # if set, it gets what is met a second time
 
     def add_names(self, names: Iterable[str]) -> Reach:
         return self.add(self._look_up(names))
@@ -79,6 +80,8 @@ class Reach:
                 if id(value) not in self.seen:
                     self.seen[id(value)] = value
                     following += self._open(value, kinds[type(value)])
+                elif self.again is not None:
+                    self.again[id(value)] = value
             level = following
         return self
 

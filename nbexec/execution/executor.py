@@ -103,9 +103,10 @@ class Executor(concurrent.futures.Executor):
         size = chunksize or -(-len(calls) // (_BATCHES_PER_SLOT * slots))
         sizes = [min(size, len(calls) - start) for start in range(0, len(calls), size)]
         with current_store().blobs.staging():
-            jobs = submission.submit_group(
-                _tasks(fn, calls, options, sizes), options, limit_key=self._limit_key
-            )
+            tasks = _tasks(fn, calls, options, sizes)
+            for task in tasks:
+                task.meta["apart"] = chunksize is None  # the items of a chunk share, as in any pool
+            jobs = submission.submit_group(tasks, options, limit_key=self._limit_key)
         return _values(self._keep(jobs)[::-1], deadline)
 
     def command(self, argv: Sequence[str | os.PathLike[str]] | str) -> Job:

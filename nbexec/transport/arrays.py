@@ -9,13 +9,16 @@ import operator
 import os
 import pickle
 import sys
+from collections.abc import Iterable
 from typing import Any
+
+import cloudpickle
 
 from nbexec.environment import JOB_VARIABLE
 from nbexec.store import digest
 from nbexec.transport import loading
 from nbexec.transport.buffers import Ref, Sink
-from nbexec.transport.kinds import ATOMS
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of
 from nbexec.transport.memory import Memory, layout_of, memory_of, numpy_of
 
 _PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
@@ -93,13 +96,26 @@ def reduce_subclass(value: Any, sink: Sink, bases: Memory | None) -> Any:
     if data is None:
         return value.__reduce_ex__(5)
     if cls is not numpy.memmap:
-        attributes = tuple(getattr(value, "__dict__", {}).items())
+        attributes = picklable(getattr(value, "__dict__", {}).items())
         return rebuild_subclass, (data, cls), attributes or None, None, None, fill_attributes
     made_in_a_job = JOB_VARIABLE in os.environ and value.filename and value.base is value._mmap
     if made_in_a_job and value.mode in ("r+", "w+") and not sink.hashing:
         value.flush()
         return rebuild_memmap, (data, os.fspath(value.filename), value.offset)
     return rebuild_subclass, (data, cls)
+
+
+def picklable(attributes: Iterable[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
+    """The others are left out, as their owner's own pickling leaves out all."""
+    kept = []
+    for name, value in attributes:
+        with contextlib.suppress(*FAULTS):
+            if isinstance(value, io.IOBase):
+                continue
+            if kind_of(type(value)) is Kind.OBJECT:
+                cloudpickle.dumps(value)
+            kept.append((name, value))
+    return tuple(kept)
 
 
 def rebuild_subclass(data: Any, cls: type) -> Any:

@@ -69,7 +69,9 @@ def reduce_frame(frame: Any, sink: Sink) -> tuple[Any, ...]:
 def users_attributes(frame: Any) -> tuple[tuple[str, Any], ...]:
     """As from `df.name = "train"`, which pandas leaves out of its pickles and copies."""
     own = vars(frame).items()
-    return tuple((name, value) for name, value in own if name[:1] != "_" and not hasattr(type(frame), name))
+    return arrays.picklable(
+        (name, value) for name, value in own if name[:1] != "_" and not hasattr(type(frame), name)
+    )
 
 
 class _Parts:

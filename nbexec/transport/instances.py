@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import copyreg
 import types
 from collections.abc import Callable
 from typing import Any
 
 from nbexec.transport import code
 from nbexec.transport.arrays import fill_attributes
+from nbexec.transport.kinds import Kind, kind_of
 
 PICKLING = (
     "__reduce__",
@@ -44,8 +47,13 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
     if issubclass(cls, BaseException) and pickles_as(cls, BaseException):
         return _reduce_exception if type(cls.__init__) is types.FunctionType else None
     if hasattr(cls, "__getattr__") and has_only_attributes(cls) and pickles_as(cls, object):
-        return lambda value: (object.__new__, (cls,), tuple(vars(value).items()), None, None, fill_attributes)
+        return _reduce_wrapper
     return None
+
+
+def _reduce_wrapper(value: Any) -> Any:
+    new = copyreg.__newobj__  # type: ignore[attr-defined]
+    return new, (type(value),), tuple(vars(value).items()), None, None, fill_attributes
 
 
 def _base_of(cls: type) -> Any:
@@ -96,23 +104,52 @@ def _reduce_exception(error: BaseException) -> Any:
 
 
 def rebuild_exception(cls: Any, args: tuple[Any, ...]) -> BaseException:
-    error = next(base for base in cls.__mro__ if base.__module__ == "builtins").__new__(cls, *args)
+    base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error = base.__new__(cls, *args)
+    with contextlib.suppress(TypeError):  # it sets such things as SyntaxError's `msg`
+        base.__init__(error, *args)
     object.__setattr__(error, "args", args)
     return error
 
 
-def overwrite(target: Any, source: Any) -> bool:
-    """Make an object like another of its class, if it is a plain container or has only attributes."""
-    cls = type(target)
-    if cls is not type(source):
+def is_plain(cls: type) -> bool:
+    """Whether its instances are their items or their attributes, and pickle as such."""
+    if cls in (set, tuple, types.SimpleNamespace):
+        return True
+    base = _base_of(cls)
+    return pickles_as(cls, base) if base else has_only_attributes(cls) and pickles_as(cls, object)
+
+
+def overwrite(target: Any, source: Any, seen: dict[int, Any] | None = None) -> bool:
+    """Make an object like another of its class, if it can. Its parts stay, for whatever else holds them."""
+    cls, seen = type(target), {} if seen is None else seen
+    if cls is not type(source) or target is source or id(source) in seen:
+        return target is source or seen.get(id(source)) is target
+    if id(target) in seen:  # one object here, two there
         return False
-    if _base_of(cls):
-        fill_container(target, _content(source))
+    seen[id(source)] = seen[id(target)] = target
+
+    def merged(old: Any, items: Any) -> tuple[Any, ...]:
+        return tuple((k, old[k] if k in old and overwrite(old[k], new, seen) else new) for k, new in items)
+
+    kind, base = kind_of(cls), _base_of(cls)
+    if base:
+        (items, attributes), (old, own) = _content(source), _content(target)
+        if base is list:
+            items = tuple(item for _, item in merged(dict(enumerate(old)), enumerate(items)))
+        else:
+            items = merged(dict(old), items)
+        fill_container(target, (items, attributes and merged(dict(own or ()), attributes)))
     elif cls is set:
         target.clear()
         target.update(source)
-    elif has_only_attributes(cls) or cls is types.SimpleNamespace:
-        vars(target).update(vars(source))
+    elif kind is Kind.TENSOR and (target.shape, target.dtype) == (source.shape, source.dtype):
+        target.data.copy_(source.data)
+    elif kind is Kind.ARRAY and (target.shape, target.dtype) == (source.shape, source.dtype):
+        target[...] = source
+    elif kind is Kind.OBJECT and (has_only_attributes(cls) or cls is types.SimpleNamespace):
+        vars(target).update(merged(vars(target), vars(source).items()))
     else:
+        del seen[id(source)], seen[id(target)]
         return False
     return True

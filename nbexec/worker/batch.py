@@ -7,20 +7,22 @@ earlier item has changed what it is about to use.
 
 from __future__ import annotations
 
+import itertools
 import time
 import types
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from nbexec.cells.reach import Reach
 from nbexec.store import Blobs
 from nbexec.transport.calls import Call
 from nbexec.transport.digests import state_digest
-from nbexec.transport.kinds import ATOMS, Kind, kind_of, type_name
+from nbexec.transport.kinds import ATOMS, type_name
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import Dump, main_namespace
 
-_ALWAYS_CHECKED = 3  # first uses
+_ALWAYS_CHECKED = 2  # first uses
 _FREE_S = 0.5  # of checking; past that, checks may take a fifth of the time
 
 
@@ -36,37 +38,39 @@ class _Watched:
 
 class Batch:
     def __init__(
-        self, fn: Any, calls: list[Call], reload: Callable[[], tuple[Any, list[Call]]], blobs: Blobs
+        self, fn: Any, calls: list[Call], reload: Callable[[], tuple[Any, list[Call]]] | None, blobs: Blobs
     ) -> None:
-        """`reload` gives the function and the calls again, untouched."""
+        """`reload` gives the function and the calls again, untouched. With None, the items share freely."""
         self._fn, self._calls, self._reload, self._blobs = fn, calls, reload, blobs
         self._untouched: tuple[Any, list[Call]] | None = None
         self._began, self._spent = time.monotonic(), 0.0
         self.warnings: list[str] = []
-        values = [value for call in calls for value in _arguments(call) if type(value) not in ATOMS]
-        values += [fn] * len(calls) if _has_state(fn) else []
-        uses = Counter(map(id, values))
-        self._watched = {
-            key: _Watched(value, uses[key])
-            for key, value in {id(value): value for value in values if len(calls) > 1}.items()
-            if kind_of(type(value)) is not Kind.CONSTANT and (uses[key] > 1 or not _is_flat(value))
-        }
+        self._shared = _shared_with_earlier(fn, calls) if reload else []
+        uses = Counter(key for shared in self._shared for key in shared)
+        values = {key: value for shared in self._shared for key, value in shared.items()}
+        self._watched = {key: _Watched(value, uses[key]) for key, value in values.items()}
 
     def item(self, position: int) -> tuple[Any, Call]:
         """Call it just before that item runs."""
-        call = self._calls[position]
-        if self._watched:
-            watched = filter(None, (self._watched.get(id(value)) for value in (self._fn, *_arguments(call))))
-            if any([self._has_changed(each, first=not position) for each in watched]):
-                fn, calls = self._untouched = self._untouched or self._reload()
-                dump = Dump(self._blobs, main_namespace(), with_globals=False).write((fn, calls[position]))
-                return Loader(self._blobs, main_namespace()).load(dump.finish())
-        return self._fn, call
+        shared = self._shared[position] if self._watched else ()
+        if not any([self._has_changed(self._watched[key]) for key in shared]):
+            return self._fn, self._calls[position]
+        assert self._reload
+        fn, calls = self._untouched = self._untouched or self._reload()
+        dump = Dump(self._blobs, main_namespace(), with_globals=False).write((fn, calls[position]))
+        return Loader(self._blobs, main_namespace()).load(dump.finish())
 
-    def _has_changed(self, watched: _Watched, *, first: bool) -> bool:
+    def keep(self, result: Any) -> Any:
+        """A result is packed at the end, so no later item may get what it holds."""
+        if self._watched and type(result) not in ATOMS:
+            for key in self._watched.keys() & Reach(main_namespace()).add([result]).seen.keys():
+                self._watched[key].changed = True
+        return result
+
+    def _has_changed(self, watched: _Watched) -> bool:
         watched.used, watched.left = watched.used + 1, watched.left - 1
-        if first or watched.changed:
-            return watched.changed
+        if watched.changed:
+            return True
         now = time.monotonic()
         affordable = self._spent < _FREE_S + (now - self._began) / 5
         if watched.used > _ALWAYS_CHECKED and watched.left and not affordable:
@@ -83,19 +87,25 @@ class Batch:
         return watched.changed
 
 
-def _arguments(call: Call) -> tuple[Any, ...]:
-    return (*call[0], *call[1].values())
+def _shared_with_earlier(fn: Any, calls: list[Call]) -> list[dict[int, Any]]:
+    """For each item, the objects that may change and that an earlier item has too."""
+    own = [fn] if _has_state(fn) else []
+    arguments = [(*args, *named.values()) for args, named in calls]
+    if not own and set(map(type, itertools.chain.from_iterable(arguments))) <= ATOMS:
+        return []
+    reach = Reach(main_namespace())
+    found: list[dict[int, Any]] = []
+    for values in arguments:
+        reach.again = {}
+        reach.add([*own, *values])
+        found.append({key: value for key, value in reach.again.items() if _has_state(value)} if found else {})
+    return found
 
 
-def _has_state(fn: Any) -> bool:
-    """Apart from its globals, which belong to the process, as in any pool."""
-    if type(fn) is types.FunctionType:
-        return bool(fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__)
-    return not isinstance(fn, type)
-
-
-def _is_flat(value: Any) -> bool:
-    """Whether it holds no other object that can change."""
-    if type(value) in (list, tuple, dict):
-        return set(map(type, value.values() if type(value) is dict else value)) <= ATOMS
-    return kind_of(type(value)) is Kind.ARRAY and not value.dtype.hasobject
+def _has_state(value: Any) -> bool:
+    """Apart from a function's globals, which belong to the process, as in any pool."""
+    if type(value) is types.FunctionType:
+        return bool(value.__closure__ or value.__defaults__ or value.__kwdefaults__)
+    if type(value) is tuple:
+        return not set(map(type, value)) <= ATOMS
+    return not isinstance(value, type) and value is not main_namespace()

@@ -80,7 +80,7 @@ def run(attempt: Attempt) -> Finish:
             randomness.seed(sent["stream"], watch=watch)
             result = {"value": _pack(packer, _call(fn, *group[0]))}
         else:
-            batch = Batch(fn, group, load, blobs)
+            batch = Batch(fn, group, load if attempt.record.meta.get("apart") else None, blobs)
             result = {**_run_batch(batch, len(group), sent, packer, watch), "warnings": batch.warnings}
     except BaseException as error:
         packed = packer.pack_error(error)
@@ -116,7 +116,7 @@ def _run_batch(batch: Batch, size: int, sent: dict[str, Any], packer: Packer, wa
         randomness.seed(f"{sent['stream']}/{inside.item}", watch=watch)
         try:
             fn, (args, named) = batch.item(position)
-            values.append(_call(fn, args, named))
+            values.append(batch.keep(_call(fn, args, named)))
         except BaseException as error:
             values.append(None)
             errors[position] = packer.pack_error(error)

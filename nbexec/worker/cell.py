@@ -39,8 +39,9 @@ def run(attempt: Attempt) -> Finish:
     job_shell.compile.flags |= sent["futures"]
     namespace = job_shell.user_ns
     try:
+        shells = dict(namespace)
         scene = Scene(attempt.store, sent, namespace, namespace)
-        context.link(namespace)
+        context.link({name: value for name, value in namespace.items() if shells.get(name) is not value})
         scene.take_upstream()
         for name, stored in own["item"].items():
             namespace[name] = Loader(scene.blobs, namespace).load(stored)

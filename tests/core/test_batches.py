@@ -16,32 +16,40 @@ import nbexec
 from nbexec.testing.gate import PATIENCE_S as SOON
 
 
-def mapped(fn, *iterables, chunksize=6):
+def mapped(fn, *iterables, **options):
+    """With a limit of one, there are four batches."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        return list(nbexec.Executor().map(fn, *iterables, chunksize=chunksize, timeout=SOON))
+        return list(nbexec.Executor(limit=1).map(fn, *iterables, timeout=SOON, **options))
 
 
-@pytest.mark.parametrize("chunksize", [3, 6])
-def test_no_item_sees_what_another_did_to_their_arguments(chunksize):
+def test_no_item_sees_what_another_did_to_their_arguments():
     def fit(model, step):
         model.steps.append(step)
         return model
 
     def steps(fn, *iterables):
-        return [model.steps for model in mapped(fn, *iterables, range(6), chunksize=chunksize)]
+        return [model.steps for model in mapped(fn, *iterables, range(16))]
 
     model, other, alone = (
         types.SimpleNamespace(steps=[]),
         types.SimpleNamespace(steps=[]),
-        [[n] for n in range(6)],
+        [[n] for n in range(16)],
     )
     assert steps(fit, itertools.repeat(model)) == alone
     assert steps(fit, itertools.cycle([model, other])) == alone
     assert steps(functools.partial(fit, model)) == alone
     assert steps(lambda step: fit(model, step)) == alone
-    assert steps(lambda cfg, step: fit(cfg["model"], step), [{"model": model} for _ in range(6)]) == alone
+    assert steps(lambda cfg, step: fit(cfg["model"], step), [{"model": model} for _ in range(16)]) == alone
     assert steps(fit, itertools.repeat(nbexec.submit(lambda: model))) == alone
+
+
+def test_a_later_item_does_not_change_an_earlier_result():
+    def late(shared, number):
+        shared += [number] * (number % 4 == 3)
+        return shared
+
+    assert mapped(late, itertools.repeat([]), range(16)) == [[n] * (n % 4 == 3) for n in range(16)]
 
 
 def test_a_large_array_that_one_item_writes_to():
@@ -49,11 +57,15 @@ def test_a_large_array_that_one_item_writes_to():
         array[0] += step == 2
         return array.sum()
 
-    assert mapped(total, itertools.repeat(np.zeros(300_000)), range(6)) == [0, 0, 1, 0, 0, 0]
+    assert mapped(total, itertools.repeat(np.zeros(300_000)), range(16)) == [0, 0, 1] + [0] * 13
 
 
 def test_what_is_only_read_is_not_copied():
-    assert len(set(mapped(id, [{"a": [1]}] * 6))) == 1
+    assert len(set(mapped(id, [{"a": [1]}] * 16)[:4])) == 1
+
+
+def test_the_items_of_a_chunk_share_as_in_a_process_pool():
+    assert mapped(lambda shared: shared.append(1) or len(shared), [[]] * 4, chunksize=2) == [1, 2, 1, 2]
 
 
 def test_a_change_that_was_found_late_is_reported():
@@ -69,7 +81,7 @@ def test_a_change_that_was_found_late_is_reported():
         return len(shared)
 
     with pytest.warns(UserWarning, match="changed a .*Slow that the items share, and up to 4 later items"):
-        assert list(nbexec.Executor().map(step, [Slow()] * 8, range(8), chunksize=8))[-1] == 0
+        assert list(nbexec.Executor(limit=1).map(step, [Slow()] * 32, range(32)))[7] == 0
 
 
 def test_a_retried_batch_gives_each_item_its_own_checkpoint():

@@ -7,15 +7,35 @@ import pytest
 from tests.support.programs import script
 
 LIB = """
-import dataclasses, os, threading
+import dataclasses, os, random
 @dataclasses.dataclass
 class Options:
     lr: float = 0.1
     pid: int = dataclasses.field(default_factory=os.getpid)
+    def show(self, name): return getattr(self, name)
+    def scale(self, by): self.lr *= by
 class Config:
-    epochs = 1
-cfg, untouched = Options(), Options()
-CFG = dict(depth=1)
+    epochs, loaded, _words = 1, False, {}
+    @classmethod
+    def get(cls):
+        if not cls.loaded: cls._words["a"], cls.loaded = 1, True
+        return cls._words.get("a")
+rng = random.Random()
+STARTED = {}
+STARTED["pid"] = os.getpid()
+connected = False
+def connect():
+    global connected, _connection
+    if not connected: connected, _connection = True, "open"
+    return _connection
+NAMES = []
+def register(name):
+    assert name not in NAMES
+    NAMES.append(name)
+cfg = Options()
+CFG = dict(depth=1, pid=os.getpid())
+OUTER = dict(inner={"a": 1})
+INNER = OUTER["inner"]
 history, _memo, _rate, LOCK = [], {}, 0, None
 def configure(depth): CFG["depth"] = depth
 def set_rate(rate):
@@ -40,7 +60,7 @@ def name(kernel, tmp_path):
 def in_job(kernel, expression):
     cell = kernel.run(f"%%submit\nseen = {expression}", headless=True)
     assert not cell.stderr
-    assert kernel.value(f"nbexec.submit(lambda: {expression}).result()") == kernel.value("seen")
+    assert kernel.value(f"nbexec.submit(lambda: ({expression})).result()") == kernel.value("seen")
     return kernel.value("seen")
 
 
@@ -55,21 +75,40 @@ def test_objects_classes_and_setters_reach_the_job(kernel, name, same_cell):
     assert in_job(kernel, "lib.state()") == (0.5, 9, 3, 7)
 
 
-def test_a_change_that_no_text_shows_is_found(kernel, name):
-    kernel.run(f"import {name} as lib")
-    kernel.run("_ = [vars(each).update(lr=2) for each in [lib.cfg]]")
-    assert in_job(kernel, "lib.state()[0]") == 2
+def test_a_change_that_no_text_shows_is_named_once(kernel, name):
+    kernel.run(f"import {name} as other")
+    kernel.run(
+        "_ = [vars(each).update(lr=2) for each in [other.cfg]], other.rng.random(), other.Config.get()"
+    )
+    said = kernel.run("%%submit\n1", headless=True).stderr
+    assert f"{name}.Config.loaded, {name}.cfg, {name}.rng changed in this kernel" in said
+    assert in_job(kernel, "other.state()[0], other.Config.get()") == (0.1, 1)
+    assert (
+        len(set(kernel.value("nbexec.Executor().sweep(lambda _: other.rng.random(), 'abc').results()"))) == 3
+    )
 
 
 def test_what_nothing_changed_is_the_jobs_own(kernel, name):
+    kernel.run(f"import {name} as lib\nfrom {name} import cfg")
+    kernel.run("lib.cfg.lr = 0.5; lib.cfg.show('lr'); lib.remember(); lib.connect(); lib.CFG['depth'] = 2")
+    assert f"{name}.connected changed" in kernel.run("%%submit\n1", headless=True).stderr
+    own = "lib.cfg.pid == lib.CFG['pid'] == lib.STARTED['pid'] == os.getpid()"
+    assert in_job(kernel, f"{own}, cfg.lr, lib._memo, lib.connect()") == (True, 0.5, {}, "open")
+
+
+def test_methods_nested_objects_and_deletions(kernel, name):
     kernel.run(f"import {name} as lib")
-    kernel.run("lib.cfg.lr = 0.5; lib.remember()")
-    assert in_job(kernel, "(lib.untouched.pid == os.getpid(), lib._memo)") == (True, {})
+    kernel.run("lib.cfg.scale(3); lib.OUTER['inner']['a'] = 2; del lib.CFG['depth']; lib.history.append(5)")
+    got = in_job(kernel, "round(lib.cfg.lr, 2), lib.INNER, 'depth' in lib.CFG, lib.history")
+    assert got == (0.3, {"a": 2}, False, [5])
 
 
 def test_an_imported_object_is_one_object_in_the_job(kernel, name):
     kernel.run(f"from {name} import CFG, cfg, history, state, train")
-    kernel.run("%%submit\nCFG['depth'] = cfg.lr = 2; got = train(), state()[0], len(history)", headless=True)
+    cell = kernel.run(
+        "%%submit\nCFG['depth'] = cfg.lr = 2; got = train(), state()[0], len(history)", headless=True
+    )
+    assert f"{name}.cfg is the notebook's in this job, so its pid is not" in cell.stderr
     assert kernel.value("got, history[:], train()") == ((2, 2, 1), [2], 2)
     kernel.run("%%submit --each depth=[4, 5]\nCFG['depth'] = depth; swept = train()", headless=True)
     assert kernel.value("swept") == [4, 5]
@@ -77,19 +116,45 @@ def test_an_imported_object_is_one_object_in_the_job(kernel, name):
     assert kernel.value("nbexec.Executor().sweep(fit, [6, 7]).results()") == [6, 7]
 
 
+def test_a_value_that_was_only_displayed_stays(kernel, name):
+    kernel.run(f"import {name} as lib")
+    kernel.run("lib.NAMES")
+    assert in_job(kernel, "lib.NAMES") == []
+
+
+def test_a_modules_model_stays_with_its_optimizer(kernel, name, tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / f"{name}.py").write_text("""
+import torch
+net = torch.nn.Linear(1, 1, bias=False)
+opt = torch.optim.SGD(net.parameters(), 1)
+def train():
+    net(torch.ones(1)).backward(); opt.step()
+    return net.weight.item()
+""")
+    kernel.run(f"import torch; from {name} import net, train")
+    kernel.run("net.load_state_dict({'weight': torch.tensor([[5.0]])})")
+    cell = kernel.run("%%submit\nnet.bias = None", headless=True)
+    assert in_job(kernel, "net.train() and train()") == 4
+    assert f"`net` is a copy of {name}.net in this job" in cell.stderr
+
+
 def test_a_registry_that_other_modules_fill(kernel, name, tmp_path):
-    (tmp_path / f"{name}_models.py").write_text(f"from {name} import CFG\nclass Net: ...\nCFG['net'] = Net\n")
+    source = f"from {name} import CFG, register\nclass Net: ...\nCFG['net'] = Net\nregister('net')\n"
+    (tmp_path / f"{name}_models.py").write_text(source)
     kernel.run(f"import {name} as lib")
     kernel.run(f"import {name}_models as models")
-    assert in_job(kernel, "lib.CFG['net'].__name__") == "Net"
-    assert in_job(kernel, "models.Net is models.CFG['net']")
+    assert in_job(kernel, "models.Net is lib.CFG['net'], lib.NAMES") == (True, ["net"])
+    kernel.run("lib.register('mine')")
+    assert in_job(kernel, "lib.NAMES, models.Net.__name__") == (["net", "mine"], "Net")
+    assert in_job(kernel, "models.CFG['net'].__name__") == "Net"
 
 
 def test_what_cannot_travel_is_named(kernel, name):
     kernel.run(f"import threading, {name} as lib")
     kernel.run("class Mine: ...\nlib.CFG['model'] = Mine; lib.LOCK = threading.Lock(); lib.train = lambda: 2")
     said = kernel.run("%%submit\nv = 1", headless=True).stderr
-    for attribute in ("CFG", "LOCK", "train"):
+    for attribute in ("CFG['model']", "LOCK", "train"):
         assert f"{name}.{attribute} was changed in this kernel" in said
 
 
@@ -99,11 +164,14 @@ import csv, json, sys, textwrap
 from fractions import Fraction
 csv.excel.delimiter = ";"; sys.argv = ["train"]; Fraction.unit = "m"
 def never_called():
-    import base64
-    base64.b64encode = print
+    import tempfile
+    tempfile.tempdir = "/"
+import tempfile; tempfile.gettempdir()
 """)
     expression = "(csv.excel.delimiter, sys.argv, Fraction.unit)"
     assert in_job(own_kernel, expression) == (";", ["train"], "m")
+    own_kernel.run(f"%%submit --env TMPDIR={own_kernel.folder}\nseen = tempfile.gettempdir()", headless=True)
+    assert own_kernel.value("seen") == str(own_kernel.folder)
     own_kernel.run("textwrap.dedent = lambda text: text")
     assert "textwrap.dedent was changed in this kernel" in own_kernel.run("%%submit\n1", headless=True).stderr
 

@@ -16,7 +16,7 @@ from nbexec import environment
 from nbexec.store import Blobs, Payload, digest
 from nbexec.transport.surroundings import (
     frozen,
-    library_patches,
+    module_links,
     module_state,
     origins,
     settings,
@@ -24,6 +24,7 @@ from nbexec.transport.surroundings import (
     submodules,
     unimported,
 )
+from nbexec.transport.surroundings.module_changes import Tracker
 from nbexec.transport.surroundings.on_import import when_imported
 
 
@@ -69,6 +70,7 @@ class _Imports:
 _lock = threading.RLock()
 _imports = _Imports()
 _freezer = frozen.Freezer()
+_tracker = Tracker(_freezer.source_of)
 _kernel: dict[str, Any] = {}  # in the job: what `capture` sent
 
 
@@ -85,7 +87,7 @@ def note_imports() -> None:
     with _lock:
         _imports.refresh()
         _freezer.note(_imports.local)
-        module_state.tracker.note(_imports.local, _freezer.source_of)
+        _tracker.note(_imports.local)
 
 
 def capture(
@@ -112,8 +114,7 @@ def capture(
         fingerprint, warnings = _freezer.fingerprint, (*_freezer.warnings, *problems)
         listing, switches = _imports.listing()
         local = _imports.local
-        changes = [*module_state.tracker.changes(local, _freezer.source_of), *library_patches.changes(local)]
-        state = module_state.pack(changes, local, blobs)
+        state = module_state.pack(_tracker, local, blobs)
         unseen = [state.fingerprint, environment.values_of(_freezer.variables), settings.bearing_on_values()]
     sent: dict[str, Any] = {
         "path": _search_path(moved=bool(workdir or remote), foreign=foreign or remote),
@@ -126,7 +127,7 @@ def capture(
         "settings": packed,
         "python": _this_python(),
         "changes": (state.changes, list(local)),
-        "links": module_state.links(vars(sys.modules["__main__"])),
+        "links": module_links.find(_tracker),
     }
     if shipped:
         fingerprint = digest(repr((fingerprint, sorted(file[1:3] for file in shipped))).encode())
@@ -180,12 +181,12 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
         when_imported(name.partition(".")[0], functools.partial(_import_if_there, name))
     settings.apply(sent["settings"])
     changes, local = sent.get("changes", ([], []))
-    module_state.apply(changes, local, blobs)
+    module_state.apply(changes, local, _tracker, blobs)
 
 
-def link(namespace: dict[str, Any]) -> None:
-    """In the job, once its variables are loaded."""
-    module_state.link(_kernel.get("links", {}), namespace)
+def link(values: dict[str, Any]) -> None:
+    """In the job, with the variables that it was sent."""
+    module_links.make(_kernel.get("links", []), values)
 
 
 def _import_if_there(name: str, _package: Any) -> None:

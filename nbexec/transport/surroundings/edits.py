@@ -3,61 +3,119 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import functools
+import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec.transport.surroundings import versions
 from nbexec.transport.surroundings.origins import attributes
 
-Path = tuple[str, ...]  # a name, then attributes
+Step = str | tuple[Any]  # an attribute, or an item's key
+Path = tuple[Any, ...]  # a name, then steps
+
+_MUTATORS = re.compile(r"update|append|extend|insert|add|remove|pop|setdefault|fit|(merge|load|set)(_\w+)?")
+_UNNAMED = ""  # for code that runs with no mention of its name
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 @dataclass
 class Edits:
-    stores: set[Path] = field(default_factory=set)  # as in `a.b = ...`
-    changed: set[Path] = field(default_factory=set)  # `a` in `a[k] = ...`, or in the statement `a.f(...)`
-    calls: set[str] = field(default_factory=set)  # functions that a statement calls with arguments
-    globals: set[str] = field(default_factory=set)  # that functions declare
+    stores: set[Path] = field(default_factory=set)  # as in `a.b = ...` and `a["b"] = ...`
+    changed: set[Path] = field(default_factory=set)  # `a` in `a[key] = ...` and `a.update(...)`
+    methods: set[Path] = field(default_factory=set)  # others that a statement calls with arguments
+    calls: set[str] = field(default_factory=set)  # the last names of all that a statement calls so
+    called: set[str] = field(default_factory=set)  # and of all that is called at all
+    mentioned: set[str] = field(default_factory=set)
+    inner: dict[str, Edits] = field(default_factory=dict)  # of its functions by name, and its submitted cells
+    texts: list[str] = field(default_factory=list)
 
-    def read(self, tree: ast.AST) -> Edits:
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                self._add(self.stores, node)
-            elif isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
-                self._add(self.changed, node.value)
-            elif isinstance(node, ast.Global):
-                self.globals.update(node.names)
-            elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-                self._read_call(node.value)
+    @property
+    def names(self) -> set[str]:
+        return {step for path in self.stores | self.changed for step in path if isinstance(step, str)}
+
+    @property
+    def later(self) -> set[str]:
+        """The names that its functions and submitted cells write through."""
+        return {path[0] for inner in self.inner.values() for path in inner.stores | inner.changed}
+
+    def that_may_have_run(self) -> Edits:
+        """With those of the functions whose names it mentions."""
+        whole, left = Edits(), dict(self.inner)
+        parts = [self]
+        for part in parts:
+            for name in ("stores", "changed", "methods", "calls"):
+                getattr(whole, name).update(getattr(part, name))
+            parts += [left.pop(name) for name in left.keys() & {*part.mentioned, _UNNAMED}]
+        return whole
+
+    def read(self, tree: ast.AST, *, flat: bool = False) -> Edits:
+        """With `flat`, the functions in it count as part of it."""
+        pending = [tree]
+        for node in pending:
+            self._see(node)
+            if flat or not isinstance(node, _FUNCTIONS):
+                pending += ast.iter_child_nodes(node)
+            else:
+                name = getattr(node, "name", "__")
+                self._read_inner(_UNNAMED if name[:2] == "__" else name, node)
+            for decorator in getattr(node, "decorator_list", ()):
+                self.called.add(_last_name(getattr(decorator, "func", decorator)))
         return self
 
-    def _read_call(self, call: ast.Call) -> None:
-        name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
-        if name == "setattr" and len(call.args) == 3:
-            if isinstance(attribute := getattr(call.args[1], "value", None), str):
-                self._add(self.stores, ast.Attribute(call.args[0], attribute))
-            else:
-                self._add(self.changed, call.args[0])
+    def _read_inner(self, name: str, tree: ast.AST) -> None:
+        self.inner.setdefault(name, Edits()).read(tree, flat=True)
+
+    def _see(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            self._add(self.stores, node)
+        elif isinstance(node, ast.Name | ast.Attribute):
+            self.mentioned.add(_last_name(node))
+        elif isinstance(node, ast.Global):
+            self.stores.update((name,) for name in node.names)
+        elif isinstance(node, ast.Call):
+            self.called.add(_last_name(node.func))
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            self._see_statement(node.value, _last_name(node.value.func))
+
+    def _see_statement(self, call: ast.Call, name: str) -> None:
+        texts = [getattr(argument, "value", None) for argument in call.args]
+        if name == "run_cell_magic" and texts[:1] == ["submit"]:
+            self._read_inner(_UNNAMED, parse(str(texts[-1])))
+        elif name == "setattr" and len(texts) == 3 and isinstance(texts[1], str):
+            self._add(self.stores, ast.Attribute(call.args[0], texts[1]))
+        elif name == "setattr" and texts:
+            self._add(self.changed, call.args[0])
         elif call.args or call.keywords:
             self.calls.add(name)
-            if isinstance(call.func, ast.Attribute):
+            if isinstance(call.func, ast.Attribute) and _MUTATORS.fullmatch(name):
                 self._add(self.changed, call.func.value)
+            elif isinstance(call.func, ast.Attribute):
+                self._add(self.methods, call.func)
 
     def _add(self, paths: set[Path], node: ast.expr) -> None:
-        path: list[str] = []
+        steps: list[Step] = []
         while isinstance(node, ast.Attribute | ast.Subscript):
             if isinstance(node, ast.Attribute):
-                path.insert(0, node.attr)
-            else:  # what lies past an item is part of its container
-                path, paths = [], self.changed
+                steps.insert(0, node.attr)
+            elif isinstance(node.slice, ast.Constant):
+                steps.insert(0, (node.slice.value,))
+            elif paths is self.methods:
+                return
+            else:  # which item is not known, so its container has changed
+                steps, paths = [], self.changed
             node = node.value
         if isinstance(node, ast.Name):
-            paths.add((node.id, *path))
+            paths.add((node.id, *steps))
+
+
+def _last_name(node: ast.AST) -> str:
+    return getattr(node, "id", None) or str(getattr(node, "attr", ""))
 
 
 def parse(source: str | bytes) -> ast.Module:
@@ -68,54 +126,50 @@ def parse(source: str | bytes) -> ast.Module:
     return ast.Module([], [])
 
 
-class _History:
-    def __init__(self) -> None:
-        self.edits = Edits()
-        self._read: list[str] = []
-
-    def follow(self, cells: list[str]) -> Edits:
-        known = len(self._read) if cells[: len(self._read)] == self._read else 0  # else it was reset
-        for cell in cells[known:]:
-            self.edits.read(parse(cell))
-        self._read = list(cells)
-        return self.edits
-
-
-_history = _History()
+_of_cells = Edits()
 
 
 def of_main() -> Edits:
     """In all the cells so far, which includes those from before nbexec was loaded; or in the script."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if getattr(shell, "history_manager", None):
-        return _history.follow(shell.history_manager.input_hist_parsed)  # type: ignore[union-attr]
-    return _of_script(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if not getattr(shell, "history_manager", None):
+        return _of_script(getattr(sys.modules["__main__"], "__file__", None) or "")
+    cells, read = shell.history_manager.input_hist_parsed, _of_cells.texts  # type: ignore[union-attr]
+    for cell in cells[len(read) :] if cells[: len(read)] == read else cells:  # else it was reset
+        _of_cells.read(parse(cell))
+    _of_cells.texts = list(cells)
+    return _of_cells
 
 
 @functools.cache
 def _of_script(path: str) -> Edits:
-    return Edits().read(parse(versions.read(path) or b""))
+    source = versions.read(path) or b""
+    return Edits(texts=[source.decode(errors="replace")]).read(parse(source))
 
 
-@functools.lru_cache(maxsize=256)
-def of_functions(source: bytes) -> dict[str, set[str]]:
-    """By function: the globals that it may set or change."""
-    found: dict[str, set[str]] = {}
-    for node in ast.walk(parse(source)):
+@functools.lru_cache(maxsize=4096)
+def of_module(source: bytes) -> tuple[Edits, dict[str, Edits]]:
+    """What its import does, and what its functions and methods do, by name."""
+    tree, functions = parse(source), collections.defaultdict(Edits)  # type: ignore[var-annotated]
+    for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            edits = Edits().read(node)
-            found.setdefault(node.name, set()).update(
-                edits.globals, (p[0] for p in edits.stores | edits.changed)
-            )
-    return found
+            functions[node.name].read(node, flat=True)
+    return Edits().read(tree), dict(functions)
 
 
-def along(path: Path, namespace: dict[str, Any]) -> Iterator[Any]:
-    """The object at each step of a path, as far as it leads. A function may import its first name."""
-    if (at := namespace.get(path[0], sys.modules.get(path[0]))) is None:
-        return
-    yield at
-    for name in path[1:]:
-        if (at := attributes(at).get(name)) is None:
+def take(owner: Any, step: Step) -> Any:
+    if not isinstance(step, str):
+        if isinstance(owner, dict) and step[0] not in owner:  # a defaultdict would make it
+            raise KeyError(step[0])
+        return owner[step[0]]
+    return vars(owner)[step] if isinstance(owner, type) and step in vars(owner) else getattr(owner, step)
+
+
+def along(path: Path, namespace: Mapping[str, Any]) -> Iterator[Any]:
+    """The object at each step of a path, as far as it is stored there. A function may import the first."""
+    at = namespace.get(path[0], sys.modules.get(path[0]))
+    for step in (*path[1:], None):
+        if at is None:
             return
         yield at
+        at = attributes(at).get(step) if isinstance(step, str) else None

@@ -11,7 +11,7 @@ from typing import Any
 from nbexec.transport import code
 from nbexec.transport.kinds import FAULTS
 from nbexec.transport.surroundings import edits
-from nbexec.transport.surroundings.module_changes import Change, Place, is_own_code
+from nbexec.transport.surroundings.module_changes import ABSENT, Change, Place, is_own_code
 
 # A job has its own of these, or gets them as settings.
 _NOT_PATCHES = re.compile(
@@ -25,32 +25,26 @@ received: set[Place] = set()  # in a job: those that came with it
 def changes(local: Container[str]) -> Iterator[Change]:
     """With the values that they have now. A store that never ran leaves the library's own."""
     namespace = vars(sys.modules["__main__"])
-    places = {place for path in edits.of_main().stores if (place := _place(path, namespace))}
+    stores = edits.of_main().that_may_have_run().stores
+    attributes = (path for path in stores if all(isinstance(step, str) for step in path))
+    places = {place for path in attributes if path[1:] and (place := _place(path, namespace))}
     for place in sorted(places | received):
         if place.module in local or _NOT_PATCHES.match(str(place)):
             continue
         try:
-            owner = owner_of(place)
-            value = vars(owner)[place.name] if isinstance(owner, type) else getattr(owner, place.name)
+            change = Change(place, place.value())
         except FAULTS:
             continue
-        if not is_own_code(change := Change(place, value, rebound=True, asked=True)):
+        if change.value is not ABSENT and not is_own_code(change):
             yield change
 
 
 def _place(path: edits.Path, namespace: dict[str, Any]) -> Place | None:
     """By the last module or importable class on the path."""
     found = None
-    for step, at in enumerate(edits.along(path[:-1], namespace), 1):
+    for length, at in enumerate(edits.along(path[:-1], namespace), 1):
         if issubclass(type(at), types.ModuleType):
-            found = Place(at.__name__, ".".join(path[step:-1]), path[-1])
-        elif step == 1 and issubclass(type(at), type) and not code.by_value(at):
-            found = Place(at.__module__, ".".join([at.__qualname__, *path[1:-1]]), path[-1])
+            found = Place(at.__name__, path[length:])
+        elif length == 1 and issubclass(type(at), type) and not code.by_value(at):
+            found = Place(at.__module__, (*at.__qualname__.split("."), *path[1:]))
     return found
-
-
-def owner_of(place: Place) -> Any:
-    owner = sys.modules[place.module]
-    for name in filter(None, place.owner.split(".")):
-        owner = getattr(owner, name)
-    return owner

@@ -1,166 +1,229 @@
 """Finds what this process has changed in the user's own modules, which a job imports afresh.
 
-A value that nothing changed is left to the job, where `DEVICE = pick()` may rightly come out otherwise.
+What the notebook visibly wrote goes to the job, and so does a constant that is no longer as in the source.
+The rest is left to the job, where `DEVICE = pick()` may rightly come out otherwise, and where a flag must
+not arrive without the connection that it stands for. If that has changed here, a warning says so.
 """
 
 from __future__ import annotations
 
-import ast
 import functools
 import operator
-import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nbexec.transport.digests import state_digest
-from nbexec.transport.kinds import ATOMS, Kind, kind_of
-from nbexec.transport.surroundings import edits
+from nbexec.transport.kinds import FAULTS, Kind, kind_of
+from nbexec.transport.surroundings import edits, literals
+from nbexec.transport.surroundings.edits import Edits, Path
 from nbexec.transport.surroundings.origins import attributes
 
-_ASSIGNMENT = re.compile(r"^([A-Za-z]\w*) *(?::[^=\n]+)?=(?!=) *(.*(?:\n[ \t)\]}].*|\n(?=\n[ \t]))*)", re.M)
 _UNWATCHED = (Kind.CONSTANT, Kind.CLASS, Kind.FUNCTION, Kind.HOLDER)
 _MOST_BYTES = 1 << 20  # of pickles to compare at each submit, in all
-_MOST_ITEMS = 100_000
-_ABSENT = object()
+ABSENT = object()
 
 
 class Place(NamedTuple):
     module: str
-    owner: str  # a class of that module, or empty
-    name: str
+    path: Path
 
     def __str__(self) -> str:
-        return ".".join(filter(None, self))
+        return self.module + "".join(f".{s}" if isinstance(s, str) else f"[{s[0]!r}]" for s in self.path)
+
+    def owner(self) -> Any:
+        return functools.reduce(edits.take, self.path[:-1], sys.modules[self.module])
+
+    def value(self) -> Any:
+        """ABSENT if its owner is there, and it is not."""
+        owner = self.owner()
+        try:
+            return edits.take(owner, self.path[-1])
+        except (AttributeError, LookupError):
+            return ABSENT
 
 
 class Change(NamedTuple):
     place: Place
     value: Any
-    rebound: bool  # else it is the object that the import made
-    asked: bool  # the notebook visibly did it
+    in_place: bool = False  # the object there was changed, not replaced
+    after: tuple[str, ...] = ()  # the modules whose imports write to it too
 
 
 class _Space:
-    """The names of a module or of a class, as they were first seen."""
+    """The names of a module or of one of its classes, as they were last seen."""
 
-    def __init__(self, module: str, owner: str, names: Mapping[str, Any]) -> None:
-        self.place = functools.partial(Place, module, owner)
-        self.names = names
-        self.first = dict(names)
-        self.digests: dict[str, int] = {}
-        self.literals: dict[str, Any] = {}
+    def __init__(self, module: str, path: Path, names: Mapping[str, Any]) -> None:
+        self.module, self.path, self.names = module, path, names
+        self.seen = dict(names)
+        self.digests: dict[str, int | None] = {}
 
-    def rebound(self) -> Iterator[str]:
-        first, names = self.first, self.names
-        if len(first) != len(names) or not all(map(operator.is_, first.values(), list(names.values()))):
-            for name, value in list(names.items()):
-                if first.get(name, _ABSENT) is not value and type(value) is not types.ModuleType:
-                    yield name
-        for name, literal in self.literals.items():
-            live = names.get(name, literal)
-            if _is_plain(live):
-                if type(live) is not type(literal) or live != literal:
-                    yield name
-            elif type(live) is not type(literal) and literal is not None:
-                yield name
+    def place(self, name: str) -> Place:
+        return Place(self.module, (*self.path, name))
+
+    def news(self) -> list[Place]:
+        """The public names that have changed since the last call. A private one is the module's cache."""
+        seen, names, found = self.seen, dict(self.names), []
+        if len(seen) != len(names) or not all(map(operator.is_, seen.values(), names.values())):
+            found += [name for name, value in names.items() if seen.get(name, ABSENT) is not value]
+        for name, before in self.digests.items():
+            now = self.digests[name] = (state_digest(names.get(name), _MOST_BYTES) or [None])[0]
+            found += [name] * (now != before)
+        self.seen = names
+        return [self.place(n) for n in found if n[:1] != "_" and type(names.get(n)) is not types.ModuleType]
 
 
 class Tracker:
-    def __init__(self) -> None:
-        self._spaces: dict[
-            str, tuple[Any, list[_Space]]
-        ] = {}  # by module, with the spec that a reload renews
-        self.holders: dict[int, list[Place]] = {}  # of each mutable object; the first made it
+    def __init__(self, source_of: Callable[[str], bytes]) -> None:
+        self._source_of = source_of
+        self._specs: dict[str, Any] = {}  # a reload makes a new one
+        self._spaces: dict[str, list[_Space]] = {}
         self._room = _MOST_BYTES
-        self.received: set[Place] = set()  # in a job: the changes that came with it
+        self.holders: dict[int, tuple[Any, list[Place]]] = {}  # of each object; the first place made it
+        self.received: dict[Place, bool] = {}  # in a job: the changes that came with it, and `in_place`
 
-    def note(self, local: Mapping[str, Any], source_of: Callable[[str], bytes]) -> None:
+    def note(self, local: Mapping[str, Any]) -> None:
         """Take the state of the modules that are new."""
-        for name, module in local.items():
-            names = attributes(module)
-            if name not in self._spaces or self._spaces[name][0] is not names.get("__spec__"):
-                own = [(k, v) for k, v in names.items() if _is_class_of(v, name)]
-                spaces = [_Space(name, "", names), *(_Space(name, key, attributes(cls)) for key, cls in own)]
-                spaces[0].literals = _literals(source_of(name))
-                if name in self._spaces:
-                    self._forget(name)
-                self._spaces[name] = names.get("__spec__"), spaces
-                for space in spaces:
-                    self._watch(space)
+        specs = {name: attributes(module).get("__spec__") for name, module in local.items()}
+        for name in [name for name, spec in self._specs.items() if specs.get(name, ABSENT) is not spec]:
+            self._forget(name)
+        if not (new := [name for name in specs if name not in self._specs]):
+            return
+        for spaces in self._spaces.values():
+            for space in spaces:
+                space.news()  # what those imports did is no change
+        for name in new:
+            names, self._specs[name] = attributes(local[name]), specs[name]
+            classes = {key: value for key, value in names.items() if _is_class_of(value, name)}
+            self._spaces[name] = [_Space(name, (), names)]
+            self._spaces[name] += [_Space(name, (key,), attributes(cls)) for key, cls in classes.items()]
+            for space in self._spaces[name]:
+                self._watch(space)
 
     def _forget(self, module: str) -> None:
-        others = {key: [p for p in places if p.module != module] for key, places in self.holders.items()}
-        self.holders = {key: places for key, places in others.items() if places}
+        del self._spaces[module], self._specs[module]
+        for key, (_, places) in list(self.holders.items()):
+            places[:] = [place for place in places if place.module != module]
+            if not places:
+                del self.holders[key]
 
     def _watch(self, space: _Space) -> None:
-        for name, value in space.first.items():
-            if _is_dunder(name) or not _is_mutable(value):
+        for name, value in space.seen.items():
+            cls = type(value)
+            if name[:2] == "__" or kind_of(cls) in _UNWATCHED or hasattr(cls, "__get__"):
                 continue
-            holders = self.holders.setdefault(id(value), [])
-            holders.append(space.place(name))
-            if len(holders) == 1 and name[0] != "_" and (found := state_digest(value, self._room // 4)):
+            places = self.holders.setdefault(id(value), (value, []))[1]
+            places.append(space.place(name))
+            if len(places) == 1 and name[:1] != "_" and (found := state_digest(value, self._room // 4)):
                 space.digests[name] = found[0]
                 self._room -= found[1]
 
-    def changes(self, local: Mapping[str, Any], source_of: Callable[[str], bytes]) -> list[Change]:
-        spaces = {(m, s.place("").owner): s for m in local if m in self._spaces for s in self._spaces[m][1]}
-        asked = {*self._asked(spaces, source_of), *self.received} if spaces else set()
-        places = set(asked)
-        for space in spaces.values():
-            # A private name is taken for the module's own cache, which the job fills for itself.
-            places.update(space.place(name) for name in space.rebound() if name[0] != "_")
-            for name, digest in space.digests.items():
-                if (state_digest(space.first[name], _MOST_BYTES) or [None])[0] != digest:
-                    places.add(space.place(name))
+    def changes(self) -> tuple[list[Change], list[Place]]:
+        """Those that go to the job, and the places of the others that are new."""
+        wanted = {
+            **dict(self._constants()),
+            **dict(self._asked(edits.of_main().that_may_have_run())),
+            **self.received,
+        }
         found = []
-        for place in sorted(places | set(self._taken_earlier(places, spaces))):
-            space = spaces.get(place[:2])  # type: ignore[assignment]
-            if space and (value := space.names.get(place.name, _ABSENT)) is not _ABSENT:
-                rebound = space.first.get(place.name, _ABSENT) is not value
-                found.append(Change(place, value, rebound, place in asked))
-        return [change for change in found if not is_own_code(change)]
+        for place, in_place in sorted(wanted.items(), key=lambda item: (len(item[0].path), str(item[0]))):
+            try:
+                change = Change(place, place.value(), in_place, self._importers_that_write(place) * in_place)
+            except FAULTS:
+                continue  # a store that never ran
+            if not is_own_code(change):
+                found.append(change)
+        covered = {Place(place.module, place.path[:length]) for place in wanted for length in (1, 2)}
+        news = {place for spaces in self._spaces.values() for space in spaces for place in space.news()}
+        owners = {id(change.value if change.in_place else change.place.owner()) for change in found}
+        others = [Change(place, place.value()) for place in sorted(news - covered)]
+        return found, [
+            each.place for each in others if id(each.value) not in owners and not is_own_code(each)
+        ]
 
-    def _asked(self, spaces: dict[Any, _Space], source_of: Callable[[str], bytes]) -> Iterator[Place]:
-        """These may have changed before their module was first seen, or be too large to compare."""
-        main, namespace = edits.of_main(), vars(sys.modules["__main__"])
-        for path in (*main.stores, *main.changed):
-            objects = list(edits.along(path[:-1] if path in main.stores else path, namespace))
-            yield from (self.holders[id(each)][0] for each in objects if id(each) in self.holders)
-            if path in main.stores and len(objects) == len(path) - 1:
-                owner = attributes(objects[-1])
-                key = (owner.get("__name__"), "")
-                if issubclass(type(objects[-1]), type):
-                    key = (objects[-1].__module__, objects[-1].__name__)
-                if isinstance(key[0], str) and key in spaces:
-                    yield spaces[key].place(path[-1])
-        for (module, owner_name), space in spaces.items():
-            if not owner_name and (called := main.calls & space.first.keys()):
-                written = edits.of_functions(source_of(module))
-                for name in {name for each in called for name in written.get(each, ())} & space.names.keys():
-                    if kind_of(type(space.names[name])) is not Kind.CLASS:
-                        yield self.holders.get(id(space.names[name]), [space.place(name)])[0]
+    def _asked(self, main: Edits) -> Iterator[tuple[Place, bool]]:
+        """What the notebook writes to, itself or by a statement that gives arguments to a function."""
+        namespace = vars(sys.modules["__main__"])
+        yield from self._places(main, namespace, None)
+        for module, (space, *_) in self._spaces.items():
+            for name in main.calls & space.names.keys():
+                if function := edits.of_module(self._source_of(module))[1].get(name):
+                    yield from self._places(function, space.names, module)
+        for *path, method in main.methods:
+            if found := self._locate(tuple(path), namespace):
+                home = type(next(edits.along(tuple(path), namespace))).__module__ if len(path) == 1 else ""
+                for module in {found.module, home} & self._spaces.keys() if found.path else ():
+                    function = edits.of_module(self._source_of(module))[1].get(method) or Edits()
+                    for written, in_place in _written(function):
+                        if written[0] in ("self", "cls"):
+                            yield Place(found.module, (*found.path, *written[1:])), in_place
 
-    def _taken_earlier(self, places: set[Place], spaces: dict[Any, _Space]) -> Iterator[Place]:
-        """A module that ran `from config import LR` before LR was changed keeps the value that it took."""
-        latest = {p.name: spaces[p[:2]].names.get(p.name) for p in places if not p.owner and p[:2] in spaces}
-        for (_, owner), space in spaces.items():
-            for name in () if owner else latest.keys() & space.names.keys():
-                if space.names[name] is not latest[name] and _is_plain(space.names[name]):
-                    yield space.place(name)
+    def _places(
+        self, edited: Edits, names: Mapping[str, Any], module: str | None
+    ) -> Iterator[tuple[Place, bool]]:
+        for path, in_place in _written(edited):
+            if len(path) == 1 and not in_place:  # declared global
+                found = module and Place(module, ())
+            else:
+                found = self._locate(path if in_place else path[:-1], names)
+            if found and (found.path or not in_place):
+                yield Place(found.module, found.path if in_place else (*found.path, path[-1])), in_place
+
+    def _locate(self, path: Path, names: Mapping[str, Any]) -> Place | None:
+        """By the last thing on the path that is a module of the user's, or belongs to one."""
+        found = None
+        for length, at in enumerate(edits.along(path, names), 1):
+            home = at.__module__ if issubclass(type(at), type) else attributes(at).get("__name__")
+            if id(at) in self.holders:
+                start = self.holders[id(at)][1][0]
+            elif type(at) is types.ModuleType and home in self._spaces:
+                start = Place(str(home), ())
+            elif issubclass(type(at), type) and home in self._spaces:
+                start = Place(str(home), tuple(at.__qualname__.split(".")))
+            else:
+                if issubclass(type(at), types.ModuleType):  # a library, reached through the user's module
+                    found = None
+                continue
+            found = Place(start.module, (*start.path, *path[length:]))
+        return found
+
+    def _constants(self) -> Iterator[tuple[Place, bool]]:
+        changed = {}
+        for module, (space, *_) in self._spaces.items():
+            for name, literal in literals.of(self._source_of(module)).items():
+                live, place = space.names.get(name, literal), space.place(name)
+                if literals.differs(live, literal) and not self._is_the_modules_doing(place, live):
+                    changed[name] = live
+                    yield place, False
+        # A module that took the constant with `from config import LR` keeps the value that it took.
+        for space, *_ in self._spaces.values():
+            for name in changed.keys() & space.names.keys():
+                if space.names[name] is not changed[name] and literals.is_plain(space.names[name]):
+                    yield space.place(name), False
+
+    def _is_the_modules_doing(self, place: Place, live: Any) -> bool:
+        """At import; or it is a flag that a function sets along with something private."""
+        writers = [f.names for f in edits.of_module(self._source_of(place.module))[1].values()]
+        guards = live is True and any(place.path[0] in w and any(n[:1] == "_" for n in w) for w in writers)
+        return guards or bool(self._importers_that_write(place))
+
+    def _importers_that_write(self, place: Place) -> tuple[str, ...]:
+        name, functions = place.path[0], edits.of_module(self._source_of(place.module))[1]
+        writers = {each for each, function in functions.items() if name in function.names}
+        words = [each.encode() for each in (name, *writers)]
+        sources = {module: self._source_of(module) for module in self._spaces}
+        at_import = {m: edits.of_module(s)[0] for m, s in sources.items() if any(word in s for word in words)}
+        return tuple(m for m, top in at_import.items() if name in top.names or top.called & writers)
 
 
-def _is_dunder(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
+def _written(edited: Edits) -> Iterator[tuple[Path, bool]]:
+    yield from ((path, False) for path in edited.stores)
+    yield from ((path, True) for path in edited.changed)
 
 
 def _is_class_of(value: Any, module: str) -> bool:
     return issubclass(type(value), type) and attributes(value).get("__module__") == module
-
-
-def _is_mutable(value: Any) -> bool:
-    return kind_of(type(value)) not in _UNWATCHED and not hasattr(type(value), "__get__")
 
 
 def is_own_code(change: Change) -> bool:
@@ -168,40 +231,7 @@ def is_own_code(change: Change) -> bool:
     code = change.value
     if type(code) in (property, classmethod, staticmethod):
         code = code.fget if type(code) is property else code.__func__
-    if not callable(code) or getattr(code, "__name__", None) != change.place.name:
+    if not callable(code) or getattr(code, "__name__", None) != change.place.path[-1]:
         return False
     home = getattr(code, "__module__", None) or change.place.module
     return home.partition(".")[0] == change.place.module.partition(".")[0]
-
-
-@functools.lru_cache(maxsize=256)
-def _literals(source: bytes) -> dict[str, Any]:
-    """Public names that the module's top level sets to one literal. Their first value is known for sure."""
-    text = source.decode(errors="replace").replace("\r\n", "\n")
-    literals = {}
-    for name, literal in _ASSIGNMENT.findall(text):
-        try:
-            value = ast.literal_eval(literal)
-        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-            continue
-        stores = re.findall(
-            rf"^[ \t]*(?:(?:else|try|except.*|if.*): *)?{name} *(?::[^=\n]+)?\S?=(?!=)", text, re.M
-        )
-        if len(stores) == 1 or re.search(rf"^[ \t]+global .*\b{name}\b", text, re.M):
-            literals[name] = value
-    return literals
-
-
-def _is_plain(value: Any) -> bool:
-    pending = [value]
-    for _ in range(_MOST_ITEMS):
-        if not pending:
-            return True
-        item = pending.pop()
-        if type(item) is dict:
-            pending += [*item, *item.values()]
-        elif type(item) in (list, tuple, set, frozenset):
-            pending += item
-        elif type(item) not in ATOMS:
-            return False
-    return False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
+import operator
 import sys
-import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbexec.errors import StoreError
 from nbexec.store import Blobs, digest
@@ -16,96 +18,97 @@ from nbexec.transport.fingerprint import Fingerprint
 from nbexec.transport.kinds import FAULTS, type_name
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import Dump, main_namespace
-from nbexec.transport.surroundings import library_patches
-from nbexec.transport.surroundings.module_changes import Change, Place, Tracker
+from nbexec.transport.surroundings import library_patches, randomness
+from nbexec.transport.surroundings.module_changes import ABSENT, Change, Place, Tracker
 from nbexec.transport.surroundings.on_import import when_imported
 from nbexec.transport.surroundings.origins import attributes
 
-tracker = Tracker()
+
+class _Stored(NamedTuple):
+    """Keep it as a plain tuple."""
+
+    module: str
+    path: tuple[Any, ...]
+    value: Any  # None for what was deleted
+    in_place: bool
+    after: tuple[str, ...]  # other modules of the user's, which must be imported first
 
 
 @dataclass
 class Packed:
-    # Each has its place, its stored value, whether it was rebound, and whether it needs other own modules.
-    changes: list[tuple[tuple[str, ...], Any, bool, bool]] = field(default_factory=list)
+    changes: list[tuple[Any, ...]] = field(default_factory=list)
     blobs: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     fingerprint: str = ""
 
 
-def pack(changes: Iterable[Change], local: Mapping[str, Any], blobs: Blobs) -> Packed:
-    packed, namespace = Packed(), main_namespace()
-    for change in changes:
+def pack(tracker: Tracker, local: Mapping[str, Any], blobs: Blobs) -> Packed:
+    packed, (changes, others) = Packed(), tracker.changes()
+    if others:
+        places = ", ".join(map(str, others[:5])) + (", ..." if others[5:] else "")
+        packed.warnings.append(
+            f"{places} changed in this kernel, in a way that no cell shows, so jobs have what the module "
+            "itself sets. If they need that change, assign it in a cell, or make it in the submitted code."
+        )
+    for change in (*changes, *library_patches.changes(local)):
+        if why := _add(packed, change, local, blobs):
+            packed.warnings.append(
+                f"{change.place} was changed in this kernel, but {why}, so the job has what "
+                f"{change.place.module} itself sets. Make that change in the submitted code."
+            )
+    return packed
+
+
+def _add(packed: Packed, change: Change, local: Container[str], blobs: Blobs) -> str:
+    """Returns why it cannot go, if so."""
+    namespace, place, stored, content, after = main_namespace(), change.place, None, "", {*change.after}
+    if change.value is not ABSENT:
         try:
             dump = Dump(blobs, namespace, with_globals=False).write(change.value)
         except StoreError:
             raise
         except FAULTS:
-            if change.asked and change.rebound:  # else it is likely a connection, which the job opens itself
-                packed.warnings.append(
-                    _warning(change.place, f"a {type_name(change.value)} cannot be pickled")
-                )
-            continue
+            is_handle = str(place.path[-1])[:1] == "_"  # such as a connection, which the job opens itself
+            return "" if is_handle else f"a {type_name(change.value)} cannot be pickled"
         if any(_is_of_the_notebook(each, namespace) for each in dump.pickler.definitions):
-            packed.warnings.append(_warning(change.place, "it holds code of the notebook's"))
-            continue
-        others = bool(dump.pickler.referred & local.keys() - {change.place.module})
-        packed.changes.append((tuple(change.place), dump.finish(), change.rebound, others))
+            return "it holds code of the notebook's"
+        if dump.pickler.holds_generator:
+            packed.warnings.append(randomness.copied_generator([str(place)]))
+        after.update(module for module in dump.pickler.referred if module in local)
+        stored, content = dump.finish(), Fingerprint(namespace).add(change.value).digest()
         packed.blobs += dump.blobs
-        content = Fingerprint(namespace).add(change.value).digest()
-        packed.fingerprint = digest(f"{packed.fingerprint} {change.place} {content}".encode())
-    return packed
+    packed.changes.append((*place, stored, change.in_place, tuple(sorted(after - {place.module}))))
+    packed.fingerprint = digest(ascii((packed.fingerprint, str(place), content)).encode())
+    return ""
 
 
 def _is_of_the_notebook(definition: Any, namespace: dict[str, Any]) -> bool:
     return getattr(definition, "__globals__", None) is namespace or definition.__module__ == "__main__"
 
 
-def _warning(place: Place, why: str) -> str:
-    return (
-        f"{place} was changed in this kernel, but {why}, so the job has what {place.module} itself sets. "
-        "Make that change in the submitted code."
-    )
-
-
-def links(namespace: Mapping[str, Any]) -> dict[str, list[tuple[str, ...]]]:
-    """The variables that are objects of the user's modules, as after `from config import cfg`."""
-    holders, found = tracker.holders, {}
-    for name, value in list(namespace.items()) if holders else ():
-        if places := [tuple(p) for p in holders.get(id(value), ()) if not p.owner and _holds(p, value)]:
-            found[name] = places
-    return found
-
-
-def _holds(place: Place, value: Any) -> bool:
-    return attributes(sys.modules.get(place.module)).get(place.name) is value
-
-
-# In the job
-
-
-def apply(changes: list[Any], local: Iterable[str], blobs: Blobs) -> None:
-    local = set(local)
-    due: list[tuple[Place, Any, bool]] = []
+def apply(changes: Iterable[tuple[Any, ...]], local: list[str], tracker: Tracker, blobs: Blobs) -> None:
+    """In the job."""
+    due: list[_Stored] = []
 
     def after_import(module: Any) -> None:
-        """Loading a value that needs a half-imported module would fail."""
-        if due and not any(_is_being_imported(name) for name in local - {module.__name__}):
+        """A change that needs other modules waits until none is half imported."""
+        if due and not any(_is_being_imported(name) for name in local if name != module.__name__):
             while due:
-                _make(*due.pop(0), blobs)
+                _make(due.pop(0), blobs)
 
-    def note(change: tuple[Place, Any, bool], module: Any) -> None:
+    def note(change: _Stored, module: Any) -> None:
         due.append(change)
         after_import(module)
 
-    for where, stored, rebound, needs_others in changes:
-        change = (place := Place(*where), stored, rebound)
-        (tracker.received if place.module in local else library_patches.received).add(place)
-        if needs_others:
-            when_imported(place.module, functools.partial(note, change))
+    stored = [_Stored(*change) for change in changes]
+    for change in stored:
+        if change.module in local:
+            tracker.received[Place(*change[:2])] = change.in_place
         else:
-            when_imported(place.module, functools.partial(_make, *change, blobs))
-    for name in local if any(change[3] for change in changes) else ():
+            library_patches.received.add(Place(*change[:2]))
+        hook = functools.partial(note, change) if change.after else functools.partial(_make, change, blobs)
+        when_imported(change.module, hook)
+    for name in local if any(change.after for change in stored) else ():
         when_imported(name, after_import)
 
 
@@ -113,27 +116,20 @@ def _is_being_imported(name: str) -> bool:
     return bool(getattr(attributes(sys.modules.get(name)).get("__spec__"), "_initializing", False))
 
 
-def _make(place: Place, stored: Any, rebound: bool, blobs: Blobs, _module: Any = None) -> None:
+def _make(change: _Stored, blobs: Blobs, _module: Any = None) -> None:
+    place, step = Place(change.module, change.path), change.path[-1]
+    is_attribute = isinstance(step, str)
+    key = step if is_attribute else step[0]
     try:
-        owner, value = library_patches.owner_of(place), Loader(blobs, main_namespace()).load(stored)
+        for name in change.after:
+            importlib.import_module(name)
+        if change.value is None:
+            with contextlib.suppress(AttributeError, LookupError):
+                (delattr if is_attribute else operator.delitem)(place.owner(), key)
+            return
+        value, old = Loader(blobs, main_namespace()).load(change.value), place.value()
         # In place where that can be done, since the module's functions may have it as a default.
-        if rebound or not instances.overwrite(attributes(owner).get(place.name), value):
-            setattr(owner, place.name, value)
+        if old is not value and not (change.in_place and instances.overwrite(old, value)):
+            (setattr if is_attribute else operator.setitem)(place.owner(), key, value)
     except FAULTS as error:
         print(f"nbexec: the kernel's change to {place} does not apply here: {error!r}", file=sys.stderr)
-
-
-def link(found: Mapping[str, list[tuple[str, ...]]], namespace: Mapping[str, Any]) -> None:
-    """Give the modules the copies that came as variables, so that each is one object again."""
-    for name in found.keys() & namespace.keys():
-        for module, _, attribute in found[name]:
-            when_imported(module, functools.partial(_bind, attribute, namespace[name]))
-
-
-def _bind(name: str, value: Any, module: Any) -> None:
-    old = attributes(module).get(name)
-    setattr(module, name, value)
-    for function in list(attributes(module).values()):
-        defaults = (type(function) is types.FunctionType and function.__defaults__) or ()
-        if old is not None and any(each is old for each in defaults):
-            function.__defaults__ = tuple(value if each is old else each for each in defaults)

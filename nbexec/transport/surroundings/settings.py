@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbexec.transport.surroundings import edits
 from nbexec.transport.surroundings.on_import import when_imported
 
 # Each job has its own way to show figures.
@@ -160,17 +161,18 @@ def _logging_state(logging: Any) -> dict[str, Any]:
 
 
 def _log_files(logging: Any) -> list[tuple[Any, ...]]:
-    """Those of the notebook's loggers. A module's logger gets its handlers when the job imports it."""
-    named = [
-        each for each in list(logging.root.manager.loggerDict.values()) if getattr(each, "handlers", None)
-    ]
+    """Those that the notebook set up. A module adds its own again when the job imports it."""
     return [
         (logger.name, logger.level, handler.baseFilename, handler.level, handler.formatter)
-        for logger in (logging.root, *named)
-        if logger.name == "__main__" or logger.name not in sys.modules
-        for handler in logger.handlers
-        if type(handler) is logging.FileHandler
+        for logger in (logging.root, *logging.root.manager.loggerDict.values())
+        for handler in getattr(logger, "handlers", ())
+        if type(handler) is logging.FileHandler and _is_the_notebooks(logger.name)
     ]
+
+
+def _is_the_notebooks(logger: str) -> bool:
+    texts = (text for text in edits.of_main().texts if re.search(r"FileHandler|basicConfig", text))
+    return any(logger in ("root", "__main__") or logger in text for text in texts)
 
 
 def _set_log_files(logging: Any, files: list[tuple[Any, ...]]) -> None:

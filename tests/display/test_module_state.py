@@ -24,10 +24,10 @@ rng = random.Random()
 STARTED = {}
 STARTED["pid"] = os.getpid()
 connected = False
-def connect():
+def connect(timeout=1):
     global connected, _connection
-    if not connected: connected, _connection = True, "open"
-    return _connection
+    if not connected: connected, _connection = True, open(os.devnull)
+    return _connection.mode
 NAMES = []
 def register(name):
     assert name not in NAMES
@@ -90,10 +90,10 @@ def test_a_change_that_no_text_shows_is_named_once(kernel, name):
 
 def test_what_nothing_changed_is_the_jobs_own(kernel, name):
     kernel.run(f"import {name} as lib\nfrom {name} import cfg")
-    kernel.run("lib.cfg.lr = 0.5; lib.cfg.show('lr'); lib.remember(); lib.connect(); lib.CFG['depth'] = 2")
+    kernel.run("lib.cfg.lr = 0.5; lib.cfg.show('lr'); lib.remember(); lib.connect(2); lib.CFG['depth'] = 2")
     assert f"{name}.connected changed" in kernel.run("%%submit\n1", headless=True).stderr
     own = "lib.cfg.pid == lib.CFG['pid'] == lib.STARTED['pid'] == os.getpid()"
-    assert in_job(kernel, f"{own}, cfg.lr, lib._memo, lib.connect()") == (True, 0.5, {}, "open")
+    assert in_job(kernel, f"{own}, cfg.lr, lib._memo, lib.connect()") == (True, 0.5, {}, "r")
 
 
 def test_methods_nested_objects_and_deletions(kernel, name):

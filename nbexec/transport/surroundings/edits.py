@@ -21,6 +21,7 @@ Path = tuple[Any, ...]  # a name, then steps
 
 _MUTATORS = re.compile(r"update|append|extend|insert|add|remove|pop|setdefault|fit|(merge|load|set)(_\w+)?")
 _UNNAMED = ""  # for code that runs with no mention of its name
+_SUBMITTED = "%%submit"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -41,8 +42,10 @@ class Edits:
 
     @property
     def later(self) -> set[str]:
-        """The names that its functions and submitted cells write through."""
-        return {path[0] for inner in self.inner.values() for path in inner.stores | inner.changed}
+        """The names that its functions write through, or its last cell if that is submitted."""
+        last = Edits().read(parse("".join(self.texts[-1:]))).inner if _SUBMITTED in self.inner else {}
+        parts = [*(part for name, part in self.inner.items() if name != _SUBMITTED), *last.values()]
+        return {path[0] for part in parts for path in part.stores | part.changed}
 
     def that_may_have_run(self) -> Edits:
         """With those of the functions whose names it mentions."""
@@ -51,7 +54,7 @@ class Edits:
         for part in parts:
             for name in ("stores", "changed", "methods", "calls"):
                 getattr(whole, name).update(getattr(part, name))
-            parts += [left.pop(name) for name in left.keys() & {*part.mentioned, _UNNAMED}]
+            parts += [left.pop(name) for name in left.keys() & {*part.mentioned, _UNNAMED, _SUBMITTED}]
         return whole
 
     def read(self, tree: ast.AST, *, flat: bool = False) -> Edits:
@@ -86,7 +89,7 @@ class Edits:
     def _see_statement(self, call: ast.Call, name: str) -> None:
         texts = [getattr(argument, "value", None) for argument in call.args]
         if name == "run_cell_magic" and texts[:1] == ["submit"]:
-            self._read_inner(_UNNAMED, parse(str(texts[-1])))
+            self._read_inner(_SUBMITTED, parse(str(texts[-1])))
         elif name == "setattr" and len(texts) == 3 and isinstance(texts[1], str):
             self._add(self.stores, ast.Attribute(call.args[0], texts[1]))
         elif name == "setattr" and texts:

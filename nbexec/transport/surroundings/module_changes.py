@@ -148,7 +148,8 @@ class Tracker:
         yield from self._places(main, namespace, None)
         for module, (space, *_) in self._spaces.items():
             for name in main.calls & space.names.keys():
-                if function := edits.of_module(self._source_of(module))[1].get(name):
+                function = edits.of_module(self._source_of(module))[1].get(name)
+                if function and not any(_is_handle(each, space.names.get(each)) for each in function.names):
                     yield from self._places(function, space.names, module)
         for *path, method in main.methods:
             if found := self._locate(tuple(path), namespace):
@@ -220,6 +221,11 @@ class Tracker:
 def _written(edited: Edits) -> Iterator[tuple[Path, bool]]:
     yield from ((path, False) for path in edited.stores)
     yield from ((path, True) for path in edited.changed)
+
+
+def _is_handle(name: str, value: Any) -> bool:
+    """Such as a connection. A function that sets one up has to do so in the job, flags and all."""
+    return name[:1] == "_" and kind_of(type(value)) is Kind.OBJECT and not state_digest(value, _MOST_BYTES)
 
 
 def _is_class_of(value: Any, module: str) -> bool:

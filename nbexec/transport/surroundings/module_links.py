@@ -27,8 +27,9 @@ def find(tracker: Tracker) -> Links:
     for name, value in list(vars(sys.modules["__main__"]).items()) if tracker.holders else ():
         for module, path in tracker.holders.get(id(value), (None, ()))[1]:
             if len(path) == 1 and attributes(sys.modules.get(module)).get(path[0]) is value:
-                found.append((name, module, path[0], name in edits.of_main().later))
-    return found
+                found.append((name, module, path[0]))
+    written = edits.of_main().later if found else ()
+    return [(*link, link[0] in written) for link in found]
 
 
 def make(links: Links, values: Mapping[str, Any]) -> None:

@@ -134,7 +134,7 @@ def train():
 """)
     kernel.run(f"import torch; from {name} import net, train")
     kernel.run("net.load_state_dict({'weight': torch.tensor([[5.0]])})")
-    cell = kernel.run("%%submit\nnet.bias = None", headless=True)
+    cell = kernel.run("%%submit\nnet.bias = None; train", headless=True)
     assert in_job(kernel, "net.train() and train()") == 4
     assert f"`net` is a copy of {name}.net in this job" in cell.stderr
 

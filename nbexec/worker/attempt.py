@@ -65,15 +65,11 @@ def finish_files() -> None:
     kinds = set(map(type, objects))
     buffered = {cls for cls in kinds if issubclass(cls, _BUFFERED)}
     archives = {cls for cls in kinds if str(cls.__module__) in _ARCHIVES and hasattr(cls, "close")}
-    for wanted, method in (
-        (buffered, "flush"),
-        (archives, "close"),
-        (buffered if archives else set(), "flush"),
-    ):
-        for file in (
-            itertools.compress(objects, map(wanted.__contains__, map(type, objects))) if wanted else ()
-        ):
+    # An archive is closed twice, since it refuses while one of its members is open.
+    for wanted in (buffered, archives, archives, buffered) if archives else (buffered,):
+        for file in itertools.compress(objects, map(wanted.__contains__, map(type, objects))):
             with contextlib.suppress(Exception):
-                # A pipe or a socket may never take it.
-                if method == "close" or stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                    getattr(file, method)()
+                if wanted is archives:
+                    file.close()
+                elif stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a pipe may never take it
+                    file.flush()

@@ -23,7 +23,7 @@ from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import Dump, main_namespace
 
 _ALWAYS_CHECKED = 2  # first uses
-_FREE_S = 0.5  # of checking; past that, checks may take a fifth of the time
+_FREE_S = 0.1  # of checking; past that, checks may take a fifth of the time
 
 
 class _Watched:

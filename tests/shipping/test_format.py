@@ -23,6 +23,7 @@ from pathlib import Path
 import pytest
 
 import nbexec
+from nbexec.cells import patches
 from tests.support.kernel import Kernel
 from tests.support.programs import cli
 
@@ -77,3 +78,11 @@ def test_a_cell_still_attaches(tmp_path, store_dir):
             139_999,
         )
         kernel.shows("trained")
+
+
+def test_a_stored_change_to_a_tensor_that_is_one_tensor_with_its_gradient():
+    torch = pytest.importorskip("torch")
+    target, new = torch.zeros(2), torch.ones(2, requires_grad=True)
+    new.grad = torch.full((2,), 3.0)
+    patches.apply(target, "tensor", new)
+    assert (target.tolist(), target.grad.tolist(), target.requires_grad) == ([1, 1], [3, 3], True)

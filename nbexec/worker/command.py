@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import os
+import shutil
 import subprocess
 import sys
 
@@ -17,8 +20,12 @@ def run(attempt: Attempt) -> Finish:
         code = subprocess.call(argv)
         how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
     except OSError as error:
-        code = 127 if isinstance(error, FileNotFoundError) else 126  # as a shell would
-        how = f"cannot be run: {error.strerror}"
+        # A folder on the PATH that cannot be read gives PermissionError for any name.
+        missing = isinstance(error, FileNotFoundError) or not (
+            os.sep in argv[0] or shutil.which(argv[0], os.F_OK)
+        )
+        code = 127 if missing else 126  # as a shell would
+        how = f"cannot be run: {os.strerror(errno.ENOENT) if missing else error.strerror}"
         print(f"{argv[0]} {how}", file=sys.stderr)
     if code == 0:
         return Finish()

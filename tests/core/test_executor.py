@@ -167,6 +167,12 @@ def test_jobs_that_fill_every_slot_can_still_submit_and_wait(monkeypatch):
     assert group.results(120) == [0, 1, 2]
 
 
+def test_a_command_that_is_there_but_cannot_run(tmp_path):
+    (tmp_path / "script").touch()
+    error = nbexec.Executor().command([tmp_path / "script"]).exception()
+    assert error.returncode == 126 and "Permission denied" in error.stderr
+
+
 def test_commands(tmp_path):
     ex = nbexec.Executor()
     assert ex.command("echo 'a  b' c").result().stdout == "a  b c\n"

@@ -7,6 +7,8 @@ earlier item has changed what it is about to use.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import time
 import types
@@ -18,12 +20,13 @@ from nbexec.cells.reach import Reach
 from nbexec.store import Blobs
 from nbexec.transport.calls import Call
 from nbexec.transport.digests import state_digest
-from nbexec.transport.kinds import ATOMS, type_name
+from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import Dump, main_namespace
 
 _ALWAYS_CHECKED = 2  # first uses
 _FREE_S = 0.1  # of checking; past that, checks may take a fifth of the time
+_SLOW_S = 0.5  # of copying
 
 
 class _Watched:
@@ -43,7 +46,7 @@ class Batch:
         """`reload` gives the function and the calls again, untouched. With None, the items share freely."""
         self._fn, self._calls, self._reload, self._blobs = fn, calls, reload, blobs
         self._untouched: tuple[Any, list[Call]] | None = None
-        self._began, self._spent = time.monotonic(), 0.0
+        self._began, self._spent, self._copying = time.monotonic(), 0.0, 0.0
         self.warnings: list[str] = []
         self._shared = _shared_with_earlier(fn, calls) if reload else []
         uses = Counter(key for shared in self._shared for key in shared)
@@ -57,15 +60,28 @@ class Batch:
             return self._fn, self._calls[position]
         assert self._reload
         fn, calls = self._untouched = self._untouched or self._reload()
-        dump = Dump(self._blobs, main_namespace(), with_globals=False).write((fn, calls[position]))
-        return Loader(self._blobs, main_namespace()).load(dump.finish())
+        if _carries_arguments(fn):
+            return self._copy((fn, calls[position]))
+        return self._fn, self._copy(calls[position])
 
     def keep(self, result: Any) -> Any:
-        """A result is packed at the end, so no later item may get what it holds."""
-        if self._watched and type(result) not in ATOMS:
-            for key in self._watched.keys() & Reach(main_namespace()).add([result]).seen.keys():
-                self._watched[key].changed = True
+        """A result is packed at the end, and may hold a part of what a later item changes."""
+        if self._watched and type(result) not in ATOMS and kind_of(type(result)) is not Kind.CONSTANT:
+            with contextlib.suppress(*FAULTS):  # packing it reports that
+                return self._copy(result)
         return result
+
+    def _copy(self, value: Any) -> Any:
+        began, before = time.monotonic(), self._copying
+        dump = Dump(self._blobs, main_namespace(), with_globals=False).write(value)
+        copy = Loader(self._blobs, main_namespace()).load(dump.finish())
+        self._copying += time.monotonic() - began
+        if before <= _SLOW_S < self._copying and self._copying > (time.monotonic() - self._began) / 2:
+            self.warnings.append(
+                "`map` spent most of its time on copies, since its items change or return an object that "
+                "they share. If they may see each other's changes, pass `chunksize`."
+            )
+        return copy
 
     def _has_changed(self, watched: _Watched) -> bool:
         watched.used, watched.left = watched.used + 1, watched.left - 1
@@ -89,7 +105,7 @@ class Batch:
 
 def _shared_with_earlier(fn: Any, calls: list[Call]) -> list[dict[int, Any]]:
     """For each item, the objects that may change and that an earlier item has too."""
-    own = [fn] if _has_state(fn) else []
+    own = [fn] if _carries_arguments(fn) and _has_state(fn) else []
     arguments = [(*args, *named.values()) for args, named in calls]
     if not own and set(map(type, itertools.chain.from_iterable(arguments))) <= ATOMS:
         return []
@@ -100,6 +116,11 @@ def _shared_with_earlier(fn: Any, calls: list[Call]) -> list[dict[int, Any]]:
         reach.add([*own, *values])
         found.append({key: value for key, value in reach.again.items() if _has_state(value)} if found else {})
     return found
+
+
+def _carries_arguments(fn: Any) -> bool:
+    """A method or a callable object keeps its state instead, such as a model that it loads on first use."""
+    return isinstance(fn, types.FunctionType | functools.partial)
 
 
 def _has_state(value: Any) -> bool:

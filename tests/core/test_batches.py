@@ -52,6 +52,27 @@ def test_a_later_item_does_not_change_an_earlier_result():
     assert mapped(late, itertools.repeat([]), range(16)) == [[n] * (n % 4 == 3) for n in range(16)]
 
 
+def test_nor_one_that_is_a_part_or_a_view_of_what_they_share():
+    def late(shared, number):
+        shared["log"] += [number] * (number % 4 == 3)
+        shared["array"][0] = number % 4 == 3
+        return shared["log"], shared["array"][:1]
+
+    got = mapped(late, itertools.repeat({"log": [], "array": np.zeros(3)}), range(16))
+    assert [len(log) + view[0] for log, view in got] == [0, 0, 0, 2] * 4
+
+
+def test_a_callable_object_loads_its_model_once_a_batch():
+    class Predictor:
+        model = None
+
+        def __call__(self, _):
+            self.model = self.model or os.urandom(8)
+            return self.model
+
+    assert len(set(mapped(Predictor(), range(16)))) == 4
+
+
 def test_a_large_array_that_one_item_writes_to():
     def total(array, step):
         array[0] += step == 2

@@ -11,7 +11,6 @@ from typing import Any
 
 from nbexec.transport import code
 from nbexec.transport.arrays import fill_attributes
-from nbexec.transport.kinds import Kind, kind_of
 
 PICKLING = (
     "__reduce__",
@@ -42,7 +41,7 @@ def pickles_as(cls: type, base: type) -> bool:
 def reducer_for(cls: type) -> Callable[[Any], Any] | None:
     if not cls.__dictoffset__ or _has_slots(cls):
         return None
-    if (base := _base_of(cls)) and pickles_as(cls, base):
+    if (base := base_of(cls)) and pickles_as(cls, base):
         return _reduce_container
     if issubclass(cls, BaseException) and pickles_as(cls, BaseException):
         return _reduce_exception if type(cls.__init__) is types.FunctionType else None
@@ -56,13 +55,13 @@ def _reduce_wrapper(value: Any) -> Any:
     return new, (type(value),), tuple(vars(value).items()), None, None, fill_attributes
 
 
-def _base_of(cls: type) -> Any:
+def base_of(cls: type) -> Any:
     return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 
-def _content(value: Any) -> tuple[Any, Any]:
+def content_of(value: Any) -> tuple[Any, Any]:
     """Its items, and its attributes; None for those if they are its items."""
-    base, own = _base_of(type(value)), getattr(value, "__dict__", {})
+    base, own = base_of(type(value)), getattr(value, "__dict__", {})
     items = tuple(list.__iter__(value) if base is list else base.items(value))
     return items, None if own is value else tuple(own.items())
 
@@ -70,15 +69,15 @@ def _content(value: Any) -> tuple[Any, Any]:
 def _reduce_container(value: Any) -> Any:
     if not code.by_value(type(value)) and vars(value) is not value:
         return None
-    return rebuild_container, (type(value),), _content(value), None, None, fill_container
+    return rebuild_container, (type(value),), content_of(value), None, None, fill_container
 
 
 def rebuild_container(cls: Any) -> Any:
-    return _base_of(cls).__new__(cls)
+    return base_of(cls).__new__(cls)
 
 
 def fill_container(value: Any, content: tuple[Any, Any]) -> None:
-    (items, attributes), base = content, _base_of(type(value))
+    (items, attributes), base = content, base_of(type(value))
     if attributes is None:
         object.__setattr__(value, "__dict__", value)
     elif hasattr(value, "__dict__"):
@@ -116,40 +115,5 @@ def is_plain(cls: type) -> bool:
     """Whether its instances are their items or their attributes, and pickle as such."""
     if cls in (set, tuple, types.SimpleNamespace):
         return True
-    base = _base_of(cls)
+    base = base_of(cls)
     return pickles_as(cls, base) if base else has_only_attributes(cls) and pickles_as(cls, object)
-
-
-def overwrite(target: Any, source: Any, seen: dict[int, Any] | None = None) -> bool:
-    """Make an object like another of its class, if it can. Its parts stay, for whatever else holds them."""
-    cls, seen = type(target), {} if seen is None else seen
-    if cls is not type(source) or target is source or id(source) in seen:
-        return target is source or seen.get(id(source)) is target
-    if id(target) in seen:  # one object here, two there
-        return False
-    seen[id(source)] = seen[id(target)] = target
-
-    def merged(old: Any, items: Any) -> tuple[Any, ...]:
-        return tuple((k, old[k] if k in old and overwrite(old[k], new, seen) else new) for k, new in items)
-
-    kind, base = kind_of(cls), _base_of(cls)
-    if base:
-        (items, attributes), (old, own) = _content(source), _content(target)
-        if base is list:
-            items = tuple(item for _, item in merged(dict(enumerate(old)), enumerate(items)))
-        else:
-            items = merged(dict(old), items)
-        fill_container(target, (items, attributes and merged(dict(own or ()), attributes)))
-    elif cls is set:
-        target.clear()
-        target.update(source)
-    elif kind is Kind.TENSOR and (target.shape, target.dtype) == (source.shape, source.dtype):
-        target.data.copy_(source.data)
-    elif kind is Kind.ARRAY and (target.shape, target.dtype) == (source.shape, source.dtype):
-        target[...] = source
-    elif kind is Kind.OBJECT and (has_only_attributes(cls) or cls is types.SimpleNamespace):
-        vars(target).update(merged(vars(target), vars(source).items()))
-    else:
-        del seen[id(source)], seen[id(target)]
-        return False
-    return True

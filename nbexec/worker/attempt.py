@@ -62,12 +62,19 @@ def flush_streams() -> None:
 def finish_files() -> None:
     """Write out the files that the code left open, since the process ends with no teardown."""
     objects = gc.get_objects()
-    kinds = set(map(type, objects))
-    buffered = {cls for cls in kinds if issubclass(cls, _BUFFERED)}
-    archives = {cls for cls in kinds if str(cls.__module__) in _ARCHIVES and hasattr(cls, "close")}
+    classes = list(map(type, objects))
+    keys = list(map(id, classes))  # a class need not be hashable
+    kinds = dict(zip(keys, classes, strict=True)).items()
+    buffered, archives = set(), set()
+    for key, cls in kinds:
+        with contextlib.suppress(Exception):
+            if issubclass(cls, _BUFFERED):
+                buffered.add(key)
+            if str(cls.__module__) in _ARCHIVES and hasattr(cls, "close"):
+                archives.add(key)
     # An archive is closed twice, since it refuses while one of its members is open.
     for wanted in (buffered, archives, archives, buffered) if archives else (buffered,):
-        for file in itertools.compress(objects, map(wanted.__contains__, map(type, objects))):
+        for file in itertools.compress(objects, map(wanted.__contains__, keys)):
             with contextlib.suppress(Exception):
                 if wanted is archives:
                     file.close()

@@ -81,7 +81,7 @@ def test_a_change_that_no_text_shows_is_named_once(kernel, name):
         "_ = [vars(each).update(lr=2) for each in [other.cfg]], other.rng.random(), other.Config.get()"
     )
     said = kernel.run("%%submit\n1", headless=True).stderr
-    assert f"{name}.Config.loaded, {name}.cfg, {name}.rng changed in this kernel" in said
+    assert f"{name}.Config.loaded, {name}.cfg.lr, {name}.rng changed in this kernel" in said
     assert in_job(kernel, "other.state()[0], other.Config.get()") == (0.1, 1)
     assert (
         len(set(kernel.value("nbexec.Executor().sweep(lambda _: other.rng.random(), 'abc').results()"))) == 3

@@ -9,7 +9,7 @@ import functools
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,9 @@ Step = str | tuple[Any]  # an attribute, or an item's key
 Path = tuple[Any, ...]  # a name, then steps
 
 _MUTATORS = re.compile(r"update|append|extend|insert|add|remove|pop|setdefault|fit|(merge|load|set)(_\w+)?")
+_INDEXERS = ("loc", "iloc", "at", "iat")
+_SENDERS = ("submit", "sweep", "map")
+_WRAPPERS = ("capture", "time", "prun")  # magics that run their text in place
 _UNNAMED = ""  # for code that runs with no mention of its name
 _SUBMITTED = "%%submit"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -30,9 +33,10 @@ class Edits:
     stores: set[Path] = field(default_factory=set)  # as in `a.b = ...` and `a["b"] = ...`
     changed: set[Path] = field(default_factory=set)  # `a` in `a[key] = ...` and `a.update(...)`
     methods: set[Path] = field(default_factory=set)  # others that a statement calls with arguments
-    calls: set[str] = field(default_factory=set)  # the last names of all that a statement calls so
-    called: set[str] = field(default_factory=set)  # and of all that is called at all
-    mentioned: set[str] = field(default_factory=set)
+    calls: set[Path] = field(default_factory=set)  # all that a statement calls so
+    called: set[str] = field(default_factory=set)  # the last names of all that is called at all
+    mentioned: set[str] = field(default_factory=set)  # other than as what to submit
+    parameters: set[str] = field(default_factory=set)
     inner: dict[str, Edits] = field(default_factory=dict)  # of its functions by name, and its submitted cells
     texts: list[str] = field(default_factory=list)
 
@@ -47,15 +51,16 @@ class Edits:
         parts = [*(part for name, part in self.inner.items() if name != _SUBMITTED), *last.values()]
         return {path[0] for part in parts for path in part.stores | part.changed}
 
-    def that_may_have_run(self) -> Edits:
-        """With those of the functions whose names it mentions."""
-        whole, left = Edits(), dict(self.inner)
-        parts = [self]
+    def that_have_run(self) -> Edits:
+        """With those of the functions whose names it mentions, but for what they do to their parameters."""
+        parts, left = [self], dict(self.inner)
         for part in parts:
-            for name in ("stores", "changed", "methods", "calls"):
-                getattr(whole, name).update(getattr(part, name))
-            parts += [left.pop(name) for name in left.keys() & {*part.mentioned, _UNNAMED, _SUBMITTED}]
-        return whole
+            parts += [left.pop(name) for name in left.keys() & {*part.mentioned, _UNNAMED}]
+        return _joined(parts, through_parameters=False)
+
+    def that_may_have_run(self) -> Edits:
+        """Those of all its functions, and of submitted cells, whose changes to a variable come back."""
+        return _joined(self.inner.values(), through_parameters=True)
 
     def read(self, tree: ast.AST, *, flat: bool = False) -> Edits:
         """With `flat`, the functions in it count as part of it."""
@@ -63,7 +68,9 @@ class Edits:
         for node in pending:
             self._see(node)
             if flat or not isinstance(node, _FUNCTIONS):
-                pending += ast.iter_child_nodes(node)
+                sends = isinstance(node, ast.Call) and _last_name(node.func) in _SENDERS
+                sent = node.args[:1] if sends else []  # type: ignore[attr-defined]
+                pending += (child for child in ast.iter_child_nodes(node) if child not in sent)
             else:
                 name = getattr(node, "name", "__")
                 self._read_inner(_UNNAMED if name[:2] == "__" else name, node)
@@ -79,6 +86,8 @@ class Edits:
             self._add(self.stores, node)
         elif isinstance(node, ast.Name | ast.Attribute):
             self.mentioned.add(_last_name(node))
+        elif isinstance(node, ast.arg):
+            self.parameters.add(node.arg)
         elif isinstance(node, ast.Global):
             self.stores.update((name,) for name in node.names)
         elif isinstance(node, ast.Call):
@@ -90,31 +99,46 @@ class Edits:
         texts = [getattr(argument, "value", None) for argument in call.args]
         if name == "run_cell_magic" and texts[:1] == ["submit"]:
             self._read_inner(_SUBMITTED, parse(str(texts[-1])))
+        elif name in ("run_cell_magic", "run_line_magic") and texts and texts[0] in _WRAPPERS:
+            self.read(parse(str(texts[-1])))
         elif name == "setattr" and len(texts) == 3 and isinstance(texts[1], str):
             self._add(self.stores, ast.Attribute(call.args[0], texts[1]))
         elif name == "setattr" and texts:
             self._add(self.changed, call.args[0])
         elif call.args or call.keywords:
-            self.calls.add(name)
-            if isinstance(call.func, ast.Attribute) and _MUTATORS.fullmatch(name):
+            self._add(self.calls, call.func)
+            in_place = any(keyword.arg == "inplace" for keyword in call.keywords)
+            if isinstance(call.func, ast.Attribute) and (in_place or _MUTATORS.fullmatch(name)):
                 self._add(self.changed, call.func.value)
             elif isinstance(call.func, ast.Attribute):
                 self._add(self.methods, call.func)
 
     def _add(self, paths: set[Path], node: ast.expr) -> None:
         steps: list[Step] = []
+        is_write = paths is self.stores or paths is self.changed
         while isinstance(node, ast.Attribute | ast.Subscript):
             if isinstance(node, ast.Attribute):
                 steps.insert(0, node.attr)
+            elif is_write and isinstance(indexer := node.value, ast.Attribute) and indexer.attr in _INDEXERS:
+                steps, paths, node = [], self.changed, indexer
             elif isinstance(node.slice, ast.Constant):
                 steps.insert(0, (node.slice.value,))
-            elif paths is self.methods:
+            elif not is_write:
                 return
             else:  # which item is not known, so its container has changed
                 steps, paths = [], self.changed
             node = node.value
         if isinstance(node, ast.Name):
             paths.add((node.id, *steps))
+
+
+def _joined(parts: Iterable[Edits], *, through_parameters: bool) -> Edits:
+    whole = Edits()
+    for part in parts:
+        hidden = () if through_parameters else part.parameters
+        for name in ("stores", "changed", "methods", "calls"):
+            getattr(whole, name).update(path for path in getattr(part, name) if path[0] not in hidden)
+    return whole
 
 
 def _last_name(node: ast.AST) -> str:

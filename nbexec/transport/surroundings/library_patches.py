@@ -11,7 +11,8 @@ from typing import Any
 from nbexec.transport import code
 from nbexec.transport.kinds import FAULTS
 from nbexec.transport.surroundings import edits
-from nbexec.transport.surroundings.module_changes import ABSENT, Change, Place, is_own_code
+from nbexec.transport.surroundings.module_changes import Change, is_own_code
+from nbexec.transport.surroundings.module_spaces import ABSENT, Place
 
 # A job has its own of these, or gets them as settings.
 _NOT_PATCHES = re.compile(
@@ -25,7 +26,7 @@ received: set[Place] = set()  # in a job: those that came with it
 def changes(local: Container[str]) -> Iterator[Change]:
     """With the values that they have now. A store that never ran leaves the library's own."""
     namespace = vars(sys.modules["__main__"])
-    stores = edits.of_main().that_may_have_run().stores
+    stores = edits.of_main().that_have_run().stores
     attributes = (path for path in stores if all(isinstance(step, str) for step in path))
     places = {place for path in attributes if path[1:] and (place := _place(path, namespace))}
     for place in sorted(places | received):
@@ -35,7 +36,7 @@ def changes(local: Container[str]) -> Iterator[Change]:
             change = Change(place, place.value())
         except FAULTS:
             continue
-        if change.value is not ABSENT and not is_own_code(change):
+        if change.value is not ABSENT and not is_own_code(change, place.module.partition(".")[0]):
             yield change
 
 

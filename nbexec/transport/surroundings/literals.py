@@ -18,7 +18,7 @@ def of(source: bytes) -> dict[str, Any]:
     """Public names that the module's top level sets to one literal. Their first value is known for sure."""
     text = source.decode(errors="replace").replace("\r\n", "\n")
     literals = {}
-    for name, literal in _ASSIGNMENT.findall(text):
+    for name, literal in _ASSIGNMENT.findall(text.rpartition(" import *")[2]):  # which may set any name
         try:
             value = ast.literal_eval(literal)
         except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):

@@ -7,41 +7,23 @@ not arrive without the connection that it stands for. If that has changed here, 
 
 from __future__ import annotations
 
-import functools
-import operator
+import contextlib
+import os
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from nbexec.transport import instances
 from nbexec.transport.digests import state_digest
-from nbexec.transport.kinds import FAULTS, Kind, kind_of
+from nbexec.transport.kinds import FAULTS, Kind, kind_of, shared_objects
 from nbexec.transport.surroundings import edits, literals
 from nbexec.transport.surroundings.edits import Edits, Path
+from nbexec.transport.surroundings.module_spaces import ABSENT, MOST_BYTES, Place, Space, is_public
 from nbexec.transport.surroundings.origins import attributes
 
 _UNWATCHED = (Kind.CONSTANT, Kind.CLASS, Kind.FUNCTION, Kind.HOLDER)
-_MOST_BYTES = 1 << 20  # of pickles to compare at each submit, in all
-ABSENT = object()
-
-
-class Place(NamedTuple):
-    module: str
-    path: Path
-
-    def __str__(self) -> str:
-        return self.module + "".join(f".{s}" if isinstance(s, str) else f"[{s[0]!r}]" for s in self.path)
-
-    def owner(self) -> Any:
-        return functools.reduce(edits.take, self.path[:-1], sys.modules[self.module])
-
-    def value(self) -> Any:
-        """ABSENT if its owner is there, and it is not."""
-        owner = self.owner()
-        try:
-            return edits.take(owner, self.path[-1])
-        except (AttributeError, LookupError):
-            return ABSENT
 
 
 class Change(NamedTuple):
@@ -51,35 +33,13 @@ class Change(NamedTuple):
     after: tuple[str, ...] = ()  # the modules whose imports write to it too
 
 
-class _Space:
-    """The names of a module or of one of its classes, as they were last seen."""
-
-    def __init__(self, module: str, path: Path, names: Mapping[str, Any]) -> None:
-        self.module, self.path, self.names = module, path, names
-        self.seen = dict(names)
-        self.digests: dict[str, int | None] = {}
-
-    def place(self, name: str) -> Place:
-        return Place(self.module, (*self.path, name))
-
-    def news(self) -> list[Place]:
-        """The public names that have changed since the last call. A private one is the module's cache."""
-        seen, names, found = self.seen, dict(self.names), []
-        if len(seen) != len(names) or not all(map(operator.is_, seen.values(), names.values())):
-            found += [name for name, value in names.items() if seen.get(name, ABSENT) is not value]
-        for name, before in self.digests.items():
-            now = self.digests[name] = (state_digest(names.get(name), _MOST_BYTES) or [None])[0]
-            found += [name] * (now != before)
-        self.seen = names
-        return [self.place(n) for n in found if n[:1] != "_" and type(names.get(n)) is not types.ModuleType]
-
-
 class Tracker:
     def __init__(self, source_of: Callable[[str], bytes]) -> None:
         self._source_of = source_of
         self._specs: dict[str, Any] = {}  # a reload makes a new one
-        self._spaces: dict[str, list[_Space]] = {}
-        self._room = _MOST_BYTES
+        self._spaces: dict[str, list[Space]] = {}
+        self._room = MOST_BYTES
+        self._moved: set[Place] = set()  # all that were ever seen to change
         self.holders: dict[int, tuple[Any, list[Place]]] = {}  # of each object; the first place made it
         self.received: dict[Place, bool] = {}  # in a job: the changes that came with it, and `in_place`
 
@@ -96,58 +56,72 @@ class Tracker:
         for name in new:
             names, self._specs[name] = attributes(local[name]), specs[name]
             classes = {key: value for key, value in names.items() if _is_class_of(value, name)}
-            self._spaces[name] = [_Space(name, (), names)]
-            self._spaces[name] += [_Space(name, (key,), attributes(cls)) for key, cls in classes.items()]
+            self._spaces[name] = [Space(name, (), names)]
+            self._spaces[name] += [Space(name, (key,), attributes(cls)) for key, cls in classes.items()]
             for space in self._spaces[name]:
-                self._watch(space)
+                self._watch(space, local)
 
     def _forget(self, module: str) -> None:
         del self._spaces[module], self._specs[module]
+        self._moved = {place for place in self._moved if place.module != module}
         for key, (_, places) in list(self.holders.items()):
             places[:] = [place for place in places if place.module != module]
             if not places:
                 del self.holders[key]
 
-    def _watch(self, space: _Space) -> None:
+    def _watch(self, space: Space, local: Mapping[str, Any]) -> None:
+        of_the_process = {*shared_objects(), *map(id, (os.environ, sys.path, sys.argv, sys.modules))}
         for name, value in space.seen.items():
-            cls = type(value)
-            if name[:2] == "__" or kind_of(cls) in _UNWATCHED or hasattr(cls, "__get__"):
-                continue
-            places = self.holders.setdefault(id(value), (value, []))[1]
-            places.append(space.place(name))
-            if len(places) == 1 and name[:1] != "_" and (found := state_digest(value, self._room // 4)):
-                space.digests[name] = found[0]
-                self._room -= found[1]
+            with contextlib.suppress(*FAULTS):  # a metaclass can do anything
+                cls = type(value)
+                if name[:2] == "__" or kind_of(cls) in _UNWATCHED or id(value) in of_the_process:
+                    continue
+                if any("__get__" in vars(base) for base in cls.__mro__):
+                    continue
+                places = self.holders.setdefault(id(value), (value, []))[1]
+                places.append(space.place(name))
+                if len(places) == 1 and is_public(name) and not _may_be_lazy(cls, local):
+                    self._room -= space.watch(name, self._room // 4)
 
     def changes(self) -> tuple[list[Change], list[Place]]:
         """Those that go to the job, and the places of the others that are new."""
-        wanted = {
-            **dict(self._constants()),
-            **dict(self._asked(edits.of_main().that_may_have_run())),
-            **self.received,
-        }
-        found = []
-        for place, in_place in sorted(wanted.items(), key=lambda item: (len(item[0].path), str(item[0]))):
-            try:
-                change = Change(place, place.value(), in_place, self._importers_that_write(place) * in_place)
-            except FAULTS:
-                continue  # a store that never ran
-            if not is_own_code(change):
-                found.append(change)
-        covered = {Place(place.module, place.path[:length]) for place in wanted for length in (1, 2)}
         news = {place for spaces in self._spaces.values() for space in spaces for place in space.news()}
-        owners = {id(change.value if change.in_place else change.place.owner()) for change in found}
-        others = [Change(place, place.value()) for place in sorted(news - covered)]
-        return found, [
-            each.place for each in others if id(each.value) not in owners and not is_own_code(each)
-        ]
+        self._moved |= news
+        main = edits.of_main()
+        wanted = {**dict(self._constants()), **dict(self._asked(main.that_have_run())), **self.received}
+        # What may have run only in jobs counts if it is the one explanation of a change here.
+        if unexplained := [place for place in self._moved if not any(map(place.overlaps, wanted))]:
+            maybe = self._asked(main.that_may_have_run())
+            wanted.update(each for each in maybe if any(map(each[0].overlaps, unexplained)))
+        found = sorted(self._read(dict(map(_replayable, wanted.items()))), key=_order)
+        others = self._read({place: False for place in news if not any(map(place.overlaps, wanted))})
+        return found, sorted((each.place for each in others if not _is_among(each, found)), key=str)
+
+    def _read(self, places: Mapping[Place, bool]) -> Iterator[Change]:
+        for place, in_place in places.items():
+            with contextlib.suppress(*FAULTS):  # such as a store that never ran
+                after = self._importers_that_write(place) if in_place else ()
+                change = Change(place, place.value(), in_place, after)
+                if not is_own_code(change, place.module):
+                    yield change
+
+    def named(self, changes: Iterable[Change]) -> dict[int, Place]:
+        """By id: the objects that a job finds in its own modules, since no change puts them there."""
+        replaced = {change.place for change in changes if not change.in_place}
+        found = {}
+        for key, (value, places) in self.holders.items() if changes else ():
+            for place in reversed(places):
+                with contextlib.suppress(*FAULTS):
+                    if place not in replaced and place.value() is value:
+                        found[key] = place
+        return found
 
     def _asked(self, main: Edits) -> Iterator[tuple[Place, bool]]:
         """What the notebook writes to, itself or by a statement that gives arguments to a function."""
         namespace = vars(sys.modules["__main__"])
         yield from self._places(main, namespace, None)
         for module, (space, *_) in self._spaces.items():
-            for name in main.calls & space.names.keys():
+            for name in {path[-1] for path in main.calls if _may_be(path, namespace, space.names)}:
                 function = edits.of_module(self._source_of(module))[1].get(name)
                 if function and not any(_is_handle(each, space.names.get(each)) for each in function.names):
                     yield from self._places(function, space.names, module)
@@ -200,7 +174,12 @@ class Tracker:
         # A module that took the constant with `from config import LR` keeps the value that it took.
         for space, *_ in self._spaces.values():
             for name in changed.keys() & space.names.keys():
-                if space.names[name] is not changed[name] and literals.is_plain(space.names[name]):
+                own = re.search(rf"^{name} *[:=]".encode(), self._source_of(space.module), re.M)
+                if (
+                    not own
+                    and space.names[name] is not changed[name]
+                    and literals.is_plain(space.names[name])
+                ):
                     yield space.place(name), False
 
     def _is_the_modules_doing(self, place: Place, live: Any) -> bool:
@@ -223,21 +202,70 @@ def _written(edited: Edits) -> Iterator[tuple[Path, bool]]:
     yield from ((path, True) for path in edited.changed)
 
 
+def _may_be_lazy(cls: type, local: Mapping[str, Any]) -> bool:
+    """Whether pickling may wake an object that loads on first use, such as a proxy."""
+    homes = {getattr(getattr(cls, name, None), "__module__", None) for name in instances.PICKLING}
+    return not local.keys().isdisjoint(homes) or any("__class__" in vars(base) for base in cls.__mro__[:-1])
+
+
+def _may_be(path: Path, namespace: Mapping[str, Any], names: Mapping[str, Any]) -> bool:
+    """Whether a call is of a function among `names`. It may be, if a function imports it for itself."""
+    return path[-1] in names and [names[path[-1]], *edits.along(path, namespace)][-1] is names[path[-1]]
+
+
+def _replayable(wanted: tuple[Place, bool]) -> tuple[Place, bool]:
+    """A list's items move, and a property's setter must not run twice: their owner goes whole."""
+    place, in_place = wanted
+    with contextlib.suppress(*FAULTS):
+        cls, step = type(place.owner()), place.path[-1]
+        is_computed = isinstance(step, str) and type(getattr(cls, step, None)) is property
+        if place.path[1:] and not in_place and (is_computed or issubclass(cls, list)):
+            return Place(place.module, place.path[:-1]), True
+    return wanted
+
+
+def _order(change: Change) -> tuple[Any, ...]:
+    """Owners come before their parts, and new items in the order that they have here."""
+    path, position = change.place.path, 0
+    if not isinstance(path[-1], str):
+        with contextlib.suppress(*FAULTS):
+            position = list(change.place.owner().keys()).index(path[-1][0])
+    return len(path), position, str(change.place)
+
+
+def _is_among(other: Change, changes: Iterable[Change]) -> bool:
+    """Under another name."""
+    owner = other.place.owner()
+    for change in changes:
+        changed = change.value if change.in_place else change.place.owner()
+        same_step = change.in_place or change.place.path[-1] == other.place.path[-1]
+        if changed is other.value or (changed is owner and same_step):
+            return True
+    return False
+
+
 def _is_handle(name: str, value: Any) -> bool:
     """Such as a connection. A function that sets one up has to do so in the job, flags and all."""
-    return name[:1] == "_" and kind_of(type(value)) is Kind.OBJECT and not state_digest(value, _MOST_BYTES)
+    return name[:1] == "_" and kind_of(type(value)) is Kind.OBJECT and not state_digest(value, MOST_BYTES)
 
 
 def _is_class_of(value: Any, module: str) -> bool:
     return issubclass(type(value), type) and attributes(value).get("__module__") == module
 
 
-def is_own_code(change: Change) -> bool:
-    """The module's own function or class, as autoreload puts in place. The job has it from the source."""
+def is_own_code(change: Change, home: str) -> bool:
+    """A function or class of `home`, as autoreload puts in place. The job has it from the source."""
     code = change.value
     if type(code) in (property, classmethod, staticmethod):
         code = code.fget if type(code) is property else code.__func__
-    if not callable(code) or getattr(code, "__name__", None) != change.place.path[-1]:
-        return False
-    home = getattr(code, "__module__", None) or change.place.module
-    return home.partition(".")[0] == change.place.module.partition(".")[0]
+    with contextlib.suppress(*FAULTS):
+        if callable(code) and code.__name__ == change.place.path[-1] and not is_of_the_notebook(code):
+            return f"{getattr(code, '__module__', None) or home}.".startswith(f"{home}.")
+    return False
+
+
+def is_of_the_notebook(value: Any) -> bool:
+    """`functools.wraps` gives a function another module's name."""
+    if type(value) is types.FunctionType and value.__globals__ is vars(sys.modules["__main__"]):
+        return True
+    return kind_of(type(value)) in (Kind.FUNCTION, Kind.CLASS) and value.__module__ == "__main__"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import os
 import sys
 import types
@@ -20,6 +21,7 @@ from nbexec.transport.surroundings.origins import attributes
 Links = list[tuple[str, str, str, bool]]  # variable, module, its name there, and whether jobs may write to it
 
 _SAME_EVERYWHERE = (Kind.CONSTANT, Kind.CLASS, Kind.FUNCTION)
+_MOST_PARTS = 500  # finding who holds them takes a pass over all objects for each
 
 
 def find(tracker: Tracker) -> Links:
@@ -66,7 +68,7 @@ def _stands_alone(old: Any, defaults: list[Any]) -> bool:
     """Whether it is plain, and only modules hold it. An optimizer would keep a replaced model's weights."""
     parts, known = [old], {id(old)}
     for part in parts:
-        if not instances.is_plain(type(part)):
+        if len(parts) > _MOST_PARTS or not instances.is_plain(type(part)):
             return False
         for inner in gc.get_referents(part):
             if kind_of(type(inner)) in _SAME_EVERYWHERE or id(inner) in known:
@@ -88,6 +90,13 @@ def _say(text: str) -> None:
     print(f"nbexec: {text}", file=sys.stderr)
 
 
-def _scalars(value: Any) -> dict[Any, str]:
-    items = dict.items(value) if isinstance(value, dict) else attributes(value).items()
-    return {key: repr(item) for key, item in items if type(item) in ATOMS or isinstance(item, os.PathLike)}
+def _scalars(value: Any) -> dict[str, str]:
+    """By their dotted paths, in the first parts of a nested config."""
+    found, parts = {}, [("", value)]
+    for prefix, part in itertools.islice(parts, _MOST_PARTS):
+        for key, item in dict.items(part) if isinstance(part, dict) else attributes(part).items():
+            if type(item) in ATOMS or isinstance(item, os.PathLike):
+                found[f"{prefix}{key}"] = repr(item)
+            elif type(item) is dict or kind_of(type(item)) is Kind.OBJECT:
+                parts.append((f"{prefix}{key}.", item))
+    return found

@@ -7,21 +7,25 @@ import functools
 import importlib
 import operator
 import sys
+import time
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbexec.errors import StoreError
 from nbexec.store import Blobs, digest
-from nbexec.transport import instances
 from nbexec.transport.fingerprint import Fingerprint
-from nbexec.transport.kinds import FAULTS, type_name
+from nbexec.transport.kinds import FAULTS, Kind, kind_of, type_name
 from nbexec.transport.loading import Loader
 from nbexec.transport.pickling import Dump, main_namespace
 from nbexec.transport.surroundings import library_patches, randomness
-from nbexec.transport.surroundings.module_changes import ABSENT, Change, Place, Tracker
+from nbexec.transport.surroundings.module_changes import Change, Tracker, is_of_the_notebook
+from nbexec.transport.surroundings.module_spaces import ABSENT, Place
 from nbexec.transport.surroundings.on_import import when_imported
 from nbexec.transport.surroundings.origins import attributes
+from nbexec.transport.surroundings.overwriting import Overwriting
+
+_SLOW_S = 1.0
 
 
 class _Stored(NamedTuple):
@@ -29,9 +33,10 @@ class _Stored(NamedTuple):
 
     module: str
     path: tuple[Any, ...]
-    value: Any  # None for what was deleted
+    value: Any  # packed with the named objects in it, each by its place; None for what was deleted
     in_place: bool
     after: tuple[str, ...]  # other modules of the user's, which must be imported first
+    holds_tensors: bool
 
 
 @dataclass
@@ -50,40 +55,50 @@ def pack(tracker: Tracker, local: Mapping[str, Any], blobs: Blobs) -> Packed:
             f"{places} changed in this kernel, in a way that no cell shows, so jobs have what the module "
             "itself sets. If they need that change, assign it in a cell, or make it in the submitted code."
         )
+    named = tracker.named(changes)
     for change in (*changes, *library_patches.changes(local)):
-        if why := _add(packed, change, local, blobs):
+        began = time.monotonic()
+        if why := _add(packed, change, named, local, blobs):
             packed.warnings.append(
                 f"{change.place} was changed in this kernel, but {why}, so the job has what "
                 f"{change.place.module} itself sets. Make that change in the submitted code."
             )
+        elif time.monotonic() - began > _SLOW_S:
+            packed.warnings.append(
+                f"{change.place} was changed in this kernel, so it goes with every job, which is slow. "
+                "Keep it in a variable instead, which goes only to the jobs that use it."
+            )
     return packed
 
 
-def _add(packed: Packed, change: Change, local: Container[str], blobs: Blobs) -> str:
+def _add(packed: Packed, change: Change, named: dict[int, Place], local: Container[str], blobs: Blobs) -> str:
     """Returns why it cannot go, if so."""
     namespace, place, stored, content, after = main_namespace(), change.place, None, "", {*change.after}
+    parts: list[Any] = []
     if change.value is not ABSENT:
         try:
-            dump = Dump(blobs, namespace, with_globals=False).write(change.value)
+            dump = Dump(blobs, namespace, with_globals=False).write((change.value, []))
+            parts = [part for _, part in dump.pickler.memo.copy().values()]
+            held = [(*named[id(part)], part) for part in parts if named.get(id(part), place) != place]
+            if held:
+                dump = Dump(blobs, namespace, with_globals=False).write((change.value, held))
         except StoreError:
             raise
         except FAULTS:
             is_handle = str(place.path[-1])[:1] == "_"  # such as a connection, which the job opens itself
             return "" if is_handle else f"a {type_name(change.value)} cannot be pickled"
-        if any(_is_of_the_notebook(each, namespace) for each in dump.pickler.definitions):
+        if any(map(is_of_the_notebook, (change.value, *dump.pickler.definitions))):
             return "it holds code of the notebook's"
         if dump.pickler.holds_generator:
             packed.warnings.append(randomness.copied_generator([str(place)]))
         after.update(module for module in dump.pickler.referred if module in local)
+        after.update(module for module, *_ in held)
         stored, content = dump.finish(), Fingerprint(namespace).add(change.value).digest()
         packed.blobs += dump.blobs
-    packed.changes.append((*place, stored, change.in_place, tuple(sorted(after - {place.module}))))
+    tensors = "torch" in sys.modules and any(kind_of(type(part)) is Kind.TENSOR for part in parts)
+    packed.changes.append((*place, stored, change.in_place, tuple(sorted(after - {place.module})), tensors))
     packed.fingerprint = digest(ascii((packed.fingerprint, str(place), content)).encode())
     return ""
-
-
-def _is_of_the_notebook(definition: Any, namespace: dict[str, Any]) -> bool:
-    return getattr(definition, "__globals__", None) is namespace or definition.__module__ == "__main__"
 
 
 def apply(changes: Iterable[tuple[Any, ...]], local: list[str], tracker: Tracker, blobs: Blobs) -> None:
@@ -94,7 +109,7 @@ def apply(changes: Iterable[tuple[Any, ...]], local: list[str], tracker: Tracker
         """A change that needs other modules waits until none is half imported."""
         if due and not any(_is_being_imported(name) for name in local if name != module.__name__):
             while due:
-                _make(due.pop(0), blobs)
+                _make(due.pop(0), local, blobs)
 
     def note(change: _Stored, module: Any) -> None:
         due.append(change)
@@ -106,7 +121,11 @@ def apply(changes: Iterable[tuple[Any, ...]], local: list[str], tracker: Tracker
             tracker.received[Place(*change[:2])] = change.in_place
         else:
             library_patches.received.add(Place(*change[:2]))
-        hook = functools.partial(note, change) if change.after else functools.partial(_make, change, blobs)
+        hook = (
+            functools.partial(note, change)
+            if change.after
+            else functools.partial(_make, change, local, blobs)
+        )
         when_imported(change.module, hook)
     for name in local if any(change.after for change in stored) else ():
         when_imported(name, after_import)
@@ -116,7 +135,7 @@ def _is_being_imported(name: str) -> bool:
     return bool(getattr(attributes(sys.modules.get(name)).get("__spec__"), "_initializing", False))
 
 
-def _make(change: _Stored, blobs: Blobs, _module: Any = None) -> None:
+def _make(change: _Stored, local: list[str], blobs: Blobs, _module: Any = None) -> None:
     place, step = Place(change.module, change.path), change.path[-1]
     is_attribute = isinstance(step, str)
     key = step if is_attribute else step[0]
@@ -127,9 +146,22 @@ def _make(change: _Stored, blobs: Blobs, _module: Any = None) -> None:
             with contextlib.suppress(AttributeError, LookupError):
                 (delattr if is_attribute else operator.delitem)(place.owner(), key)
             return
-        value, old = Loader(blobs, main_namespace()).load(change.value), place.value()
+        (value, held), old = Loader(blobs, main_namespace()).load(change.value), place.value()
+        named = (each for name in local for each in attributes(sys.modules.get(name)).values())
+        twins = {id(copy): Place(module, path).value() for module, path, copy in held}
+        writing = Overwriting(named, twins, deep=change.holds_tensors)
+        for *_, copy in held if change.in_place else ():
+            writing.overwrite(twins[id(copy)], copy)
+        value = twins.get(id(value), value)
         # In place where that can be done, since the module's functions may have it as a default.
-        if old is not value and not (change.in_place and instances.overwrite(old, value)):
-            (setattr if is_attribute else operator.setitem)(place.owner(), key, value)
+        if old is value or (change.in_place and writing.overwrite(old, value)):
+            return
+        owner = place.owner()
+        try:
+            (setattr if is_attribute else operator.setitem)(owner, key, value)
+        except FAULTS:
+            if not (isinstance(owner, dict) and key in owner):
+                raise
+            dict.__setitem__(owner, key, value)  # a config that its module has frozen
     except FAULTS as error:
         print(f"nbexec: the kernel's change to {place} does not apply here: {error!r}", file=sys.stderr)

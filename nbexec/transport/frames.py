@@ -29,6 +29,16 @@ class _Inner(pickle.Pickler):
         super().__init__(file, 5, buffer_callback=lambda buffer: buffers.append(sink.put(buffer.raw())))
         self.fast = sink.hashing
 
+    def reducer_override(self, value: Any) -> Any:
+        # `Dump` pickles twice where it finds a plain NaN. This dtype makes np.nan of any other.
+        if (
+            type(value) is sys.modules["pandas"].StringDtype
+            and type(value.na_value) is float
+            and not self.fast
+        ):
+            return type(value), (value.storage, -value.na_value)
+        return NotImplemented
+
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in ATOMS:
             return None

@@ -98,6 +98,14 @@ def test_frames_that_shared_a_block_do_not_write_into_each_other(blobs):
     assert first.o.iloc[0] is got
 
 
+def test_a_frame_of_strings_is_pickled_once_and_keeps_its_missing_value(blobs):
+    frame = pd.DataFrame({"s": ["a", "b"]})
+    assert type(Dump(blobs, {}, with_globals=False).write(frame).pickler).__name__ == "Pickler"
+    copy = trip(blobs, frame)
+    pd.testing.assert_frame_equal(copy, frame)
+    assert copy.s.reindex([2])[2] is np.nan
+
+
 def test_functions_share_the_namespace_and_their_closure_cells(blobs):
     here = notebook("""
         n, unrelated = 0, [1]

@@ -95,6 +95,7 @@ class Template:
             pass  # a job that needs it will say so
         except Exception:
             traceback.print_exc()
+        gc.freeze()  # else each job walks all that was imported, and copies its pages
 
     def _settle(self) -> None:
         if self._settle in self.chores:
@@ -102,8 +103,9 @@ class Template:
         self.thread_pools.find()
         self.habits.forget_pages()
         run.versions()
+        gc.unfreeze()
         gc.collect()
-        gc.freeze()  # else each job's first collection copies every page
+        gc.freeze()
         self.habits.gather_pages()
         # A fork would inherit the locks of other threads, but not the threads.
         self.control.sendall(wire.encode({"settled": True, "forkable": threading.active_count() == 1}))

@@ -51,6 +51,7 @@ class Edits:
         parts = [*(part for name, part in self.inner.items() if name != _SUBMITTED), *last.values()]
         return {path[0] for part in parts for path in part.stores | part.changed}
 
+    @functools.cached_property
     def that_have_run(self) -> Edits:
         """With those of the functions whose names it mentions, but for what they do to their parameters."""
         parts, left = [self], dict(self.inner)
@@ -64,6 +65,7 @@ class Edits:
 
     def read(self, tree: ast.AST, *, flat: bool = False) -> Edits:
         """With `flat`, the functions in it count as part of it."""
+        vars(self).pop("that_have_run", None)
         pending = [tree]
         for node in pending:
             self._see(node)

@@ -26,7 +26,7 @@ received: set[Place] = set()  # in a job: those that came with it
 def changes(local: Container[str]) -> Iterator[Change]:
     """With the values that they have now. A store that never ran leaves the library's own."""
     namespace = vars(sys.modules["__main__"])
-    stores = edits.of_main().that_have_run().stores
+    stores = edits.of_main().that_have_run.stores
     attributes = (path for path in stores if all(isinstance(step, str) for step in path))
     places = {place for path in attributes if path[1:] and (place := _place(path, namespace))}
     for place in sorted(places | received):

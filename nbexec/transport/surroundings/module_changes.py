@@ -85,10 +85,12 @@ class Tracker:
 
     def changes(self) -> tuple[list[Change], list[Place]]:
         """Those that go to the job, and the places of the others that are new."""
+        if not self._spaces and not self.received:
+            return [], []
         news = {place for spaces in self._spaces.values() for space in spaces for place in space.news()}
         self._moved |= news
         main = edits.of_main()
-        wanted = {**dict(self._constants()), **dict(self._asked(main.that_have_run())), **self.received}
+        wanted = {**dict(self._constants()), **dict(self._asked(main.that_have_run)), **self.received}
         # What may have run only in jobs counts if it is the one explanation of a change here.
         if unexplained := [place for place in self._moved if not any(map(place.overlaps, wanted))]:
             maybe = self._asked(main.that_may_have_run())

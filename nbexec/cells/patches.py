@@ -203,15 +203,6 @@ def _form(tensor: Any) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def _frame(target: Any, new: Any) -> None:
-    # The old blocks stay as they are: other frames may share them until one of them is written to.
-    target._update_inplace(new)
-    target.attrs = new.attrs
-    for name in new._metadata:
-        object.__setattr__(target, name, getattr(new, name, None))
-    arrays.fill_attributes(target, frames.users_attributes(new))
-
-
 _APPLY: dict[str, Any] = {
     "items": _items,
     "cell": code.fill_cell,
@@ -223,5 +214,5 @@ _APPLY: dict[str, Any] = {
     "array": _array,
     "tensor": _tensor,
     "moved tensor": functools.partial(_tensor, moved=True),
-    "frame": _frame,
+    "frame": frames.fill_frame,
 }

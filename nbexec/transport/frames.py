@@ -76,6 +76,15 @@ def reduce_frame(frame: Any, sink: Sink) -> tuple[Any, ...]:
     return rebuild_frame, args
 
 
+def fill_frame(target: Any, new: Any) -> None:
+    # The old blocks stay as they are: other frames may share them until one of them is written to.
+    target._update_inplace(new)
+    target.attrs = new.attrs
+    for name in new._metadata:
+        object.__setattr__(target, name, getattr(new, name, None))
+    arrays.fill_attributes(target, users_attributes(new))
+
+
 def users_attributes(frame: Any) -> tuple[tuple[str, Any], ...]:
     """As from `df.name = "train"`, which pandas leaves out of its pickles and copies."""
     own = vars(frame).items()

@@ -56,6 +56,11 @@ AS_IN_THE_KERNEL = {
         "m.df.loc[m.df.x < 0, 'x'] = 0",
         "m.total()",
     ),
+    "a frame's attrs go with it": (
+        "import pandas\nTABLE = pandas.DataFrame({'x': [1]})",
+        "m.TABLE.loc[0, 'x'] = 2; notes = m.TABLE.attrs; notes['unit'] = 'm'",
+        "m.TABLE.attrs",
+    ),
     "a setter transforms": (
         "class C:\n    out = property(lambda c: c._p, lambda c, v: setattr(c, '_p', 'a/' + v))\ncfg = C()",
         "m.cfg.out = 'b'",

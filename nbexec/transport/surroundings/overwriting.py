@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.transport import instances
+from nbexec.transport import frames, instances
 from nbexec.transport.kinds import Kind, kind_of
 
 
@@ -56,7 +56,7 @@ class Overwriting:
         elif kind is Kind.ARRAY and (target.shape, target.dtype) == (source.shape, source.dtype):
             target[...] = source
         elif kind is Kind.FRAME:
-            target._update_inplace(source)
+            frames.fill_frame(target, source)
         elif kind is Kind.OBJECT and (instances.has_only_attributes(cls) or cls is types.SimpleNamespace):
             merged = self._merged(vars(target), vars(source).items())
             if instances.is_plain(cls):  # else what the copy lacks may only have been left out

@@ -1,4 +1,4 @@
-"""A store of format 1 opens whole. Never write `store-v1.tar.xz` again: users have stores like it.
+"""A store of format 1 opens whole. Never write `store-b9d5af0.tar.xz` again: users have stores like it.
 
 It holds what these cells left, under Python 3.11, in a kernel that had imported NumPy as np and defined
 `class Run` as below, `history = [0]` and `def double(n): return 2 * n`:
@@ -17,8 +17,6 @@ It holds what these cells left, under Python 3.11, in a kernel that had imported
 
 import json
 import sys
-import tarfile
-from pathlib import Path
 
 import pytest
 
@@ -26,19 +24,12 @@ import nbexec
 from nbexec.cells import patches
 from tests.support.kernel import Kernel
 from tests.support.programs import cli
-
-same_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its pickled code is Python 3.11's")
+from tests.upgrade.archives import same_python, unpack_store
 
 
 @pytest.fixture(autouse=True)
 def old_store(store_dir):
-    with tarfile.open(Path(__file__).with_name("store-v1.tar.xz")) as archive:
-        for member in filter(tarfile.TarInfo.isfile, archive):
-            (path := store_dir / member.name).parent.mkdir(0o700, parents=True, exist_ok=True)
-            path.touch(0o600)
-            path.write_bytes(archive.extractfile(member).read())
-    for folder in (store_dir, store_dir / "jobs"):
-        folder.chmod(0o700)
+    unpack_store("b9d5af0", store_dir)
 
 
 def test_records():

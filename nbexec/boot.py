@@ -71,7 +71,7 @@ def _main(module: str, args: list[str]) -> int:
             if importlib.util.find_spec(name) is None:
                 raise ImportError(f"No module named {name!r}")
         spec.loader.exec_module(package)
-        entry = load(module)
+        entry = load(load("nbexec.stored_names").home(module, "main"))
     except ImportError as error:
         fix = "Install nbexec into that Python, from its folder or git URL."
         _refuse(f"{there} cannot run jobs: {error}.{submitter} {fix}", args[0] if args else "")

@@ -12,10 +12,12 @@ from nbexec import hooks
 from nbexec.execution import control, waiting
 from nbexec.execution.job import Job, pickled
 from nbexec.states import JobState
+from nbexec.stored_names import stored
 
 _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionary()
 
 
+@stored
 def open_group(group_id: str, name: str, jobs: Sequence[Job]) -> JobGroup:
     """This process's one JobGroup for a sweep, so that every holder sees a `retry_failed`."""
     group = _groups.setdefault(group_id, JobGroup(group_id, name))

@@ -20,6 +20,7 @@ from nbexec.execution.courier import Courier
 from nbexec.execution.watcher import watcher
 from nbexec.states import JobState
 from nbexec.store import JobFolder, open_store
+from nbexec.stored_names import stored
 
 StateCallback = Callable[["Job", JobState], object]
 
@@ -35,6 +36,7 @@ def open_job(folder: JobFolder, courier: Courier | None = None) -> Job:
         return job
 
 
+@stored
 def _reopen(root: str, job_id: str) -> Job:
     store = open_store(root)
     store.check()

@@ -22,10 +22,10 @@ from nbexec.options import Options
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Payload, current_store, open_store
 from nbexec.store.pilots import PilotFiles
+from nbexec.stored_names import stored
 
 StateCallback = Callable[["Pilot", JobState], object]
 
-_RUNNER = "nbexec.backends.pilot.head"
 _LOOK_S = 0.05
 
 _pilots: weakref.WeakValueDictionary[str, Pilot] = weakref.WeakValueDictionary()
@@ -47,7 +47,7 @@ class Pilot:
     def __init__(self, name: str | None = None, **options: Any) -> None:
         with _naming:
             asked, meta = pilot_options.parse({"name": name, **options})
-            task = submission.Task("pilot", Payload(b""), "pilot", {**meta, "runner": _RUNNER})
+            task = submission.Task("pilot", Payload(b""), "pilot", meta)
             self._begin(submission.submit_task(task, asked))
             self._files.prepare()
             self._files.take_name()
@@ -275,6 +275,7 @@ def _open(folder: JobFolder) -> Pilot:
         return pilot
 
 
+@stored
 def _reopen(root: str, pilot_id: str) -> Pilot:
     store = open_store(root)
     store.check()

@@ -16,6 +16,7 @@ import cloudpickle
 
 from nbexec.environment import JOB_VARIABLE
 from nbexec.store import digest
+from nbexec.stored_names import stored
 from nbexec.transport import loading
 from nbexec.transport.buffers import Ref, Sink
 from nbexec.transport.kinds import ATOMS, FAULTS, Kind, kind_of
@@ -53,6 +54,7 @@ def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:
     return rebuild_array, (ref, array.dtype, array.shape, axes and tuple(axes), writeable)
 
 
+@stored
 def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, writeable: bool) -> Any:
     import numpy
 
@@ -65,6 +67,7 @@ def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, write
     return array
 
 
+@stored
 def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool, nans: Ref | None = None) -> Any:
     """`nans` marks the items that are `numpy.nan` itself."""
     import numpy
@@ -77,6 +80,7 @@ def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool, nans: Ref |
     return array
 
 
+@stored
 def fill_objects(array: Any, state: tuple[Any, bool]) -> None:
     items, writeable = state
     array.reshape(-1)[:] = sys.modules["numpy"].fromiter(items, object, len(items))
@@ -118,19 +122,23 @@ def picklable(attributes: Iterable[tuple[str, Any]]) -> tuple[tuple[str, Any], .
     return tuple(kept)
 
 
+@stored
 def rebuild_subclass(data: Any, cls: type) -> Any:
     return data[0](*data[1]).view(cls)
 
 
+@stored
 def fill_attributes(value: Any, attributes: tuple[tuple[str, Any], ...]) -> None:
     vars(value).update(attributes)
 
 
+@stored
 def fill_hard_masked(value: Any, state: Any) -> None:
     value.__setstate__(state)
     value.harden_mask()
 
 
+@stored
 def rebuild_memmap(data: Any, path: str, offset: int) -> Any:
     """A map of the file that the job had mapped, if that is here and holds the same."""
     import numpy
@@ -159,6 +167,7 @@ def reduce_view(value: Any, array: Any, bases: Memory) -> tuple[Any, ...] | None
     return rebuild_view, (base, memory.strides, *place)
 
 
+@stored
 def rebuild_view(
     base: Any, base_strides: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool
 ) -> Any:
@@ -209,6 +218,7 @@ class Content:
         self.moved = moved
 
 
+@stored
 def _refuse_backward(gradient: Any) -> None:
     raise RuntimeError(_LOST_GRAPH)
 
@@ -235,6 +245,7 @@ def state_of_tensor(tensor: Any) -> tuple[Any, ...]:
     return gradient, tuple(vars(tensor).items()), *(pair for pair in tables if pair[1])
 
 
+@stored
 def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: bool, cut_off: bool) -> Any:
     import torch
 
@@ -252,6 +263,7 @@ def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: 
     return tensor
 
 
+@stored
 def fill_tensor(tensor: Any, state: tuple[Any, ...]) -> None:
     gradient, attributes, *hooks = state
     if tensor.is_leaf and tensor.grad is not gradient:

@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbexec import hooks
+from nbexec import stored_names
 from nbexec.errors import StoreError, SubmitError, warn
 from nbexec.options import Options
 from nbexec.store import Blobs, Payload, Store
@@ -31,11 +31,7 @@ class ResultOf:
         self.job_id = job_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_result, (self.job_id,)
-
-
-def rebuild_result(job_id: str) -> Any:
-    return hooks.late("nbexec.worker.call").result_of(job_id)
+        return stored_names.find("nbexec.transport.calls", "rebuild_result"), (self.job_id,)
 
 
 class PackedCall(NamedTuple):

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle.cloudpickle as cloud
 import xxhash
 
+from nbexec.stored_names import stored
 from nbexec.transport import loading
 from nbexec.transport.kinds import ATOMS
 
@@ -90,6 +91,7 @@ def by_value(thing: Any) -> bool:
     return not cloud._should_pickle_by_reference(thing)
 
 
+@stored
 def rebuild_attribute(module: str, name: str) -> Any:
     """As `from module import name`."""
     return getattr(__import__(module, fromlist=[name]), name)
@@ -99,6 +101,7 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     return rebuild_code, (_PYTHON, marshal.dumps(code))
 
 
+@stored
 def rebuild_code(python: str, data: bytes) -> types.CodeType:
     if python != _PYTHON:  # running it would crash the interpreter
         raise TypeError(f"it holds code of Python {python}, and this is Python {_PYTHON}")
@@ -114,12 +117,14 @@ def reduce_function(function: Any, home: dict[str, Any] | None, values: dict[str
     return rebuild_function, (function.__code__, home, function.__closure__), state, None, None, fill_function
 
 
+@stored
 def rebuild_function(code: types.CodeType, home: dict[str, Any] | None, cells: Any) -> Any:
     if home is not None:
         home.setdefault("__builtins__", builtins)  # C code that imports looks for it in the caller's globals
     return types.FunctionType(code, loading.current().namespace if home is None else home, None, None, cells)
 
 
+@stored
 def fill_function(function: Any, state: tuple[Any, Any, Any]) -> None:
     fields, attributes, values = state
     for name, value in fields:
@@ -144,10 +149,12 @@ def reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
     return rebuild_cell, (), cell_contents(cell), None, None, fill_cell
 
 
+@stored
 def rebuild_cell() -> types.CellType:
     return types.CellType()
 
 
+@stored
 def fill_cell(cell: types.CellType, contents: tuple[Any, ...]) -> None:
     if contents:
         cell.cell_contents = contents[0]
@@ -161,6 +168,7 @@ def reduce_lru_cache(wrapper: Any) -> tuple[Any, ...] | None:
     return rebuild_lru_cache, (wrapper.__wrapped__, *wrapper.cache_parameters().values())
 
 
+@stored
 def rebuild_lru_cache(function: Any, maxsize: int | None, typed: bool) -> Any:
     return functools.lru_cache(maxsize, typed)(function)
 
@@ -185,6 +193,7 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
     return rebuild_class, (*identity, make, args), tuple(members_of(cls).items()), None, None, fill_class
 
 
+@stored
 def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: Any, args: Any) -> type:
     """`received`: the sender did not define this class, so it may be one that the notebook did."""
     loader = loading.current()
@@ -211,6 +220,7 @@ def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: A
     return cls
 
 
+@stored
 def fill_class(cls: type, members: Any) -> None:
     """Only a class that this load made is filled: one that was there is never altered."""
     loader = loading.current()

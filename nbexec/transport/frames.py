@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nbexec.stored_names import stored
 from nbexec.transport import arrays, loading
 from nbexec.transport.buffers import Ref, Sink
 from nbexec.transport.kinds import ATOMS
@@ -106,6 +107,7 @@ class _Parts:
         return self._reduced
 
 
+@stored
 def rebuild_frame(data: bytes, buffers: tuple[Ref, ...], outside: tuple[tuple[bool, Any], ...]) -> Any:
     loaded: Iterator[Any] = map(loading.current().reader.get, buffers)
     unpickler = _Outer(io.BytesIO(data), buffers=loaded)

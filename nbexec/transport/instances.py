@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from nbexec.stored_names import stored
 from nbexec.transport import code
 from nbexec.transport.arrays import fill_attributes
 
@@ -72,10 +73,12 @@ def _reduce_container(value: Any) -> Any:
     return rebuild_container, (type(value),), content_of(value), None, None, fill_container
 
 
+@stored
 def rebuild_container(cls: Any) -> Any:
     return base_of(cls).__new__(cls)
 
 
+@stored
 def fill_container(value: Any, content: tuple[Any, Any]) -> None:
     (items, attributes), base = content, base_of(type(value))
     if attributes is None:
@@ -102,6 +105,7 @@ def _reduce_exception(error: BaseException) -> Any:
     )
 
 
+@stored
 def rebuild_exception(cls: Any, args: tuple[Any, ...]) -> BaseException:
     base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     error = base.__new__(cls, *args)

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from nbexec import stored_names
 from nbexec.store import Blobs
 from nbexec.transport import failures, salvage
 from nbexec.transport.buffers import Reader, Ref, Stored
@@ -35,6 +36,9 @@ def current() -> Loader:
 
 class _Unpickler(pickle.Unpickler):
     seeds: Iterator[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(stored_names.home(module, name), name)
 
     def persistent_load(self, pid: int | None) -> Any:
         return next(self.seeds) if pid is None else nan_of(pid)

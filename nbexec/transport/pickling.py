@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from nbexec import stored_names
 from nbexec.store import Blobs
 from nbexec.transport import arrays, code, failures, frames, reducers
 from nbexec.transport.buffers import Ref, Sink, Writer
@@ -39,9 +40,6 @@ _HOOKS = frozenset(
     f"__{name}__"
     for name in ["setstate", "hash", "eq", "new", "init_subclass", "setitem", "setattr", "getattr"]
 )
-
-# Stored pickles name these here.
-rebuild_dead_weakref, rebuild_shell = reducers.rebuild_dead_weakref, reducers.rebuild_shell
 
 
 def main_namespace() -> dict[str, Any]:
@@ -93,6 +91,8 @@ class Pickler(cloudpickle.Pickler):
             return code.rebuild_attribute, self.shared[id(value)]
         kind = kind_of(cls)
         reduced = None
+        if kind in (Kind.FUNCTION, Kind.CLASS) and (reduced := stored_names.reduce(value)):
+            return reduced
         if kind is Kind.OBJECT:
             if cls is arrays.Content:
                 return self._reduce_content(value)

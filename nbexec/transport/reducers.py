@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nbexec.stored_names import stored
 from nbexec.transport import code, instances
 
 _NOT_SEQUENCES: tuple[Any, ...] = ({}, {}.values(), {}.items(), set(), collections.OrderedDict())
@@ -61,10 +62,12 @@ def reduce_typed_dict(cls: Any) -> tuple[Any, ...]:
     return rebuild_typed_dict, (cls.__name__, dict(cls.__annotations__), cls.__total__)
 
 
+@stored
 def rebuild_typed_dict(name: str, fields: dict[str, Any], total: bool) -> Any:
     return typing.TypedDict(name, fields, total=total)  # type: ignore[operator]
 
 
+@stored
 def rebuild_dead_weakref() -> Any:
     return weakref.ref(set())
 
@@ -125,6 +128,7 @@ def reducer_for(cls: Any) -> Callable[[Any], Any] | None:
     return next(filter(None, named), None) or instances.reducer_for(cls)
 
 
+@stored
 def rebuild_shell() -> Any:
     from IPython import get_ipython
 

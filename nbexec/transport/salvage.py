@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from nbexec import stored_names
 from nbexec.transport.kinds import FAULTS, nan_of
 
 
@@ -89,6 +90,9 @@ class Unpickler(pickle._Unpickler):
         super().__init__(file, buffers=buffers)
         self.memo.update(enumerate(seeds))
         self.damage = damage
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(stored_names.home(module, name), name)
 
     def persistent_load(self, pid: int) -> float:
         return nan_of(pid)

@@ -9,6 +9,7 @@ from typing import Any
 from nbexec.errors import StoreError
 from nbexec.states import Cause
 from nbexec.store import Payload
+from nbexec.stored_names import stored
 from nbexec.transport import failures
 from nbexec.transport.calls import Call
 from nbexec.transport.kinds import FAULTS
@@ -29,7 +30,8 @@ def warm() -> None:
     trial([lambda: None, type("Rehearsal", (), {})], {})
 
 
-def result_of(job_id: str) -> Any:
+@stored
+def rebuild_result(job_id: str) -> Any:
     """What a placeholder in the arguments stands for."""
     if job_id not in _results:
         assert Attempt.current is not None

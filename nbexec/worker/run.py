@@ -22,6 +22,7 @@ from nbexec.worker import inside
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 KINDS = {"call": "nbexec.worker.call", "cell": "nbexec.worker.cell", "command": "nbexec.worker.command"}
+KINDS["pilot"] = "nbexec.backends.pilot.head"
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
 
 _versions = {"python": boot.VERSION, "nbexec": nbexec.__version__}
@@ -48,7 +49,7 @@ def execute(folder: JobFolder, number: int) -> int:
     attempt = Attempt.current = Attempt(folder, number)
     try:
         _enter(attempt)
-        module = KINDS.get(attempt.record.kind) or attempt.record.meta["runner"]
+        module = KINDS[attempt.record.kind]
         finish: Finish = boot.load(module).run(attempt)
         outcome = _outcome_of(finish)
     except BaseException as error:

@@ -5,7 +5,6 @@ So a crash, a time limit and a cancel are handled on the node, on every backend.
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import os
 import select
@@ -14,7 +13,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nbexec import processes
+from nbexec import processes, stored_names
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome
 from nbexec.worker import run
@@ -102,7 +101,7 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     outcome: Outcome | None = watch.finish(exit_code)
     if folder.outcome_of(attempt):
         return
-    hooks = (importlib.import_module(hooks_module).NodeHooks if hooks_module else Hooks)(folder)
+    hooks = (stored_names.find(hooks_module, "NodeHooks") if hooks_module else Hooks)(folder)
     if stops and not watch.verdict and not folder.cancelling:
         outcome = hooks.explain_stop(watch)
     if outcome:

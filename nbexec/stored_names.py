@@ -1,0 +1,100 @@
+"""The one table through which pickles, records and launch scripts name nbexec's own code.
+
+A stored name never changes, so every release can read what any other has written, and equal values
+keep equal cache keys. The names are the module paths of format 1. When code moves, only its row changes.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import types
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    F = TypeVar("F")
+
+# The stored module, the module that has the code now, and the names. Their arguments may only be added to.
+_TABLE = (
+    # These rebuild values.
+    ("transport.arrays", "transport.arrays", "rebuild_array rebuild_atoms rebuild_view fill_objects"),
+    ("transport.arrays", "transport.arrays", "rebuild_subclass rebuild_memmap fill_hard_masked"),
+    ("transport.arrays", "transport.arrays", "rebuild_tensor fill_tensor _refuse_backward"),
+    ("transport.arrays", "transport.arrays", "fill_attributes"),
+    ("transport.calls", "worker.call", "rebuild_result"),
+    ("transport.code", "transport.code", "rebuild_attribute rebuild_code rebuild_lru_cache"),
+    ("transport.code", "transport.code", "rebuild_function fill_function rebuild_cell fill_cell"),
+    ("transport.code", "transport.code", "rebuild_class fill_class"),
+    ("transport.failures", "transport.failures", "RemoteTraceback"),
+    ("transport.frames", "transport.frames", "rebuild_frame"),
+    ("transport.instances", "transport.instances", "rebuild_container fill_container"),
+    ("transport.instances", "transport.instances", "rebuild_exception"),
+    ("transport.pickling", "transport.reducers", "rebuild_dead_weakref rebuild_shell"),
+    ("transport.reducers", "transport.reducers", "rebuild_dead_weakref rebuild_shell rebuild_typed_dict"),
+    # Users' code and values may refer to these.
+    ("execution.executor", "execution.executor", "Executor submit _StrayOption"),
+    ("execution.group", "execution.group", "JobGroup open_group _Counts"),
+    ("execution.job", "execution.job", "Job _reopen"),
+    ("execution.lookup", "execution.lookup", "get_group get_job jobs"),
+    ("execution.pilot", "execution.pilot", "Pilot get_pilot pilots _reopen"),
+    ("execution.submission", "execution.submission", "_UnknownUpstream"),
+    ("worker.inside", "worker.inside", "checkpoint progress restore"),
+    # A queued job's script, or a live process of an earlier release, starts these.
+    ("backends.dask.hooks", "backends.dask.hooks", "NodeHooks"),
+    ("backends.local.supervisor", "backends.local.supervisor", "main"),
+    ("backends.pilot.dask_worker", "backends.pilot.dask_worker", "main"),
+    ("backends.psij.broker", "backends.psij.broker", "main"),
+    ("backends.slurm.node", "backends.slurm.node", "NodeHooks"),
+    ("worker.shepherd", "worker.shepherd", "main"),
+    ("worker.template", "worker.template", "main"),
+)
+HOMES = {(f"nbexec.{old}", name): f"nbexec.{new}" for old, new, names in _TABLE for name in names.split()}
+_STORED_MODULES = {(home, name): module for (module, name), home in HOMES.items()}
+
+
+def home(module: str, name: str) -> str:
+    """Return the module that has this stored name's code now."""
+    return HOMES.get((module, name), module)
+
+
+def find(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(home(module, name)), name)
+
+
+def stored(function: F) -> F:
+    """Have every pickler write this function under its stored name."""
+    function.__module__ = _STORED_MODULES[function.__module__, function.__name__]  # type: ignore[attr-defined]
+    return function
+
+
+def reduce(thing: Any) -> tuple[Any, ...] | None:
+    """Name a function or class of the table that pickle would misname, or could not look up.
+
+    Classes keep their true `__module__`. And in a job that was running during an upgrade, the stored
+    names still lead to the older release's functions.
+    """
+    module, name = thing.__module__, thing.__qualname__
+    key = (_STORED_MODULES.get((module, name), module), name)
+    if key not in HOMES or (key[0] == module and getattr(sys.modules.get(module), name, None) is thing):
+        return None
+    return (find, key) if find(*key) is thing else None
+
+
+def _attribute(module: str, name: str) -> Any:
+    if (module, name) not in HOMES:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return find(module, name)
+
+
+# pickle imports the modules that it names, so each one that is gone gets a stand-in.
+for _module in {module for module, _ in HOMES} - {
+    *HOMES.values(),
+    *sys.modules,
+    "nbexec.transport.calls",
+    "nbexec.transport.pickling",
+}:
+    sys.modules[_module] = types.ModuleType(_module)
+    vars(sys.modules[_module])["__getattr__"] = functools.partial(_attribute, _module)

@@ -10,16 +10,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from nbexec.client.executor import Executor, submit
+    from nbexec.client.group import JobGroup
+    from nbexec.client.job import Job
+    from nbexec.client.lookup import get_group, get_job, jobs
     from nbexec.config import configure
     from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, SubmitError
-    from nbexec.execution.executor import Executor, submit
-    from nbexec.execution.group import JobGroup
-    from nbexec.execution.job import Job
-    from nbexec.execution.lookup import get_group, get_job, jobs
-    from nbexec.execution.pilot import Pilot, get_pilot, pilots
     from nbexec.notebook.widgets.launcher import launcher
+    from nbexec.pilot.pilot import Pilot, get_pilot, pilots
     from nbexec.states import JobState
-    from nbexec.worker.inside import checkpoint, progress, restore
+    from nbexec.worker.job_api import checkpoint, progress, restore
 
 __version__ = "0.1.0"
 _ENVIRON_AT_IMPORT = dict(os.environ)
@@ -51,14 +51,14 @@ __all__ = [
 _HOMES = {
     "config": "configure",
     "errors": "JobFailed JobLost JobTimeout NbexecError SubmitError",
-    "execution.executor": "Executor submit",
-    "execution.group": "JobGroup",
-    "execution.job": "Job",
-    "execution.lookup": "get_group get_job jobs",
-    "execution.pilot": "Pilot get_pilot pilots",
+    "client.executor": "Executor submit",
+    "client.group": "JobGroup",
+    "client.job": "Job",
+    "client.lookup": "get_group get_job jobs",
+    "pilot.pilot": "Pilot get_pilot pilots",
     "notebook.widgets.launcher": "launcher",
     "states": "JobState",
-    "worker.inside": "checkpoint progress restore",
+    "worker.job_api": "checkpoint progress restore",
 }
 
 

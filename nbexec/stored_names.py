@@ -20,36 +20,36 @@ if TYPE_CHECKING:
 # The stored module, the module that has the code now, and the names. Their arguments may only be added to.
 _TABLE = (
     # These rebuild values.
-    ("transport.arrays", "transport.arrays", "rebuild_array rebuild_atoms rebuild_view fill_objects"),
-    ("transport.arrays", "transport.arrays", "rebuild_subclass rebuild_memmap fill_hard_masked"),
-    ("transport.arrays", "transport.arrays", "rebuild_tensor fill_tensor _refuse_backward"),
-    ("transport.arrays", "transport.arrays", "fill_attributes"),
+    ("transport.arrays", "serialization.arrays", "rebuild_array rebuild_atoms rebuild_view fill_objects"),
+    ("transport.arrays", "serialization.arrays", "rebuild_subclass rebuild_memmap fill_hard_masked"),
+    ("transport.arrays", "serialization.arrays", "rebuild_tensor fill_tensor _refuse_backward"),
+    ("transport.arrays", "serialization.arrays", "fill_attributes"),
     ("transport.calls", "worker.call", "rebuild_result"),
-    ("transport.code", "transport.code", "rebuild_attribute rebuild_code rebuild_lru_cache"),
-    ("transport.code", "transport.code", "rebuild_function fill_function rebuild_cell fill_cell"),
-    ("transport.code", "transport.code", "rebuild_class fill_class"),
-    ("transport.failures", "transport.failures", "RemoteTraceback"),
-    ("transport.frames", "transport.frames", "rebuild_frame"),
-    ("transport.instances", "transport.instances", "rebuild_container fill_container"),
-    ("transport.instances", "transport.instances", "rebuild_exception"),
-    ("transport.pickling", "transport.reducers", "rebuild_dead_weakref rebuild_shell"),
-    ("transport.reducers", "transport.reducers", "rebuild_dead_weakref rebuild_shell rebuild_typed_dict"),
+    ("transport.code", "serialization.code", "rebuild_attribute rebuild_code rebuild_lru_cache"),
+    ("transport.code", "serialization.code", "rebuild_function fill_function rebuild_cell fill_cell"),
+    ("transport.code", "serialization.code", "rebuild_class fill_class"),
+    ("transport.failures", "serialization.exceptions", "RemoteTraceback"),
+    ("transport.frames", "serialization.frames", "rebuild_frame"),
+    ("transport.instances", "serialization.instances", "rebuild_container fill_container"),
+    ("transport.instances", "serialization.instances", "rebuild_exception"),
+    ("transport.pickling", "serialization.reducers", "rebuild_dead_weakref rebuild_shell"),
+    ("transport.reducers", "serialization.reducers", "rebuild_dead_weakref rebuild_shell rebuild_typed_dict"),
     # Users' code and values may refer to these.
-    ("execution.executor", "execution.executor", "Executor submit _StrayOption"),
-    ("execution.group", "execution.group", "JobGroup open_group _Counts"),
-    ("execution.job", "execution.job", "Job _reopen"),
-    ("execution.lookup", "execution.lookup", "get_group get_job jobs"),
-    ("execution.pilot", "execution.pilot", "Pilot get_pilot pilots _reopen"),
-    ("execution.submission", "execution.submission", "_UnknownUpstream"),
-    ("worker.inside", "worker.inside", "checkpoint progress restore"),
+    ("execution.executor", "client.executor", "Executor submit _StrayOption"),
+    ("execution.group", "client.group", "JobGroup open_group _Counts"),
+    ("execution.job", "client.job", "Job _reopen"),
+    ("execution.lookup", "client.lookup", "get_group get_job jobs"),
+    ("execution.pilot", "pilot.pilot", "Pilot get_pilot pilots _reopen"),
+    ("execution.submission", "client.submission", "_UnknownUpstream"),
+    ("worker.inside", "worker.job_api", "checkpoint progress restore"),
     # A queued job's script, or a live process of an earlier release, starts these.
     ("backends.dask.hooks", "backends.dask.hooks", "NodeHooks"),
-    ("backends.local.supervisor", "backends.local.supervisor", "main"),
-    ("backends.pilot.dask_worker", "backends.pilot.dask_worker", "main"),
+    ("backends.local.supervisor", "supervisor.daemon", "main"),
+    ("backends.pilot.dask_worker", "pilot.dask_worker", "main"),
     ("backends.psij.broker", "backends.psij.broker", "main"),
     ("backends.slurm.node", "backends.slurm.node", "NodeHooks"),
     ("worker.shepherd", "worker.shepherd", "main"),
-    ("worker.template", "worker.template", "main"),
+    ("worker.template", "supervisor.fork_server", "main"),
 )
 HOMES = {(f"nbexec.{old}", name): f"nbexec.{new}" for old, new, names in _TABLE for name in names.split()}
 _STORED_MODULES = {(home, name): module for (module, name), home in HOMES.items()}
@@ -90,11 +90,6 @@ def _attribute(module: str, name: str) -> Any:
 
 
 # pickle imports the modules that it names, so each one that is gone gets a stand-in.
-for _module in {module for module, _ in HOMES} - {
-    *HOMES.values(),
-    *sys.modules,
-    "nbexec.transport.calls",
-    "nbexec.transport.pickling",
-}:
+for _module in {module for module, _ in HOMES} - {*HOMES.values(), *sys.modules}:
     sys.modules[_module] = types.ModuleType(_module)
     vars(sys.modules[_module])["__getattr__"] = functools.partial(_attribute, _module)

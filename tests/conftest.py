@@ -6,8 +6,8 @@ import pytest
 
 import nbexec
 from nbexec import config
-from nbexec.execution import control
-from nbexec.execution.watcher import watcher
+from nbexec.client import control
+from nbexec.client.watcher import watcher
 from nbexec.testing.gate import Gate
 from tests.support.rigs import slurm, slurm_rig  # noqa: F401
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbexec.cells import scene
+from nbexec.cells import job_namespace
 from nbexec.errors import warn
+from nbexec.serialization.pickling import main_namespace
+from nbexec.serialization.results import load_error
 from nbexec.store import JobFolder
-from nbexec.transport.pickling import main_namespace
-from nbexec.transport.results import load_error
 
 
 def load_outputs(folder: JobFolder, lend: dict[str, Any] | None = None) -> dict[str, Any]:
     """Raises the cell's exception if it had one. `lend` gets the globals that its functions need."""
-    result = scene.detached([folder], main_namespace(), sweep=False, adopt=True, lend=lend)
+    result = job_namespace.detached([folder], main_namespace(), sweep=False, adopt=True, lend=lend)
     if result.error:
         raise load_error(result.error, folder.store.blobs)
     for name, why in result.missing.items():

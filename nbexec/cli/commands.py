@@ -13,12 +13,12 @@ from collections.abc import Sequence
 
 from nbexec import config, processes
 from nbexec.cli import text
+from nbexec.client import control, lookup, waiting
+from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client.job import Job, parse_states
+from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError
-from nbexec.execution import control, lookup, waiting
-from nbexec.execution.group import JobGroup, jobs_of
-from nbexec.execution.job import Job, parse_states
-from nbexec.execution.pilot import as_seen
-from nbexec.execution.watcher import watcher
+from nbexec.pilot.pilot import as_seen
 from nbexec.states import JobState
 from nbexec.store import cleanup, current_store
 from nbexec.units import format_duration, format_size, shorten

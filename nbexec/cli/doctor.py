@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import nbexec
 from nbexec import boot, config
+from nbexec.client import submission
+from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
-from nbexec.execution import submission
-from nbexec.execution.watcher import watcher
 from nbexec.states import JobState
 from nbexec.store import current_store
 from nbexec.units import format_duration, format_size

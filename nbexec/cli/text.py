@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from nbexec.execution.job import Job
-from nbexec.execution.pilot import as_seen
+from nbexec.client.job import Job
+from nbexec.pilot.pilot import as_seen
 from nbexec.units import format_duration, format_size, shorten
 
 _WIDEST_NAME = 40

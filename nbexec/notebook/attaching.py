@@ -6,12 +6,12 @@ import contextlib
 import threading
 from typing import Any
 
-from nbexec.cells.claims import Claims, Limits
-from nbexec.cells.entry import Entry
-from nbexec.cells.scene import read_input
+from nbexec.cells.job_namespace import read_input
+from nbexec.cells.kernel.claims import Claims, Limits
+from nbexec.cells.kernel.submissions import Entry
+from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client.job import Job
 from nbexec.errors import NbexecError
-from nbexec.execution.group import JobGroup, jobs_of
-from nbexec.execution.job import Job
 from nbexec.notebook import present
 from nbexec.notebook.session import Session
 from nbexec.states import JobState
@@ -22,7 +22,7 @@ _MOST_NAMED = 3
 
 def attach(session: Session, target: Job | JobGroup) -> None:
     """Show the card. For a cell, also claim its names, and bring its variables when it has ended."""
-    ledger, first = session.ledger, jobs_of(target)[0]._folder
+    name_table, first = session.name_table, jobs_of(target)[0]._folder
     entry = session.entry_of(target)
     if first.record.kind != "cell":
         present.show(target)
@@ -33,10 +33,10 @@ def attach(session: Session, target: Job | JobGroup) -> None:
         # One item of a sweep, attached by itself, brings its own values.
         limits = Limits(swept=tuple(meta["swept"]) if isinstance(target, JobGroup) else ())
         entry = Entry(sent["source"], limits, fixed_claims=Claims(names), cell=meta["cell"], run=session.run)
-        ledger.failures = [
-            each for each in ledger.failures if each.target.id not in (target.id, first.record.resubmits)
+        name_table.failures = [
+            each for each in name_table.failures if each.target.id not in (target.id, first.record.resubmits)
         ]
-    if entry.superseded or entry not in ledger.pending:
+    if entry.superseded or entry not in name_table.pending:
         entry.superseded = False
         session.take_on(entry, target)
     entry.card = present.show(target)

@@ -6,7 +6,7 @@ import ast
 import warnings
 
 from nbexec import config
-from nbexec.cells.reading import escapes, syntax
+from nbexec.cells.analysis import ipython_syntax, syntax
 from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.notebook import present
 from nbexec.notebook.flags import Flags
@@ -18,7 +18,7 @@ def check_syntax(source: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the job shows them
-            for statement in escapes.parse(source).body:
+            for statement in ipython_syntax.parse(source).body:
                 tree = ast.Module([statement], [])
                 compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (SyntaxError, ValueError) as error:
@@ -40,8 +40,8 @@ def will_wait(flags: Flags, options: Options) -> bool:
 
 
 def check_names(session: Session, flags: Flags, source: str) -> None:
-    ledger, usage = session.ledger, syntax.of_cell(source)
-    known = {*ledger.namespace, *ledger.everything.names, *flags.each}
+    name_table, usage = session.name_table, syntax.of_cell(source)
+    known = {*name_table.namespace, *name_table.everything.names, *flags.each}
     for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
         for name in set(names) - known:
             raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")
@@ -59,6 +59,6 @@ def check_names(session: Session, flags: Flags, source: str) -> None:
 
 
 def _set_by_functions(session: Session, name: str) -> bool:
-    ledger = session.ledger
-    pending = (syntax.of_definitions(entry.source).writes for entry in ledger.pending)
-    return name in ledger.reach().add_names(ledger.namespace).writes.union(*pending)
+    name_table = session.name_table
+    pending = (syntax.of_definitions(entry.source).writes for entry in name_table.pending)
+    return name in name_table.reach().add_names(name_table.namespace).writes.union(*pending)

@@ -9,17 +9,17 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
+from nbexec.client import submission
+from nbexec.client.group import jobs_of
+from nbexec.client.job import Job
 from nbexec.errors import NbexecError
-from nbexec.execution import submission
-from nbexec.execution.group import jobs_of
-from nbexec.execution.job import Job
 from nbexec.notebook import attaching, magics, present
-from nbexec.notebook.gate import Gate
+from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
 from nbexec.store import current_store
 
-_loaded: dict[int, tuple[Session, Gate]] = {}  # by the shell's id
+_loaded: dict[int, tuple[Session, CellGate]] = {}  # by the shell's id
 _paused: dict[int, Session] = {}
 
 
@@ -27,7 +27,7 @@ def load(shell: Any) -> None:
     if id(shell) in _loaded:
         return
     session = _paused.pop(id(shell), None) or Session(shell)
-    gate = Gate(session)
+    gate = CellGate(session)
     _loaded[id(shell)] = session, gate
     session.cell = frontend.cell_id()  # the gate has missed this cell's start
     shell.register_magics(magics.JobMagics(session))
@@ -53,9 +53,9 @@ def unload(shell: Any) -> None:
         return
     session, gate = _loaded.pop(id(shell))
     session.loop = None
-    session.ledger.put_back()
+    session.name_table.put_back()
     session.collect()
-    if not all(job.done() for entry in session.ledger.pending for job in jobs_of(entry.target)):
+    if not all(job.done() for entry in session.name_table.pending for job in jobs_of(entry.target)):
         _paused[id(shell)] = session
     shell.ast_transformers.remove(gate)
     shell.events.unregister("pre_run_cell", gate.before_cell)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec.cells.claims import Limits
-from nbexec.cells.reading import escapes
+from nbexec.cells.analysis import ipython_syntax
+from nbexec.cells.kernel.claims import Limits
 from nbexec.config import BUILT_IN_BACKENDS
 from nbexec.errors import OptionError, suggest
 
@@ -189,7 +189,7 @@ def _unknown(flag: str) -> OptionError:
 def names_expanded(line: str) -> set[str]:
     """The variables that parsing the line may read."""
     values = (value for name, value in _pairs(split(line)) if value and name not in _VERBATIM)
-    return {name for value in values for name in escapes.expanded_names(value.text)}
+    return {name for value in values for name in ipython_syntax.expanded_names(value.text)}
 
 
 def parse(line: str, namespace: dict[str, Any]) -> Flags:

@@ -15,13 +15,13 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells.reading import escapes, seeding, syntax
-from nbexec.cells.reading.usage import Usage
+from nbexec.cells.analysis import ipython_syntax, seeding, syntax
+from nbexec.cells.analysis.usage import Usage
+from nbexec.client import submission
 from nbexec.errors import NbexecError
-from nbexec.execution import submission
+from nbexec.job_context import context, randomness
 from nbexec.notebook import present, waits
 from nbexec.notebook.session import Session, tell
-from nbexec.transport.surroundings import context, randomness
 
 
 def _rejection(error: BaseException) -> InputRejected:
@@ -46,7 +46,7 @@ class _Running:
         self.seeding: dict[str, ast.Call] = {}
 
 
-class Gate(ast.NodeTransformer):
+class CellGate(ast.NodeTransformer):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._cells: list[_Running] = []
@@ -57,7 +57,7 @@ class Gate(ast.NodeTransformer):
         request = getattr(session.shell, "parent_header", None)
         if request is not self._request:  # an interrupt may have kept the last cell's end from us
             self._request, self._cells = request, []
-            session.ledger.put_back()
+            session.name_table.put_back()
         self._cells.append(_Running(info.raw_cell))
         session.depth = len(self._cells)
         if session.depth == 1:
@@ -73,17 +73,17 @@ class Gate(ast.NodeTransformer):
         return ((self._request or {}).get("metadata") or {}).get("colab", {}).get("cell_id")
 
     def after_cell(self, result: Any) -> None:
-        session, ledger = self._session, self._session.ledger
+        session, name_table = self._session, self._session.name_table
         if self._cells and (result is None or result.info.raw_cell.strip()):
             cell = self._cells.pop()
-            ledger.put_back()
+            name_table.put_back()
             if cell.sure and result is not None and result.success:
-                ledger.wrote(cell.sure)
+                name_table.wrote(cell.sure)
             for generator, call in cell.seeding.items():
-                session.seeds[generator] = seeding.describe(call, ledger.namespace)
+                session.seeds[generator] = seeding.describe(call, name_table.namespace)
             error = getattr(result, "error_in_exec", None)
-            if type(error) is NameError and error.name in ledger.missing:
-                tell(ledger.missing[str(error.name)])
+            if type(error) is NameError and error.name in name_table.missing:
+                tell(name_table.missing[str(error.name)])
         session.depth = len(self._cells)
         session.collect_when_idle()
         context.note_imports()
@@ -109,41 +109,45 @@ class Gate(ast.NodeTransformer):
         return node
 
     def _check(self, cell: _Running, tree: ast.Module) -> None:
-        session, ledger = self._session, self._session.ledger
+        session, name_table = self._session, self._session.name_table
         session.collect()
         if cell.source.lstrip().startswith("%%submit"):
             return
-        if seeding.may_seed(cell.source, ledger.namespace):
-            cell.seeding = seeding.seeded_by(tree, ledger.namespace)
+        if seeding.may_seed(cell.source, name_table.namespace):
+            cell.seeding = seeding.seeded_by(tree, name_table.namespace)
             randomness.reset_counter(cell.seeding)
-            cell.seeding |= seeding.calls_that_seed(tree, ledger.namespace)
-        if ledger.busy or ledger.unset or (ledger.missing and any(n in cell.source for n in ledger.missing)):
+            cell.seeding |= seeding.calls_that_seed(tree, name_table.namespace)
+        if (
+            name_table.busy
+            or name_table.unset
+            or (name_table.missing and any(n in cell.source for n in name_table.missing))
+        ):
             self._guard(cell, tree)
         if session.unseen:
-            session.first_use(set(escapes.WORD.findall(cell.source)))
+            session.first_use(set(ipython_syntax.WORD.findall(cell.source)))
 
     def _guard(self, cell: _Running, tree: ast.Module) -> None:
-        session, ledger = self._session, self._session.ledger
-        ledger.notice_writes()
+        session, name_table = self._session, self._session.name_table
+        name_table.notice_writes()
         try:
             usage = syntax.of_tree(tree)
         except RecursionError:  # too deep to follow, so every word may be a name that it reads
-            usage = Usage(dict.fromkeys(escapes.WORD.findall(cell.source), 0))
+            usage = Usage(dict.fromkeys(ipython_syntax.WORD.findall(cell.source), 0))
         reach = waits.for_names(session, [*usage.reads, *usage.deletes])
         waits.check_reads(session, usage.needed, reach.names)
-        if ledger.pending:
-            ledger.note_use(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
+        if name_table.pending:
+            name_table.note_use(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
             if usage.invisible:
                 tell(
                     f"Names reached through {min(usage.invisible)} are not seen, so this cell did not wait "
                     "for them. If it needs a job's variables, run `%jobs wait` first."
                 )
-        for name in ledger.missing.keys() & usage.deletes:
-            ledger.namespace.setdefault(name, None)  # so that deleting it works as it would have
-        contested = (usage.writes | reach.writes) & {*ledger.everything.names, *ledger.unset}
-        ledger.watch(usage.writes if ledger.pending else ())
+        for name in name_table.missing.keys() & usage.deletes:
+            name_table.namespace.setdefault(name, None)  # so that deleting it works as it would have
+        contested = (usage.writes | reach.writes) & {*name_table.everything.names, *name_table.unset}
+        name_table.watch(usage.writes if name_table.pending else ())
         if not usage.invisible:
-            ledger.set_aside(contested - reach.names)
+            name_table.set_aside(contested - reach.names)
         cell.sure = usage.sure
 
 

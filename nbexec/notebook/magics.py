@@ -11,13 +11,13 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from nbexec.client import lookup
+from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client.job import Job
 from nbexec.errors import NbexecError, OptionError, suggest
-from nbexec.execution import lookup
-from nbexec.execution.group import JobGroup, jobs_of
-from nbexec.execution.job import Job
-from nbexec.execution.pilot import backend_names
 from nbexec.notebook import attaching, flags, present, submitting, waits
 from nbexec.notebook.session import Session, title_of
+from nbexec.pilot.pilot import backend_names
 from nbexec.states import JobState
 from nbexec.store import current_store
 
@@ -102,7 +102,9 @@ class JobMagics(Magics):
         %jobs attach NAME     show its card, and bring a cell's variables into this kernel
         """
         session = self._session
-        verb, *words = [flags.expand(word, session.ledger.namespace) for word in flags.split(line)] or [""]
+        verb, *words = [flags.expand(word, session.name_table.namespace) for word in flags.split(line)] or [
+            ""
+        ]
         if verb in _HELP:
             print(inspect.getdoc(JobMagics.jobs))
         elif not verb:
@@ -124,15 +126,18 @@ class JobMagics(Magics):
             waits.until_done(jobs, f"This cell waits for {what}", f"Waiting for {what}.")
         except KeyboardInterrupt:
             raise waits.stopped() from None
-        for entry in list(self._session.ledger.pending):
+        for entry in list(self._session.name_table.pending):
             self._session.collect(entry)
         self._session.announce()
 
     def _wait_for_all(self) -> None:
         session, own = self._session, current_store().client_id
-        entries = [entry for entry in session.ledger.pending if not entry.superseded]
+        entries = [entry for entry in session.name_table.pending if not entry.superseded]
         dropped = {
-            job.id for entry in session.ledger.pending if entry.superseded for job in jobs_of(entry.target)
+            job.id
+            for entry in session.name_table.pending
+            if entry.superseded
+            for job in jobs_of(entry.target)
         }
         jobs = [job for entry in entries for job in jobs_of(entry.target)]
         jobs += [
@@ -143,7 +148,9 @@ class JobMagics(Magics):
         self._until_done(list(dict.fromkeys(jobs)), "this kernel's jobs")
         # As the last cell of a run with no user, this is the one chance for a failure to show.
         failed = [
-            e for e in session.ledger.failures if any(j.state is JobState.FAILED for j in jobs_of(e.target))
+            e
+            for e in session.name_table.failures
+            if any(j.state is JobState.FAILED for j in jobs_of(e.target))
         ]
         if failed:
             waits.forgive(session, failed)
@@ -152,7 +159,7 @@ class JobMagics(Magics):
     def _wait(self, target: Job | JobGroup) -> None:
         self._until_done(list(jobs_of(target)), title_of(target))
         if bad := next((job for job in jobs_of(target) if job.state is not JobState.DONE), None):
-            waits.forgive(self._session, [e for e in self._session.ledger.failures if e.target is target])
+            waits.forgive(self._session, [e for e in self._session.name_table.failures if e.target is target])
             raise waits.explain(bad)
 
     def _cancel(self, target: Job | JobGroup) -> None:

@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from nbexec.execution import terminal
+from nbexec.client import terminal_bar
 from nbexec.notebook.widgets import frontend
 from nbexec.notebook.widgets.card import Card, Links
 from nbexec.notebook.widgets.frontend import is_headless
 from nbexec.notebook.widgets.pacer import pacer
 from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
 from nbexec.notebook.widgets.subjects import Sweep, is_sweep, key_of
-from nbexec.notebook.widgets.summary import Facts, job_of
+from nbexec.notebook.widgets.summary import JobView, job_of
 from nbexec.notebook.widgets.transcript import Reader
 
 __all__ = [
@@ -97,9 +97,9 @@ def dashboard(attach: Callable[[Any], object] | None = None) -> None:
 
 
 @contextlib.contextmanager
-def waiting(jobs: Sequence[Any] = ()) -> Iterator[terminal.Bar]:
+def waiting(jobs: Sequence[Any] = ()) -> Iterator[terminal_bar.Bar]:
     """Call `tick` often: that lets a click on Cancel through, and on a terminal draws a bar for `jobs`."""
-    with terminal.waiting_bar(jobs) as bar:
+    with terminal_bar.waiting_bar(jobs) as bar:
         yield bar
 
 
@@ -152,7 +152,7 @@ def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
                 print(f"nbexec: attempt {reader.attempt} of {job.name}", file=sys.stderr)
             elif final:
                 return
-            elif not warned and isinstance(card, TextCard) and job.state == "queued" and Facts(job).stuck:
+            elif not warned and isinstance(card, TextCard) and job.state == "queued" and JobView(job).stuck:
                 warned = True
                 print(f"nbexec: {job.name} is queued, but {job.reason}", file=sys.stderr)
             if reader.at_line_start:

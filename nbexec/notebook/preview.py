@@ -6,17 +6,17 @@ import re
 import sys
 from typing import Any
 
-from nbexec.cells.entry import Entry
-from nbexec.cells.planning import Plan
-from nbexec.cells.reading import syntax
+from nbexec.cells.analysis import syntax
+from nbexec.cells.kernel.planning import Plan
+from nbexec.cells.kernel.submissions import Entry
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
 from nbexec.options import Options
-from nbexec.transport.arrays import is_cut_off
-from nbexec.transport.buffers import Counter, Discard
-from nbexec.transport.kinds import Kind, kind_of, type_name
-from nbexec.transport.pickling import trial
+from nbexec.serialization.arrays import is_cut_off
+from nbexec.serialization.buffers import Counter, Discard
+from nbexec.serialization.kinds import Kind, kind_of, type_name
+from nbexec.serialization.pickling import trial
 from nbexec.units import format_size
 
 _IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*(\w+)\s*[,)]")
@@ -64,9 +64,9 @@ def notes(plan: Plan) -> list[str]:
 def show(
     session: Session, source: str, flags: Flags, options: Options, items: Items, again: str | None
 ) -> None:
-    namespace, nowhere = session.ledger.namespace, Discard()
+    namespace, nowhere = session.name_table.namespace, Discard()
     items.pack(nowhere)
-    plan = Plan(session.ledger, source, flags.limits, again, items.needed)
+    plan = Plan(session.name_table, source, flags.limits, again, items.needed)
     plan.snapshot(nowhere)
     entry = plan.entry
     what = f"a sweep of {len(items)} jobs" if entry.sweep else "one job"

@@ -10,12 +10,12 @@ import sys
 import threading
 from typing import Any
 
-from nbexec.cells import merging
-from nbexec.cells.entry import Entry
-from nbexec.cells.ledger import Ledger
-from nbexec.cells.merging import Report
-from nbexec.execution.group import JobGroup, jobs_of
-from nbexec.execution.job import Job
+from nbexec.cells.kernel import merging
+from nbexec.cells.kernel.merging import MergeReport
+from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.submissions import Entry
+from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client.job import Job
 from nbexec.notebook import present
 from nbexec.notebook.widgets.plain import TextCard
 from nbexec.states import JobState
@@ -37,7 +37,7 @@ class Session:
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.ledger = Ledger(shell.user_global_ns)
+        self.name_table = NameTable(shell.user_global_ns)
         self.cell: str | None = None  # the id of the running cell
         self.run = 0
         self.thread: threading.Thread | None = None  # that it runs on
@@ -56,7 +56,7 @@ class Session:
 
     def entry_of(self, target: Job | JobGroup) -> Entry | None:
         self._reopen()
-        return next((entry for entry in self.ledger.pending if entry.target is target), None)
+        return next((entry for entry in self.name_table.pending if entry.target is target), None)
 
     def take_on(self, entry: Entry, target: Job | JobGroup) -> None:
         """From now on the entry's claims hold, and its result will be merged."""
@@ -65,7 +65,7 @@ class Session:
             entry.folders = lambda: [job._folder for job in jobs_of(target)]
             if isinstance(target, JobGroup):
                 target._on_replace.append(lambda _: self._mended.append(entry))
-        self.ledger.add(entry)
+        self.name_table.add(entry)
         self._listen(entry)
 
     def _listen(self, entry: Entry) -> None:
@@ -91,41 +91,41 @@ class Session:
     def _reopen(self) -> None:
         """Sweeps whose failed items are being tried again."""
         while self._mended:
-            entry, ledger = self._mended.popleft(), self.ledger
+            entry, name_table = self._mended.popleft(), self.name_table
             self._ready.discard(entry)
             if self._mendable.pop(entry.target.id, None) is entry and not entry.superseded:
-                ledger.failures = [other for other in ledger.failures if other is not entry]
-                ledger.pending.append(entry)
-                ledger.watch(entry.claims(ledger.namespace).names)
-                ledger.changed()
+                name_table.failures = [other for other in name_table.failures if other is not entry]
+                name_table.pending.append(entry)
+                name_table.watch(entry.claims(name_table.namespace).names)
+                name_table.changed()
             self._listen(entry)
 
-    def collect(self, ended: Entry | None = None) -> dict[Entry, Report]:
+    def collect(self, ended: Entry | None = None) -> dict[Entry, MergeReport]:
         """Merge the results that have arrived. `ended` is known to have, though no thread has said so yet."""
         self._reopen()
         if ended:
             self._ended.append(ended)
         while self._ended:
             self._listen(self._ended.popleft())
-        reports: dict[Entry, Report] = {}
+        reports: dict[Entry, MergeReport] = {}
         if self._ready:
-            for entry in list(self.ledger.pending):
+            for entry in list(self.name_table.pending):
                 if entry in self._ready:
                     self._collect(entry, reports)
             self._ready.clear()
         return reports
 
-    def _collect(self, entry: Entry, reports: dict[Entry, Report]) -> None:
+    def _collect(self, entry: Entry, reports: dict[Entry, MergeReport]) -> None:
         jobs = jobs_of(entry.target)
-        if entry not in self.ledger.pending or not all(job.done() for job in jobs):
+        if entry not in self.name_table.pending or not all(job.done() for job in jobs):
             return
         for earlier in list(entry.upstream):
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
         failed = any(job.state is not JobState.DONE for job in jobs)
         try:
-            report = merging.merge(self.ledger, entry, failed=failed)
+            report = merging.merge(self.name_table, entry, failed=failed)
         except Exception as fault:  # or every later cell would run into it again
-            report = merging.merge(self.ledger, entry, failed=failed, fault=fault)
+            report = merging.merge(self.name_table, entry, failed=failed, fault=fault)
         reports[entry] = report
         if entry.superseded:
             entry.card.report(

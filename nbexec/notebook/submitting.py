@@ -11,27 +11,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbexec import config, environment
-from nbexec.cells import caching, rejoining
-from nbexec.cells.delivery import INPUT
-from nbexec.cells.entry import Entry
-from nbexec.cells.planning import Plan
-from nbexec.cells.scene import canonical_table
+from nbexec.cells import cache_key
+from nbexec.cells.job_namespace import canonical_table
+from nbexec.cells.kernel import rejoining
+from nbexec.cells.kernel.planning import Plan
+from nbexec.cells.kernel.submissions import Entry
+from nbexec.cells.loaded_result import INPUT
+from nbexec.client import lookup, submission
+from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client.job import Job, open_job
+from nbexec.client.submission import Task
 from nbexec.errors import NbexecError
-from nbexec.execution import lookup, submission
-from nbexec.execution.group import JobGroup, jobs_of
-from nbexec.execution.job import Job, open_job
-from nbexec.execution.submission import Task
+from nbexec.functions import packing
+from nbexec.job_context import randomness
 from nbexec.notebook import checks, present, preview, sweeps, waits
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
-from nbexec.notebook.slow import showing_progress
+from nbexec.notebook.submit_progress import showing_progress
 from nbexec.options import Options
+from nbexec.serialization.results import load_error
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Payload, current_store, digest
-from nbexec.transport import calls
-from nbexec.transport.results import load_error
-from nbexec.transport.surroundings import randomness
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
@@ -39,12 +40,12 @@ _MOST_CANDIDATES = 8
 
 
 def submit_cell(session: Session, line: str, source: str) -> None:
-    ledger = session.ledger
-    ledger.notice_writes()
-    again = session.cell if ledger.of_cell(session.cell, session.run) else None
+    name_table = session.name_table
+    name_table.notice_writes()
+    again = session.cell if name_table.of_cell(session.cell, session.run) else None
     if expanded := line_flags.names_expanded(line):
         waits.for_names(session, expanded, again)
-    flags = line_flags.parse(line, ledger.namespace)
+    flags = line_flags.parse(line, name_table.namespace)
     checks.check_syntax(source)
     options = submission.prepare(config.resolve(flags.options))
     wait = checks.will_wait(flags, options)
@@ -62,10 +63,10 @@ def submit_cell(session: Session, line: str, source: str) -> None:
                 entry = entry or submit.start()
                 break
         _await_repeats(session, repeats)
-    older = [each for each in ledger.of_cell(session.cell, session.run) if each in ledger.pending]
+    older = [each for each in name_table.of_cell(session.cell, session.run) if each in name_table.pending]
     running = [each.target for each in older if not each.superseded and each.target is not entry.target]
-    ledger.supersede(entry)
-    ledger.wrote(preview.bind_loaded_imports(entry, ledger.namespace))
+    name_table.supersede(entry)
+    name_table.wrote(preview.bind_loaded_imports(entry, name_table.namespace))
     entry.card = present.show(
         entry.target, notes=submit.notes, superseded=next(iter(running), None), wait=wait
     )
@@ -104,12 +105,12 @@ class _Submit:
     ) -> None:
         self._session, self._options, self._items = session, options, items
         self._store = store = current_store()
-        ledger = session.ledger
+        name_table = session.name_table
         items.pack(store.blobs)
         self._plan = plan = _plan(session, source, flags, again, items.needed)
         self._sent, blobs = plan.snapshot(store.blobs)
         waits.raise_failures(session, plan.blocks)
-        context = calls.capture_context(store.blobs, options, plan.imports)
+        context = packing.capture_context(store.blobs, options, plan.imports)
         self._blobs = (*context.payload.blobs, *blobs)
         self._sent |= {
             "context": context.payload.data,
@@ -132,7 +133,7 @@ class _Submit:
         entry.key = "cell:" + digest(ascii((work, os.getcwd(), sorted(session.seeds.items()))).encode())
         self.notes = [*context.warnings, *preview.notes(plan)]
         if entry.sweep and len(items) > 1:
-            self.notes += sweeps.copied_generators(entry, ledger.namespace)
+            self.notes += sweeps.copied_generators(entry, name_table.namespace)
 
     def rejoin(self) -> Entry | None:
         entry = self._plan.entry
@@ -150,7 +151,7 @@ class _Submit:
                 continue
             entry.tables = tables
             attached = self._session.entry_of(target)
-            if attached and not any(attached in other.upstream for other in self._session.ledger.pending):
+            if attached and not any(attached in other.upstream for other in self._session.name_table.pending):
                 older = attached
             if older:  # later jobs refer to this very entry
                 kept = {name: getattr(older, name) for name in ("target", "title", "folders")}
@@ -174,12 +175,12 @@ class _Submit:
 
     def _candidates(self) -> Iterator[tuple[Entry | None, Job | JobGroup]]:
         session, store, entry = self._session, self._store, self._plan.entry
-        for older in reversed(session.ledger.of_cell(entry.cell, entry.run)):
-            if older.key == entry.key and older in session.ledger.pending and _may_deliver(older.target):
+        for older in reversed(session.name_table.of_cell(entry.cell, entry.run)):
+            if older.key == entry.key and older in session.name_table.pending and _may_deliver(older.target):
                 yield older, older.target
         taken = {
             folder.id
-            for other in session.ledger.pending
+            for other in session.name_table.pending
             if other.key == entry.key
             for folder in other.folders()
         }
@@ -202,7 +203,7 @@ class _Submit:
 
     def start(self) -> Entry:
         session, store, entry, sent = self._session, self._store, self._plan.entry, self._sent
-        namespace = session.ledger.namespace
+        namespace = session.name_table.namespace
         content = self._content_key() if self._options.cache and not entry.upstream else None
         shared: bytes | str = pickle.dumps(sent, 5)
         blobs = self._blobs
@@ -218,7 +219,7 @@ class _Submit:
         for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
             data = pickle.dumps({"shared": shared, "item": item, "digest": of_item, "stream": stream}, 5)
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
-            key = content and caching.item_key(content, of_item)
+            key = content and cache_key.item_key(content, of_item)
             tasks.append(Task("cell", payload, _label(entry.source), meta, needs, key, stream))
         target: Job | JobGroup
         target = (
@@ -226,16 +227,16 @@ class _Submit:
             if entry.sweep
             else submission.submit_task(tasks[0], self._options)
         )
-        if self._plan.reach and session.ledger.pending:
-            session.ledger.note_use(title_of(target), self._plan.reach, entry)
+        if self._plan.reach and session.name_table.pending:
+            session.name_table.note_use(title_of(target), self._plan.reach, entry)
         session.take_on(entry, target)
         with contextlib.suppress(OSError):
             store.index.add(entry.key, jobs_of(target)[0].id)
         return entry
 
     def _content_key(self) -> str:
-        entry, namespace = self._plan.entry, self._session.ledger.namespace
-        fingerprint = caching.fingerprint(self._sent, namespace, namespace)
+        entry, namespace = self._plan.entry, self._session.name_table.namespace
+        fingerprint = cache_key.fingerprint(self._sent, namespace, namespace)
         keys = {id(value): key for key, value in entry.tables[INPUT].objects.items()}
         self._sent["canonical"] = [keys.get(id(value), -1) for value in fingerprint.objects]
         entry.tables |= canonical_table(self._sent["canonical"], entry.tables[INPUT])
@@ -244,14 +245,14 @@ class _Submit:
 
 def _plan(session: Session, source: str, flags: Flags, again: str | None, needed: set[str]) -> Plan:
     while True:
-        plan = Plan(session.ledger, source, flags.limits, again, needed)
+        plan = Plan(session.name_table, source, flags.limits, again, needed)
         waits.raise_failures(session, plan.blocks)
         # A function job's value has no twin in a later job, so it has to pass through the kernel.
         if not (names := [block.name for block in plan.blocks if block.entry.into]):
             break
         waits.for_names(session, names, again)
     usage = plan.usage
-    coming = session.ledger.everything.names
+    coming = session.name_table.everything.names
     waits.check_reads(
         session,
         (plan.reads - usage.reads.keys() | usage.needed & plan.reads) - coming,

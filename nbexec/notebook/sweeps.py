@@ -7,26 +7,26 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from nbexec.cells.entry import Entry
-from nbexec.cells.reach import Reach
-from nbexec.cells.reading import syntax
+from nbexec.cells.analysis import syntax
+from nbexec.cells.kernel.submissions import Entry
+from nbexec.client.submission import MAX_SWEEP_ITEMS
 from nbexec.errors import OptionError, StoreError, SubmitError
-from nbexec.execution.submission import MAX_SWEEP_ITEMS
+from nbexec.job_context import randomness
 from nbexec.notebook import waits
 from nbexec.notebook.session import Session
+from nbexec.objects.reach import Reach
+from nbexec.serialization import find_unpicklable
+from nbexec.serialization.fingerprint import Fingerprint
+from nbexec.serialization.kinds import FAULTS, is_generator
+from nbexec.serialization.pickling import Dump
 from nbexec.store import Blobs, digest
-from nbexec.transport import blame
-from nbexec.transport.fingerprint import Fingerprint
-from nbexec.transport.kinds import FAULTS, is_generator
-from nbexec.transport.pickling import Dump
-from nbexec.transport.surroundings import randomness
 
 
 class Items:
     """With no `--each`, there is one item, which binds nothing."""
 
     def __init__(self, session: Session, each: dict[str, str], again: str | None) -> None:
-        self._namespace = session.ledger.namespace
+        self._namespace = session.name_table.namespace
         self.values = {name: _evaluate(session, name, text, again) for name, text in each.items()}
         self.needed: set[str] = set()  # by the functions among them
         self._stored: list[list[tuple[str, Any, tuple[str, ...], str]]] = []
@@ -53,7 +53,7 @@ class Items:
         except StoreError:
             raise
         except FAULTS as error:
-            why = blame.find(name, value, self._namespace) or error
+            why = find_unpicklable.find(name, value, self._namespace) or error
             raise SubmitError(
                 f"Cannot send item {position} of --each {name}: {why}.\nNothing was submitted."
             ) from None
@@ -79,7 +79,7 @@ def _evaluate(session: Session, name: str, expression: str, again: str | None) -
         raise OptionError(f"{flag} is not a Python expression: {error.msg}.") from None
     waits.check_reads(session, reads, waits.for_names(session, reads, again).names)
     try:
-        value = eval(code, session.ledger.namespace)
+        value = eval(code, session.name_table.namespace)
         items = list(itertools.islice(value, MAX_SWEEP_ITEMS + 1))
     except FAULTS as error:
         raise OptionError(f"{flag} gives no items: {type(error).__name__}: {error}.") from None

@@ -11,16 +11,16 @@ from typing import Any
 
 from IPython.display import DisplayHandle, display
 
-from nbexec.cells.entry import Entry
-from nbexec.cells.ledger import Block
-from nbexec.cells.reach import Reach
+from nbexec.cells.kernel.name_table import Block
+from nbexec.cells.kernel.submissions import Entry
+from nbexec.client import results
+from nbexec.client.group import jobs_of
+from nbexec.client.job import Job, open_job
 from nbexec.errors import JobFailed, NbexecError
-from nbexec.execution import results
-from nbexec.execution.group import jobs_of
-from nbexec.execution.job import Job, open_job
 from nbexec.notebook import present
 from nbexec.notebook.session import Session, tell, title_of
 from nbexec.notebook.widgets import frontend
+from nbexec.objects.reach import Reach
 from nbexec.states import Cause, JobState
 
 _POLL_S = 0.05
@@ -112,10 +112,10 @@ def until_done(jobs: Sequence[Job], why: str, text: str, notice: _Notice | None 
 
 def for_names(session: Session, names: Iterable[str], again: str | None = None) -> Reach:
     """Wait until nothing that these names reach is claimed. Raises if a job that had claimed some failed."""
-    ledger, notice, names = session.ledger, _Notice(), list(names)
+    name_table, notice, names = session.name_table, _Notice(), list(names)
     while True:
-        reach = ledger.reach(again).add_names(names)
-        blocks = ledger.blocks(reach, again)
+        reach = name_table.reach(again).add_names(names)
+        blocks = name_table.blocks(reach, again)
         raise_failures(session, blocks)
         if not blocks:
             notice.close()
@@ -131,8 +131,8 @@ def for_names(session: Session, names: Iterable[str], again: str | None = None) 
 
 
 def raise_failures(session: Session, blocks: Sequence[Block]) -> None:
-    ledger = session.ledger
-    failed = [block for block in blocks if block.entry in ledger.failures]
+    name_table = session.name_table
+    failed = [block for block in blocks if block.entry in name_table.failures]
     if failed:
         forgive(session, [block.entry for block in failed])
         raise failure(failed[0].entry, f"This cell needs `{failed[0].name}`, and did not run. ")
@@ -140,8 +140,8 @@ def raise_failures(session: Session, blocks: Sequence[Block]) -> None:
 
 def forgive(session: Session, entries: Sequence[Entry]) -> None:
     """Their failure has been raised, which happens once."""
-    session.ledger.failures = [entry for entry in session.ledger.failures if entry not in entries]
-    session.ledger.changed()
+    session.name_table.failures = [entry for entry in session.name_table.failures if entry not in entries]
+    session.name_table.changed()
 
 
 def failure(entry: Entry, lead: str = "") -> JobFailed:
@@ -169,12 +169,14 @@ def explain(job: Job, lead: str = "") -> JobFailed:
 
 def check_reads(session: Session, direct: Iterable[str], reached: Any) -> None:
     """Raises for a name that could not come back, and warns of those that a failed job left unset."""
-    ledger = session.ledger
-    for name in sorted(ledger.missing.keys() & direct):
-        if name not in ledger.namespace:
-            raise MissingVariable(ledger.missing[name])
-    for name in sorted(ledger.unset.keys() & reached):
+    name_table = session.name_table
+    for name in sorted(name_table.missing.keys() & direct):
+        if name not in name_table.namespace:
+            raise MissingVariable(name_table.missing[name])
+    for name in sorted(name_table.unset.keys() & reached):
         older = (
-            " This is an older value." if name in ledger.namespace and "never" in ledger.unset[name] else ""
+            " This is an older value."
+            if name in name_table.namespace and "never" in name_table.unset[name]
+            else ""
         )
-        tell(ledger.unset[name] + older)
+        tell(name_table.unset[name] + older)

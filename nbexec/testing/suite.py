@@ -17,7 +17,8 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.backends import Backend, registry
+from nbexec.backends import Backend
+from nbexec.client import registry
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until

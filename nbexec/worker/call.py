@@ -7,19 +7,19 @@ from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 from nbexec.errors import StoreError
+from nbexec.functions.batch import Batch
+from nbexec.functions.packing import Call
+from nbexec.job_context import context, randomness
+from nbexec.serialization import exceptions
+from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.loading import Loader
+from nbexec.serialization.pickling import fresh_main, main_namespace, trial
+from nbexec.serialization.results import Packer, load_result
 from nbexec.states import Cause
 from nbexec.store import Payload
 from nbexec.stored_names import stored
-from nbexec.transport import failures
-from nbexec.transport.calls import Call
-from nbexec.transport.kinds import FAULTS
-from nbexec.transport.loading import Loader
-from nbexec.transport.pickling import fresh_main, main_namespace, trial
-from nbexec.transport.results import Packer, load_result
-from nbexec.transport.surroundings import context, randomness
-from nbexec.worker import inside, shell
+from nbexec.worker import job_api, shell
 from nbexec.worker.attempt import Attempt, Finish
-from nbexec.worker.batch import Batch
 
 _results: dict[str, Any] = {}
 _upstream_globals: dict[str, Any] = {}
@@ -64,10 +64,10 @@ def run(attempt: Attempt) -> Finish:
     def load(bind: dict[str, Any] | None = None) -> tuple[Any, list[Call]]:
         _results.clear()
         loader = Loader(blobs, namespace, bind=bind)
-        fn, seeds, group = loader.load(common)
+        fn, paired, group = loader.load(common)
         if group is None:
             count, own = sent["calls"]
-            group = loader.load(own, seeds[:count])
+            group = loader.load(own, paired[:count])
         return fn, group
 
     result: dict[str, Any]
@@ -88,7 +88,7 @@ def run(attempt: Attempt) -> Finish:
         packed = packer.pack_error(error)
         payload = Payload(pickle.dumps({"error": packed}, 5), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
-        return Finish(payload, packed[1], failures.exit_code(error), cause=cause)
+        return Finish(payload, packed[1], exceptions.exit_code(error), cause=cause)
     return Finish(Payload(pickle.dumps(result, 5), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
 
 
@@ -114,8 +114,8 @@ def _run_batch(batch: Batch, size: int, sent: dict[str, Any], packer: Packer, wa
     values: list[Any] = []
     errors = {}
     for position in range(size):
-        inside.item = sent["first"] + position
-        randomness.seed(f"{sent['stream']}/{inside.item}", watch=watch)
+        job_api.item = sent["first"] + position
+        randomness.seed(f"{sent['stream']}/{job_api.item}", watch=watch)
         try:
             fn, (args, named) = batch.item(position)
             values.append(batch.keep(_call(fn, args, named)))

@@ -9,20 +9,20 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec.cells import caching, delivery
-from nbexec.cells.outputs import Outputs
-from nbexec.cells.reading import syntax
-from nbexec.cells.scene import Scene, read_input
+from nbexec.cells import cache_key, loaded_result
+from nbexec.cells.analysis import syntax
+from nbexec.cells.job_namespace import JobNamespace, read_input
+from nbexec.cells.pack_result import ResultPacker
 from nbexec.errors import JobFailed
+from nbexec.job_context import context, randomness
+from nbexec.serialization import exceptions
+from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.loading import Loader
+from nbexec.serialization.object_pairs import ObjectPairs
+from nbexec.serialization.results import Packer
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, Payload
-from nbexec.transport import cache, failures
-from nbexec.transport.kinds import FAULTS
-from nbexec.transport.loading import Loader
-from nbexec.transport.results import Packer
-from nbexec.transport.surroundings import context, randomness
-from nbexec.transport.table import Table
-from nbexec.worker import shell
+from nbexec.worker import cache, shell
 from nbexec.worker.attempt import Attempt, Finish
 
 
@@ -40,13 +40,13 @@ def run(attempt: Attempt) -> Finish:
     namespace = job_shell.user_ns
     try:
         shells = dict(namespace)
-        scene = Scene(attempt.store, sent, namespace, namespace)
+        scene = JobNamespace(attempt.store, sent, namespace, namespace)
         context.link({name: value for name, value in namespace.items() if shells.get(name) is not value})
         scene.take_upstream()
         for name, stored in own["item"].items():
             namespace[name] = Loader(scene.blobs, namespace).load(stored)
     except FAULTS as fault:
-        described = failures.describe(fault)
+        described = exceptions.describe(fault)
         described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
         shell.emit({"type": "error", "traceback": described["traceback"]})
         return Finish(None, described, 1, cause=Cause.SETUP)
@@ -54,13 +54,13 @@ def run(attempt: Attempt) -> Finish:
     notes: dict[str, Any] = {}
     canonical, earlier = None, None
     if sent["canonical"] is not None:
-        objects = scene.tables[delivery.INPUT].objects
+        objects = scene.tables[loaded_result.INPUT].objects
         canonical = [objects.get(key) for key in sent["canonical"]]
     elif sent["cache"]:  # the inputs were still pending at submit
         canonical, notes["cache_key"] = _cache_key(attempt, scene, own["digest"])
         earlier = cache.find(attempt.store, notes["cache_key"], attempt.record)
 
-    outputs = Outputs(scene, syntax.of_cell(sent["source"]), canonical)
+    outputs = ResultPacker(scene, syntax.of_cell(sent["source"]), canonical)
     if earlier and canonical is not None and _reuse(attempt, *earlier, scene, canonical, outputs):
         error, notes["drew"], notes["cached_from"] = None, earlier[1].notes.get("drew", []), earlier[0].id
     else:
@@ -73,14 +73,14 @@ def run(attempt: Attempt) -> Finish:
     result = outputs.pack(packed)
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))
     if error is not None and packed is not None:
-        return Finish(payload, packed[1], failures.exit_code(error), notes)
+        return Finish(payload, packed[1], exceptions.exit_code(error), notes)
     if "cache_key" in notes:
         with contextlib.suppress(OSError):
             attempt.store.index.add(notes["cache_key"], attempt.folder.id)
     return Finish(payload, notes=notes)
 
 
-def _explained(error: BaseException, scene: Scene) -> BaseException:
+def _explained(error: BaseException, scene: JobNamespace) -> BaseException:
     """A name that the notebook has but the job lacks needs a word on why."""
     name = getattr(error, "name", None) if isinstance(error, NameError) else None
     if not name:
@@ -98,10 +98,10 @@ def _explained(error: BaseException, scene: Scene) -> BaseException:
     return error
 
 
-def _cache_key(attempt: Attempt, scene: Scene, of_item: str) -> tuple[list[Any], str]:
-    fingerprint = caching.fingerprint(scene.sent, scene.namespace, scene.values)
+def _cache_key(attempt: Attempt, scene: JobNamespace, of_item: str) -> tuple[list[Any], str]:
+    fingerprint = cache_key.fingerprint(scene.sent, scene.namespace, scene.values)
     given = attempt.folder.read_environment()
-    key = cache.key(caching.item_key(fingerprint.digest(), of_item), attempt.record, given.env, given.setup)
+    key = cache.key(cache_key.item_key(fingerprint.digest(), of_item), attempt.record, given.env, given.setup)
     return fingerprint.objects, key
 
 
@@ -109,14 +109,14 @@ def _reuse(
     attempt: Attempt,
     folder: JobFolder,
     outcome: Outcome,
-    scene: Scene,
+    scene: JobNamespace,
     canonical: Sequence[Any],
-    outputs: Outputs,
+    outputs: ResultPacker,
 ) -> bool:
     """Do to the inputs what an earlier job did to equal ones, and show what it showed."""
-    tables = {delivery.CANONICAL: Table(dict(enumerate(canonical)))}
+    tables = {loaded_result.CANONICAL: ObjectPairs(dict(enumerate(canonical)))}
     try:
-        result = delivery.load(folder, tables, scene.loader(), portable=True)
+        result = loaded_result.load(folder, tables, scene.loader(), portable=True)
     except JobFailed:
         return False
     if result is None:

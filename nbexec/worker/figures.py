@@ -12,7 +12,7 @@ from matplotlib._pylab_helpers import Gcf
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from nbexec.transport.surroundings import settings
+from nbexec.job_context import settings
 from nbexec.worker import shell
 
 

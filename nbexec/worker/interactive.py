@@ -23,8 +23,8 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from nbexec.transport import failures
-from nbexec.transport.surroundings import settings
+from nbexec.job_context import settings
+from nbexec.serialization import exceptions
 
 # The job's widgets have no front end to talk to.
 _DEAD = "application/vnd.jupyter.widget-view+json"
@@ -144,11 +144,11 @@ class JobShell(InteractiveShell):
         error = (exc_tuple or sys.exc_info())[1]
         if error is None:
             return super().showtraceback(exc_tuple, *args, **options)
-        failures.tidy(error)
+        exceptions.tidy(error)
         if isinstance(error, SystemExit):
             warnings.filterwarnings("ignore", "To exit: use")
         if error.__traceback__ is None or isinstance(error, SyntaxError | SystemExit) or _grouped(error):
-            return self._showtraceback(type(error), error, [failures.describe(error)["traceback"]])
+            return self._showtraceback(type(error), error, [exceptions.describe(error)["traceback"]])
         return super().showtraceback((type(error), error, error.__traceback__), tb_offset=0)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:

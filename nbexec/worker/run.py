@@ -18,11 +18,11 @@ from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, files
 from nbexec.store.root import set_default_root
-from nbexec.worker import inside
+from nbexec.worker import job_api
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 KINDS = {"call": "nbexec.worker.call", "cell": "nbexec.worker.cell", "command": "nbexec.worker.command"}
-KINDS["pilot"] = "nbexec.backends.pilot.head"
+KINDS["pilot"] = "nbexec.pilot.head"
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
 
 _versions = {"python": boot.VERSION, "nbexec": nbexec.__version__}
@@ -62,7 +62,7 @@ def execute(folder: JobFolder, number: int) -> int:
         return NOT_DONE  # whoever is stopping it knows why
     if folder.cancelling:
         finish, outcome = Finish(), folder.cancellation()
-    inside.flush_progress()
+    job_api.flush_progress()
     outcome.versions, outcome.peak_memory = versions(), _peak_memory()
     try:
         folder.conclude(number, outcome, finish.payload)

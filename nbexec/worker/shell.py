@@ -10,8 +10,8 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from nbexec.transport.surroundings.on_import import when_imported
-from nbexec.worker import bars
+from nbexec.job_context.on_import import when_imported
+from nbexec.worker import tqdm_capture
 
 if TYPE_CHECKING:
     from nbexec.worker.attempt import Attempt
@@ -63,7 +63,7 @@ def capture_function_output(attempt: Attempt) -> None:
     builtins.input = _no_input
     when_imported("getpass", lambda module: setattr(module, "getpass", _no_input))
     vars(builtins).setdefault("display", _display)
-    bars.install()
+    tqdm_capture.install()
     chosen = os.environ.get("MPLBACKEND", "")
     if not chosen or any(word in chosen for word in ("inline", "ipympl", "widget", "nbagg")):
         os.environ["MPLBACKEND"] = "agg"  # subprocesses have no notebook to draw in

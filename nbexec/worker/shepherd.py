@@ -20,7 +20,7 @@ from nbexec.worker import run
 from nbexec.worker.admission import admit, open_folder
 
 if TYPE_CHECKING:
-    from nbexec.worker.watch import Watch
+    from nbexec.worker.limits_monitor import LimitsMonitor
 
 _UPSTREAM_PATIENCE_S = 60.0
 _SUSPENDED_S = 2.0
@@ -32,7 +32,7 @@ class Hooks:
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
 
-    def explain_stop(self, watch: Watch) -> Outcome | None:
+    def explain_stop(self, watch: LimitsMonitor) -> Outcome | None:
         """Why the job got SIGTERM from outside. With None, a client will ask the backend."""
         return None
 
@@ -80,10 +80,10 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     signal.set_wakeup_fd(wake_write)
     for signum in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job's own code
         signal.signal(signum, lambda got, _: os.kill(pid, got))
-    from nbexec.worker.tree import end_descendants  # only now: the job need not wait for psutil
-    from nbexec.worker.watch import Watch
+    from nbexec.worker.limits_monitor import LimitsMonitor
+    from nbexec.worker.process_tree import end_descendants  # only now: the job need not wait for psutil
 
-    watch = Watch(folder, attempt, pid)
+    watch = LimitsMonitor(folder, attempt, pid)
     watch.memory_limit = None  # the scheduler's business
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if stops:

@@ -4,12 +4,12 @@ import textwrap
 
 import pytest
 
-from nbexec.cells.claims import Limits
-from nbexec.cells.ledger import Ledger
-from nbexec.cells.planning import Plan
-from nbexec.cells.reading import syntax
-from nbexec.transport.buffers import Discard
-from nbexec.transport.failures import install_sources
+from nbexec.cells.analysis import syntax
+from nbexec.cells.kernel.claims import Limits
+from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.planning import Plan
+from nbexec.serialization.buffers import Discard
+from nbexec.serialization.exceptions import install_sources
 
 SETUP = """
 import enum, heapq, logging, pathlib, types
@@ -39,7 +39,7 @@ def plan(source, **limits):
     namespace = {"__name__": "__main__"}
     install_sources({"<setup>": SETUP})
     exec(compile(SETUP, "<setup>", "exec"), namespace)
-    made = Plan(Ledger(namespace), textwrap.dedent(source), Limits(**limits), None)
+    made = Plan(NameTable(namespace), textwrap.dedent(source), Limits(**limits), None)
     made.snapshot(Discard())
     return made.entry, namespace
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nbexec.backends import registry
+from nbexec.client import registry
 from tests.support.minimal import Minimal
 
 

@@ -92,7 +92,7 @@ def test_the_items_of_a_chunk_share_as_in_a_process_pool():
 def test_a_change_that_was_found_late_is_reported():
     class Slow(list):
         def __reduce__(self):
-            from nbexec.worker import batch
+            from nbexec.functions import batch
 
             batch._FREE_S = -1e9  # as if checking had used up its time
             return Slow, (list(self),)

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.execution import callbacks
+from nbexec.client import callbacks
 from nbexec.testing import work
 from nbexec.testing.gate import until
-from nbexec.worker.tree import Tree
+from nbexec.worker.process_tree import ProcessTree
 from tests.support.programs import gone
 
 
@@ -172,7 +172,7 @@ def test_a_dead_leaders_tree_includes_what_its_orphans_started_since_the_last_lo
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as leader:
         assert leader.stdout.readline() == "ready\n"
-        tree = Tree(leader.pid)
+        tree = ProcessTree(leader.pid)
         tree.members()
         print("go", file=leader.stdin, flush=True)
         late = psutil.Process(int(leader.stdout.readline()))

@@ -18,8 +18,9 @@ import pytest
 
 import nbexec
 from nbexec import processes
-from nbexec.backends import Capability, QueueFull, Status, registry
-from nbexec.execution.watcher import watcher
+from nbexec.backends import Capability, QueueFull, Status
+from nbexec.client import registry
+from nbexec.client.watcher import watcher
 from nbexec.states import Cause
 from nbexec.store import Outcome, current_store, files
 from nbexec.testing import work

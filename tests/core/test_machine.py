@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbexec.backends import Capability, Cause, Status
-from nbexec.execution.machine import Action, Facts, decide
+from nbexec.client.state_machine import Action, Facts, decide
 from nbexec.states import JobState
 from nbexec.store import Outcome, Scan
 

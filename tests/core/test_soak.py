@@ -22,7 +22,7 @@ import pytest
 
 import nbexec
 from nbexec import processes
-from nbexec.execution.watcher import watcher
+from nbexec.client.watcher import watcher
 from nbexec.store import current_store
 from nbexec.testing.gate import until
 from tests.support.programs import gone, supervisor

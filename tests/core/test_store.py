@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.backends.local.address import Address
 from nbexec.store import cleanup, current_store
+from nbexec.supervisor.address import Address
 from nbexec.testing.gate import until
 from tests.support.programs import cli, script, supervisor
 from tests.support.rigs import require

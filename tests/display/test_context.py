@@ -8,8 +8,8 @@ import uuid
 import pytest
 
 from nbexec.errors import SubmitError
+from nbexec.job_context import context
 from nbexec.store import Store
-from nbexec.transport.surroundings import context
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_on_another_machine_the_job_has_its_code_and_files_and_names_what_is_mis
     (site / "only_here.py").write_text("__version__ = '1.2'\n")
     start = (
         "import sys, pathlib; from nbexec.store import Store\n"
-        "from nbexec.transport import failures; from nbexec.transport.surroundings import context\n"
+        "from nbexec.serialization import failures; from nbexec.job_context import context\n"
         f"blobs = Store({str(tmp_path / 'store')!r}).blobs; sent = pathlib.Path({str(tmp_path / 'sent')!r})\n"
     )
     send = f"""sys.path.append({str(site)!r}); import mine, only_here

@@ -10,7 +10,7 @@ import cloudpickle
 import pytest
 
 from nbexec.errors import JobFailed
-from nbexec.transport import failures
+from nbexec.serialization import exceptions
 
 
 class Rewords(Exception):
@@ -37,7 +37,7 @@ def raised(error, cause=None):
 
 
 def round_trip(error, loads=pickle.loads):
-    return failures.rebuild(failures.pack(error, cloudpickle.dumps), loads, failures.describe(error))
+    return exceptions.rebuild(exceptions.pack(error, cloudpickle.dumps), loads, exceptions.describe(error))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_class_that_cannot_load_gets_a_stand_in():
 @pytest.mark.parametrize(("code", "status"), [(0, 0), (None, 0), (3, 3), ("message", 1)])
 def test_sys_exit_does_not_end_the_caller(code, status):
     error = raised(SystemExit(code))
-    assert failures.exit_code(error) == status
+    assert exceptions.exit_code(error) == status
     back = round_trip(error)
     assert isinstance(back, JobFailed) and "sys.exit(" in str(back)
 

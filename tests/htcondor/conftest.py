@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import nbexec
-from nbexec.execution import control
+from nbexec.client import control
 from tests.support import account
 from tests.support.sites import pool, pool_rig, users_python  # noqa: F401
 

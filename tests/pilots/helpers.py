@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.execution.watcher import watcher
+from nbexec.client.watcher import watcher
 from nbexec.testing.gate import PATIENCE_S as SOON
 
 

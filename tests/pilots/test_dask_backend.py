@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.execution.watcher import watcher
+from nbexec.client.watcher import watcher
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
 from tests.pilots.helpers import in_another_process, runs
@@ -117,7 +117,7 @@ def test_workers_that_cannot_see_the_store_refuse_the_submit(store_dir, tmp_path
 def test_a_cluster_with_tls_that_dies_ends_its_jobs(store_dir, tmp_path, gate):
     from distributed import Client, Security
 
-    from nbexec.backends.pilot.tls import new_key
+    from nbexec.pilot.tls import new_key
 
     key = tmp_path / "key.pem"
     key.write_bytes(new_key())

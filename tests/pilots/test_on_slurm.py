@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.backends.pilot import tls
+from nbexec.pilot import tls
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
@@ -170,7 +170,7 @@ def test_a_lost_node_fails_its_jobs_and_scancel_ends_the_rest(slurm, start, gate
     far = [job for job in jobs if pids[job] not in local]
     assert len(far) == 2
     worker = psutil.Process(pids[far[0]]).parent().parent()
-    assert "nbexec.backends.pilot.dask_worker" in worker.cmdline()
+    assert "nbexec.pilot.dask_worker" in worker.cmdline()
     worker.send_signal(signal.SIGKILL)
     until(lambda: pilot.resources["hosts"] == ["node1"], "the pilot to go on with one node")
     assert "lost the node node2" in [text for _, text in pilot.log]

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import nbexec
-from nbexec.backends.pilot.link import Link
-from nbexec.execution import callbacks
+from nbexec.client import callbacks
+from nbexec.pilot.link import HeadLink
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
@@ -87,7 +87,7 @@ def test_it_outlives_its_client_and_runs_chains_without_one(store_dir, gate, tmp
 
 
 def test_jobs_get_its_sandbox_and_setup_and_may_submit_to_it(start, monkeypatch):
-    monkeypatch.setattr(Link, "open", lambda self: None)  # as behind a firewall
+    monkeypatch.setattr(HeadLink, "open", lambda self: None)  # as behind a firewall
     monkeypatch.setenv("LAYERED", "kernel")
     Path("data.csv").write_text("1,2")
     pilot = start(cpus=1, mem="2G", time="1h", setup="export LAYERED=pilot", env={"GIVEN": "too"})

@@ -11,7 +11,7 @@ import pytest
 
 import nbexec
 from nbexec.backends import commands
-from nbexec.execution.watcher import watcher
+from nbexec.client.watcher import watcher
 from nbexec.store import current_store
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON

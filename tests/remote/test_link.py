@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nbexec
-from nbexec.backends.remote import link, session, upload
+from nbexec.ssh import link, session, upload
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
 from tests.support import account

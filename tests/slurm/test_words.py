@@ -4,24 +4,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbexec.backends.slurm import flags, node, words
-from nbexec.backends.slurm.words import Id
+from nbexec.backends.slurm import flags, node, parse_output
+from nbexec.backends.slurm.parse_output import Id
 from tests.support.properties import seeded
 
 numbers = st.integers(1, 40).map(str)
 ids = st.builds(Id, numbers, st.none() | st.integers(0, 30), st.just(""))
-one_field = st.text(st.characters(exclude_characters="\n" + words.SEPARATOR))
-fragments = st.sampled_from([*"019_[]-,%:;²\n ", words.SEPARATOR * 2, words.SEPARATOR, "FAILED", "PENDING"])
+one_field = st.text(st.characters(exclude_characters="\n" + parse_output.SEPARATOR))
+fragments = st.sampled_from(
+    [*"019_[]-,%:;²\n ", parse_output.SEPARATOR * 2, parse_output.SEPARATOR, "FAILED", "PENDING"]
+)
 
 
 def line(*fields):
-    return words.SEPARATOR.join(fields) + words.SEPARATOR + "\n"
+    return parse_output.SEPARATOR.join(fields) + parse_output.SEPARATOR + "\n"
 
 
 @seeded
 @given(st.sets(ids))
 def test_folded_ids_unfold_to_themselves(chosen):
-    assert sorted(map(str, chosen)) == sorted(str(one) for w in words.fold(chosen) for one in words.unfold(w))
+    assert sorted(map(str, chosen)) == sorted(
+        str(one) for w in parse_output.fold(chosen) for one in parse_output.unfold(w)
+    )
 
 
 @seeded
@@ -34,26 +38,26 @@ def test_a_native_id_reads_back(one, cluster):
 @given(st.text() | st.lists(fragments, max_size=25).map("".join))
 def test_noise_never_hides_a_job(noise):
     good = "\n" + line("777", "RUNNING", "0", "None", "/w")
-    assert words.squeue_rows(noise + good)[Id("777")].status.state == "running"
+    assert parse_output.squeue_rows(noise + good)[Id("777")].status.state == "running"
     assert (
-        words.sacct_rows(noise + "\n" + line("777", "TIMEOUT", "0:0", "/w"))[Id("777")].status.cause
+        parse_output.sacct_rows(noise + "\n" + line("777", "TIMEOUT", "0:0", "/w"))[Id("777")].status.cause
         == "timeout"
     )
-    assert words.submitted(noise + "\n777\n") == Id("777")
+    assert parse_output.submitted(noise + "\n777\n") == Id("777")
 
 
 @seeded
 @given(one_field, one_field)
 def test_any_reason_and_folder_leave_a_pending_job_unfinished(reason, folder):
-    (row,) = words.squeue_rows(line("5_2", "PENDING", "0", reason, folder)).values()
+    (row,) = parse_output.squeue_rows(line("5_2", "PENDING", "0", reason, folder)).values()
     assert row.status.state in ("queued", "held") and row.workdir == folder
 
 
 @seeded
 @given(st.from_regex(r"X[A-Z_]{1,12}", fullmatch=True) | st.just("REVOKED"))
 def test_an_unknown_state_says_nothing(word):
-    assert words.squeue_rows(line("5", word, "0", "None", "/w"))[Id("5")].status.state is None
-    assert not words.sacct_rows(line("5", word, "0:0", "/w"))
+    assert parse_output.squeue_rows(line("5", word, "0", "None", "/w"))[Id("5")].status.state is None
+    assert not parse_output.sacct_rows(line("5", word, "0:0", "/w"))
 
 
 @pytest.mark.parametrize(
@@ -75,30 +79,30 @@ def test_an_unknown_state_says_nothing(word):
     ],
 )
 def test_states(word, reason, waited, expected):
-    status = words.squeue_rows(line("5", word, waited, reason, "/w"))[Id("5")].status
+    status = parse_output.squeue_rows(line("5", word, waited, reason, "/w"))[Id("5")].status
     assert (status.state, status.cause, status.exit_code) == expected
     assert not status.stuck and "JobLaunchFailure" not in status.reason
 
 
 def test_only_a_limit_that_waiting_cannot_lift_is_hopeless():
     for reason in ("QOSMaxWallDurationPerJobLimit", "AssocMaxCpuPerJobLimit", "QOSMinGRES", "InvalidAccount"):
-        assert words.status("PENDING", reason).stuck
+        assert parse_output.status("PENDING", reason).stuck
     for reason in ("QOSMaxJobsPerUserLimit", "AssocMaxJobsLimit", "QOSGrpCpuLimit", "PartitionDown"):
-        assert not words.status("PENDING", reason).stuck
+        assert not parse_output.status("PENDING", reason).stuck
 
 
 def test_history():
     said = line("6", "FAILED", "3:0", "/w") + line("7", "RUNNING", "0:0", "/w")
     said += line("24_2", "COMPLETED", "0:0", "/w") + line("24_[0-2,8-12:4%2]", "CANCELLED by 0", "0:0", "/w")
-    states = {str(one): row.status.state for one, row in words.sacct_rows(said, "c").items()}
+    states = {str(one): row.status.state for one, row in parse_output.sacct_rows(said, "c").items()}
     cancelled = dict.fromkeys(["24_0;c", "24_1;c", "24_8;c", "24_12;c"], "cancelled")
     assert states == {"6;c": "failed", "24_2;c": "done", **cancelled}
 
 
 def test_sbatch_answers():
-    assert words.submitted("Welcome!\n--> checking 12 things\n29;north\n") == Id("29", None, "north")
-    assert words.submitted("Submitted batch job 29 on cluster north\n") == Id("29", None, "north")
-    assert words.submitted("quota is 100\n") is None
+    assert parse_output.submitted("Welcome!\n--> checking 12 things\n29;north\n") == Id("29", None, "north")
+    assert parse_output.submitted("Submitted batch job 29 on cluster north\n") == Id("29", None, "north")
+    assert parse_output.submitted("quota is 100\n") is None
 
 
 @pytest.mark.parametrize(
@@ -146,8 +150,8 @@ def test_a_long_dependency_names_whole_arrays():
 @seeded
 @given(st.integers(0, 255), st.integers(0, 64))
 def test_the_queue_and_accounting_agree_on_an_exit(code, signum):
-    (queued,) = words.squeue_rows(line("5", "FAILED", str(code << 8 | signum), "None", "/w")).values()
-    (accounted,) = words.sacct_rows(line("5", "FAILED", f"{code}:{signum}", "/w")).values()
+    (queued,) = parse_output.squeue_rows(line("5", "FAILED", str(code << 8 | signum), "None", "/w")).values()
+    (accounted,) = parse_output.sacct_rows(line("5", "FAILED", f"{code}:{signum}", "/w")).values()
     assert queued.status.exit_code == accounted.status.exit_code == (-signum or code)
 
 

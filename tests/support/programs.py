@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nbexec.backends.local.address import Address
 from nbexec.store import current_store
+from nbexec.supervisor.address import Address
 from nbexec.testing.gate import until
 from tests.support.rigs import require
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nbexec.execution import control
-from nbexec.execution.watcher import watcher
+from nbexec.client import control
+from nbexec.client.watcher import watcher
 from nbexec.testing.gate import until
 from tests.support import account
 from tests.support.rigs import RIGS, installed, public_folder, require
@@ -86,7 +86,7 @@ class Sshd:
 
     def agents(self):
         return [
-            p for p in account.processes_under(self.home) if "nbexec.execution.agent" in p.info["cmdline"]
+            p for p in account.processes_under(self.home) if "nbexec.ssh.remote_agent" in p.info["cmdline"]
         ]
 
     def logins(self):

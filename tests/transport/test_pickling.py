@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from nbexec.serialization import find_unpicklable
+from nbexec.serialization.array_overlap import Memory
+from nbexec.serialization.buffers import Hasher
+from nbexec.serialization.loading import Loader
+from nbexec.serialization.pickling import Dump
 from nbexec.store import Store
-from nbexec.transport import blame
-from nbexec.transport.buffers import Hasher
-from nbexec.transport.loading import Loader
-from nbexec.transport.memory import Memory
-from nbexec.transport.pickling import Dump
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_equal_large_arrays_share_a_blob_but_no_memory(blobs):
 def test_a_view_of_a_known_array_comes_back_as_one(blobs, take, step):
     original = np.arange(48.0).reshape(4, 12)[:, ::step]
     copy = trip(blobs, original)
-    dump = Dump(blobs, {}, with_globals=False, seeds=[copy], bases=Memory([copy])).write(take(copy))
+    dump = Dump(blobs, {}, with_globals=False, paired=[copy], bases=Memory([copy])).write(take(copy))
     view = Loader(blobs, {}).load(dump.finish(), [original])
     original += 100
     assert view.tolist() == take(original).tolist()
@@ -159,21 +159,21 @@ def test_what_cannot_load_spoils_nothing_else(blobs):
 def test_the_path_to_an_unpicklable_is_found_through_cycles():
     trainer = SimpleNamespace(steps=list(range(5)), parts={"a": [1, SimpleNamespace(guard=threading.Lock())]})
     trainer.parts["self"] = trainer
-    culprit = blame.find("trainer", trainer, {})
+    culprit = find_unpicklable.find("trainer", trainer, {})
     assert (culprit.path, culprit.type) == ("trainer.parts['a'][1].guard", "_thread.lock")
 
 
 def test_an_open_file_is_refused_and_a_string_buffer_is_not(blobs):
     with open(__file__) as file:
-        assert "TextIOWrapper" in blame.find("f", functools.partial(print, file=file), {}).type
+        assert "TextIOWrapper" in find_unpicklable.find("f", functools.partial(print, file=file), {}).type
     assert trip(blobs, io.StringIO("abc")).read() == "abc"
 
 
 FINGERPRINTED = """
 import dataclasses, enum, sys
 import numpy as np
-from nbexec.transport.fingerprint import Fingerprint
-from nbexec.transport.pickling import main_namespace
+from nbexec.serialization.fingerprint import Fingerprint
+from nbexec.serialization.pickling import main_namespace
 SOURCE = '''
 class Split(enum.Enum): A = 1; B = 2
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ import sys
 import pytest
 
 import nbexec
-from nbexec.cells import patches
+from nbexec.objects import patches
 from tests.support.kernel import Kernel
 from tests.support.programs import cli
 from tests.upgrade.archives import same_python, unpack_store

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from nbexec.states import Cause
 from nbexec.store import Outcome
+from nbexec.worker.limits_monitor import LimitsMonitor
 from nbexec.worker.shepherd import Hooks
-from nbexec.worker.watch import Watch
 
 
 class NodeHooks(Hooks):
-    def explain_stop(self, watch: Watch) -> Outcome:
+    def explain_stop(self, watch: LimitsMonitor) -> Outcome:
         return Outcome.stopped(Cause.NODE, "its Dask worker died or was shut down")

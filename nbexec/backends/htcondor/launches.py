@@ -11,12 +11,13 @@ import shlex
 import shutil
 import threading
 
-from nbexec.backends import launch, package
 from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
-from nbexec.store import Blobs, JobFolder, fetch, files, messages, parcels
-from nbexec.store.mirror import Receiver
+from nbexec.store import Blobs, JobFolder, files
+from nbexec.store.sync import fetch, messages, parcels
+from nbexec.store.sync.mirror import Receiver
+from nbexec.worker import launch_script, source_archive
 
 STREAM_FD = 3  # on the node: the job's real stdout, which HTCondor streams back
 RESULT = "result"
@@ -97,12 +98,12 @@ class Transfer(Launch):
         env = env._replace(kernel={k: v for k, v in env.kernel.items() if k not in ("HOME", "NBEXEC_HOME")})
         flags = spec.argv[spec.argv.index(folder.path) + 1 :]
         arguments = f'set -- "$PWD/store/jobs/{folder.id}" {shlex.join(flags)}\n'
-        script = _PROLOGUE + arguments + launch.script(record, env, entry=_ENTRY)
+        script = _PROLOGUE + arguments + launch_script.script(record, env, entry=_ENTRY)
         files.publish(folder.file(_NOTE), [files.encode({"name": self.name, "outside": self.outside})])
         os.mkdir(self.sandbox, 0o700)
         parcels.export(folder, record, f"{self.sandbox}/store", link=owner is None)
         files.write_new(f"{self.sandbox}/run.sh", [os.fsencode(script)])
-        code = store.blobs.path(store.blobs.put(package.archive()))
+        code = store.blobs.path(store.blobs.put(source_archive.archive()))
         parcels.link_or_copy(code, f"{self.sandbox}/code.tar.gz", link=owner is None)
         if owner:  # from the inside out, so that it can touch nothing before the end
             for parent, _, names in os.walk(self.sandbox, topdown=False):

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 
 from nbexec.backends.htcondor.launches import RESULT, STREAM_FD
 from nbexec.states import JobState
-from nbexec.store import files, messages
-from nbexec.store.mirror import Feed
+from nbexec.store import files
+from nbexec.store.sync import messages
+from nbexec.store.sync.mirror import Feed
 from nbexec.worker import shepherd
 from nbexec.worker.admission import open_folder
 

@@ -22,8 +22,8 @@ from nbexec.backends import commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable, refuse
 from nbexec.backends.shared_disk import warn_if_unshared
 from nbexec.backends.slurm import flags as slurm_flags
+from nbexec.backends.slurm import parse_output as slurm_words
 from nbexec.backends.slurm import queue as slurm_queue
-from nbexec.backends.slurm import words as slurm_words
 from nbexec.errors import OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.states import JobState

@@ -13,8 +13,8 @@ from typing import Any
 
 from nbexec.backends import commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
-from nbexec.backends.slurm import arrays, flags, queue, words
-from nbexec.backends.slurm.words import Id
+from nbexec.backends.slurm import arrays, flags, parse_output, queue
+from nbexec.backends.slurm.parse_output import Id
 from nbexec.errors import SubmitError, warn
 from nbexec.options import Options
 from nbexec.store import files
@@ -139,7 +139,10 @@ class SlurmBackend(Backend):
                 if after and "Job dependency problem" in error.said:
                     after = []  # Slurm has forgotten one of them; the worker checks them all
                     continue
-                if not (full := words.SUBMIT_LIMIT.search(error.said)) and _TABLE_FULL not in error.said:
+                if (
+                    not (full := parse_output.SUBMIT_LIMIT.search(error.said))
+                    and _TABLE_FULL not in error.said
+                ):
                     raise
                 # A limit of zero is how sites close an account, and waiting would not help.
                 doubt = full and _OF_ONE_USER.search(full[0]) and size == 1 and payer not in self._allowed
@@ -157,7 +160,7 @@ class SlurmBackend(Backend):
         try:
             with queue.outages():
                 done = commands.run(argv, env=queue.clean(spec.env), cwd=folder, give_up=_TABLE_FULL)
-            if (accepted := words.submitted(done.stdout)) is None:
+            if (accepted := parse_output.submitted(done.stdout)) is None:
                 raise queue.Unanswered(f"sbatch gave no job id: {(done.stdout + done.stderr).strip()}")
         except queue.Unanswered as error:
             with contextlib.suppress(SubmitError):

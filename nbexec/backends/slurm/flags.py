@@ -14,7 +14,7 @@ from typing import Any
 
 from nbexec.backends import commands
 from nbexec.backends.base import JobSpec
-from nbexec.backends.slurm.words import Id
+from nbexec.backends.slurm.parse_output import Id
 from nbexec.errors import OptionError
 from nbexec.options import Options
 

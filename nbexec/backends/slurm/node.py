@@ -10,8 +10,8 @@ import signal
 from nbexec.errors import SubmitError
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome
+from nbexec.worker.limits_monitor import LimitsMonitor
 from nbexec.worker.shepherd import Hooks
-from nbexec.worker.watch import Watch
 
 # The signal is the same for all of these. Only the line that Slurm adds to the log differs.
 _STOP_LINE = r"\*\*\* JOB \d+ ON \S+ CANCELLED AT [^*\n]*?(?: DUE TO ([A-Z ]+?)(?:,[^*\n]*)?)? \*\*\*"
@@ -35,7 +35,7 @@ class NodeHooks(Hooks):
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         self._id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
 
-    def explain_stop(self, watch: Watch) -> Outcome | None:
+    def explain_stop(self, watch: LimitsMonitor) -> Outcome | None:
         return stop_in(self.folder.read_launch_log(_LOG_TAIL).rpartition(_ATTEMPT_OVER)[2])
 
     def conclude(self, attempt: int, outcome: Outcome) -> None:

@@ -16,8 +16,8 @@ from nbexec import environment
 from nbexec.backends import commands
 from nbexec.backends.base import Status, Unreachable
 from nbexec.backends.shared_disk import warn_if_unshared
-from nbexec.backends.slurm import arrays, words
-from nbexec.backends.slurm.words import Id, Row
+from nbexec.backends.slurm import arrays, parse_output
+from nbexec.backends.slurm.parse_output import Id, Row
 from nbexec.errors import SubmitError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Scan, Store
@@ -64,7 +64,7 @@ def ask(program: str, *args: str, cluster: str = "", check: bool = True) -> subp
 def act(program: str, *args: str, on: Iterable[str]) -> None:
     """Run scancel or scontrol on these jobs. That one is over already is no error."""
     for cluster, ids in _by_cluster(on).items():
-        for some in _portions(words.fold(ids)):
+        for some in _portions(parse_output.fold(ids)):
             targets = [",".join(some)] if program == "scontrol" else some
             with outages():
                 done = ask(program, *args, *targets, cluster=cluster, check=False)
@@ -147,11 +147,15 @@ class Queue:
 
     def _history(self, ids: list[Id], cluster: str) -> dict[Id, Row]:
         rows: dict[Id, Row] = {}
-        form = ["-nXP", f"--delimiter={words.SEPARATOR}", f"--format={','.join(words.SACCT_FIELDS)}"]
+        form = [
+            "-nXP",
+            f"--delimiter={parse_output.SEPARATOR}",
+            f"--format={','.join(parse_output.SACCT_FIELDS)}",
+        ]
         try:
             for some in _portions(_jobs(ids) if self._accounting else []):
                 said = ask("sacct", *form, f"--jobs={','.join(some)}", cluster=cluster).stdout
-                rows.update(words.sacct_rows(said, cluster))
+                rows.update(parse_output.sacct_rows(said, cluster))
         except SubmitError as error:  # squeue has said that they are over; only the why is missing
             self._accounting = "storage is disabled" not in str(error)
         return rows
@@ -216,7 +220,7 @@ def _listed(ids: list[Id], cluster: str) -> dict[Id, Row]:
 
 
 def _squeue(which: str, cluster: str = "") -> dict[Id, Row]:
-    form = ",".join(f"{field}:{words.SEPARATOR}" for field in words.SQUEUE_FIELDS)
+    form = ",".join(f"{field}:{parse_output.SEPARATOR}" for field in parse_output.SQUEUE_FIELDS)
     everything = ["--all", "--array", "--states=all"]
     try:
         done = ask("squeue", "--noheader", *everything, f"--Format={form}", which, cluster=cluster)
@@ -224,7 +228,7 @@ def _squeue(which: str, cluster: str = "") -> dict[Id, Row]:
         if "Invalid job id" in error.said:  # only when asked for one; of several, it leaves those out
             return {}
         raise
-    rows = words.squeue_rows(done.stdout, cluster)
+    rows = parse_output.squeue_rows(done.stdout, cluster)
     if not rows and any(not line.startswith("CLUSTER: ") for line in done.stdout.strip().splitlines()):
         raise SubmitError(f"squeue's answer cannot be read: {done.stdout[:200]!r}")
     return rows

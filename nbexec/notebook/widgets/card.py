@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbexec.client.group import jobs_of
 from nbexec.errors import NbexecError
-from nbexec.execution.group import jobs_of
 from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
 from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep, key_of, subject_for
@@ -40,7 +40,7 @@ class Card(View):
     def __init__(self, target: Any, notes: Sequence[str] = (), older: Any = None) -> None:
         self._lock = threading.RLock()
         self._panel: Panel | None = None
-        self._place: frontend.Place | None = None
+        self._place: frontend.CellOutputs | None = None
         self._older = older
         self._closed = False
         self._born = time.monotonic()
@@ -150,7 +150,7 @@ class Card(View):
                 not self.subject.final or self.subject.failed or self.older or is_sweep(self.subject.target)
             ):
                 self._make_panel()
-            self._place = frontend.Place(self._heading() if self.subject.final else self._live())
+            self._place = frontend.CellOutputs(self._heading() if self.subject.final else self._live())
             if self.subject.final and not streamed:
                 self._tail = [markup.bundle(item) for item in self.subject.outputs()]
                 self._place.extend([*self._tail, *self._controls()])

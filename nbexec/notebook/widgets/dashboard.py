@@ -10,7 +10,7 @@ from typing import Any
 
 from nbexec.notebook.widgets import frontend, listing, markup, parts, timeline
 from nbexec.notebook.widgets.card import Card, attaching, explain, hold, view_of
-from nbexec.notebook.widgets.listing import Entry
+from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.notebook.widgets.pacer import View, pacer
 from nbexec.notebook.widgets.summary import job_of
 from nbexec.states import JobState
@@ -23,7 +23,7 @@ _UNFINISHED = [state.value for state in JobState if not state.final]
 _live: list[Dashboard] = []
 
 
-def _entry_html(entry: Entry) -> str:
+def _entry_html(entry: ListedJob) -> str:
     words = " · ".join([listing.when(entry), *entry.words(), *["another kernel"] * (not entry.mine)])
     name = f'<b title="{entry.key}">{escape(shorten(entry.name, 60))}</b>'
     return markup.row([name, markup.badge(entry.state), markup.muted(words)])
@@ -32,7 +32,7 @@ def _entry_html(entry: Entry) -> str:
 class _Row:
     """Its buttons always mean the same job, however the list moves under a click."""
 
-    def __init__(self, board: Dashboard, entry: Entry) -> None:
+    def __init__(self, board: Dashboard, entry: ListedJob) -> None:
         self._board, self._entry = board, entry
         self._buttons: dict[str, Any] = {}
         self._card: Card | None = None
@@ -94,8 +94,8 @@ class Dashboard(View):
         self.attach = attach
         self._lock = threading.RLock()
         self._listing = listing.Listing()
-        self._rows: dict[Entry, _Row] = {}
-        self._shown: list[Entry] = []
+        self._rows: dict[ListedJob, _Row] = {}
+        self._shown: list[ListedJob] = []
         self._page = 0
         self._problem = ""
         self._busy = self._retired = False
@@ -113,7 +113,7 @@ class Dashboard(View):
     def display(self) -> None:
         self.refresh()
         saved = {"text/html": markup.framed(self._snapshot()), "text/plain": listing.text(self._shown)}
-        self._place = frontend.Place(({**view_of(self.widget), **saved}, {}))
+        self._place = frontend.CellOutputs(({**view_of(self.widget), **saved}, {}))
         for other in [board for board in _live if self._cell and board._cell == self._cell]:
             other._retire()
         _live.append(self)
@@ -174,7 +174,7 @@ class Dashboard(View):
                 row.close()
             return sent
 
-    def _heading(self, entries: list[Entry], matching: int) -> str:
+    def _heading(self, entries: list[ListedJob], matching: int) -> str:
         counts = Counter(entry.state for entry in entries)
         words = [markup.badge(state, f"{counts[state]} {state}") for state in markup.COLOURS if counts[state]]
         if not matching:

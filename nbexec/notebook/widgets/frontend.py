@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbexec.execution import terminal
+from nbexec.client import terminal_bar
 from nbexec.notebook.widgets.markup import Bundle
 
 SLOTS = 4
@@ -67,7 +67,7 @@ def prepare_for_figures(names: Sequence[str]) -> None:
             pyplot.draw_if_interactive()  # loads the kernel's backend
 
 
-class Place:
+class CellOutputs:
     """A card's outputs in its cell: one for the card, and slots below it for what the job will show."""
 
     def __init__(self, first: Bundle) -> None:
@@ -124,7 +124,7 @@ def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
     _cancels[button.model_id] = cancel
     if not _tapped:
         _tapped = True
-        terminal.while_waiting.append(listen)
+        terminal_bar.while_waiting.append(listen)
         with contextlib.suppress(AttributeError):  # another kernel: Interrupt still ends a wait
             _tap(kernel())
 

@@ -11,12 +11,12 @@ from typing import Any
 import ipywidgets
 
 from nbexec import config
+from nbexec.client.executor import Executor
 from nbexec.errors import OptionError, suggest
-from nbexec.execution.executor import Executor
-from nbexec.execution.pilot import backend_names
 from nbexec.notebook import extension, present
 from nbexec.notebook.widgets import frontend, markup, parts
 from nbexec.notebook.widgets.card import Card, explain
+from nbexec.pilot.pilot import backend_names
 
 _RESOURCES = {"cpus": ("CPUs", "1"), "mem": ("Memory", "4G"), "gpus": ("GPUs", "0"), "time": ("Time", "2h")}
 

@@ -8,20 +8,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from nbexec.client import lookup
+from nbexec.client.job import Job, open_job
 from nbexec.errors import NbexecError
-from nbexec.execution import lookup
-from nbexec.execution.job import Job, open_job
-from nbexec.execution.pilot import as_seen
 from nbexec.notebook.widgets import markup
 from nbexec.notebook.widgets.subjects import overall
-from nbexec.notebook.widgets.summary import Facts, count
+from nbexec.notebook.widgets.summary import JobView, count
+from nbexec.pilot.pilot import as_seen
 from nbexec.store import JobFolder, Outcome, current_store
 from nbexec.units import shorten
 
 _MOST_LINES = 30
 
 
-class Entry:
+class ListedJob:
     """It holds a `Job` only until that ends, so that it keeps no result in memory."""
 
     def __init__(self, folder: JobFolder, mine: bool) -> None:
@@ -92,7 +92,7 @@ class Entry:
                 counts = [f"{count(self.counts[s])} {s}" for s in markup.COLOURS if self.counts[s]]
                 self._words = [f"sweep of {count(self.record.group['size'])}", *counts, self.record.backend]
             else:
-                facts = Facts(self.target())
+                facts = JobView(self.target())
                 done, total = map((facts.progress or {}).get, ("done", "total"))
                 share = [f"{int(100 * (done or 0) / total)}%"] if total and not facts.state.final else []
                 reason = shorten(markup.strip_ansi(facts.reason).partition("\n")[0], 100)
@@ -104,11 +104,11 @@ class Entry:
 class Listing:
     def __init__(self) -> None:
         self._store = current_store()
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, ListedJob] = {}
         self._keys: dict[str, str] = {}  # each job's entry
         self.earlier = 0  # how many entries of other kernels were left out
 
-    def look(self, *, earlier: bool) -> list[Entry]:
+    def look(self, *, earlier: bool) -> list[ListedJob]:
         """This kernel's first, then newest first."""
         ids = set(self._store.ids()) if self._store.check() else set()
         for job_id in ids - self._keys.keys():
@@ -130,22 +130,22 @@ class Listing:
         key = (folder.record.group or {}).get("id", folder.id)
         mine = folder.record.client == self._store.client_id
         if key not in self._entries:
-            self._entries[key] = Entry(folder, mine)
+            self._entries[key] = ListedJob(folder, mine)
         self._entries[key].add(folder)
         self._entries[key].mine |= mine
         self._keys[folder.id] = key
 
-    def upstream(self, entry: Entry) -> list[Entry]:
+    def upstream(self, entry: ListedJob) -> list[ListedJob]:
         keys = dict.fromkeys(self._keys.get(job_id) for job_id in entry.record.after)
         return [self._entries[key] for key in keys if key in self._entries]
 
 
-def when(entry: Entry) -> str:
+def when(entry: ListedJob) -> str:
     today = time.localtime(entry.created)[:3] == time.localtime()[:3]
     return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M", time.localtime(entry.created))
 
 
-def text(entries: Sequence[Entry]) -> str:
+def text(entries: Sequence[ListedJob]) -> str:
     rows = [
         (entry.key, shorten(entry.name, 30), entry.state, when(entry), ", ".join(entry.words()))
         for entry in entries[:_MOST_LINES]

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 
-from nbexec.execution import callbacks
+from nbexec.client import callbacks
 
 FASTEST_S = 0.2  # between two refreshes of one view
 _MESSAGES_PER_S = 50

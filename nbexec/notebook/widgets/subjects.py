@@ -8,11 +8,11 @@ from collections import Counter
 from html import escape
 from typing import Any
 
-from nbexec.execution.group import JobGroup
-from nbexec.execution.pilot import as_seen
+from nbexec.client.group import JobGroup
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.summary import Facts, Pace, clock, count, job_of
+from nbexec.notebook.widgets.summary import JobView, Pace, clock, count, job_of
 from nbexec.notebook.widgets.transcript import Item, Transcript
+from nbexec.pilot.pilot import as_seen
 from nbexec.states import JobState
 from nbexec.units import shorten
 
@@ -69,13 +69,13 @@ class Ended:
 class OneJob:
     def __init__(self, job: Any) -> None:
         self.target = as_seen(job)
-        self.facts = Facts(self.target)
+        self.facts = JobView(self.target)
         self.transcript = Transcript(self.facts.folder, self.facts.attempt)
         self._pace = Pace()
 
     def look(self) -> None:
         if not self.final:
-            self.facts = Facts(self.target)
+            self.facts = JobView(self.target)
         if self.facts.attempt != self.transcript.reader.attempt:
             self.transcript, self._pace = Transcript(self.facts.folder, self.facts.attempt), Pace()
 

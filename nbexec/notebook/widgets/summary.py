@@ -64,7 +64,7 @@ class Remarks:
         return [*returned, *self.troubles()]
 
 
-class Facts:
+class JobView:
     """One look at a job or a pilot. It asks no scheduler, and keeps no hold on the job's result."""
 
     def __init__(self, subject: Any) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from html import escape
 
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.listing import Entry
+from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.units import format_duration
 
 _ROW = 20  # pixels
 
 
-def spans(entry: Entry, upstream: Sequence[Entry], now: float) -> list[tuple[str, float, float]]:
+def spans(entry: ListedJob, upstream: Sequence[ListedJob], now: float) -> list[tuple[str, float, float]]:
     """State, start and end of each stretch of its life."""
     end = entry.ended or now
     started = min(max(entry.started or end, entry.created), end)
@@ -24,7 +24,7 @@ def spans(entry: Entry, upstream: Sequence[Entry], now: float) -> list[tuple[str
     return [stretch for stretch in stretches if stretch[2] > stretch[1]] or [(entry.state, end, end)]
 
 
-def html(entries: Sequence[Entry], upstream_of: Callable[[Entry], Sequence[Entry]]) -> str:
+def html(entries: Sequence[ListedJob], upstream_of: Callable[[ListedJob], Sequence[ListedJob]]) -> str:
     if not entries:
         return ""
     entries = sorted(entries, key=lambda entry: entry.created)

@@ -1,0 +1,21 @@
+"""The content key of a cell: its code and the inputs that it reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbexec import environment
+from nbexec.serialization.fingerprint import Fingerprint
+from nbexec.serialization.pickling import is_sendable
+
+
+def fingerprint(sent: dict[str, Any], namespace: dict[str, Any], values: dict[str, Any]) -> Fingerprint:
+    inputs = tuple((name, values[name]) for name in sent["reads"] if is_sendable(name, values))
+    doomed = tuple(sent["doomed"])
+    head = ("cell", sent["source"].strip(), sent["modules"], sent["out"], sent["swept"], doomed)
+    variables = environment.values_of(environment.named_in(sent["source"]))
+    return Fingerprint(namespace, values).add(ascii((*head, *variables))).add(inputs)
+
+
+def item_key(of_cell: str, item: str) -> str:
+    return f"{of_cell}{item}"

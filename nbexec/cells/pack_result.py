@@ -1,0 +1,218 @@
+"""In the job: packs what a cell has set, deleted and changed as its result."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.job_namespace import JobNamespace
+from nbexec.errors import StoreError
+from nbexec.objects.diff import ChangeFinder, Changes
+from nbexec.objects.reach import Reach
+from nbexec.serialization import find_unpicklable
+from nbexec.serialization.array_overlap import Memory
+from nbexec.serialization.digests import state_digest
+from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, is_generator, kind_of, type_name
+from nbexec.serialization.pickling import Dump
+from nbexec.store import Payload
+
+_SHELLS_OWN = frozenset({"_exit_code", "__warningregistry__", "__annotations__", "__builtins__", "__doc__"})
+_UNSET = object()
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+class ResultPacker:
+    """Make it just before the cell runs, and call `pack` after."""
+
+    def __init__(self, scene: JobNamespace, usage: Usage, canonical: Sequence[Any] | None) -> None:
+        """With `canonical`, the result can also be loaded over equal inputs that list their objects alike."""
+        self._scene = scene
+        self._usage = usage
+        self._namespace = namespace = scene.namespace
+        self._out: Sequence[str] | None = scene.sent["out"]
+        self._swept: Sequence[str] = scene.sent["swept"]
+        self._before = dict(namespace)
+        self._known, self._addresses = scene.known_objects()
+        self._portable = None
+        if canonical is not None:
+            positions = {id(value): position for position, value in reversed(list(enumerate(canonical)))}
+            self._portable = [positions.get(id(value), -1) for value in self._known]
+        watched: Iterable[Any] = self._known
+        if scene.sent["upstream"]:  # much of what upstream jobs had is out of this one's reach
+            reach = Reach(namespace, namespace).add_names(scene.sent["names"])
+            watched = reach.add(namespace[name] for name in self._swept).seen.values()
+        self._watch = ChangeFinder(self._known, watched, namespace)
+        items = {name: namespace[name] for name in self._swept}
+        self._items = {n: (v, state_digest(v)) for n, v in items.items() if not is_generator(v.__class__)}
+        self.warnings: list[str] = []
+        self.missing: dict[str, str] = {}
+
+    def pack(self, error: Any) -> Payload:
+        namespace, before = self._namespace, self._before
+        values = {
+            name: value
+            for name, value in namespace.items()
+            if before.get(name, _UNSET) is not value and name not in _SHELLS_OWN and isinstance(name, str)
+        }
+        deleted = [name for name in before if name not in namespace]
+        changes = self._watch.changes(in_place=not self._swept)
+        ids = changes.ids
+        inputs = (name for name in self._scene.sent["names"] if name in namespace and name not in values)
+        changed = {name: namespace[name] for name in inputs if ids and self._reaches(namespace[name], ids)}
+        if error is None and not self._swept:
+            # Later jobs count on these, even where `x += [1]` has bound the same object again.
+            values |= {name: namespace[name] for name in sorted(self._usage.sure) if name in namespace}
+        if changes.classes:
+            self.warnings.append(
+                f"The job set {quoted(changes.classes)}, but a class in the notebook is never altered from a "
+                "job. Set that in a plain cell."
+            )
+        if self._swept:
+            values, deleted, changed = self._of_sweep(values, changed), [], {}
+            changes = Changes(replaced=changes.replaced)
+        elif self._out is not None:
+            values = {name: value for name, value in values.items() if name in self._out}
+            changed = {name: value for name, value in changed.items() if name in self._out}
+            deleted = [name for name in deleted if name in self._out]
+            wanted = self._reach([*values.values(), *changed.values()]).seen
+            changes.patches = {key: patch for key, patch in changes.patches.items() if key in wanted}
+            changes.held &= wanted.keys()
+        if error is None and (absent := {*(self._out or ())} - {*namespace, *deleted}):
+            self.warnings.append(f"--out names {quoted(absent)}, which the cell did not set.")
+        for name, value in changed.items():
+            if id(value) in changes.held:
+                self.warnings.append(
+                    f"`{name}` changed, but a {type_name(value)} cannot be updated in place. It is now a new "
+                    "object, also where the job's other inputs held it; anything else holds the old one."
+                )
+        imported = {} if self._swept else self._take_imports(values)
+        result = {"deleted": deleted, "imported": imported, "error": error, "warnings": self.warnings}
+        # Importing a submodule changes its package, which the notebook may have too.
+        modules = () if self._swept else self._usage.modules
+        result["modules"] = [name for name in modules if name in sys.modules and "." in name]
+        return self._store(result, values, changed, changes)
+
+    def _reach(self, values: Iterable[Any]) -> Reach:
+        return Reach(self._namespace).add(values)
+
+    def _reaches(self, value: Any, ids: set[int]) -> bool:
+        if isinstance(value, type):
+            value = list(vars(value).values())
+        return id(value) in ids or not ids.isdisjoint(self._reach([value]).seen)
+
+    def _of_sweep(self, values: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
+        if self._out is not None:
+            kept = {name: self._namespace[name] for name in self._out if name in self._namespace}
+        else:
+            defined = self._usage.writes - self._usage.variables
+            kept = {
+                name: value
+                for name, value in values.items()
+                if (name not in self._before or name in self._usage.guessed)
+                and name not in defined
+                and type(value) is not types.ModuleType
+            }
+        assigned = (name for name in values if name in self._before and name not in self._usage.imports)
+        items = {name for name, (item, digest) in self._items.items() if state_digest(item) != digest}
+        if dropped := ({*changed, *assigned} - {*self._swept} | items) - {*kept, "_"}:
+            self.warnings.append(
+                f"The sweep's changes to {quoted(dropped)} were dropped, since each item had a copy. "
+                f"To get them as lists, add -o {','.join(sorted({*dropped, *kept}))}."
+            )
+        return kept
+
+    def _take_imports(self, values: dict[str, Any]) -> dict[str, tuple[str, str]]:
+        """What `from module import name` bound is imported again on the other side, not copied."""
+        imported = {}
+        for name, (module, attribute, _) in self._usage.imports.items():
+            if (
+                attribute
+                and name in values
+                and getattr(sys.modules.get(module), attribute, _UNSET) is values[name]
+            ):
+                imported[name] = (module, attribute)
+                del values[name]
+        for module in self._usage.stars:
+            for name in values.keys() & getattr(sys.modules.get(module), "__dict__", {}).keys():
+                if vars(sys.modules[module])[name] is values[name]:
+                    imported[name] = (module, name)
+                    del values[name]
+        return imported
+
+    def _store(
+        self, result: dict[str, Any], values: dict[str, Any], changed: dict[str, Any], changes: Changes
+    ) -> Payload:
+        small = all(type(value) in ATOMS and sys.getsizeof(value) < 1000 for value in values.values())
+        if small and not changes.patches and not changes.replaced:
+            paired, result["seeds"], result["portable"] = [], [], []
+        else:
+            # What has to travel whole gives up its place to a stand-in.
+            portable = self._portable or [0] * len(self._known)
+            paired = [
+                object() if id(value) in changes.replaced or position < 0 else value
+                for value, position in zip(self._known, portable, strict=True)
+            ]
+            result["seeds"], result["portable"] = self._addresses, self._portable
+        places = {id(value): place for place, value in enumerate(self._known)} if changes.replaced else {}
+        replaced = {places[key]: value for key, value in changes.replaced.items() if not self._swept}
+        patches = [tuple(patch) for patch in changes.patches.values()]
+        spoiled: list[int] = []
+        try:
+            dump = self._dump((values, changed, patches, replaced), paired)
+        except StoreError:
+            raise
+        except FAULTS:
+            spoiled = self._leave_out_failures(values, changed, patches, replaced, paired)
+            dump = self._dump((values, changed, patches, replaced), paired)
+        if self._swept and (lost := dump.pickler.needed.keys() & {*self._swept, *self._usage.variables}):
+            self.warnings.append(
+                f"Functions or classes that came back from the sweep read {quoted(lost)}, which here is not "
+                "what it was in their job. Pass it as an argument or a default, or keep it in an attribute."
+            )
+        roots = list(values.values())
+        del patches, replaced
+        changes.patches.clear()  # so that what they hold counts as made for the occasion
+        result |= {"packed": dump.finish(roots), "missing": self.missing, "spoiled": spoiled}
+        return Payload(pickle.dumps(result, 5), dump.blobs)
+
+    def _dump(self, parts: tuple[Any, ...], paired: list[Any]) -> Dump:
+        named = [value for value in parts[0].values() if kind_of(type(value)) in (Kind.ARRAY, Kind.TENSOR)]
+        seeded = set(map(id, paired))
+        sent = [value for value in self._watch.unmoved_arrays() if id(value) in seeded]
+        bases = Memory([*sent, *(value for value in named if id(value) not in seeded)])
+        dump = Dump(self._scene.blobs, self._namespace, with_globals=False, paired=paired, bases=bases)
+        # Copies, so that they count as made for the occasion.
+        return dump.write(tuple(type(part)(part) for part in parts))
+
+    def _leave_out_failures(
+        self,
+        values: dict[str, Any],
+        changed: dict[str, Any],
+        patches: list[tuple[Any, ...]],
+        replaced: dict[int, Any],
+        paired: list[Any],
+    ) -> list[int]:
+        """Each output stands or falls alone. Returns the places of the inputs whose change is lost."""
+        spoiled = find_unpicklable.failing(
+            {patch[0]: patch[2] for patch in patches} | replaced, self._namespace, paired
+        )
+        patches[:] = [patch for patch in patches if patch[0] not in spoiled]
+        for place in spoiled:
+            replaced.pop(place, None)
+        lost = {id(self._known[place]) for place in spoiled}
+        outputs: Mapping[str, Any] = values | changed
+        for name, value in outputs.items():
+            holds_lost = bool(lost) and self._reaches(value, lost)
+            culprit = find_unpicklable.find(name, value, self._namespace, () if holds_lost else paired)
+            if culprit or holds_lost:
+                self.missing[name] = str(culprit or "part of it cannot be pickled")
+                values.pop(name, None)
+                changed.pop(name, None)
+        return spoiled

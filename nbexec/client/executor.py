@@ -1,0 +1,290 @@
+"""`Executor`: functions, maps, sweeps and commands as jobs."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import copy
+import functools
+import inspect
+import itertools
+import json
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType, TracebackType
+from typing import Any, NoReturn
+
+from nbexec import config
+from nbexec.client import callbacks, control, submission, waiting
+from nbexec.client.arguments import Substitution
+from nbexec.client.group import JobGroup
+from nbexec.client.job import Job, pickled
+from nbexec.client.submission import MAX_SWEEP_ITEMS, Task
+from nbexec.client.watcher import watcher
+from nbexec.errors import SubmitError
+from nbexec.functions.packing import Call, pack_calls
+from nbexec.options import PARSERS, Options, parse
+from nbexec.store import Payload, Store, current_store, digest
+
+MAX_MAP_ITEMS = 10_000_000
+_BATCHES_PER_SLOT = 4  # more evens out slow items; fewer costs less
+_SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs functions as jobs. It takes the options of `%%submit` as keywords; see docs/options.md."""
+
+    def __init__(self, *unnamed: NoReturn, **options: Any) -> None:
+        if unnamed:
+            meant = "backend" if isinstance(unnamed[0], str) else "limit"
+            raise TypeError(f"Executor takes its options by name, as in Executor({meant}={unnamed[0]!r}).")
+        self._layers = [parse(options)]
+        self._family: list[Executor] = []  # those that it came from through `options`
+        self._limit_key = Store.new_id() if "limit" in options else None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._jobs: dict[Job, None] = {}
+        self._lock = threading.Lock()
+        self._open = True
+        self._options = submission.prepare(config.combine(self._layers))
+        if self._options.after:  # names mean what they mean now
+            self._layers.append({"after": self._options.after})
+        if self._options.backend == "local" and not self._options.host:
+            submission.warm_up()
+
+    def options(self, **options: Any) -> Executor:
+        """An executor with these options on top of this one's. Its jobs count as this one's too."""
+        derived = copy.copy(self)
+        derived._layers = [*self._layers, parse(options)]
+        derived._family = [*self._family, self]
+        if "limit" in options:
+            derived._limit_key = Store.new_id()
+        derived._begin()
+        return derived
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
+        """Run `fn(*args, **kwargs)` as a job. A Job among the arguments stands for its result."""
+        options = self._prepare()
+        return self._keep([_submit(fn, args, kwargs, options, self._limit_key)])[0]
+
+    def sweep(self, fn: Callable[..., Any], /, *iterables: Iterable[Any]) -> JobGroup:
+        """One job per item; with several iterables, per tuple of their items, as in `map`."""
+        options = self._prepare()
+        calls = _calls(iterables, MAX_SWEEP_ITEMS, "A sweep", " Use `map`, which batches items.")
+        with current_store().blobs.staging():
+            group = submission.submit_group(_tasks(fn, calls, options), options, limit_key=self._limit_key)
+        self._keep(group)
+        group._on_replace.append(self._keep)
+        return group
+
+    def map(  # type: ignore[override]
+        self,
+        fn: Callable[..., Any],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+    ) -> Iterator[Any]:
+        """As in the standard library. Items are batched into few jobs, unless `chunksize` sets the size.
+
+        All items are submitted at once, whatever `buffersize` says.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if chunksize is not None and chunksize < 1:
+            raise ValueError("chunksize must be 1 or more.")
+        options = self._prepare()
+        calls = _calls(iterables, MAX_MAP_ITEMS, "`map`", " Split the work.")
+        if not calls:
+            return iter(())
+        slots = options.limit or watcher.courier(current_store(), options).backend.parallelism
+        size = chunksize or -(-len(calls) // (_BATCHES_PER_SLOT * slots))
+        sizes = [min(size, len(calls) - start) for start in range(0, len(calls), size)]
+        with current_store().blobs.staging():
+            tasks = _tasks(fn, calls, options, sizes)
+            for task in tasks:
+                task.meta["apart"] = chunksize is None  # the items of a chunk share, as in any pool
+            jobs = submission.submit_group(tasks, options, limit_key=self._limit_key)
+        return _values(self._keep(jobs)[::-1], deadline)
+
+    def command(self, argv: Sequence[str | os.PathLike[str]] | str) -> Job:
+        """Run a program, with no shell. Its result is a CompletedProcess with text, or CalledProcessError."""
+        options, words = self._prepare(), _words(argv)
+        data = json.dumps(words).encode()
+        key = digest(json.dumps([words, os.getcwd()]).encode())
+        task = Task("command", Payload(data), os.path.basename(words[0]), cache_key=key)
+        return self._keep([submission.submit_task(task, options, limit_key=self._limit_key)])[0]
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more jobs. `cancel_futures` cancels all that are unfinished, running ones too."""
+        with self._lock:
+            self._open = False
+            jobs = list(self._jobs)
+        if cancel_futures and wait:
+            control.cancel(jobs)
+        elif cancel_futures:
+            control.request_cancel(job._tracked for job in jobs)
+        if wait:
+            waiting.block(jobs, Job.done, None)
+            callbacks.drain()
+            with self._lock:
+                self._jobs.clear()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.shutdown(wait=not isinstance(error, KeyboardInterrupt))  # the jobs run on
+
+    def __repr__(self) -> str:
+        asked = {"backend": self._options.backend, **self._options.for_record()}
+        return f"Executor({', '.join(f'{key}={value!r}' for key, value in asked.items())})"
+
+    def _prepare(self) -> Options:
+        if not all(executor._open for executor in (self, *self._family)):
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        return submission.prepare(self._options)
+
+    def _keep(self, jobs: Iterable[Job]) -> list[Job]:
+        jobs = list(jobs)
+        for executor in (self, *self._family):
+            with executor._lock:
+                for job in jobs:
+                    executor._jobs[job] = None
+                    # A finished job holds its result, which must not live as long as the executor.
+                    job._when_done(functools.partial(executor._jobs.pop, job, None))
+        return jobs
+
+
+def submit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
+    """Run `fn(*args, **kwargs)` as a job, with the defaults from `configure` and the config files."""
+    return _submit(fn, args, kwargs, submission.prepare(config.combine([])), None)
+
+
+def _submit(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    key: str | None,
+) -> Job:
+    _refuse_options_as_arguments(fn, kwargs)
+    with current_store().blobs.staging():
+        return submission.submit_tasks(_tasks(fn, [(args, kwargs)], options), options, limit_key=key)[0]
+
+
+def _refuse_options_as_arguments(fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+    for name in kwargs.keys() & PARSERS.keys() if type(fn) is FunctionType else ():
+        code = fn.__code__
+        takes = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if name not in takes and not code.co_flags & inspect.CO_VARKEYWORDS:
+            raise _StrayOption(
+                f"{_label(fn)} has no argument {name!r}. Nothing was submitted. "
+                f"A job's options go to its executor: nbexec.Executor({name}=...).submit(fn, ...)."
+            )
+
+
+class _StrayOption(SubmitError, TypeError):
+    pass
+
+
+def _calls(iterables: Sequence[Iterable[Any]], most: int, what: str, advice: str) -> list[Call]:
+    if not iterables:
+        raise SubmitError(f"{what} needs the items to work on, as in (fn, range(10)).")
+    empty: Mapping[str, Any] = {}
+    items = list(itertools.islice(zip(*iterables, strict=False), most + 1))
+    if len(items) > most:
+        raise SubmitError(
+            f"{what} takes at most {most:,} items, and got more. Nothing was submitted.{advice}"
+        )
+    return [(args, empty) for args in items]
+
+
+def _tasks(
+    fn: Callable[..., Any], calls: list[Call], options: Options, batches: Sequence[int] | None = None
+) -> list[Task]:
+    if not callable(fn):
+        raise SubmitError(
+            f"{fn!r:.80} is not a function. Pass the function and then its arguments: submit(f, x)."
+        )
+    if not calls:
+        return []
+    # Searching a large argument for jobs costs more than pickling it, so let the pickler notice them.
+    substituted, needs = _substitute(calls, deep=False) if len(calls) == 1 else (calls, [[]] * len(calls))
+    pickled.count = 0
+    packed = pack_calls(fn, substituted, current_store(), options, batches=batches)
+    if pickled.count:
+        substituted, needs = _substitute(calls, deep=True)
+        packed = pack_calls(fn, substituted, current_store(), options, batches=batches)
+    each = iter(needs)
+    label = _label(fn)
+    return [
+        Task(
+            "call",
+            p.payload,
+            label,
+            {},
+            [*itertools.chain(*itertools.islice(each, size))],
+            p.cache_key,
+            p.stream,
+        )
+        for p, size in zip(packed, batches or [1] * len(packed), strict=True)
+    ]
+
+
+def _substitute(calls: list[Call], *, deep: bool) -> tuple[list[Call], list[list[Job]]]:
+    substitution = Substitution()
+    replace = substitution.deep if deep else substitution.shallow
+    replaced: list[Call] = []
+    needs = []
+    for args, kwargs in calls:
+        substitution.found = []
+        replaced.append((tuple(map(replace, args)), {key: replace(value) for key, value in kwargs.items()}))
+        needs.append(substitution.found)
+    return replaced, needs
+
+
+def _label(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", None)
+    return name.strip("<>") if isinstance(name, str) else type(fn).__name__
+
+
+def _values(jobs: list[Job], deadline: float | None) -> Iterator[Any]:
+    """`jobs` holds the batches, last first."""
+    try:
+        while jobs:
+            batch = jobs[-1].result(None if deadline is None else max(0.0, deadline - time.monotonic()))
+            jobs.pop()
+            for succeeded, value in batch:
+                if not succeeded:
+                    raise value
+                yield value
+    except KeyboardInterrupt:
+        jobs.clear()  # jobs outlive an interrupt
+        raise
+    finally:
+        control.request_cancel(job._tracked for job in jobs if not job.running())
+
+
+def _words(argv: Sequence[str | os.PathLike[str]] | str) -> list[str]:
+    if isinstance(argv, str):
+        try:
+            words = shlex.split(argv)
+        except ValueError as error:
+            raise SubmitError(f"Cannot split the command {argv!r}: {error}. Give a list of words.") from None
+        if _SHELL_WORDS & set(words):
+            raise SubmitError(f"A command runs with no shell. For one, give ['bash', '-c', {argv!r}].")
+    else:
+        items = [argv] if isinstance(argv, os.PathLike) else argv
+        for item in items:
+            if not isinstance(item, str | bytes | os.PathLike | int | float):
+                raise SubmitError(
+                    f"A command's words are text, not {item!r}. To wait for a job, use `after`."
+                )
+        words = [str(item) if isinstance(item, int | float) else os.fsdecode(item) for item in items]
+    if not words or any("\0" in word for word in words):
+        raise SubmitError("A command needs a program's name, and cannot hold a null character.")
+    return words

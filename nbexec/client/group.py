@@ -1,0 +1,109 @@
+"""`JobGroup`: the jobs of a sweep, in item order."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import TimeoutError as FutureTimeout
+from typing import Any, overload
+
+from nbexec import hooks
+from nbexec.client import control, waiting
+from nbexec.client.job import Job, pickled
+from nbexec.states import JobState
+from nbexec.stored_names import stored
+
+_groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionary()
+
+
+@stored
+def open_group(group_id: str, name: str, jobs: Sequence[Job]) -> JobGroup:
+    """This process's one JobGroup for a sweep, so that every holder sees a `retry_failed`."""
+    group = _groups.setdefault(group_id, JobGroup(group_id, name))
+    group._jobs[:] = jobs
+    return group
+
+
+class JobGroup(Sequence[Job]):
+    """A sweep: one job per item."""
+
+    def __init__(self, group_id: str, name: str) -> None:
+        self.id = group_id
+        self.name = name
+        self._jobs: list[Job] = []
+        self._on_replace: list[Callable[[list[Job]], object]] = []  # get the new jobs of a retry
+
+    @overload
+    def __getitem__(self, index: int) -> Job: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Job]: ...
+    def __getitem__(self, index: int | slice) -> Job | list[Job]:
+        return self._jobs[index]
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until every job has ended, or time is up. Returns whether they all have."""
+        return waiting.block(list(self._jobs), Job.done, timeout)
+
+    def results(self, timeout: float | None = None) -> list[Any]:
+        """Wait for all, then return their values in item order, or raise the first item's error."""
+        if not self.wait(timeout):
+            raise FutureTimeout(f"{self!r} has not ended.")
+        for job in self._jobs:
+            if job.state is not JobState.DONE:
+                job.result()
+        return [job.result() for job in self._jobs]
+
+    def counts(self) -> dict[JobState, int]:
+        """How many jobs are in each state. A state that none is in reads as 0."""
+        return _Counts(job.state for job in self._jobs)
+
+    def cancel(self) -> None:
+        control.cancel(list(self._jobs))
+
+    def _request_cancel(self) -> None:
+        control.request_cancel(job._tracked for job in self._jobs)
+
+    def release(self) -> None:
+        """Release the jobs that are held."""
+        control.release(job._tracked for job in self._jobs)
+
+    def retry_failed(self, **options: Any) -> list[Job]:
+        """Replace each failed job with a new one, say with more `mem`. Returns the new jobs."""
+        failed = {index: job for index, job in enumerate(self._jobs) if job.state is JobState.FAILED}
+        fresh = hooks.late("nbexec.client.resubmit").resubmit(list(failed.values()), options, in_place=True)
+        for index, job in zip(failed, fresh, strict=True):
+            self._jobs[index] = job
+        for listener in list(self._on_replace):
+            listener(fresh)
+        return list(fresh)
+
+    def widget(self) -> Any:
+        """Its card, to place in a layout."""
+        return hooks.late("nbexec.notebook.present").widget_for(self)
+
+    def _ipython_display_(self) -> None:
+        hooks.late("nbexec.notebook.present").show(self)
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {state}" for state, count in self.counts().items())
+        return f"<JobGroup {self.name!r} {self.id}: {counts or 'empty'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickled.count = getattr(pickled, "count", 0) + 1
+        return open_group, (self.id, self.name, self._jobs)
+
+
+class _Counts(Counter[JobState]):
+    def __repr__(self) -> str:
+        return repr({state.value: count for state, count in self.items()})
+
+
+def jobs_of(target: Job | JobGroup) -> Sequence[Job]:
+    return target if isinstance(target, JobGroup) else [target]

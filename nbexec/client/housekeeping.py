@@ -1,0 +1,68 @@
+"""Clean-up in the background, so that the store does not fill a disk unnoticed."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+
+from nbexec import config
+from nbexec.client import callbacks
+from nbexec.client.callbacks import log
+from nbexec.errors import NbexecError
+from nbexec.store import Blobs, JobFolder, Store, cleanup
+from nbexec.threads import start_thread
+from nbexec.units import format_size
+
+_EVERY_S = 3600.0
+_CHECK_S = 60.0
+
+_running = threading.Lock()
+_written: Counter[Store] = Counter()
+_checked: dict[Store, float] = {}
+_warned: set[Store] = set()
+_pending_warnings: list[str] = []
+
+
+def note_finished(folder: JobFolder) -> None:
+    """Clean up hourly, and whenever a tenth of the allowed size may have been written."""
+    store, outcome = folder.store, folder.outcome()
+    size = sum(map(Blobs.size, [*folder.record.blobs, *(outcome.blobs if outcome else ())]))
+    _written[store] += size
+    if size > 1 << 20 or time.monotonic() - _checked.get(store, -_CHECK_S) >= _CHECK_S:
+        _checked[store] = time.monotonic()
+        callbacks.call_later(1.0, _consider, store)
+
+
+def take_warnings() -> list[str]:
+    """For the user's thread to show: a warning from ours would land in some other cell."""
+    taken, _pending_warnings[:] = _pending_warnings[:], []
+    return taken
+
+
+def _consider(store: Store) -> None:
+    try:
+        settings = config.settings()
+    except NbexecError:
+        return
+    due = _written[store] > settings.keep_size / 10 or cleanup.since_last(store) > min(
+        _EVERY_S, settings.keep_for
+    )
+    if due and _running.acquire(blocking=False):
+        _written[store] = 0
+        start_thread("nbexec-clean-up", lambda: _clean(store, settings))
+
+
+def _clean(store: Store, settings: config.Settings) -> None:
+    try:
+        report = cleanup.trim(store, settings.keep_for, settings.keep_size)
+        if report.uncollected_bytes > settings.keep_size and store not in _warned:
+            _warned.add(store)
+            _pending_warnings.append(
+                f"The job store {store.root} holds {format_size(report.uncollected_bytes)} for jobs whose "
+                "results nobody collected. Collect them, or run `nbexec gc --uncollected`."
+            )
+    except (OSError, NbexecError) as error:
+        log.debug("Clean-up stopped: %s", error)
+    finally:
+        _running.release()

@@ -1,0 +1,282 @@
+"""`Job`: a future that is a view of a job's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import TimeoutError as FutureTimeout
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from nbexec import hooks
+from nbexec.client import control, describe, results, waiting
+from nbexec.client.callbacks import call_soon
+from nbexec.client.driver import Courier
+from nbexec.client.watcher import watcher
+from nbexec.errors import JobFailed, suggest
+from nbexec.states import JobState
+from nbexec.store import JobFolder, open_store
+from nbexec.stored_names import stored
+
+StateCallback = Callable[["Job", JobState], object]
+
+_jobs: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
+pickled = threading.local()  # while `count` is set, it counts the jobs that this thread pickles
+
+
+def open_job(folder: JobFolder, courier: Courier | None = None) -> Job:
+    """This process's one Job for a folder, whether just submitted or found after a restart."""
+    with watcher.lock:
+        if (job := _jobs.get(folder.path)) is None:
+            job = _jobs[folder.path] = Job(folder, courier)
+        return job
+
+
+@stored
+def _reopen(root: str, job_id: str) -> Job:
+    store = open_store(root)
+    store.check()
+    return open_job(store.folder(job_id))
+
+
+def parse_states(states: str | Iterable[str]) -> set[JobState]:
+    words = [states] if isinstance(states, str) else list(states)
+    known = [state.value for state in JobState]
+    for word in words:
+        if str(word).lower() not in known:
+            hint = suggest(str(word).lower(), known)
+            raise ValueError(f"{word!r} is not a job state.{hint} Choose from: {', '.join(known)}.")
+    return {JobState(word.lower()) for word in words}
+
+
+class Job(Future):  # type: ignore[type-arg]
+    """A submitted cell, function or command. It outlives this object and this process."""
+
+    _loader: Callable[[JobFolder], Any] | None = None
+    _loaded: tuple[Any, BaseException | None, TracebackType | None] | None = None
+    _collected = False
+
+    def __init__(self, folder: JobFolder, courier: Courier | None = None) -> None:
+        super().__init__()
+        self._state_callbacks: list[StateCallback] = []
+        self._load_lock = threading.RLock()
+        self._tracked = watcher.follow(folder, courier=courier)
+        self._folder = self._tracked.folder
+        if self._tracked.state.final:
+            self._advance(self._tracked.state)
+        else:
+            self._tracked.listener = self._advance
+
+    def _advance(self, state: JobState) -> None:
+        if self.done():
+            return
+        for fn in self._state_callbacks:
+            call_soon(self._tell, fn, state)
+        if state is JobState.CANCELLED:
+            Future.cancel(self)
+            Future.set_running_or_notify_cancel(self)
+        elif state is JobState.FAILED:  # stand-ins: the real ones are loaded when someone asks
+            Future.set_exception(self, JobFailed(self._tracked.reason))
+        elif state is JobState.DONE:
+            Future.set_result(self, None)
+        else:
+            with self._condition:
+                self._condition.notify_all()
+        if state.final:
+            self._done_callbacks.clear()  # type: ignore[attr-defined]
+
+    def _tell(self, fn: StateCallback, state: JobState) -> None:
+        if fn in self._state_callbacks:
+            fn(self, state)
+
+    # What it is
+
+    @property
+    def id(self) -> str:
+        return self._folder.id
+
+    @property
+    def name(self) -> str:
+        return self._folder.record.name
+
+    @property
+    def backend(self) -> str:
+        return self._folder.record.backend
+
+    @property
+    def native_id(self) -> str | None:
+        """The backend's own id for it, once there is one."""
+        return self._tracked.native_id or describe.native_id(self._folder)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self._folder.path)
+
+    @property
+    def state(self) -> JobState:
+        return self._tracked.state
+
+    @property
+    def reason(self) -> str:
+        """Why it is waiting, queued, held, failed or cancelled."""
+        return self._tracked.reason
+
+    @property
+    def exit_code(self) -> int | None:
+        """Negative for a signal, as in `subprocess`."""
+        outcome = self._tracked.scan.outcome
+        return outcome.exit_code if outcome else None
+
+    @property
+    def attempts(self) -> int:
+        """How many have started."""
+        return self._folder.scan().attempts
+
+    @property
+    def progress(self) -> tuple[float, float | None] | None:
+        """`(done, total)`, from `nbexec.progress` or a tqdm bar."""
+        return describe.progress(self._folder, self.attempts)
+
+    @property
+    def stdout(self) -> str:
+        """What the latest attempt has printed so far."""
+        return self._folder.read_log("stdout", self.attempts or 1)
+
+    @property
+    def stderr(self) -> str:
+        """The same for stderr, after whatever `setup` and the scheduler printed."""
+        return self._folder.read_launch_log() + self._folder.read_log("stderr", self.attempts or 1)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What ran, where, when and with what, ready for JSON."""
+        return describe.as_dict(self._tracked)
+
+    # Waiting for it
+
+    def running(self) -> bool:
+        return self.state is JobState.RUNNING
+
+    def wait(self, state: str | Iterable[str] | None = None, timeout: float | None = None) -> JobState:
+        """Return the state once it is, or has been, one of those asked for, or is final, or time is up."""
+        wanted = set() if state is None else parse_states(state)
+        waiting.block([self], lambda job: job.done() or bool(wanted & job._tracked.been), timeout)
+        return self.state
+
+    def result(self, timeout: float | None = None) -> Any:
+        """The function's value, or the dict of a cell's outputs. Raises what the job raised."""
+        value, error, trace = self._outcome(timeout)
+        self._mark_collected()
+        if error is not None:
+            raise error.with_traceback(trace)
+        return value
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (error := self._outcome(timeout)[1]) is not None:
+            self._mark_collected()
+        return error
+
+    def _outcome(self, timeout: float | None) -> tuple[Any, BaseException | None, TracebackType | None]:
+        if not self.done() and not waiting.block([self], Job.done, timeout):
+            raise FutureTimeout(f"{describe.title(self._folder)} is still {self.state}.")
+        if self.cancelled():
+            raise CancelledError(f"{describe.title(self._folder)} was cancelled: {self.reason}")
+        with self._load_lock:
+            if self._loaded is None:
+                assert self._tracked.scan.outcome
+                try:
+                    self._loaded = (
+                        results.load(self._folder, self._tracked.scan.outcome, self._loader),
+                        None,
+                        None,
+                    )
+                except BaseException as error:
+                    if isinstance(error, KeyboardInterrupt) and self.state is JobState.DONE:
+                        raise
+                    if self.state is JobState.DONE:  # it may load next time, say once a package is installed
+                        return None, error, error.__traceback__
+                    self._loaded = None, error, results.remote_frames(error)
+            return self._loaded
+
+    def _mark_collected(self) -> None:
+        if self._loaded is not None and not self._collected:
+            self._collected = True
+            self._folder.mark_delivered()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio
+
+        watcher.drive(self._tracked)
+        # Shielded, because an interrupt cancels the task that waits, and must leave the job running.
+        return asyncio.shield(asyncio.wrap_future(self)).__await__()
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        """As for any future; a job that ends later calls `fn` on the callback thread."""
+        with self._condition:
+            if not self.done():
+                return super().add_done_callback(lambda job: call_soon(fn, job))
+        return super().add_done_callback(fn)
+
+    def _when_done(self, fn: Callable[[], object]) -> None:
+        """Call `fn` on whichever thread sees the end. It must be quick and take no lock."""
+        with self._condition:
+            if not self.done():
+                return super().add_done_callback(lambda _: fn())
+        fn()
+
+    def add_state_callback(self, fn: StateCallback) -> None:
+        """Call `fn(job, state)` for each state from now on, in order; once, if the job has ended."""
+        with watcher.lock:
+            self._state_callbacks.append(fn)
+            if self.state.final:
+                call_soon(self._tell, fn, self.state)
+
+    def remove_state_callback(self, fn: StateCallback) -> None:
+        with watcher.lock, contextlib.suppress(ValueError):
+            self._state_callbacks.remove(fn)
+
+    # Changing its course
+
+    def cancel(self) -> bool:
+        """End it and its child processes, and cancel the jobs that wait on it. False if it had ended."""
+        control.cancel([self])
+        return self.cancelled()
+
+    def _request_cancel(self) -> None:
+        control.request_cancel([self._tracked])
+
+    def hold(self) -> None:
+        """Keep a job that has not started from starting."""
+        control.hold(self._tracked)
+
+    def release(self) -> None:
+        control.release([self._tracked])
+
+    def resubmit(self, **options: Any) -> Job:
+        """A new job with the same code and inputs. After a failure it has the last checkpoint too."""
+        return hooks.late("nbexec.client.resubmit").resubmit([self], options)[0]
+
+    def set_result(self, result: Any) -> None:
+        raise InvalidStateError("Only its worker can finish a job.")
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        raise InvalidStateError("Only its worker can finish a job.")
+
+    # Showing and sending it
+
+    def widget(self) -> Any:
+        """Its card, to place in a layout."""
+        return hooks.late("nbexec.notebook.present").widget_for(self)
+
+    def _ipython_display_(self) -> None:
+        hooks.late("nbexec.notebook.present").show(self)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name!r} {self.id} {self.state}{': ' if self.reason else ''}{self.reason[:200]}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickled.count = getattr(pickled, "count", 0) + 1
+        return _reopen, (self._folder.store.root, self.id)

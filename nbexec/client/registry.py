@@ -1,0 +1,85 @@
+"""From a backend's name to its class."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+from nbexec.backends.base import Backend, Site
+from nbexec.errors import OptionError, SubmitError, suggest
+
+ENTRY_POINT_GROUP = "nbexec.backends"
+_BUILT_IN = {
+    "local": "nbexec.supervisor.backend:LocalBackend",
+    "slurm": "nbexec.backends.slurm.backend:SlurmBackend",
+    "htcondor": "nbexec.backends.htcondor.backend:HTCondorBackend",
+    "psij": "nbexec.backends.psij.backend:PsijBackend",
+    "dask": "nbexec.backends.dask.backend:DaskBackend",
+}
+_THROUGH_PSIJ = ("pbs", "lsf", "cobalt", "flux")
+_REMOTE = "nbexec.ssh.backend:RemoteBackend"
+_PILOT = "nbexec.pilot.backend:PilotBackend"
+
+_registered: dict[str, type[Backend]] = {}
+
+
+def register(name: str, backend: type[Backend]) -> None:
+    """Name a class in this process only, as the conformance suite does."""
+    _registered[name] = backend
+
+
+def _entry_points() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def names() -> list[str]:
+    return [*_BUILT_IN, *_registered, *_entry_points()]
+
+
+def is_backend(name: str) -> bool:
+    family = name.partition(":")[0]
+    return family in _BUILT_IN or family in _registered or family in _entry_points()
+
+
+def unknown(name: str, others: Iterable[str] = ()) -> OptionError:
+    known = [*names(), *others]
+    hint = f" Write psij:{name.lower()}." if name.lower() in _THROUGH_PSIJ else suggest(name.lower(), known)
+    return OptionError(
+        f"There is no backend, profile or pilot named {name!r}.{hint} Choose from: {', '.join(known)}."
+    )
+
+
+def _load(target: str) -> type[Backend]:
+    module, _, attribute = target.partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def _find(name: str) -> type[Backend]:
+    family, _, variant = name.partition(":")
+    if family in _BUILT_IN:
+        if variant and family != "psij":
+            raise unknown(name)
+        return _load(_BUILT_IN[family])
+    if family in _registered:
+        return _registered[family]
+    if (point := _entry_points().get(family)) is None:
+        raise unknown(name)
+    try:
+        found = point.load()
+    except Exception as error:
+        raise SubmitError(f"The backend {family!r} ({point.value}) does not load: {error!r}.") from error
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise SubmitError(
+            f"The backend {family!r} ({point.value}) is no subclass of nbexec.backends.Backend."
+        )
+    return found
+
+
+def create(site: Site, *, pilot: bool = False) -> Backend:
+    """With `pilot`, the site's variant is that pilot's id."""
+    backend = (_load(_PILOT) if pilot else _load(_REMOTE) if site.host else _find(site.name))()
+    backend.site = site
+    return backend

@@ -1,0 +1,77 @@
+"""New jobs from the stored code and inputs of old ones."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbexec import config
+from nbexec.client import submission
+from nbexec.client.job import Job
+from nbexec.errors import OptionError, StoreError
+from nbexec.options import Options, parse
+from nbexec.states import JobState
+from nbexec.store import JobFolder
+
+
+def resubmit(jobs: Sequence[Job], given: Mapping[str, Any], *, in_place: bool = False) -> list[Job]:
+    """With `in_place`, the new jobs take the old ones' places in their sweep."""
+    changes = parse(given)
+    if "ship" in changes:
+        raise OptionError(
+            "A job's files were frozen when it was submitted. To change `ship`, submit it anew."
+        )
+    if not jobs:
+        return []
+    if jobs[0]._folder.record.kind == "pilot":
+        raise OptionError("A pilot cannot be resubmitted. Start a new one with nbexec.Pilot(...).")
+    options = submission.prepare(_options(jobs[0]._folder, changes))
+    drafts = [_draft(job, options, changes, in_place) for job in jobs]
+    return submission.start(drafts, options, jobs[0]._folder.store)
+
+
+def _options(old: JobFolder, changes: Mapping[str, Any]) -> Options:
+    if old.dropped:
+        old.read_input()  # says why it cannot be done
+    kept = old.read_environment()
+    first = {**old.record.options, "backend": old.record.backend, "env": kept.env, "setup": tuple(kept.setup)}
+    first.pop("pilot", None)  # a pilot of that name may have taken the place of the old one
+    return config.combine([dict(changes)], defaults=[first])
+
+
+def _draft(job: Job, options: Options, changes: Mapping[str, Any], in_place: bool) -> submission.Draft:
+    old, store = job._folder, job._folder.store
+    payload = old.read_input()
+    if not all(map(store.blobs.keep, payload.blobs)):
+        raise StoreError(f"The inputs of job {old.id} are gone from the store. Run its code again.")
+    environment = old.read_environment()._replace(setup=list(options.setup), env=dict(options.env))
+    same_work = not changes.keys() & {"env", "setup", "python", "host", "workdir"}
+    after = [other.id for other in options.after] if "after" in changes else old.record.after
+    if job.attempts and "after" not in changes:
+        after = []  # they have succeeded, and clean-up may have removed them since
+    moved = options.host != old.record.options.get("host")
+    record = dataclasses.replace(
+        old.record,
+        **submission.submitter(store),
+        id=store.new_id(),
+        name=old.record.name if in_place else options.name or old.record.name,
+        backend=options.backend,
+        options=options.for_record(),
+        cwd=options.workdir or ("" if moved else old.record.cwd),
+        environment=store.put_environment(environment),
+        custom_environment=bool(options.env or options.setup),
+        after=list(dict.fromkeys([*old.record.needs, *after])),
+        limit_key=(old.record.limit_key or (old.record.group or {}).get("id", old.id))
+        if options.limit
+        else None,
+        group=old.record.group if in_place else None,
+        cache_key=old.record.cache_key if same_work else None,
+        cached_from=None,
+        resubmits=old.record.resubmits or old.id,
+    )
+    late = old.late_outcome() if job.state is JobState.FAILED and same_work else None
+    checkpoint = None if job.state is JobState.DONE else old.last_checkpoint(old.scan().attempt)
+    if in_place:
+        old.mark_delivered()  # nobody will collect a job that was replaced
+    return submission.Draft(record, payload, (old, late) if late else None, checkpoint)

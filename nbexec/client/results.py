@@ -1,0 +1,59 @@
+"""From a finished job's folder to its value or its exception."""
+
+from __future__ import annotations
+
+import importlib
+import subprocess
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from nbexec import boot
+from nbexec.client import describe
+from nbexec.errors import JobFailed, JobLost, JobTimeout
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Outcome
+
+_LOADERS = {
+    "call": ("nbexec.serialization.results", "load_result"),
+    "cell": ("nbexec.cells.results", "load_outputs"),
+}
+
+
+def load(folder: JobFolder, outcome: Outcome, loader: Callable[[JobFolder], Any] | None) -> Any:
+    kind = folder.record.kind
+    if kind == "command" and (outcome.error or outcome.state is JobState.DONE):
+        completed = folder.completed_process()
+        if outcome.error:
+            raise subprocess.CalledProcessError(
+                completed.returncode, completed.args, completed.stdout, completed.stderr
+            )
+        return completed
+    if outcome.result is not None and kind in _LOADERS:
+        module, name = _LOADERS[kind]
+        return (loader or getattr(importlib.import_module(module), name))(folder)
+    if outcome.state is JobState.DONE:
+        return None
+    raise failure(folder, outcome)
+
+
+def failure(folder: JobFolder, outcome: Outcome) -> JobFailed:
+    """The error for a job that has no exception of its own to give."""
+    tries = f" after {outcome.attempt} attempts" if outcome.attempt > 1 else ""
+    lines = [f"{describe.title(folder)} failed{tries}: {outcome.reason.rstrip('.')}."]
+    if outcome.error and outcome.error["traceback"]:
+        lines.append(outcome.error["traceback"])
+    elif tail := folder.read_log("stderr", outcome.attempt, tail=1500).strip():
+        lines += ["Its stderr ends:", tail]
+    if outcome.cause is Cause.LOST:
+        lines.append("`job.resubmit()` runs it again, or picks up its result if that has arrived since.")
+    error = {Cause.TIMEOUT: JobTimeout, Cause.LOST: JobLost}.get(outcome.cause or Cause.EXIT, JobFailed)
+    return error("\n".join(lines))
+
+
+def remote_frames(error: BaseException) -> TracebackType | None:
+    """The traceback without the frames that only loaded it."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith(boot.FOLDER):
+        trace = trace.tb_next
+    return trace

@@ -1,0 +1,251 @@
+"""From packed work and options to jobs in the store and in a backend. Cells and functions share this."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbexec import boot, config, environment, processes
+from nbexec.backends.base import FolderBackend
+from nbexec.client import control, housekeeping, lookup, registry
+from nbexec.client.group import JobGroup, open_group
+from nbexec.client.job import Job, open_job
+from nbexec.client.watcher import watcher
+from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
+from nbexec.options import Options
+from nbexec.store import Environment, JobFolder, JobRecord, Payload, Store, current_store, files
+from nbexec.worker import cache
+
+MAX_SWEEP_ITEMS = 100_000
+
+
+@dataclass
+class Task:
+    """Work that is packed and ready to be stored."""
+
+    kind: str
+    payload: Payload
+    label: str
+    meta: dict[str, Any] = field(default_factory=dict)
+    needs: Sequence[Job] = ()  # it reads their results
+    cache_key: str | None = None  # of code, inputs and frozen modules
+    stream: str | None = None  # names its random numbers
+
+
+@dataclass
+class Draft:
+    record: JobRecord
+    payload: Payload
+    copy_of: tuple[JobFolder, Any] | None = None  # a folder and its outcome, to take in place of a run
+    checkpoint: str | None = None
+
+
+def prepare(options: Options) -> Options:
+    """Check options against the backend and the disk, and look up `after`. Call it before packing."""
+    store = current_store()
+    store.prepare()
+    changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
+    if not options.host:
+        changes.update(_local_paths(options))
+    if (store, options.backend, options.host) not in watcher.couriers:
+        if pilots := store.index.find(f"pilot:{options.backend}"):
+            changes["pilot"] = pilots[0]
+        elif not registry.is_backend(options.backend):
+            pilot_names = (
+                f.record.name for f in store.folders() if f.record.kind == "pilot" and not f.outcome()
+            )
+            raise registry.unknown(options.backend, [*config.profiles(), *pilot_names])
+    options = dataclasses.replace(options, **changes) if changes else options
+    watcher.courier(store, options).backend.check(options)
+    for warning in housekeeping.take_warnings():
+        warn(warning)
+    return options
+
+
+def _local_paths(options: Options) -> dict[str, str]:
+    paths = {}
+    if options.workdir:
+        paths["workdir"] = os.path.abspath(os.path.expanduser(options.workdir))
+        if not os.path.isdir(paths["workdir"]):
+            raise OptionError(f"The working folder {paths['workdir']} does not exist. Create it first.")
+    if options.python:
+        python = os.path.expanduser(options.python)
+        paths["python"] = os.path.abspath(python) if os.sep in python else python
+        if options.backend == "local" and not options.setup and not shutil.which(paths["python"]):
+            raise OptionError(f"There is no program {paths['python']}. Give `python` an interpreter's path.")
+    return paths
+
+
+def _jobs_of(after: Sequence[Any]) -> list[Job]:
+    jobs: list[Job] = []
+    for item in after:
+        try:
+            found = lookup.find(item) if isinstance(item, str) else item
+        except UnknownJob as error:
+            raise _UnknownUpstream(f"Bad value for 'after': {error}") from None
+        if not isinstance(found, Job | JobGroup):
+            raise OptionError(f"Bad value for 'after': expected jobs, sweeps or their names, got {item!r}.")
+        jobs += found if isinstance(found, JobGroup) else [found]
+    return jobs
+
+
+class _UnknownUpstream(OptionError, UnknownJob):
+    pass
+
+
+def warm_up() -> None:
+    """Get the default backend ready for this kernel's next job. Returns at once."""
+    with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
+        store = current_store()
+        if (store, "local", None) not in watcher.couriers:
+            options = config.combine([])
+            if options.backend == "local" and not options.host:
+                watcher.courier(store, options)
+        for (its_store, *_), courier in list(watcher.couriers.items()):
+            if its_store is store and isinstance(courier.backend, FolderBackend):
+                courier.backend.warm_up()
+
+
+def submit_task(task: Task, options: Options, *, limit_key: str | None = None) -> Job:
+    return submit_tasks([task], prepare(options), limit_key=limit_key)[0]
+
+
+def submit_tasks(tasks: Sequence[Task], options: Options, *, limit_key: str | None = None) -> list[Job]:
+    """`options` are as `prepare` returned them."""
+    return start(_drafts(tasks, options, limit_key or current_store().client_id), options)
+
+
+def submit_group(tasks: Sequence[Task], options: Options, *, limit_key: str | None = None) -> JobGroup:
+    options = prepare(options)
+    group_id, name = Store.new_id(), options.name or (tasks[0].label if tasks else "sweep")
+    drafts = _drafts(tasks, options, limit_key or group_id)
+    for index, draft in enumerate(drafts):
+        draft.record.group = {"id": group_id, "name": name, "index": index, "size": len(tasks)}
+        draft.record.name = f"{name}[{index}]"
+    return open_group(group_id, name, start(drafts, options))
+
+
+def submitter(store: Store) -> dict[str, Any]:
+    """The fields of a record that say who submitted it."""
+    return {
+        "client": store.client_id,
+        "host": processes.HOST,
+        "parent": os.environ.get(environment.JOB_VARIABLE),
+    }
+
+
+def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Draft]:
+    store = current_store()
+    shared = {
+        **submitter(store),
+        "backend": options.backend,
+        "options": options.for_record(),
+        "cwd": options.workdir or ("" if options.host else os.getcwd()),
+        "python": sys.executable,
+        "python_version": boot.VERSION,
+        "environment": _environments.blob(store, options),
+        "custom_environment": bool(options.env or options.setup),
+        "limit_key": limit_key if options.limit else None,
+    }
+    drafts = []
+    for task in tasks:
+        for job in (*task.needs, *options.after):
+            if job._folder.store is not store:
+                raise StoreError(f"{job!r} is in another store, so a job in {store.root} cannot wait for it.")
+        needs = list(dict.fromkeys(job.id for job in task.needs))
+        record = JobRecord(
+            id=store.new_id(),
+            kind=task.kind,
+            name=options.name or task.label,
+            label=task.label,
+            created=0.0,
+            needs=needs,
+            after=list(dict.fromkeys([*needs, *(job.id for job in options.after)])),
+            meta=task.meta,
+            stream=task.stream,
+            **shared,
+        )
+        drafts.append(Draft(record, task.payload))
+        if options.cache and task.cache_key:
+            record.cache_key = cache.key(task.cache_key, record, options.env, options.setup)
+            # A hit ends at once, which must not be ahead of its release or of the jobs that it follows.
+            if not options.hold and all(job.state == "done" for job in (*task.needs, *options.after)):
+                drafts[-1].copy_of = cache.find(store, record.cache_key, record)
+    return drafts
+
+
+class _Environments:
+    """Encoding the environment for every job would cost more than the rest of a submit."""
+
+    _last: tuple[object, str] = (None, "")
+
+    def blob(self, store: Store, options: Options) -> str:
+        raw = getattr(os.environ, "_data", os.environ)
+        seen, blob = self._last
+        if seen != (store, options.host, options.setup, options.env, raw) or not store.blobs.keep(blob):
+            kernel = (
+                environment.changed_since_import() if options.host else environment.travelling(os.environ)
+            )
+            blob = store.put_environment(Environment(kernel, list(options.setup), dict(options.env)))
+            self._last = (store, options.host, options.setup, dict(options.env), dict(raw)), blob
+        return blob
+
+
+_environments = _Environments()
+_last_created = 0.0
+
+
+def start(drafts: Sequence[Draft], options: Options, store: Store | None = None) -> list[Job]:
+    """Store the jobs and hand them over. If that fails or is interrupted, none is left behind."""
+    global _last_created
+    store = store or current_store()
+    courier = watcher.courier(store, options)
+    folders: list[JobFolder] = []
+    jobs: list[Job] = []
+    with courier.line.launching:  # else the courier might launch them first, and keep a refusal to itself
+        try:
+            for draft in drafts:
+                draft.record.created = _last_created = max(time.time(), _last_created + 1e-6)
+                folders.append(_create(store, draft, options.hold))
+            for draft, folder in zip(drafts, folders, strict=True):
+                jobs.append(open_job(folder, None if draft.copy_of else courier))
+            courier.launch([job._tracked for job in jobs if not job.done()])
+        except BaseException as error:
+            _take_back(jobs, folders)
+            if isinstance(error, OSError):
+                raise files.unwritable(store.root, error) from None
+            raise
+    return jobs
+
+
+def _create(store: Store, draft: Draft, held: bool) -> JobFolder:
+    def fill(folder: JobFolder) -> None:
+        if held:
+            folder.set_held(True)
+        if draft.checkpoint:
+            folder.inherit_checkpoint(draft.checkpoint)
+        if draft.copy_of:
+            folder.copy_outcome(*draft.copy_of)
+
+    if draft.copy_of:
+        draft.record.cached_from = draft.copy_of[0].record.cached_from or draft.copy_of[0].id
+    folder = store.create(draft.record, draft.payload, fill)
+    if draft.record.cache_key:
+        store.index.add(draft.record.cache_key, folder.id)
+    return folder
+
+
+def _take_back(jobs: Sequence[Job], folders: Sequence[JobFolder]) -> None:
+    with contextlib.suppress(OSError, NbexecError):
+        control.request_cancel(job._tracked for job in jobs)
+    for job in jobs:
+        watcher.forget(job._tracked)
+    for folder in folders:
+        folder.store.discard(folder)

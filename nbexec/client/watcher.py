@@ -1,0 +1,349 @@
+"""One thread that reads the folders of all unfinished jobs, and carries out the state machine's decisions."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Iterable
+from functools import partial
+
+from nbexec import config, processes
+from nbexec.backends.base import FolderBackend, Site, Status
+from nbexec.client import callbacks, housekeeping, registry
+from nbexec.client.callbacks import log
+from nbexec.client.driver import Courier
+from nbexec.client.handle import Tracked
+from nbexec.client.state_machine import Action, Decision, Facts, decide
+from nbexec.errors import NbexecError
+from nbexec.options import Options
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Outcome, Store
+from nbexec.store.clients import HEARTBEAT_S
+from nbexec.threads import start_thread
+
+_QUICK_TICK_S, _HURRY_S = 0.02, 2.0  # just after a change that only the files can tell us of
+_TICK_S = 0.1
+_EAGER_S = 10.0  # after any change, look this often for a while; then at the slower pace
+_SLOW_TICK_S = 0.5
+_RESTING_LOOKS_PER_S = 100  # at jobs that have not started, unless that leaves some unseen for long
+_RESTING_ROUND_S = 10.0
+_ANNOUNCED_ROUNDS = 10  # jobs whose changes we are told of are in one round of so many
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tracked: dict[str, Tracked] = {}  # by folder
+        self.couriers: dict[tuple[Store, str, str | None], Courier] = {}
+        self._unusable: dict[str, str] = {}  # backends, and why; looking for one is slow
+        self._lively: dict[Tracked, None] = {}
+        self._round: deque[Tracked] = deque()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._rounds = 0
+        self._last_change = 0.0
+        self._hurry_until = 0.0
+
+    def courier(self, store: Store, options: Options) -> Courier:
+        name = f"pilot:{options.pilot}" if options.pilot else options.backend
+        key = (store, name, options.host)
+        if key not in self.couriers:
+            config.settings()  # a bad one is for the user to hear of, not for a thread of ours
+            site = Site(name, store, options.host, partial(self._changed, store))
+            made = Courier(registry.create(site, pilot=bool(options.pilot)), self.lock, self.refresh)
+            self.couriers.setdefault(key, made)
+            self._unusable.pop(options.backend, None)
+            self._start()
+        return self.couriers[key]
+
+    def follow(self, folder: JobFolder, *, courier: Courier | None = None) -> Tracked:
+        """Track a job and all that it waits for. Give `courier` only for a job just created."""
+        with self.lock:
+            if folder.path in self.tracked:
+                return self.tracked[folder.path]
+            if courier is None and (scan := folder.scan()).outcome:
+                job = Tracked(folder)
+                job.scan, job.reason = scan, scan.outcome.reason
+                job.enter(scan.outcome.state)
+                return job
+            found = [self._add(folder, courier)]
+            for job in found:  # grows as it goes, since a chain may be thousands long
+                found += self._link(job)
+            if courier is None:
+                self.refresh(reversed(found))
+            self._start()
+            return found[0]
+
+    def _add(self, folder: JobFolder, courier: Courier | None) -> Tracked:
+        job, record = Tracked(folder), folder.record
+        job.courier = courier
+        if courier is None and record.backend not in self._unusable:
+            try:
+                job.courier = self.courier(folder.store, Options.from_record(record.backend, record.options))
+            except (NbexecError, ImportError) as error:
+                self._unusable[record.backend] = f"its backend cannot be used here: {error}"
+        job.trouble = self._unusable.get(record.backend, "")
+        job.driven = record.origin == folder.store.origin
+        self.tracked[folder.path] = job
+        if job.courier and job.driven:
+            job.courier.take(job, new=courier is not None)
+        return job
+
+    def _link(self, job: Tracked) -> list[Tracked]:
+        added = []
+        for folder in map(job.folder.store.folder, job.folder.record.after):
+            if (upstream := self.tracked.get(folder.path)) is None:
+                try:
+                    outcome = folder.outcome()
+                    if outcome and outcome.state is JobState.DONE:
+                        continue
+                    if outcome or not folder.exists():
+                        job.broken = folder.broken_dependency()
+                        continue
+                    upstream = self._add(folder, None)
+                except NbexecError as error:
+                    job.broken = Outcome.stopped(Cause.UPSTREAM, str(error))
+                    continue
+                added.append(upstream)
+            job.upstream[upstream] = None
+            upstream.dependents.append(job)
+        return added
+
+    def drive(self, job: Tracked) -> None:
+        """The user has asked for a job of a copied store, so it may start."""
+        with self.lock:
+            chain = [job]
+            for link in chain:
+                if not link.driven and link.courier:
+                    link.driven = True
+                    link.courier.take(link, new=False)
+                    chain += link.upstream
+            self.refresh(chain)
+
+    def forget(self, job: Tracked) -> None:
+        with self.lock:
+            self._lively.pop(job, None)
+            if job.courier:
+                job.courier.drop(job)
+            self.tracked.pop(job.folder.path, None)
+
+    def _changed(self, store: Store, job_ids: Collection[str]) -> None:
+        with self.lock:
+            self.refresh(filter(None, (self.tracked.get(f"{store.jobs_path}/{i}") for i in job_ids)))
+
+    def refresh(self, jobs: Iterable[Tracked]) -> None:
+        """Read these jobs' folders now, and those of the jobs that this affects."""
+        with self.lock:
+            work = deque(jobs)
+            while work:
+                job = work.popleft()
+                if self.tracked.get(job.folder.path) is job:
+                    try:
+                        work += self._step(job)
+                    except (OSError, NbexecError) as error:  # say, a full disk; the next look tries again
+                        job.reason = f"its folder cannot be used: {error}"
+                        self._lively[job] = None
+
+    def _step(self, job: Tracked) -> list[Tracked]:
+        """Returns the jobs to look at next."""
+        known = job.native_id
+        self._read(job)
+        decision = decide(self._facts(job))
+        if job.driven and decision.action not in (None, Action.LAUNCH):
+            self._act(job, decision)
+            return [job]
+        if job.courier and job.driven:
+            job.courier.note(job, ready=decision.action is Action.LAUNCH)
+        job.reason = decision.reason
+        if decision.state is not job.state or not job.been or decision.state.final:
+            self._stir(unannounced=not (job.courier and job.courier.reads_folders))
+            job.enter(decision.state)
+        if decision.state.final:
+            return self._retire(job)
+        if (
+            job.scan.started
+            or job.gone_since is not None
+            or (job.status and job.status.state is JobState.RUNNING)
+        ):
+            self._lively[job] = None
+        else:
+            self._lively.pop(job, None)
+        return job.dependents if job.native_id != known else []
+
+    def _read(self, job: Tracked) -> None:
+        folder, scan = job.folder, job.folder.scan()
+        if scan.empty and not os.path.lexists(folder.path) and os.path.isdir(_nearest_parent(folder)):
+            scan = scan._replace(outcome=Outcome.stopped(Cause.LOST, f"its folder {folder.path} was deleted"))
+        if scan.outcome is None and (scan.attempt != job.scan.attempt or (job.token and not scan.submitted)):
+            if job.scan.started and scan.started:
+                job.enter(JobState.QUEUED)
+            elif not job.scan.started and scan.attempt > job.scan.attempt and job.been:
+                job.enter(JobState.QUEUED)
+                job.enter(JobState.RUNNING)
+            job.leave_backend()
+        job.scan = scan
+        if scan.outcome:
+            return
+        if scan.submitted and job.native_id is None and (submission := folder.submission(scan.attempt)):
+            job.native_id, job.token = submission.get("native_id"), submission.get("token")
+        if scan.noted and (job.status is None or (job.courier and job.courier.reads_folders)):
+            note = folder.read_status(scan.attempt) or {}
+            if note.get("token", job.token) == job.token:
+                with contextlib.suppress(ValueError):
+                    job.status = Status(
+                        note.get("state"), note.get("reason", ""), stuck=note.get("stuck", False)
+                    )
+
+    def _facts(self, job: Tracked) -> Facts:
+        courier = job.courier
+        if job.scan.outcome:
+            return Facts(job.scan)
+        facts = Facts(
+            job.scan,
+            courier.backend.capabilities if courier else frozenset(),
+            bool(courier and courier.reads_folders),
+            job.waits_for(),
+            bool(job.upstream) and not job.scan.submitted and job.backend_can_wait(),
+            job.broken,
+            job.folder.record.options.get("limit"),
+            job.token,
+            job.status,
+            trouble=courier.trouble_for(job) if courier else job.trouble,
+        )
+        if job.gone_since is None or courier is None:
+            return facts
+        # A worker that died on this very host has no files on their way.
+        here = job.scan.started and processes.alive(job.folder.start_of(job.scan.attempt) or {}) is False
+        return facts._replace(
+            gone_for=time.monotonic() - job.gone_since, grace=0.0 if here else courier.grace
+        )
+
+    def _act(self, job: Tracked, decision: Decision) -> None:
+        folder, attempt = job.folder, job.scan.attempt
+        if decision.action is Action.FORGET:
+            if (folder.submission(attempt) or {}).get("token") == job.token:
+                folder.withdraw(attempt)
+            job.leave_backend()
+            return
+        if decision.action is Action.CONCLUDE_LAUNCH:
+            outcome = folder.failed_launch(job.status.exit_code if job.status else None, decision.reason)
+        else:
+            outcome = decision.outcome or folder.cancellation()
+        folder.conclude(attempt, Outcome(**{**vars(outcome), "ended": time.time()}))
+        if job.courier:
+            job.courier.stop(job)
+        if folder.outcome_of(attempt) is None:
+            raise OSError("its outcome is not visible yet")
+
+    def _retire(self, job: Tracked) -> list[Tracked]:
+        broken = job.folder.broken_dependency() if job.dependents and job.state is not JobState.DONE else None
+        for dependent in job.dependents:
+            dependent.upstream.pop(job, None)
+            dependent.broken = dependent.broken or broken
+        self.forget(job)
+        dependents, job.dependents, job.upstream, job.listener = job.dependents, [], {}, None
+        housekeeping.note_finished(job.folder)
+        return dependents
+
+    def _stir(self, *, unannounced: bool) -> None:
+        now = time.monotonic()
+        if now - self._last_change > _EAGER_S:
+            self._wake.set()
+        if unannounced:
+            self._hurry_until = now + _HURRY_S
+        self._last_change = now
+
+    def _start(self) -> None:
+        self._thread = self._thread or start_thread("nbexec-watcher", self._serve)
+
+    def _serve(self) -> None:
+        last_heartbeat = time.monotonic()
+        while True:
+            began = time.monotonic()
+            eager = began - self._last_change < _EAGER_S
+            pause = _TICK_S if eager else _SLOW_TICK_S if self.tracked else HEARTBEAT_S
+            if began < self._hurry_until and self.tracked:
+                pause = _QUICK_TICK_S
+            try:
+                self._look(pause)
+                if began - last_heartbeat >= HEARTBEAT_S:
+                    last_heartbeat = began
+                    for store in {key[0] for key in list(self.couriers)}:
+                        with contextlib.suppress(OSError):
+                            store.clients.announce()
+            except Exception:
+                log.exception("nbexec's watcher met an error, and carries on")
+            if self._wake.wait(max(pause, 4 * (time.monotonic() - began))):
+                self._wake.clear()
+
+    def _look(self, pause: float) -> None:
+        """At every job that runs, and at the others in turn."""
+        with self.lock:
+            if not self._round:
+                self._rounds += 1
+                everyone = self._rounds % _ANNOUNCED_ROUNDS == 0
+                self._round.extend(job for job in self.tracked.values() if everyone or not _announced(job))
+            rate = max(_RESTING_LOOKS_PER_S, len(self.tracked) / _RESTING_ROUND_S)
+            count = min(len(self._round), int(rate * pause))
+            # Queues are mostly served in order, so the oldest jobs are the next to start.
+            jobs = {**self._lively, **dict.fromkeys(itertools.islice(self.tracked.values(), 8))}
+            jobs.update(dict.fromkeys(self._round.popleft() for _ in range(count)))
+        for job in jobs:
+            noted = job.scan.noted and job.courier and job.courier.reads_folders
+            if job in self._lively or noted or job.scan.interrupted or job.folder.scan() != job.scan:
+                self.refresh([job])
+
+    def close(self, root: str) -> None:
+        """Let go of a store, as if this process had ended. Its jobs are not affected."""
+        self.settle(10.0)
+        with self.lock:
+            for job in [job for job in self.tracked.values() if job.folder.store.root == root]:
+                self.forget(job)
+            closing = [self.couriers.pop(key) for key in list(self.couriers) if key[0].root == root]
+        for courier in closing:
+            courier.close()
+
+    def settle(self, timeout: float) -> None:
+        """Wait until the backends have been told, and asked, all that is due."""
+        deadline = time.monotonic() + timeout
+        for courier in list(self.couriers.values()):
+            courier.settle(deadline)
+
+
+def _announced(job: Tracked) -> bool:
+    record = job.folder.record
+    return record.backend == "local" and record.host == processes.HOST and "host" not in record.options
+
+
+def _nearest_parent(folder: JobFolder) -> str:
+    """If this is missing too, the disk may only be unmounted for a while."""
+    return os.path.dirname(folder.store.root)
+
+
+watcher = Watcher()
+os.register_at_fork(after_in_child=watcher.__init__)  # type: ignore[misc]
+
+
+@atexit.register
+def _before_exit() -> None:
+    watcher.settle(10.0)
+    callbacks.drain(2.0)
+    left = [
+        job
+        for job in list(watcher.tracked.values())
+        if job.state is JobState.WAITING and job.courier and not job.scan.submitted
+        if not isinstance(job.courier.backend, FolderBackend)
+        if job.folder.record.client == job.folder.store.client_id
+    ]
+    if left:
+        print(
+            f"nbexec: {len(left)} job(s) are not in their backend's queue yet. They go on while a kernel "
+            f"or `nbexec wait` is running on {left[0].folder.store.root}.",
+            file=sys.stderr,
+        )

@@ -1,0 +1,183 @@
+"""A function call as a job's input."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nbexec import stored_names
+from nbexec.errors import StoreError, SubmitError, warn
+from nbexec.job_context import context, randomness
+from nbexec.options import Options
+from nbexec.serialization import find_unpicklable
+from nbexec.serialization.fingerprint import Fingerprint
+from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, kind_of
+from nbexec.serialization.pickling import Dump, main_namespace, trial
+from nbexec.store import Blobs, Payload, Store
+
+Call = tuple[Sequence[Any], Mapping[str, Any]]
+_LONG_TEXT = 1000
+_FEW = 64  # shared arguments are also looked for in containers up to this long
+_MOST_SHARED = 256
+
+
+class ResultOf:
+    """Stands for a job's result, anywhere in the arguments."""
+
+    def __init__(self, job_id: str) -> None:
+        self.job_id = job_id
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored_names.find("nbexec.transport.calls", "rebuild_result"), (self.job_id,)
+
+
+class PackedCall(NamedTuple):
+    payload: Payload
+    cache_key: str | None
+    stream: str
+
+
+def capture_context(blobs: Blobs, options: Options, imports: Iterable[str]) -> context.Context:
+    foreign, remote = bool(options.host or options.python), bool(options.host)
+    return context.capture(
+        blobs,
+        workdir=options.workdir,
+        ship=options.ship,
+        foreign=foreign,
+        remote=remote,
+        imports=sorted(imports),
+    )
+
+
+def pack_calls(
+    fn: Any, calls: Sequence[Call], store: Store, options: Options, *, batches: Sequence[int] | None = None
+) -> list[PackedCall]:
+    """One job's input for each call or, with the sizes of `batches`, for each batch."""
+    stops = list(itertools.accumulate([1] * len(calls) if batches is None else batches))
+    spans = list(zip([0, *stops], stops, strict=False))
+    groups = [[(tuple(args), dict(named)) for args, named in calls[start:stop]] for start, stop in spans]
+    namespace = main_namespace()
+    try:
+        common, parts, imports = _dump(fn, groups, store.blobs, namespace)
+        keys = _keys(fn, groups, store, batches is not None) if options.cache else []
+    except StoreError:
+        raise
+    except FAULTS as error:
+        raise _refusal(fn, calls, namespace, error) from None
+    surroundings = capture_context(store.blobs, options, imports)
+    for warning in surroundings.warnings:
+        warn(warning)
+    shared: bytes | str = pickle.dumps((surroundings.payload.data, common.data), 5)
+    needed = (*surroundings.payload.blobs, *common.blobs)
+    if len(groups) > 1:
+        shared = store.blobs.put(shared)
+        needed += (shared,)
+    if batches is None:
+        streams = randomness.next_streams(len(groups))
+    else:  # an item's numbers do not depend on how the items were batched
+        streams = [randomness.next_stream()] * len(groups)
+    packed = []
+    for number, (part, stream) in enumerate(zip(parts, streams, strict=True)):
+        first = None if batches is None else spans[number][0]
+        data = pickle.dumps({"shared": shared, "calls": part.data, "stream": stream, "first": first}, 5)
+        payload = Payload(data, tuple(dict.fromkeys((*needed, *part.blobs))))
+        label = stream if first is None else f"{stream}/{first}"
+        packed.append(PackedCall(payload, keys[number] + surroundings.fingerprint if keys else None, label))
+    return packed
+
+
+class _Part(NamedTuple):
+    data: Any
+    blobs: tuple[str, ...]
+
+
+def _dump(
+    fn: Any, groups: list[list[Any]], blobs: Blobs, namespace: dict[str, Any]
+) -> tuple[_Part, list[_Part], set[str]]:
+    """What all jobs share, and what each has alone, which refers to that."""
+    common = Dump(blobs, namespace, with_globals=True)
+    parts = []
+    if len(groups) == 1:
+        common.write((fn, [], groups[0]))
+        parts.append(_Part(None, ()))
+    else:
+        shared = {id(value): value for value in (fn, *_repeated(groups))}
+        for group in groups:
+            dump = Dump(blobs, namespace, with_globals=True, paired=list(shared.values())).write(group)
+            parts.append(_Part((len(shared), dump.finish()), dump.blobs))
+            common.pickler.needed.update(dump.pickler.needed)
+            common.pickler.imports |= dump.pickler.imports
+            if len(parts) == 1:  # the others are likely to have the same classes
+                shared.update((id(each), each) for each in dump.pickler.definitions if isinstance(each, type))
+        common.write((fn, list(shared.values()), None))
+    common.write_globals()
+    if common.pickler.holds_generator and len(groups) > 1:
+        names = [name for name, value in common.globals.items() if trial(value, namespace)[0].holds_generator]
+        warn(randomness.copied_generator(names))
+    return _Part(common.finish(), common.blobs), parts, common.pickler.imports
+
+
+def _repeated(groups: list[list[Any]]) -> list[Any]:
+    """The arguments, and items of small arguments, that several jobs have."""
+    counts: collections.Counter[int] = collections.Counter()
+    found: dict[int, Any] = {}
+    for group in groups:
+        own = {id(v): v for args, named in group for v in _weighty(itertools.chain(args, named.values()), 2)}
+        counts.update(own.keys())
+        found.update(own)
+    return [found[key] for key, count in counts.most_common(_MOST_SHARED) if count > 1]
+
+
+def _weighty(values: Iterable[Any], depth: int) -> Iterable[Any]:
+    for value in values:
+        cls = type(value)
+        if cls in ATOMS:
+            if cls in (str, bytes) and len(value) > _LONG_TEXT:
+                yield value
+        elif cls is not ResultOf and kind_of(cls) is not Kind.CONSTANT:
+            small = cls in (list, tuple, dict) and len(value) <= _FEW
+            if not (small and cls is tuple and depth):
+                yield value
+            if small and depth:
+                yield from _weighty(value.values() if cls is dict else value, depth - 1)
+
+
+def _keys(fn: Any, groups: list[list[Any]], store: Store, batched: bool) -> list[str]:
+    def stand_in(value: Any) -> Any:
+        if type(value) is not ResultOf:
+            return None
+        return ("result of", store.folder(value.job_id).record.cached_from or value.job_id)
+
+    keys = []
+    for group in groups:
+        fingerprint = Fingerprint(main_namespace(), stand_in=stand_in)
+        calls = tuple((args, tuple(named.items())) for args, named in group)
+        keys.append(fingerprint.add(("call", batched, fn, calls)).digest())
+    return keys
+
+
+def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: BaseException) -> SubmitError:
+    name = getattr(fn, "__name__", "fn")
+    code = getattr(fn, "__code__", None)
+    parameters = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
+    candidates: Iterable[tuple[str, dict[str, Any]]] = (
+        (
+            f" (item {number})" if len(calls) > 1 else "",
+            {parameters[i] if i < len(parameters) else f"args[{i}]": a for i, a in enumerate(args)}
+            | {**named},
+        )
+        for number, (args, named) in enumerate(calls)
+    )
+    for where, values in itertools.chain([("", {name: fn})], candidates):
+        for culprit in find_unpicklable.find_with_globals(values, namespace):
+            why = f" (read by {culprit.needed_by})" if culprit.needed_by else where
+            return SubmitError(
+                f"Cannot send `{culprit.name}`{why}: {culprit}.\n"
+                "Nothing was submitted. Create that object inside the function."
+            )
+    return SubmitError(
+        f"Cannot send the call to {name}: {type(error).__name__}: {error}\nNothing was submitted."
+    )

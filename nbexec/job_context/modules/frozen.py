@@ -1,0 +1,114 @@
+"""The user's own modules, frozen at submit as this process imported them."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nbexec import environment
+from nbexec.job_context.modules.imported_source import Imported, look
+from nbexec.job_context.modules.origins import attributes
+from nbexec.job_context.modules.startup import nbexec_frozen
+from nbexec.store import Blobs, digest
+
+
+class Freezer:
+    """Remembers what it has read, so that an unchanged module costs one stat."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, Imported] = {}
+        self._content: dict[str, Any] | None = None
+        self._archive = b""
+        self.fingerprint = ""
+        self.variables: set[str] = set()  # of the environment, which the source may read
+        self.warnings: list[str] = []
+
+    def note(self, local: Mapping[str, Any]) -> None:
+        """Read the modules that are new, before anyone edits them."""
+        for name, module in local.items():
+            names = attributes(module)
+            known = self._seen.get(name)
+            if names.get("__file__") and (known is None or known.spec is not names["__spec__"]):
+                self._seen[name] = look(name, names, None)
+
+    def sources(self, local: Mapping[str, Any]) -> Iterator[tuple[bytes, str]]:
+        """The source of each imported module, with the package that its relative imports start from."""
+        for name in local:
+            if (known := self._seen.get(name)) and isinstance(known.imported, bytes):
+                yield known.imported, getattr(known.spec, "parent", "")
+
+    def source_of(self, name: str) -> bytes:
+        """As it was imported if that is known, else as it is on disk."""
+        known = self._seen.get(name)
+        return (
+            b""
+            if known is None
+            else known.imported
+            if isinstance(known.imported, bytes)
+            else known.on_disk or b""
+        )
+
+    def freeze(self, local: Mapping[str, Any], more: Mapping[str, bytes]) -> bytes:
+        """The archive of the imported modules and of `more` files; empty if there are none."""
+        content: dict[str, Any] = {"files": dict(more), "modules": {}, "imported": {}, "settled": []}
+        self.warnings = []
+        for name, module in local.items():
+            names = attributes(module)
+            package = [os.path.abspath(p) for p in names["__path__"]] if "__path__" in names else None
+            if not names.get("__file__"):
+                content["modules"][name] = (None, package)
+                continue
+            found = self._seen[name] = look(name, names, self._seen.get(name))
+            if found.imported is None:
+                continue  # from a zip file, say
+            content["modules"][name] = (found.path, package)
+            if found.on_disk is not None:
+                content["files"][found.path] = found.on_disk
+            if found.imported != found.on_disk:
+                content["imported"][name] = found.imported
+            if found.settled:
+                content["settled"].append(found.path)
+            if found.warning and not found.told:
+                self.warnings.append(found.warning)
+                found.told = found.imported != found.on_disk
+        if content != self._content:
+            self._archive = pickle.dumps(content, protocol=4) if content["modules"] or more else b""
+            self._content = pickle.loads(self._archive) if self._archive else content
+            self.fingerprint = _fingerprint(content) if self._archive else ""
+            self.variables = {
+                name
+                for text in content["files"].values()
+                for name in environment.named_in(text.decode("latin-1"))
+            }
+        return self._archive
+
+
+def _fingerprint(content: dict[str, Any]) -> str:
+    """By content alone, so that it is the same in another kernel and another folder."""
+    named = {path for path, _ in content["modules"].values()}
+    parts = sorted(digest(source) for path, source in content["files"].items() if path not in named)
+    for name, (path, _) in sorted(content["modules"].items()):
+        version = content["imported"].get(name, content["files"].get(path, b""))
+        parts.append(f"{name} {digest(version if isinstance(version, bytes) else version[0])} []")
+    return digest("\n".join(parts).encode(errors="replace"))
+
+
+def thaw(archive: str | None, blobs: Blobs) -> None:
+    """In the job: import the frozen modules from now on, here and in Python subprocesses."""
+    startup = os.path.dirname(nbexec_frozen.__file__)
+    if os.environ.pop(nbexec_frozen.VARIABLE, None):  # from the job that submitted this one
+        others = [p for p in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
+        if others:
+            os.environ["PYTHONPATH"] = os.pathsep.join(others)
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not hasattr(finder, "nbexec_finder")]
+    if archive is None:
+        return
+    finder = nbexec_frozen.Finder(blobs.read(archive), in_job=True)
+    finder.install()
+    for name in finder.names:
+        sys.modules.pop(name, None)
+    os.environ[nbexec_frozen.VARIABLE] = blobs.path(archive)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))

@@ -1,0 +1,103 @@
+"""Makes `package.child` work in a job wherever it worked in the kernel, importing the child on first use.
+
+The kernel's list of modules is long, and is read only by a job that imports something or misses an attribute.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbexec.job_context import on_import
+from nbexec.job_context.modules.origins import attributes
+
+_read: Callable[[], bytes] | None = None
+_tried: set[str] = set()
+_modules_seen = 0
+
+
+def listing(modules: Mapping[str, Any]) -> bytes:
+    """In the kernel: each package's imported submodules, and each top-level module's version."""
+    children: dict[str, list[str]] = {}
+    versions = {}
+    for name, module in modules.items():
+        parent, _, child = name.rpartition(".")
+        if not parent:
+            version = attributes(module).get("__version__")
+            versions[name] = str(version) if isinstance(version, str) else ""
+        elif module is not None and not name.startswith("nbexec."):
+            children.setdefault(parent, []).append(child)
+    return pickle.dumps((children, versions), 4)
+
+
+@functools.cache
+def _kernel() -> tuple[dict[str, list[str]], dict[str, str]]:
+    return pickle.loads(_read()) if _read else ({}, {})
+
+
+def kernel_versions() -> dict[str, str]:
+    return _kernel()[1] if _read else {}
+
+
+def follow(read: Callable[[], bytes]) -> None:
+    """In the job. `read` gives the kernel's listing."""
+    global _read
+    _read = read
+    prepare_loaded()
+    on_import.before_next_import(_await_the_rest)
+
+
+def prepare_loaded() -> None:
+    """A template does this before it forks, so that its jobs need not."""
+    global _modules_seen
+    if len(sys.modules) != _modules_seen:
+        new = max(len(sys.modules) - _modules_seen, 0)
+        for name, module in list(itertools.islice(reversed(sys.modules.items()), new)):
+            if name.partition(".")[0] != "nbexec":
+                _offer(module)
+        _modules_seen = len(sys.modules)
+
+
+def _await_the_rest() -> None:
+    for parent, children in _kernel()[0].items():
+        if parent not in sys.modules:
+            on_import.when_imported(parent, functools.partial(_offer, children=children))
+
+
+def _offer(package: Any, children: list[str] | None = None) -> None:
+    names = attributes(package)
+    own = names.get("__getattr__")
+    if "__path__" not in names or getattr(own, "__module__", None) == __name__:
+        return
+    if children is not None and all(child in names for child in children):
+        return
+
+    def __getattr__(name: str) -> Any:
+        parent = names["__name__"]
+        try:
+            if own:
+                return own(name)
+            raise AttributeError(f"module {parent!r} has no attribute {name!r}")
+        except AttributeError:
+            full = f"{parent}.{name}"
+            if (
+                not _read
+                or name.startswith("__")
+                or full in _tried
+                or name not in _kernel()[0].get(parent, ())
+            ):
+                raise
+        _tried.add(full)  # the child may ask its parent for itself as it loads
+        try:
+            return importlib.import_module(full)
+        except ModuleNotFoundError as error:
+            if error.name != full:
+                raise
+        raise AttributeError(f"module {parent!r} has no attribute {name!r}")
+
+    names["__getattr__"] = __getattr__

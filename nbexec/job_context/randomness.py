@@ -1,0 +1,163 @@
+"""A stream of its own, for each job, from each global generator: `random`, NumPy's and PyTorch's.
+
+A stream is text like `random=3fa1.0 numpy=9c2e.4 torch=3fa1.0`: for each generator, a hash of its state in
+the kernel and a count of the streams taken from that state. Each part stands alone, so that seeding NumPy
+repeats NumPy's numbers although `random` was never seeded. Anything after a slash names a substream.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import xxhash
+
+from nbexec.job_context.on_import import when_imported
+
+
+class _Generator(NamedTuple):
+    module: str
+    state: Callable[[Any], bytes]
+    seed: Callable[[Any, int], object]
+
+
+def _numpy_state(module: Any) -> bytes:
+    state = module.get_state(legacy=False)
+    inner = state["state"]
+    if state["bit_generator"] != "MT19937":
+        return pickle.dumps(state, 4)
+    return inner["key"].tobytes() + repr((inner["pos"], state["has_gauss"])).encode()
+
+
+def _seed_numpy(module: Any, number: int) -> None:
+    module.seed([number >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)])
+
+
+def _torch_state(torch: Any) -> bytes:
+    import ctypes
+
+    state = torch.get_rng_state()
+    data = ctypes.string_at(state.data_ptr(), state.numel())
+    if torch.cuda.is_initialized():
+        data += repr([state.tolist() for state in torch.cuda.get_rng_state_all()]).encode()
+    return data
+
+
+def _seed_torch(torch: Any, number: int) -> None:
+    # torch.manual_seed records a stack trace for each kind of device, which takes a millisecond.
+    only_cpu = torch.__version__.endswith("+cpu") and sys.platform != "darwin"
+    (torch.default_generator if only_cpu else torch).manual_seed(number >> 65)
+
+
+_GENERATORS = {
+    "random": _Generator(
+        "random", lambda _: marshal.dumps(random.getstate(), 2), lambda _, n: random.seed(n)
+    ),
+    "numpy": _Generator("numpy.random", _numpy_state, _seed_numpy),
+    "torch": _Generator("torch", _torch_state, _seed_torch),
+}
+
+_lock = threading.Lock()
+_taken: dict[str, tuple[str, int]] = {}  # in the kernel: each generator's state, and the next count
+
+_stream: str | None = None  # in the job
+_watching = True
+_seeded: dict[str, bytes] = {}
+_drawn: set[str] = set()
+
+
+def _state(name: str) -> bytes | None:
+    generator = _GENERATORS[name]
+    try:
+        return generator.state(sys.modules[generator.module])
+    except (KeyError, AttributeError):  # not imported, or only half
+        return None
+
+
+def positions() -> dict[str, str]:
+    """Where each generator that is imported stands."""
+    return {name: xxhash.xxh3_64_hexdigest(state) for name in _GENERATORS if (state := _state(name))}
+
+
+def next_streams(count: int) -> list[str]:
+    """Streams for `count` jobs. The kernel's generators do not advance."""
+    firsts = []
+    with _lock:
+        for name in _GENERATORS:
+            key = xxhash.xxh3_64_hexdigest(_state(name) or _state("random") or b"")
+            last, first = _taken.get(name, ("", 0))
+            first = first if last == key else 0
+            _taken[name] = (key, first + count)
+            firsts.append((f"{name}={key}.", first))
+    return [" ".join(f"{prefix}{first + i}" for prefix, first in firsts) for i in range(count)]
+
+
+def next_stream() -> str:
+    return next_streams(1)[0]
+
+
+def reset_counter(generators: Iterable[str] | None = None) -> None:
+    """A cell has seeded these generators ("random", "numpy", "torch"), or perhaps any."""
+    with _lock:
+        keys = {
+            _taken[name][0] for name in (_GENERATORS if generators is None else generators) if name in _taken
+        }
+        for name in [name for name, (key, _) in _taken.items() if key in keys]:
+            del _taken[name]  # also a library that is not imported, whose streams come from `random`
+
+
+def _part(stream: str, name: str) -> str:
+    parts, _, substream = stream.partition("/")
+    own = next((part for part in parts.split() if part.startswith(f"{name}=")), f"{name}={parts}")
+    return f"{own}/{substream}"
+
+
+def seed(stream: str, *, watch: bool = True) -> None:
+    """In the job, or before each item of a batch. A library that is imported later is seeded then.
+
+    Without `watch`, which takes most of the time, `drawn` says that nothing was drawn.
+    """
+    global _stream, _watching
+    drawn()
+    first, _stream, _watching = _stream is None, stream, watch
+    for name, generator in _GENERATORS.items():
+        if generator.module in sys.modules:
+            _seed(name, sys.modules[generator.module])
+        elif first:
+            when_imported(generator.module, functools.partial(_seed, name))
+
+
+def _seed(name: str, module: Any) -> None:
+    try:
+        _GENERATORS[name].seed(module, xxhash.xxh3_128_intdigest(_part(_stream or "", name).encode()))
+    except AttributeError:
+        return  # another module of that name
+    if _watching and name not in _drawn:
+        _seeded[name] = _state(name) or b""
+
+
+def drawn() -> list[str]:
+    """The generators that have moved in this job."""
+    _drawn.update([name for name, state in _seeded.items() if name not in _drawn and _state(name) != state])
+    return sorted(_drawn)
+
+
+def same_numbers(one: str | None, other: str | None, drew: bool | Iterable[str]) -> bool:
+    """Whether two streams agree on the generators that a job drew from: a list, or true for all."""
+    names = (_GENERATORS if drew else ()) if isinstance(drew, bool) else drew
+    return all(_part(one or "", name) == _part(other or "", name) for name in names)
+
+
+def copied_generator(names: Iterable[str]) -> str:
+    """The warning for a generator object, held by these variables, that all items of a sweep get."""
+    where = ", ".join(f"`{name}`" for name in sorted(names)) or "the function or its arguments"
+    return (
+        f"Every job gets a copy of the same random generator in {where}, and so the same numbers. "
+        "Make one from the item, or sweep over `rng.spawn(n)`."
+    )

@@ -1,0 +1,119 @@
+"""In the job: which of the objects that it was sent has the cell changed?"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbexec.objects import patches, snapshot
+from nbexec.objects.patches import Patch
+from nbexec.objects.snapshot import Snapshot, Snapshots
+from nbexec.serialization.array_overlap import place_of
+from nbexec.serialization.kinds import Kind, kind_of
+
+
+@dataclass
+class Changes:
+    patches: dict[int, Patch] = field(default_factory=dict)  # by the object's id, as is the next
+    replaced: dict[int, Any] = field(default_factory=dict)  # these have to travel whole
+    held: set[int] = field(default_factory=set)  # those among them that another object holds
+    classes: list[str] = field(default_factory=list)  # attributes that were set, as Class.name
+
+    @property
+    def ids(self) -> set[int]:
+        return self.patches.keys() | self.replaced.keys()
+
+
+class ChangeFinder:
+    def __init__(self, known: Sequence[Any], watched: Iterable[Any], namespace: dict[str, Any]) -> None:
+        self._known = known
+        self._states = Snapshots(known, namespace)
+        self._before: dict[int, tuple[Any, Snapshot]] = {}
+        self._layouts: dict[int, Any] = {}
+        self._places: dict[int, Any] = {}  # of tensors
+        pending = list(watched)
+        while pending:
+            value = pending.pop()
+            if id(value) in self._before or id(value) not in self._states.positions:
+                continue
+            if (state := self._states.of(value)) is not None:
+                self._before[id(value)] = (value, state)
+                pending += state.met
+                kind = kind_of(type(value))
+                if kind is Kind.TENSOR:
+                    self._places[id(value)] = place_of(value)
+                if kind is Kind.ARRAY or self._places.get(id(value)):
+                    self._layouts[id(value)] = (snapshot.layout(value), value.shape, value.dtype)
+
+    def _moved(self, value: Any) -> bool:
+        return id(value) in self._places and self._places[id(value)] != place_of(value)
+
+    def unmoved_arrays(self) -> list[Any]:
+        """Those that a view can be taken of on the other side, before any patch."""
+        found = ((self._before[key][0], layout) for key, layout in self._layouts.items())
+        return [
+            value for value, layout in found if snapshot.layout(value) == layout[0] and not self._moved(value)
+        ]
+
+    def changes(self, *, in_place: bool) -> Changes:
+        """Unless `in_place`, a changed object is replaced, and so is everything that holds it."""
+        changes, now = Changes(), {}
+        pending: list[Any] = []
+        for key, (value, before) in self._before.items():
+            now[key] = after = self._states.of(value) or before
+            if isinstance(value, type):
+                changes.classes += _set_attributes(value, before, after)
+            elif self._moved(value) or not (before.same(after) or self._restless(value, before, after)):
+                pending.append(value)
+        holders = None
+        while pending:
+            value = pending.pop()
+            key = id(value)
+            if key in changes.replaced or isinstance(value, type):
+                continue
+            if in_place and (patch := self._patch(value, now.get(key), changes)):
+                changes.patches[key] = patch
+                continue
+            changes.patches.pop(key, None)
+            changes.replaced[key] = value
+            holders = self._holders(now) if holders is None else holders
+            if holders[key]:
+                changes.held.add(key)
+            pending += holders[key]
+        return changes
+
+    def _restless(self, value: Any, before: Snapshot, after: Snapshot) -> bool:
+        """Some objects pickle differently every time. Their attributes have to tell."""
+        if not before.attributes or after.same(self._states.of(value) or after):
+            return False
+        return snapshot.identical(snapshot.flat(before.attributes), snapshot.flat(after.attributes or {}))
+
+    def _patch(self, value: Any, after: Snapshot | None, changes: Changes) -> Patch | None:
+        if after is None:
+            return None
+        before = self._before[id(value)][1]
+        if kind_of(type(value)) is Kind.ARRAY and self._layouts[id(value)][1:] != (value.shape, value.dtype):
+            return None
+        new_args = any(id(part) in changes.replaced for part in after.met[: after.in_args])
+        described = patches.describe(
+            value, before, after, self._states, new_args=new_args, moved=self._moved(value)
+        )
+        position = self._states.positions[id(value)]
+        return described and Patch(position, *described, self._states.signature(value, before))
+
+    def _holders(self, now: dict[int, Snapshot]) -> dict[int, list[Any]]:
+        holders = collections.defaultdict(list)
+        for value in self._known:
+            for part in self._states.held_by(value, now.get(id(value))):
+                if part is not value:
+                    holders[id(part)].append(value)
+        return holders
+
+
+def _set_attributes(cls: type, before: Snapshot, after: Snapshot) -> list[str]:
+    old, new = before.attributes or {}, after.attributes or {}
+    differing = (name for name in old.keys() | new.keys() if old.get(name, old) is not new.get(name, old))
+    # The standard library caches things on classes under such names.
+    return [f"{cls.__name__}.{n}" for n in sorted(differing) if not n.startswith(("_abc_", "__abstract"))]

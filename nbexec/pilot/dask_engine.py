@@ -1,0 +1,230 @@
+"""The default engine: a Dask scheduler in the head, and a Dask worker on each node.
+
+The head offers a job to Dask only when some node has room for it, since Dask would otherwise queue it
+behind one worker's jobs, out of order, while another worker is free.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import subprocess
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import distributed
+
+from nbexec import boot, wire
+from nbexec.errors import NbexecError
+from nbexec.pilot import allocation, dask_worker, rules, tls
+from nbexec.pilot.engine import Engine, Listener
+from nbexec.pilot.files import PilotFiles
+from nbexec.pilot.node import Node
+from nbexec.states import Cause
+from nbexec.store import JobFolder, Outcome
+
+_JOIN_S = 300.0
+_LOSS_S = 2.5  # for a lost worker's node to end its jobs, or for the signal that ends the whole pilot
+
+
+class _Scheduler(dask_worker.WithoutHttp, distributed.Scheduler):
+    pass
+
+
+@dataclass
+class _Task:
+    job_id: str
+    wanted: rules.Amounts
+    candidates: list[str]  # workers' addresses
+    future: Any = None
+    worker: str | None = None
+
+
+class DaskEngine(Engine):
+    def __init__(self, files: PilotFiles, listener: Listener) -> None:
+        super().__init__(files, listener)
+        self._node: Node | None = None
+        self._client: Any = None
+        self._halted = False
+        self._names: dict[str, str] = {}  # of nodes, by their workers' addresses
+        self._tasks: dict[str, _Task] = {}  # that hold cores, by key
+        self._jobs: dict[str, _Task] = {}  # that have not stopped, by id
+        self._early: list[tuple[str, wire.Message]] = []
+        self._serials = itertools.count()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._loop: asyncio.AbstractEventLoop
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._node = Node(self.files, os.environ)
+        self._node.report = self._heard
+        for client, message in self._early:
+            self._node.warm(client, message)
+        dask_worker.configure()
+        self.files.write_key(tls.new_key())
+        security, count = dask_worker.security(self.files), self.record.meta["nodes"]
+        host = allocation.address(self.record) if count > 1 else "127.0.0.1"
+        self._scheduler = await _Scheduler(
+            host=host, port=0, protocol="tls", security=security, dashboard=False
+        )
+        self._scheduler.add_plugin(_Events(self), name="nbexec")
+        others = self._start_others(count - 1) if count > 1 else None
+        self._worker = await dask_worker.start(self.files, self._node, self._scheduler.address, host)
+        client = await distributed.Client(
+            self._scheduler.address, security=security, asynchronous=True, set_as_default=False
+        )
+        await self._await_nodes(count, others)
+        # Dask holds messages back for some milliseconds, to send them together.
+        streams = [client.scheduler_comm, self._worker.batched_stream, *self._scheduler.stream_comms.values()]
+        for stream in streams:
+            stream.interval = 0
+        for address, worker in self._scheduler.workers.items():
+            self._names[address] = worker.name
+            self.nodes[worker.name] = {key: int(amount) for key, amount in worker.resources.items()}
+        self._client = client
+        for name, message in self._early:
+            self._call([a for a in self._names if a != self._worker.address], "warm", name, message)
+
+    def _start_others(self, count: int) -> subprocess.Popen[bytes]:
+        argv = ["srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
+        argv += [f"--exclude={allocation.node_name(self.record)}", "--export=ALL", "--mpi=none"]
+        argv += ["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]  # the other nodes outlive one that fails
+        if cpus := self.record.options.get("cpus"):
+            argv.append(f"--cpus-per-task={cpus}")
+        argv += boot.command(dask_worker.__name__, self.files.carrier.path, self._scheduler.address)
+        return subprocess.Popen(argv, stdin=subprocess.DEVNULL)
+
+    async def _await_nodes(self, count: int, others: subprocess.Popen[bytes] | None) -> None:
+        deadline = time.monotonic() + _JOIN_S
+        while len(self._scheduler.running) < count:
+            if (others and others.poll() is not None) or time.monotonic() > deadline:
+                raise NbexecError(
+                    f"only {len(self._scheduler.running)} of its {count} nodes reached "
+                    f"{self._scheduler.address}. Its stderr may say why. If the nodes cannot reach that "
+                    "address, name their network with `interface`."
+                )
+            await asyncio.sleep(0.05)
+
+    # What the head asks
+
+    def has_room(self, folder: JobFolder) -> bool:
+        return bool(self._with_room(rules.demand(folder.record.options)))
+
+    def _with_room(self, wanted: rules.Amounts) -> list[str]:
+        free = {address: Counter(self.nodes[name]) for address, name in self._names.items()}
+        for task in self._tasks.values():
+            for address in [task.worker] if task.worker else task.candidates:
+                if address in free:
+                    free[address].subtract(task.wanted)
+        return [address for address, amounts in free.items() if rules.fits(wanted, amounts)]
+
+    def launch(self, folder: JobFolder, hurry: bool) -> None:
+        counted = next(iter(self.nodes.values()))
+        wanted = {key: n for key, n in rules.demand(folder.record.options).items() if key in counted}
+        key = f"job-{folder.id}-{next(self._serials)}"
+        task = self._tasks[key] = self._jobs[folder.id] = _Task(folder.id, wanted, self._with_room(wanted))
+        task.future = self._client.submit(
+            dask_worker.run_job,
+            *(folder.id, folder.scan().attempt, hurry),
+            key=key,
+            resources=wanted,
+            workers=task.candidates,
+            priority=-next(self._serials),
+        )
+
+    def step_aside(self, job_id: str) -> None:
+        if (task := self._jobs.get(job_id)) and task.worker:
+            self._call([task.worker], "step_aside", job_id)
+
+    def look(self, job_id: str) -> None:
+        if (task := self._jobs.get(job_id)) and task.worker:
+            self._call([task.worker], "look", job_id)
+
+    def warm(self, client: str, message: wire.Message) -> None:
+        if self._client:
+            self._call(list(self._names), "warm", client, message)
+            return
+        self._early.append((client, message))
+        if self._node:
+            self._node.warm(client, message)
+
+    def halt(self) -> None:
+        self._halted = True
+        if self._node:
+            self._node.halt()
+
+    def _call(self, workers: list[str], method: str, *args: Any) -> None:
+        if self._worker.address in workers:
+            getattr(self._node, method)(*args)
+        if others := [address for address in workers if address != self._worker.address]:
+            call = self._client.run(dask_worker.tell_node, method, *args, workers=others, on_error="ignore")
+            self._calls.add(running := asyncio.ensure_future(call))
+            running.add_done_callback(self._calls.discard)
+
+    # What Dask and the nodes report
+
+    def _heard(self, event: str, job_id: str) -> None:
+        if event == "started":
+            self.listener.started(job_id)
+        elif self._jobs.pop(job_id, None):
+            self.listener.stopped(job_id)
+
+    def _moved(self, key: str, state: str) -> None:
+        if (task := self._tasks.get(key)) is None:
+            return
+        if state == "processing":
+            task.worker = self._scheduler.tasks[key].processing_on.address
+        elif state in ("memory", "erred", "no-worker"):
+            del self._tasks[key]
+            if state == "no-worker":  # its nodes were lost before it got to one
+                self._loop.call_soon(self._abandon, task, None)
+            elif state == "erred" and task.worker in self._scheduler.workers:
+                said = self._scheduler.tasks[key].exception_text
+                failure = Outcome.stopped(Cause.SETUP, f"it could not be started: {said}")
+                self._loop.call_soon(self._abandon, task, failure)
+            self._loop.call_soon(task.future.release)
+        else:
+            return
+        self._loop.call_soon(self.listener.dispatch)
+
+    def _abandon(self, task: _Task, fallback: Outcome | None) -> None:
+        if self._jobs.get(task.job_id) is task:
+            del self._jobs[task.job_id]
+            self.listener.stopped(task.job_id, fallback)
+
+    def _lost(self, address: str) -> None:
+        if name := self._names.pop(address, None):
+            self._loop.call_later(_LOSS_S, self._carry_on_without, address, name)
+
+    def _carry_on_without(self, address: str, name: str) -> None:
+        if self._halted:
+            return
+        if address == self._worker.address:
+            self.listener.fail(f"Dask closed its worker on {name}")
+        del self.nodes[name]
+        self.files.note(f"lost the node {name}")
+        reason = f"its node {name} dropped out of the pilot {self.record.name!r}"
+        for task in [task for task in self._jobs.values() if task.worker == address]:
+            self._abandon(task, Outcome.stopped(Cause.NODE, reason))
+        self.listener.nodes_changed()
+
+
+class _Events(distributed.SchedulerPlugin):
+    def __init__(self, engine: DaskEngine) -> None:
+        self.engine = engine
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        self.engine._moved(key, finish)
+
+    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        self.engine._lost(worker)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == dask_worker.TOPIC:
+            self.engine._heard(*msg)
+
+
+ENGINE = DaskEngine

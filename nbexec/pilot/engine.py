@@ -1,0 +1,55 @@
+"""What a pilot's head asks of an engine. All calls, both ways, are made on the head's event loop."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from nbexec import wire
+from nbexec.pilot.files import PilotFiles
+from nbexec.pilot.rules import Amounts
+from nbexec.store import JobFolder, Outcome
+
+
+class Listener(Protocol):
+    def started(self, job_id: str) -> None: ...
+
+    def stopped(self, job_id: str, fallback: Outcome | None = None) -> None:
+        """The job has no process any more. `fallback` ends an attempt that has no outcome."""
+
+    def dispatch(self) -> None:
+        """There may be room for another job."""
+
+    def nodes_changed(self) -> None: ...
+
+    def fail(self, reason: str) -> None: ...
+
+
+class Engine:
+    def __init__(self, files: PilotFiles, listener: Listener) -> None:
+        self.files = files
+        self.record = files.carrier.record
+        self.listener = listener
+        self.nodes: dict[str, Amounts] = {}
+
+    async def start(self) -> None:
+        """Return once `nodes` is complete and jobs can be launched."""
+        raise NotImplementedError
+
+    def has_room(self, folder: JobFolder) -> bool:
+        raise NotImplementedError
+
+    def launch(self, folder: JobFolder, hurry: bool) -> None:
+        """Run the job's next attempt, and call `stopped` once. With `hurry`, more jobs are in line."""
+        raise NotImplementedError
+
+    def step_aside(self, job_id: str) -> None:
+        """A running job has submitted jobs to this pilot, and probably waits for them: free its cores."""
+
+    def look(self, job_id: str) -> None:
+        """A running job may have been cancelled."""
+
+    def warm(self, client: str, message: wire.Message) -> None:
+        """A client has imported these modules. It may be called before `start`."""
+
+    def halt(self) -> None:
+        """Start nothing and report nothing from now on. It may be called from a signal handler."""

@@ -1,0 +1,320 @@
+"""`Pilot`: one allocation, held by an ordinary job, in which many jobs run."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from nbexec import config, hooks
+from nbexec.backends.base import FolderBackend
+from nbexec.client import callbacks, registry, submission, waiting
+from nbexec.client.job import Job, open_job, parse_states
+from nbexec.client.watcher import watcher
+from nbexec.errors import UnknownJob, suggest
+from nbexec.options import Options
+from nbexec.pilot import pilot_options, staging
+from nbexec.pilot.files import PilotFiles
+from nbexec.states import JobState
+from nbexec.store import JobFolder, Payload, current_store, open_store
+from nbexec.stored_names import stored
+
+StateCallback = Callable[["Pilot", JobState], object]
+
+_LOOK_S = 0.05
+
+_pilots: weakref.WeakValueDictionary[str, Pilot] = weakref.WeakValueDictionary()
+_naming = threading.Lock()
+
+
+class Pilot:
+    """An allocation that runs the jobs whose `backend` is its name. It outlives this process.
+
+    It takes a job's `name`, `backend`, `cpus`, `mem` and `gpus` (all three per node), `time`, `queue`,
+    `account`, `native`, `env`, `setup`, `python`, `workdir` and `after`, and also:
+
+    nodes: how many; more than one needs the `slurm` backend.
+    idle_timeout: it gives its allocation back after this long with no job. Default "30m"; None for never.
+    engine: "dask", or "radical", which needs `trust_network=True`.
+    interface: the network that it listens on, such as "ib0". Default: that of each node's host name.
+    """
+
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        with _naming:
+            asked, meta = pilot_options.parse({"name": name, **options})
+            task = submission.Task("pilot", Payload(b""), "pilot", meta)
+            self._begin(submission.submit_task(task, asked))
+            self._files.prepare()
+            self._files.take_name()
+        self._warm_up()
+
+    def _begin(self, carrier: Job) -> None:
+        self._carrier = carrier
+        self._files = PilotFiles(carrier._folder)
+        self._ready = False
+        self._listeners: list[_Listener] = []
+        _pilots[carrier._folder.path] = self
+
+    def _warm_up(self) -> None:
+        backend = watcher.courier(self._carrier._folder.store, Options(pilot=self.id)).backend
+        if isinstance(backend, FolderBackend) and not self._carrier.done():
+            backend.warm_up()
+
+    # What it is
+
+    @property
+    def id(self) -> str:
+        return self._carrier.id
+
+    @property
+    def name(self) -> str:
+        return self._carrier.name
+
+    @property
+    def backend(self) -> str:
+        return self._carrier.backend
+
+    @property
+    def native_id(self) -> str | None:
+        """The backend's own id for its allocation, once there is one."""
+        return self._carrier.native_id
+
+    @property
+    def state(self) -> JobState:
+        """As a job's. It is `running` once it takes jobs, a few seconds after it got its allocation."""
+        state = self._carrier.state
+        return JobState.QUEUED if state is JobState.RUNNING and not self._took_jobs() else state
+
+    @property
+    def reason(self) -> str:
+        starting = self._carrier.running() and not self._took_jobs()
+        return self._carrier.reason or ("starting" if starting else "")
+
+    @property
+    def stdout(self) -> str:
+        return self._carrier.stdout
+
+    @property
+    def stderr(self) -> str:
+        """What `setup`, the scheduler and the engine have printed. Each job has its own."""
+        return self._carrier.stderr
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        """What it got: `hosts` (their names), and `cores` and `gpus` in all. Nothing before it runs."""
+        nodes = self._files.nodes() or {}
+        return {
+            "hosts": list(nodes),
+            "cores": sum(node["cpus"] for node in nodes.values()),
+            "gpus": sum(node["gpus"] for node in nodes.values()),
+        }
+
+    @property
+    def log(self) -> list[tuple[float, str]]:
+        """What has happened to it, as pairs of `time.time()` and text, oldest first."""
+        folder = self._carrier._folder
+        entries = [(folder.record.created, f"submitted to {self.backend}"), *self._files.log()]
+        if self._carrier.done() and (outcome := folder.outcome()):
+            entries.append((max(outcome.ended, entries[-1][0]), f"{outcome.state}: {outcome.reason}"))
+        return entries
+
+    def as_dict(self) -> dict[str, Any]:
+        """As a job's, with the pilot's own settings, and what it got among its `resources`."""
+        facts, meta = self._carrier.as_dict(), self._carrier._folder.record.meta
+        return {
+            **facts,
+            "state": self.state.value,
+            "reason": self.reason,
+            **{key: meta[key] for key in ("engine", "nodes", "idle_timeout")},
+            "resources": {**facts["resources"], **self.resources},
+            "sandbox": self._files.sandbox,
+            "log": [list(entry) for entry in self.log],
+        }
+
+    def _took_jobs(self) -> bool:
+        self._ready = self._ready or self._files.nodes() is not None
+        return self._ready
+
+    # Its files
+
+    @property
+    def sandbox(self) -> Path:
+        """A folder that its jobs find in `$NBEXEC_PILOT_SANDBOX`. `nbexec gc` removes it with the pilot."""
+        return Path(self._files.sandbox)
+
+    def stage_in(self, source: staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
+        """Copy a file or folder into the sandbox, and return its path there; for a list, a list."""
+        return staging.stage_in(self.sandbox, source, target)
+
+    def stage_out(self, source: staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
+        """Copy from the sandbox to `target`, by default the working folder, also after the pilot's end."""
+        return staging.stage_out(self.sandbox, source, target)
+
+    # Following it
+
+    def wait(self, state: str | Iterable[str] | None = None, timeout: float | None = None) -> JobState:
+        """Return the state once it is, or has been, one of those asked for, or is final, or time is up."""
+        wanted = set() if state is None else parse_states(state)
+        others = wanted - {JobState.RUNNING}
+
+        def reached(carrier: Job) -> bool:
+            if carrier.done() or others & carrier._tracked.been:
+                return True
+            return JobState.RUNNING in wanted & carrier._tracked.been and self._took_jobs()
+
+        waiting.block([self._carrier], reached, timeout)
+        self._warm_up()
+        return self.state
+
+    def add_state_callback(self, fn: StateCallback) -> None:
+        """Call `fn(pilot, state)` for each state from now on, in order; once, if the pilot has ended."""
+        with watcher.lock:
+            self._listeners.append(listener := _Listener(self, fn))
+            self._carrier.add_state_callback(listener.hear)
+            if self._carrier.running() and not self._took_jobs():
+                callbacks.call_soon(listener.hear, self._carrier, JobState.RUNNING)
+
+    def remove_state_callback(self, fn: StateCallback) -> None:
+        with watcher.lock:
+            if listener := next((each for each in self._listeners if each.fn == fn), None):
+                self._listeners.remove(listener)
+                self._carrier.remove_state_callback(listener.hear)
+
+    # Ending it
+
+    def cancel(self) -> bool:
+        """Give the allocation back, and cancel the jobs that are left. False if it had ended otherwise."""
+        cancelled = self._carrier.cancel()
+        left = self._unfinished()
+        courier = watcher.courier(self._carrier._folder.store, Options(pilot=self.id))
+        if isinstance(courier.backend, FolderBackend):
+            courier.backend.tend(lambda: [job._folder for job in left])
+        return cancelled
+
+    def _unfinished(self) -> list[Job]:
+        with watcher.lock:
+            folders = [job.folder for job in watcher.tracked.values()]
+        return [open_job(folder) for folder in folders if folder.record.options.get("pilot") == self.id]
+
+    def __enter__(self) -> Pilot:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """Waits for this process's jobs in it, unless the block raised, and then cancels it."""
+        if error is None:
+            waiting.block(self._unfinished(), _is_over_or_held, None)
+        if not (isinstance(error, KeyboardInterrupt) and self._unfinished()):  # jobs outlive an interrupt
+            self.cancel()
+
+    # Showing and sending it
+
+    def widget(self) -> Any:
+        """Its card, to place in a layout."""
+        return hooks.late("nbexec.notebook.present").widget_for(self)
+
+    def _ipython_display_(self) -> None:
+        hooks.late("nbexec.notebook.present").show(self)
+
+    def __repr__(self) -> str:
+        reason = self.reason
+        return f"<Pilot {self.name!r} {self.id} {self.state}{': ' if reason else ''}{reason[:200]}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._carrier._folder.store.root, self.id)
+
+
+class _Listener:
+    """Passes the carrier's states on, on the callback thread, but `running` only once jobs are taken."""
+
+    def __init__(self, pilot: Pilot, fn: StateCallback) -> None:
+        self.pilot = pilot
+        self.fn = fn
+        self._starting = False
+
+    def hear(self, carrier: Job, state: JobState) -> None:
+        try:
+            self._look(again=False)
+        finally:
+            self._starting = state is JobState.RUNNING
+            if self._starting:
+                self._look(again=True)
+            else:
+                self.fn(self.pilot, state)
+
+    def _look(self, again: bool) -> None:
+        if not self._starting or self not in self.pilot._listeners:
+            return
+        if self.pilot._took_jobs():
+            self._starting = False
+            self.fn(self.pilot, JobState.RUNNING)
+        elif again:
+            callbacks.call_later(_LOOK_S, self._look, True)
+
+
+def _is_over_or_held(job: Job) -> bool:
+    chain = [job._tracked]
+    for link in chain:
+        if link.state is JobState.HELD:
+            return True
+        chain += [upstream for upstream in list(link.upstream) if upstream not in chain]
+    return job.done()
+
+
+def _open(folder: JobFolder) -> Pilot:
+    with watcher.lock:
+        if (pilot := _pilots.get(folder.path)) is None:
+            pilot = Pilot.__new__(Pilot)
+            pilot._begin(open_job(folder))
+        return pilot
+
+
+@stored
+def _reopen(root: str, pilot_id: str) -> Pilot:
+    store = open_store(root)
+    store.check()
+    return _open(store.folder(pilot_id))
+
+
+def as_seen(subject: Any) -> Any:
+    """The pilot, for the job that holds its allocation; anything else as it is."""
+    is_carrier = isinstance(subject, Job) and subject._folder.record.kind == "pilot"
+    return _open(subject._folder) if is_carrier else subject
+
+
+def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:
+    """The store's pilots, oldest first, earlier kernels' too."""
+    wanted = None if state is None else parse_states(state)
+    carriers = [folder for folder in current_store().folders() if folder.record.kind == "pilot"]
+    found = map(_open, sorted(carriers, key=lambda folder: folder.record.created))
+    return [pilot for pilot in found if wanted is None or pilot.state in wanted]
+
+
+def get_pilot(name: str) -> Pilot:
+    """By id, name (the newest), native id, or a unique start of an id."""
+    wanted, known = str(name).strip(), pilots()[::-1]
+    starting = [pilot for pilot in known if wanted and pilot.id.startswith(wanted)]
+    for found in itertools.chain(
+        (pilot for key in ("id", "name", "native_id") for pilot in known if getattr(pilot, key) == wanted),
+        starting if len(starting) == 1 else (),
+    ):
+        found._warm_up()
+        return found
+    names = list(dict.fromkeys(pilot.name for pilot in known))
+    hint = suggest(wanted, names) or (
+        f" It has: {', '.join(map(repr, names))}." if names else " It has none."
+    )
+    raise UnknownJob(f"No pilot {wanted!r} in the store {current_store().root}.{hint}")
+
+
+def backend_names() -> list[str]:
+    """All that the option `backend` may be now: profiles, live pilots and backends."""
+    running = [pilot.name for pilot in pilots() if not pilot.state.final]
+    names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
+    return list(dict.fromkeys([*config.profiles(), *running, *names]))

@@ -1,0 +1,265 @@
+"""Functions and classes that cannot be imported, and so travel by value."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dis
+import enum
+import functools
+import marshal
+import os
+import re
+import sys
+import types
+import weakref
+from typing import Any
+
+import cloudpickle.cloudpickle as cloud
+import xxhash
+
+from nbexec.serialization import loading
+from nbexec.serialization.kinds import ATOMS
+from nbexec.stored_names import stored
+
+_PYTHON = "{}.{}".format(*sys.version_info)
+_READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
+_WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL"}
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+# Python and pickle fill these in by themselves, at any time.
+INCIDENTAL = frozenset({"__slotnames__", "__annotations__", "__firstlineno__", "_abc_impl", "__doc__"})
+
+_names: weakref.WeakKeyDictionary[types.CodeType, tuple[frozenset[str], frozenset[str]]]
+_names = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_tokens: weakref.WeakKeyDictionary[type, tuple[str, int]] = weakref.WeakKeyDictionary()  # and its maker's pid
+
+
+def global_names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that code may read, and those that it may set or delete."""
+    if code not in _names:
+        reads, writes, local = set(), set(), set()
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "STORE_NAME":
+                local.add(instruction.argval)
+            if instruction.opname in _READS and instruction.argval not in local:
+                reads.add(instruction.argval)
+            if instruction.opname in _WRITES:
+                writes.add(instruction.argval)
+        for constant in code.co_consts:
+            if isinstance(constant, types.CodeType):
+                inner_reads, inner_writes = global_names(constant)
+                reads |= inner_reads
+                writes |= inner_writes
+            elif isinstance(constant, str):
+                reads |= _names_in_text(constant, code.co_names)
+        _names[code] = (frozenset(reads), frozenset(writes))
+    return _names[code]
+
+
+@functools.lru_cache(maxsize=1024)
+def imports_in(code: types.CodeType) -> tuple[str, ...]:
+    """Every dotted name that may be a module which the code imports."""
+    names, module = [], ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            names.append(module := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM":
+            names.append(f"{module}.{instruction.argval}")
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return (*names, *(name for constant in inner for name in imports_in(constant)))
+
+
+@functools.lru_cache(maxsize=1024)
+def variables_in(code: types.CodeType) -> frozenset[str]:
+    """The environment variables that it may read."""
+    reads = not {"environ", "getenv"}.isdisjoint(code.co_names)
+    own = (each for each in code.co_consts if reads and isinstance(each, str) and each[:1].isalpha())
+    return frozenset(own).union(*(variables_in(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+
+
+def _names_in_text(text: str, called: tuple[str, ...]) -> set[str]:
+    if "get_ipython" in called:  # a magic or a shell line
+        return set(re.findall(r"[^\W\d]\w*", text))
+    return set(re.findall(r"@([^\W\d]\w*)", text)) if {"query", "eval"} & {*called} else set()
+
+
+def by_value(thing: Any) -> bool:
+    """Whether a function or class cannot be imported."""
+    if isinstance(thing, type) and not thing.__flags__ & (1 << 9):  # written in C
+        return False
+    return not cloud._should_pickle_by_reference(thing)
+
+
+@stored
+def rebuild_attribute(module: str, name: str) -> Any:
+    """As `from module import name`."""
+    return getattr(__import__(module, fromlist=[name]), name)
+
+
+def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    return rebuild_code, (_PYTHON, marshal.dumps(code))
+
+
+@stored
+def rebuild_code(python: str, data: bytes) -> types.CodeType:
+    if python != _PYTHON:  # running it would crash the interpreter
+        raise TypeError(f"it holds code of Python {python}, and this is Python {_PYTHON}")
+    return marshal.loads(data)
+
+
+def reduce_function(function: Any, home: dict[str, Any] | None, values: dict[str, Any]) -> tuple[Any, ...]:
+    """`home` is None for a notebook function. `values` are the globals that go with it."""
+    fields = tuple((name, getattr(function, name)) for name in _FUNCTION_FIELDS)
+    with contextlib.suppress(NameError):  # evaluated on demand, and not all defined
+        fields += (("__annotations__", dict(function.__annotations__)),)
+    state = (fields, tuple(vars(function).items()), tuple(values.items()))
+    return rebuild_function, (function.__code__, home, function.__closure__), state, None, None, fill_function
+
+
+@stored
+def rebuild_function(code: types.CodeType, home: dict[str, Any] | None, cells: Any) -> Any:
+    if home is not None:
+        home.setdefault("__builtins__", builtins)  # C code that imports looks for it in the caller's globals
+    return types.FunctionType(code, loading.current().namespace if home is None else home, None, None, cells)
+
+
+@stored
+def fill_function(function: Any, state: tuple[Any, Any, Any]) -> None:
+    fields, attributes, values = state
+    for name, value in fields:
+        setattr(function, name, value)
+    vars(function).update(attributes)
+    loader = loading.current()
+    if function.__globals__ is loader.namespace:
+        loader.offer(dict(values))
+    else:
+        function.__globals__.update(values)
+
+
+def cell_contents(cell: types.CellType) -> tuple[Any, ...]:
+    try:
+        return (cell.cell_contents,)
+    except ValueError:
+        return ()
+
+
+def reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
+    # An object in its own right, so that closures which share a variable still do.
+    return rebuild_cell, (), cell_contents(cell), None, None, fill_cell
+
+
+@stored
+def rebuild_cell() -> types.CellType:
+    return types.CellType()
+
+
+@stored
+def fill_cell(cell: types.CellType, contents: tuple[Any, ...]) -> None:
+    if contents:
+        cell.cell_contents = contents[0]
+    elif cell_contents(cell):
+        del cell.cell_contents
+
+
+def reduce_lru_cache(wrapper: Any) -> tuple[Any, ...] | None:
+    if not by_value(wrapper.__wrapped__) or cloud._lookup_module_and_qualname(wrapper):
+        return None
+    return rebuild_lru_cache, (wrapper.__wrapped__, *wrapper.cache_parameters().values())
+
+
+@stored
+def rebuild_lru_cache(function: Any, maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def reduce_cached_property(descriptor: Any) -> tuple[Any, ...]:
+    return type(descriptor), (descriptor.func,), {"attrname": descriptor.attrname}
+
+
+def members_of(cls: type) -> dict[str, Any]:
+    state = (cloud._enum_getstate if issubclass(cls, enum.Enum) else cloud._class_getstate)(cls)[0]
+    return {k: v for k, v in state.items() if type(v) is not types.MemberDescriptorType}
+
+
+def reduce_class(cls: type) -> tuple[Any, ...]:
+    token, maker = _tokens.get(cls) or _tokens.setdefault(cls, (os.urandom(8).hex(), os.getpid()))
+    _classes[token] = cls
+    make, args = cloud._dynamic_class_reduce(cls)[:2]
+    args = (*args[:-2], None, None)  # cloudpickle's own tracking would overwrite a class that is there
+    if not issubclass(cls, enum.Enum | tuple) and "__slots__" in vars(cls):
+        args[3]["__slots__"] = cls.__slots__  # type: ignore[attr-defined]
+    identity = (token, cls.__qualname__, outline(cls), maker != os.getpid())
+    return rebuild_class, (*identity, make, args), tuple(members_of(cls).items()), None, None, fill_class
+
+
+@stored
+def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: Any, args: Any) -> type:
+    """`received`: the sender did not define this class, so it may be one that the notebook did."""
+    loader = loading.current()
+    apart = loader.classes is not None
+    classes = _classes if loader.classes is None else loader.classes
+    known = classes.get(token)
+    if known is not None and (apart or known in _tokens or id(known) in loader.new_classes):
+        return known
+    if (loader.adopt or received) and not apart:
+        first, *rest = qualname.split(".")
+        again = functools.reduce(lambda at, name: getattr(at, name, None), rest, loader.namespace.get(first))
+        if isinstance(again, type) and again.__qualname__ == qualname and by_value(again):
+            if outline(again) == shape:
+                return again
+            if loader.adopt:
+                loader.warnings.append(
+                    f"The class `{qualname}` has changed since the job was submitted. "
+                    "The job's objects belong to the class as it was."
+                )
+    cls = make(*args)
+    cls.__qualname__ = qualname
+    classes[token] = cls
+    loader.new_classes[id(cls)] = (cls, token)
+    return cls
+
+
+@stored
+def fill_class(cls: type, members: Any) -> None:
+    """Only a class that this load made is filled: one that was there is never altered."""
+    loader = loading.current()
+    made = loader.new_classes.pop(id(cls), None)
+    if made is not None:
+        cloud._class_setstate(cls, (dict(members), {}))
+        if loader.classes is None:
+            _tokens[cls] = (made[1], 0)
+
+
+def code_digest(code: types.CodeType) -> str:
+    """Of what code does, wherever it was written."""
+    parts = (code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_argcount)
+    more = (code.co_kwonlyargcount, code.co_flags & 0x3AF, getattr(code, "co_exceptiontable", b""))
+    return xxhash.xxh3_64_hexdigest(ascii((parts, more, _sketch(code.co_consts))).encode())
+
+
+def outline(cls: type) -> str:
+    """Equal for a class that is defined again from the same source, in any kernel."""
+    members = [(k, _sketch(v)) for k, v in sorted(vars(cls).items()) if k not in INCIDENTAL]
+    bases = [outline(base) if base.__module__ == "__main__" else base.__name__ for base in cls.__bases__]
+    return xxhash.xxh3_64_hexdigest(ascii((cls.__qualname__, bases, members)).encode())
+
+
+def _sketch(value: Any, depth: int = 6) -> Any:
+    if type(value) in ATOMS:
+        return value
+    if isinstance(value, types.CodeType):
+        return code_digest(value)
+    if not depth:
+        return None
+    if isinstance(value, types.FunctionType):
+        value = (value.__code__, value.__defaults__, getattr(value, "__wrapped__", None))
+    elif isinstance(value, property):
+        value = (value.fget, value.fset)
+    elif isinstance(value, classmethod | staticmethod):
+        value = (value.__func__,)
+    elif isinstance(value, enum.Enum):
+        value = (value._value_,)
+    elif type(value) is frozenset:
+        return sorted(ascii(_sketch(item, depth - 1)) for item in value)
+    return [_sketch(item, depth - 1) for item in value] if type(value) is tuple else type(value).__name__

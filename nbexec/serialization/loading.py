@@ -1,0 +1,136 @@
+"""Bytes to values: what the `rebuild_*` functions can ask of the load that is under way."""
+
+from __future__ import annotations
+
+import contextvars
+import io
+import pickle
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from nbexec import stored_names
+from nbexec.serialization import exceptions, partial_unpickler
+from nbexec.serialization.buffers import BufferReader, Ref, Stored
+from nbexec.serialization.kinds import FAULTS, nan_of
+from nbexec.serialization.object_pairs import ObjectPairs, collector_paused
+from nbexec.store import Blobs
+
+_current: contextvars.ContextVar[Loader] = contextvars.ContextVar("nbexec_loader")
+
+
+class Packed(NamedTuple):
+    """A value as it is stored. Keep it as a plain tuple; `Packed(*stored)` gives it back."""
+
+    stream: Stored  # a pickle of the value, then `parts` pickles of the globals that its functions need
+    parts: int
+    bundles: list[Stored]
+    buffers: list[Ref]  # the pickles' own out-of-band buffers
+    sources: dict[str, str]  # of the cells that its functions came from
+    tracked: list[int] | None  # see ObjectPairs
+
+
+def current() -> Loader:
+    return _current.get()
+
+
+class _Unpickler(pickle.Unpickler):
+    paired: Iterator[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(stored_names.home(module, name), name)
+
+    def persistent_load(self, pid: int | None) -> Any:
+        return next(self.paired) if pid is None else nan_of(pid)
+
+
+class Loader:
+    """Loads one packed value.
+
+    Notebook functions get `namespace` as their globals. The globals that came with them go into
+    `bind`; with none given, they are only lent to the namespace while loading, where it lacks them.
+    With `adopt`, a class from another kernel stands for an equal one that this notebook has defined.
+    With `classes`, every class is made anew and noted there, apart from those that this process has.
+    """
+
+    def __init__(
+        self,
+        blobs: Blobs,
+        namespace: dict[str, Any],
+        *,
+        bind: dict[str, Any] | None = None,
+        adopt: bool = False,
+        classes: dict[str, type] | None = None,
+    ) -> None:
+        self.blobs = blobs
+        self.namespace = namespace
+        self.adopt = adopt
+        self.classes = classes
+        self.warnings: list[str] = []
+        self.broken: partial_unpickler.Damage = partial_unpickler.Damage()
+        self.new_classes: dict[int, tuple[type, Any]] = {}  # those that this load made and has yet to fill
+        self.table = ObjectPairs({})
+        self._bind = bind
+        self._lent: dict[str, Any] = {}
+        self.reader = BufferReader(blobs, [])
+
+    def offer(self, values: dict[str, Any]) -> None:
+        if self._bind is not None:
+            self._bind.update(values)
+        if self._bind is not self.namespace:
+            absent = {name: value for name, value in values.items() if name not in self.namespace}
+            self._lent.update(absent)
+            self.namespace.update(absent)
+
+    def load(self, stored: Sequence[Any], paired: Sequence[Any] = (), *, tolerant: bool = False) -> Any:
+        """`paired` are the objects that the dump was told to refer to, in the same order.
+
+        With `tolerant`, what cannot be loaded becomes a placeholder, noted in `broken`.
+        """
+        packed = Packed(*stored)
+        exceptions.install_sources(packed.sources)
+        self.reader = BufferReader(self.blobs, packed.bundles)
+        stream = self.reader.read(packed.stream)
+        token = _current.set(self)
+        try:
+            with collector_paused():
+                if not self.broken.note_paired(paired):
+                    try:
+                        return self._read(self._strict(packed, stream, paired), packed, len(paired))
+                    except FAULTS:
+                        if not tolerant:
+                            raise
+                        self.new_classes.clear()
+                unpickler = partial_unpickler.Unpickler(
+                    io.BytesIO(stream), self._buffers(packed), paired, self.broken
+                )
+                return self._read(unpickler, packed, len(paired))
+        finally:
+            _current.reset(token)
+            self.reader = BufferReader(self.blobs, [])
+            for name, value in self._lent.items():
+                if name in self.namespace and self.namespace[name] is value:
+                    del self.namespace[name]
+            self._lent = {}
+
+    def _buffers(self, packed: Packed) -> Iterator[Any]:
+        return map(self.reader.get, packed.buffers)
+
+    def _strict(self, packed: Packed, stream: bytes, paired: Sequence[Any]) -> pickle.Unpickler:
+        if not paired:
+            return _Unpickler(io.BytesIO(stream), buffers=self._buffers(packed))
+        # Setting an unpickler's memo has no effect, so a pickle of its own fills it.
+        step = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
+        body = step * len(paired) + pickle.NONE + pickle.STOP
+        prefix = pickle.PROTO + b"\5" + pickle.FRAME + struct.pack("<Q", len(body)) + body
+        unpickler = _Unpickler(io.BytesIO(prefix + stream), buffers=self._buffers(packed))
+        unpickler.paired = iter(paired)
+        unpickler.load()
+        return unpickler
+
+    def _read(self, unpickler: Any, packed: Packed, first: int) -> Any:
+        value = unpickler.load()
+        for _ in range(packed.parts if self._bind is not None else 0):
+            self.offer(unpickler.load())
+        self.table = ObjectPairs.of_load(unpickler, first, packed.tracked)
+        return value

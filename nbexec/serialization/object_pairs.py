@@ -1,0 +1,86 @@
+"""Pairs each object that was sent with its copy, so that one side can name an object of the other.
+
+A pickler and an unpickler number objects alike in their memos. The number is the object's key.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+_TEXT = (str, bytes)
+_UNTRACKED_IN_BULK = frozenset({str, bytes, tuple})
+_MOST_PASSES = 12
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Making a million objects would otherwise set off full collections that free nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class ObjectPairs:
+    """In a very large value, the memo is read only on demand, and tuples are left out."""
+
+    def __init__(self, objects: dict[int, Any] | Callable[[], dict[int, Any]]) -> None:
+        self._objects = objects
+
+    @property
+    def objects(self) -> dict[int, Any]:
+        if not isinstance(self._objects, dict):
+            with collector_paused():
+                self._objects = self._objects()
+        return self._objects
+
+    @classmethod
+    def of_dump(cls, pickler: Any, first: int, roots: Iterable[Any]) -> ObjectPairs:
+        """Leaves out text that is not one of `roots`, and what pickling made only for the occasion."""
+        kept = {id(root) for root in roots}
+        objects = {
+            key: value
+            for key, value in pickler.memo.copy().values()
+            if key >= first and (type(value) not in _TEXT or id(value) in kept)
+        }
+        pickler.clear_memo()
+        _drop_temporaries(objects)
+        return cls(objects)
+
+    @classmethod
+    def of_large_dump(cls, pickler: Any, first: int) -> ObjectPairs:
+        return cls(lambda: _without_bulk(pickler.memo.copy().values(), first))
+
+    @classmethod
+    def of_load(cls, unpickler: Any, first: int, tracked: list[int] | None) -> ObjectPairs:
+        if tracked is None:
+            return cls(lambda: _without_bulk(unpickler.memo.copy().items(), first))
+        memo = unpickler.memo.copy() if tracked else {}
+        return cls({key: memo[key] for key in tracked})
+
+
+def _without_bulk(entries: Iterable[tuple[int, Any]], first: int) -> dict[int, Any]:
+    return {key: value for key, value in entries if type(value) not in _UNTRACKED_IN_BULK and key >= first}
+
+
+def _drop_temporaries(objects: dict[int, Any]) -> None:
+    """Drop what nothing but the table holds."""
+    probe = {0: object()}
+    alone = sys.getrefcount(probe[0])
+    # A tuple is numbered after its items and a list before them, so passes take turns in direction.
+    keys = sorted(objects)
+    for _ in range(_MOST_PASSES):
+        before = len(objects)
+        for key in keys:
+            if sys.getrefcount(objects[key]) <= alone:
+                del objects[key]
+        if len(objects) == before:
+            return
+        keys = [key for key in reversed(keys) if key in objects]

@@ -1,0 +1,108 @@
+"""One connection to an agent: requests and their replies, and whatever the agent sends unasked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from nbexec.errors import OptionError, SubmitError
+from nbexec.ssh.openssh import LinkDown, Shell
+from nbexec.store import Store
+from nbexec.store.sync import messages
+from nbexec.store.sync.mirror import Receiver
+from nbexec.threads import start_thread
+
+HEARTBEAT_S = 3.0
+SILENCE_S = 20.0
+
+
+class AgentLink:
+    def __init__(
+        self,
+        shell: Shell,
+        place: str,
+        store: Store,
+        heard: Callable[[AgentLink, messages.Header, bytes], None],
+    ) -> None:
+        """`heard` runs on the reading thread, and so must neither `ask` nor write: it may `tell`."""
+        self.place = place  # names the store at the other end
+        self.down = ""  # why, once it is
+        self.out = messages.Writer(shell.fd)
+        self.receiver = Receiver(store)
+        self._shell = shell
+        self._heard = heard
+        self._numbers = itertools.count()
+        self._replies: dict[int, Future[messages.Header]] = {}
+        self._to_tell: queue.SimpleQueue[messages.Header | None] = queue.SimpleQueue()
+        shell.raw.patience = SILENCE_S
+        start_thread("nbexec-link-in", self._read)
+        start_thread("nbexec-link-out", self._write)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[messages.Writer]:
+        try:
+            yield self.out
+        except OSError as error:
+            self.close(str(error))
+            raise self.error() from None
+        except KeyboardInterrupt:
+            self.close("a transfer was interrupted")  # perhaps inside a message
+            raise
+
+    def error(self) -> LinkDown:
+        return LinkDown(f"The link to {self._shell.host} is down: {self.down.rstrip('.')}.")
+
+    def ask(self, what: str, **arguments: Any) -> Any:
+        """It waits for as long as the agent shows signs of life."""
+        number = next(self._numbers)
+        future = self._replies[number] = Future()
+        try:
+            if self.down:
+                raise self.error()
+            with self.writing() as out:
+                out.send({"do": what, "number": number, "arguments": arguments})
+            reply = future.result()
+        finally:
+            del self._replies[number]
+        if "error" in reply:
+            raise (OptionError if reply["option"] else SubmitError)(
+                f"On {self._shell.host}: {reply['error']}"
+            )
+        if "value" not in reply:
+            raise self.error()
+        return reply["value"]
+
+    def tell(self, what: str, **arguments: Any) -> None:
+        self._to_tell.put({"do": what, "arguments": arguments})
+
+    def close(self, why: str) -> None:
+        self.down = self.down or why
+        self._shell.kill()
+
+    def _write(self) -> None:
+        with contextlib.suppress(LinkDown), self.writing() as out:
+            while header := self._to_tell.get():
+                out.send(header)
+
+    def _read(self) -> None:
+        why = "the connection was closed"
+        try:
+            while message := messages.read(self._shell.output):
+                if message[0]["do"] != "reply":
+                    self._heard(self, *message)
+                elif future := self._replies.get(message[0]["number"]):
+                    future.set_result(message[0])
+        except Exception as error:  # after a full disk too, a new link takes up where this one stopped
+            why = str(error) or repr(error)
+        self.close(why)
+        self._to_tell.put(None)
+        for future in list(self._replies.values()):
+            if not future.done():
+                future.set_result({})
+        self.receiver.close()
+        self.out.detach()
+        self._shell.close()

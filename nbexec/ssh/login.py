@@ -1,0 +1,160 @@
+"""From a host's name to a running agent, in steps that each say what is wrong and how to mend it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbexec import __version__, boot
+from nbexec.errors import SubmitError
+from nbexec.ssh import openssh
+from nbexec.store import digest, files
+from nbexec.worker import source_archive
+
+_MINOR = boot.VERSION.rpartition(".")[0]
+_NEEDED = ["IPython", "cloudpickle", "psutil", "threadpoolctl", "xxhash"]
+_NEEDED += ["tomli"] if sys.version_info < (3, 11) else []
+_OF_THE_AGENT = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "NBEXEC_REMOTE_HOME")
+# /etc/profile may start PATH afresh, which would lose what the login had set.
+_PROFILE = """\
+nbexec_path=$PATH
+if [ -r /etc/profile ]; then . /etc/profile; fi
+case ":$PATH:" in *":$nbexec_path:"*) ;; *) PATH=$nbexec_path:$PATH ;; esac
+for nbexec_file in ~/.bash_profile ~/.bash_login ~/.profile; do
+  if [ -r "$nbexec_file" ]; then . "$nbexec_file"; break; fi
+done"""
+
+
+class RemotePython(NamedTuple):
+    """What decides which Python runs on the other machine. Jobs with equal settings share an agent."""
+
+    python: str | None
+    setup: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def of(cls, python: str | None, setup: Sequence[str], env: Mapping[str, str]) -> RemotePython:
+        return cls(python, tuple(setup), tuple((key, env[key]) for key in _OF_THE_AGENT if key in env))
+
+
+def _script(setting: RemotePython, marker: str, *, profile: bool, setup: bool) -> str:
+    exports = [f"export {key}={shlex.quote(value)}" for key, value in setting.env]
+    lines = [f"eval {shlex.quote(line)}" for line in setting.setup if setup]
+    if setting.python:
+        home, rest = ("~/", setting.python[2:]) if setting.python.startswith("~/") else ("", setting.python)
+        choice = [f"nbexec_python={home}{shlex.quote(rest)}"]
+    else:
+        fits = f"import sys, xxhash; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})"
+        choice = [
+            "nbexec_python=python3",
+            f"for nbexec_other in python3 python python{_MINOR}; do",
+            f"  $nbexec_other -c {shlex.quote(fits)} 2>/dev/null && nbexec_python=$nbexec_other && break",
+            "done",
+        ]
+    source = Path(__file__).with_name("bootstrap.py").read_text()
+    arguments = shlex.join(["-c", source, marker, digest(source_archive.archive()), *_NEEDED])
+    preparation = ["cd", _PROFILE if profile else ":", *exports, *lines, *exports, "set +eu", "cd", *choice]
+    # One group, so that bash has read it all before anything runs.
+    return "\n".join(
+        [
+            f"{{ echo; echo '{marker}{{}}'; {{",
+            *preparation,
+            "} </dev/null >&2",
+            f'command -v "$nbexec_python" >/dev/null && exec "$nbexec_python" {arguments}',
+            f"echo; echo '{marker}{{}}'; exit; }}\n",
+        ]
+    )
+
+
+class Login:
+    """Iterate over `steps()`. After that, `shell` leads to the agent."""
+
+    shell: openssh.Shell
+    root = ""  # of the store there
+
+    def __init__(self, host: str, setting: RemotePython) -> None:
+        self.host = host
+        self.setting = setting
+        self.step = "login"  # the one under way
+        self._marker = f"nbexec-{os.urandom(8).hex()}"
+
+    def steps(self) -> Iterator[str]:
+        """Yields what each step found. A step that fails raises `SubmitError`."""
+        # A profile or a `setup` that ends the shell is for the job to report, if it matters.
+        for profile, setup in ((True, True), (False, True), (True, False), (False, False)):
+            self.shell = self._enter(_script(self.setting, self._marker, profile=profile, setup=setup))
+            try:
+                facts = self._reply()
+                if facts is not None or not (profile or setup):
+                    yield f"{self.host} lets you in with no prompt"
+                    yield from self._start(facts or {})
+                    return
+            except BaseException as error:
+                self.shell.close()
+                if isinstance(error, OSError):
+                    raise openssh.LinkDown(
+                        f"The login to {self.host} stalled or broke off: {error}."
+                    ) from None
+                raise
+            self.shell.close()
+
+    def _enter(self, script: str) -> openssh.Shell:
+        with openssh.logging_in[self.host]:
+            self.shell = shell = openssh.Shell(self.host)
+            try:
+                try:
+                    files.write_all(shell.fd, os.fsencode(script))
+                    if self._reply() is not None:
+                        return shell
+                    why = "it closed the connection"
+                except OSError as error:
+                    why = str(error)
+                raise shell.login_failure(why)
+            except BaseException:
+                shell.close()
+                raise
+
+    def _reply(self) -> dict[str, Any] | None:
+        """Whatever else a login prints is skipped."""
+        for line in self.shell.output:
+            if line.startswith(self._marker.encode()):
+                return json.loads(line[len(self._marker) :])
+        return None
+
+    def _start(self, facts: dict[str, Any]) -> Iterator[str]:
+        self.step = "python"
+        said = f" The login printed:\n{text}" if (text := self.shell.said()) else ""
+        choose = f"Point the `python` option at a Python {_MINOR} there, or load one with `setup`."
+        if not facts:
+            wanted = self.setting.python or "python3"
+            raise SubmitError(f"There is no Python that runs as {wanted} on {self.host}. {choose}{said}")
+        there = f"Python {facts['version']} at {facts['python']}"
+        if facts["version"].rpartition(".")[0] != _MINOR:
+            raise SubmitError(
+                f"{self.host} has {there}, and this is Python {boot.VERSION} at {sys.executable}. "
+                f"Code cannot travel between minor versions. {choose}{said}"
+            )
+        yield there
+        self.step = "nbexec"
+        if facts["missing"]:
+            raise SubmitError(
+                f"{there} on {self.host} lacks nbexec: it has no {', '.join(facts['missing'])}. Run "
+                f"`{facts['python']} -m pip install PATH` there, with nbexec's folder or git URL, or choose "
+                f"another environment with `python` or `setup`.{said}"
+            )
+        if facts["store_problem"]:
+            raise SubmitError(
+                f"nbexec cannot keep jobs in {facts['root']} on {self.host}: {facts['store_problem']}. "
+                "Mend that, or set NBEXEC_REMOTE_HOME there, or with `env`, to a private folder."
+            )
+        code = b"" if facts["has_code"] else source_archive.archive()
+        files.write_all(self.shell.fd, b"%d\n" % len(code) + code)
+        if self._reply() is None:
+            raise openssh.LinkDown(f"nbexec did not start under {there} on {self.host}:\n{self.shell.said()}")
+        self.root = facts["root"]
+        yield f"nbexec {__version__} runs there, and keeps jobs in {self.root}"

@@ -1,0 +1,228 @@
+"""The far end of `host`: it takes jobs from a client over ssh, and is their client on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import IO, Any
+
+from nbexec import boot, config, environment, processes
+from nbexec.client import callbacks, control, submission
+from nbexec.client.job import Job, open_job
+from nbexec.client.watcher import watcher
+from nbexec.errors import NbexecError, OptionError, SubmitError
+from nbexec.options import Options
+from nbexec.ssh.reporter import Reporter
+from nbexec.states import JobState
+from nbexec.store import JobRecord, Payload, Store, cleanup, files, open_store
+from nbexec.store.sync import messages, parcels
+from nbexec.store.sync.mirror import Receiver
+from nbexec.threads import start_thread
+
+_CLEAN_EVERY_S = 3600.0
+_UNUSED_CODE_S = 90 * 86400.0
+_STANDSTILL_S = 60.0
+_MOVING = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
+
+
+class Agent:
+    """A message `do: NAME` calls the method `_NAME`. If it has a number, it gets a reply."""
+
+    def __init__(self, store: Store, out: messages.Writer) -> None:
+        self.store = store
+        self.out = out
+        self.reporter = Reporter(out)
+        self._receiver = Receiver(store)
+        self._drafts: list[tuple[messages.Header, bytes]] = []
+        self._failure: Exception | None = None  # of the upload under way
+
+    def serve(self, stream: IO[bytes]) -> None:
+        with contextlib.suppress(OSError):
+            while message := messages.read(stream):
+                self._handle(*message)
+        self._receiver.close()
+        self.reporter.stop()
+
+    def _handle(self, header: messages.Header, body: bytes) -> None:
+        reply: dict[str, Any] = {}
+        try:
+            if header["do"] == "draft":
+                self._drafts.append((header, body))
+            elif header["do"] not in Receiver.KINDS:
+                reply["value"] = getattr(self, "_" + header["do"])(**header["arguments"])
+            elif not self._failure:
+                self._receiver.apply(header, body)
+        except Exception as error:
+            if not isinstance(error, NbexecError):
+                callbacks.log.exception("The request %r failed", header["do"])
+            if header["do"] in ("begin", *Receiver.KINDS):
+                self._failure = error
+            text = str(error) if isinstance(error, NbexecError) else f"{type(error).__name__}: {error}"
+            reply = {"error": text, "option": isinstance(error, OptionError)}
+        if "number" in header:
+            self.out.send({"do": "reply", "number": header["number"], **reply})
+
+    def _configure(self, settings: dict[str, float]) -> None:
+        config.configure(**{k: f"{v}B" if k == "keep_size" else f"{v:f}s" for k, v in settings.items()})
+        start_thread("nbexec-tidy", self._tidy)
+
+    def _tidy(self) -> None:
+        with contextlib.suppress(OSError, NbexecError):
+            folders = map(self.store.folder, self.store.ids())
+            self.out.send({"do": "undelivered", "jobs": [f.id for f in folders if not f.delivered]})
+            settings = config.settings()
+            if cleanup.since_last(self.store) > min(_CLEAN_EVERY_S, settings.keep_for):
+                cleanup.trim(self.store, settings.keep_for, settings.keep_size)
+                if not cleanup.collect(self.store, settings.keep_for).unfinished:
+                    _remove_unused_code()
+
+    def _options(self, backend: str, kept: dict[str, Any], setup: Sequence[str]) -> Options:
+        # With no `setup`, the job's Python is this one, and `local` can start it warm.
+        here = {k: v for k, v in kept.items() if k != "host" and (k != "python" or setup)}
+        return submission.prepare(Options.from_record(backend, here, setup=tuple(setup)))
+
+    def _check(self, backend: str, options: dict[str, Any], setup: list[str], program: str) -> dict[str, Any]:
+        if program and not shutil.which(program):
+            raise SubmitError(
+                f"There is no `{program}` on the PATH. Nothing was submitted. "
+                "Add the line that provides it, such as `module load`, to `setup`."
+            )
+        with warnings.catch_warnings(record=True) as caught:
+            courier = watcher.courier(self.store, self._options(backend, options, setup))
+        return {"parallelism": courier.backend.parallelism, "warnings": [str(w.message) for w in caught]}
+
+    def _lacking_blobs(self, names: list[str]) -> list[str]:
+        return [name for name in names if not self.store.blobs.keep(name)]
+
+    def _lacking_jobs(self, ids: list[str]) -> list[str]:
+        return [job_id for job_id in ids if not parcels.retain(self.store.folder(job_id))]
+
+    def _begin(self, parcel_ids: list[str]) -> None:
+        self._drafts, self._failure = [], None
+        self._receiver.close()
+        self.store.prepare()
+        for job_id in parcel_ids:
+            parcels.make_room(self.store.folder(job_id))
+
+    def _start(self, held: bool) -> None:
+        sent, self._drafts = self._drafts, []
+        if self._failure:
+            self._receiver.close()
+            raise SubmitError(f"Cannot write to the store {self.store.root}: {self._failure}.")
+        first = JobRecord.from_json(sent[0][0]["record"])
+        theirs = self.store.read_environment(first.environment)
+        options = dataclasses.replace(self._options(first.backend, first.options, theirs.setup), hold=held)
+        kernel = {**environment.travelling(os.environ), **theirs.kernel, "NBEXEC_HOME": self.store.root}
+        shared = {
+            **submission.submitter(self.store),
+            "options": options.for_record(),
+            "cwd": options.workdir or "",
+            "python": sys.executable,
+            "environment": self.store.put_environment(theirs._replace(kernel=kernel)),
+        }
+        drafts = []
+        for header, data in sent:
+            record = JobRecord.from_json({**header["record"], **shared})
+            if self.store.folder(record.id).exists():  # another kernel of the same user was quicker
+                self.reporter.add(open_job(self.store.folder(record.id)), {})
+                continue
+            checkpoint = header["checkpoint"] and self.store.blobs.path(header["checkpoint"])
+            drafts.append(submission.Draft(record, Payload(data, tuple(record.blobs)), None, checkpoint))
+        for job in submission.start(drafts, options, self.store):
+            self.reporter.add(job, {})
+        self.reporter.report()
+
+    def _follow(self, jobs: list[dict[str, Any]]) -> list[str]:
+        """Returns the ids that are not here."""
+        missing, present = [], []
+        for wish in jobs:
+            folder = self.store.folder(wish["id"])
+            if not folder.exists():
+                missing.append(folder.id)
+                continue
+            parcels.note_follower(folder)
+            self.reporter.add(open_job(folder), wish["logs"])
+            # A hold that came from outside stays.
+            if wish["held"] != folder.scan().held or wish["cancel"] or wish["over"]:
+                present.append(wish)
+        with contextlib.suppress(NbexecError):  # a failed release shows in the job's state
+            self._nudge(present)
+        return missing
+
+    def _nudge(self, jobs: list[dict[str, Any]]) -> None:
+        found = [(open_job(f), wish) for wish in jobs if (f := self.store.folder(wish["id"])).exists()]
+        try:
+            self._forget([job.id for job, wish in found if wish["over"]])
+            control.request_cancel(job._tracked for job, wish in found if wish["cancel"])
+            going_on = [(job, wish["held"]) for job, wish in found if not (wish["cancel"] or wish["over"])]
+            for job, held in going_on:
+                with contextlib.suppress(NbexecError):  # it has started, as the client is about to see
+                    if held:
+                        job.hold()
+            control.release(job._tracked for job, held in going_on if not held)
+        finally:
+            self.reporter.report()
+
+    def _collect(self, job_id: str, blobs: list[str]) -> None:
+        self.reporter.collect(job_id, blobs)
+
+    def _forget(self, ids: list[str]) -> None:
+        """The client has an outcome for these jobs, and wants nothing more of them."""
+        folders = [folder for folder in map(self.store.folder, ids) if folder.exists()]
+        for folder in folders:
+            self.reporter.drop(folder.id)
+            folder.mark_delivered()
+        control.request_cancel([open_job(folder)._tracked for folder in folders if not folder.outcome()])
+
+    def linger(self) -> None:
+        """With the client gone, feed the scheduler until all is queued or another agent takes over."""
+        jobs, moved = self.reporter.jobs(), time.monotonic()
+        while any(map(_needs_client, jobs)) and time.monotonic() - moved < _STANDSTILL_S:
+            if any(job.state in _MOVING for job in list(watcher.tracked.values())):
+                moved = time.monotonic()
+            time.sleep(1.0)
+
+
+def _needs_client(job: Job) -> bool:
+    tracked, folder = job._tracked, job._folder
+    if job.done() or tracked.courier is None or tracked.courier.reads_folders:
+        return False
+    return (not tracked.scan.submitted or tracked.scan.attempt <= folder.record.retries) and parcels.follows(
+        folder
+    )
+
+
+def _remove_unused_code() -> None:
+    copies = os.path.dirname(os.path.dirname(os.path.dirname(boot.PATH)))
+    for name in files.names_in(copies):
+        if time.time() - os.lstat(f"{copies}/{name}").st_mtime > _UNUSED_CODE_S:
+            shutil.rmtree(f"{copies}/{name}", ignore_errors=True)
+
+
+def main(argv: Sequence[str]) -> int:
+    root, marker = argv
+    os.environ["NBEXEC_HOME"] = root
+    store = open_store(root)
+    store.prepare()
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    # From here on, nothing that is printed can get between the messages, and no child holds the link open.
+    incoming, outgoing = os.dup(0), os.dup(1)
+    log = files.open_append(f"{store.run_path}/agent-{processes.HOST}.log")
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+        os.dup2(source, target)
+    files.write_all(outgoing, f"\n{marker}{{}}\n".encode())
+    out = messages.Writer(outgoing)
+    agent = Agent(store, out)
+    with open(incoming, "rb") as stream:
+        agent.serve(stream)
+    out.detach()
+    os.close(outgoing)
+    agent.linger()
+    return 0

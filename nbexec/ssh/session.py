@@ -1,0 +1,321 @@
+"""The jobs that one agent looks after, and a link to it that is made again whenever it drops."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import logging
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from nbexec import config
+from nbexec.backends.base import Site
+from nbexec.errors import NbexecError
+from nbexec.ssh import openssh, upload
+from nbexec.ssh.link import AgentLink
+from nbexec.ssh.login import Login, RemotePython
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Outcome
+from nbexec.store.sync import messages, mirror, parcels
+from nbexec.threads import start_thread
+
+_TICK_S = 0.25
+_RETRY_S = (1.0, 30.0)
+_RETRY_REFUSED_S = 900.0
+_LOOK_FOR_LOGIN_S = 3.0
+_IDLE_S = 600.0
+
+log = logging.getLogger("nbexec")
+
+
+class AgentSession:
+    def __init__(self, site: Site, setting: RemotePython) -> None:
+        self.site = site
+        self.host = str(site.host)
+        self.setting = setting
+        self.used = time.monotonic()
+        self._link: AgentLink | None = None
+        self._failure: Exception | None = None
+        self._pause = _RETRY_S[0]
+        self._retry_at = 0.0
+        self._look_at = 0.0
+        self._connecting = threading.RLock()
+        self._sending = threading.Lock()
+        self._unsent: dict[str, JobFolder] = {}  # they wait for a job elsewhere, or for the link
+        self._followed: dict[str, JobFolder] = {}
+        self._early: dict[
+            str, list[tuple[AgentLink, messages.Header, bytes]]
+        ] = {}  # outcomes ahead of upstream's
+        self._concluding = threading.Lock()
+        self._closed = threading.Event()
+        start_thread(f"nbexec-{self.host}", self._serve)
+        atexit.register(self._tell_of_unsent)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._followed or self._unsent or self._sending.locked())
+
+    @property
+    def trouble(self) -> str:
+        link = self._link
+        if self.idle or (link and not link.down):
+            return ""
+        why = self._failure or (link.down if link else "")
+        return f"the link to {self.host} is down, and jobs there go on: {why}" if why else ""
+
+    def connect(self) -> AgentLink:
+        with self._connecting:
+            self.used = time.monotonic()
+            if self._link and not self._link.down:
+                return self._link
+            try:
+                login = Login(self.host, self.setting)
+                list(login.steps())
+                link = AgentLink(login.shell, f"{self.host}:{login.root}", self.site.store, self._heard)
+                try:
+                    link.ask("configure", settings=vars(config.settings()))
+                    self._follow(link, list(self._followed.values()))
+                except BaseException as error:
+                    link.close(str(error) or "interrupted")
+                    raise
+            except (NbexecError, OSError) as error:
+                refused = isinstance(error, openssh.LoginRefused)
+                self._retry_at = time.monotonic() + (_RETRY_REFUSED_S if refused else self._pause)
+                self._failure, self._pause = error, min(2 * self._pause, _RETRY_S[1])
+                raise
+            self._link, self._failure = link, None
+            self._retry_at = time.monotonic() + self._pause  # in case it drops at once
+            return link
+
+    def disconnect(self) -> None:
+        if self._link:
+            self._link.close("it was not in use")
+
+    def close(self) -> None:
+        atexit.unregister(self._tell_of_unsent)
+        self._closed.set()
+        self.disconnect()
+
+    def _tell_of_unsent(self) -> None:
+        store, unsent = self.site.store, list(self._unsent.values())
+        if left := sum(f.record.client == store.client_id and not _over(f) for f in unsent):
+            print(
+                f"nbexec: {left} job(s) are not on {self.host} yet. They go on while a kernel or "
+                f"`nbexec wait` is running on {store.root}.",
+                file=sys.stderr,
+            )
+
+    # Jobs
+
+    def submit(self, folders: Sequence[JobFolder]) -> None:
+        """New jobs, all alike. If this raises, none of them was started."""
+        link = self.connect()
+        with self._sending:
+            ready = [folder for folder in folders if self._ready(folder, link)]
+            if ready:
+                self._start(link, ready, waiting=True)
+            started = {folder.id for folder in ready}
+            self._unsent.update({folder.id: folder for folder in folders if folder.id not in started})
+
+    def adopt(self, folders: Sequence[JobFolder]) -> None:
+        """Jobs of an earlier client. It returns once their folders are up to date, or the link has failed."""
+        new = [f for f in folders if f.id not in self._followed and f.id not in self._unsent]
+        with self._connecting, contextlib.suppress(NbexecError, OSError):
+            self._followed.update({folder.id: folder for folder in new})
+            if self._link and not self._link.down:
+                self._follow(self._link, new)
+            elif self._due():
+                self.connect()
+
+    def nudge(self, folders: Sequence[JobFolder]) -> None:
+        """With the link down, the next one carries the change."""
+        if not (self._link or self._failure):
+            self.adopt(folders)
+        if (link := self._link) and not link.down:
+            with contextlib.suppress(openssh.LinkDown):
+                link.ask("nudge", jobs=[_wishes(folder) for folder in folders])
+                self._drop_ended(folders)
+
+    def _drop_ended(self, folders: Sequence[JobFolder]) -> None:
+        for folder in folders:
+            if _over(folder):
+                self._followed.pop(folder.id, None)
+
+    def _follow(self, link: AgentLink, folders: Sequence[JobFolder]) -> None:
+        if not folders:
+            return
+        wishes = [{**_wishes(folder), "logs": mirror.log_sizes(folder)} for folder in folders]
+        for job_id in link.ask("follow", jobs=wishes):
+            if (folder := self._followed.pop(job_id, None)) is None or _over(folder):
+                continue
+            if place := parcels.sent_to(folder):
+                reason = f"it was sent to {place}, and is not in {link.place} now"
+                self._conclude(folder, Outcome.stopped(Cause.LOST, reason))
+            else:
+                self._unsent[job_id] = folder
+        self._drop_ended(folders)
+
+    def _conclude(self, folder: JobFolder, outcome: Outcome) -> None:
+        while not folder.outcome():  # there is nothing to retry it with
+            folder.conclude(folder.scan().attempt, Outcome(**vars(outcome)))
+        self.site.changed([folder.id])
+
+    def _ready(self, folder: JobFolder, link: AgentLink) -> bool:
+        """Whether all that it waits for has succeeded, or is in the same store over there."""
+        return all(
+            outcome.state is JobState.DONE
+            if (outcome := job.outcome())
+            else parcels.sent_to(job) == link.place
+            for job in map(self.site.store.folder, folder.record.after)
+        )
+
+    def _start(self, link: AgentLink, folders: Sequence[JobFolder], *, waiting: bool) -> None:
+        upload.send(link, folders, waiting=waiting)
+        held = folders[0].scan().held
+        self._followed.update({folder.id: folder for folder in folders})
+        try:
+            link.ask("start", held=held)
+        except openssh.LinkDown:
+            return  # the next link tells whether they were started
+        except NbexecError:
+            for folder in folders:
+                self._followed.pop(folder.id, None)
+            raise
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                parcels.note_sent(folder, link.place)
+        if not waiting and (changed := [f for f in folders if _over(f) or f.scan().held != held]):
+            self.nudge(changed)
+
+    # On its own thread
+
+    def _serve(self) -> None:
+        while not self._closed.wait(4 * _TICK_S if self.idle else _TICK_S):
+            try:
+                self._work()
+            except (NbexecError, OSError) as error:  # `trouble` tells the user
+                log.debug("The link to %s: %s", self.host, error)
+            except Exception:
+                log.exception("nbexec met an error with its link to %s, and carries on", self.host)
+                self._closed.wait(_RETRY_S[1])
+
+    def _work(self) -> None:
+        self._publish_outcomes()
+        if self.idle:
+            if time.monotonic() - self.used > _IDLE_S:
+                self.disconnect()
+        elif self._link and not self._link.down:
+            if time.monotonic() > self._retry_at:
+                self._pause = _RETRY_S[0]
+            self.used = time.monotonic()
+            began = time.thread_time()
+            self._send_unsent(self._link)
+            self._closed.wait(min(2.0, 10 * (time.thread_time() - began)))  # a large sweep may wait for long
+        elif self._due():
+            self.connect()
+
+    def _due(self) -> bool:
+        now = time.monotonic()
+        if isinstance(self._failure, openssh.LoginRefused) and self._look_at <= now < self._retry_at:
+            self._look_at = now + _LOOK_FOR_LOGIN_S
+            return openssh.has_shared_connection(self.host)
+        return now >= self._retry_at
+
+    def _send_unsent(self, link: AgentLink) -> None:
+        verdicts: dict[tuple[str, ...], bool] = {}  # the items of a sweep wait for the same jobs
+        store, ready, sent = self.site.store, [], []
+        for folder in list(self._unsent.values()):
+            record = folder.record
+            if (key := (record.client, *record.after)) not in verdicts:
+                # A live submitter may be in the middle of sending it.
+                theirs = record.client != store.client_id and store.client_alive(record.client)
+                verdicts[key] = not theirs and self._ready(folder, link)
+            if _over(folder):
+                del self._unsent[folder.id]
+            elif parcels.sent_to(folder):
+                sent.append(self._unsent.pop(folder.id))
+            elif verdicts[key]:
+                ready.append(folder)
+        if sent:
+            self.adopt(sent)
+        for _, alike in itertools.groupby(sorted(ready, key=lambda f: f.record.created), _likeness):
+            batch = list(alike)
+            with self._sending:
+                live = [folder for folder in batch if not (_over(folder) or folder.cancelling)]
+                try:
+                    if live:
+                        self._start(link, live, waiting=False)
+                except openssh.LinkDown:
+                    raise
+                except NbexecError as error:
+                    for folder in live:
+                        self._conclude(folder, Outcome.stopped(Cause.SETUP, f"it was refused: {error}"))
+                for folder in batch:
+                    del self._unsent[folder.id]
+
+    # On the link's thread
+
+    def _heard(self, link: AgentLink, header: messages.Header, body: bytes) -> None:
+        kind, store = header["do"], self.site.store
+        if kind == "outcome":
+            with self._concluding:
+                self._early.setdefault(header["job"], []).append((link, header, body))
+            self._publish_outcomes()
+        elif kind in link.receiver.KINDS:
+            link.receiver.apply(header, body)
+            if header["name"].endswith("start.json"):
+                self.site.changed([header["job"]])
+        elif kind == "status":
+            self._note_status(link, store.folder(header["job"]), header)
+        elif kind == "offer":
+            lacking = [name for name in header["blobs"] if not store.blobs.keep(name)]
+            link.tell("collect", job_id=header["job"], blobs=lacking)
+        elif kind == "undelivered":  # say, cancelled here while no link was up
+            link.tell("forget", ids=[i for i in header["jobs"] if store.folder(i).outcome()])
+
+    def _note_status(self, link: AgentLink, folder: JobFolder, header: messages.Header) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            attempt, native_id = header["attempt"], header["native_id"]
+            if not parcels.sent_to(folder):
+                parcels.note_sent(folder, link.place)
+            if native_id and native_id != (folder.submission(attempt) or {}).get("native_id"):
+                folder.note_submitted(attempt, native_id)
+            if header["status"]:
+                folder.note_status(attempt, header["status"])
+                self.site.changed([folder.id])
+
+    def _publish_outcomes(self) -> None:
+        """Not ahead of the jobs that it waited for, whose results its own may refer to."""
+        store, published = self.site.store, []
+        with self._concluding:
+            for job_id in list(self._early):
+                folder = self._followed.get(job_id) or store.folder(job_id)
+                upstream = map(store.folder, folder.record.after if folder.exists() else ())
+                if folder.scan().started and not all(map(_over, upstream)):
+                    continue
+                for link, header, body in self._early[job_id]:
+                    link.receiver.apply(header, body)
+                if _over(folder):
+                    link.tell("forget", ids=[job_id])
+                    self._followed.pop(job_id, None)
+                del self._early[job_id]
+                published.append(job_id)
+        if published:
+            self.site.changed(published)
+
+
+def _over(folder: JobFolder) -> bool:
+    return folder.outcome() is not None or not folder.exists()
+
+
+def _wishes(folder: JobFolder) -> dict[str, Any]:
+    scan = folder.scan()
+    return {"id": folder.id, "held": scan.held, "cancel": scan.cancelling, "over": _over(folder)}
+
+
+def _likeness(folder: JobFolder) -> tuple[object, ...]:
+    return folder.record.options, folder.record.environment, folder.scan().held

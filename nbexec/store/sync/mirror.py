@@ -1,0 +1,191 @@
+"""Keeping a job's folder in step with the copy that runs on another file system.
+
+What the job says goes over as it appears. Its outcome goes last, after all that the outcome refers to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+import xxhash
+
+from nbexec.errors import StoreError
+from nbexec.states import JobState
+from nbexec.store import files
+from nbexec.store.folder import RESULT, JobFolder
+from nbexec.store.records import Outcome
+from nbexec.store.root import Store
+from nbexec.store.sync import fetch
+from nbexec.store.sync.messages import PIECE, Header, Writer
+
+_LOG = re.compile(r"launch\.log|\d+\.(stdout|stderr|events)")
+_NOTE = re.compile(r"\d+\.(start|progress|usage)\.json")
+_FILE = re.compile(r"job\.json|input|\d+\.(result|checkpoint|stdout|stderr|outcome\.json)")
+_LOG_PER_LOOK = 8 * PIECE  # so that one loud job does not hold up the others
+
+
+def log_sizes(folder: JobFolder) -> dict[str, int]:
+    """Events are measured first and come last, since they point into the streams."""
+    names = sorted(filter(_LOG.fullmatch, files.names_in(folder.path)), key=lambda n: "events" not in n)
+    return dict(reversed([(name, os.stat(folder.file(name)).st_size) for name in names]))
+
+
+def send_blob(out: Writer, store: Store, name: str, on_piece: Callable[[int], None] | None = None) -> None:
+    try:
+        fd = files.open_private(store.blobs.path(name))
+    except FileNotFoundError:
+        raise StoreError(f"The stored value {store.blobs.path(name)} is gone. Run the job again.") from None
+    out.send_file({"do": "blob", "name": name}, fd, on_piece)
+
+
+def send_file(out: Writer, folder: JobFolder, name: str) -> None:
+    out.send_file({"do": "file", "job": folder.id, "name": name}, files.open_private(folder.file(name)))
+
+
+class Feed:
+    """The sending side, for one job. `logs` says how much of each log the other side has."""
+
+    def __init__(self, folder: JobFolder, out: Writer, logs: Mapping[str, int] | None = None) -> None:
+        self.folder = folder
+        self.out = out
+        self._logs = dict(logs or {})
+        self._notes: dict[str, bytes] = {}
+
+    def live(self, *, whole: bool = False) -> None:
+        for name, size in log_sizes(self.folder).items():
+            end = size if whole else min(size, self._logs.get(name, 0) + _LOG_PER_LOOK)
+            self._send_log(name, end)
+            if end < size:
+                break
+        notes = {}
+        for name in filter(_NOTE.fullmatch, files.names_in(self.folder.path)):
+            with contextlib.suppress(FileNotFoundError):
+                notes[name] = files.read_private(self.folder.file(name))
+        for name in sorted(notes.keys() | self._notes.keys()):
+            if notes.get(name) != self._notes.get(name):
+                self.out.send({"do": "note", "job": self.folder.id, "name": name}, notes.get(name, b""))
+        self._notes = notes
+
+    def _send_log(self, name: str, end: int) -> None:
+        if self._logs.get(name, -1) >= end:
+            return
+        with open(files.open_private(self.folder.file(name)), "rb") as file:
+            position = file.seek(self._logs.get(name, 0))
+            while True:
+                piece = file.read(min(PIECE, end - position))
+                self.out.send({"do": "log", "job": self.folder.id, "name": name, "at": position}, piece)
+                self._logs[name] = position = position + len(piece)
+                if position >= end or not piece:
+                    return
+
+    def new_blobs(self, outcome: Outcome) -> list[str]:
+        inputs = set(self.folder.record.blobs)
+        return [name for name in dict.fromkeys(outcome.blobs) if name not in inputs]
+
+    def checkpoint(self, attempt: int) -> None:
+        if path := self.folder.last_checkpoint(attempt):
+            send_file(self.out, self.folder, os.path.basename(path))
+
+    def finish(self, outcome: Outcome, blobs: Iterable[str]) -> None:
+        """Send the end of an attempt, with those of its result's blobs that the other side lacks."""
+        if outcome.started and not outcome.retry and outcome.state is not JobState.CANCELLED:
+            self._send_fetched(outcome)
+        self.live(whole=True)
+        for name in blobs:
+            send_blob(self.out, self.folder.store, name)
+        if outcome.result:
+            send_file(self.out, self.folder, f"{outcome.attempt}.{RESULT}")
+        self.conclude(outcome)
+
+    def conclude(self, outcome: Outcome) -> None:
+        self.out.send({"do": "outcome", "job": self.folder.id}, files.encode(vars(outcome)))
+
+    def _send_fetched(self, outcome: Outcome) -> None:
+        found, missing = fetch.find(self.folder)
+        notes = [f"nothing to fetch at {pattern} in {self.folder.workdir}" for pattern in missing]
+        for name, path in found.items():
+            try:
+                fd = os.open(path, os.O_RDONLY)
+            except OSError as error:
+                notes.append(f"cannot fetch {path}: {error.strerror}")
+                continue
+            header = {"do": "fetched", "job": self.folder.id, "name": name, "mode": os.fstat(fd).st_mode}
+            self.out.send_file(header, fd)
+        text = "".join(f"nbexec: {note}.\n" for note in notes)
+        if text not in self.folder.read_log("stderr", outcome.attempt, 4 * len(text)):
+            files.append(self.folder.log_path("stderr", outcome.attempt), os.fsencode(text))
+
+
+class _Arrival:
+    """A file on its way in, under a temporary name."""
+
+    def __init__(self, path: str) -> None:
+        self.temporary = f"{path}.{os.urandom(6).hex()}{files.TEMPORARY_SUFFIX}"
+        self.hash = xxhash.xxh3_128()
+        self.size = 0
+
+    def add(self, piece: bytes) -> None:
+        files.append(self.temporary, piece)
+        self.hash.update(piece)
+        self.size += len(piece)
+
+
+class Receiver:
+    """The receiving side. A message that comes twice, as from two readers, does no harm."""
+
+    KINDS = ("blob", "file", "log", "note", "fetched", "outcome")
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._arriving: dict[str, _Arrival] = {}
+
+    def apply(self, header: Header, body: bytes) -> None:
+        kind, name = header["do"], header.get("name", "")
+        if kind == "blob":
+            self._add(self.store.blobs.path(name), header, body)
+            return
+        folder = self.store.folder(header["job"])
+        if not os.path.isdir(folder.path):
+            return
+        if kind == "log" and _LOG.fullmatch(name):
+            fd = os.open(folder.file(name), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            with open(fd, "wb") as log:
+                log.seek(header["at"])
+                log.write(body)
+        elif kind == "note" and _NOTE.fullmatch(name):
+            files.publish(folder.file(name), [body]) if body else files.remove(folder.file(name))
+        elif kind == "file" and _FILE.fullmatch(name):
+            self._add(folder.file(name), header, body)
+        elif kind == "fetched":
+            if self._add(fetch.landing_place(folder, name), header, body):
+                fetch.place(folder, name, header["mode"])
+        elif kind == "outcome":
+            folder.publish_outcome(Outcome.from_json(json.loads(body)))
+        else:
+            raise StoreError(f"Job {folder.id} sent {name!r}, which is no file of a job.")
+
+    def _add(self, path: str, header: Header, piece: bytes) -> bool:
+        """Whether the file is in place now."""
+        if header["at"] == 0:
+            if abandoned := self._arriving.get(path):
+                files.remove(abandoned.temporary)
+            self._arriving[path] = _Arrival(path)
+        arrival = self._arriving.get(path)
+        if arrival is None or arrival.size != header["at"]:
+            raise StoreError(f"A piece of {path} was lost on its way.")
+        arrival.add(piece)
+        if header["more"]:
+            return False
+        if header["do"] == "blob" and header["name"] != f"{arrival.hash.hexdigest()}-{arrival.size}":
+            raise StoreError(f"{path} was damaged before it arrived.")
+        os.replace(arrival.temporary, path)
+        del self._arriving[path]
+        return True
+
+    def close(self) -> None:
+        while self._arriving:
+            files.remove(self._arriving.popitem()[1].temporary)

@@ -1,0 +1,204 @@
+"""The detached process that owns a store's local jobs on one host, so that they outlive the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import selectors
+import shutil
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from functools import partial
+
+from nbexec import processes, wire
+from nbexec.errors import NbexecError
+from nbexec.store import JobFolder, Store, files, open_store
+from nbexec.supervisor.address import Address
+from nbexec.supervisor.gpus import visible_gpus
+from nbexec.supervisor.job_queue import JobQueue
+from nbexec.supervisor.process_pool import ProcessPool
+
+_CHORES_S = 0.5
+_IDLE_ALONE_S = 1.0
+_IDLE_WITH_CLIENTS_S = 1800.0
+_LONGEST_SOCKET_FOLDER = 70
+
+
+class Supervisor:
+    def __init__(self, store: Store, address: Address, listener: socket.socket) -> None:
+        self.store = store
+        self.address = address
+        self.selector = selectors.DefaultSelector()
+        self.queue = JobQueue(processes.usable_cpus(), self._tell)
+        self.queue.gpus = lambda folder: visible_gpus(folder.read_environment().kernel)
+        self.pool = ProcessPool(store, self.selector, lambda folder: self._tell(folder.id), self._stopped)
+        self.clients: dict[wire.Channel, str] = {}
+        self.last_active = time.monotonic() + 5  # the client that started it has yet to connect
+        self._news: list[str] = []
+        self._listener = listener
+        self.selector.register(listener, selectors.EVENT_READ, self._accept)
+
+    def serve(self) -> None:
+        self._take(self.address.remembered())
+        next_chores = 0.0
+        while True:
+            try:
+                self._dispatch()
+                wait = self.pool.timeout
+                for key, events in self.selector.select(_CHORES_S if wait is None else min(wait, _CHORES_S)):
+                    key.data(events)
+                self._dispatch()
+                self.pool.tick()
+                if time.monotonic() >= next_chores:
+                    next_chores = time.monotonic() + _CHORES_S
+                    if not self._chores():
+                        return
+            except (OSError, NbexecError):  # a full disk, say: every step can be taken again
+                with contextlib.suppress(OSError):
+                    traceback.print_exc()
+                time.sleep(_CHORES_S)
+                for job_id in list(self.queue.entries):
+                    with contextlib.suppress(OSError, NbexecError):
+                        self.queue.reconsider(job_id, self.pool.has(job_id))
+
+    def _accept(self, _events: int) -> None:
+        sock, _ = self._listener.accept()
+        if not wire.same_user(sock):
+            sock.close()
+            return
+        channel: wire.Channel = wire.Channel(
+            self.selector, sock, lambda message: self._heard(channel, message), lambda: self._left(channel)
+        )
+        self.clients[channel] = ""
+        channel.send({"changed": []})
+
+    def _left(self, channel: wire.Channel) -> None:
+        del self.clients[channel]
+        self.last_active = time.monotonic()
+
+    def _heard(self, channel: wire.Channel, message: wire.Message) -> None:
+        self.last_active = time.monotonic()
+        if "client" in message:
+            self.clients[channel] = message["client"]
+            self.queue.cpus = message["cpus"] or self.queue.cpus
+        elif "jobs" in message:
+            self._take(message["jobs"])
+        else:
+            self.pool.warm(self.clients[channel], message)
+
+    def _take(self, job_ids: Sequence[str]) -> None:
+        new = []
+        for job_id in dict.fromkeys(job_ids):
+            if job_id in self.queue.entries:
+                self.pool.look(job_id)
+                self.queue.review(job_id)
+                self._tell(job_id)  # another client may have held or released it
+                continue
+            folder = self.store.folder(job_id)
+            try:
+                entry = self.queue.add(folder)
+            except NbexecError:
+                continue  # damaged, or gone
+            new.append(job_id)
+            scan = folder.scan()
+            if scan.started and not scan.outcome:
+                entry.placed, self.queue.running[job_id] = True, entry
+                self.pool.start(folder, {})
+            else:
+                self.queue.review(job_id)
+        self._dispatch()
+        if new:
+            with contextlib.suppress(OSError):
+                self.address.remember(new)
+
+    def _dispatch(self) -> None:
+        self._send_news()
+        while entry := self.queue.next():
+            self.pool.hurry = self.queue.has_line
+            self.pool.start(
+                entry.folder, {"CUDA_VISIBLE_DEVICES": ",".join(entry.gpus)} if entry.gpus else {}
+            )
+        self.pool.hurry = self.queue.has_line
+        self._send_news()
+
+    def _stopped(self, folder: JobFolder) -> None:
+        self._tell(folder.id)
+        self._send_news()
+        self.queue.stopped(self.queue.entries[folder.id])
+        if folder.id in self._news:
+            self._news.remove(folder.id)
+
+    def _tell(self, job_id: str) -> None:
+        self._news.append(job_id)
+
+    def _send_news(self) -> None:
+        if self._news:
+            news, self._news = self._news, []
+            for channel in self.clients:
+                channel.send({"changed": news})
+
+    def _chores(self) -> bool:
+        """False when it is time to exit."""
+        self.queue.recheck()
+        self.pool.retire(partial(self._needs_template, set(self.clients.values())))
+        if self.queue.busy or self.pool.busy:
+            self.last_active = time.monotonic()
+        elif not self.queue.entries:
+            files.remove(self.address.journal)
+        try:
+            os.utime(self.address.file)
+        except FileNotFoundError:  # the store was deleted
+            return self.pool.busy
+        return time.monotonic() - self.last_active < (_IDLE_WITH_CLIENTS_S if self.clients else _IDLE_ALONE_S)
+
+    def _needs_template(self, connected: set[str], client: str) -> bool:
+        return client in connected or any(
+            e.folder.record.client == client for e in self.queue.entries.values()
+        )
+
+
+def _lock(address: Address) -> bool:
+    """The lock is this host's alone. Without one, a second supervisor still runs no job twice."""
+    try:
+        fcntl.flock(files.open_append(address.lock), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
+
+
+def main(argv: Sequence[str]) -> int:
+    """Returns to the client that started it once there is a socket, or another supervisor."""
+    store = open_store(argv[0])
+    store.clients.pinning = False
+    store.check()
+    address = Address(store)
+    if not _lock(address):
+        return 0
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(signum, signal.SIG_DFL)  # a thread of an idle kernel hands SIGINT down as ignored
+    # The store's own path may be too long for a socket, or on a disk that takes none.
+    short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
+    private = tempfile.mkdtemp(prefix="nbexec-", dir=None if short else "/tmp")
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"{private}/socket")
+    listener.listen(64)
+    published, told = os.pipe()
+    if os.fork():  # leave the kernel's process tree too, which some tools kill whole
+        os.close(told)
+        os._exit(0 if os.read(published, 1) else 1)
+    try:
+        address.publish(f"{private}/socket")
+        os.write(told, b"1")
+        os.close(told)
+        os.close(published)
+        Supervisor(store, address, listener).serve()
+    finally:
+        files.remove(address.file)
+        shutil.rmtree(private, ignore_errors=True)
+    os._exit(0)

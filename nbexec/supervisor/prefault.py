@@ -1,0 +1,103 @@
+"""What a template learns from its jobs, so that the next fork is ready before its job comes.
+
+Most of a trivial job's time goes to page faults, as it first touches the memory that it shares with
+its template. Early jobs note which pages they touched, and a spare fork takes those faults while it
+waits. That changes no value in its memory. It works on Linux 5.14 and later, and elsewhere does nothing.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import ctypes
+import mmap
+import re
+from collections.abc import Callable, Iterator
+
+_POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 22, 23, 25
+_HUGE_PAGE = 2 << 20
+_THREADS, _LESSONS, _COUNT, _FIRST = 0, 1, 3, 4  # positions in the shared words; lessons are by kind
+_LESSONS_PER_KIND = 2
+_MOST_RUNS = 8000
+_LARGEST_MAPPING = 256 << 20
+_MOST_COPIED = 24 << 20
+
+# The top byte of a pagemap entry: present (0x80), backed by a file (0x20), this process's alone (0x01).
+_TOUCHED = bytes(
+    ord("." if not top & 0x80 else "r" if top & 0x20 else "w" if top & 0x01 else ".") for top in range(256)
+)
+_RUN = re.compile(rb"r+|w+")
+
+
+class Prefaulter:
+    """Memory that a template and all its forks share. It holds only hints, so races do no harm."""
+
+    def __init__(self) -> None:
+        self._words = memoryview(mmap.mmap(-1, 8 * (_FIRST + 3 * _MOST_RUNS))).cast("Q")
+        self._madvise = ctypes.CDLL(None).madvise
+        self._madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+
+    @property
+    def threads(self) -> int:
+        """How many the last job wanted; 0 for the libraries' own choice."""
+        return self._words[_THREADS]
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        self._words[_THREADS] = count
+
+    def forget_pages(self) -> None:
+        for position in range(_LESSONS, _FIRST):
+            self._words[position] = 0
+
+    def gather_pages(self) -> None:
+        """In the template: a heap in huge pages is much quicker to fork and to let go (Linux 6.1)."""
+        with contextlib.suppress(OSError):
+            for start, stop, access, anonymous in _mappings():
+                if anonymous and access == b"rw-p":
+                    for at in range(-(-start // _HUGE_PAGE) * _HUGE_PAGE, stop - _HUGE_PAGE + 1, _HUGE_PAGE):
+                        self._madvise(at, _HUGE_PAGE, _COLLAPSE)
+
+    def learn_pages(self, kind: str) -> None:
+        """In a job that was quick, once it has ended."""
+        lessons = _LESSONS + (kind == "cell")
+        if self._words[lessons] >= _LESSONS_PER_KIND:
+            return
+        self._words[lessons] += 1
+        with contextlib.suppress(OSError):
+            runs = list(_touched())[:_MOST_RUNS]
+            if sum(length for _, length, advice in runs if advice == _POPULATE_WRITE) <= _MOST_COPIED:
+                words = array.array("Q", [word for run in runs for word in run])
+                self._words[_COUNT] = 0
+                self._words[_FIRST : _FIRST + len(words)] = memoryview(words)
+                self._words[_COUNT] = len(words)
+
+    def touch_pages(self, interrupted: Callable[[], object]) -> None:
+        words = self._words[_FIRST : _FIRST + self._words[_COUNT]].tolist()
+        for position in range(0, len(words), 3):
+            if position % 96 == 0 and interrupted():
+                return
+            start, length, advice = words[position : position + 3]
+            if advice in (_POPULATE_READ, _POPULATE_WRITE):
+                self._madvise(start, length, advice)
+
+
+def _mappings() -> Iterator[tuple[int, int, bytes, bool]]:
+    """Start, stop, access and whether no file backs it, for all but the very large."""
+    with open("/proc/self/maps", "rb") as maps:
+        for span, access, _, _, inode, *_name in map(bytes.split, maps.readlines()):
+            start, stop = (int(address, 16) for address in span.split(b"-"))
+            if stop - start <= _LARGEST_MAPPING:
+                yield start, stop, access, inode == b"0"
+
+
+def _touched() -> Iterator[tuple[int, int, int]]:
+    """Start, length and advice for each run of pages that this process has read in or copied."""
+    with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+        for start, stop, access, _ in _mappings():
+            if access[:1] + access[3:] == b"rp":
+                pages.seek(start // mmap.PAGESIZE * 8)
+                tops = pages.read((stop - start) // mmap.PAGESIZE * 8)[7::8]
+                for run in _RUN.finditer(tops.translate(_TOUCHED)):
+                    advice = _POPULATE_WRITE if run[0][:1] == b"w" else _POPULATE_READ
+                    yield start + run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE, advice

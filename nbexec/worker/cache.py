@@ -1,0 +1,38 @@
+"""Finding an earlier job whose result a new one may take. `store.index` lists jobs by key."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+
+from nbexec.errors import NbexecError
+from nbexec.job_context.randomness import same_numbers
+from nbexec.states import JobState
+from nbexec.store import JobFolder, JobRecord, Outcome, Store, digest
+
+
+def key(of_work: str, record: JobRecord, env: Mapping[str, str], setup: Sequence[str]) -> str:
+    """Resources and the backend are left out: they do not change what is computed."""
+    asked = record.options
+    interpreter = [asked.get("python") or record.python, record.python_version, asked.get("host")]
+    surroundings = [sorted(env.items()), setup, asked.get("workdir")]
+    return "cache:" + digest(json.dumps([of_work, interpreter, surroundings]).encode())
+
+
+def find(store: Store, wanted: str, record: JobRecord) -> tuple[JobFolder, Outcome] | None:
+    for folder in map(store.folder, store.index.find(wanted)):
+        try:
+            outcome = folder.outcome()
+            if not outcome or outcome.state is not JobState.DONE:
+                continue
+            if not same_numbers(folder.record.stream, record.stream, outcome.notes.get("drew", ())):
+                continue
+            # In another folder, the same relative path is another file. In a copied store, all have moved.
+            if folder.record.cwd != record.cwd and folder.record.origin == store.origin:
+                continue
+            folder.read_result()
+            if not folder.dropped and all(map(store.blobs.keep, outcome.blobs)):
+                return folder, outcome
+        except NbexecError:
+            continue  # cleaned up or damaged: a miss
+    return None

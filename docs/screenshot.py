@@ -12,7 +12,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.display import lab as jupyterlab
+from tests.notebook import lab as jupyterlab
 
 SETUP = """\
 %load_ext nbexec

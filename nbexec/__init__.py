@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nbexec.client.lookup import get_group, get_job, jobs
     from nbexec.config import configure
     from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, SubmitError
-    from nbexec.notebook.widgets.launcher import launcher
+    from nbexec.notebook.launcher import launcher
     from nbexec.pilot.pilot import Pilot, get_pilot, pilots
     from nbexec.states import JobState
     from nbexec.worker.job_api import checkpoint, progress, restore
@@ -56,7 +56,7 @@ _HOMES = {
     "client.job": "Job",
     "client.lookup": "get_group get_job jobs",
     "pilot.pilot": "Pilot get_pilot pilots",
-    "notebook.widgets.launcher": "launcher",
+    "notebook.launcher": "launcher",
     "states": "JobState",
     "worker.job_api": "checkpoint progress restore",
 }

@@ -13,7 +13,13 @@ from nbexec.errors import OptionError, suggest
 from nbexec.options import Options
 from nbexec.units import format_size, parse_duration, parse_size
 
-BUILT_IN_BACKENDS = ("local", "slurm", "htcondor", "psij", "dask")
+BUILT_IN_BACKENDS = {
+    "local": "nbexec.supervisor.backend:LocalBackend",
+    "slurm": "nbexec.backends.slurm.backend:SlurmBackend",
+    "htcondor": "nbexec.backends.htcondor.backend:HTCondorBackend",
+    "psij": "nbexec.backends.psij.backend:PsijBackend",
+    "dask": "nbexec.backends.dask.backend:DaskBackend",
+}
 MAX_FILE_BYTES = 1 << 20
 
 Layer = dict[str, Any]

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 
+from nbexec import job_kinds
 from nbexec.store import JobRecord
 
 JOB_VARIABLE = "NBEXEC_JOB_ID"
@@ -50,7 +51,9 @@ def threads_of(record: JobRecord) -> int | None:
 
     A lone cell computes as it would in place. Functions and sweeps come in numbers, and would fight.
     """
-    return record.options.get("cpus") or (1 if record.kind == "call" or record.group else None)
+    return record.options.get("cpus") or (
+        1 if job_kinds.of(record).comes_in_numbers or record.group else None
+    )
 
 
 def thread_variables(record: JobRecord, kernel: Mapping[str, str]) -> dict[str, str]:

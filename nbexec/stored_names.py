@@ -20,20 +20,24 @@ if TYPE_CHECKING:
 # The stored module, the module that has the code now, and the names. Their arguments may only be added to.
 _TABLE = (
     # These rebuild values.
-    ("transport.arrays", "serialization.arrays", "rebuild_array rebuild_atoms rebuild_view fill_objects"),
-    ("transport.arrays", "serialization.arrays", "rebuild_subclass rebuild_memmap fill_hard_masked"),
-    ("transport.arrays", "serialization.arrays", "rebuild_tensor fill_tensor _refuse_backward"),
-    ("transport.arrays", "serialization.arrays", "fill_attributes"),
+    ("transport.arrays", "libraries.numpy", "rebuild_array rebuild_atoms rebuild_view fill_objects"),
+    ("transport.arrays", "libraries.numpy", "rebuild_subclass rebuild_memmap fill_hard_masked"),
+    ("transport.arrays", "libraries.torch", "rebuild_tensor fill_tensor _refuse_backward"),
+    ("transport.arrays", "serialization.instances", "fill_attributes"),
     ("transport.calls", "worker.call", "rebuild_result"),
     ("transport.code", "serialization.code", "rebuild_attribute rebuild_code rebuild_lru_cache"),
     ("transport.code", "serialization.code", "rebuild_function fill_function rebuild_cell fill_cell"),
     ("transport.code", "serialization.code", "rebuild_class fill_class"),
     ("transport.failures", "serialization.exceptions", "RemoteTraceback"),
-    ("transport.frames", "serialization.frames", "rebuild_frame"),
+    ("transport.frames", "libraries.pandas", "rebuild_frame"),
     ("transport.instances", "serialization.instances", "rebuild_container fill_container"),
     ("transport.instances", "serialization.instances", "rebuild_exception"),
-    ("transport.pickling", "serialization.reducers", "rebuild_dead_weakref rebuild_shell"),
-    ("transport.reducers", "serialization.reducers", "rebuild_dead_weakref rebuild_shell rebuild_typed_dict"),
+    ("transport.pickling", "serialization.standard_types", "rebuild_dead_weakref rebuild_shell"),
+    (
+        "transport.reducers",
+        "serialization.standard_types",
+        "rebuild_dead_weakref rebuild_shell rebuild_typed_dict",
+    ),
     # Users' code and values may refer to these.
     ("execution.executor", "client.executor", "Executor submit _StrayOption"),
     ("execution.group", "client.group", "JobGroup open_group _Counts"),
@@ -41,6 +45,7 @@ _TABLE = (
     ("execution.lookup", "client.lookup", "get_group get_job jobs"),
     ("execution.pilot", "pilot.pilot", "Pilot get_pilot pilots _reopen"),
     ("execution.submission", "client.submission", "_UnknownUpstream"),
+    ("notebook.widgets.launcher", "notebook.launcher", "launcher"),
     ("worker.inside", "worker.job_api", "checkpoint progress restore"),
     # A queued job's script, or a live process of an earlier release, starts these.
     ("backends.dask.hooks", "backends.dask.hooks", "NodeHooks"),

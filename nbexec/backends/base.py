@@ -11,7 +11,7 @@ from typing import Any
 from nbexec.errors import OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Store
+from nbexec.store import Store
 
 
 class Capability(Enum):
@@ -83,24 +83,37 @@ class Site:
         return self.name.partition(":")[2]
 
 
-class Backend:
-    """Starts, polls and stops command lines. The core makes one instance, with no arguments.
+class BaseBackend:
+    """What a scheduler's backend and a supervised one both have. The core makes one, with no arguments."""
 
-    `submit` and `submit_array` never overlap, but other calls may come from other threads meanwhile.
-    Any call may block, and should have a timeout.
-    """
-
-    capabilities: frozenset[Capability] = frozenset()
     #: Those of gpus, queue, account and native that it honours. The others are refused.
     options: frozenset[str] = frozenset()
     #: Seconds between polls; None for the user's `poll_interval`.
     poll_interval: float | None = None
     #: About how many jobs run at once; `map` sizes its batches by it.
     parallelism: int = 8
-    #: A module of nbexec.worker.shepherd hooks for the node, if the scheduler needs any.
-    _node_hooks: str = ""
 
     site: Site  # set before any call
+
+    def close(self) -> None:
+        """Let go of connections and threads. Jobs go on. It is not called when Python exits."""
+
+    def check(self, options: Options) -> None:
+        """Refuse, before anything is stored, what this backend cannot honour."""
+        lacking = [key for key in ("gpus", "queue", "account", "native") if key not in self.options]
+        refuse(self.site.name, options, lacking)
+
+
+class Backend(BaseBackend):
+    """Starts, polls and stops command lines.
+
+    `submit` and `submit_array` never overlap, but other calls may come from other threads meanwhile.
+    Any call may block, and should have a timeout.
+    """
+
+    capabilities: frozenset[Capability] = frozenset()
+    #: The module whose `NodeHooks` the shepherd uses, if the scheduler needs any. See `stored_names`.
+    node_hooks: str = ""
 
     def submit(self, spec: JobSpec) -> str:
         """Queue the job and return its native id, or raise `SubmitError`."""
@@ -135,41 +148,6 @@ class Backend:
     def find(self, job_id: str) -> str | None:
         """The native id of a job whose submitter died before it could note that id."""
         return None
-
-    def close(self) -> None:
-        """Let go of connections and threads. Jobs go on. It is not called when Python exits."""
-
-    def check(self, options: Options) -> None:
-        """Refuse, before anything is stored, what this backend cannot honour."""
-        lacking = [key for key in ("gpus", "queue", "account", "native") if key not in self.options]
-        refuse(self.site.name, options, lacking)
-
-
-class FolderBackend(Backend):
-    """A backend with a process of ours behind it, which reads job folders by itself.
-
-    It gets each job at once, and sees to dependencies, holds, limits, retries and cancels with no
-    client alive. It ends every job that it loses with `JobFolder.conclude`, and may explain a wait
-    with `JobFolder.note_status` (keys: state, reason, stuck). `JobFolder.note_submitted` gives a
-    job its native id.
-    """
-
-    capabilities = frozenset(Capability)
-    poll_interval: float | None = 1.0
-
-    def hand_over(self, folders: Sequence[JobFolder]) -> None:
-        """Take charge of these jobs, which it may have already, or raise `SubmitError`."""
-        raise NotImplementedError
-
-    def nudge(self, folders: Sequence[JobFolder]) -> None:
-        """These jobs were cancelled, held or released in their folders."""
-        self.hand_over(folders)
-
-    def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
-        """Called every `poll_interval` while it has unfinished jobs, which `folders()` lists."""
-
-    def warm_up(self) -> None:
-        """A job is likely to come. Must return at once."""
 
 
 def _for_each(call: Callable[[str], None], native_ids: Sequence[str]) -> None:

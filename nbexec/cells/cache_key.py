@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from nbexec import environment
-from nbexec.serialization.fingerprint import Fingerprint
+from nbexec.cells.messages import CellInput
+from nbexec.objects.fingerprint import Fingerprint
 from nbexec.serialization.pickling import is_sendable
 
 
-def fingerprint(sent: dict[str, Any], namespace: dict[str, Any], values: dict[str, Any]) -> Fingerprint:
-    inputs = tuple((name, values[name]) for name in sent["reads"] if is_sendable(name, values))
-    doomed = tuple(sent["doomed"])
-    head = ("cell", sent["source"].strip(), sent["modules"], sent["out"], sent["swept"], doomed)
-    variables = environment.values_of(environment.named_in(sent["source"]))
+def fingerprint(sent: CellInput, namespace: dict[str, Any], values: dict[str, Any]) -> Fingerprint:
+    inputs = tuple((name, values[name]) for name in sent.reads if is_sendable(name, values))
+    head = ("cell", sent.source.strip(), sent.context_key, sent.out, sent.swept, tuple(sent.only_deleted))
+    variables = environment.values_of(environment.named_in(sent.source))
     return Fingerprint(namespace, values).add(ascii((*head, *variables))).add(inputs)
 
 

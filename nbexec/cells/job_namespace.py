@@ -1,20 +1,20 @@
-"""What a cell job starts from, rebuilt from the store: the kernel's values, then its upstream jobs' results.
+"""Rebuilds what a cell job starts from: the kernel's values, then its upstream jobs' results.
 
 The kernel will later merge the same results into the same values, by the same code.
 """
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbexec.cells import loaded_result
 from nbexec.cells.loaded_result import CANONICAL, INPUT, LoadedResult
+from nbexec.cells.messages import CellInput, read_input
 from nbexec.errors import JobFailed
 from nbexec.objects.reach import Reach
 from nbexec.serialization.kinds import FAULTS
-from nbexec.serialization.loading import Loader
+from nbexec.serialization.loading import ClassRegistry, Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import JobFolder, Store
 
@@ -23,42 +23,35 @@ class Undefined:
     """Stands for a variable that the cell only deletes."""
 
 
-def read_input(folder: JobFolder) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What a sweep's jobs share, and what is this job's alone."""
-    own = pickle.loads(folder.read_input().data)
-    shared = own["shared"]
-    return pickle.loads(shared if isinstance(shared, bytes) else folder.store.blobs.read(shared)), own
-
-
 class JobNamespace:
     """Functions get `namespace` as their globals. The variables go into `values`."""
 
     def __init__(
         self,
         store: Store,
-        sent: dict[str, Any],
+        sent: CellInput,
         namespace: dict[str, Any],
         values: dict[str, Any],
         *,
         adopt: bool = False,
-        apart: bool = False,
+        classes: ClassRegistry | None = None,
     ) -> None:
-        """With `apart`, classes are made anew even if this process has them."""
+        """`adopt` and `classes` are as for a Loader."""
         self.store, self.blobs = store, store.blobs
         self.sent = sent
         self.namespace = namespace
         self.values = values
         self.missing: dict[str, str] = {}
         self._adopt = adopt
-        self._classes: dict[str, type] | None = {} if apart else None
+        self._classes = classes
         loader = self.loader(values)
-        inputs, self.upstream = loader.load(sent["packed"], tolerant=bool(sent["upstream"]))
+        inputs, self.upstream = loader.load(sent.packed, tolerant=bool(sent.upstream))
         if loader.broken:
             for name, value in inputs.items():
                 if why := loader.broken.among(Reach(namespace, {}).add([value]).seen):
                     self.missing[name] = f"it cannot be loaded here ({why})"
         values.update({name: value for name, value in inputs.items() if name not in self.missing})
-        values.update({name: Undefined() for name in sent["doomed"] if name not in values})
+        values.update({name: Undefined() for name in sent.only_deleted if name not in values})
         self.warnings = loader.warnings
         self.tables = {INPUT: loader.table}
 
@@ -67,36 +60,38 @@ class JobNamespace:
 
     def take_upstream(self, skip: Collection[str] = ()) -> JobNamespace:
         """Apply the results of the jobs that were pending at submit, but for those in `skip`."""
-        names = set(self.sent["names"])
-        for link, (_, objects) in zip(self.sent["upstream"], self.upstream, strict=True):
-            if link["ids"][0] in skip:
+        names = set(self.sent.names)
+        for link, (_, objects) in zip(self.sent.upstream, self.upstream, strict=True):
+            if link.ids[0] in skip:
                 continue
-            folders = [self.store.folder(job_id) for job_id in link["ids"]]
-            if link["detached"]:
-                result = detached(folders, self.namespace, sweep=link["sweep"], adopt=True, lend=self.values)
+            folders = [self.store.folder(job_id) for job_id in link.ids]
+            if link.detached:
+                result = load_detached(folders, self.namespace, sweep=link.sweep)
+                self.values.update(result.borrowed | self.values)
             else:
                 tables = self.tables | {name: ObjectPairs(table) for name, table in objects.items()}
-                result = _load(folders, tables, self.loader, sweep=link["sweep"])
+                result = _load(folders, tables, self.loader, sweep=link.sweep)
             self.tables |= result.tables
-            if not link["dropped"]:
-                wanted = names - set(link["overruled"])
-                for name in result.apply(self.values, wanted.__contains__):
-                    self.missing.pop(name, None)
-                self.missing |= {name: why for name, why in result.missing.items() if name in wanted}
+            if not link.superseded:
+                wanted = names - set(link.overruled)
+                bound = result.apply(self.values, wanted.__contains__)
+                self.missing = {
+                    n: why for n, why in self.missing.items() if n not in bound.names
+                } | bound.lost
         return self
 
-    def known_objects(self) -> tuple[list[Any], list[tuple[str, list[int]]]]:
-        """Every object that the kernel has a twin of, once, and where it finds each."""
-        known: dict[int, Any] = {}
+    def paired_objects(self) -> tuple[list[Any], list[tuple[str, list[int]]]]:
+        """Return every object that the kernel has a twin of, once, and where it finds each."""
+        paired: dict[int, Any] = {}
         addresses = []
         for name, table in self.tables.items():
             keys = []
             for key, value in table.objects.items():
-                if id(value) not in known:
-                    known[id(value)] = value
+                if id(value) not in paired:
+                    paired[id(value)] = value
                     keys.append(key)
             addresses.append((name, keys))
-        return list(known.values()), addresses
+        return list(paired.values()), addresses
 
 
 def canonical_table(keys: Sequence[int] | None, inputs: ObjectPairs) -> dict[str, ObjectPairs]:
@@ -122,49 +117,37 @@ def _load(
 def load_results(
     folders: Sequence[JobFolder], tables: Any, namespace: dict[str, Any], *, sweep: bool
 ) -> LoadedResult:
-    """Of a job, or a sweep's jobs, whose inputs are at hand in `tables`."""
+    """Load the result of a job or a sweep whose inputs are at hand in `tables`."""
     return _load(folders, tables, lambda: Loader(folders[0].store.blobs, namespace), sweep=sweep)
 
 
-def detached(
-    folders: Sequence[JobFolder],
-    namespace: dict[str, Any],
-    *,
-    sweep: bool,
-    adopt: bool,
-    lend: dict[str, Any] | None = None,
-) -> LoadedResult:
-    """The result of a job whose inputs are no longer at hand. Those that it changed come as new values.
-
-    `lend` gets the globals that the functions in it need, where it has none.
-    """
+def load_detached(folders: Sequence[JobFolder], namespace: dict[str, Any], *, sweep: bool) -> LoadedResult:
+    """Load the result of a job whose inputs are no longer at hand. Those that it changed come anew."""
     first = folders[0]
     if not any((outcome := folder.outcome()) and outcome.result for folder in folders):
         return LoadedResult()
     sent = read_input(first)[0]
     try:
-        scene = JobNamespace(first.store, sent, namespace, {}, adopt=adopt).take_upstream()
+        job = JobNamespace(first.store, sent, namespace, {}, adopt=True).take_upstream()
     except FAULTS as error:
         if isinstance(error, JobFailed):
             raise
         return _without_inputs(folders, namespace, sweep, error)
-    tables = scene.tables | canonical_table(sent["canonical"], scene.tables[INPUT])
-    result = _load(folders, tables, scene.loader, sweep=sweep)
-    result.apply(scene.values)
-    outputs = {name: scene.values[name] for name in (*result.changed, *result.values) if name in scene.values}
-    if lend is not None:
-        for name in Reach(namespace, scene.values).add(outputs.values()).names & scene.values.keys():
-            if name not in outputs:
-                lend.setdefault(name, scene.values[name])
-    own = result.tables | {f"{first.id}/{name}": table for name, table in scene.tables.items()}
-    warnings = [*dict.fromkeys([*scene.warnings, *result.warnings])]
+    tables = job.tables | canonical_table(sent.canonical, job.tables[INPUT])
+    result = _load(folders, tables, job.loader, sweep=sweep)
+    lost = result.apply(job.values).lost
+    outputs = {name: job.values[name] for name in (*result.changed, *result.values) if name in job.values}
+    needed = Reach(namespace, job.values).add(outputs.values()).names & job.values.keys() - outputs.keys()
+    own = result.tables | {f"{first.id}/{name}": table for name, table in job.tables.items()}
+    warnings = [*dict.fromkeys([*job.warnings, *result.warnings])]
     return LoadedResult(
         outputs,
         result.deleted,
-        missing=result.missing,
+        missing=lost,
         partial=result.partial,
         warnings=warnings,
         tables=own,
+        borrowed={name: job.values[name] for name in needed},
         error=result.error,
         unloaded=result.unloaded,
     )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
-import pickle
-import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbexec.cells.messages import CellResult
 from nbexec.objects import patches
+from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
 from nbexec.serialization.code import rebuild_attribute
+from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
@@ -24,11 +26,22 @@ CANONICAL = "canonical"  # its inputs again, in the order of their fingerprint
 Tables = Mapping[str, ObjectPairs]
 
 
-class Change(NamedTuple):
-    target: Any
-    how: str
-    content: Any
-    before: str
+class Bindings(NamedTuple):
+    """What a result does to the names of one namespace."""
+
+    values: dict[str, Any]
+    deleted: list[str]
+    lost: dict[str, str]  # with the reason
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.values, *self.deleted, *self.lost}
+
+    def write_to(self, namespace: dict[str, Any]) -> Bindings:
+        namespace.update(self.values)
+        for name in (*self.deleted, *self.lost):
+            namespace.pop(name, None)
+        return self
 
 
 @dataclass
@@ -36,119 +49,122 @@ class LoadedResult:
     values: dict[str, Any] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
     changed: dict[str, Any] = field(default_factory=dict)  # the inputs that it changed in place, by name
-    changes: list[Change] = field(default_factory=list)
+    patches: list[Patch] = field(default_factory=list)
     replaced: list[tuple[Any, Any]] = field(default_factory=list)  # old and new
     missing: dict[str, str] = field(default_factory=dict)  # names that could not come back, and why
     spoiled: list[Any] = field(default_factory=list)  # objects whose change could not
     partial: dict[str, str] = field(default_factory=dict)  # lists of a sweep that have gaps, and why
     warnings: list[str] = field(default_factory=list)
-    known: Sequence[Any] = ()
+    paired: Sequence[Any] = ()
     tables: dict[str, ObjectPairs] = field(default_factory=dict)  # of the objects that it brought
-    error: Any = None  # packed
+    borrowed: dict[str, Any] = field(
+        default_factory=dict
+    )  # globals for its functions, if no such name exists
+    error: PackedError | None = None
     unloaded: bool = False  # the store has something that did not load here
 
-    def apply(self, namespace: dict[str, Any], wanted: Callable[[str], bool] = lambda name: True) -> set[str]:
-        """Make the changes, then set and delete the wanted names. Returns those."""
-        for change in self.changes:
-            try:
-                patches.apply(change.target, change.how, change.content)
-            except FAULTS as error:
-                self.spoiled.append(change.target)
-                why = f"the job changed it, but that cannot be done here ({type(error).__name__}: {error})"
-                holders = (n for n, v in self.changed.items() if id(change.target) in Reach({}).add([v]).seen)
-                self.missing |= dict.fromkeys(holders, why)
-        if any(map(_may_move_its_hash, self.changes)):
-            patches.rehash(change.target for change in self.changes)
-            patches.rehash(value for table in self.tables.values() for value in table.objects.values())
-        values = dict(self.values)
-        if self.replaced or self.spoiled:
-            new, lost = {id(old): value for old, value in self.replaced}, set(map(id, self.spoiled))
-            for name, value in namespace.items():
-                if name not in values and id(value) in new:
-                    values[name] = new[id(value)]
-                elif name not in values and id(value) in lost:
-                    self.missing.setdefault(name, "the job changed it, and the change could not come back")
-        gone = [name for name in (*self.deleted, *self.missing) if wanted(name)]
-        values = {name: value for name, value in values.items() if wanted(name)}
-        namespace.update(values)
-        for name in gone:
-            namespace.pop(name, None)
-        return {*values, *gone}
+    def patch_objects(self) -> LoadedResult:
+        """Apply the patches. If some are refused, return a result in which their holders are missing."""
+        brought = (value for table in self.tables.values() for value in table.objects.values())
+        if not (refused := patches.apply(self.patches, brought)):
+            return self
+        missing = {
+            name: f"the job changed it, but that cannot be done here ({type(error).__name__}: {error})"
+            for target, error in refused
+            for name, value in self.changed.items()
+            if id(target) in Reach({}).add([value]).seen
+        }
+        spoiled = [*self.spoiled, *(target for target, _ in refused)]
+        return dataclasses.replace(self, missing=self.missing | missing, spoiled=spoiled)
 
+    def bindings(self, namespace: Mapping[str, Any], wanted: Callable[[str], bool]) -> Bindings:
+        """Every name that is bound to a replaced or spoiled object shares that object's fate."""
+        values, lost = dict(self.values), dict(self.missing)
+        new, spoiled = {id(old): value for old, value in self.replaced}, set(map(id, self.spoiled))
+        for name, value in namespace.items() if new or spoiled else ():
+            if name not in values and id(value) in new:
+                values[name] = new[id(value)]
+            elif name not in values and id(value) in spoiled:
+                lost.setdefault(name, "the job changed it, and the change could not come back")
+        return Bindings(
+            {name: value for name, value in values.items() if wanted(name) and name not in lost},
+            list(filter(wanted, self.deleted)),
+            {name: why for name, why in lost.items() if wanted(name)},
+        )
 
-def _may_move_its_hash(change: Change) -> bool:
-    return change.how in ("attributes", "state") and type(type(change.target).__hash__) is types.FunctionType
+    def apply(self, namespace: dict[str, Any], wanted: Callable[[str], bool] = lambda name: True) -> Bindings:
+        return self.patch_objects().bindings(namespace, wanted).write_to(namespace)
 
 
 def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = False) -> LoadedResult | None:
-    """None if the job left no result. `tables` has the objects that the result may refer to."""
+    """Return None if the job left no result. `tables` has the objects that the result may refer to."""
     payload = folder.read_result()
     if payload is None:
         return None
-    result = pickle.loads(payload.data)
-    for module in result["modules"]:
+    result = CellResult.loads(payload.data)
+    for module in result.modules:
         with contextlib.suppress(Exception):  # then whatever needs it says so
             importlib.import_module(module)
-    known = _known(result, tables, portable or bool(folder.record.cached_from))
-    values, changed, changes, replaced = loader.load(result["packed"], known, tolerant=True)
-    delivery = LoadedResult(
+    paired = _paired_objects(result, tables, portable or bool(folder.record.cached_from))
+    values, changed, changes, replaced = loader.load(result.packed, paired, tolerant=True)
+    loaded = LoadedResult(
         dict(values),
-        result["deleted"],
+        result.deleted,
         dict(changed),
-        [Change(known[place], *rest) for place, *rest in changes],
-        [(known[place], value) for place, value in replaced.items()],
-        result["missing"],
-        [known[place] for place in result["spoiled"]],
-        warnings=[*result["warnings"], *loader.warnings],
-        known=known,
+        [Patch(paired[place], *rest) for place, *rest in changes],
+        [(paired[place], value) for place, value in replaced.items()],
+        result.missing,
+        [paired[place] for place in result.spoiled],
+        warnings=[*result.warnings, *loader.warnings],
+        paired=paired,
         tables={folder.id: loader.table},
-        error=result["error"],
+        error=result.error,
     )
-    for name, source in result["imported"].items():
+    for name, source in result.imported.items():
         try:
-            delivery.values[name] = rebuild_attribute(*source)
+            loaded.values[name] = rebuild_attribute(*source)
         except FAULTS as error:
-            delivery.missing[name] = f"it cannot be imported here ({type(error).__name__}: {error})"
+            loaded.missing[name] = f"it cannot be imported here ({type(error).__name__}: {error})"
     if loader.broken:
-        delivery.unloaded = True
-        _leave_out_broken(delivery, loader)
-    return delivery
+        loaded.unloaded = True
+        _leave_out_broken(loaded, loader)
+    return loaded
 
 
-def _known(result: dict[str, Any], tables: Tables, portable: bool) -> list[Any]:
-    if portable and result["portable"]:
+def _paired_objects(result: CellResult, tables: Tables, portable: bool) -> list[Any]:
+    if portable and result.portable:
         objects = tables[CANONICAL].objects
-        return [objects.get(position) for position in result["portable"]]
-    known: list[Any] = []
-    for name, keys in result["seeds"]:
+        return [objects.get(position) for position in result.portable]
+    paired: list[Any] = []
+    for name, keys in result.paired:
         objects = tables[name].objects if name in tables else {}
         gone = Broken("it refers to a value that an earlier job could not bring back")
-        known += [objects.get(key, gone) for key in keys]
-    return known
+        paired += [objects.get(key, gone) for key in keys]
+    return paired
 
 
-def _leave_out_broken(delivery: LoadedResult, loader: Loader) -> None:
+def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
     def why(value: Any) -> str | None:
         return loader.broken.among(Reach(loader.namespace, {}).add([value]).seen)
 
-    lost = [(change.target, why(change.content)) for change in delivery.changes]
-    lost += [(old, why(new)) for old, new in delivery.replaced]
+    lost = [(change.target, why(change.content)) for change in loaded.patches]
+    lost += [(old, why(new)) for old, new in loaded.replaced]
     for target, reason in lost:
         if reason:
             loader.broken.note(target, reason)
-            delivery.spoiled.append(target)
-    spoiled = set(map(id, delivery.spoiled))
-    delivery.changes = [change for change in delivery.changes if id(change.target) not in spoiled]
-    delivery.replaced = [pair for pair in delivery.replaced if id(pair[0]) not in spoiled]
-    for outputs in (delivery.values, delivery.changed):
+            loaded.spoiled.append(target)
+    spoiled = set(map(id, loaded.spoiled))
+    loaded.patches = [change for change in loaded.patches if id(change.target) not in spoiled]
+    loaded.replaced = [pair for pair in loaded.replaced if id(pair[0]) not in spoiled]
+    for outputs in (loaded.values, loaded.changed):
         for name in list(outputs):
             if reason := why(outputs[name]):
-                delivery.missing[name] = f"it cannot be loaded here ({reason})"
+                loaded.missing[name] = f"it cannot be loaded here ({reason})"
                 del outputs[name]
 
 
 def gather(items: Sequence[LoadedResult | None], failed: Sequence[int] = ()) -> LoadedResult:
-    """The result of a sweep: a list for each name, in item order."""
+    """Make the result of a sweep, which has a list for each name, in item order."""
     whole = LoadedResult()
     for item in filter(None, items):
         whole.values |= dict.fromkeys(item.values)

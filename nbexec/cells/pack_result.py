@@ -1,8 +1,7 @@
-"""In the job: packs what a cell has set, deleted and changed as its result."""
+"""Packs what a cell has set, deleted and changed as its job's result."""
 
 from __future__ import annotations
 
-import pickle
 import sys
 import types
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +9,16 @@ from typing import Any
 
 from nbexec.cells.analysis.usage import Usage
 from nbexec.cells.job_namespace import JobNamespace
+from nbexec.cells.messages import CellResult
 from nbexec.errors import StoreError
 from nbexec.objects.diff import ChangeFinder, Changes
+from nbexec.objects.digests import state_digest
 from nbexec.objects.reach import Reach
 from nbexec.serialization import find_unpicklable
+from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
-from nbexec.serialization.digests import state_digest
-from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, is_generator, kind_of, type_name
+from nbexec.serialization.exceptions import PackedError
+from nbexec.serialization.kinds import ATOMS, FAULTS, quoted, type_name
 from nbexec.serialization.pickling import Dump
 from nbexec.store import Payload
 
@@ -24,37 +26,35 @@ _SHELLS_OWN = frozenset({"_exit_code", "__warningregistry__", "__annotations__",
 _UNSET = object()
 
 
-def quoted(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in sorted(names))
-
-
 class ResultPacker:
     """Make it just before the cell runs, and call `pack` after."""
 
-    def __init__(self, scene: JobNamespace, usage: Usage, canonical: Sequence[Any] | None) -> None:
+    def __init__(self, job: JobNamespace, usage: Usage, canonical: Sequence[Any] | None) -> None:
         """With `canonical`, the result can also be loaded over equal inputs that list their objects alike."""
-        self._scene = scene
+        self._job = job
         self._usage = usage
-        self._namespace = namespace = scene.namespace
-        self._out: Sequence[str] | None = scene.sent["out"]
-        self._swept: Sequence[str] = scene.sent["swept"]
+        self._namespace = namespace = job.namespace
+        self._out: Sequence[str] | None = job.sent.out
+        self._swept: Sequence[str] = job.sent.swept
         self._before = dict(namespace)
-        self._known, self._addresses = scene.known_objects()
+        self._paired, self._addresses = job.paired_objects()
         self._portable = None
         if canonical is not None:
             positions = {id(value): position for position, value in reversed(list(enumerate(canonical)))}
-            self._portable = [positions.get(id(value), -1) for value in self._known]
-        watched: Iterable[Any] = self._known
-        if scene.sent["upstream"]:  # much of what upstream jobs had is out of this one's reach
-            reach = Reach(namespace, namespace).add_names(scene.sent["names"])
+            self._portable = [positions.get(id(value), -1) for value in self._paired]
+        watched: Iterable[Any] = self._paired
+        if job.sent.upstream:  # much of what upstream jobs had is out of this one's reach
+            reach = Reach(namespace, namespace).add_names(job.sent.names)
             watched = reach.add(namespace[name] for name in self._swept).seen.values()
-        self._watch = ChangeFinder(self._known, watched, namespace)
+        self._finder = ChangeFinder(self._paired, watched, namespace)
         items = {name: namespace[name] for name in self._swept}
-        self._items = {n: (v, state_digest(v)) for n, v in items.items() if not is_generator(v.__class__)}
+        self._items = {
+            n: (v, state_digest(v)) for n, v in items.items() if not adapter_of(type(v)).is_random_generator
+        }
         self.warnings: list[str] = []
         self.missing: dict[str, str] = {}
 
-    def pack(self, error: Any) -> Payload:
+    def pack(self, error: PackedError | None) -> Payload:
         namespace, before = self._namespace, self._before
         values = {
             name: value
@@ -62,9 +62,9 @@ class ResultPacker:
             if before.get(name, _UNSET) is not value and name not in _SHELLS_OWN and isinstance(name, str)
         }
         deleted = [name for name in before if name not in namespace]
-        changes = self._watch.changes(in_place=not self._swept)
+        changes = self._finder.changes(in_place=not self._swept)
         ids = changes.ids
-        inputs = (name for name in self._scene.sent["names"] if name in namespace and name not in values)
+        inputs = (name for name in self._job.sent.names if name in namespace and name not in values)
         changed = {name: namespace[name] for name in inputs if ids and self._reaches(namespace[name], ids)}
         if error is None and not self._swept:
             # Later jobs count on these, even where `x += [1]` has bound the same object again.
@@ -93,10 +93,8 @@ class ResultPacker:
                     "object, also where the job's other inputs held it; anything else holds the old one."
                 )
         imported = {} if self._swept else self._take_imports(values)
-        result = {"deleted": deleted, "imported": imported, "error": error, "warnings": self.warnings}
-        # Importing a submodule changes its package, which the notebook may have too.
-        modules = () if self._swept else self._usage.modules
-        result["modules"] = [name for name in modules if name in sys.modules and "." in name]
+        modules = [name for name in self._usage.modules if name in sys.modules and "." in name]
+        result = CellResult(deleted, imported, [] if self._swept else modules, self.warnings, error, [])
         return self._store(result, values, changed, changes)
 
     def _reach(self, values: Iterable[Any]) -> Reach:
@@ -147,20 +145,19 @@ class ResultPacker:
         return imported
 
     def _store(
-        self, result: dict[str, Any], values: dict[str, Any], changed: dict[str, Any], changes: Changes
+        self, result: CellResult, values: dict[str, Any], changed: dict[str, Any], changes: Changes
     ) -> Payload:
         small = all(type(value) in ATOMS and sys.getsizeof(value) < 1000 for value in values.values())
-        if small and not changes.patches and not changes.replaced:
-            paired, result["seeds"], result["portable"] = [], [], []
-        else:
+        paired = []
+        if not small or changes.patches or changes.replaced:
             # What has to travel whole gives up its place to a stand-in.
-            portable = self._portable or [0] * len(self._known)
+            portable = self._portable or [0] * len(self._paired)
             paired = [
                 object() if id(value) in changes.replaced or position < 0 else value
-                for value, position in zip(self._known, portable, strict=True)
+                for value, position in zip(self._paired, portable, strict=True)
             ]
-            result["seeds"], result["portable"] = self._addresses, self._portable
-        places = {id(value): place for place, value in enumerate(self._known)} if changes.replaced else {}
+            result.paired, result.portable = self._addresses, self._portable
+        places = {id(value): place for place, value in enumerate(self._paired)} if changes.replaced else {}
         replaced = {places[key]: value for key, value in changes.replaced.items() if not self._swept}
         patches = [tuple(patch) for patch in changes.patches.values()]
         spoiled: list[int] = []
@@ -179,15 +176,15 @@ class ResultPacker:
         roots = list(values.values())
         del patches, replaced
         changes.patches.clear()  # so that what they hold counts as made for the occasion
-        result |= {"packed": dump.finish(roots), "missing": self.missing, "spoiled": spoiled}
-        return Payload(pickle.dumps(result, 5), dump.blobs)
+        result.packed, result.missing, result.spoiled = dump.finish(roots), self.missing, spoiled
+        return Payload(result.dumps(), dump.blobs)
 
     def _dump(self, parts: tuple[Any, ...], paired: list[Any]) -> Dump:
-        named = [value for value in parts[0].values() if kind_of(type(value)) in (Kind.ARRAY, Kind.TENSOR)]
-        seeded = set(map(id, paired))
-        sent = [value for value in self._watch.unmoved_arrays() if id(value) in seeded]
-        bases = Memory([*sent, *(value for value in named if id(value) not in seeded)])
-        dump = Dump(self._scene.blobs, self._namespace, with_globals=False, paired=paired, bases=bases)
+        named = [value for value in parts[0].values() if adapter_of(type(value)).has_memory]
+        kept = set(map(id, paired))
+        sent = [value for value in self._finder.unmoved_arrays() if id(value) in kept]
+        bases = Memory([*sent, *(value for value in named if id(value) not in kept)])
+        dump = Dump(self._job.blobs, self._namespace, with_globals=False, paired=paired, bases=bases)
         # Copies, so that they count as made for the occasion.
         return dump.write(tuple(type(part)(part) for part in parts))
 
@@ -206,7 +203,7 @@ class ResultPacker:
         patches[:] = [patch for patch in patches if patch[0] not in spoiled]
         for place in spoiled:
             replaced.pop(place, None)
-        lost = {id(self._known[place]) for place in spoiled}
+        lost = {id(self._paired[place]) for place in spoiled}
         outputs: Mapping[str, Any] = values | changed
         for name, value in outputs.items():
             holds_lost = bool(lost) and self._reaches(value, lost)

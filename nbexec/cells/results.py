@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbexec.cells import job_namespace
+from nbexec.cells.job_namespace import load_detached
 from nbexec.errors import warn
+from nbexec.serialization.exceptions import load_error
 from nbexec.serialization.pickling import main_namespace
-from nbexec.serialization.results import load_error
 from nbexec.store import JobFolder
 
 
-def load_outputs(folder: JobFolder, lend: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Raises the cell's exception if it had one. `lend` gets the globals that its functions need."""
-    result = job_namespace.detached([folder], main_namespace(), sweep=False, adopt=True, lend=lend)
+def load_outputs(folder: JobFolder, bind: dict[str, Any] | None = None) -> dict[str, Any]:
+    result = load_detached([folder], main_namespace(), sweep=False)
     if result.error:
         raise load_error(result.error, folder.store.blobs)
     for name, why in result.missing.items():
         warn(f"`{name}` could not come back from job {folder.id}: {why}.")
+    if bind is not None:
+        bind.update(result.borrowed)
     return result.values

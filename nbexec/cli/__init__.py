@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        commands, doctor = map(nbexec._module, ("cli.commands", "cli.doctor"))
+        commands, doctor = map(nbexec._module, ("cli.commands", "cli.doctor"))  # noqa: SLF001
         code = doctor.doctor(args) if args.command == "doctor" else getattr(commands, args.command)(args)
         sys.stdout.flush()
         return int(code)

@@ -11,10 +11,11 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from nbexec import config, processes
+from nbexec import config
 from nbexec.cli import text
-from nbexec.client import control, lookup, waiting
+from nbexec.client import control, lookup, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, parse_states
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError
@@ -33,20 +34,10 @@ def _jobs(args: Namespace) -> list[Job]:
 
 def _catch_up(jobs: Sequence[Job]) -> None:
     """Hear the backends once, so that a job that died unseen is not shown as running."""
-    unfinished = [job for job in jobs if not job.done()]
-    if unfinished:
+    if unfinished := [handle_of(job) for job in jobs if not job.done()]:
         watcher.settle(_ASK_BACKENDS_S)
-        watcher.refresh(job._tracked for job in unfinished)
-        waiting.block([job for job in unfinished if job._tracked.driven], _not_dead, 2.0)
-
-
-def _not_dead(job: Job) -> bool:
-    scan = job._tracked.scan
-    return (
-        job.done()
-        or not scan.started
-        or processes.alive(job._folder.start_of(scan.attempt) or {}) is not False
-    )
+        watcher.refresh(unfinished)
+        waiting.block([job for job in unfinished if job.driven], 2.0, lambda job: not job.worker_is_dead())
 
 
 def ls(args: Namespace) -> int:
@@ -65,7 +56,7 @@ def ls(args: Namespace) -> int:
         print(text.table(shown))
     else:
         print(
-            f"No {'such ' if jobs else ''}jobs in {current_store().root}.{lookup.where_else(current_store())}"
+            f"No {'such ' if jobs else ''}jobs in {current_store().root}.{search.where_else(current_store())}"
         )
     for problem in problems:
         print(f"nbexec: {problem}", file=sys.stderr)
@@ -81,7 +72,7 @@ def show(args: Namespace) -> int:
     _catch_up([found])
     facts = as_seen(found).as_dict()
     print(json.dumps(facts, indent=2) if args.json else text.details(facts))
-    outcome = found._tracked.scan.outcome
+    outcome = handle_of(found).outcome
     if not args.json and outcome and outcome.error and outcome.error["traceback"]:
         print("\n" + outcome.error["traceback"].rstrip())
     return 0
@@ -96,14 +87,14 @@ def logs(args: Namespace) -> int:
         first = job.attempts or 1
         while True:
             last_look = job.done() or not args.follow
-            _copy(job._folder.launch_log, sys.stderr, copied)
+            _copy(handle_of(job).folder.launch_log, sys.stderr, copied)
             for attempt in range(first, (job.attempts or 1) + 1):
-                _copy(job._folder.log_path("stdout", attempt), sys.stdout, copied)
-                _copy(job._folder.log_path("stderr", attempt), sys.stderr, copied)
+                _copy(handle_of(job).folder.log_path("stdout", attempt), sys.stdout, copied)
+                _copy(handle_of(job).folder.log_path("stderr", attempt), sys.stderr, copied)
             if last_look:
                 break
             job.wait(timeout=0.1)
-        if (outcome := job._tracked.scan.outcome) and outcome.error:
+        if (outcome := handle_of(job).outcome) and outcome.error:
             print(outcome.error["traceback"], end="", file=sys.stderr, flush=True)
     return 0
 
@@ -122,7 +113,7 @@ def _copy(path: str, stream: object, copied: dict[str, int]) -> None:
 
 def wait(args: Namespace) -> int:
     jobs = _jobs(args)
-    waiting.block(jobs, Job.done, args.timeout)
+    waiting.block([*map(handle_of, jobs)], args.timeout)
     _report(jobs)
     return 0 if all(job.state is JobState.DONE for job in jobs) else 1
 
@@ -132,7 +123,7 @@ def cancel(args: Namespace) -> int:
     if len(jobs) == 1:
         as_seen(jobs[0]).cancel()
     else:
-        control.cancel(jobs)
+        control.cancel([*map(handle_of, jobs)])
     if not any(job.cancelled() for job in jobs):
         raise NbexecError(f"{args.job!r} had already ended ({jobs[0].state}); there is nothing to cancel.")
     _report(jobs)
@@ -152,7 +143,7 @@ def release(args: Namespace) -> int:
     _catch_up(jobs)
     if not any(job.state is JobState.HELD for job in jobs):
         raise NbexecError(f"{args.job!r} is {jobs[0].state}, not held; there is nothing to release.")
-    control.release(job._tracked for job in jobs)
+    control.release(map(handle_of, jobs))
     _catch_up(jobs)
     _report(jobs)
     return 0

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import nbexec
 from nbexec import boot, config
 from nbexec.client import submission
+from nbexec.client.handle import handle_of
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
@@ -48,7 +49,7 @@ class _Steps:
         yield "store", True, f"{store.root}, {format_size(shutil.disk_usage(store.root).free)} free"
 
         self.under_way = "backend"
-        if options.host and (diagnose := getattr(watcher.courier(store, options).backend, "diagnose", None)):
+        if options.host and (diagnose := getattr(watcher.driver(store, options).backend, "diagnose", None)):
             yield from diagnose(options)
         submission.prepare(options)
         yield "backend", True, options.backend + (f" on {options.host}" if options.host else "")
@@ -68,12 +69,12 @@ class _Steps:
             finally:
                 job.cancel()
         self.under_way = "clean-up"
-        store.discard(job._folder)
+        store.discard(handle_of(job).folder)
 
     def _follow(self, job: nbexec.Job, began: float) -> Iterator[tuple[str, bool, str]]:
         self.under_way, said = "start", ""
         while not (state := job.wait("running", 3.0)).final and state is not JobState.RUNNING:
-            if job._tracked.status and job._tracked.status.stuck:
+            if handle_of(job).stuck:
                 raise NbexecError(job.reason)
             if (news := f"{state} {job.reason}".strip()) != said:
                 print(f"...   {(said := news)} (Ctrl-C cancels it)", flush=True)

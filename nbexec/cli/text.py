@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from nbexec import job_kinds
+from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
 from nbexec.pilot.pilot import as_seen
 from nbexec.units import format_duration, format_size, shorten
@@ -36,14 +38,14 @@ def table(jobs: Sequence[Job]) -> str:
 
 
 def _row(job: Job, now: float) -> tuple[str, ...]:
-    record, scan = job._folder.record, job._tracked.scan
+    record, scan = handle_of(job).record, handle_of(job).scan
     if scan.outcome:
         started, ended = scan.outcome.started, scan.outcome.ended
     else:
-        started, ended = (job._folder.start_of(scan.attempt) or {}).get("time"), now
+        started, ended = (handle_of(job).folder.start_of(scan.attempt) or {}).get("time"), now
     return (
         record.id,
-        shorten(plain(record.name), _WIDEST_NAME) + (" (pilot)" if record.kind == "pilot" else ""),
+        shorten(plain(record.name), _WIDEST_NAME) + (" (pilot)" if job_kinds.of(record).is_service else ""),
         as_seen(job).state.value,
         plain(record.backend) + (f"@{plain(record.options['host'])}" if "host" in record.options else ""),
         time.strftime("%b %d %H:%M", time.localtime(record.created)),

@@ -6,22 +6,18 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
-from nbexec.client import describe, waiting
-from nbexec.client.driver import Courier
-from nbexec.client.handle import Tracked
+from nbexec.client import waiting
+from nbexec.client.driver import Driver
+from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
 
-if TYPE_CHECKING:
-    from nbexec.client.job import Job
-
 _CONFIRM_S = 15.0
 
 
-def request_cancel(jobs: Iterable[Tracked]) -> None:
+def request_cancel(jobs: Iterable[JobHandle]) -> None:
     """Returns at once. A running job is "cancelling" until its processes are gone."""
     jobs = [job for job in jobs if not job.state.final]
     for job in reversed(jobs):  # from the back, so that none starts in the place of another
@@ -30,24 +26,24 @@ def request_cancel(jobs: Iterable[Tracked]) -> None:
     with watcher.lock:
         for job in jobs:
             watcher.drive(job)
-            if job.courier and not job.state.final:
-                job.courier.stop(job)
+            if job.driver and not job.state.final:
+                job.driver.stop(job)
 
 
-def cancel(jobs: Sequence[Job]) -> None:
+def cancel(jobs: Sequence[JobHandle]) -> None:
     deadline = time.monotonic() + _CONFIRM_S
-    request_cancel(job._tracked for job in jobs)
-    if not waiting.block(jobs, lambda job: job.done(), _CONFIRM_S):
+    request_cancel(jobs)
+    if not waiting.block(jobs, _CONFIRM_S):
         # Its worker will still see the request. The caller must not be left with a maybe.
-        unconfirmed = [job._tracked for job in jobs if not job.done()]
+        unconfirmed = [job for job in jobs if not job.ended]
         for job in unconfirmed:
             job.folder.conclude(job.folder.scan().attempt, job.folder.cancellation())
         watcher.refresh(unconfirmed)
-    for courier in _by_courier(job._tracked for job in jobs):
-        courier.settle(deadline)
+    for driver in _by_driver(jobs):
+        driver.settle(deadline)
 
 
-def hold(job: Tracked) -> None:
+def hold(job: JobHandle) -> None:
     def started() -> bool:
         scan = job.folder.scan()
         return scan.started or scan.outcome is not None
@@ -57,28 +53,26 @@ def hold(job: Tracked) -> None:
         if not started():
             # The folder's marker holds the job even if the backend does not.
             with contextlib.suppress(NbexecError, OSError):
-                for courier in _by_courier([job]):
-                    courier.set_held([job], True)
+                for driver in _by_driver([job]):
+                    driver.set_held([job], True)
             watcher.refresh([job])
             if not started():
                 return
         job.folder.set_held(False)
     watcher.refresh([job])
-    raise NbexecError(
-        f"{describe.title(job.folder)} is {job.state}. Only a job that has not started can be held."
-    )
+    raise NbexecError(f"{job.title} is {job.state}. Only a job that has not started can be held.")
 
 
-def release(jobs: Iterable[Tracked]) -> None:
+def release(jobs: Iterable[JobHandle]) -> None:
     """Jobs that are not held are left alone."""
     jobs = list(jobs)
     watcher.refresh(jobs)
     held = [job for job in jobs if job.state is JobState.HELD]
     for job in held:
         job.folder.set_held(False)
-    for courier, its_jobs in _by_courier(held).items():
+    for driver, its_jobs in _by_driver(held).items():
         try:
-            courier.set_held(its_jobs, False)
+            driver.set_held(its_jobs, False)
         except BaseException:
             for job in its_jobs:  # so that its state is true, and a second release tries again
                 job.folder.set_held(not job.folder.scan().started)
@@ -88,9 +82,9 @@ def release(jobs: Iterable[Tracked]) -> None:
         watcher.drive(job)
 
 
-def _by_courier(jobs: Iterable[Tracked]) -> dict[Courier, list[Tracked]]:
+def _by_driver(jobs: Iterable[JobHandle]) -> dict[Driver, list[JobHandle]]:
     groups = defaultdict(list)
     for job in jobs:
-        if job.courier:
-            groups[job.courier].append(job)
+        if job.driver:
+            groups[job.driver].append(job)
     return groups

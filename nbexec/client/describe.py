@@ -5,14 +5,10 @@ from __future__ import annotations
 from datetime import datetime, timezone
 from typing import Any
 
-from nbexec.client.handle import Tracked
+from nbexec.client.handle import JobHandle
 from nbexec.store import JobFolder
 
 _RESOURCES = ("cpus", "mem", "gpus", "time", "queue", "account")
-
-
-def title(folder: JobFolder) -> str:
-    return f"Job {folder.record.name!r} ({folder.id})"
 
 
 def native_id(folder: JobFolder) -> str | None:
@@ -27,16 +23,11 @@ def native_id(folder: JobFolder) -> str | None:
     return None
 
 
-def progress(folder: JobFolder, attempts: int) -> tuple[float, float | None] | None:
-    note = folder.read_progress(attempts) if attempts else None
-    return (note["done"], note.get("total")) if note and "done" in note else None
-
-
 def _moment(seconds: float | None) -> str | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
 
-def as_dict(job: Tracked) -> dict[str, Any]:
+def as_dict(job: JobHandle) -> dict[str, Any]:
     folder, record, scan, outcome = job.folder, job.folder.record, job.scan, job.scan.outcome
     if outcome:
         started, host, peak = outcome.started, outcome.host, outcome.peak_memory
@@ -44,7 +35,7 @@ def as_dict(job: Tracked) -> dict[str, Any]:
         start = folder.start_of(scan.attempt) or {}
         started, host = start.get("time"), start.get("host")
         peak = (folder.read_usage(scan.attempt) or {}).get("peak_memory")
-    done = progress(folder, scan.attempts)
+    done = job.progress
     return {
         "id": folder.id,
         "name": record.name,

@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, TracebackType
 from typing import Any, NoReturn
 
-from nbexec import config
+from nbexec import config, job_kinds
 from nbexec.client import callbacks, control, submission, waiting
 from nbexec.client.arguments import Substitution
-from nbexec.client.group import JobGroup
-from nbexec.client.job import Job, pickled
+from nbexec.client.group import JobGroup, on_retry, submit_group
+from nbexec.client.handle import handle_of
+from nbexec.client.job import Job, job_for, pickled
 from nbexec.client.submission import MAX_SWEEP_ITEMS, Task
 from nbexec.client.watcher import watcher
 from nbexec.errors import SubmitError
@@ -75,9 +76,9 @@ class Executor(concurrent.futures.Executor):
         options = self._prepare()
         calls = _calls(iterables, MAX_SWEEP_ITEMS, "A sweep", " Use `map`, which batches items.")
         with current_store().blobs.staging():
-            group = submission.submit_group(_tasks(fn, calls, options), options, limit_key=self._limit_key)
+            group = submit_group(_tasks(fn, calls, options), options, self._limit_key)
         self._keep(group)
-        group._on_replace.append(self._keep)
+        on_retry(group, self._keep)
         return group
 
     def map(  # type: ignore[override]
@@ -99,14 +100,14 @@ class Executor(concurrent.futures.Executor):
         calls = _calls(iterables, MAX_MAP_ITEMS, "`map`", " Split the work.")
         if not calls:
             return iter(())
-        slots = options.limit or watcher.courier(current_store(), options).backend.parallelism
+        slots = options.limit or watcher.driver(current_store(), options).backend.parallelism
         size = chunksize or -(-len(calls) // (_BATCHES_PER_SLOT * slots))
         sizes = [min(size, len(calls) - start) for start in range(0, len(calls), size)]
         with current_store().blobs.staging():
             tasks = _tasks(fn, calls, options, sizes)
             for task in tasks:
                 task.meta["apart"] = chunksize is None  # the items of a chunk share, as in any pool
-            jobs = submission.submit_group(tasks, options, limit_key=self._limit_key)
+            jobs = submit_group(tasks, options, self._limit_key)
         return _values(self._keep(jobs)[::-1], deadline)
 
     def command(self, argv: Sequence[str | os.PathLike[str]] | str) -> Job:
@@ -114,20 +115,20 @@ class Executor(concurrent.futures.Executor):
         options, words = self._prepare(), _words(argv)
         data = json.dumps(words).encode()
         key = digest(json.dumps([words, os.getcwd()]).encode())
-        task = Task("command", Payload(data), os.path.basename(words[0]), cache_key=key)
-        return self._keep([submission.submit_task(task, options, limit_key=self._limit_key)])[0]
+        task = Task(job_kinds.COMMAND, Payload(data), os.path.basename(words[0]), cache_key=key)
+        return self._keep(map(job_for, submission.submit([task], options, self._limit_key)))[0]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more jobs. `cancel_futures` cancels all that are unfinished, running ones too."""
         with self._lock:
             self._open = False
-            jobs = list(self._jobs)
+            jobs = [*map(handle_of, list(self._jobs))]
         if cancel_futures and wait:
             control.cancel(jobs)
         elif cancel_futures:
-            control.request_cancel(job._tracked for job in jobs)
+            control.request_cancel(jobs)
         if wait:
-            waiting.block(jobs, Job.done, None)
+            waiting.block(jobs, None)
             callbacks.drain()
             with self._lock:
                 self._jobs.clear()
@@ -153,7 +154,7 @@ class Executor(concurrent.futures.Executor):
                 for job in jobs:
                     executor._jobs[job] = None
                     # A finished job holds its result, which must not live as long as the executor.
-                    job._when_done(functools.partial(executor._jobs.pop, job, None))
+                    handle_of(job).when_ended(functools.partial(executor._jobs.pop, job, None))
         return jobs
 
 
@@ -171,7 +172,7 @@ def _submit(
 ) -> Job:
     _refuse_options_as_arguments(fn, kwargs)
     with current_store().blobs.staging():
-        return submission.submit_tasks(_tasks(fn, [(args, kwargs)], options), options, limit_key=key)[0]
+        return job_for(submission.submit(_tasks(fn, [(args, kwargs)], options), options, key)[0])
 
 
 def _refuse_options_as_arguments(fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
@@ -219,18 +220,11 @@ def _tasks(
         packed = pack_calls(fn, substituted, current_store(), options, batches=batches)
     each = iter(needs)
     label = _label(fn)
-    return [
-        Task(
-            "call",
-            p.payload,
-            label,
-            {},
-            [*itertools.chain(*itertools.islice(each, size))],
-            p.cache_key,
-            p.stream,
-        )
-        for p, size in zip(packed, batches or [1] * len(packed), strict=True)
-    ]
+    tasks = []
+    for one, size in zip(packed, batches or [1] * len(packed), strict=True):
+        upstream = [handle_of(job) for jobs in itertools.islice(each, size) for job in jobs]
+        tasks.append(Task(job_kinds.CALL, one.payload, label, {}, upstream, one.cache_key, one.stream))
+    return tasks
 
 
 def _substitute(calls: list[Call], *, deep: bool) -> tuple[list[Call], list[list[Job]]]:
@@ -266,7 +260,7 @@ def _values(jobs: list[Job], deadline: float | None) -> Iterator[Any]:
         jobs.clear()  # jobs outlive an interrupt
         raise
     finally:
-        control.request_cancel(job._tracked for job in jobs if not job.running())
+        control.request_cancel(handle_of(job) for job in jobs if not job.running())
 
 
 def _words(argv: Sequence[str | os.PathLike[str]] | str) -> list[str]:

@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, overload
 
-from nbexec import hooks
-from nbexec.client import control, waiting
-from nbexec.client.job import Job, pickled
+from nbexec.client import control, submission, waiting
+from nbexec.client.display import HasCard
+from nbexec.client.handle import JobHandle, handle_of
+from nbexec.client.job import Job, job_for, pickled
+from nbexec.client.resubmit import resubmit
+from nbexec.options import Options
 from nbexec.states import JobState
+from nbexec.store import Store
 from nbexec.stored_names import stored
 
 _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionary()
@@ -21,18 +25,31 @@ _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionar
 def open_group(group_id: str, name: str, jobs: Sequence[Job]) -> JobGroup:
     """This process's one JobGroup for a sweep, so that every holder sees a `retry_failed`."""
     group = _groups.setdefault(group_id, JobGroup(group_id, name))
-    group._jobs[:] = jobs
+    group._jobs[:] = jobs  # noqa: SLF001
     return group
 
 
-class JobGroup(Sequence[Job]):
+def submit_group(
+    tasks: Sequence[submission.Task], options: Options, limit_key: str | None = None
+) -> JobGroup:
+    group_id, name = Store.new_id(), options.name or (tasks[0].label if tasks else "sweep")
+    handles = submission.submit(tasks, submission.prepare(options), limit_key or group_id, (group_id, name))
+    return open_group(group_id, name, [*map(job_for, handles)])
+
+
+def on_retry(group: JobGroup, listener: Callable[[list[Job]], object]) -> None:
+    """Call `listener` with the new jobs of each `retry_failed`."""
+    group._on_replace.append(listener)  # noqa: SLF001
+
+
+class JobGroup(HasCard, Sequence[Job]):
     """A sweep: one job per item."""
 
     def __init__(self, group_id: str, name: str) -> None:
         self.id = group_id
         self.name = name
         self._jobs: list[Job] = []
-        self._on_replace: list[Callable[[list[Job]], object]] = []  # get the new jobs of a retry
+        self._on_replace: list[Callable[[list[Job]], object]] = []
 
     @overload
     def __getitem__(self, index: int) -> Job: ...
@@ -49,7 +66,7 @@ class JobGroup(Sequence[Job]):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until every job has ended, or time is up. Returns whether they all have."""
-        return waiting.block(list(self._jobs), Job.done, timeout)
+        return waiting.block(handles_of(self), timeout)
 
     def results(self, timeout: float | None = None) -> list[Any]:
         """Wait for all, then return their values in item order, or raise the first item's error."""
@@ -65,31 +82,21 @@ class JobGroup(Sequence[Job]):
         return _Counts(job.state for job in self._jobs)
 
     def cancel(self) -> None:
-        control.cancel(list(self._jobs))
-
-    def _request_cancel(self) -> None:
-        control.request_cancel(job._tracked for job in self._jobs)
+        control.cancel(handles_of(self))
 
     def release(self) -> None:
         """Release the jobs that are held."""
-        control.release(job._tracked for job in self._jobs)
+        control.release(handles_of(self))
 
     def retry_failed(self, **options: Any) -> list[Job]:
         """Replace each failed job with a new one, say with more `mem`. Returns the new jobs."""
         failed = {index: job for index, job in enumerate(self._jobs) if job.state is JobState.FAILED}
-        fresh = hooks.late("nbexec.client.resubmit").resubmit(list(failed.values()), options, in_place=True)
+        fresh = [*map(job_for, resubmit([*map(handle_of, failed.values())], options, in_place=True))]
         for index, job in zip(failed, fresh, strict=True):
             self._jobs[index] = job
         for listener in list(self._on_replace):
             listener(fresh)
         return list(fresh)
-
-    def widget(self) -> Any:
-        """Its card, to place in a layout."""
-        return hooks.late("nbexec.notebook.present").widget_for(self)
-
-    def _ipython_display_(self) -> None:
-        hooks.late("nbexec.notebook.present").show(self)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {state}" for state, count in self.counts().items())
@@ -107,3 +114,8 @@ class _Counts(Counter[JobState]):
 
 def jobs_of(target: Job | JobGroup) -> Sequence[Job]:
     return target if isinstance(target, JobGroup) else [target]
+
+
+def handles_of(target: Any) -> list[JobHandle]:
+    """Return the handles of a job, a sweep or a pilot."""
+    return [*map(handle_of, jobs_of(target))]

@@ -1,25 +1,34 @@
-"""What this process knows of one job. It changes only under the watcher's lock."""
+"""What this process knows of one job. `Job` is the public face of a handle, and nbexec itself uses this."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
+from nbexec import processes
 from nbexec.backends.base import Capability, Status
 from nbexec.states import JobState
-from nbexec.store import JobFolder, Outcome, Scan
+from nbexec.store import JobFolder, JobRecord, Outcome, Scan
 
 if TYPE_CHECKING:
-    from nbexec.client.driver import Courier
+    from nbexec.client.driver import Driver
 
 
-class Tracked:
+def handle_of(job: Any) -> JobHandle:
+    """Return the handle of a Job, or of the job that holds a Pilot's allocation."""
+    return job._handle  # noqa: SLF001
+
+
+class JobHandle:
+    """It changes only under the watcher's lock."""
+
     state = JobState.WAITING
     reason = ""
     scan = Scan()
     listener: Callable[[JobState], None] | None = None
-    courier: Courier | None = None
-    trouble = ""  # why it has no courier
+    driver: Driver | None = None
+    trouble = ""  # why it has no driver
     driven = True  # False for a job of a copied store, until the user asks for it
     broken: Outcome | None = None
     _told = True
@@ -32,10 +41,51 @@ class Tracked:
     misses = 0
 
     def __init__(self, folder: JobFolder) -> None:
-        self.folder = folder
+        self.folder, self.id = folder, folder.id
+        self.changed = threading.Condition()  # held while a state is entered, and then notified
+        self._when_ended: list[Callable[[], object]] = []
         self.been: set[JobState] = set()
-        self.upstream: dict[Tracked, None] = {}  # those not finished yet
-        self.dependents: list[Tracked] = []
+        self.upstream: dict[JobHandle, None] = {}  # those not finished yet
+        self.dependents: list[JobHandle] = []
+
+    @property
+    def record(self) -> JobRecord:
+        return self.folder.record
+
+    @property
+    def title(self) -> str:
+        return f"Job {self.record.name!r} ({self.id})"
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.scan.outcome
+
+    @property
+    def ended(self) -> bool:
+        """Unlike a final `state`, this says that the Job is done too."""
+        with self.changed:
+            return self.state.final and self._told
+
+    @property
+    def stuck(self) -> bool:
+        return bool(self.status and self.status.stuck)
+
+    @property
+    def progress(self) -> tuple[float, float | None] | None:
+        attempts = self.folder.scan().attempts
+        note = self.folder.read_progress(attempts) if attempts else None
+        return (note["done"], note.get("total")) if note and "done" in note else None
+
+    def worker_is_dead(self) -> bool:
+        """This is known only of a worker on this very host."""
+        return self.scan.started and processes.alive(self.folder.start_of(self.scan.attempt) or {}) is False
+
+    def when_ended(self, fn: Callable[[], object]) -> None:
+        """Call `fn` on whichever thread sees the end. It must be quick and take no lock."""
+        with self.changed:
+            if not self.ended:
+                return self._when_ended.append(fn)
+        fn()
 
     def leave_backend(self) -> None:
         self.native_id = self.token = self.status = self.gone_since = None
@@ -48,27 +98,26 @@ class Tracked:
         return f"job {first.record.name!r} ({first.id})" + (f" and {others} more" if others else "")
 
     def backend_can_wait(self) -> bool:
-        """Whether the backend knows every upstream job by an id that will last."""
-        can = self.courier.backend.capabilities if self.courier else frozenset()
+        """Tell whether the backend knows every upstream job by an id that will last."""
+        can = self.driver.capabilities if self.driver else frozenset()
         return Capability.DEPENDENCIES in can and all(
-            job.courier is self.courier
+            job.driver is self.driver
             and job.native_id
             and job.gone_since is None
             and (Capability.RETRIES in can or job.scan.attempt > job.folder.record.retries)
             for job in self.upstream
         )
 
-    def enter(self, state: JobState) -> None:
-        """Move to a state, through any steps that went by between two looks."""
-        ran = self.scan.started and (state.final or state is JobState.RUNNING)
-        steps = [state]
-        if ran and self.state not in (JobState.RUNNING, JobState.SUSPENDED):
-            steps = list(dict.fromkeys([JobState.QUEUED, JobState.RUNNING, state]))
-        for step in steps:
-            if step is not self.state or not self.been:
-                self.state = step
-                self.been.add(step)
-                self._told = False
-            if self.listener and not self._told:  # also after an interrupt came between the two
-                self.listener(step)
-            self._told = True
+    def enter(self, states: Iterable[JobState]) -> None:
+        """Only the watcher calls this, with what the state machine has decided."""
+        with self.changed:
+            for state in states:
+                if state is not self.state or not self.been:
+                    self.state, self._told = state, False
+                    self.been.add(state)
+                if self.listener and not self._told:  # also after an interrupt came between the two
+                    self.listener(state)
+                self._told = True
+                self.changed.notify_all()
+            while self._when_ended and self.state.final:
+                self._when_ended.pop(0)()

@@ -12,10 +12,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from nbexec import hooks
 from nbexec.client import control, describe, results, waiting
 from nbexec.client.callbacks import call_soon
-from nbexec.client.driver import Courier
+from nbexec.client.display import HasCard
+from nbexec.client.handle import JobHandle
+from nbexec.client.resubmit import resubmit
 from nbexec.client.watcher import watcher
 from nbexec.errors import JobFailed, suggest
 from nbexec.states import JobState
@@ -28,12 +29,16 @@ _jobs: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
 pickled = threading.local()  # while `count` is set, it counts the jobs that this thread pickles
 
 
-def open_job(folder: JobFolder, courier: Courier | None = None) -> Job:
-    """This process's one Job for a folder, whether just submitted or found after a restart."""
+def job_for(handle: JobHandle) -> Job:
+    """Return this process's one Job for that job, whether just submitted or found after a restart."""
     with watcher.lock:
-        if (job := _jobs.get(folder.path)) is None:
-            job = _jobs[folder.path] = Job(folder, courier)
+        if (job := _jobs.get(handle.folder.path)) is None:
+            job = _jobs[handle.folder.path] = Job(handle)
         return job
+
+
+def open_job(folder: JobFolder) -> Job:
+    return _jobs.get(folder.path) or job_for(watcher.follow(folder))
 
 
 @stored
@@ -53,23 +58,21 @@ def parse_states(states: str | Iterable[str]) -> set[JobState]:
     return {JobState(word.lower()) for word in words}
 
 
-class Job(Future):  # type: ignore[type-arg]
+class Job(HasCard, Future):  # type: ignore[type-arg]
     """A submitted cell, function or command. It outlives this object and this process."""
 
-    _loader: Callable[[JobFolder], Any] | None = None
     _loaded: tuple[Any, BaseException | None, TracebackType | None] | None = None
     _collected = False
 
-    def __init__(self, folder: JobFolder, courier: Courier | None = None) -> None:
+    def __init__(self, handle: JobHandle) -> None:
         super().__init__()
         self._state_callbacks: list[StateCallback] = []
         self._load_lock = threading.RLock()
-        self._tracked = watcher.follow(folder, courier=courier)
-        self._folder = self._tracked.folder
-        if self._tracked.state.final:
-            self._advance(self._tracked.state)
+        self._handle, self._folder = handle, handle.folder
+        if self._handle.state.final:
+            self._advance(self._handle.state)
         else:
-            self._tracked.listener = self._advance
+            self._handle.listener = self._advance
 
     def _advance(self, state: JobState) -> None:
         if self.done():
@@ -80,12 +83,9 @@ class Job(Future):  # type: ignore[type-arg]
             Future.cancel(self)
             Future.set_running_or_notify_cancel(self)
         elif state is JobState.FAILED:  # stand-ins: the real ones are loaded when someone asks
-            Future.set_exception(self, JobFailed(self._tracked.reason))
+            Future.set_exception(self, JobFailed(self._handle.reason))
         elif state is JobState.DONE:
             Future.set_result(self, None)
-        else:
-            with self._condition:
-                self._condition.notify_all()
         if state.final:
             self._done_callbacks.clear()  # type: ignore[attr-defined]
 
@@ -110,7 +110,7 @@ class Job(Future):  # type: ignore[type-arg]
     @property
     def native_id(self) -> str | None:
         """The backend's own id for it, once there is one."""
-        return self._tracked.native_id or describe.native_id(self._folder)
+        return self._handle.native_id or describe.native_id(self._folder)
 
     @property
     def folder(self) -> Path:
@@ -118,17 +118,17 @@ class Job(Future):  # type: ignore[type-arg]
 
     @property
     def state(self) -> JobState:
-        return self._tracked.state
+        return self._handle.state
 
     @property
     def reason(self) -> str:
         """Why it is waiting, queued, held, failed or cancelled."""
-        return self._tracked.reason
+        return self._handle.reason
 
     @property
     def exit_code(self) -> int | None:
         """Negative for a signal, as in `subprocess`."""
-        outcome = self._tracked.scan.outcome
+        outcome = self._handle.outcome
         return outcome.exit_code if outcome else None
 
     @property
@@ -139,7 +139,7 @@ class Job(Future):  # type: ignore[type-arg]
     @property
     def progress(self) -> tuple[float, float | None] | None:
         """`(done, total)`, from `nbexec.progress` or a tqdm bar."""
-        return describe.progress(self._folder, self.attempts)
+        return self._handle.progress
 
     @property
     def stdout(self) -> str:
@@ -153,7 +153,7 @@ class Job(Future):  # type: ignore[type-arg]
 
     def as_dict(self) -> dict[str, Any]:
         """What ran, where, when and with what, ready for JSON."""
-        return describe.as_dict(self._tracked)
+        return describe.as_dict(self._handle)
 
     # Waiting for it
 
@@ -163,7 +163,7 @@ class Job(Future):  # type: ignore[type-arg]
     def wait(self, state: str | Iterable[str] | None = None, timeout: float | None = None) -> JobState:
         """Return the state once it is, or has been, one of those asked for, or is final, or time is up."""
         wanted = set() if state is None else parse_states(state)
-        waiting.block([self], lambda job: job.done() or bool(wanted & job._tracked.been), timeout)
+        waiting.block([self._handle], timeout, lambda job: bool(wanted & job.been))
         return self.state
 
     def result(self, timeout: float | None = None) -> Any:
@@ -180,19 +180,15 @@ class Job(Future):  # type: ignore[type-arg]
         return error
 
     def _outcome(self, timeout: float | None) -> tuple[Any, BaseException | None, TracebackType | None]:
-        if not self.done() and not waiting.block([self], Job.done, timeout):
-            raise FutureTimeout(f"{describe.title(self._folder)} is still {self.state}.")
+        if not self.done() and not waiting.block([self._handle], timeout):
+            raise FutureTimeout(f"{self._handle.title} is still {self.state}.")
         if self.cancelled():
-            raise CancelledError(f"{describe.title(self._folder)} was cancelled: {self.reason}")
+            raise CancelledError(f"{self._handle.title} was cancelled: {self.reason}")
         with self._load_lock:
             if self._loaded is None:
-                assert self._tracked.scan.outcome
+                assert self._handle.outcome
                 try:
-                    self._loaded = (
-                        results.load(self._folder, self._tracked.scan.outcome, self._loader),
-                        None,
-                        None,
-                    )
+                    self._loaded = results.load(self._folder, self._handle.outcome), None, None
                 except BaseException as error:
                     if isinstance(error, KeyboardInterrupt) and self.state is JobState.DONE:
                         raise
@@ -209,7 +205,7 @@ class Job(Future):  # type: ignore[type-arg]
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
-        watcher.drive(self._tracked)
+        watcher.drive(self._handle)
         # Shielded, because an interrupt cancels the task that waits, and must leave the job running.
         return asyncio.shield(asyncio.wrap_future(self)).__await__()
 
@@ -219,13 +215,6 @@ class Job(Future):  # type: ignore[type-arg]
             if not self.done():
                 return super().add_done_callback(lambda job: call_soon(fn, job))
         return super().add_done_callback(fn)
-
-    def _when_done(self, fn: Callable[[], object]) -> None:
-        """Call `fn` on whichever thread sees the end. It must be quick and take no lock."""
-        with self._condition:
-            if not self.done():
-                return super().add_done_callback(lambda _: fn())
-        fn()
 
     def add_state_callback(self, fn: StateCallback) -> None:
         """Call `fn(job, state)` for each state from now on, in order; once, if the job has ended."""
@@ -242,37 +231,25 @@ class Job(Future):  # type: ignore[type-arg]
 
     def cancel(self) -> bool:
         """End it and its child processes, and cancel the jobs that wait on it. False if it had ended."""
-        control.cancel([self])
+        control.cancel([self._handle])
         return self.cancelled()
-
-    def _request_cancel(self) -> None:
-        control.request_cancel([self._tracked])
 
     def hold(self) -> None:
         """Keep a job that has not started from starting."""
-        control.hold(self._tracked)
+        control.hold(self._handle)
 
     def release(self) -> None:
-        control.release([self._tracked])
+        control.release([self._handle])
 
     def resubmit(self, **options: Any) -> Job:
         """A new job with the same code and inputs. After a failure it has the last checkpoint too."""
-        return hooks.late("nbexec.client.resubmit").resubmit([self], options)[0]
+        return job_for(resubmit([self._handle], options)[0])
 
     def set_result(self, result: Any) -> None:
         raise InvalidStateError("Only its worker can finish a job.")
 
     def set_exception(self, exception: BaseException | None) -> None:
         raise InvalidStateError("Only its worker can finish a job.")
-
-    # Showing and sending it
-
-    def widget(self) -> Any:
-        """Its card, to place in a layout."""
-        return hooks.late("nbexec.notebook.present").widget_for(self)
-
-    def _ipython_display_(self) -> None:
-        hooks.late("nbexec.notebook.present").show(self)
 
     def __repr__(self) -> str:
         return f"<Job {self.name!r} {self.id} {self.state}{': ' if self.reason else ''}{self.reason[:200]}>"

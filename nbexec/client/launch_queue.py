@@ -9,11 +9,13 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from nbexec import processes
+from nbexec import environment, processes
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Unreachable
-from nbexec.client.handle import Tracked
+from nbexec.client.driver import Refresh
+from nbexec.client.handle import JobHandle
 from nbexec.errors import SubmitError
 from nbexec.states import Cause
 from nbexec.store import Outcome, files
@@ -24,20 +26,20 @@ _ABANDONED_S = 600.0  # an intent from another host with no native id after this
 
 
 class LaunchQueue:
-    def __init__(self, backend: Backend, lock: threading.RLock, refresh: Callable[[Iterable[Tracked]], None]):
+    def __init__(self, backend: Backend, lock: threading.RLock, launching: threading.RLock, refresh: Refresh):
         self.backend = backend
-        self.launching = threading.RLock()  # taken before the watcher's lock, never after
+        self.launching = launching
         self.retry_at = float("inf")
         self.obstacle = ""  # why the backend last took no job
         self._lock = lock
         self._refresh = refresh
         self._launcher = Launcher()
-        self._ready: dict[str | None, dict[Tracked, None]] = defaultdict(dict)  # by limit key
-        self._active: dict[str | None, set[Tracked]] = defaultdict(set)
+        self._ready: dict[str | None, dict[JobHandle, None]] = defaultdict(dict)  # by limit key
+        self._active: dict[str | None, set[JobHandle]] = defaultdict(set)
         self._pause = _FULL_RETRY_S[0]
 
-    def note(self, job: Tracked, *, ready: bool) -> bool:
-        """Whether there may be something new to launch."""
+    def note(self, job: JobHandle, *, ready: bool) -> bool:
+        """Return whether there may be something new to launch."""
         key = job.folder.record.limit_key
         news = ready and job not in self._ready[key]
         if ready:
@@ -50,7 +52,7 @@ class LaunchQueue:
             self._active[key].discard(job)
         return news
 
-    def drop(self, job: Tracked) -> bool:
+    def drop(self, job: JobHandle) -> bool:
         key = job.folder.record.limit_key
         self._ready[key].pop(job, None)
         self._active[key].discard(job)
@@ -58,7 +60,7 @@ class LaunchQueue:
             del self._ready[key], self._active[key]
         return bool(self._ready.get(key))
 
-    def launch_new(self, jobs: Sequence[Tracked]) -> None:
+    def launch_new(self, jobs: Sequence[JobHandle]) -> None:
         """If the backend refuses the first of them, this raises, and nothing is queued."""
         with self.launching:
             self._refresh(jobs)
@@ -77,7 +79,7 @@ class LaunchQueue:
                 launched |= self._launch(batch, tell_user=False)
         return launched
 
-    def _launch(self, batch: list[Tracked], *, tell_user: bool) -> bool:
+    def _launch(self, batch: list[JobHandle], *, tell_user: bool) -> bool:
         try:
             self._submit(batch)
         except Exception as error:
@@ -88,7 +90,7 @@ class LaunchQueue:
         self._refresh([*batch, *(dependent for job in batch for dependent in job.dependents)])
         return launched
 
-    def _refused(self, batch: list[Tracked], error: Exception, *, tell_user: bool) -> None:
+    def _refused(self, batch: list[JobHandle], error: Exception, *, tell_user: bool) -> None:
         said = str(error) if isinstance(error, SubmitError) else f"{type(error).__name__}: {error}"
         if tell_user and not isinstance(error, QueueFull):
             if isinstance(error, SubmitError) or files.is_full(error):
@@ -103,7 +105,7 @@ class LaunchQueue:
                     job.scan.attempt, Outcome.stopped(Cause.SETUP, f"the backend refused it: {said}")
                 )
 
-    def _next_batch(self, among: set[Tracked] | None = None) -> list[Tracked]:
+    def _next_batch(self, among: set[JobHandle] | None = None) -> list[JobHandle]:
         with self._lock:
             for key, all_ready in self._ready.items():
                 # Under a limit the order is strict; otherwise a new job need not wait for older ones.
@@ -121,11 +123,11 @@ class LaunchQueue:
                 return [first, *itertools.islice(alike, room - 1 if active else None)]
         return []
 
-    def _submit(self, batch: list[Tracked]) -> None:
+    def _submit(self, batch: list[JobHandle]) -> None:
         """The intent is saved first, so that no two clients queue one attempt."""
         token = os.urandom(6).hex()
         attempts = {job: job.scan.attempt for job in batch}
-        intended: list[Tracked] = []
+        intended: list[JobHandle] = []
         native_ids: Sequence[str] = ()
         try:
             intended.extend(job for job in batch if job.folder.intend(attempts[job], token))
@@ -145,20 +147,34 @@ class LaunchQueue:
             with self._lock:
                 if job.scan.attempt == attempts[job]:
                     job.native_id, job.token = native_id, token
-                if job.state.final and not job.scan.started and job.courier:  # cancelled meanwhile
-                    job.courier.stop(job)
+                if job.state.final and not job.scan.started and job.driver:  # cancelled meanwhile
+                    job.driver.stop(job)
 
-    def _spec(self, job: Tracked, token: str) -> JobSpec:
+    def _spec(self, job: JobHandle, token: str) -> JobSpec:
         with self._lock:
             after = [upstream.native_id for upstream in job.upstream if upstream.native_id]
         hold = job.folder.scan().held and Capability.HOLD in self.backend.capabilities
         flags = ["--token", token, *(["--released"] if hold else [])]
-        if self.backend._node_hooks:
-            flags += ["--hooks", self.backend._node_hooks]
+        if self.backend.node_hooks:
+            flags += ["--hooks", self.backend.node_hooks]
         job.folder.set_interrupted(False)
-        return self._launcher.spec(job.folder, flags, hold, after)
+        argv, env = self._launcher.prepare(job.folder, flags)
+        asked = job.folder.record.options
+        return JobSpec(
+            id=job.folder.id,
+            name=job.folder.record.name,
+            argv=argv,
+            env=environment.outside_allocation(env.kernel),
+            folder=Path(job.folder.path),
+            log=Path(job.folder.launch_log),
+            hold=hold,
+            after=tuple(after),
+            native=asked.get("native", {}),
+            retries=job.folder.record.retries,
+            **{key: asked.get(key) for key in ("cpus", "mem", "gpus", "time", "queue", "account")},
+        )
 
-    def recover(self, jobs: Iterable[Tracked]) -> None:
+    def recover(self, jobs: Iterable[JobHandle]) -> None:
         """Find the jobs whose submitter died between saving its intent and noting the native id."""
         for job in jobs:
             if job.native_id or not job.scan.submitted:
@@ -181,7 +197,7 @@ class LaunchQueue:
             self._refresh([job])
 
 
-def _alike(first: Tracked, job: Tracked) -> bool:
+def _alike(first: JobHandle, job: JobHandle) -> bool:
     ours, its = job.folder.record, first.folder.record
     return (
         bool(ours.group and its.group and ours.group["id"] == its.group["id"])

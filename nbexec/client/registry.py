@@ -6,17 +6,11 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.backends.base import Backend, Site
+from nbexec.backends.base import Backend, BaseBackend, Site
+from nbexec.config import BUILT_IN_BACKENDS
 from nbexec.errors import OptionError, SubmitError, suggest
 
 ENTRY_POINT_GROUP = "nbexec.backends"
-_BUILT_IN = {
-    "local": "nbexec.supervisor.backend:LocalBackend",
-    "slurm": "nbexec.backends.slurm.backend:SlurmBackend",
-    "htcondor": "nbexec.backends.htcondor.backend:HTCondorBackend",
-    "psij": "nbexec.backends.psij.backend:PsijBackend",
-    "dask": "nbexec.backends.dask.backend:DaskBackend",
-}
 _THROUGH_PSIJ = ("pbs", "lsf", "cobalt", "flux")
 _REMOTE = "nbexec.ssh.backend:RemoteBackend"
 _PILOT = "nbexec.pilot.backend:PilotBackend"
@@ -36,12 +30,12 @@ def _entry_points() -> dict[str, Any]:
 
 
 def names() -> list[str]:
-    return [*_BUILT_IN, *_registered, *_entry_points()]
+    return [*BUILT_IN_BACKENDS, *_registered, *_entry_points()]
 
 
 def is_backend(name: str) -> bool:
     family = name.partition(":")[0]
-    return family in _BUILT_IN or family in _registered or family in _entry_points()
+    return family in BUILT_IN_BACKENDS or family in _registered or family in _entry_points()
 
 
 def unknown(name: str, others: Iterable[str] = ()) -> OptionError:
@@ -52,17 +46,17 @@ def unknown(name: str, others: Iterable[str] = ()) -> OptionError:
     )
 
 
-def _load(target: str) -> type[Backend]:
+def _load(target: str) -> type[BaseBackend]:
     module, _, attribute = target.partition(":")
     return getattr(importlib.import_module(module), attribute)
 
 
-def _find(name: str) -> type[Backend]:
+def _find(name: str) -> type[BaseBackend]:
     family, _, variant = name.partition(":")
-    if family in _BUILT_IN:
+    if family in BUILT_IN_BACKENDS:
         if variant and family != "psij":
             raise unknown(name)
-        return _load(_BUILT_IN[family])
+        return _load(BUILT_IN_BACKENDS[family])
     if family in _registered:
         return _registered[family]
     if (point := _entry_points().get(family)) is None:
@@ -78,7 +72,7 @@ def _find(name: str) -> type[Backend]:
     return found
 
 
-def create(site: Site, *, pilot: bool = False) -> Backend:
+def create(site: Site, *, pilot: bool = False) -> BaseBackend:
     """With `pilot`, the site's variant is that pilot's id."""
     backend = (_load(_PILOT) if pilot else _load(_REMOTE) if site.host else _find(site.name))()
     backend.site = site

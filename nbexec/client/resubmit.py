@@ -6,16 +6,18 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbexec import config
+from nbexec import config, job_kinds
 from nbexec.client import submission
-from nbexec.client.job import Job
+from nbexec.client.handle import JobHandle
 from nbexec.errors import OptionError, StoreError
 from nbexec.options import Options, parse
 from nbexec.states import JobState
 from nbexec.store import JobFolder
 
 
-def resubmit(jobs: Sequence[Job], given: Mapping[str, Any], *, in_place: bool = False) -> list[Job]:
+def resubmit(
+    jobs: Sequence[JobHandle], given: Mapping[str, Any], *, in_place: bool = False
+) -> list[JobHandle]:
     """With `in_place`, the new jobs take the old ones' places in their sweep."""
     changes = parse(given)
     if "ship" in changes:
@@ -24,11 +26,11 @@ def resubmit(jobs: Sequence[Job], given: Mapping[str, Any], *, in_place: bool = 
         )
     if not jobs:
         return []
-    if jobs[0]._folder.record.kind == "pilot":
+    if job_kinds.of(jobs[0].record).is_service:
         raise OptionError("A pilot cannot be resubmitted. Start a new one with nbexec.Pilot(...).")
-    options = submission.prepare(_options(jobs[0]._folder, changes))
+    options = submission.prepare(_options(jobs[0].folder, changes))
     drafts = [_draft(job, options, changes, in_place) for job in jobs]
-    return submission.start(drafts, options, jobs[0]._folder.store)
+    return submission.start(drafts, options, jobs[0].folder.store)
 
 
 def _options(old: JobFolder, changes: Mapping[str, Any]) -> Options:
@@ -40,15 +42,15 @@ def _options(old: JobFolder, changes: Mapping[str, Any]) -> Options:
     return config.combine([dict(changes)], defaults=[first])
 
 
-def _draft(job: Job, options: Options, changes: Mapping[str, Any], in_place: bool) -> submission.Draft:
-    old, store = job._folder, job._folder.store
+def _draft(job: JobHandle, options: Options, changes: Mapping[str, Any], in_place: bool) -> submission.Draft:
+    old, store = job.folder, job.folder.store
     payload = old.read_input()
     if not all(map(store.blobs.keep, payload.blobs)):
         raise StoreError(f"The inputs of job {old.id} are gone from the store. Run its code again.")
     environment = old.read_environment()._replace(setup=list(options.setup), env=dict(options.env))
     same_work = not changes.keys() & {"env", "setup", "python", "host", "workdir"}
     after = [other.id for other in options.after] if "after" in changes else old.record.after
-    if job.attempts and "after" not in changes:
+    if old.scan().attempts and "after" not in changes:
         after = []  # they have succeeded, and clean-up may have removed them since
     moved = options.host != old.record.options.get("host")
     record = dataclasses.replace(

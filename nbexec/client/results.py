@@ -2,45 +2,26 @@
 
 from __future__ import annotations
 
-import importlib
-import subprocess
-from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from nbexec import boot
-from nbexec.client import describe
+from nbexec import boot, job_kinds
 from nbexec.errors import JobFailed, JobLost, JobTimeout
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome
 
-_LOADERS = {
-    "call": ("nbexec.serialization.results", "load_result"),
-    "cell": ("nbexec.cells.results", "load_outputs"),
-}
 
-
-def load(folder: JobFolder, outcome: Outcome, loader: Callable[[JobFolder], Any] | None) -> Any:
-    kind = folder.record.kind
-    if kind == "command" and (outcome.error or outcome.state is JobState.DONE):
-        completed = folder.completed_process()
-        if outcome.error:
-            raise subprocess.CalledProcessError(
-                completed.returncode, completed.args, completed.stdout, completed.stderr
-            )
-        return completed
-    if outcome.result is not None and kind in _LOADERS:
-        module, name = _LOADERS[kind]
-        return (loader or getattr(importlib.import_module(module), name))(folder)
-    if outcome.state is JobState.DONE:
-        return None
+def load(folder: JobFolder, outcome: Outcome) -> Any:
+    kind = job_kinds.of(folder.record)
+    if outcome.state is JobState.DONE or outcome.result or (outcome.error and kind.result_is_output):
+        return kind.load_result(folder)
     raise failure(folder, outcome)
 
 
 def failure(folder: JobFolder, outcome: Outcome) -> JobFailed:
     """The error for a job that has no exception of its own to give."""
     tries = f" after {outcome.attempt} attempts" if outcome.attempt > 1 else ""
-    lines = [f"{describe.title(folder)} failed{tries}: {outcome.reason.rstrip('.')}."]
+    lines = [f"Job {folder.record.name!r} ({folder.id}) failed{tries}: {outcome.reason.rstrip('.')}."]
     if outcome.error and outcome.error["traceback"]:
         lines.append(outcome.error["traceback"])
     elif tail := folder.read_log("stderr", outcome.attempt, tail=1500).strip():

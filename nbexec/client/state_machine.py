@@ -34,7 +34,7 @@ class Action(Enum):
 class Facts(NamedTuple):
     scan: Scan
     capabilities: frozenset[Capability] = frozenset()
-    reads_folders: bool = False  # the backend is a FolderBackend
+    supervised: bool = False  # a process of ours launches it, so a client does not
     waits_for: str = ""  # names an unfinished upstream job
     backend_can_wait: bool = False  # for all of those
     broken: Outcome | None = None  # an upstream job did not succeed
@@ -44,6 +44,8 @@ class Facts(NamedTuple):
     gone_for: float | None = None  # seconds since the backend said that it ended, or kept missing it
     grace: float = 60.0
     trouble: str = ""  # with the backend itself
+    last_state: JobState | None = None  # at the look before this one
+    last_scan: Scan = Scan()
 
 
 class Decision(NamedTuple):
@@ -51,9 +53,25 @@ class Decision(NamedTuple):
     reason: str = ""
     action: Action | None = None
     outcome: Outcome | None = None
+    passed: tuple[JobState, ...] = ()  # the states that went by since the last look, which come first
 
 
 def decide(facts: Facts) -> Decision:
+    decision = _decide_now(facts)
+    return decision._replace(passed=_passed(facts, decision.state))
+
+
+def _passed(facts: Facts, state: JobState) -> tuple[JobState, ...]:
+    scan, last, passed = facts.scan, facts.last_scan, []
+    if not scan.outcome and scan.attempt != last.attempt and facts.last_state:  # it is being retried
+        passed = [JobState.QUEUED] * scan.started if last.started else [JobState.QUEUED, JobState.RUNNING]
+    ran = scan.started and (state.final or state is JobState.RUNNING)
+    if ran and [facts.last_state, *passed][-1] not in (JobState.RUNNING, JobState.SUSPENDED):
+        passed += [JobState.QUEUED, JobState.RUNNING]
+    return tuple(passed)
+
+
+def _decide_now(facts: Facts) -> Decision:
     scan, status = facts.scan, facts.status or Status(None)
     if scan.outcome:
         return Decision(scan.outcome.state, scan.outcome.reason)
@@ -71,7 +89,7 @@ def decide(facts: Facts) -> Decision:
             return Decision(JobState.SUSPENDED, status.reason)
         return Decision(JobState.RUNNING, "cancelling" if scan.cancelling else facts.trouble)
     state, reason = _before_start(facts, status)
-    launch = not (scan.submitted or facts.reads_folders) and _may_launch(facts)
+    launch = not (scan.submitted or facts.supervised) and _may_launch(facts)
     return Decision(
         state, "; ".join(filter(None, [reason, facts.trouble])), Action.LAUNCH if launch else None
     )
@@ -91,7 +109,7 @@ def _before_start(facts: Facts, status: Status) -> tuple[JobState, str]:
     if not facts.scan.submitted and status.state is None:
         if facts.limit:
             return JobState.WAITING, f"waits for its turn: {facts.limit} may run at once"
-        if not facts.reads_folders:
+        if not facts.supervised:
             return JobState.WAITING, "waits to be handed to the backend"
     return JobState.QUEUED, "starting" if status.state is JobState.RUNNING else status.reason
 

@@ -8,15 +8,15 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec import boot, config, environment, processes
-from nbexec.backends.base import FolderBackend
-from nbexec.client import control, housekeeping, lookup, registry
-from nbexec.client.group import JobGroup, open_group
-from nbexec.client.job import Job, open_job
+from nbexec import boot, config, environment, job_kinds, private_names, processes
+from nbexec.client import control, housekeeping, registry, search
+from nbexec.client.display import HasCard
+from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.options import Options
@@ -30,11 +30,11 @@ MAX_SWEEP_ITEMS = 100_000
 class Task:
     """Work that is packed and ready to be stored."""
 
-    kind: str
+    kind: job_kinds.JobKind
     payload: Payload
     label: str
     meta: dict[str, Any] = field(default_factory=dict)
-    needs: Sequence[Job] = ()  # it reads their results
+    needs: Sequence[JobHandle] = ()  # it reads their results
     cache_key: str | None = None  # of code, inputs and frozen modules
     stream: str | None = None  # names its random numbers
 
@@ -54,16 +54,18 @@ def prepare(options: Options) -> Options:
     changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
     if not options.host:
         changes.update(_local_paths(options))
-    if (store, options.backend, options.host) not in watcher.couriers:
+    if (store, options.backend, options.host) not in watcher.drivers:
         if pilots := store.index.find(f"pilot:{options.backend}"):
             changes["pilot"] = pilots[0]
         elif not registry.is_backend(options.backend):
             pilot_names = (
-                f.record.name for f in store.folders() if f.record.kind == "pilot" and not f.outcome()
+                f.record.name
+                for f in store.folders()
+                if job_kinds.of(f.record).is_service and not f.outcome()
             )
             raise registry.unknown(options.backend, [*config.profiles(), *pilot_names])
     options = dataclasses.replace(options, **changes) if changes else options
-    watcher.courier(store, options).backend.check(options)
+    watcher.driver(store, options).backend.check(options)
     for warning in housekeeping.take_warnings():
         warn(warning)
     return options
@@ -83,17 +85,19 @@ def _local_paths(options: Options) -> dict[str, str]:
     return paths
 
 
-def _jobs_of(after: Sequence[Any]) -> list[Job]:
-    jobs: list[Job] = []
+def _jobs_of(after: Sequence[Any]) -> Iterator[JobHandle]:
     for item in after:
-        try:
-            found = lookup.find(item) if isinstance(item, str) else item
-        except UnknownJob as error:
-            raise _UnknownUpstream(f"Bad value for 'after': {error}") from None
-        if not isinstance(found, Job | JobGroup):
+        if isinstance(item, str):
+            try:
+                yield from search.find(item).jobs
+            except UnknownJob as error:
+                raise _UnknownUpstream(f"Bad value for 'after': {error}") from None
+        elif isinstance(item, JobHandle):
+            yield item
+        elif isinstance(item, HasCard) and isinstance(item, Future | Sequence):  # a Job or a JobGroup
+            yield from map(handle_of, item if isinstance(item, Sequence) else [item])
+        else:
             raise OptionError(f"Bad value for 'after': expected jobs, sweeps or their names, got {item!r}.")
-        jobs += found if isinstance(found, JobGroup) else [found]
-    return jobs
 
 
 class _UnknownUpstream(OptionError, UnknownJob):
@@ -104,32 +108,28 @@ def warm_up() -> None:
     """Get the default backend ready for this kernel's next job. Returns at once."""
     with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
         store = current_store()
-        if (store, "local", None) not in watcher.couriers:
+        if (store, "local", None) not in watcher.drivers:
             options = config.combine([])
             if options.backend == "local" and not options.host:
-                watcher.courier(store, options)
-        for (its_store, *_), courier in list(watcher.couriers.items()):
-            if its_store is store and isinstance(courier.backend, FolderBackend):
-                courier.backend.warm_up()
+                watcher.driver(store, options)
+        for (its_store, *_), driver in list(watcher.drivers.items()):
+            if its_store is store:
+                driver.warm_up()
 
 
-def submit_task(task: Task, options: Options, *, limit_key: str | None = None) -> Job:
-    return submit_tasks([task], prepare(options), limit_key=limit_key)[0]
-
-
-def submit_tasks(tasks: Sequence[Task], options: Options, *, limit_key: str | None = None) -> list[Job]:
-    """`options` are as `prepare` returned them."""
-    return start(_drafts(tasks, options, limit_key or current_store().client_id), options)
-
-
-def submit_group(tasks: Sequence[Task], options: Options, *, limit_key: str | None = None) -> JobGroup:
-    options = prepare(options)
-    group_id, name = Store.new_id(), options.name or (tasks[0].label if tasks else "sweep")
-    drafts = _drafts(tasks, options, limit_key or group_id)
-    for index, draft in enumerate(drafts):
-        draft.record.group = {"id": group_id, "name": name, "index": index, "size": len(tasks)}
-        draft.record.name = f"{name}[{index}]"
-    return open_group(group_id, name, start(drafts, options))
+def submit(
+    tasks: Sequence[Task],
+    options: Options,
+    limit_key: str | None = None,
+    sweep: tuple[str, str] | None = None,
+) -> list[JobHandle]:
+    """`options` are as `prepare` returned them. `sweep` is the id and the name of the tasks' group."""
+    drafts = _drafts(tasks, options, limit_key or current_store().client_id)
+    if sweep:
+        for index, draft in enumerate(drafts):
+            draft.record.group = {"id": sweep[0], "name": sweep[1], "index": index, "size": len(tasks)}
+            draft.record.name = f"{sweep[1]}[{index}]"
+    return start(drafts, options)
 
 
 def submitter(store: Store) -> dict[str, Any]:
@@ -157,12 +157,14 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
     drafts = []
     for task in tasks:
         for job in (*task.needs, *options.after):
-            if job._folder.store is not store:
-                raise StoreError(f"{job!r} is in another store, so a job in {store.root} cannot wait for it.")
+            if job.folder.store is not store:
+                raise StoreError(
+                    f"{job.title} is in another store, so a job in {store.root} cannot wait for it."
+                )
         needs = list(dict.fromkeys(job.id for job in task.needs))
         record = JobRecord(
             id=store.new_id(),
-            kind=task.kind,
+            kind=task.kind.name,
             name=options.name or task.label,
             label=task.label,
             created=0.0,
@@ -187,7 +189,7 @@ class _Environments:
     _last: tuple[object, str] = (None, "")
 
     def blob(self, store: Store, options: Options) -> str:
-        raw = getattr(os.environ, "_data", os.environ)
+        raw = private_names.raw_environment()
         seen, blob = self._last
         if seen != (store, options.host, options.setup, options.env, raw) or not store.blobs.keep(blob):
             kernel = (
@@ -202,21 +204,21 @@ _environments = _Environments()
 _last_created = 0.0
 
 
-def start(drafts: Sequence[Draft], options: Options, store: Store | None = None) -> list[Job]:
+def start(drafts: Sequence[Draft], options: Options, store: Store | None = None) -> list[JobHandle]:
     """Store the jobs and hand them over. If that fails or is interrupted, none is left behind."""
     global _last_created
     store = store or current_store()
-    courier = watcher.courier(store, options)
+    driver = watcher.driver(store, options)
     folders: list[JobFolder] = []
-    jobs: list[Job] = []
-    with courier.line.launching:  # else the courier might launch them first, and keep a refusal to itself
+    jobs: list[JobHandle] = []
+    with driver.launching:  # else the driver might launch them first, and keep a refusal to itself
         try:
             for draft in drafts:
                 draft.record.created = _last_created = max(time.time(), _last_created + 1e-6)
                 folders.append(_create(store, draft, options.hold))
             for draft, folder in zip(drafts, folders, strict=True):
-                jobs.append(open_job(folder, None if draft.copy_of else courier))
-            courier.launch([job._tracked for job in jobs if not job.done()])
+                jobs.append(watcher.follow(folder, driver=None if draft.copy_of else driver))
+            driver.launch([job for job in jobs if not job.ended])
         except BaseException as error:
             _take_back(jobs, folders)
             if isinstance(error, OSError):
@@ -242,10 +244,10 @@ def _create(store: Store, draft: Draft, held: bool) -> JobFolder:
     return folder
 
 
-def _take_back(jobs: Sequence[Job], folders: Sequence[JobFolder]) -> None:
+def _take_back(jobs: Sequence[JobHandle], folders: Sequence[JobFolder]) -> None:
     with contextlib.suppress(OSError, NbexecError):
-        control.request_cancel(job._tracked for job in jobs)
+        control.request_cancel(jobs)
     for job in jobs:
-        watcher.forget(job._tracked)
+        watcher.forget(job)
     for folder in folders:
         folder.store.discard(folder)

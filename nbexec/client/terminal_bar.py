@@ -8,8 +8,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+from nbexec.client.handle import JobHandle
 from nbexec.units import format_duration
 
 while_waiting: list[Callable[[], object]] = []  # called at each tick, terminal or not
@@ -20,7 +20,7 @@ _WIDTH = 20
 
 
 class Bar:
-    def __init__(self, jobs: Sequence[Any]) -> None:
+    def __init__(self, jobs: Sequence[JobHandle]) -> None:
         self._jobs = jobs
         self._began = time.monotonic()
         self._next = self._began + _QUIET_S
@@ -48,9 +48,11 @@ class Bar:
             counts = ", ".join(f"{count} {state}" for state, count in states.items())
             return f"{_bar(ended, len(self._jobs))} jobs, {waited}: {counts}"
         job = self._jobs[0]
-        done, total = getattr(job, "progress", None) or (None, None)
+        done, total = job.progress or (None, None)
         progress = "" if done is None else f" {_bar(done, total)}" if total else f" {done:g}"
-        return f"{job.name}: {job.state}{progress}, {waited}" + (f" ({job.reason})" if job.reason else "")
+        return f"{job.record.name}: {job.state}{progress}, {waited}" + (
+            f" ({job.reason})" if job.reason else ""
+        )
 
     def _write(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -76,7 +78,7 @@ def _columns() -> int:
 
 
 @contextlib.contextmanager
-def waiting_bar(jobs: Sequence[Any]) -> Iterator[Bar]:
+def waiting_bar(jobs: Sequence[JobHandle]) -> Iterator[Bar]:
     """Call `tick` often. The bar appears after a second, and leaves no trace."""
     bar = Bar(jobs)
     try:

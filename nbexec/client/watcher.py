@@ -12,19 +12,24 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
+from typing import Any
 
-from nbexec import config, processes
-from nbexec.backends.base import FolderBackend, Site, Status
+from nbexec import config
+from nbexec.backends.base import Site, Status
 from nbexec.client import callbacks, housekeeping, registry
 from nbexec.client.callbacks import log
-from nbexec.client.driver import Courier
-from nbexec.client.handle import Tracked
+from nbexec.client.driver import Driver
+from nbexec.client.handle import JobHandle
+from nbexec.client.scheduler_driver import SchedulerDriver
 from nbexec.client.state_machine import Action, Decision, Facts, decide
+from nbexec.client.supervisor_driver import SupervisorDriver
 from nbexec.errors import NbexecError
 from nbexec.options import Options
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, Store
+from nbexec.store import JobFolder, Outcome, Scan, Store
 from nbexec.store.clients import HEARTBEAT_S
+from nbexec.store.dependencies import readiness
+from nbexec.supervisor.base import SupervisedBackend
 from nbexec.threads import start_thread
 
 _QUICK_TICK_S, _HURRY_S = 0.02, 2.0  # just after a change that only the files can tell us of
@@ -39,73 +44,71 @@ _ANNOUNCED_ROUNDS = 10  # jobs whose changes we are told of are in one round of 
 class Watcher:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.tracked: dict[str, Tracked] = {}  # by folder
-        self.couriers: dict[tuple[Store, str, str | None], Courier] = {}
+        self.tracked: dict[str, JobHandle] = {}  # by folder
+        self.drivers: dict[tuple[Store, str, str | None], Driver] = {}
         self._unusable: dict[str, str] = {}  # backends, and why; looking for one is slow
-        self._lively: dict[Tracked, None] = {}
-        self._round: deque[Tracked] = deque()
+        self._lively: dict[JobHandle, None] = {}
+        self._round: deque[JobHandle] = deque()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self._rounds = 0
         self._last_change = 0.0
         self._hurry_until = 0.0
 
-    def courier(self, store: Store, options: Options) -> Courier:
+    def driver(self, store: Store, options: Options) -> Driver:
         name = f"pilot:{options.pilot}" if options.pilot else options.backend
         key = (store, name, options.host)
-        if key not in self.couriers:
+        if key not in self.drivers:
             config.settings()  # a bad one is for the user to hear of, not for a thread of ours
             site = Site(name, store, options.host, partial(self._changed, store))
-            made = Courier(registry.create(site, pilot=bool(options.pilot)), self.lock, self.refresh)
-            self.couriers.setdefault(key, made)
+            backend: Any = registry.create(site, pilot=bool(options.pilot))
+            make = SupervisorDriver if isinstance(backend, SupervisedBackend) else SchedulerDriver
+            self.drivers.setdefault(key, make(backend, self.lock, self.refresh))
             self._unusable.pop(options.backend, None)
             self._start()
-        return self.couriers[key]
+        return self.drivers[key]
 
-    def follow(self, folder: JobFolder, *, courier: Courier | None = None) -> Tracked:
-        """Track a job and all that it waits for. Give `courier` only for a job just created."""
+    def follow(self, folder: JobFolder, *, driver: Driver | None = None) -> JobHandle:
+        """Track a job and all that it waits for. Give `driver` only for a job just created."""
         with self.lock:
             if folder.path in self.tracked:
                 return self.tracked[folder.path]
-            if courier is None and (scan := folder.scan()).outcome:
-                job = Tracked(folder)
-                job.scan, job.reason = scan, scan.outcome.reason
-                job.enter(scan.outcome.state)
+            if driver is None and (scan := folder.scan()).outcome:
+                job, decision = JobHandle(folder), decide(Facts(scan))
+                job.scan, job.reason = scan, decision.reason
+                job.enter([*decision.passed, decision.state])
                 return job
-            found = [self._add(folder, courier)]
+            found = [self._add(folder, driver)]
             for job in found:  # grows as it goes, since a chain may be thousands long
                 found += self._link(job)
-            if courier is None:
+            if driver is None:
                 self.refresh(reversed(found))
             self._start()
             return found[0]
 
-    def _add(self, folder: JobFolder, courier: Courier | None) -> Tracked:
-        job, record = Tracked(folder), folder.record
-        job.courier = courier
-        if courier is None and record.backend not in self._unusable:
+    def _add(self, folder: JobFolder, driver: Driver | None) -> JobHandle:
+        job, record = JobHandle(folder), folder.record
+        job.driver = driver
+        if driver is None and record.backend not in self._unusable:
             try:
-                job.courier = self.courier(folder.store, Options.from_record(record.backend, record.options))
+                job.driver = self.driver(folder.store, Options.from_record(record.backend, record.options))
             except (NbexecError, ImportError) as error:
                 self._unusable[record.backend] = f"its backend cannot be used here: {error}"
         job.trouble = self._unusable.get(record.backend, "")
         job.driven = record.origin == folder.store.origin
         self.tracked[folder.path] = job
-        if job.courier and job.driven:
-            job.courier.take(job, new=courier is not None)
+        if job.driver and job.driven:
+            job.driver.take(job, new=driver is not None)
         return job
 
-    def _link(self, job: Tracked) -> list[Tracked]:
+    def _link(self, job: JobHandle) -> list[JobHandle]:
         added = []
         for folder in map(job.folder.store.folder, job.folder.record.after):
             if (upstream := self.tracked.get(folder.path)) is None:
+                if ready := readiness(folder):
+                    job.broken = job.broken if ready is True else ready
+                    continue
                 try:
-                    outcome = folder.outcome()
-                    if outcome and outcome.state is JobState.DONE:
-                        continue
-                    if outcome or not folder.exists():
-                        job.broken = folder.broken_dependency()
-                        continue
                     upstream = self._add(folder, None)
                 except NbexecError as error:
                     job.broken = Outcome.stopped(Cause.UPSTREAM, str(error))
@@ -115,29 +118,29 @@ class Watcher:
             upstream.dependents.append(job)
         return added
 
-    def drive(self, job: Tracked) -> None:
+    def drive(self, job: JobHandle) -> None:
         """The user has asked for a job of a copied store, so it may start."""
         with self.lock:
             chain = [job]
             for link in chain:
-                if not link.driven and link.courier:
+                if not link.driven and link.driver:
                     link.driven = True
-                    link.courier.take(link, new=False)
+                    link.driver.take(link, new=False)
                     chain += link.upstream
             self.refresh(chain)
 
-    def forget(self, job: Tracked) -> None:
+    def forget(self, job: JobHandle) -> None:
         with self.lock:
             self._lively.pop(job, None)
-            if job.courier:
-                job.courier.drop(job)
+            if job.driver:
+                job.driver.drop(job)
             self.tracked.pop(job.folder.path, None)
 
     def _changed(self, store: Store, job_ids: Collection[str]) -> None:
         with self.lock:
             self.refresh(filter(None, (self.tracked.get(f"{store.jobs_path}/{i}") for i in job_ids)))
 
-    def refresh(self, jobs: Iterable[Tracked]) -> None:
+    def refresh(self, jobs: Iterable[JobHandle]) -> None:
         """Read these jobs' folders now, and those of the jobs that this affects."""
         with self.lock:
             work = deque(jobs)
@@ -150,20 +153,22 @@ class Watcher:
                         job.reason = f"its folder cannot be used: {error}"
                         self._lively[job] = None
 
-    def _step(self, job: Tracked) -> list[Tracked]:
-        """Returns the jobs to look at next."""
-        known = job.native_id
+    def _step(self, job: JobHandle) -> list[JobHandle]:
+        """Return the jobs to look at next."""
+        known, last_scan = job.native_id, job.scan
         self._read(job)
-        decision = decide(self._facts(job))
+        decision = decide(self._facts(job, last_scan))
+        is_news = decision.state is not job.state or not job.been or decision.state.final
+        job.reason = decision.reason
+        job.enter(decision.passed)
         if job.driven and decision.action not in (None, Action.LAUNCH):
             self._act(job, decision)
             return [job]
-        if job.courier and job.driven:
-            job.courier.note(job, ready=decision.action is Action.LAUNCH)
-        job.reason = decision.reason
-        if decision.state is not job.state or not job.been or decision.state.final:
-            self._stir(unannounced=not (job.courier and job.courier.reads_folders))
-            job.enter(decision.state)
+        if job.driver and job.driven:
+            job.driver.note(job, ready=decision.action is Action.LAUNCH)
+        if is_news:
+            self._stir(unannounced=not (job.driver and job.driver.supervised))
+        job.enter([decision.state])
         if decision.state.final:
             return self._retire(job)
         if (
@@ -176,23 +181,18 @@ class Watcher:
             self._lively.pop(job, None)
         return job.dependents if job.native_id != known else []
 
-    def _read(self, job: Tracked) -> None:
+    def _read(self, job: JobHandle) -> None:
         folder, scan = job.folder, job.folder.scan()
         if scan.empty and not os.path.lexists(folder.path) and os.path.isdir(_nearest_parent(folder)):
             scan = scan._replace(outcome=Outcome.stopped(Cause.LOST, f"its folder {folder.path} was deleted"))
         if scan.outcome is None and (scan.attempt != job.scan.attempt or (job.token and not scan.submitted)):
-            if job.scan.started and scan.started:
-                job.enter(JobState.QUEUED)
-            elif not job.scan.started and scan.attempt > job.scan.attempt and job.been:
-                job.enter(JobState.QUEUED)
-                job.enter(JobState.RUNNING)
             job.leave_backend()
         job.scan = scan
         if scan.outcome:
             return
         if scan.submitted and job.native_id is None and (submission := folder.submission(scan.attempt)):
             job.native_id, job.token = submission.get("native_id"), submission.get("token")
-        if scan.noted and (job.status is None or (job.courier and job.courier.reads_folders)):
+        if scan.noted and (job.status is None or (job.driver and job.driver.supervised)):
             note = folder.read_status(scan.attempt) or {}
             if note.get("token", job.token) == job.token:
                 with contextlib.suppress(ValueError):
@@ -200,31 +200,31 @@ class Watcher:
                         note.get("state"), note.get("reason", ""), stuck=note.get("stuck", False)
                     )
 
-    def _facts(self, job: Tracked) -> Facts:
-        courier = job.courier
+    def _facts(self, job: JobHandle, last_scan: Scan) -> Facts:
+        driver, last_state = job.driver, job.state if job.been else None
         if job.scan.outcome:
-            return Facts(job.scan)
+            return Facts(job.scan, last_state=last_state)
         facts = Facts(
             job.scan,
-            courier.backend.capabilities if courier else frozenset(),
-            bool(courier and courier.reads_folders),
+            driver.capabilities if driver else frozenset(),
+            bool(driver and driver.supervised),
             job.waits_for(),
             bool(job.upstream) and not job.scan.submitted and job.backend_can_wait(),
             job.broken,
             job.folder.record.options.get("limit"),
             job.token,
             job.status,
-            trouble=courier.trouble_for(job) if courier else job.trouble,
+            trouble=driver.trouble_for(job) if driver else job.trouble,
+            last_state=last_state,
+            last_scan=last_scan,
         )
-        if job.gone_since is None or courier is None:
+        if job.gone_since is None or driver is None:
             return facts
         # A worker that died on this very host has no files on their way.
-        here = job.scan.started and processes.alive(job.folder.start_of(job.scan.attempt) or {}) is False
-        return facts._replace(
-            gone_for=time.monotonic() - job.gone_since, grace=0.0 if here else courier.grace
-        )
+        grace = 0.0 if job.worker_is_dead() else driver.grace
+        return facts._replace(gone_for=time.monotonic() - job.gone_since, grace=grace)
 
-    def _act(self, job: Tracked, decision: Decision) -> None:
+    def _act(self, job: JobHandle, decision: Decision) -> None:
         folder, attempt = job.folder, job.scan.attempt
         if decision.action is Action.FORGET:
             if (folder.submission(attempt) or {}).get("token") == job.token:
@@ -236,12 +236,12 @@ class Watcher:
         else:
             outcome = decision.outcome or folder.cancellation()
         folder.conclude(attempt, Outcome(**{**vars(outcome), "ended": time.time()}))
-        if job.courier:
-            job.courier.stop(job)
+        if job.driver:
+            job.driver.stop(job)
         if folder.outcome_of(attempt) is None:
             raise OSError("its outcome is not visible yet")
 
-    def _retire(self, job: Tracked) -> list[Tracked]:
+    def _retire(self, job: JobHandle) -> list[JobHandle]:
         broken = job.folder.broken_dependency() if job.dependents and job.state is not JobState.DONE else None
         for dependent in job.dependents:
             dependent.upstream.pop(job, None)
@@ -274,7 +274,7 @@ class Watcher:
                 self._look(pause)
                 if began - last_heartbeat >= HEARTBEAT_S:
                     last_heartbeat = began
-                    for store in {key[0] for key in list(self.couriers)}:
+                    for store in {key[0] for key in list(self.drivers)}:
                         with contextlib.suppress(OSError):
                             store.clients.announce()
             except Exception:
@@ -283,7 +283,7 @@ class Watcher:
                 self._wake.clear()
 
     def _look(self, pause: float) -> None:
-        """At every job that runs, and at the others in turn."""
+        """Look at every job that runs, and at the others in turn."""
         with self.lock:
             if not self._round:
                 self._rounds += 1
@@ -295,7 +295,7 @@ class Watcher:
             jobs = {**self._lively, **dict.fromkeys(itertools.islice(self.tracked.values(), 8))}
             jobs.update(dict.fromkeys(self._round.popleft() for _ in range(count)))
         for job in jobs:
-            noted = job.scan.noted and job.courier and job.courier.reads_folders
+            noted = job.scan.noted and job.driver and job.driver.supervised
             if job in self._lively or noted or job.scan.interrupted or job.folder.scan() != job.scan:
                 self.refresh([job])
 
@@ -305,20 +305,19 @@ class Watcher:
         with self.lock:
             for job in [job for job in self.tracked.values() if job.folder.store.root == root]:
                 self.forget(job)
-            closing = [self.couriers.pop(key) for key in list(self.couriers) if key[0].root == root]
-        for courier in closing:
-            courier.close()
+            closing = [self.drivers.pop(key) for key in list(self.drivers) if key[0].root == root]
+        for driver in closing:
+            driver.close()
 
     def settle(self, timeout: float) -> None:
         """Wait until the backends have been told, and asked, all that is due."""
         deadline = time.monotonic() + timeout
-        for courier in list(self.couriers.values()):
-            courier.settle(deadline)
+        for driver in list(self.drivers.values()):
+            driver.settle(deadline)
 
 
-def _announced(job: Tracked) -> bool:
-    record = job.folder.record
-    return record.backend == "local" and record.host == processes.HOST and "host" not in record.options
+def _announced(job: JobHandle) -> bool:
+    return bool(job.driver and job.driver.announces(job))
 
 
 def _nearest_parent(folder: JobFolder) -> str:
@@ -337,9 +336,8 @@ def _before_exit() -> None:
     left = [
         job
         for job in list(watcher.tracked.values())
-        if job.state is JobState.WAITING and job.courier and not job.scan.submitted
-        if not isinstance(job.courier.backend, FolderBackend)
-        if job.folder.record.client == job.folder.store.client_id
+        if job.state is JobState.WAITING and job.driver and not job.scan.submitted
+        if not job.driver.supervised and job.folder.record.client == job.folder.store.client_id
     ]
     if left:
         print(

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from nbexec import stored_names
 from nbexec.errors import StoreError, SubmitError, warn
+from nbexec.functions.messages import CallInput
 from nbexec.job_context import context, randomness
+from nbexec.objects.fingerprint import Fingerprint
 from nbexec.options import Options
 from nbexec.serialization import find_unpicklable
-from nbexec.serialization.fingerprint import Fingerprint
-from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, kind_of
+from nbexec.serialization.adapters import kind_of
+from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
 from nbexec.serialization.pickling import Dump, main_namespace, trial
 from nbexec.store import Blobs, Payload, Store
 
@@ -82,7 +84,7 @@ def pack_calls(
     packed = []
     for number, (part, stream) in enumerate(zip(parts, streams, strict=True)):
         first = None if batches is None else spans[number][0]
-        data = pickle.dumps({"shared": shared, "calls": part.data, "stream": stream, "first": first}, 5)
+        data = CallInput(shared, part.data, stream, first).dumps()
         payload = Payload(data, tuple(dict.fromkeys((*needed, *part.blobs))))
         label = stream if first is None else f"{stream}/{first}"
         packed.append(PackedCall(payload, keys[number] + surroundings.fingerprint if keys else None, label))

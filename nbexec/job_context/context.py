@@ -6,10 +6,10 @@ import contextlib
 import functools
 import importlib
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbexec import environment
@@ -17,7 +17,23 @@ from nbexec.job_context import settings, shipping
 from nbexec.job_context.modules import frozen, module_links, module_state, origins, submodules, unimported
 from nbexec.job_context.modules.module_changes import ModuleTracker
 from nbexec.job_context.on_import import when_imported
+from nbexec.serialization.message import Message
 from nbexec.store import Blobs, Payload, digest
+
+
+@dataclass
+class JobContext(Message):
+    path: list[str]  # sys.path
+    foreign: bool  # the job has another interpreter
+    remote: bool  # it also has another file system
+    imports: str  # the blob that lists the kernel's modules
+    switches: list[str]  # modules that are imported only for their effect on a package
+    frozen: str | None  # the blob with the source of the user's modules
+    shipped: list[tuple[Any, ...]]
+    settings: dict[str, bytes]
+    python: str  # describes the kernel's interpreter
+    changes: tuple[list[tuple[Any, ...]], list[str]] = ([], [])  # to modules; and the user's own modules
+    links: Sequence[tuple[str, str, str, bool]] = ()
 
 
 class Context(NamedTuple):
@@ -63,7 +79,7 @@ _lock = threading.RLock()
 _imports = _Imports()
 _freezer = frozen.Freezer()
 _tracker = ModuleTracker(_freezer.source_of)
-_kernel: dict[str, Any] = {}  # in the job: what `capture` sent
+_received: JobContext | None = None  # in a job
 
 
 def _new_lock() -> None:
@@ -98,7 +114,7 @@ def capture(
     shipped = shipping.gather(ship, blobs)
     sources = {file.original: blobs.read(file.blob) for file in shipped if file.original.endswith(".py")}
     with _lock:
-        packed, problems = settings.capture()
+        packed, problems, bearing = settings.capture()
         note_imports()
         later = [name for each in _freezer.sources(_imports.local) for name in unimported.imports_in(*each)]
         sources.update(unimported.sources([*imports, *later], _imports.local))
@@ -107,26 +123,26 @@ def capture(
         listing, switches = _imports.listing()
         local = _imports.local
         state = module_state.pack(_tracker, local, blobs)
-        unseen = [state.fingerprint, environment.values_of(_freezer.variables), settings.bearing_on_values()]
-    sent: dict[str, Any] = {
-        "path": _search_path(moved=bool(workdir or remote), foreign=foreign or remote),
-        "foreign": foreign or remote,
-        "remote": remote,
-        "imports": blobs.put(listing),
-        "switches": switches,
-        "frozen": blobs.put(archive) if archive else None,
-        "shipped": [tuple(file) for file in shipped],
-        "settings": packed,
-        "python": _this_python(),
-        "changes": (state.changes, list(local)),
-        "links": module_links.find(_tracker),
-    }
+        unseen = [state.fingerprint, environment.values_of(_freezer.variables), bearing]
+    sent = JobContext(
+        path=_search_path(moved=bool(workdir or remote), foreign=foreign or remote),
+        foreign=foreign or remote,
+        remote=remote,
+        imports=blobs.put(listing),
+        switches=switches,
+        frozen=blobs.put(archive) if archive else None,
+        shipped=[tuple(file) for file in shipped],
+        settings=packed,
+        python=_this_python(),
+        changes=(state.changes, list(local)),
+        links=module_links.find(_tracker),
+    )
     if shipped:
         fingerprint = digest(repr((fingerprint, sorted(file[1:3] for file in shipped))).encode())
     if any(unseen):
         fingerprint = digest(ascii((fingerprint, unseen)).encode())
-    needed = [sent["imports"], sent["frozen"], *state.blobs, *(file.blob for file in shipped)]
-    payload = Payload(pickle.dumps(sent, 4), tuple(dict.fromkeys(filter(None, needed))))
+    needed = [sent.imports, sent.frozen, *state.blobs, *(file.blob for file in shipped)]
+    payload = Payload(sent.dumps(), tuple(dict.fromkeys(filter(None, needed))))
     return Context(payload, fingerprint, (*warnings, *state.warnings))
 
 
@@ -152,11 +168,11 @@ def warm() -> None:
 
 def apply(payload_data: bytes, blobs: Blobs) -> None:
     """In the job, before any input is unpickled."""
-    sent = pickle.loads(payload_data)
-    _kernel.update(sent)
+    global _received
+    sent = _received = JobContext.loads(payload_data)
     # The job's own entries stay, since `setup` may have added some, and so may its interpreter.
-    own = [entry for entry in sys.path if entry not in sent["path"] and os.path.isabs(entry)]
-    sys.path[:] = [*sent["path"], *own]
+    own = [entry for entry in sys.path if entry not in sent.path and os.path.isabs(entry)]
+    sys.path[:] = [*sent.path, *own]
     # A warm process has listed folders that may have changed since.
     for entry in sys.path:
         finder = sys.path_importer_cache.get(entry)
@@ -164,21 +180,20 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
             sys.path_importer_cache.pop(entry, None)
         elif hasattr(finder, "invalidate_caches"):
             finder.invalidate_caches()
-    if sent["shipped"]:
-        files = [shipping.Shipped(*file) for file in sent["shipped"]]
-        shipping.unpack(files, blobs, remote=sent["remote"])
-    frozen.thaw(sent["frozen"], blobs)
-    submodules.follow(functools.partial(blobs.read, sent["imports"]))
-    for name in sent["switches"]:
+    if sent.shipped:
+        files = [shipping.Shipped(*file) for file in sent.shipped]
+        shipping.unpack(files, blobs, remote=sent.remote)
+    frozen.thaw(sent.frozen, blobs)
+    submodules.follow(functools.partial(blobs.read, sent.imports))
+    for name in sent.switches:
         when_imported(name.partition(".")[0], functools.partial(_import_if_there, name))
-    settings.apply(sent["settings"])
-    changes, local = sent.get("changes", ([], []))
-    module_state.apply(changes, local, _tracker, blobs)
+    settings.apply(sent.settings)
+    module_state.apply(*sent.changes, _tracker, blobs)
 
 
 def link(values: dict[str, Any]) -> None:
     """In the job, with the variables that it was sent."""
-    module_links.make(_kernel.get("links", []), values)
+    module_links.make(_received.links if _received else (), values)
 
 
 def _import_if_there(name: str, _package: Any) -> None:
@@ -192,8 +207,8 @@ def why_missing(module: str) -> str:
     """In the job: both sides of a failed import of something that the kernel has, or nothing."""
     top = module.partition(".")[0]
     versions = submodules.kernel_versions()
-    if top not in versions:
-        if _kernel.get("remote"):
+    if top not in versions or not _received:
+        if _received and _received.remote:
             return (
                 f"The job runs in {_this_python()}. Install {top} there, or send your own code with `ship`."
             )
@@ -206,6 +221,6 @@ def why_missing(module: str) -> str:
     else:
         ours = f"no {top}"
     return (
-        f"The kernel ({_kernel['python']}) has {theirs}, but the job ({_this_python()}) has {ours}. "
+        f"The kernel ({_received.python}) has {theirs}, but the job ({_this_python()}) has {ours}. "
         "Install the same there, or choose an environment that has it with `python` or `setup`."
     )

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from nbexec.job_context.on_import import when_imported
+from nbexec.serialization.kinds import quoted
 
 
 class _Generator(NamedTuple):
@@ -156,7 +157,7 @@ def same_numbers(one: str | None, other: str | None, drew: bool | Iterable[str])
 
 def copied_generator(names: Iterable[str]) -> str:
     """The warning for a generator object, held by these variables, that all items of a sweep get."""
-    where = ", ".join(f"`{name}`" for name in sorted(names)) or "the function or its arguments"
+    where = quoted(names) or "the function or its arguments"
     return (
         f"Every job gets a copy of the same random generator in {where}, and so the same numbers. "
         "Make one from the item, or sweep over `rng.spawn(n)`."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import os
 import pickle
@@ -13,127 +12,29 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbexec import private_names
 from nbexec.job_context.modules import edits
 from nbexec.job_context.on_import import when_imported
-
-# Each job has its own way to show figures.
-_NOT_PLOT_STYLE = {"backend", "backend_fallback", "interactive"}
+from nbexec.serialization.adapters import LIBRARIES, library_file
+from nbexec.serialization.pickling import plain_dumps
 
 shell: dict[str, Any] = {}  # in the job: what the kernel's IPython was set to
 
 
 class Setting(NamedTuple):
-    module: str
     state: Callable[[Any], Any]  # cheap, and equal while nothing has changed
     write: Callable[[Any, Any], object]
     changes: Callable[[Any, Any], Any] = lambda module, state: state  # what to send; nothing if false
+    bearing_on_values: Callable[[Any, Any], Any] = lambda module, state: None  # what counts in a cache key
 
 
-def _plot_changes(matplotlib: Any, state: dict[str, Any]) -> dict[str, Any]:
-    # The job's matplotlibrc may differ from the kernel's, so compare with the built-in defaults too.
-    bases = [dict(dict.items(rc)) for rc in (matplotlib.rcParamsDefault, matplotlib.rcParamsOrig)]
-    return {
-        key: value
-        for key, value in state.items()
-        if key not in _NOT_PLOT_STYLE
-        # A list of fonts that was changed in place is the defaults' list too.
-        and (
-            (key.startswith("font.") and type(value) is list)
-            or not all(_equal(b.get(key), value) for b in bases)
-        )
-    }
-
-
-def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
-    if not _equal(dict.get(matplotlib.rcParams, key), value):
-        matplotlib.rcParams[key] = value
-
-
-def _each(write: Callable[[Any, str, Any], object]) -> Callable[[Any, dict[str, Any]], None]:
+def for_each_key(write: Callable[[Any, str, Any], object]) -> Callable[[Any, dict[str, Any]], None]:
     def write_all(module: Any, values: dict[str, Any]) -> None:
         for key, value in values.items():
             with contextlib.suppress(KeyError, TypeError):  # another version lacks the key
                 write(module, key, value)
 
     return write_all
-
-
-def _pandas_changes(pandas: Any, state: dict[str, Any]) -> dict[str, Any]:
-    changes = {}
-    for key, option in pandas._config.config._registered_options.items():
-        value = functools.reduce(dict.get, key.split("."), state)  # type: ignore[arg-type]
-        if not _equal(value, option.defval):
-            changes[key] = value
-    return changes
-
-
-def _set_pandas(pandas: Any, key: str, value: Any) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the kernel has heard of any deprecation
-        pandas.set_option(key, value)
-
-
-def _set_numpy(numpy: Any, state: tuple[dict[str, Any], dict[str, str]]) -> None:
-    printing, errors = state
-    if printing != (now := numpy.get_printoptions()):
-        numpy.set_printoptions(**{key: value for key, value in printing.items() if key in now})
-    if errors != numpy.geterr():
-        numpy.seterr(**{key: mode for key, mode in errors.items() if mode not in ("call", "log")})
-
-
-def _torch_state(torch: Any) -> tuple[Any, ...]:
-    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-    switches = {}
-    for name, (read, _) in _TORCH_SWITCHES.items():
-        with contextlib.suppress(
-            AttributeError, RuntimeError
-        ):  # another version, or set through a newer call
-            if (value := read(torch)) not in _TORCH_DEFAULTS:
-                switches[name] = value
-    return vars(torch._tensor_str.PRINT_OPTS), dtype, torch.is_grad_enabled(), switches
-
-
-def _set_torch(torch: Any, state: tuple[Any, ...]) -> None:
-    printing, dtype, gradients, *more = state
-    vars(torch._tensor_str.PRINT_OPTS).update(printing)
-    torch.set_default_dtype(getattr(torch, dtype))
-    torch.set_grad_enabled(gradients)
-    for name, value in more[0].items() if more else ():
-        _TORCH_SWITCHES[name][1](torch, value)
-
-
-def _cudnn(name: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], object]]:
-    return lambda t: getattr(t.backends.cudnn, name), lambda t, value: setattr(t.backends.cudnn, name, value)
-
-
-def _default_device(torch: Any) -> str:
-    # `get_default_device` would start CUDA in the kernel.
-    return str(getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", "cpu"))
-
-
-_TORCH_DEFAULTS = (0, "highest", "cpu")
-_TORCH_SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
-    "deterministic": (
-        lambda t: t.get_deterministic_debug_mode(),
-        lambda t, v: t.set_deterministic_debug_mode(v),
-    ),
-    "matmul": (lambda t: t.get_float32_matmul_precision(), lambda t, v: t.set_float32_matmul_precision(v)),
-    "anomaly": (lambda t: t.is_anomaly_enabled(), lambda t, v: t.set_anomaly_enabled(v)),
-    "device": (_default_device, lambda t, v: t.set_default_device(v)),
-    "cudnn.deterministic": _cudnn("deterministic"),
-    "cudnn.benchmark": _cudnn("benchmark"),
-}
-
-
-def _own_hook_ids(hooks: Any) -> None:
-    """PyTorch keeps hooks under a count of each process's own, so the job's would replace the kernel's."""
-    hooks.RemovableHandle.next_id = int.from_bytes(os.urandom(7), "big")
-
-
-def _set_sklearn(sklearn: Any, state: dict[str, Any]) -> None:
-    now = sklearn.get_config()
-    if changes := {key: value for key, value in state.items() if now.get(key, value) != value}:
-        sklearn.set_config(**changes)
 
 
 def _decimal_state(decimal: Any) -> dict[str, Any]:
@@ -146,15 +47,12 @@ def _logging_state(logging: Any) -> dict[str, Any]:
     """What `logging.basicConfig` did, if it logs to the screen."""
     for handler in logging.root.handlers:
         if type(handler) is logging.StreamHandler and handler.formatter:
-            formatter = handler.formatter
-            style = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}.get(
-                type(formatter._style)
-            )
+            text, style = private_names.log_format(handler.formatter)
             return {
                 "level": logging.root.level,
-                "format": formatter._fmt,
-                "datefmt": formatter.datefmt,
-                "style": style or "%",
+                "format": text,
+                "datefmt": handler.formatter.datefmt,
+                "style": style,
                 "stream": "stdout" if handler.stream is sys.stdout else "stderr",
             }
     return {}
@@ -186,7 +84,7 @@ def _set_log_files(logging: Any, files: list[tuple[Any, ...]]) -> None:
 
 
 def _shell_state(_: Any) -> dict[str, Any]:
-    ipython = sys.modules["IPython"].get_ipython()
+    ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if ipython is None:
         return shell
     formatters = ipython.display_formatter.formatters
@@ -260,44 +158,35 @@ def _set_filters(_: Any, wanted: list[tuple[Any, ...]]) -> None:
         when_imported(home, lambda _: arrange(first=False))
 
 
-_SETTINGS = {
-    "plots": Setting(
-        "matplotlib",
-        lambda matplotlib: dict(dict.items(matplotlib.rcParams)),
-        _each(_set_plot),
-        _plot_changes,
-    ),
-    "pandas": Setting(
-        "pandas", lambda pandas: pandas._config.config._global_config, _each(_set_pandas), _pandas_changes
-    ),
-    "numpy": Setting("numpy", lambda numpy: (numpy.get_printoptions(), numpy.geterr()), _set_numpy),
-    "torch": Setting("torch", _torch_state, _set_torch),
-    "sklearn": Setting("sklearn", lambda sklearn: sklearn.get_config(), _set_sklearn),
-    "decimal": Setting("decimal", _decimal_state, _each(lambda d, k, v: setattr(d.getcontext(), k, v))),
-    "logging": Setting(
-        "logging",
-        _logging_state,
-        lambda logging, state: logging.basicConfig(**{**state, "stream": getattr(sys, state["stream"])}),
-    ),
-    "log files": Setting("logging", _log_files, _set_log_files),
-    "recursion": Setting("sys", lambda _: sys.getrecursionlimit(), lambda _, n: sys.setrecursionlimit(n)),
-    "warnings": Setting(
-        "warnings",
-        lambda _: warnings.filters,
-        _set_filters,
-        lambda _, filters: [_describe_filter(entry) for entry in filters],
-    ),
-    "shell": Setting(
-        "builtins",
-        lambda m: _shell_state(m) if "IPython" in sys.modules else shell,
-        lambda _, s: shell.update(s),
-    ),
+_DECIMAL = Setting(
+    _decimal_state,
+    for_each_key(lambda decimal, key, value: setattr(decimal.getcontext(), key, value)),
+    bearing_on_values=lambda _, state: state,
+)
+_LOGGING = Setting(
+    _logging_state,
+    lambda logging, state: logging.basicConfig(**{**state, "stream": getattr(sys, state["stream"])}),
+)
+_WARNINGS = Setting(lambda _: warnings.filters, _set_filters, lambda _, now: [*map(_describe_filter, now)])
+_STANDARD = {
+    "decimal": _DECIMAL,
+    "logging": _LOGGING,
+    "log files": Setting(_log_files, _set_log_files),
+    "recursion": Setting(lambda _: sys.getrecursionlimit(), lambda _, limit: sys.setrecursionlimit(limit)),
+    "warnings": _WARNINGS,
+    "shell": Setting(_shell_state, lambda _, state: shell.update(state)),
 }
+# A setting is stored under the name of its module, except for these.
+_MODULES = {"plots": "matplotlib", "log files": "logging", "recursion": "sys", "shell": "builtins"}
+_NAMES = [*_STANDARD, *("plots" if name == "matplotlib" else name for name in reversed(LIBRARIES))]
+_last: dict[str, tuple[Any, bytes, str, Any]] = {}  # each one's state, pickle, problem and bearing on values
 
-_last: dict[str, tuple[Any, bytes, str]] = {}
+
+def _setting(name: str) -> Setting | None:
+    return _STANDARD.get(name) or getattr(library_file(_MODULES.get(name, name)), "SETTING", None)
 
 
-def _equal(one: Any, other: Any) -> bool:
+def equal(one: Any, other: Any) -> bool:
     try:
         return bool(one == other)
     except Exception:
@@ -307,70 +196,43 @@ def _equal(one: Any, other: Any) -> bool:
 def _snapshot(value: Any) -> Any:
     if type(value) is dict:
         return {key: _snapshot(item) for key, item in value.items()}
-    return (
-        tuple(map(_snapshot, value))
-        if type(value) is tuple
-        else copy.copy(value)
-        if type(value) is list
-        else value
-    )
+    if type(value) is tuple:
+        return tuple(map(_snapshot, value))
+    return list(value) if type(value) is list else value
 
 
-def capture() -> tuple[dict[str, bytes], list[str]]:
-    """The settings of the libraries that are loaded, and a warning for each that cannot travel."""
-    import cloudpickle
-
-    packed, problems = {}, []
-    for name, setting in _SETTINGS.items():
-        if (module := sys.modules.get(setting.module)) is None:
+def capture() -> tuple[dict[str, bytes], list[str], dict[str, Any]]:
+    """Return the loaded libraries' settings, warnings for those that cannot go, and a part of cache keys."""
+    packed, problems, bearing = {}, [], {}
+    for name in _NAMES:
+        if (module := sys.modules.get(_MODULES.get(name, name))) is None or not (setting := _setting(name)):
             continue
         try:
             state = setting.state(module)
         except (AttributeError, TypeError):
             continue  # half imported, or another module of that name
-        if name not in _last or not _equal(_last[name][0], state):
+        if name not in _last or not equal(_last[name][0], state):
             try:
-                changes = setting.changes(module, state)
-                _last[name] = (_snapshot(state), cloudpickle.dumps(changes) if changes else b"", "")
+                changes, problem = setting.changes(module, state), ""
+                data = plain_dumps(changes) if changes else b""
             except Exception as error:
-                _last[name] = (_snapshot(state), b"", f"The {name} settings did not reach the job: {error}")
-        _, data, problem = _last[name]
-        if data:
-            packed[name] = data
-        if problem:
-            problems.append(problem)
-    return packed, problems
-
-
-def bearing_on_values() -> dict[str, Any]:
-    """Of what was last captured: the settings that alter results, where they are not at their defaults."""
-    states = {name: state for name, (state, _, _) in _last.items()}
-    found = {"decimal": states.get("decimal")}
-    if "torch" in states:
-        _, dtype, gradients, switches = states["torch"]
-        found["torch"] = [*[dtype] * (dtype != "float32"), *["no_grad"] * (not gradients), *switches.items()]
-    if "sklearn" in states:
-        defaults = sys.modules["sklearn"]._config._global_config
-        found["sklearn"] = [
-            (k, v) for k, v in states["sklearn"].items() if v != defaults.get(k) and k != "display"
-        ]
-    if "pandas" in states and _last["pandas"][1]:
-        changes = pickle.loads(_last["pandas"][1])
-        found["pandas"] = [
-            (k, v) for k, v in changes.items() if k.startswith(("mode.", "future.", "compute."))
-        ]
-    return {name: value for name, value in found.items() if value}
+                data, problem = b"", f"The {name} settings did not reach the job: {error}"
+            _last[name] = _snapshot(state), data, problem, setting.bearing_on_values(module, state)
+        _, packed[name], problem, bearing[name] = _last[name]
+        problems += [problem] if problem else []
+    return {k: v for k, v in packed.items() if v}, problems, {k: v for k, v in bearing.items() if v}
 
 
 def apply(packed: dict[str, bytes]) -> None:
-    when_imported("torch.utils.hooks", _own_hook_ids)
-    for name, data in packed.items():
-        if name in _SETTINGS:
-            when_imported(_SETTINGS[name].module, functools.partial(_write, name, data))
+    for name in _NAMES:
+        when_imported(_MODULES.get(name, name), functools.partial(_write, name, packed.get(name)))
 
 
-def _write(name: str, data: bytes, module: Any) -> None:
+def _write(name: str, data: bytes | None, module: Any) -> None:
+    with contextlib.suppress(AttributeError):  # it has no such step, or is another module of that name
+        library_file(_MODULES.get(name, name)).in_job(module)
     try:
-        _SETTINGS[name].write(module, pickle.loads(data))
+        if data and (setting := _setting(name)):
+            setting.write(module, pickle.loads(data))
     except Exception as error:
         print(f"nbexec: the kernel's {name} settings do not apply here: {error}", file=sys.stderr)

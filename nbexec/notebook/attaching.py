@@ -6,10 +6,11 @@ import contextlib
 import threading
 from typing import Any
 
-from nbexec.cells.job_namespace import read_input
-from nbexec.cells.kernel.claims import Claims, Limits
-from nbexec.cells.kernel.submissions import Entry
-from nbexec.client.group import JobGroup, jobs_of
+from nbexec import job_kinds
+from nbexec.cells.kernel.claims import Limits
+from nbexec.cells.kernel.submissions import AttachedCell, FunctionValue
+from nbexec.cells.messages import read_input
+from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job
 from nbexec.errors import NbexecError
 from nbexec.notebook import present
@@ -22,24 +23,21 @@ _MOST_NAMED = 3
 
 def attach(session: Session, target: Job | JobGroup) -> None:
     """Show the card. For a cell, also claim its names, and bring its variables when it has ended."""
-    name_table, first = session.name_table, jobs_of(target)[0]._folder
-    entry = session.entry_of(target)
-    if first.record.kind != "cell":
+    table, first = session.table, handles_of(target)[0].folder
+    entry = session.submission_of(target)
+    if not job_kinds.of(first.record).has_variables:
         present.show(target)
         return
     if entry is None:
-        meta, sent = first.record.meta, read_input(first)[0]
-        names = {*meta["sets"], *meta["changes"]}
+        meta, source = first.record.meta, read_input(first)[0].source
         # One item of a sweep, attached by itself, brings its own values.
         limits = Limits(swept=tuple(meta["swept"]) if isinstance(target, JobGroup) else ())
-        entry = Entry(sent["source"], limits, fixed_claims=Claims(names), cell=meta["cell"], run=session.run)
-        name_table.failures = [
-            each for each in name_table.failures if each.target.id not in (target.id, first.record.resubmits)
-        ]
-    if entry.superseded or entry not in name_table.pending:
-        entry.superseded = False
+        names = {*meta["sets"], *meta["changes"]}
+        entry = AttachedCell(names, source=source, limits=limits, cell=meta["cell"], run=session.run)
+        table.acknowledge([each for each in table.failures if each.id in (target.id, first.record.resubmits)])
+    if entry.superseded or not table.is_pending(entry):
         session.take_on(entry, target)
-    entry.card = present.show(target)
+    session.cards[target.id] = present.show(target)
     if session.depth and session.thread is threading.current_thread():
         session.collect()
         session.announce()
@@ -49,8 +47,8 @@ def attach(session: Session, target: Job | JobGroup) -> None:
 
 def claim_result(session: Session, job: Job, name: str, card: Any) -> None:
     """A function's value will go to `name`, and until then cells that need the name wait."""
-    entry = Entry("", fixed_claims=Claims({name}, {name}), into=name, card=card)
-    session.take_on(entry, job)
+    session.cards[job.id] = card
+    session.take_on(FunctionValue(name), job)
     session.collect_when_idle()
 
 
@@ -61,7 +59,7 @@ def mention(store: Store) -> str | None:
     alive: dict[str, bool] = {}
     for folder in map(store.folder, store.ids() if store.check() else ()):
         with contextlib.suppress(NbexecError, OSError):
-            if folder.delivered or folder.record.kind == "pilot" or folder.record.parent:
+            if folder.delivered or job_kinds.of(folder.record).is_service or folder.record.parent:
                 continue
             record, outcome = folder.record, folder.outcome()
             if record.client not in alive:

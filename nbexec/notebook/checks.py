@@ -40,8 +40,8 @@ def will_wait(flags: Flags, options: Options) -> bool:
 
 
 def check_names(session: Session, flags: Flags, source: str) -> None:
-    name_table, usage = session.name_table, syntax.of_cell(source)
-    known = {*name_table.namespace, *name_table.everything.names, *flags.each}
+    table, usage = session.table, syntax.of_cell(source)
+    known = {*table.namespace, *table.all_claims.names, *flags.each}
     for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
         for name in set(names) - known:
             raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")
@@ -59,6 +59,6 @@ def check_names(session: Session, flags: Flags, source: str) -> None:
 
 
 def _set_by_functions(session: Session, name: str) -> bool:
-    name_table = session.name_table
-    pending = (syntax.of_definitions(entry.source).writes for entry in name_table.pending)
-    return name in name_table.reach().add_names(name_table.namespace).writes.union(*pending)
+    table = session.table
+    pending = (syntax.of_definitions(entry.source).writes for entry in table.pending)
+    return name in table.reach().add_names(table.namespace).writes.union(*pending)

@@ -53,9 +53,8 @@ def unload(shell: Any) -> None:
         return
     session, gate = _loaded.pop(id(shell))
     session.loop = None
-    session.name_table.put_back()
     session.collect()
-    if not all(job.done() for entry in session.name_table.pending for job in jobs_of(entry.target)):
+    if not all(job.done() for entry in session.table.pending for job in jobs_of(entry.target)):
         _paused[id(shell)] = session
     shell.ast_transformers.remove(gate)
     shell.events.unregister("pre_run_cell", gate.before_cell)

@@ -15,8 +15,9 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells.analysis import ipython_syntax, seeding, syntax
-from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.analysis import ipython_syntax, seeding
+from nbexec.cells.kernel.name_table import Failed, Lost
+from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness
@@ -42,8 +43,12 @@ class _Running:
     def __init__(self, source: str) -> None:
         self.source = source
         self.checked = False
-        self.sure: set[str] = set()
+        self.guarded: PlainCell | None = None
         self.seeding: dict[str, ast.Call] = {}
+
+    def finish(self, *, succeeded: bool) -> None:
+        if self.guarded:
+            self.guarded.finish(succeeded=succeeded)
 
 
 class CellGate(ast.NodeTransformer):
@@ -56,8 +61,9 @@ class CellGate(ast.NodeTransformer):
         session = self._session
         request = getattr(session.shell, "parent_header", None)
         if request is not self._request:  # an interrupt may have kept the last cell's end from us
-            self._request, self._cells = request, []
-            session.name_table.put_back()
+            while self._cells:
+                self._cells.pop().finish(succeeded=False)
+            self._request = request
         self._cells.append(_Running(info.raw_cell))
         session.depth = len(self._cells)
         if session.depth == 1:
@@ -73,17 +79,15 @@ class CellGate(ast.NodeTransformer):
         return ((self._request or {}).get("metadata") or {}).get("colab", {}).get("cell_id")
 
     def after_cell(self, result: Any) -> None:
-        session, name_table = self._session, self._session.name_table
+        session, table = self._session, self._session.table
         if self._cells and (result is None or result.info.raw_cell.strip()):
             cell = self._cells.pop()
-            name_table.put_back()
-            if cell.sure and result is not None and result.success:
-                name_table.wrote(cell.sure)
+            cell.finish(succeeded=result is not None and result.success)
             for generator, call in cell.seeding.items():
-                session.seeds[generator] = seeding.describe(call, name_table.namespace)
+                session.seeds[generator] = seeding.describe(call, table.namespace)
             error = getattr(result, "error_in_exec", None)
-            if type(error) is NameError and error.name in name_table.missing:
-                tell(name_table.missing[str(error.name)])
+            if type(error) is NameError and isinstance(state := table.state(str(error.name)), Lost):
+                tell(state.error)
         session.depth = len(self._cells)
         session.collect_when_idle()
         context.note_imports()
@@ -91,9 +95,12 @@ class CellGate(ast.NodeTransformer):
 
     def visit(self, node: Any) -> Any:
         # Silent requests have no cell, and a magic's own code was read with the cell that holds it.
-        if not self._cells or self._cells[-1].checked:
+        if not self._cells:
             return node
-        cell = self._cells[-1]
+        if (cell := self._cells[-1]).checked:
+            if cell.guarded and isinstance(node, ast.Module):
+                cell.guarded.report_writes_in(node)
+            return node
         cell.checked = True
         try:
             self._check(cell, node)
@@ -109,46 +116,31 @@ class CellGate(ast.NodeTransformer):
         return node
 
     def _check(self, cell: _Running, tree: ast.Module) -> None:
-        session, name_table = self._session, self._session.name_table
+        session, table = self._session, self._session.table
         session.collect()
         if cell.source.lstrip().startswith("%%submit"):
             return
-        if seeding.may_seed(cell.source, name_table.namespace):
-            cell.seeding = seeding.seeded_by(tree, name_table.namespace)
+        if seeding.may_seed(cell.source, table.namespace):
+            cell.seeding = seeding.seeded_by(tree, table.namespace)
             randomness.reset_counter(cell.seeding)
-            cell.seeding |= seeding.calls_that_seed(tree, name_table.namespace)
-        if (
-            name_table.busy
-            or name_table.unset
-            or (name_table.missing and any(n in cell.source for n in name_table.missing))
-        ):
+            cell.seeding |= seeding.calls_that_seed(tree, table.namespace)
+        if table.busy or any(isinstance(t, Failed) or n in cell.source for n, t in table.troubles.items()):
             self._guard(cell, tree)
         if session.unseen:
             session.first_use(set(ipython_syntax.WORD.findall(cell.source)))
 
     def _guard(self, cell: _Running, tree: ast.Module) -> None:
-        session, name_table = self._session, self._session.name_table
-        name_table.notice_writes()
-        try:
-            usage = syntax.of_tree(tree)
-        except RecursionError:  # too deep to follow, so every word may be a name that it reads
-            usage = Usage(dict.fromkeys(ipython_syntax.WORD.findall(cell.source), 0))
-        reach = waits.for_names(session, [*usage.reads, *usage.deletes])
-        waits.check_reads(session, usage.needed, reach.names)
-        if name_table.pending:
-            name_table.note_use(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
-            if usage.invisible:
-                tell(
-                    f"Names reached through {min(usage.invisible)} are not seen, so this cell did not wait "
-                    "for them. If it needs a job's variables, run `%jobs wait` first."
-                )
-        for name in name_table.missing.keys() & usage.deletes:
-            name_table.namespace.setdefault(name, None)  # so that deleting it works as it would have
-        contested = (usage.writes | reach.writes) & {*name_table.everything.names, *name_table.unset}
-        name_table.watch(usage.writes if name_table.pending else ())
-        if not usage.invisible:
-            name_table.set_aside(contested - reach.names)
-        cell.sure = usage.sure
+        session = self._session
+        plain = PlainCell(session.table, tree, cell.source)
+        reach = waits.for_reach(session, plain.reach)
+        waits.check_reads(session, plain.usage.needed, reach.names)
+        if session.table.pending and plain.usage.invisible:
+            tell(
+                f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not wait "
+                "for them. If it needs a job's variables, run `%jobs wait` first."
+            )
+        cell.guarded = plain
+        plain.begin(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
 
 
 def _number(shell: Any) -> int:

@@ -13,6 +13,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 
 from nbexec.client import lookup
 from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
 from nbexec.errors import NbexecError, OptionError, suggest
 from nbexec.notebook import attaching, flags, present, submitting, waits
@@ -102,9 +103,7 @@ class JobMagics(Magics):
         %jobs attach NAME     show its card, and bring a cell's variables into this kernel
         """
         session = self._session
-        verb, *words = [flags.expand(word, session.name_table.namespace) for word in flags.split(line)] or [
-            ""
-        ]
+        verb, *words = [flags.expand(word, session.table.namespace) for word in flags.split(line)] or [""]
         if verb in _HELP:
             print(inspect.getdoc(JobMagics.jobs))
         elif not verb:
@@ -126,40 +125,35 @@ class JobMagics(Magics):
             waits.until_done(jobs, f"This cell waits for {what}", f"Waiting for {what}.")
         except KeyboardInterrupt:
             raise waits.stopped() from None
-        for entry in list(self._session.name_table.pending):
+        for entry in self._session.table.pending:
             self._session.collect(entry)
         self._session.announce()
 
     def _wait_for_all(self) -> None:
         session, own = self._session, current_store().client_id
-        entries = [entry for entry in session.name_table.pending if not entry.superseded]
+        entries = [entry for entry in session.table.pending if not entry.superseded]
         dropped = {
-            job.id
-            for entry in session.name_table.pending
-            if entry.superseded
-            for job in jobs_of(entry.target)
+            job.id for entry in session.table.pending if entry.superseded for job in jobs_of(entry.target)
         }
         jobs = [job for entry in entries for job in jobs_of(entry.target)]
         jobs += [
             j
             for j in lookup.jobs()
-            if j._folder.record.client == own and j.id not in dropped and not j.done()
+            if handle_of(j).record.client == own and j.id not in dropped and not j.done()
         ]
         self._until_done(list(dict.fromkeys(jobs)), "this kernel's jobs")
         # As the last cell of a run with no user, this is the one chance for a failure to show.
         failed = [
-            e
-            for e in session.name_table.failures
-            if any(j.state is JobState.FAILED for j in jobs_of(e.target))
+            e for e in session.table.failures if any(j.state is JobState.FAILED for j in jobs_of(e.target))
         ]
         if failed:
-            waits.forgive(session, failed)
+            session.table.acknowledge(failed)
             raise waits.failure(failed[0])
 
     def _wait(self, target: Job | JobGroup) -> None:
         self._until_done(list(jobs_of(target)), title_of(target))
         if bad := next((job for job in jobs_of(target) if job.state is not JobState.DONE), None):
-            waits.forgive(self._session, [e for e in self._session.name_table.failures if e.target is target])
+            self._session.table.acknowledge([e for e in self._session.table.failures if e.target is target])
             raise waits.explain(bad)
 
     def _cancel(self, target: Job | JobGroup) -> None:
@@ -187,7 +181,7 @@ class JobMagics(Magics):
         for job in jobs:
             if isinstance(target, JobGroup):
                 print(f"--- {job.name} ({job.state})", flush=True)
-            outcome = job._tracked.scan.outcome
+            outcome = handle_of(job).outcome
             trace = outcome.error["traceback"] if outcome and outcome.error else ""
             for stream, text in ((sys.stdout, job.stdout), (sys.stderr, job.stderr + trace)):
                 lead = f"[The start is left out. All of it is in {job.folder}.]\n" if len(text) > room else ""

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from nbexec.client import terminal_bar
+from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import frontend
 from nbexec.notebook.widgets.card import Card, Links
 from nbexec.notebook.widgets.frontend import is_headless
 from nbexec.notebook.widgets.pacer import pacer
 from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
 from nbexec.notebook.widgets.subjects import Sweep, is_sweep, key_of
-from nbexec.notebook.widgets.summary import JobView, job_of
+from nbexec.notebook.widgets.summary import JobView
 from nbexec.notebook.widgets.transcript import Reader
 
 __all__ = [
@@ -99,7 +100,7 @@ def dashboard(attach: Callable[[Any], object] | None = None) -> None:
 @contextlib.contextmanager
 def waiting(jobs: Sequence[Any] = ()) -> Iterator[terminal_bar.Bar]:
     """Call `tick` often: that lets a click on Cancel through, and on a terminal draws a bar for `jobs`."""
-    with terminal_bar.waiting_bar(jobs) as bar:
+    with terminal_bar.waiting_bar([*map(handle_of, jobs)]) as bar:
         yield bar
 
 
@@ -130,7 +131,7 @@ def follow(target: Any) -> None:
 
 def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
     """The last of `readers` tells how far it got."""
-    folder = job_of(job)._folder
+    folder = handle_of(job).folder
     readers.append(reader := Reader(folder, folder.scan().attempt))
     allowed, counted = float(_TEXT_BURST), time.monotonic()
     limited = frontend.kernel() is not None and not is_headless()

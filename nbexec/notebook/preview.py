@@ -8,22 +8,21 @@ from typing import Any
 
 from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.planning import Plan
-from nbexec.cells.kernel.submissions import Entry
+from nbexec.cells.kernel.submissions import Submission
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
 from nbexec.options import Options
-from nbexec.serialization.arrays import is_cut_off
+from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Counter, Discard
-from nbexec.serialization.kinds import Kind, kind_of, type_name
+from nbexec.serialization.kinds import type_name
 from nbexec.serialization.pickling import trial
 from nbexec.units import format_size
 
 _IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*(\w+)\s*[,)]")
-_SOME_GRADIENTS = re.compile(r"\bgrad\(|\binputs=")  # unlike a whole backward pass, these do not raise
 
 
-def loaded_imports(entry: Entry) -> dict[str, Any]:
+def loaded_imports(entry: Submission) -> dict[str, Any]:
     """What the cell's imports will bind, where the kernel has the modules already."""
     found = {}
     for name, (module, attribute, top) in (
@@ -38,7 +37,7 @@ def loaded_imports(entry: Entry) -> dict[str, Any]:
     return found
 
 
-def bind_loaded_imports(entry: Entry, namespace: dict[str, Any]) -> list[str]:
+def bind_loaded_imports(entry: Submission, namespace: dict[str, Any]) -> list[str]:
     found = loaded_imports(entry)
     namespace.update(found)
     return list(found)
@@ -51,31 +50,31 @@ def notes(plan: Plan) -> list[str]:
             f"Names reached through {min(plan.usage.invisible)} are not seen, so they may be neither sent "
             "nor waited for. Name those that it reads with -i, and those that it sets with -o."
         )
-    source, inputs = plan.entry.source, plan.entry.inputs
+    source, inputs = plan.cell.source, plan.cell.inputs
     for name in sorted(inputs.keys() & set(_IN_ORDER.findall(source))):
         if isinstance(inputs[name], set | frozenset) and str in set(map(type, inputs[name])):
             lines.append(f"The set `{name}` has another order in the job than here. Use sorted({name}).")
-    for name, value in inputs.items() if _SOME_GRADIENTS.search(source) else ():
-        if kind_of(type(value)) is Kind.TENSOR and is_cut_off(value):
-            lines.append(f"`{name}` goes without its autograd graph, so no gradient passes through it.")
+    for name, value in inputs.items():
+        if caveat := adapter_of(type(value)).caveat(value, source):
+            lines.append(f"`{name}` {caveat}.")
     return lines
 
 
 def show(
-    session: Session, source: str, flags: Flags, options: Options, items: Items, again: str | None
+    session: Session, source: str, flags: Flags, options: Options, items: Items, rerun: str | None
 ) -> None:
-    namespace, nowhere = session.name_table.namespace, Discard()
+    namespace, nowhere = session.table.namespace, Discard()
     items.pack(nowhere)
-    plan = Plan(session.name_table, source, flags.limits, again, items.needed)
+    plan = Plan(session.table, source, flags.limits, rerun, items.needed)
     plan.snapshot(nowhere)
-    entry = plan.entry
+    entry = plan.cell
     what = f"a sweep of {len(items)} jobs" if entry.sweep else "one job"
     lines = [f"Dry run: nothing was submitted. This would be {what} on {options.backend}.", "Would send:"]
     rows = [(name, type_name(value), _size(value, namespace)) for name, value in sorted(entry.inputs.items())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += [f"  {name:{widths[0]}}  {kind:{widths[1]}}  {size:>{widths[2]}}" for name, kind, size in rows]
     lines += [] if rows else ["  nothing"]
-    lines += [f"Would wait for {block.entry.title}, for {block.name}" for block in plan.blocks]
+    lines += [f"Would wait for {block.submission.title}, for {block.name}" for block in plan.blocks]
     claims = entry.claims(namespace)
     guesses = claims.guesses | claims.provisional
     claimed = {

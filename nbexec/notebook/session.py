@@ -13,8 +13,8 @@ from typing import Any
 from nbexec.cells.kernel import merging
 from nbexec.cells.kernel.merging import MergeReport
 from nbexec.cells.kernel.name_table import NameTable
-from nbexec.cells.kernel.submissions import Entry
-from nbexec.client.group import JobGroup, jobs_of
+from nbexec.cells.kernel.submissions import Submission
+from nbexec.client.group import JobGroup, handles_of, jobs_of, on_retry
 from nbexec.client.job import Job
 from nbexec.notebook import present
 from nbexec.notebook.widgets.plain import TextCard
@@ -33,49 +33,49 @@ def tell(text: str) -> None:
 
 
 class Session:
-    """Other threads only put entries into the two queues; all else happens on the kernel's thread."""
+    """Other threads only put submissions into the two queues; all else happens on the kernel's thread."""
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.name_table = NameTable(shell.user_global_ns)
+        self.table = NameTable(shell.user_global_ns)
         self.cell: str | None = None  # the id of the running cell
         self.run = 0
         self.thread: threading.Thread | None = None  # that it runs on
         self.depth = 0  # of cells that are running, one inside another
-        self.seeds: dict[
-            str, str
-        ] = {}  # the last call that seeded each global generator, or of each such function
+        self.seeds: dict[str, str] = {}  # the last call that seeded each global generator
+        self.cards: dict[str, Any] = {}  # by the id of each job or sweep that has yet to be merged
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._ended: collections.deque[Entry] = collections.deque()
-        self._mended: collections.deque[Entry] = collections.deque()
-        self._ready: set[Entry] = set()
-        self._mendable: dict[str, Entry] = {}
+        self._ended: collections.deque[Submission] = collections.deque()
+        self._mended: collections.deque[Submission] = collections.deque()
+        self._ready: set[Submission] = set()
+        self._mendable: set[Submission] = set()  # sweeps that failed
         self._uncollected: list[JobFolder] = []
         self._warnings: list[str] = []
 
-    def entry_of(self, target: Job | JobGroup) -> Entry | None:
+    def submission_of(self, target: Job | JobGroup) -> Submission | None:
         self._reopen()
-        return next((entry for entry in self.name_table.pending if entry.target is target), None)
+        return next((entry for entry in self.table.pending if entry.target is target), None)
 
-    def take_on(self, entry: Entry, target: Job | JobGroup) -> None:
-        """From now on the entry's claims hold, and its result will be merged."""
+    def take_on(
+        self, entry: Submission, target: Job | JobGroup, in_place_of: Submission | None = None
+    ) -> None:
+        """From now on the submission's claims hold, and its result will be merged."""
         if entry.target is not target:
-            entry.target, entry.title = target, title_of(target)
-            entry.folders = lambda: [job._folder for job in jobs_of(target)]
+            entry.target, entry.id, entry.title = target, target.id, title_of(target)
+            entry.folders = lambda: [job.folder for job in handles_of(target)]
             if isinstance(target, JobGroup):
-                target._on_replace.append(lambda _: self._mended.append(entry))
-        self.name_table.add(entry)
+                on_retry(target, lambda _: self._mended.append(entry))
+        self.table.add(entry, in_place_of)
         self._listen(entry)
 
-    def _listen(self, entry: Entry) -> None:
-        last = next((job for job in reversed(jobs_of(entry.target)) if not job.done()), None)
-        if last is None:
-            self._ready.add(entry)
+    def _listen(self, entry: Submission) -> None:
+        if last := next((job for job in reversed(handles_of(entry.target)) if not job.ended), None):
+            last.when_ended(lambda: self._wake(entry))
         else:
-            last._when_done(lambda: self._wake(entry))
+            self._ready.add(entry)
 
-    def _wake(self, entry: Entry) -> None:
+    def _wake(self, entry: Submission) -> None:
         self._ended.append(entry)
         self.collect_when_idle()
 
@@ -89,56 +89,50 @@ class Session:
             self.collect()
 
     def _reopen(self) -> None:
-        """Sweeps whose failed items are being tried again."""
+        """Take up the sweeps whose failed items are being tried again."""
         while self._mended:
-            entry, name_table = self._mended.popleft(), self.name_table
+            entry = self._mended.popleft()
             self._ready.discard(entry)
-            if self._mendable.pop(entry.target.id, None) is entry and not entry.superseded:
-                name_table.failures = [other for other in name_table.failures if other is not entry]
-                name_table.pending.append(entry)
-                name_table.watch(entry.claims(name_table.namespace).names)
-                name_table.changed()
+            if entry in self._mendable and not entry.superseded:
+                self._mendable.remove(entry)
+                self.table.reopen(entry)
             self._listen(entry)
 
-    def collect(self, ended: Entry | None = None) -> dict[Entry, MergeReport]:
+    def collect(self, ended: Submission | None = None) -> dict[Submission, MergeReport]:
         """Merge the results that have arrived. `ended` is known to have, though no thread has said so yet."""
         self._reopen()
         if ended:
             self._ended.append(ended)
         while self._ended:
             self._listen(self._ended.popleft())
-        reports: dict[Entry, MergeReport] = {}
+        reports: dict[Submission, MergeReport] = {}
         if self._ready:
-            for entry in list(self.name_table.pending):
+            for entry in self.table.pending:
                 if entry in self._ready:
                     self._collect(entry, reports)
             self._ready.clear()
         return reports
 
-    def _collect(self, entry: Entry, reports: dict[Entry, MergeReport]) -> None:
+    def _collect(self, entry: Submission, reports: dict[Submission, MergeReport]) -> None:
         jobs = jobs_of(entry.target)
-        if entry not in self.name_table.pending or not all(job.done() for job in jobs):
+        if not self.table.is_pending(entry) or not all(job.done() for job in jobs):
             return
         for earlier in list(entry.upstream):
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
         failed = any(job.state is not JobState.DONE for job in jobs)
-        try:
-            report = merging.merge(self.name_table, entry, failed=failed)
-        except Exception as fault:  # or every later cell would run into it again
-            report = merging.merge(self.name_table, entry, failed=failed, fault=fault)
-        reports[entry] = report
+        report = reports[entry] = merging.merge(self.table, entry, failed=failed)
+        mendable = failed and entry.sweep and not entry.superseded
+        card = self.cards[entry.id] if mendable else self.cards.pop(entry.id)
         if entry.superseded:
-            entry.card.report(
-                [], {}, [f"Its cell was run again. `%jobs attach {entry.target.id}` brings its variables."]
-            )
+            card.report([], {}, [f"Its cell was run again. `%jobs attach {entry.id}` brings its variables."])
             return
-        if failed and entry.sweep:
-            self._mendable[entry.target.id] = entry
+        if mendable:
+            self._mendable.add(entry)
         if report.whole:
             self._uncollected += entry.folders()
         self.unseen |= dict.fromkeys(report.returned, entry.target)
-        entry.card.report(report.returned, report.missing, report.warnings)
-        if not isinstance(entry.card, TextCard):  # which has printed them
+        card.report(report.returned, report.missing, report.warnings)
+        if not isinstance(card, TextCard):  # which has printed them
             self._warnings += report.warnings
 
     def announce(self) -> None:

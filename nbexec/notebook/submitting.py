@@ -6,75 +6,71 @@ import __future__
 import contextlib
 import dataclasses
 import os
-import pickle
-from collections.abc import Iterator
-from typing import Any
 
-from nbexec import config, environment
+from nbexec import config, job_kinds
 from nbexec.cells import cache_key
-from nbexec.cells.job_namespace import canonical_table
-from nbexec.cells.kernel import rejoining
 from nbexec.cells.kernel.planning import Plan
-from nbexec.cells.kernel.submissions import Entry
-from nbexec.cells.loaded_result import INPUT
-from nbexec.client import lookup, submission
-from nbexec.client.group import JobGroup, jobs_of
-from nbexec.client.job import Job, open_job
+from nbexec.cells.kernel.submissions import AttachedCell, FunctionValue, Submission
+from nbexec.cells.messages import CellItem
+from nbexec.client import submission
+from nbexec.client.group import JobGroup, handles_of, jobs_of, submit_group
+from nbexec.client.handle import JobHandle
+from nbexec.client.job import Job, job_for
 from nbexec.client.submission import Task
-from nbexec.errors import NbexecError
+from nbexec.client.watcher import watcher
 from nbexec.functions import packing
 from nbexec.job_context import randomness
-from nbexec.notebook import checks, present, preview, sweeps, waits
+from nbexec.notebook import checks, present, preview, rejoining, sweeps, waits
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.submit_progress import showing_progress
 from nbexec.options import Options
-from nbexec.serialization.results import load_error
+from nbexec.serialization.exceptions import PackedError, load_error
 from nbexec.states import JobState
-from nbexec.store import JobFolder, Payload, current_store, digest
+from nbexec.store import Payload, current_store, digest
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
-_MOST_CANDIDATES = 8
 
 
 def submit_cell(session: Session, line: str, source: str) -> None:
-    name_table = session.name_table
-    name_table.notice_writes()
-    again = session.cell if name_table.of_cell(session.cell, session.run) else None
+    table = session.table
+    table.notice_writes()
+    rerun = session.cell if table.earlier_runs(session.cell, session.run) else None
     if expanded := line_flags.names_expanded(line):
-        waits.for_names(session, expanded, again)
-    flags = line_flags.parse(line, name_table.namespace)
+        waits.for_names(session, expanded, rerun)
+    flags = line_flags.parse(line, table.namespace)
     checks.check_syntax(source)
     options = submission.prepare(config.resolve(flags.options))
     wait = checks.will_wait(flags, options)
     checks.check_names(session, flags, source)
-    items = sweeps.Items(session, flags.each, again)
+    items = sweeps.Items(session, flags.each, rerun)
     if flags.dry_run:
-        preview.show(session, source, flags, options, items, again)
+        preview.show(session, source, flags, options, items, rerun)
         return
     while True:
         with showing_progress() as on_write, current_store().blobs.staging(on_write):
-            submit = _Submit(session, source, flags, options, items, again)
-            entry = submit.rejoin()
-            repeats = [] if entry else submit.repeated_upstream()
-            if not repeats:
-                entry = entry or submit.start()
+            submit = _Submit(session, source, flags, options, items, rerun)
+            entry = submit.cell
+            if rejoining.rejoin(session, entry, submit.sent, options):
+                note = f"Rejoined {entry.title}, which has the same code and inputs. No new job."
+                submit.notes.insert(0, note)
+                break
+            if not (repeats := rejoining.repeated_upstream(session, entry)):
+                submit.start()
                 break
         _await_repeats(session, repeats)
-    older = [each for each in name_table.of_cell(session.cell, session.run) if each in name_table.pending]
-    running = [each.target for each in older if not each.superseded and each.target is not entry.target]
-    name_table.supersede(entry)
-    name_table.wrote(preview.bind_loaded_imports(entry, name_table.namespace))
-    entry.card = present.show(
-        entry.target, notes=submit.notes, superseded=next(iter(running), None), wait=wait
-    )
+    older = [each for each in table.earlier_runs(session.cell, session.run) if table.is_pending(each)]
+    running = next((each.target for each in older if not each.superseded and each.id != entry.id), None)
+    table.supersede(entry)
+    table.record_writes(preview.bind_loaded_imports(entry, table.namespace))
+    session.cards[entry.id] = present.show(entry.target, notes=submit.notes, superseded=running, wait=wait)
     if wait:
         _follow(session, entry)
 
 
-def _await_repeats(session: Session, repeats: list[Entry]) -> None:
+def _await_repeats(session: Session, repeats: list[Submission]) -> None:
     for other in repeats:
         text = f"Waiting for {other.title}, to see if this cell can rejoin its job from an earlier kernel."
         try:
@@ -92,7 +88,7 @@ def _label(source: str) -> str:
 
 
 class _Submit:
-    """Takes the snapshot at once; then either `rejoin` or `start` makes an entry of it."""
+    """Takes the snapshot at once. Unless an earlier job can be rejoined, `start` makes a job of it."""
 
     def __init__(
         self,
@@ -101,28 +97,24 @@ class _Submit:
         flags: Flags,
         options: Options,
         items: sweeps.Items,
-        again: str | None,
+        rerun: str | None,
     ) -> None:
         self._session, self._options, self._items = session, options, items
         self._store = store = current_store()
-        name_table = session.name_table
+        table = session.table
         items.pack(store.blobs)
-        self._plan = plan = _plan(session, source, flags, again, items.needed)
-        self._sent, blobs = plan.snapshot(store.blobs)
+        self._plan = plan = _plan(session, source, flags, rerun, items.needed)
+        self.sent, blobs = plan.snapshot(store.blobs)
         waits.raise_failures(session, plan.blocks)
         context = packing.capture_context(store.blobs, options, plan.imports)
         self._blobs = (*context.payload.blobs, *blobs)
-        self._sent |= {
-            "context": context.payload.data,
-            "modules": context.fingerprint,
-            "cache": options.cache,
-            "futures": session.shell.compile.flags & _FUTURES,
-            "filename": f"<cell {digest(source.encode(errors='replace'))[:12]}>",
-        }
-        entry = plan.entry
+        self.sent.context, self.sent.context_key = context.payload.data, context.fingerprint
+        self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES
+        self.sent.filename = f"<cell {digest(source.encode(errors='replace'))[:12]}>"
+        entry = self.cell = plan.cell
         entry.cell, entry.run = session.cell, session.run
         # Names of jobs are compared, not ids, since those are the same after a restart.
-        asked = dataclasses.replace(options, after=tuple(job.name for job in options.after))
+        asked = dataclasses.replace(options, after=tuple(job.record.name for job in options.after))
         work = (
             source.strip(),
             flags.limits,
@@ -133,155 +125,66 @@ class _Submit:
         entry.key = "cell:" + digest(ascii((work, os.getcwd(), sorted(session.seeds.items()))).encode())
         self.notes = [*context.warnings, *preview.notes(plan)]
         if entry.sweep and len(items) > 1:
-            self.notes += sweeps.copied_generators(entry, name_table.namespace)
+            self.notes += sweeps.copied_generators(entry, table.namespace)
 
-    def rejoin(self) -> Entry | None:
-        entry = self._plan.entry
-        for older, target in self._candidates():
-            first = jobs_of(target)[0]._folder
-            if {job.id for job in self._options.after} - set(first.record.after):
-                continue
-            try:
-                if not _same_environment(first):
-                    continue
-                tables = rejoining.tables_for(first, self._sent, entry.tables[INPUT])
-            except Exception:
-                continue  # inputs that cannot be compared are not known to be equal
-            if tables is None:
-                continue
-            entry.tables = tables
-            attached = self._session.entry_of(target)
-            if attached and not any(attached in other.upstream for other in self._session.name_table.pending):
-                older = attached
-            if older:  # later jobs refer to this very entry
-                kept = {name: getattr(older, name) for name in ("target", "title", "folders")}
-                vars(older).update(vars(entry), **kept)
-                entry = older
-            self._session.take_on(entry, target)
-            self.notes.insert(
-                0, f"Rejoined {title_of(target)}, which has the same code and inputs. No new job."
-            )
-            return entry
-        return None
-
-    def repeated_upstream(self) -> list[Entry]:
-        """After a restart: the upstream jobs whose results tell if this cell's earlier job still fits."""
-        store = self._store
-        own = [e for e in self._plan.entry.upstream if e.folders()[0].record.client == store.client_id]
-        if not own or not any(older is None for older, _ in self._candidates()):
-            return []
-        held = any(job.state is JobState.HELD for each in own for job in jobs_of(each.target))
-        return [] if held or any(len(store.index.find(each.key)) < 2 for each in own) else own
-
-    def _candidates(self) -> Iterator[tuple[Entry | None, Job | JobGroup]]:
-        session, store, entry = self._session, self._store, self._plan.entry
-        for older in reversed(session.name_table.of_cell(entry.cell, entry.run)):
-            if older.key == entry.key and older in session.name_table.pending and _may_deliver(older.target):
-                yield older, older.target
-        taken = {
-            folder.id
-            for other in session.name_table.pending
-            if other.key == entry.key
-            for folder in other.folders()
-        }
-        found = []
-        for job_id in store.index.find(entry.key)[:_MOST_CANDIDATES]:
-            with contextlib.suppress(NbexecError):
-                folder = store.folder(job_id)
-                if (
-                    job_id not in taken
-                    and not folder.delivered
-                    and not store.client_alive(folder.record.client)
-                ):
-                    found.append(folder)
-        for folder in sorted(reversed(found), key=lambda each: each.record.meta.get("cell") != entry.cell):
-            with contextlib.suppress(NbexecError):
-                group = folder.record.group
-                target = lookup.get_group(group["id"]) if group else open_job(folder)
-                if _may_deliver(target):
-                    yield None, target
-
-    def start(self) -> Entry:
-        session, store, entry, sent = self._session, self._store, self._plan.entry, self._sent
-        namespace = session.name_table.namespace
-        content = self._content_key() if self._options.cache and not entry.upstream else None
-        shared: bytes | str = pickle.dumps(sent, 5)
+    def start(self) -> None:
+        session, store, entry, sent = self._session, self._store, self._plan.cell, self.sent
+        namespace = session.table.namespace
+        content = self._plan.content_key(sent) if self._options.cache and not entry.upstream else None
+        shared: bytes | str = sent.dumps()
         blobs = self._blobs
         if entry.sweep:
             shared = store.blobs.put(shared)
             blobs += (shared,)
         claims = entry.claims(namespace)
         meta = {"cell": entry.cell, "swept": list(entry.limits.swept), "sets": sorted(claims.names)}
-        meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent["reads"]))
+        meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
         needs = [job for other in entry.upstream for job in _with_own_needs(other)]
         tasks = []
         streams = randomness.next_streams(len(self._items))
         for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
-            data = pickle.dumps({"shared": shared, "item": item, "digest": of_item, "stream": stream}, 5)
+            data = CellItem(shared, item, of_item, stream).dumps()
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
             key = content and cache_key.item_key(content, of_item)
-            tasks.append(Task("cell", payload, _label(entry.source), meta, needs, key, stream))
+            tasks.append(Task(job_kinds.CELL, payload, _label(entry.source), meta, needs, key, stream))
         target: Job | JobGroup
-        target = (
-            submission.submit_group(tasks, self._options)
-            if entry.sweep
-            else submission.submit_task(tasks[0], self._options)
-        )
-        if self._plan.reach and session.name_table.pending:
-            session.name_table.note_use(title_of(target), self._plan.reach, entry)
+        if entry.sweep:
+            target = submit_group(tasks, self._options)
+        else:
+            target = job_for(submission.submit(tasks, submission.prepare(self._options))[0])
+        if self._plan.reach:
+            entry.id = target.id
+            session.table.note_use(title_of(target), self._plan.reach, entry)
         session.take_on(entry, target)
         with contextlib.suppress(OSError):
             store.index.add(entry.key, jobs_of(target)[0].id)
-        return entry
-
-    def _content_key(self) -> str:
-        entry, namespace = self._plan.entry, self._session.name_table.namespace
-        fingerprint = cache_key.fingerprint(self._sent, namespace, namespace)
-        keys = {id(value): key for key, value in entry.tables[INPUT].objects.items()}
-        self._sent["canonical"] = [keys.get(id(value), -1) for value in fingerprint.objects]
-        entry.tables |= canonical_table(self._sent["canonical"], entry.tables[INPUT])
-        return fingerprint.digest()
 
 
-def _plan(session: Session, source: str, flags: Flags, again: str | None, needed: set[str]) -> Plan:
+def _plan(session: Session, source: str, flags: Flags, rerun: str | None, needed: set[str]) -> Plan:
     while True:
-        plan = Plan(session.name_table, source, flags.limits, again, needed)
+        plan = Plan(session.table, source, flags.limits, rerun, needed)
         waits.raise_failures(session, plan.blocks)
         # A function job's value has no twin in a later job, so it has to pass through the kernel.
-        if not (names := [block.name for block in plan.blocks if block.entry.into]):
+        if not (
+            names := [block.name for block in plan.blocks if isinstance(block.submission, FunctionValue)]
+        ):
             break
-        waits.for_names(session, names, again)
+        waits.for_names(session, names, rerun)
     usage = plan.usage
-    coming = session.name_table.everything.names
     waits.check_reads(
-        session,
-        (plan.reads - usage.reads.keys() | usage.needed & plan.reads) - coming,
-        plan.names - coming - usage.sure,
+        session, plan.reads - usage.reads.keys() | usage.needed & plan.reads, plan.names - usage.sure
     )
     return plan
 
 
-def _same_environment(folder: JobFolder) -> bool:
-    """Another kernel may lack a variable only because it had not imported the library that sets it."""
-    then, ours = folder.read_environment().kernel, folder.record.client == folder.store.client_id
-    now = environment.changed_since_import()
-    return all(then.get(name, None if ours else value) == value for name, value in now.items())
-
-
-def _may_deliver(target: Job | JobGroup) -> bool:
-    return not any(
-        job.done() and not getattr(job._tracked.scan.outcome, "result", None) for job in jobs_of(target)
-    )
-
-
-def _with_own_needs(entry: Entry) -> list[Job]:
+def _with_own_needs(entry: Submission) -> list[JobHandle]:
     """The result of a job from another kernel is rebuilt from its own upstream jobs."""
-    jobs = list(jobs_of(entry.target))
-    folder = jobs[0]._folder
-    return [*(open_job(folder.store.folder(i)) for i in folder.record.needs if entry.detached), *jobs]
+    jobs = handles_of(entry.target)
+    needs = jobs[0].record.needs if isinstance(entry, AttachedCell) else ()
+    return [*(watcher.follow(jobs[0].folder.store.folder(job_id)) for job_id in needs), *jobs]
 
 
-def _follow(session: Session, entry: Entry) -> None:
+def _follow(session: Session, entry: Submission) -> None:
     jobs = jobs_of(entry.target)
     waits.refuse_if_held(jobs, "This cell waits for its job")
     try:
@@ -294,13 +197,13 @@ def _follow(session: Session, entry: Entry) -> None:
     session.announce()
     if all(job.state is JobState.DONE for job in jobs):
         return
-    waits.forgive(session, [entry])
+    session.table.acknowledge([entry])
     if report.error and not entry.sweep:
         _raise_own(report.error)
     raise waits.failure(entry)
 
 
-def _raise_own(packed: Any) -> None:
+def _raise_own(packed: PackedError) -> None:
     """The cell's exception as a plain cell would raise it, with the job's traceback and none of ours."""
     error = load_error(packed, current_store().blobs)
     if (

@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbexec.cells.analysis import syntax
-from nbexec.cells.kernel.submissions import Entry
+from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.submission import MAX_SWEEP_ITEMS
 from nbexec.errors import OptionError, StoreError, SubmitError
 from nbexec.job_context import randomness
 from nbexec.notebook import waits
 from nbexec.notebook.session import Session
+from nbexec.objects.fingerprint import Fingerprint
 from nbexec.objects.reach import Reach
 from nbexec.serialization import find_unpicklable
-from nbexec.serialization.fingerprint import Fingerprint
-from nbexec.serialization.kinds import FAULTS, is_generator
+from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.pickling import Dump
 from nbexec.store import Blobs, digest
 
@@ -25,9 +26,9 @@ from nbexec.store import Blobs, digest
 class Items:
     """With no `--each`, there is one item, which binds nothing."""
 
-    def __init__(self, session: Session, each: dict[str, str], again: str | None) -> None:
-        self._namespace = session.name_table.namespace
-        self.values = {name: _evaluate(session, name, text, again) for name, text in each.items()}
+    def __init__(self, session: Session, each: dict[str, str], rerun: str | None) -> None:
+        self._namespace = session.table.namespace
+        self.values = {name: _evaluate(session, name, text, rerun) for name, text in each.items()}
         self.needed: set[str] = set()  # by the functions among them
         self._stored: list[list[tuple[str, Any, tuple[str, ...], str]]] = []
         if len(self) > MAX_SWEEP_ITEMS:
@@ -71,15 +72,15 @@ class Items:
             yield {part[0]: part[1] for part in parts}, blobs, "".join(part[3] for part in parts)
 
 
-def _evaluate(session: Session, name: str, expression: str, again: str | None) -> list[Any]:
+def _evaluate(session: Session, name: str, expression: str, rerun: str | None) -> list[Any]:
     flag = f"--each {name}={expression}"
     try:
         code, reads = compile(expression, "<--each>", "eval"), syntax.of_cell(expression).reads
     except SyntaxError as error:
         raise OptionError(f"{flag} is not a Python expression: {error.msg}.") from None
-    waits.check_reads(session, reads, waits.for_names(session, reads, again).names)
+    waits.check_reads(session, reads, waits.for_names(session, reads, rerun).names)
     try:
-        value = eval(code, session.name_table.namespace)
+        value = eval(code, session.table.namespace)
         items = list(itertools.islice(value, MAX_SWEEP_ITEMS + 1))
     except FAULTS as error:
         raise OptionError(f"{flag} gives no items: {type(error).__name__}: {error}.") from None
@@ -88,8 +89,12 @@ def _evaluate(session: Session, name: str, expression: str, again: str | None) -
     return items
 
 
-def copied_generators(entry: Entry, namespace: dict[str, Any]) -> list[str]:
+def copied_generators(entry: Submission, namespace: dict[str, Any]) -> list[str]:
     """A warning, if every item would draw the same numbers."""
     held = {name: Reach(namespace).add([value]).objects.values() for name, value in entry.inputs.items()}
-    names = [name for name, objects in held.items() if any(map(is_generator, set(map(type, objects))))]
+    names = [
+        name
+        for name, objects in held.items()
+        if any(adapter_of(cls).is_random_generator for cls in set(map(type, objects)))
+    ]
     return [randomness.copied_generator(names)] if names else []

@@ -6,15 +6,15 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from IPython.display import DisplayHandle, display
 
-from nbexec.cells.kernel.name_table import Block
-from nbexec.cells.kernel.submissions import Entry
+from nbexec.cells.kernel.name_table import Block, Failed, Lost
+from nbexec.cells.kernel.submissions import Submission
 from nbexec.client import results
 from nbexec.client.group import jobs_of
+from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, open_job
 from nbexec.errors import JobFailed, NbexecError
 from nbexec.notebook import present
@@ -64,12 +64,12 @@ def refuse_if_held(jobs: Iterable[Job], why: str) -> None:
     pending = [job for job in jobs if job.state in (JobState.HELD, JobState.WAITING)]
     seen = {job.id for job in pending}
     for job in pending:
-        if job.state is JobState.HELD or (not job.done() and job._folder.scan().held):
-            name = (job._folder.record.group or {}).get("id", job.id)
+        if job.state is JobState.HELD or (not job.done() and handle_of(job).folder.scan().held):
+            name = (handle_of(job).record.group or {}).get("id", job.id)
             raise JobHeld(f"{why}, but {title_of(job)} is held. Run `%jobs release {name}` first.")
-        earlier = [] if job.done() else [i for i in job._folder.record.after if i not in seen]
+        earlier = [] if job.done() else [i for i in handle_of(job).record.after if i not in seen]
         seen.update(earlier)
-        pending += [open_job(job._folder.store.folder(job_id)) for job_id in earlier]
+        pending += [open_job(handle_of(job).folder.store.folder(job_id)) for job_id in earlier]
 
 
 class _Notice:
@@ -110,18 +110,22 @@ def until_done(jobs: Sequence[Job], why: str, text: str, notice: _Notice | None 
         own.close()
 
 
-def for_names(session: Session, names: Iterable[str], again: str | None = None) -> Reach:
-    """Wait until nothing that these names reach is claimed. Raises if a job that had claimed some failed."""
-    name_table, notice, names = session.name_table, _Notice(), list(names)
+def for_names(session: Session, names: Collection[str], rerun: str | None = None) -> Reach:
+    return for_reach(session, lambda: session.table.reach(rerun).add_names(names), rerun)
+
+
+def for_reach(session: Session, find: Callable[[], Reach], rerun: str | None = None) -> Reach:
+    """Wait until nothing within reach is claimed. Raise if a job that had claimed some of it failed."""
+    table, notice = session.table, _Notice()
     while True:
-        reach = name_table.reach(again).add_names(names)
-        blocks = name_table.blocks(reach, again)
+        reach = find()
+        blocks = table.blocks(reach, rerun)
         raise_failures(session, blocks)
         if not blocks:
             notice.close()
             return reach
         for block in blocks:
-            refuse_if_held(jobs_of(block.entry.target), f"This cell needs `{block.name}`")
+            refuse_if_held(jobs_of(block.submission.target), f"This cell needs `{block.name}`")
         entry, name, guess = blocks[0]
         text = f"Waiting for {entry.title}, which may {'change' if guess else 'write'} `{name}`."
         if guess:
@@ -131,20 +135,14 @@ def for_names(session: Session, names: Iterable[str], again: str | None = None) 
 
 
 def raise_failures(session: Session, blocks: Sequence[Block]) -> None:
-    name_table = session.name_table
-    failed = [block for block in blocks if block.entry in name_table.failures]
+    table = session.table
+    failed = [block for block in blocks if block.submission in table.failures]
     if failed:
-        forgive(session, [block.entry for block in failed])
-        raise failure(failed[0].entry, f"This cell needs `{failed[0].name}`, and did not run. ")
+        table.acknowledge([block.submission for block in failed])
+        raise failure(failed[0].submission, f"This cell needs `{failed[0].name}`, and did not run. ")
 
 
-def forgive(session: Session, entries: Sequence[Entry]) -> None:
-    """Their failure has been raised, which happens once."""
-    session.name_table.failures = [entry for entry in session.name_table.failures if entry not in entries]
-    session.name_table.changed()
-
-
-def failure(entry: Entry, lead: str = "") -> JobFailed:
+def failure(entry: Submission, lead: str = "") -> JobFailed:
     jobs = jobs_of(entry.target)
     bad = [job for job in jobs if job.state is not JobState.DONE]
     if entry.sweep:
@@ -155,7 +153,7 @@ def failure(entry: Entry, lead: str = "") -> JobFailed:
 
 def explain(job: Job, lead: str = "") -> JobFailed:
     """With the traceback of the job, or of the upstream one whose failure cancelled it."""
-    folder, outcome = job._folder, job._tracked.scan.outcome
+    folder, outcome = handle_of(job).folder, handle_of(job).outcome
     if outcome and job.state is JobState.FAILED:
         error = results.failure(folder, outcome)
         return type(error)(f"{lead}{error}")
@@ -167,16 +165,13 @@ def explain(job: Job, lead: str = "") -> JobFailed:
     return JobFailed(text)
 
 
-def check_reads(session: Session, direct: Iterable[str], reached: Any) -> None:
-    """Raises for a name that could not come back, and warns of those that a failed job left unset."""
-    name_table = session.name_table
-    for name in sorted(name_table.missing.keys() & direct):
-        if name not in name_table.namespace:
-            raise MissingVariable(name_table.missing[name])
-    for name in sorted(name_table.unset.keys() & reached):
-        older = (
-            " This is an older value."
-            if name in name_table.namespace and "never" in name_table.unset[name]
-            else ""
-        )
-        tell(name_table.unset[name] + older)
+def check_reads(session: Session, direct: Collection[str], reached: Collection[str]) -> None:
+    """Raise for a lost name that is read directly, and warn of each failed one within reach."""
+    table = session.table
+    states = {name: table.state(name) for name in sorted(table.troubles) if name in direct or name in reached}
+    for name, state in states.items():
+        if isinstance(state, Lost) and name in direct:
+            raise MissingVariable(state.error)
+    for name, state in states.items():
+        if isinstance(state, Failed):
+            tell(state.warning + " This is an older value." * (state.never_set and name in table.namespace))

@@ -1,4 +1,4 @@
-"""In the job: which of the objects that it was sent has the cell changed?"""
+"""Finds which of the objects that a job was sent have changed, and makes a patch for each."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec.objects import patches, snapshot
 from nbexec.objects.patches import Patch
-from nbexec.objects.snapshot import Snapshot, Snapshots
-from nbexec.serialization.array_overlap import place_of
-from nbexec.serialization.kinds import Kind, kind_of
+from nbexec.objects.snapshot import Snapshots, identical, same
+from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.array_overlap import layout_of, memory_of
+from nbexec.serialization.kinds import Snapshot, flat
 
 
 @dataclass
@@ -27,45 +27,43 @@ class Changes:
 
 
 class ChangeFinder:
-    def __init__(self, known: Sequence[Any], watched: Iterable[Any], namespace: dict[str, Any]) -> None:
-        self._known = known
-        self._states = Snapshots(known, namespace)
+    """Make it before the code runs. It follows the `watched` objects, and the paired ones in them."""
+
+    def __init__(self, paired: Sequence[Any], watched: Iterable[Any], namespace: dict[str, Any]) -> None:
+        self._paired = paired
+        self._snapshots = Snapshots(paired, namespace)
         self._before: dict[int, tuple[Any, Snapshot]] = {}
-        self._layouts: dict[int, Any] = {}
-        self._places: dict[int, Any] = {}  # of tensors
+        self._places: dict[int, tuple[Any, Any]] = {}  # of arrays, with the layout of their memory
         pending = list(watched)
         while pending:
             value = pending.pop()
-            if id(value) in self._before or id(value) not in self._states.positions:
+            if id(value) in self._before or id(value) not in self._snapshots.positions:
                 continue
-            if (state := self._states.of(value)) is not None:
+            if (state := self._snapshots.of(value)) is not None:
                 self._before[id(value)] = (value, state)
                 pending += state.met
-                kind = kind_of(type(value))
-                if kind is Kind.TENSOR:
-                    self._places[id(value)] = place_of(value)
-                if kind is Kind.ARRAY or self._places.get(id(value)):
-                    self._layouts[id(value)] = (snapshot.layout(value), value.shape, value.dtype)
+                if (adapter := adapter_of(type(value))).has_memory:
+                    self._places[id(value)] = adapter.place(value), _layout(value)
 
     def _moved(self, value: Any) -> bool:
-        return id(value) in self._places and self._places[id(value)] != place_of(value)
+        return id(value) in self._places and self._places[id(value)][0] != adapter_of(type(value)).place(
+            value
+        )
 
     def unmoved_arrays(self) -> list[Any]:
-        """Those that a view can be taken of on the other side, before any patch."""
-        found = ((self._before[key][0], layout) for key, layout in self._layouts.items())
-        return [
-            value for value, layout in found if snapshot.layout(value) == layout[0] and not self._moved(value)
-        ]
+        """Return those that a view can be taken of on the other side, before any patch."""
+        found = ((self._before[key][0], layout) for key, (_, layout) in self._places.items())
+        return [value for value, layout in found if _layout(value) == layout and not self._moved(value)]
 
     def changes(self, *, in_place: bool) -> Changes:
         """Unless `in_place`, a changed object is replaced, and so is everything that holds it."""
         changes, now = Changes(), {}
         pending: list[Any] = []
         for key, (value, before) in self._before.items():
-            now[key] = after = self._states.of(value) or before
+            now[key] = after = self._snapshots.of(value) or before
             if isinstance(value, type):
                 changes.classes += _set_attributes(value, before, after)
-            elif self._moved(value) or not (before.same(after) or self._restless(value, before, after)):
+            elif self._moved(value) or not (same(before, after) or self._restless(value, before, after)):
                 pending.append(value)
         holders = None
         while pending:
@@ -86,30 +84,33 @@ class ChangeFinder:
 
     def _restless(self, value: Any, before: Snapshot, after: Snapshot) -> bool:
         """Some objects pickle differently every time. Their attributes have to tell."""
-        if not before.attributes or after.same(self._states.of(value) or after):
+        if not before.attributes or same(after, self._snapshots.of(value) or after):
             return False
-        return snapshot.identical(snapshot.flat(before.attributes), snapshot.flat(after.attributes or {}))
+        return identical(flat(before.attributes), flat(after.attributes or {}))
 
     def _patch(self, value: Any, after: Snapshot | None, changes: Changes) -> Patch | None:
         if after is None:
             return None
         before = self._before[id(value)][1]
-        if kind_of(type(value)) is Kind.ARRAY and self._layouts[id(value)][1:] != (value.shape, value.dtype):
-            return None
         new_args = any(id(part) in changes.replaced for part in after.met[: after.in_args])
-        described = patches.describe(
-            value, before, after, self._states, new_args=new_args, moved=self._moved(value)
+        described = self._snapshots.patch(value, before, after, new_args=new_args, moved=self._moved(value))
+        position = self._snapshots.positions[id(value)]
+        return described and Patch(
+            position, described[0], described[1], self._snapshots.signature(value, before)
         )
-        position = self._states.positions[id(value)]
-        return described and Patch(position, *described, self._states.signature(value, before))
 
     def _holders(self, now: dict[int, Snapshot]) -> dict[int, list[Any]]:
         holders = collections.defaultdict(list)
-        for value in self._known:
-            for part in self._states.held_by(value, now.get(id(value))):
+        for value in self._paired:
+            for part in self._snapshots.held_by(value, now.get(id(value))):
                 if part is not value:
                     holders[id(part)].append(value)
         return holders
+
+
+def _layout(value: Any) -> Any:
+    memory = memory_of(value)
+    return None if memory is None else (layout_of(memory), memory.dtype)
 
 
 def _set_attributes(cls: type, before: Snapshot, after: Snapshot) -> list[str]:

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import types
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from nbexec.serialization import code, frames
-from nbexec.serialization.arrays import state_of_tensor
-from nbexec.serialization.kinds import ATOMS, Kind, is_frozen, kind_of, shared_objects
+from nbexec.serialization import code
+from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.instances import is_frozen
+from nbexec.serialization.kinds import ATOMS, Adapter, Kind, shared_objects
 
-# Machinery that leads to the whole kernel, and holds nothing of the notebook's.
-_MACHINERY = (
-    "IPython.core",
-    "ipykernel",
-    "comm.",
-    "zmq",
-    "tornado",
-    "asyncio",
-    "logging",
-    "nbexec.",
-    "_pytest",
-)
+# The objects of these packages lead to the whole kernel, and hold nothing of the notebook's.
+_PACKAGES = "IPython.core ipykernel comm.base_comm zmq tornado asyncio logging nbexec _pytest"
+_MACHINERY = tuple(f"{package}." for package in _PACKAGES.split())
 _MANY = 64
 
 
@@ -52,7 +42,7 @@ class Reach:
         self.functions: list[types.FunctionType] = []
         self.classes: list[type] = []
         self.only_data = True
-        self.again: dict[int, Any] | None = None  # if set, it gets what is met a second time
+        self.met_again: dict[int, Any] | None = None  # filled only if a caller has set it
 
     def add_names(self, names: Iterable[str]) -> Reach:
         return self.add(self._look_up(names))
@@ -67,10 +57,10 @@ class Reach:
         # Level by level, so that a million scalars are sorted out by C code.
         level = list(values)
         while level:
-            kinds = {cls: kind_of(cls) for cls in set(map(type, level))}
-            wanted = {cls for cls, kind in kinds.items() if kind is not Kind.CONSTANT}
+            adapters = {cls: adapter_of(cls) for cls in set(map(type, level))}
+            wanted = {cls for cls, adapter in adapters.items() if adapter.kind is not Kind.CONSTANT}
             if tuple in wanted and len(level) > _MANY:
-                tuples = level if len(kinds) == 1 else [value for value in level if type(value) is tuple]
+                tuples = level if len(adapters) == 1 else [value for value in level if type(value) is tuple]
                 if set(map(type, itertools.chain.from_iterable(tuples))) <= ATOMS:
                     wanted.discard(tuple)
             following: list[Any] = []
@@ -79,14 +69,14 @@ class Reach:
             ):
                 if id(value) not in self.seen:
                     self.seen[id(value)] = value
-                    following += self._open(value, kinds[type(value)])
-                elif self.again is not None:
-                    self.again[id(value)] = value
+                    following += self._open(value, adapters[type(value)])
+                elif self.met_again is not None:
+                    self.met_again[id(value)] = value
             level = following
         return self
 
-    def _open(self, value: Any, kind: Kind) -> Iterable[Any]:
-        cls = type(value)
+    def _open(self, value: Any, adapter: Adapter) -> Iterable[Any]:
+        cls, kind = type(value), adapter.kind
         if kind is Kind.FUNCTION:
             return self._open_function(value)
         if kind is Kind.CLASS:
@@ -94,40 +84,28 @@ class Reach:
                 return ()
             self.classes.append(value)
             return [*vars(value).values(), *value.__bases__, cls]
-        if kind is Kind.HOLDER:
-            return gc.get_referents(value)
         if kind is Kind.OBJECT:
             if self._shared is None:
                 self._shared = shared_objects()
             if (
                 cls is types.FrameType
                 or id(value) in self._shared
-                or str(cls.__module__).startswith(_MACHINERY)
+                or f"{cls.__module__}.".startswith(_MACHINERY)
             ):
                 return ()
             if is_frozen(cls):
                 return [cls, *(getattr(value, name, None) for name in cls.__dataclass_fields__)]
-            self.only_data = False
-        self.objects[id(value)] = value
-        if kind is Kind.ARRAY:
+        if adapter.can_change:
+            self.objects[id(value)] = value
+            self.only_data = self.only_data and adapter.is_data(value)
+        if adapter.has_memory:
             self.arrays.append(value)
-            attributes = vars(value).values() if cls.__module__ == "__main__" and cls.__dictoffset__ else ()
-            return [cls, *attributes, *(_objects_in(value) if value.dtype == object else ())]
-        if kind is Kind.TENSOR:
-            self.arrays.append(value)
-            self.only_data = self.only_data and not value.requires_grad
-            if value.is_leaf:
-                return [cls, *state_of_tensor(value)]
-            return [cls, *_leaves(value.grad_fn)]
-        if kind is Kind.FRAME:
-            return [cls, *itertools.chain.from_iterable(map(_objects_in, frames.objects_in(value)))]
-        if kind is Kind.DATA:
-            plain, held = self.only_data, Reach(self._namespace).add(gc.get_referents(value))
-            self.objects |= held.objects
-            self.arrays += held.arrays
-            self.only_data = plain
-            return ()
-        return [value()] if cls is weakref.ref else gc.get_referents(value)
+        if not adapter.holds_only_data:
+            return adapter.children(value)
+        parts = Reach(self._namespace).add(adapter.children(value))
+        self.objects |= parts.objects
+        self.arrays += parts.arrays
+        return ()
 
     def _open_function(self, function: types.FunctionType) -> Iterable[Any]:
         own = function.__globals__ is self._namespace
@@ -141,20 +119,3 @@ class Reach:
         reads, writes = code.global_names(function.__code__)
         self.writes |= writes
         return held + self._look_up(reads)
-
-
-def _objects_in(array: Any) -> list[Any]:
-    items = array.ravel().tolist()
-    return [] if set(map(type, items)) <= ATOMS else items
-
-
-def _leaves(node: Any) -> list[Any]:
-    """The tensors that a backward pass from here would give gradients to."""
-    found, pending, seen = [], [node], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            found.append(getattr(node, "variable", None))
-            pending += [following for following, _ in node.next_functions]
-    return found

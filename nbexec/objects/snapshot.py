@@ -1,55 +1,33 @@
-"""The state of one object, apart from that of the known objects which it holds."""
+"""Takes the state of one object, apart from that of the paired objects which it holds."""
 
 from __future__ import annotations
 
-import copyreg
-import gc
 import io
 import marshal
 import operator
-import types
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
-from nbexec.serialization import code
-from nbexec.serialization.array_overlap import layout_of, memory_of
+from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Hasher
-from nbexec.serialization.instances import has_only_attributes, pickles_as
-from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, is_index, kind_of
+from nbexec.serialization.kinds import ATOMS, FAULTS, Change, Kind, Snapshot
 from nbexec.serialization.pickling import Pickler
-from nbexec.serialization.reducers import reducer_for
-
-_UNPICKLABLE = "unpicklable"
-
-
-class Snapshot(NamedTuple):
-    """Two states are the same if their items are the same objects and their digests are equal."""
-
-    items: Sequence[Any] = ()
-    made: Any = None  # of what the object would be made from, if it has its own way of pickling
-    filled: Any = None  # of the rest
-    met: Sequence[Any] = ()  # the known objects that those digests stopped at; the first `in_args` in `made`
-    in_args: int = 0
-    attributes: Mapping[str, Any] | None = None
-
-    def same(self, other: Snapshot) -> bool:
-        return (self.made, self.filled) == (other.made, other.filled) and identical(self.items, other.items)
 
 
 def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def flat(mapping: Mapping[Any, Any]) -> list[Any]:
-    return [*mapping, *mapping.values()]
+def same(first: Snapshot, second: Snapshot) -> bool:
+    return (first.made, first.filled) == (second.made, second.filled) and identical(first.items, second.items)
 
 
 def _goes_by_value(value: Any) -> bool:
     """Which equal constants are one object differs between the sides."""
-    cls = type(value)
-    return kind_of(cls) is Kind.CONSTANT and cls is not object and not is_index(cls)
+    adapter = adapter_of(type(value))
+    return adapter.kind is Kind.CONSTANT and not adapter.can_change and type(value) is not object
 
 
 class _Signer(Pickler):
@@ -65,52 +43,28 @@ class _Signer(Pickler):
 
 
 class Snapshots:
-    """`known` are the objects that both sides have, in the same order."""
+    """`paired` are the objects that both sides have, in the same order."""
 
-    def __init__(self, known: Sequence[Any], namespace: dict[str, Any]) -> None:
-        self.positions = {id(value): position for position, value in enumerate(known)}
-        self._namespace = namespace
-        self._plain: dict[type, bool] = {}
+    def __init__(self, paired: Sequence[Any], namespace: dict[str, Any]) -> None:
+        self.positions = {id(value): position for position, value in enumerate(paired)}
         self._file = io.BytesIO()
         self.signer = _Signer(self._file, Hasher(), namespace, with_globals=False)
         self.signer.positions = self.positions
 
-    def is_plain(self, cls: type) -> bool:
-        """Whether an instance pickles as its `__dict__` and nothing else."""
-        if cls not in self._plain:
-            default = pickles_as(cls, object)
-            default = default and cls not in copyreg.dispatch_table and not reducer_for(cls)
-            default = default and has_only_attributes(cls)
-            self._plain[cls] = default or cls is types.SimpleNamespace
-        return self._plain[cls]
-
     def of(self, value: Any) -> Snapshot | None:
-        """None for what cannot change."""
-        cls = type(value)
-        if cls is list or cls is set:
-            return Snapshot(list(value))
-        if cls is dict:
-            return Snapshot(flat(value))
-        kind = kind_of(cls)
-        if kind is Kind.HOLDER or id(value) in self.signer.shared:
+        """Return None for what cannot change."""
+        adapter = adapter_of(type(value))
+        if not adapter.can_change or id(value) in self.signer.shared:
             return None
-        if kind is Kind.CONSTANT and not is_index(cls):
-            return None
-        if cls is types.CellType:
-            return Snapshot(code.cell_contents(value))
-        if kind is Kind.FUNCTION:
-            return Snapshot([value.__defaults__, *flat(vars(value))]) if code.by_value(value) else None
-        if kind is Kind.CLASS:
-            members = {k: v for k, v in vars(value).items() if k not in code.INCIDENTAL}
-            return Snapshot(flat(members), attributes=members) if code.by_value(value) else None
-        if kind is Kind.ARRAY and value.dtype == object and cls.__name__ == "ndarray":
-            return Snapshot(value.ravel().tolist(), value.shape)
-        if kind is Kind.OBJECT and self.is_plain(cls):
-            return Snapshot([cls, *flat(vars(value))])
-        return self._pickled(value, kind)
+        return adapter.snapshot(value) or self._pickled(value, adapter.attributes(value))
 
-    def _pickled(self, value: Any, kind: Kind) -> Snapshot:
-        attributes = dict(getattr(value, "__dict__", None) or {}) if kind is not Kind.FRAME else {}
+    def patch(self, value: Any, before: Snapshot, after: Snapshot, *, new_args: bool, moved: bool) -> Any:
+        """Ask the value's adapter for a patch. With `new_args`, a part that it is made from is replaced."""
+        removed = tuple(name for name in before.attributes or () if name not in (after.attributes or ()))
+        change = Change(self.signer.reduce, before.made == after.made and not new_args, removed, moved)
+        return adapter_of(type(value)).patch(value, change)
+
+    def _pickled(self, value: Any, attributes: dict[str, Any]) -> Snapshot:
         met = self.signer.met = []
         try:
             reduced = self.signer.reduce(value)
@@ -122,7 +76,7 @@ class Snapshots:
                 state = dict(state)  # the object's own would be known on one side only
             filled = self._digest((state, tuple(items or ()), tuple(pairs or ())))
         except FAULTS:
-            return Snapshot(filled=_UNPICKLABLE, attributes=attributes)
+            return Snapshot(filled="unpicklable", attributes=attributes)
         return Snapshot((), made, filled, met, in_args, attributes)
 
     def _digest(self, value: Any) -> int:
@@ -135,7 +89,7 @@ class Snapshots:
         return xxhash.xxh3_128_intdigest(file.getvalue() + repr(signer.buffers).encode())
 
     def signature(self, value: Any, state: Snapshot) -> str:
-        """A digest of a state that the other side gets too, if its object is in that state."""
+        """Return a digest that the other side gets too, if its twin is in this state."""
         items = self._portable(state.items)
         if type(value) is set:
             items = sorted(map(ascii, items))
@@ -154,9 +108,10 @@ class Snapshots:
         return (self.positions.get(id(item), -1),)
 
     def held_by(self, value: Any, state: Snapshot | None) -> Iterable[Any]:
-        """The known objects that are directly in it, or in tuples in it that are not known."""
+        """Yield the paired objects that are directly in it, or in its unpaired tuples."""
         if state is None:
-            pending = gc.get_referents(value) if kind_of(type(value)) is Kind.HOLDER else []
+            adapter = adapter_of(type(value))
+            pending = list(adapter.children(value)) if adapter.kind is Kind.HOLDER else []
         else:
             pending = [*state.items, *state.met]
         while pending:
@@ -165,9 +120,3 @@ class Snapshots:
                 yield item
             elif type(item) is tuple:
                 pending += item
-
-
-def layout(value: Any) -> Any:
-    """Where an array's or tensor's elements are; it changes when that is resized or moved."""
-    memory = memory_of(value)
-    return None if memory is None else (layout_of(memory), memory.dtype)

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbexec import hooks, processes
-from nbexec.backends.base import FolderBackend
+from nbexec import processes
+from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.pilot import rules
@@ -19,11 +19,12 @@ from nbexec.pilot.files import PilotFiles
 from nbexec.pilot.link import HeadLink
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome
+from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.preload import Imports
 from nbexec.worker.process_tree import ProcessTree
 
 
-class PilotBackend(FolderBackend):
+class PilotBackend(SupervisedBackend):
     options = frozenset({"gpus"})
     poll_interval = 0.5
 
@@ -97,7 +98,7 @@ class PilotBackend(FolderBackend):
             return
         self._link.open()
         if self._followed is None:  # only a client that follows the carrier learns of its sudden end
-            self._followed = hooks.late("nbexec.client.job").open_job(self._files.carrier)
+            self._followed = watcher.follow(self._files.carrier)
 
     def warm_up(self) -> None:
         with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so

@@ -60,7 +60,7 @@ class DaskEngine(Engine):
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._node = Node(self.files, os.environ)
-        self._node.report = self._heard
+        self._node.report = self.worker_said
         for client, message in self._early:
             self._node.warm(client, message)
         dask_worker.configure()
@@ -166,13 +166,13 @@ class DaskEngine(Engine):
 
     # What Dask and the nodes report
 
-    def _heard(self, event: str, job_id: str) -> None:
+    def worker_said(self, event: str, job_id: str) -> None:
         if event == "started":
             self.listener.started(job_id)
         elif self._jobs.pop(job_id, None):
             self.listener.stopped(job_id)
 
-    def _moved(self, key: str, state: str) -> None:
+    def task_moved(self, key: str, state: str) -> None:
         if (task := self._tasks.get(key)) is None:
             return
         if state == "processing":
@@ -195,7 +195,7 @@ class DaskEngine(Engine):
             del self._jobs[task.job_id]
             self.listener.stopped(task.job_id, fallback)
 
-    def _lost(self, address: str) -> None:
+    def worker_lost(self, address: str) -> None:
         if name := self._names.pop(address, None):
             self._loop.call_later(_LOSS_S, self._carry_on_without, address, name)
 
@@ -217,14 +217,14 @@ class _Events(distributed.SchedulerPlugin):
         self.engine = engine
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        self.engine._moved(key, finish)
+        self.engine.task_moved(key, finish)
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        self.engine._lost(worker)
+        self.engine.worker_lost(worker)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == dask_worker.TOPIC:
-            self.engine._heard(*msg)
+            self.engine.worker_said(*msg)
 
 
 ENGINE = DaskEngine

@@ -82,9 +82,6 @@ class Head:
         except (OSError, NbexecError):  # a full disk, say: every step can be taken again
             with contextlib.suppress(OSError):
                 traceback.print_exc()
-            for job_id in list(self.line.entries):
-                with contextlib.suppress(OSError, NbexecError):
-                    self.line.reconsider(job_id, job_id in self.line.running)
 
     # Clients
 

@@ -9,12 +9,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
-from nbexec import config, hooks
-from nbexec.backends.base import FolderBackend
+from nbexec import config, job_kinds
 from nbexec.client import callbacks, registry, submission, waiting
-from nbexec.client.job import Job, open_job, parse_states
+from nbexec.client.display import HasCard
+from nbexec.client.handle import JobHandle, handle_of
+from nbexec.client.job import Job, job_for, open_job, parse_states
+from nbexec.client.supervisor_driver import SupervisorDriver
 from nbexec.client.watcher import watcher
 from nbexec.errors import UnknownJob, suggest
 from nbexec.options import Options
@@ -32,7 +34,7 @@ _pilots: weakref.WeakValueDictionary[str, Pilot] = weakref.WeakValueDictionary()
 _naming = threading.Lock()
 
 
-class Pilot:
+class Pilot(HasCard):
     """An allocation that runs the jobs whose `backend` is its name. It outlives this process.
 
     It takes a job's `name`, `backend`, `cpus`, `mem` and `gpus` (all three per node), `time`, `queue`,
@@ -47,23 +49,26 @@ class Pilot:
     def __init__(self, name: str | None = None, **options: Any) -> None:
         with _naming:
             asked, meta = pilot_options.parse({"name": name, **options})
-            task = submission.Task("pilot", Payload(b""), "pilot", meta)
-            self._begin(submission.submit_task(task, asked))
+            task = submission.Task(job_kinds.PILOT, Payload(b""), "pilot", meta)
+            self._begin(job_for(submission.submit([task], submission.prepare(asked))[0]))
             self._files.prepare()
             self._files.take_name()
         self._warm_up()
 
     def _begin(self, carrier: Job) -> None:
-        self._carrier = carrier
-        self._files = PilotFiles(carrier._folder)
+        self._carrier, self._handle = carrier, handle_of(carrier)
+        self._files = PilotFiles(self._handle.folder)
         self._ready = False
         self._listeners: list[_Listener] = []
-        _pilots[carrier._folder.path] = self
+        _pilots[self._handle.folder.path] = self
+
+    @property
+    def _driver(self) -> SupervisorDriver:
+        return cast(SupervisorDriver, watcher.driver(self._handle.folder.store, Options(pilot=self.id)))
 
     def _warm_up(self) -> None:
-        backend = watcher.courier(self._carrier._folder.store, Options(pilot=self.id)).backend
-        if isinstance(backend, FolderBackend) and not self._carrier.done():
-            backend.warm_up()
+        if not self._carrier.done():
+            self._driver.warm_up()
 
     # What it is
 
@@ -117,7 +122,7 @@ class Pilot:
     @property
     def log(self) -> list[tuple[float, str]]:
         """What has happened to it, as pairs of `time.time()` and text, oldest first."""
-        folder = self._carrier._folder
+        folder = self._handle.folder
         entries = [(folder.record.created, f"submitted to {self.backend}"), *self._files.log()]
         if self._carrier.done() and (outcome := folder.outcome()):
             entries.append((max(outcome.ended, entries[-1][0]), f"{outcome.state}: {outcome.reason}"))
@@ -125,7 +130,7 @@ class Pilot:
 
     def as_dict(self) -> dict[str, Any]:
         """As a job's, with the pilot's own settings, and what it got among its `resources`."""
-        facts, meta = self._carrier.as_dict(), self._carrier._folder.record.meta
+        facts, meta = self._carrier.as_dict(), self._handle.folder.record.meta
         return {
             **facts,
             "state": self.state.value,
@@ -162,12 +167,10 @@ class Pilot:
         wanted = set() if state is None else parse_states(state)
         others = wanted - {JobState.RUNNING}
 
-        def reached(carrier: Job) -> bool:
-            if carrier.done() or others & carrier._tracked.been:
-                return True
-            return JobState.RUNNING in wanted & carrier._tracked.been and self._took_jobs()
+        def reached(job: JobHandle) -> bool:
+            return bool(others & job.been) or (JobState.RUNNING in wanted & job.been and self._took_jobs())
 
-        waiting.block([self._carrier], reached, timeout)
+        waiting.block([self._handle], timeout, reached)
         self._warm_up()
         return self.state
 
@@ -191,15 +194,12 @@ class Pilot:
         """Give the allocation back, and cancel the jobs that are left. False if it had ended otherwise."""
         cancelled = self._carrier.cancel()
         left = self._unfinished()
-        courier = watcher.courier(self._carrier._folder.store, Options(pilot=self.id))
-        if isinstance(courier.backend, FolderBackend):
-            courier.backend.tend(lambda: [job._folder for job in left])
+        self._driver.backend.tend(lambda: [job.folder for job in left])
         return cancelled
 
-    def _unfinished(self) -> list[Job]:
+    def _unfinished(self) -> list[JobHandle]:
         with watcher.lock:
-            folders = [job.folder for job in watcher.tracked.values()]
-        return [open_job(folder) for folder in folders if folder.record.options.get("pilot") == self.id]
+            return [job for job in watcher.tracked.values() if job.record.options.get("pilot") == self.id]
 
     def __enter__(self) -> Pilot:
         return self
@@ -209,25 +209,16 @@ class Pilot:
     ) -> None:
         """Waits for this process's jobs in it, unless the block raised, and then cancels it."""
         if error is None:
-            waiting.block(self._unfinished(), _is_over_or_held, None)
+            waiting.block(self._unfinished(), None, _is_held)
         if not (isinstance(error, KeyboardInterrupt) and self._unfinished()):  # jobs outlive an interrupt
             self.cancel()
-
-    # Showing and sending it
-
-    def widget(self) -> Any:
-        """Its card, to place in a layout."""
-        return hooks.late("nbexec.notebook.present").widget_for(self)
-
-    def _ipython_display_(self) -> None:
-        hooks.late("nbexec.notebook.present").show(self)
 
     def __repr__(self) -> str:
         reason = self.reason
         return f"<Pilot {self.name!r} {self.id} {self.state}{': ' if reason else ''}{reason[:200]}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._carrier._folder.store.root, self.id)
+        return _reopen, (self._handle.folder.store.root, self.id)
 
 
 class _Listener:
@@ -258,13 +249,13 @@ class _Listener:
             callbacks.call_later(_LOOK_S, self._look, True)
 
 
-def _is_over_or_held(job: Job) -> bool:
-    chain = [job._tracked]
+def _is_held(job: JobHandle) -> bool:
+    chain = [job]
     for link in chain:
         if link.state is JobState.HELD:
             return True
         chain += [upstream for upstream in list(link.upstream) if upstream not in chain]
-    return job.done()
+    return False
 
 
 def _open(folder: JobFolder) -> Pilot:
@@ -284,14 +275,14 @@ def _reopen(root: str, pilot_id: str) -> Pilot:
 
 def as_seen(subject: Any) -> Any:
     """The pilot, for the job that holds its allocation; anything else as it is."""
-    is_carrier = isinstance(subject, Job) and subject._folder.record.kind == "pilot"
-    return _open(subject._folder) if is_carrier else subject
+    is_carrier = isinstance(subject, Job) and job_kinds.of(handle_of(subject).folder.record).is_service
+    return _open(handle_of(subject).folder) if is_carrier else subject
 
 
 def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:
     """The store's pilots, oldest first, earlier kernels' too."""
     wanted = None if state is None else parse_states(state)
-    carriers = [folder for folder in current_store().folders() if folder.record.kind == "pilot"]
+    carriers = [folder for folder in current_store().folders() if job_kinds.of(folder.record).is_service]
     found = map(_open, sorted(carriers, key=lambda folder: folder.record.created))
     return [pilot for pilot in found if wanted is None or pilot.state in wanted]
 

@@ -11,7 +11,6 @@ from typing import Any
 from nbexec import config
 from nbexec import options as job_options
 from nbexec.client import registry
-from nbexec.client.job import open_job
 from nbexec.client.watcher import watcher
 from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.options import Options
@@ -99,8 +98,8 @@ def _user_of(store: Store, name: str) -> str:
         return "a backend. Choose another"
     if name in config.profiles():
         return "a profile. Choose another"
-    for older in map(open_job, pilots_named(store, name)[:1]):
-        if not older.state.final and older._tracked.driven:
+    for older in map(watcher.follow, pilots_named(store, name)[:1]):
+        if not older.state.final and older.driven:
             watcher.settle(10.0)  # its scheduler may know that it has ended
             if not older.state.final:
                 return (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import pickle
 import resource
 import weakref
 from typing import Any
@@ -60,6 +61,33 @@ class Discard(Blobs):
 
     def keep(self, name: str) -> bool:
         return True
+
+
+class MemoryBlobs(Blobs):
+    """Takes the place of a store's blobs, for a checkpoint or a copy. It only refers to an array's memory."""
+
+    def __init__(self, pieces: list[Any]) -> None:
+        self.pieces = pieces
+
+    def put(self, buffer: Any) -> str:
+        # The pickle stream is lent only for this call; an array's memory stays.
+        lent = type(getattr(buffer, "obj", None)).__module__ == "_io"
+        self.pieces.append(bytes(buffer) if lent else pickle.PickleBuffer(buffer))
+        return str(len(self.pieces) - 1)
+
+    def keep(self, name: str) -> bool:
+        return False
+
+    def size(self, name: str) -> int:  # type: ignore[override]
+        return memoryview(self.pieces[int(name)]).nbytes
+
+    def read(self, name: str) -> bytes:
+        return bytes(self.pieces[int(name)])
+
+    def map(self, name: str) -> mmap.mmap:
+        memory = mmap.mmap(-1, self.size(name), access=mmap.ACCESS_COPY)
+        memory.write(self.pieces[int(name)])
+        return memory
 
 
 class BufferWriter(Sink):

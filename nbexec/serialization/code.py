@@ -15,9 +15,9 @@ import types
 import weakref
 from typing import Any
 
-import cloudpickle.cloudpickle as cloud
 import xxhash
 
+from nbexec.serialization import cloudpickle_names as cloud
 from nbexec.serialization import loading
 from nbexec.serialization.kinds import ATOMS
 from nbexec.stored_names import stored
@@ -31,8 +31,6 @@ INCIDENTAL = frozenset({"__slotnames__", "__annotations__", "__firstlineno__", "
 
 _names: weakref.WeakKeyDictionary[types.CodeType, tuple[frozenset[str], frozenset[str]]]
 _names = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_tokens: weakref.WeakKeyDictionary[type, tuple[str, int]] = weakref.WeakKeyDictionary()  # and its maker's pid
 
 
 def global_names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
@@ -88,7 +86,7 @@ def by_value(thing: Any) -> bool:
     """Whether a function or class cannot be imported."""
     if isinstance(thing, type) and not thing.__flags__ & (1 << 9):  # written in C
         return False
-    return not cloud._should_pickle_by_reference(thing)
+    return not cloud.is_importable(thing)
 
 
 @stored
@@ -163,7 +161,7 @@ def fill_cell(cell: types.CellType, contents: tuple[Any, ...]) -> None:
 
 
 def reduce_lru_cache(wrapper: Any) -> tuple[Any, ...] | None:
-    if not by_value(wrapper.__wrapped__) or cloud._lookup_module_and_qualname(wrapper):
+    if not by_value(wrapper.__wrapped__) or cloud.look_up(wrapper):
         return None
     return rebuild_lru_cache, (wrapper.__wrapped__, *wrapper.cache_parameters().values())
 
@@ -178,14 +176,15 @@ def reduce_cached_property(descriptor: Any) -> tuple[Any, ...]:
 
 
 def members_of(cls: type) -> dict[str, Any]:
-    state = (cloud._enum_getstate if issubclass(cls, enum.Enum) else cloud._class_getstate)(cls)[0]
+    state = (cloud.enum_state if issubclass(cls, enum.Enum) else cloud.class_state)(cls)[0]
     return {k: v for k, v in state.items() if type(v) is not types.MemberDescriptorType}
 
 
 def reduce_class(cls: type) -> tuple[Any, ...]:
-    token, maker = _tokens.get(cls) or _tokens.setdefault(cls, (os.urandom(8).hex(), os.getpid()))
-    _classes[token] = cls
-    make, args = cloud._dynamic_class_reduce(cls)[:2]
+    tokens = loading.process_classes.tokens
+    token, maker = tokens.get(cls) or tokens.setdefault(cls, (os.urandom(8).hex(), os.getpid()))
+    loading.process_classes.by_token[token] = cls
+    make, args = cloud.reduce_class(cls)[:2]
     args = (*args[:-2], None, None)  # cloudpickle's own tracking would overwrite a class that is there
     if not issubclass(cls, enum.Enum | tuple) and "__slots__" in vars(cls):
         args[3]["__slots__"] = cls.__slots__  # type: ignore[attr-defined]
@@ -195,14 +194,13 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
 
 @stored
 def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: Any, args: Any) -> type:
-    """`received`: the sender did not define this class, so it may be one that the notebook did."""
+    """`received` says that the sender did not define this class, so the notebook may have."""
     loader = loading.current()
-    apart = loader.classes is not None
-    classes = _classes if loader.classes is None else loader.classes
-    known = classes.get(token)
-    if known is not None and (apart or known in _tokens or id(known) in loader.new_classes):
+    classes = loader.classes or loading.process_classes
+    known = classes.by_token.get(token)
+    if known is not None and (known in classes.tokens or id(known) in loader.new_classes):
         return known
-    if (loader.adopt or received) and not apart:
+    if (loader.adopt or received) and not loader.classes:
         first, *rest = qualname.split(".")
         again = functools.reduce(lambda at, name: getattr(at, name, None), rest, loader.namespace.get(first))
         if isinstance(again, type) and again.__qualname__ == qualname and by_value(again):
@@ -215,7 +213,7 @@ def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: A
                 )
     cls = make(*args)
     cls.__qualname__ = qualname
-    classes[token] = cls
+    classes.by_token[token] = cls
     loader.new_classes[id(cls)] = (cls, token)
     return cls
 
@@ -226,9 +224,8 @@ def fill_class(cls: type, members: Any) -> None:
     loader = loading.current()
     made = loader.new_classes.pop(id(cls), None)
     if made is not None:
-        cloud._class_setstate(cls, (dict(members), {}))
-        if loader.classes is None:
-            _tokens[cls] = (made[1], 0)
+        cloud.set_class_state(cls, (dict(members), {}))
+        (loader.classes or loading.process_classes).tokens[cls] = (made[1], 0)
 
 
 def code_digest(code: types.CodeType) -> str:

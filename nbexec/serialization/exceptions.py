@@ -1,23 +1,22 @@
-"""A job's exception: as text for cards and logs, and as an exception again for the caller."""
+"""A job's exception as bytes, and as an exception again for the caller."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
-import linecache
-import os
 import pickle
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, TracebackType
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-from nbexec import boot
 from nbexec.errors import JobFailed
+from nbexec.serialization.instances import rebuild_exception
 from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.loading import Loader
+from nbexec.serialization.pickling import main_namespace
+from nbexec.store import Blobs
 
-_SHELL = tuple(os.path.join("IPython", "core", name) for name in ("interactiveshell.py", "async_helpers.py"))
-_LONGEST_TEXT = 100_000
+PackedError = tuple[bytes | None, dict[str, str]]  # from `pack`; and its type, message and traceback as text
 _DEEPEST_CAUSE = 10
 
 
@@ -25,43 +24,7 @@ class RemoteTraceback(Exception):
     """The traceback that an exception had in its job. It stands at the end of the chain of causes."""
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    pending, seen = [error], set()
-    while pending:
-        if id(each := pending.pop()) not in seen:
-            seen.add(id(each))
-            yield each
-            members = each.exceptions if type(each).__name__.endswith("ExceptionGroup") else ()  # type: ignore[attr-defined]
-            pending += [e for e in (each.__cause__, each.__context__, *members) if e is not None]
-
-
-def users_frames(tb: TracebackType | None) -> TracebackType | None:
-    """A traceback without our frames, nor those of the shell and the importer that we run code with."""
-    kept: list[TracebackType] = []
-    while tb:
-        file = tb.tb_frame.f_code.co_filename
-        if not file.startswith((boot.FOLDER, "<frozen importlib")) and (kept or not file.endswith(_SHELL)):
-            kept.append(tb)
-        tb = tb.tb_next
-    for entry in reversed(kept):
-        tb = TracebackType(tb, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return tb
-
-
-def tidy(error: BaseException) -> None:
-    """Drop our frames, and say of a missing package what the kernel has. Doing it twice changes nothing."""
-    from nbexec.job_context.context import why_missing
-
-    for each in _chain(error):
-        BaseException.with_traceback(each, users_frames(each.__traceback__))
-        if isinstance(each, ModuleNotFoundError) and each.name and isinstance(each.msg, str):
-            why = why_missing(each.name)
-            if why not in each.msg:
-                each.msg = f"{each.msg}. {why}"
-                each.args = (each.msg,)
-
-
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"the job called sys.exit({'' if error.code is None else repr(error.code)})"
     try:
@@ -70,43 +33,8 @@ def _message(error: BaseException) -> str:
         return "<the exception's str() failed>"
 
 
-def _bounded(text: str) -> str:
-    text = text.encode(errors="backslashreplace").decode()
-    half = _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"
-
-
-def describe(error: BaseException) -> dict[str, str]:
-    tidy(error)
-    return {
-        "type": type(error).__name__,
-        "message": _bounded(_message(error)),
-        "traceback": _bounded("".join(traceback.format_exception(error))),
-    }
-
-
-def exit_code(error: BaseException) -> int:
-    """What a script that ended with this exception would exit with."""
-    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
-        return int(error.code or 0)
-    return 1
-
-
-def sources_of(filenames: Iterable[str]) -> dict[str, str]:
-    """The text of those files that exist only in this process, as notebook cells do."""
-    entries = {name: linecache.cache.get(name) for name in filenames}
-    return {name: "".join(e[2]) for name, e in entries.items() if e and len(e) == 4 and e[1] is None}  # type: ignore[misc]
-
-
-def install_sources(sources: dict[str, str]) -> None:
-    """Let tracebacks and `inspect` find what `sources_of` gave."""
-    for name, text in sources.items():
-        linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-
-
 def pack(error: BaseException, dumps: Callable[[Any], bytes]) -> bytes:
     """Never fails: what cannot be pickled is left out, down to the exception itself."""
-    tidy(error)
     links: list[dict[str, Any]] = []
     each: BaseException | None = error
     while each is not None and len(links) < _DEEPEST_CAUSE:
@@ -117,7 +45,7 @@ def pack(error: BaseException, dumps: Callable[[Any], bytes]) -> bytes:
                 "name": kind.__name__,
                 "module": kind.__module__,
                 "base": next(c.__name__ for c in kind.__mro__ if c.__module__ == "builtins"),
-                "message": _message(each),
+                "message": message_of(each),
             }
         )
         each = each.__cause__
@@ -176,9 +104,13 @@ def rebuild(data: bytes | None, loads: Callable[[bytes], Any], error: dict[str, 
     return cause
 
 
-def _load(link: dict[str, Any], loads: Callable[[bytes], Any]) -> BaseException | None:
-    from nbexec.serialization.instances import rebuild_exception
+def load_error(packed: PackedError, blobs: Blobs) -> BaseException:
+    return rebuild(
+        packed[0], lambda data: Loader(blobs, main_namespace()).load(pickle.loads(data)), packed[1]
+    )
 
+
+def _load(link: dict[str, Any], loads: Callable[[bytes], Any]) -> BaseException | None:
     loaded = []
     for form in link["forms"]:
         with contextlib.suppress(*FAULTS):
@@ -190,7 +122,7 @@ def _load(link: dict[str, Any], loads: Callable[[bytes], Any]) -> BaseException 
                     with contextlib.suppress(AttributeError):  # read-only, and set by __new__
                         object.__setattr__(error, key, value)
             if isinstance(error, BaseException):
-                if _message(error) == link["message"]:
+                if message_of(error) == link["message"]:
                     return error
                 with contextlib.suppress(Exception):
                     str(error)

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.serialization import code
+from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.buffers import Sink
-from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, kind_of, type_name
+from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, type_name
 from nbexec.serialization.pickling import Pickler, is_sendable, trial
 
 _DEEPEST = 60

@@ -1,15 +1,15 @@
-"""Sorts types by what can happen to their values. No library is imported for this."""
+"""What nbexec asks of a type. `adapters.adapter_of` finds the Adapter that answers for each."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import enum
-import functools
+import gc
 import importlib
 import sys
-import types
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nbexec.serialization.buffers import Sink
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 NAN_HOMES = ("math", "numpy")  # their `nan` is stored as its position here, a persistent id
@@ -21,118 +21,96 @@ class Kind(enum.Enum):
     CLASS = enum.auto()
     FUNCTION = enum.auto()
     HOLDER = enum.auto()  # never changes, but holds other values: a tuple, a bound method
-    CONTAINER = enum.auto()  # a list, dict or set, or one of the standard variants
-    ARRAY = enum.auto()
-    TENSOR = enum.auto()
-    FRAME = enum.auto()  # a pandas DataFrame or Series
-    DATA = enum.auto()  # another library's array or table
-    OBJECT = enum.auto()
+    DATA = enum.auto()  # is expected to change only where code visibly writes to it: a list, an array
+    OBJECT = enum.auto()  # may change whenever it is used
 
 
-_CONSTANT_TYPES = (
-    *ATOMS,
-    range,
-    enum.Enum,
-    types.ModuleType,
-    types.CodeType,
-    types.GenericAlias,
-    types.UnionType,
-    types.EllipsisType,
-    types.NotImplementedType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-)
-_CONSTANT_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "operator", "pathlib"}
-_CONSTANT_MODULES |= {"uuid", "zoneinfo", "__future__"}
-_CONSTANT_NAMES = {
-    "dataclasses": ("Field", "_DataclassParams", "_MISSING_TYPE"),
-    "logging": ("Logger", "LoggerAdapter"),
-    "numpy": ("generic", "dtype", "ufunc", "_ArrayFunctionDispatcher"),
-    "pandas": ("Index", "Period", "Interval", "NAType", "ExtensionDtype", "BaseOffset"),
-    "re": ("Pattern", "Match"),
-    "torch": ("device", "dtype", "layout", "Size"),
-}
-_HOLDERS = {tuple, frozenset, slice, property, staticmethod, classmethod, types.MappingProxyType}
-_HOLDERS |= {types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, type(functools.cache(len))}
-_HOLDERS |= {type({}.keys()), type({}.values()), type({}.items())}
-_CONTAINERS = {list, dict, set, bytearray, types.CellType}
-_CONTAINERS |= {collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque}
-_DATA_NAMES = {
-    "array": ("array",),
-    "pandas": ("ExtensionArray",),
-    "polars": ("DataFrame", "Series"),
-    "pyarrow": ("ObjectPairs", "Array", "ChunkedArray", "RecordBatch"),
-    "scipy": ("spmatrix", "sparray"),
-    "xarray": ("DataArray", "Dataset"),
-}
-_GENERATORS = {("random", "Random"), ("numpy", "Generator"), ("numpy", "RandomState"), ("torch", "Generator")}
-_MOST_KNOWN = 2000
-_known: dict[type, Kind] = {}
+class Snapshot(NamedTuple):
+    """One object's state. It is unchanged if the items are the same objects and the digests are equal."""
+
+    items: Sequence[Any] = ()
+    made: Any = None  # a digest of what the object would be made from, if it is compared by its pickle
+    filled: Any = None  # a digest of the rest of that pickle
+    met: Sequence[Any] = ()  # the paired objects that those digests stopped at; the first `in_args` in `made`
+    in_args: int = 0
+    attributes: Mapping[str, Any] | None = None
 
 
-def kind_of(cls: type) -> Kind:
-    try:
-        return _known[cls]
-    except KeyError:
-        if len(_known) > _MOST_KNOWN:  # a notebook's classes come and go
-            _known.clear()
-        kind = _known[cls] = _classify(cls)
-        return kind
-    except TypeError:  # its metaclass made it unhashable
-        return Kind.OBJECT
+class Change(NamedTuple):
+    """What a comparison has found out about an object that changed."""
+
+    reduce: Callable[[Any], Any]  # gives the parts that the object pickles as
+    same_arguments: bool  # it would be made from the same arguments as before
+    removed: tuple[str, ...]  # the attributes that it has lost
+    moved: bool  # its `place` differs
 
 
-def _classify(cls: type) -> Kind:
-    if issubclass(cls, type):
-        return Kind.CLASS
-    if cls is types.FunctionType:
-        return Kind.FUNCTION
-    if cls in _CONTAINERS:
-        return Kind.CONTAINER
-    own = cls.__module__ == "__main__"
-    if cls in _HOLDERS:
-        return Kind.HOLDER
-    if cls is object or issubclass(cls, enum.Enum):
-        return Kind.CONSTANT
-    if issubclass(cls, _CONSTANT_TYPES) and not (own and cls.__dictoffset__):
-        return Kind.CONSTANT
-    lineage = {(str(c.__module__).partition(".")[0], c.__name__) for c in cls.__mro__}
-    if not own:
-        if cls.__module__ == "typing" or any(module in _CONSTANT_MODULES for module, _ in lineage):
-            return Kind.CONSTANT
-        if any(name in _CONSTANT_NAMES.get(module, ()) for module, name in lineage):
-            return Kind.CONSTANT
-    if issubclass(cls, tuple | frozenset) and not cls.__dictoffset__:
-        return Kind.HOLDER
-    if ("numpy", "ndarray") in lineage:
-        return Kind.ARRAY
-    if ("torch", "Tensor") in lineage:
-        return Kind.TENSOR
-    if ("pandas", "NDFrame") in lineage:
-        return Kind.FRAME
-    if ("sklearn", "Bunch") in lineage:
-        return Kind.CONTAINER
-    if any(name in _DATA_NAMES.get(module, ()) for module, name in lineage):
-        return Kind.DATA
-    return Kind.OBJECT
+class Adapter:
+    """How to find, compare, pickle and patch the values of one family of types."""
+
+    kind = Kind.OBJECT
+    has_memory = False  # it is an array, which may share its elements with others
+    holds_only_data = False  # whatever objects it is built of, they change only when it is written to
+    is_random_generator = False
+    is_parameter = False  # others hold the very object, as an optimizer does, so it must not be replaced
+
+    def __init__(self, kind: Kind | None = None, reducer: Callable[[Any], Any] | None = None) -> None:
+        self.kind, self._reducer = kind or self.kind, reducer
+        self.can_change = self.kind not in (Kind.CONSTANT, Kind.HOLDER)
+
+    def children(self, value: Any) -> Iterable[Any]:
+        return gc.get_referents(value)
+
+    def is_data(self, value: Any) -> bool:
+        return self.kind is not Kind.OBJECT
+
+    def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
+        """Return what `__reduce__` should, or None to leave that to the value.
+
+        Raw memory goes to `sink`. A view of an array in `bases`, a `Memory` or None, may go as a view.
+        """
+        return self._reducer and self._reducer(value)
+
+    def caveat(self, value: Any, source: str) -> str:
+        """Say what a cell with this source will miss in a copy of the value, to follow the value's name."""
+        return ""
+
+    def snapshot(self, value: Any) -> Snapshot | None:
+        """Return None to have the value compared by its pickle."""
+        return None
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return dict(getattr(value, "__dict__", None) or {})
+
+    def place(self, value: Any) -> Any:
+        """Return something that differs once the value has been resized, or pointed at other memory."""
+        return None
+
+    def memory(self, value: Any, *, lasting: bool = False) -> Any:
+        """Return its elements as a NumPy view. Unless `lasting`, that holds only until user code runs."""
+        return None
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+        """Return a stored word and content with which `apply` makes a twin like this value, if it can."""
+        return None
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        raise TypeError(f"a {type_name(target)} cannot be updated in place")
+
+    def is_up_to_date(self, target: Any, content: Any) -> bool:
+        """Tell whether a patch comes only from a library's own rearranging, and would change no value."""
+        return False
 
 
-def is_index(cls: type) -> bool:
-    """A pandas index is a constant but for its name."""
-    return cls.__name__.endswith("Index") and cls.__module__.startswith("pandas")
+class Deferred:
+    """Pickles as whatever `reduce(sink, bases)` returns. A patch holds an array's elements this way."""
+
+    def __init__(self, reduce: Callable[[Sink, Any], Any]) -> None:
+        self.reduce = reduce
 
 
-@functools.lru_cache(maxsize=_MOST_KNOWN)
-def is_generator(cls: Any) -> bool:
-    """Of random numbers."""
-    return any((str(c.__module__).partition(".")[0], c.__name__) in _GENERATORS for c in cls.__mro__)
-
-
-def is_frozen(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+def flat(mapping: Mapping[Any, Any]) -> list[Any]:
+    return [*mapping, *mapping.values()]
 
 
 def nan_of(position: int) -> float:
@@ -140,6 +118,10 @@ def nan_of(position: int) -> float:
         return importlib.import_module(NAN_HOMES[position]).nan
     except ImportError:
         return float("nan")
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
 
 
 def type_name(value: Any) -> str:
@@ -166,7 +148,7 @@ _SHARED = (
 
 
 def shared_objects() -> dict[int, tuple[str, str]]:
-    """By id: the module and attribute of each object that travels as its name."""
+    """Return, by id, the module and attribute of each object that travels as its name."""
     found = {}
     for module, attribute in _SHARED:
         value = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextvars
 import io
+import linecache
 import pickle
 import struct
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbexec import stored_names
-from nbexec.serialization import exceptions, partial_unpickler
+from nbexec.serialization import partial_unpickler
 from nbexec.serialization.buffers import BufferReader, Ref, Stored
 from nbexec.serialization.kinds import FAULTS, nan_of
 from nbexec.serialization.object_pairs import ObjectPairs, collector_paused
@@ -30,8 +32,26 @@ class Packed(NamedTuple):
     tracked: list[int] | None  # see ObjectPairs
 
 
+class ClassRegistry:
+    """Gives each class that travels by value a token, so that it is one class on each side."""
+
+    def __init__(self) -> None:
+        self.by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+        self.tokens: weakref.WeakKeyDictionary[type, tuple[str, int]]  # with the pid that defined it, or 0
+        self.tokens = weakref.WeakKeyDictionary()
+
+
+process_classes = ClassRegistry()
+
+
 def current() -> Loader:
     return _current.get()
+
+
+def install_sources(sources: dict[str, str]) -> None:
+    """Let tracebacks and `inspect` find the text of cells, by their file names."""
+    for name, text in sources.items():
+        linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -50,7 +70,7 @@ class Loader:
     Notebook functions get `namespace` as their globals. The globals that came with them go into
     `bind`; with none given, they are only lent to the namespace while loading, where it lacks them.
     With `adopt`, a class from another kernel stands for an equal one that this notebook has defined.
-    With `classes`, every class is made anew and noted there, apart from those that this process has.
+    With `classes`, every class is made anew and noted there, even if this process has it.
     """
 
     def __init__(
@@ -60,7 +80,7 @@ class Loader:
         *,
         bind: dict[str, Any] | None = None,
         adopt: bool = False,
-        classes: dict[str, type] | None = None,
+        classes: ClassRegistry | None = None,
     ) -> None:
         self.blobs = blobs
         self.namespace = namespace
@@ -88,7 +108,7 @@ class Loader:
         With `tolerant`, what cannot be loaded becomes a placeholder, noted in `broken`.
         """
         packed = Packed(*stored)
-        exceptions.install_sources(packed.sources)
+        install_sources(packed.sources)
         self.reader = BufferReader(self.blobs, packed.bundles)
         stream = self.reader.read(packed.stream)
         token = _current.set(self)

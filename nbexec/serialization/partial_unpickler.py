@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from nbexec import stored_names
+from nbexec import private_names, stored_names
 from nbexec.serialization.kinds import FAULTS, nan_of
 
 
@@ -81,10 +81,10 @@ def _guarded(count: int, build: Callable[..., Any]) -> Callable[[Unpickler], Non
     return load
 
 
-class Unpickler(pickle._Unpickler):
+class Unpickler(private_names.PythonUnpickler):
     stack: list[Any]
     memo: dict[int, Any]
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Any]] = dict(private_names.PythonUnpickler.dispatch)
 
     def __init__(self, file: Any, buffers: Iterator[Any], paired: Sequence[Any], damage: Damage) -> None:
         super().__init__(file, buffers=buffers)

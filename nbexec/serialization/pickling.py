@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import io
+import linecache
 import pickle
 import struct
 import sys
@@ -16,15 +18,16 @@ from typing import Any
 import cloudpickle
 
 from nbexec import stored_names
-from nbexec.serialization import arrays, code, exceptions, frames, reducers
-from nbexec.serialization.array_overlap import Memory, is_plain_tensor
-from nbexec.serialization.buffers import BufferWriter, Ref, Sink
-from nbexec.serialization.kinds import ATOMS, NAN_HOMES, Kind, is_generator, is_index, kind_of, shared_objects
-from nbexec.serialization.loading import Packed
+from nbexec.serialization import code, standard_types
+from nbexec.serialization.adapters import adapter_of, kind_of
+from nbexec.serialization.array_overlap import Memory
+from nbexec.serialization.buffers import BufferWriter, MemoryBlobs, Ref, Sink
+from nbexec.serialization.kinds import ATOMS, FAULTS, NAN_HOMES, Deferred, Kind, shared_objects
+from nbexec.serialization.loading import Loader, Packed
 from nbexec.serialization.object_pairs import ObjectPairs, collector_paused
 from nbexec.store import Blobs
 
-NEVER_SENT = frozenset({"get_ipython", "exit", "quit", "__builtins__", "__builtin__", "__name__", "__spec__"})
+_NEVER_SENT = frozenset({"get_ipython", "__builtins__", "__builtin__", "__name__", "__spec__"})
 _SMALL_STREAM = 1 << 20
 _NAN = pickle.BINFLOAT + struct.pack(">d", float("nan"))
 # Loading calls these, so their globals cannot wait until it is over.
@@ -46,9 +49,11 @@ def fresh_main() -> dict[str, Any]:
 
 
 def is_sendable(name: str, namespace: dict[str, Any]) -> bool:
-    """Whether the name is bound, and not to something that every shell has its own of."""
-    if name not in namespace or name in NEVER_SENT:
+    """Tell whether the name is bound, and not to something that every shell has its own of."""
+    if name not in namespace or name in _NEVER_SENT:
         return False
+    if name in ("exit", "quit"):
+        return type(namespace[name]).__module__ != "IPython.core.autocall"
     return name != "open" or getattr(namespace[name], "__module__", "") not in ("io", "_io")
 
 
@@ -78,66 +83,31 @@ class Pickler(cloudpickle.Pickler):
         self._homes: dict[int, dict[str, Any]] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        cls: Any = type(value)
         if id(value) in self.shared:
             return code.rebuild_attribute, self.shared[id(value)]
-        kind = kind_of(cls)
-        reduced = None
-        if kind in (Kind.FUNCTION, Kind.CLASS) and (reduced := stored_names.reduce(value)):
-            return reduced
-        if kind is Kind.OBJECT:
-            if cls is arrays.Content:
-                return self._reduce_content(value)
-            self.only_data = False
-            self.holds_generator = self.holds_generator or is_generator(cls)
-            if (reducer := reducers.reducer_for(cls)) is not None:
-                return reducer(value) or NotImplemented
-        elif kind is Kind.FUNCTION:
-            if code.by_value(value):
-                return self._reduce_function(value)
+        if type(value) is Deferred:
+            return value.reduce(self.sink, self.bases)
+        adapter = adapter_of(type(value))
+        if adapter.kind is Kind.FUNCTION or adapter.kind is Kind.CLASS:
+            return stored_names.reduce(value) or self._reduce_definition(value)
+        self.only_data = self.only_data and adapter.is_data(value)
+        self.holds_generator |= adapter.is_random_generator
+        return adapter.reduce(value, self.sink, self.bases) or NotImplemented
+
+    def _reduce_definition(self, value: Any) -> Any:
+        if not code.by_value(value):
             self.referred.add(value.__module__)
-        elif kind is Kind.CLASS:
-            if not code.by_value(value):
-                self.referred.add(value.__module__)
-                return super().reducer_override(value)
-            if typing.is_typeddict(value):  # its metaclass takes no part in cloudpickle's way
-                return reducers.reduce_typed_dict(value)
-            self.definitions.append(value)
-            return code.reduce_class(value)
-        elif kind is Kind.ARRAY or kind is Kind.TENSOR:
-            return self._reduce_memory(value, self.bases)
-        elif kind is Kind.FRAME or (kind is Kind.CONSTANT and is_index(cls)):
-            return frames.reduce_frame(value, self.sink)
-        if cls in reducers.BY_TYPE:
-            reduced = reducers.BY_TYPE[cls](value)
-        return reduced or NotImplemented
-
-    def _reduce_memory(self, value: Any, bases: Memory | None) -> Any:
-        if kind_of(type(value)) is Kind.TENSOR:
-            self.only_data = self.only_data and not value.requires_grad
-            if is_plain_tensor(value):
-                return arrays.reduce_tensor(value, self.sink, bases)
-        elif type(value) is not sys.modules["numpy"].ndarray:
-            return arrays.reduce_subclass(value, self.sink, bases)
-        elif reduced := (bases and arrays.reduce_view(value, value, bases)) or arrays.reduce_array(
-            value, self.sink
-        ):
-            return reduced
-        return value.__reduce_ex__(5)
-
-    def _reduce_content(self, content: arrays.Content) -> Any:
-        value = content.value
-        if kind_of(type(value)) is Kind.TENSOR:
-            return self._reduce_memory(value, self.bases if content.moved else None)[:2]
-        numpy = sys.modules["numpy"]
-        return self._reduce_memory(numpy.asarray(value) if type(value) is numpy.memmap else value, None)
+            return super().reducer_override(value) if isinstance(value, type) else NotImplemented
+        if typing.is_typeddict(value):  # its metaclass takes no part in cloudpickle's way
+            return standard_types.reduce_typed_dict(value)
+        self.definitions.append(value)
+        return code.reduce_class(value) if isinstance(value, type) else self._reduce_function(value)
 
     def _reduce_function(self, function: Any) -> tuple[Any, ...]:
-        self.definitions.append(function)
         self.imports.update(code.imports_in(function.__code__))
         filename, home = function.__code__.co_filename, function.__globals__
-        if filename not in self.sources:
-            self.sources.update(exceptions.sources_of([filename]))
+        if filename not in self.sources and (entry := linecache.cache.get(filename, ()))[1:2] == (None,):
+            self.sources[filename] = "".join(entry[2])  # type: ignore[misc]  # it has no file, as a cell
         names = sorted(name for name in code.global_names(function.__code__)[0] if is_sendable(name, home))
         if home is not self.namespace:
             if id(home) not in self._homes:
@@ -264,6 +234,13 @@ class Dump:
         )
 
 
+def copy_of(value: Any, kept: Sequence[Any] = (), twins: Sequence[Any] = ()) -> Any:
+    """Copy a value as a trip to a job would. Each of `kept` is not copied, but replaced by its twin."""
+    blobs, namespace = MemoryBlobs([]), main_namespace()
+    dump = Dump(blobs, namespace, with_globals=False, paired=kept).write(value)
+    return Loader(blobs, namespace).load(dump.finish(), twins)
+
+
 class _Nowhere:
     size = 0
 
@@ -281,3 +258,19 @@ def trial(
         pickler.memo = {id(seed): (key, seed) for key, seed in enumerate(paired)}
     pickler.dump(value)
     return pickler, file.size
+
+
+plain_dumps = cloudpickle.dumps  # for what is loaded with no Loader
+
+
+def picklable(attributes: Iterable[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
+    """Return those that can be pickled. Their owner's own pickling would leave out all of them."""
+    kept = []
+    for name, value in attributes:
+        with contextlib.suppress(*FAULTS):
+            if isinstance(value, io.IOBase):
+                continue
+            if kind_of(type(value)) is Kind.OBJECT:
+                cloudpickle.dumps(value)
+            kept.append((name, value))
+    return tuple(kept)

@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from nbexec.backends.base import FolderBackend
+from nbexec import job_kinds
 from nbexec.errors import NbexecError, OptionError, warn
 from nbexec.options import Options
 from nbexec.pilot.rules import HOST_REFUSAL
@@ -17,12 +17,13 @@ from nbexec.ssh.openssh import LinkDown
 from nbexec.ssh.session import AgentSession
 from nbexec.store import JobFolder
 from nbexec.store.sync import fetch
+from nbexec.supervisor.base import SupervisedBackend
 
 _PROGRAMS = {"local": "", "slurm": "sbatch", "htcondor": "condor_submit"}
 _IDLE_LINKS = 2  # sshd serves ten commands on one connection
 
 
-class RemoteBackend(FolderBackend):
+class RemoteBackend(SupervisedBackend):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._sessions: dict[RemotePython, AgentSession] = {}
@@ -66,7 +67,7 @@ class RemoteBackend(FolderBackend):
             for folder in its_folders:
                 ours = folder.record.client == self.site.store.client_id
                 (new if ours and fetch.note_destination(folder, os.getcwd()) else old).append(folder)
-            if any(folder.record.kind == "pilot" for folder in new):
+            if any(job_kinds.of(folder.record).is_service for folder in new):
                 raise OptionError(HOST_REFUSAL)
             if new:
                 session.submit(new)

@@ -12,7 +12,7 @@ from typing import Any
 from nbexec.errors import OptionError, SubmitError
 from nbexec.ssh.openssh import LinkDown, Shell
 from nbexec.store import Store
-from nbexec.store.sync import messages
+from nbexec.store.sync import framing
 from nbexec.store.sync.mirror import Receiver
 from nbexec.threads import start_thread
 
@@ -26,24 +26,24 @@ class AgentLink:
         shell: Shell,
         place: str,
         store: Store,
-        heard: Callable[[AgentLink, messages.Header, bytes], None],
+        heard: Callable[[AgentLink, framing.Header, bytes], None],
     ) -> None:
         """`heard` runs on the reading thread, and so must neither `ask` nor write: it may `tell`."""
         self.place = place  # names the store at the other end
         self.down = ""  # why, once it is
-        self.out = messages.Writer(shell.fd)
+        self.out = framing.Writer(shell.fd)
         self.receiver = Receiver(store)
         self._shell = shell
         self._heard = heard
         self._numbers = itertools.count()
-        self._replies: dict[int, Future[messages.Header]] = {}
-        self._to_tell: queue.SimpleQueue[messages.Header | None] = queue.SimpleQueue()
+        self._replies: dict[int, Future[framing.Header]] = {}
+        self._to_tell: queue.SimpleQueue[framing.Header | None] = queue.SimpleQueue()
         shell.raw.patience = SILENCE_S
         start_thread("nbexec-link-in", self._read)
         start_thread("nbexec-link-out", self._write)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[messages.Writer]:
+    def writing(self) -> Iterator[framing.Writer]:
         try:
             yield self.out
         except OSError as error:
@@ -91,7 +91,7 @@ class AgentLink:
     def _read(self) -> None:
         why = "the connection was closed"
         try:
-            while message := messages.read(self._shell.output):
+            while message := framing.read(self._shell.output):
                 if message[0]["do"] != "reply":
                     self._heard(self, *message)
                 elif future := self._replies.get(message[0]["number"]):

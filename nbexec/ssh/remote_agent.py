@@ -15,14 +15,15 @@ from typing import IO, Any
 
 from nbexec import boot, config, environment, processes
 from nbexec.client import callbacks, control, submission
-from nbexec.client.job import Job, open_job
+from nbexec.client.handle import handle_of
+from nbexec.client.job import Job, job_for, open_job
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
 from nbexec.store import JobRecord, Payload, Store, cleanup, files, open_store
-from nbexec.store.sync import messages, parcels
+from nbexec.store.sync import framing, parcels
 from nbexec.store.sync.mirror import Receiver
 from nbexec.threads import start_thread
 
@@ -35,22 +36,22 @@ _MOVING = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
 class Agent:
     """A message `do: NAME` calls the method `_NAME`. If it has a number, it gets a reply."""
 
-    def __init__(self, store: Store, out: messages.Writer) -> None:
+    def __init__(self, store: Store, out: framing.Writer) -> None:
         self.store = store
         self.out = out
         self.reporter = Reporter(out)
         self._receiver = Receiver(store)
-        self._drafts: list[tuple[messages.Header, bytes]] = []
+        self._drafts: list[tuple[framing.Header, bytes]] = []
         self._failure: Exception | None = None  # of the upload under way
 
     def serve(self, stream: IO[bytes]) -> None:
         with contextlib.suppress(OSError):
-            while message := messages.read(stream):
+            while message := framing.read(stream):
                 self._handle(*message)
         self._receiver.close()
         self.reporter.stop()
 
-    def _handle(self, header: messages.Header, body: bytes) -> None:
+    def _handle(self, header: framing.Header, body: bytes) -> None:
         reply: dict[str, Any] = {}
         try:
             if header["do"] == "draft":
@@ -95,8 +96,8 @@ class Agent:
                 "Add the line that provides it, such as `module load`, to `setup`."
             )
         with warnings.catch_warnings(record=True) as caught:
-            courier = watcher.courier(self.store, self._options(backend, options, setup))
-        return {"parallelism": courier.backend.parallelism, "warnings": [str(w.message) for w in caught]}
+            driver = watcher.driver(self.store, self._options(backend, options, setup))
+        return {"parallelism": driver.backend.parallelism, "warnings": [str(w.message) for w in caught]}
 
     def _lacking_blobs(self, names: list[str]) -> list[str]:
         return [name for name in names if not self.store.blobs.keep(name)]
@@ -135,8 +136,8 @@ class Agent:
                 continue
             checkpoint = header["checkpoint"] and self.store.blobs.path(header["checkpoint"])
             drafts.append(submission.Draft(record, Payload(data, tuple(record.blobs)), None, checkpoint))
-        for job in submission.start(drafts, options, self.store):
-            self.reporter.add(job, {})
+        for handle in submission.start(drafts, options, self.store):
+            self.reporter.add(job_for(handle), {})
         self.reporter.report()
 
     def _follow(self, jobs: list[dict[str, Any]]) -> list[str]:
@@ -160,13 +161,13 @@ class Agent:
         found = [(open_job(f), wish) for wish in jobs if (f := self.store.folder(wish["id"])).exists()]
         try:
             self._forget([job.id for job, wish in found if wish["over"]])
-            control.request_cancel(job._tracked for job, wish in found if wish["cancel"])
+            control.request_cancel(handle_of(job) for job, wish in found if wish["cancel"])
             going_on = [(job, wish["held"]) for job, wish in found if not (wish["cancel"] or wish["over"])]
             for job, held in going_on:
                 with contextlib.suppress(NbexecError):  # it has started, as the client is about to see
                     if held:
                         job.hold()
-            control.release(job._tracked for job, held in going_on if not held)
+            control.release(handle_of(job) for job, held in going_on if not held)
         finally:
             self.reporter.report()
 
@@ -179,7 +180,7 @@ class Agent:
         for folder in folders:
             self.reporter.drop(folder.id)
             folder.mark_delivered()
-        control.request_cancel([open_job(folder)._tracked for folder in folders if not folder.outcome()])
+        control.request_cancel([watcher.follow(folder) for folder in folders if not folder.outcome()])
 
     def linger(self) -> None:
         """With the client gone, feed the scheduler until all is queued or another agent takes over."""
@@ -191,8 +192,8 @@ class Agent:
 
 
 def _needs_client(job: Job) -> bool:
-    tracked, folder = job._tracked, job._folder
-    if job.done() or tracked.courier is None or tracked.courier.reads_folders:
+    tracked, folder = handle_of(job), handle_of(job).folder
+    if job.done() or tracked.driver is None or tracked.driver.supervised:
         return False
     return (not tracked.scan.submitted or tracked.scan.attempt <= folder.record.retries) and parcels.follows(
         folder
@@ -218,7 +219,7 @@ def main(argv: Sequence[str]) -> int:
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, target)
     files.write_all(outgoing, f"\n{marker}{{}}\n".encode())
-    out = messages.Writer(outgoing)
+    out = framing.Writer(outgoing)
     agent = Agent(store, out)
     with open(incoming, "rb") as stream:
         agent.serve(stream)

@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbexec.client import describe
+from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.ssh.link import HEARTBEAT_S
 from nbexec.states import Cause, JobState
 from nbexec.store import Blobs, Outcome
-from nbexec.store.sync import messages
+from nbexec.store.sync import framing
 from nbexec.store.sync.mirror import Feed
 from nbexec.threads import start_thread
 
@@ -33,7 +34,7 @@ class _Reported:
 
 
 class Reporter:
-    def __init__(self, out: messages.Writer) -> None:
+    def __init__(self, out: framing.Writer) -> None:
         self._out = out
         self._entries: dict[str, _Reported] = {}
         self._reporting = threading.Lock()
@@ -46,7 +47,7 @@ class Reporter:
 
     def add(self, job: Job, logs: Mapping[str, int]) -> None:
         if job.id not in self._entries:
-            self._entries[job.id] = _Reported(job, Feed(job._folder, self._out, logs))
+            self._entries[job.id] = _Reported(job, Feed(handle_of(job).folder, self._out, logs))
             job.add_state_callback(lambda *_: self._wake.set())
             self._wake.set()
 
@@ -76,14 +77,14 @@ class Reporter:
         try:
             yield
         except (FileNotFoundError, PermissionError, NbexecError) as error:
-            if tracked := entry.job._tracked.scan.outcome:
+            if tracked := handle_of(entry.job).outcome:
                 lost = Outcome.stopped(Cause.LOST, f"its result cannot be sent back: {error}")
                 lost.attempt = tracked.attempt
                 entry.ending = True
                 entry.feed.conclude(lost)
 
     def _report(self, entry: _Reported) -> None:
-        tracked, folder = entry.job._tracked, entry.job._folder
+        tracked, folder = handle_of(entry.job), handle_of(entry.job).folder
         with watcher.lock:
             scan, state, heard, native_id = tracked.scan, tracked.state, tracked.status, tracked.native_id
             stuck = bool(heard and heard.stuck)
@@ -107,7 +108,7 @@ class Reporter:
             self._end(entry, scan.outcome)
 
     def _end(self, entry: _Reported, outcome: Outcome) -> None:
-        folder, blobs = entry.job._folder, entry.feed.new_blobs(outcome)
+        folder, blobs = handle_of(entry.job).folder, entry.feed.new_blobs(outcome)
         if sum(map(Blobs.size, blobs)) > _SMALL:
             self._out.send({"do": "offer", "job": folder.id, "blobs": blobs})
         elif folder.record.options.get("fetch") or outcome.state is JobState.FAILED:
@@ -119,7 +120,7 @@ class Reporter:
     def _send_large(self) -> None:
         while True:
             entry, blobs = self._large.get()
-            outcome = entry.job._tracked.scan.outcome
+            outcome = handle_of(entry.job).outcome
             assert outcome
             try:
                 with self._reading(entry):

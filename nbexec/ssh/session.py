@@ -20,7 +20,7 @@ from nbexec.ssh.link import AgentLink
 from nbexec.ssh.login import Login, RemotePython
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome
-from nbexec.store.sync import messages, mirror, parcels
+from nbexec.store.sync import framing, mirror, parcels
 from nbexec.threads import start_thread
 
 _TICK_S = 0.25
@@ -48,7 +48,7 @@ class AgentSession:
         self._unsent: dict[str, JobFolder] = {}  # they wait for a job elsewhere, or for the link
         self._followed: dict[str, JobFolder] = {}
         self._early: dict[
-            str, list[tuple[AgentLink, messages.Header, bytes]]
+            str, list[tuple[AgentLink, framing.Header, bytes]]
         ] = {}  # outcomes ahead of upstream's
         self._concluding = threading.Lock()
         self._closed = threading.Event()
@@ -259,7 +259,7 @@ class AgentSession:
 
     # On the link's thread
 
-    def _heard(self, link: AgentLink, header: messages.Header, body: bytes) -> None:
+    def _heard(self, link: AgentLink, header: framing.Header, body: bytes) -> None:
         kind, store = header["do"], self.site.store
         if kind == "outcome":
             with self._concluding:
@@ -277,7 +277,7 @@ class AgentSession:
         elif kind == "undelivered":  # say, cancelled here while no link was up
             link.tell("forget", ids=[i for i in header["jobs"] if store.folder(i).outcome()])
 
-    def _note_status(self, link: AgentLink, folder: JobFolder, header: messages.Header) -> None:
+    def _note_status(self, link: AgentLink, folder: JobFolder, header: framing.Header) -> None:
         with contextlib.suppress(FileNotFoundError):
             attempt, native_id = header["attempt"], header["native_id"]
             if not parcels.sent_to(folder):

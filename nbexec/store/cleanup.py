@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+from nbexec import job_kinds
 from nbexec.states import JobState
 from nbexec.store import files
 from nbexec.store.blobs import BLOB_NAME, Blobs
@@ -62,7 +63,11 @@ class _Survey:
                 needed.update(folder.record.after)
             elif DELIVERED in names:
                 spare.append(_Finished(folder, blobs, max(outcome.ended, _changed(folder.file(DELIVERED)))))
-            elif uncollected_too or outcome.state is JobState.CANCELLED or folder.record.kind == "pilot":
+            elif (
+                uncollected_too
+                or outcome.state is JobState.CANCELLED
+                or job_kinds.of(folder.record).is_service
+            ):
                 spare.append(_Finished(folder, blobs, outcome.ended))
             else:
                 self.report.uncollected += 1

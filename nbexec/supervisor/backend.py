@@ -12,19 +12,20 @@ import time
 from collections.abc import Callable, Sequence
 
 from nbexec import boot, environment, processes, wire
-from nbexec.backends.base import FolderBackend
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.store import JobFolder, files
 from nbexec.supervisor.address import Address
+from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.gpus import visible_gpus
 from nbexec.supervisor.preload import Imports
 from nbexec.threads import start_thread
 
 _START_TIMEOUT_S = 60.0
+_REMIND_S = 5.0
 
 
-class LocalBackend(FolderBackend):
+class LocalBackend(SupervisedBackend):
     options = frozenset({"gpus"})
 
     def __init__(self) -> None:
@@ -34,7 +35,7 @@ class LocalBackend(FolderBackend):
         self._origin = 0
         self._imports = Imports()
         self._warming = False
-        self._complete = True  # the supervisor knows all our jobs
+        self._remind_at = 0.0
 
     def check(self, options: Options) -> None:
         super().check(options)
@@ -44,16 +45,18 @@ class LocalBackend(FolderBackend):
                 "Nothing was submitted. Ask for fewer, or choose another backend."
             )
 
-    def hand_over(self, folders: Sequence[JobFolder]) -> None:
-        ours = [folder.id for folder in folders if not self._runs_elsewhere(folder)]
-        self._complete &= len(ours) == len(folders)
-        if ours:
-            self._send({"jobs": ours})
+    def hand_over(self, folders: Sequence[JobFolder], **flags: bool) -> None:
+        if ours := [folder.id for folder in folders if not self._runs_elsewhere(folder)]:
+            self._send({"jobs": ours, **flags})
 
     def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
-        if self._socket is None or not self._complete:
-            self._complete = True
-            self.hand_over(folders())
+        """Name every unfinished job again and again, so that none depends on one message getting through."""
+        if self._socket is None or time.monotonic() >= self._remind_at:
+            self.hand_over(folders(), reminder=True)
+            self._remind_at = time.monotonic() + _REMIND_S
+
+    def announces(self, folder: JobFolder) -> bool:
+        return folder.record.host == processes.HOST
 
     def warm_up(self) -> None:
         if (self._socket is None or self._imports.changed) and not self._warming:
@@ -95,7 +98,7 @@ class LocalBackend(FolderBackend):
     def _hang_up(self) -> None:
         sock, self._socket = self._socket, None
         if sock:
-            self._complete = False
+            self._remind_at = 0.0
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
 

@@ -63,9 +63,6 @@ class Supervisor:
                 with contextlib.suppress(OSError):
                     traceback.print_exc()
                 time.sleep(_CHORES_S)
-                for job_id in list(self.queue.entries):
-                    with contextlib.suppress(OSError, NbexecError):
-                        self.queue.reconsider(job_id, self.pool.has(job_id))
 
     def _accept(self, _events: int) -> None:
         sock, _ = self._listener.accept()
@@ -88,7 +85,8 @@ class Supervisor:
             self.clients[channel] = message["client"]
             self.queue.cpus = message["cpus"] or self.queue.cpus
         elif "jobs" in message:
-            self._take(message["jobs"])
+            known = self.queue.entries if message.get("reminder") else ()
+            self._take([job_id for job_id in message["jobs"] if job_id not in known])
         else:
             self.pool.warm(self.clients[channel], message)
 
@@ -144,7 +142,10 @@ class Supervisor:
                 channel.send({"changed": news})
 
     def _chores(self) -> bool:
-        """False when it is time to exit."""
+        """Return False when it is time to exit."""
+        for job_id, entry in list(self.queue.running.items()):
+            if not self.pool.has(job_id):  # an error cut its start or its end short
+                self.queue.stopped(entry)
         self.queue.recheck()
         self.pool.retire(partial(self._needs_template, set(self.clients.values())))
         if self.queue.busy or self.pool.busy:

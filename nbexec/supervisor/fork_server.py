@@ -22,7 +22,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from nbexec import boot, environment, processes, wire
+from nbexec import boot, environment, job_kinds, processes, wire
 from nbexec.store import JobFolder, open_store
 from nbexec.supervisor.prefault import Prefaulter
 from nbexec.worker import run
@@ -51,7 +51,7 @@ class ForkServer:
         signal.set_wakeup_fd(self.wake[1], warn_on_full_buffer=False)
         run.prepare_streams()
         processes.prepare()
-        self._do(partial(_warm, "call"))
+        self._do(partial(_warm, job_kinds.CALL))
         decoder = wire.Decoder()
         sources: list[Any] = [self.control, self.requests, self.wake[0]]
         while True:
@@ -79,7 +79,7 @@ class ForkServer:
         sys.path.extend(entry for entry in message.get("path", []) if entry not in sys.path)
         if message.get("shell") and not self.has_shell:
             self.has_shell = True
-            self.chores.append(partial(_warm, "cell"))
+            self.chores.append(partial(_warm, job_kinds.CELL))
         self.chores.extend(partial(importlib.import_module, name) for name in message.get("modules", []))
         self.chores.append(self._settle)
 
@@ -155,7 +155,7 @@ class ForkServer:
             os.write(fd, wire.encode({"done": True}))
             os.read(fd, 1)  # tearing this process down can wait until the client has its result
         if spare and time.monotonic() - began < _QUICK_S:
-            self.prefaulter.learn_pages(folder.record.kind)
+            self.prefaulter.learn_pages(job_kinds.of(folder.record).has_variables)
         run.leave(code)
 
     def _equip(self, folder: JobFolder, order: wire.Message) -> None:
@@ -195,8 +195,8 @@ class _ThreadPools:
                 pool.set_num_threads(count or default)
 
 
-def _warm(kind: str) -> None:
-    boot.load(run.KINDS[kind]).warm()
+def _warm(kind: job_kinds.JobKind) -> None:
+    boot.load(kind.runner).warm()
 
 
 def main(argv: Sequence[str]) -> int:

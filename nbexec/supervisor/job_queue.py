@@ -1,15 +1,20 @@
-"""Which job runs next: dependencies, holds, limits and CPUs. It reads folders and starts nothing."""
+"""Decides which job runs next, by dependencies, holds, limits and CPUs. It reads folders and starts nothing.
+
+A job stays among the unsettled until a step on it has gone through. So when a full disk cuts a step short,
+`recheck` takes it again, and no job depends on being told once.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nbexec.states import JobState
 from nbexec.store import JobFolder
+from nbexec.store.dependencies import readiness
 
 ALWAYS_RUN = 2
 _RECHECKS = 200
@@ -39,7 +44,7 @@ class JobQueue:
         self._line: list[QueuedJob] = []
         self._over_limit: dict[str, list[QueuedJob]] = defaultdict(list)
         self._dependents: dict[str, set[str]] = defaultdict(set)
-        self._unsettled: dict[str, JobFolder] = {}  # held jobs, and upstream jobs that run elsewhere
+        self._unsettled: dict[str, JobFolder] = {}  # also held jobs, and upstream jobs that run elsewhere
         self._children: Counter[str | None] = Counter()
 
     @property
@@ -52,58 +57,51 @@ class JobQueue:
         return bool(self.running or self._line or self._unsettled.keys() - self.entries.keys())
 
     def add(self, folder: JobFolder) -> QueuedJob:
-        entry = self.entries[folder.id] = QueuedJob(next(self._turns), folder)
-        self._unsettled.pop(folder.id, None)
+        """Call `review` next."""
+        upstream = [each for each in map(folder.store.folder, folder.record.after) if self._awaited(each)]
+        entry = self.entries[folder.id] = QueuedJob(next(self._turns), folder, {each.id for each in upstream})
         self._children[folder.record.parent] += 1
-        for upstream in map(folder.store.folder, folder.record.after):
-            if upstream.id in self.entries or not _succeeded(upstream):
-                entry.waits_for.add(upstream.id)
-                self._dependents[upstream.id].add(folder.id)
-                if upstream.id not in self.entries:
-                    self._unsettled[upstream.id] = upstream
+        self._unsettled |= {each.id: each for each in upstream if each.id not in self.entries}
+        self._unsettled[folder.id] = folder
+        for each in upstream:
+            self._dependents[each.id].add(folder.id)
         return entry
+
+    def _awaited(self, upstream: JobFolder) -> bool:
+        return upstream.id in self.entries or readiness(upstream) is not True
 
     def review(self, job_id: str) -> None:
         """Act on what the job's folder says now."""
-        entry = self.entries.get(job_id)
-        if entry is None or job_id in self.running:
+        if (entry := self.entries.get(job_id)) is None:
             return
-        folder, scan = entry.folder, entry.folder.scan()
+        folder = self._unsettled[job_id] = entry.folder
+        if job_id in self.running:
+            del self._unsettled[job_id]
+            return
+        scan = folder.scan()
         if scan.cancelling and not scan.outcome:
             folder.conclude(scan.attempt, folder.cancellation())
         if scan.outcome or scan.cancelling or not folder.exists():
             self._finish(folder)
-        elif scan.held:
-            self._unsettled[job_id] = folder
-        else:
-            self._unsettled.pop(job_id, None)
+        elif not scan.held:
+            del self._unsettled[job_id]
             self._enqueue(entry)
 
-    def reconsider(self, job_id: str, has_process: bool) -> None:
-        """Mend an entry after a step was cut short by an error."""
-        if (entry := self.entries.get(job_id)) is None or has_process:
-            return
-        if job_id in self.running:
-            self.stopped(entry)
-        for upstream in entry.waits_for - self.entries.keys():
-            self._dependents[upstream].add(job_id)
-            self._unsettled[upstream] = entry.folder.store.folder(upstream)
-        self.review(job_id)
-
     def recheck(self) -> None:
-        """Look at some of the folders whose changes nobody may tell us of."""
+        """Look at some of the unsettled jobs, in turn."""
         for job_id in list(itertools.islice(self._unsettled, _RECHECKS)):
-            if (folder := self._unsettled.pop(job_id, None)) is None:
+            if job_id not in self._unsettled:
                 continue
+            folder = self._unsettled[job_id] = self._unsettled.pop(job_id)
             if job_id in self.entries:
                 self.review(job_id)
-            elif folder.outcome() or not folder.exists():
+            elif readiness(folder) is not False:
                 self._finish(folder)
-            elif self._dependents[job_id] & self.entries.keys():
-                self._unsettled[job_id] = folder
+            elif not self._dependents[job_id] & self.entries.keys():
+                del self._unsettled[job_id]
 
     def next(self) -> QueuedJob | None:
-        """The job to start now, if any. It counts as running until `stopped`."""
+        """Return the job to start now, if any. It counts as running until `stopped`."""
         while self._line:
             entry = self._line[0]
             record = entry.folder.record
@@ -115,8 +113,8 @@ class JobQueue:
             elif not self._fits(entry):
                 return None
             else:
-                heapq.heappop(self._line)
                 scan = entry.folder.scan()
+                heapq.heappop(self._line)
                 if not (scan.held or scan.cancelling or scan.outcome) and entry.folder.exists():
                     self.running[record.id] = entry
                     return entry
@@ -160,19 +158,18 @@ class JobQueue:
             folder = ended.popleft()
             if self.entries.pop(folder.id, None):
                 self._children[folder.record.parent] -= 1
-            self._unsettled.pop(folder.id, None)
             self._on_final(folder.id)
-            for job_id in self._dependents.pop(folder.id, ()):
+            if (ready := readiness(folder) if self._dependents.get(folder.id) else True) is False:
+                continue  # its outcome does not show yet
+            for job_id in self._dependents.get(folder.id, ()):
                 if (entry := self.entries.get(job_id)) is None or job_id in self.running:
                     continue
-                if _succeeded(folder):
+                if ready is True:
                     entry.waits_for.discard(folder.id)
                     self._enqueue(entry)
                 else:
-                    entry.folder.conclude(entry.folder.scan().attempt, folder.broken_dependency())
+                    self._unsettled[job_id] = entry.folder
+                    entry.folder.conclude(entry.folder.scan().attempt, dataclasses.replace(ready))
                     ended.append(entry.folder)
-
-
-def _succeeded(folder: JobFolder) -> bool:
-    outcome = folder.outcome()
-    return outcome is not None and outcome.state is JobState.DONE
+            self._dependents.pop(folder.id, None)
+            self._unsettled.pop(folder.id, None)

@@ -58,9 +58,9 @@ class Prefaulter:
                     for at in range(-(-start // _HUGE_PAGE) * _HUGE_PAGE, stop - _HUGE_PAGE + 1, _HUGE_PAGE):
                         self._madvise(at, _HUGE_PAGE, _COLLAPSE)
 
-    def learn_pages(self, kind: str) -> None:
+    def learn_pages(self, is_cell: bool) -> None:
         """In a job that was quick, once it has ended."""
-        lessons = _LESSONS + (kind == "cell")
+        lessons = _LESSONS + is_cell
         if self._words[lessons] >= _LESSONS_PER_KIND:
             return
         self._words[lessons] += 1

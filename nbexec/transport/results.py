@@ -1,1 +1,1 @@
-from nbexec.serialization.results import load_result  # noqa: F401
+from nbexec.functions.results import load_result  # noqa: F401

@@ -6,8 +6,9 @@ import os
 import time
 
 from nbexec import processes
-from nbexec.states import Cause, JobState
+from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files, open_store
+from nbexec.store.dependencies import readiness
 
 _DISK_PATIENCE_S = 20.0
 
@@ -69,11 +70,11 @@ def _upstream_done(folder: JobFolder, attempt: int, patience: float) -> bool:
     # A scheduler's dependency is not enough: Slurm counts a job that it has forgotten as a success.
     deadline = time.monotonic() + patience
     for upstream in map(folder.store.folder, folder.record.after):
-        while (outcome := upstream.outcome()) is None and upstream.exists():
+        while (ready := readiness(upstream)) is False:
             if time.monotonic() >= deadline or folder.cancelling:
                 return False
             time.sleep(0.2)
-        if outcome is None or outcome.state is not JobState.DONE:
-            folder.conclude(attempt, upstream.broken_dependency())
+        if ready is not True:
+            folder.conclude(attempt, ready)
             return False
     return True

@@ -6,20 +6,23 @@ import pickle
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
+from nbexec import job_kinds
 from nbexec.errors import StoreError
 from nbexec.functions.batch import Batch
+from nbexec.functions.messages import CallInput, CallResult
 from nbexec.functions.packing import Call
 from nbexec.job_context import context, randomness
-from nbexec.serialization import exceptions
+from nbexec.serialization.adapters import LIBRARIES, library_file
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
+from nbexec.serialization.message import read_shared
 from nbexec.serialization.pickling import fresh_main, main_namespace, trial
-from nbexec.serialization.results import Packer, load_result
 from nbexec.states import Cause
 from nbexec.store import Payload
 from nbexec.stored_names import stored
-from nbexec.worker import job_api, shell
+from nbexec.worker import job_api, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
+from nbexec.worker.values import ValuePacker
 
 _results: dict[str, Any] = {}
 _upstream_globals: dict[str, Any] = {}
@@ -27,6 +30,8 @@ _upstream_globals: dict[str, Any] = {}
 
 def warm() -> None:
     context.warm()
+    for library in LIBRARIES:
+        library_file(library)
     trial([lambda: None, type("Rehearsal", (), {})], {})
 
 
@@ -37,14 +42,7 @@ def rebuild_result(job_id: str) -> Any:
         assert Attempt.current is not None
         folder = Attempt.current.store.folder(job_id)
         needed: dict[str, Any] = {}
-        if folder.record.kind == "command":
-            _results[job_id] = folder.completed_process()
-        elif folder.record.kind == "cell":
-            from nbexec.cells.results import load_outputs
-
-            _results[job_id] = load_outputs(folder, needed)
-        else:
-            _results[job_id] = load_result(folder, needed)
+        _results[job_id] = job_kinds.of(folder.record).load_result(folder, needed)
         for name, value in needed.items():
             _upstream_globals.setdefault(name, value)
     return _results[job_id]
@@ -52,25 +50,23 @@ def rebuild_result(job_id: str) -> Any:
 
 def run(attempt: Attempt) -> Finish:
     blobs = attempt.store.blobs
-    sent = pickle.loads(attempt.folder.read_input().data)
-    shared = sent["shared"]
-    surroundings, common = pickle.loads(shared if isinstance(shared, bytes) else blobs.read(shared))
+    sent = CallInput.loads(attempt.folder.read_input().data)
+    surroundings, common = pickle.loads(read_shared(sent.shared, blobs))
     context.apply(surroundings, blobs)
     shell.capture_function_output(attempt)
     namespace = fresh_main()
-    packer = Packer(blobs, namespace)
+    packer = ValuePacker(blobs, namespace)
     watch = attempt.record.cache_key is not None
 
     def load(bind: dict[str, Any] | None = None) -> tuple[Any, list[Call]]:
         _results.clear()
         loader = Loader(blobs, namespace, bind=bind)
         fn, paired, group = loader.load(common)
-        if group is None:
-            count, own = sent["calls"]
+        if sent.calls:
+            count, own = sent.calls
             group = loader.load(own, paired[:count])
         return fn, group
 
-    result: dict[str, Any]
     cause: Cause | None = Cause.SETUP
     try:
         fn, group = load(namespace)
@@ -78,18 +74,19 @@ def run(attempt: Attempt) -> Finish:
         for name, value in _upstream_globals.items():
             namespace.setdefault(name, value)
         cause = None
-        if sent["first"] is None:
-            randomness.seed(sent["stream"], watch=watch)
-            result = {"value": _pack(packer, _call(fn, *group[0]))}
+        if sent.first is None:
+            randomness.seed(sent.stream, watch=watch)
+            result = CallResult(_pack(packer, _call(fn, *group[0])))
         else:
-            batch = Batch(fn, group, load if attempt.record.meta.get("apart") else None, blobs)
-            result = {**_run_batch(batch, len(group), sent, packer, watch), "warnings": batch.warnings}
+            batch = Batch(fn, group, load if attempt.record.meta.get("apart") else None)
+            result = _run_batch(batch, range(sent.first, sent.first + len(group)), sent.stream, packer, watch)
+            result.warnings = batch.warnings
     except BaseException as error:
         packed = packer.pack_error(error)
-        payload = Payload(pickle.dumps({"error": packed}, 5), tuple(packer.blobs))
+        payload = Payload(CallResult(error=packed).dumps(), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
-        return Finish(payload, packed[1], exceptions.exit_code(error), cause=cause)
-    return Finish(Payload(pickle.dumps(result, 5), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
+        return Finish(payload, packed[1], tracebacks.exit_code(error), cause=cause)
+    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
 
 
 def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
@@ -101,7 +98,7 @@ def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
     return value
 
 
-def _pack(packer: Packer, value: Any) -> tuple[Any, ...]:
+def _pack(packer: ValuePacker, value: Any) -> tuple[Any, ...]:
     try:
         return packer.pack(value)
     except StoreError:
@@ -110,12 +107,12 @@ def _pack(packer: Packer, value: Any) -> tuple[Any, ...]:
         raise packer.unpicklable(value, error) from None
 
 
-def _run_batch(batch: Batch, size: int, sent: dict[str, Any], packer: Packer, watch: bool) -> Any:
+def _run_batch(batch: Batch, items: range, stream: str, packer: ValuePacker, watch: bool) -> CallResult:
     values: list[Any] = []
     errors = {}
-    for position in range(size):
-        job_api.item = sent["first"] + position
-        randomness.seed(f"{sent['stream']}/{job_api.item}", watch=watch)
+    for position, item in enumerate(items):
+        job_api.item = item
+        randomness.seed(f"{stream}/{item}", watch=watch)
         try:
             fn, (args, named) = batch.item(position)
             values.append(batch.keep(_call(fn, args, named)))
@@ -123,7 +120,7 @@ def _run_batch(batch: Batch, size: int, sent: dict[str, Any], packer: Packer, wa
             values.append(None)
             errors[position] = packer.pack_error(error)
     try:
-        return {"value": packer.pack(values), "errors": errors}
+        return CallResult(packer.pack(values), errors=errors)
     except StoreError:
         raise
     except FAULTS:
@@ -133,4 +130,4 @@ def _run_batch(batch: Batch, size: int, sent: dict[str, Any], packer: Packer, wa
             except FAULTS as error:
                 values[position] = None
                 errors[position] = packer.pack_error(packer.unpicklable(value, error))
-        return {"value": _pack(packer, values), "errors": errors}
+        return CallResult(_pack(packer, values), errors=errors)

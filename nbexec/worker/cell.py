@@ -11,19 +11,19 @@ from typing import Any
 
 from nbexec.cells import cache_key, loaded_result
 from nbexec.cells.analysis import syntax
-from nbexec.cells.job_namespace import JobNamespace, read_input
+from nbexec.cells.job_namespace import JobNamespace
+from nbexec.cells.messages import read_input
 from nbexec.cells.pack_result import ResultPacker
 from nbexec.errors import JobFailed
 from nbexec.job_context import context, randomness
-from nbexec.serialization import exceptions
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
-from nbexec.serialization.results import Packer
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, Payload
-from nbexec.worker import cache, shell
+from nbexec.worker import cache, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
+from nbexec.worker.values import ValuePacker
 
 
 def warm() -> None:
@@ -34,62 +34,62 @@ def warm() -> None:
 
 def run(attempt: Attempt) -> Finish:
     sent, own = read_input(attempt.folder)
-    context.apply(sent["context"], attempt.store.blobs)
+    context.apply(sent.context, attempt.store.blobs)
     job_shell = shell.job_shell(attempt)
-    job_shell.compile.flags |= sent["futures"]
+    job_shell.compile.flags |= sent.futures
     namespace = job_shell.user_ns
     try:
         shells = dict(namespace)
-        scene = JobNamespace(attempt.store, sent, namespace, namespace)
+        job = JobNamespace(attempt.store, sent, namespace, namespace)
         context.link({name: value for name, value in namespace.items() if shells.get(name) is not value})
-        scene.take_upstream()
-        for name, stored in own["item"].items():
-            namespace[name] = Loader(scene.blobs, namespace).load(stored)
+        job.take_upstream()
+        for name, stored in own.item.items():
+            namespace[name] = Loader(job.blobs, namespace).load(stored)
     except FAULTS as fault:
-        described = exceptions.describe(fault)
+        described = tracebacks.describe(fault)
         described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
         shell.emit({"type": "error", "traceback": described["traceback"]})
         return Finish(None, described, 1, cause=Cause.SETUP)
 
     notes: dict[str, Any] = {}
     canonical, earlier = None, None
-    if sent["canonical"] is not None:
-        objects = scene.tables[loaded_result.INPUT].objects
-        canonical = [objects.get(key) for key in sent["canonical"]]
-    elif sent["cache"]:  # the inputs were still pending at submit
-        canonical, notes["cache_key"] = _cache_key(attempt, scene, own["digest"])
+    if sent.canonical is not None:
+        objects = job.tables[loaded_result.INPUT].objects
+        canonical = [objects.get(key) for key in sent.canonical]
+    elif sent.cache:  # the inputs were still pending at submit
+        canonical, notes["cache_key"] = _cache_key(attempt, job, own.digest)
         earlier = cache.find(attempt.store, notes["cache_key"], attempt.record)
 
-    outputs = ResultPacker(scene, syntax.of_cell(sent["source"]), canonical)
-    if earlier and canonical is not None and _reuse(attempt, *earlier, scene, canonical, outputs):
+    outputs = ResultPacker(job, syntax.of_cell(sent.source), canonical)
+    if earlier and canonical is not None and _reuse(attempt, *earlier, job, canonical, outputs):
         error, notes["drew"], notes["cached_from"] = None, earlier[1].notes.get("drew", []), earlier[0].id
     else:
-        randomness.seed(own["stream"], watch=sent["cache"])
-        error = job_shell.run_body(sent["source"], sent["filename"])
+        randomness.seed(own.stream, watch=sent.cache)
+        error = job_shell.run_body(sent.source, sent.filename)
         notes["drew"] = randomness.drawn()
 
-    packer = Packer(scene.blobs, namespace)
-    packed = None if error is None else packer.pack_error(_explained(error, scene))
+    packer = ValuePacker(job.blobs, namespace)
+    packed = None if error is None else packer.pack_error(_explained(error, job))
     result = outputs.pack(packed)
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))
     if error is not None and packed is not None:
-        return Finish(payload, packed[1], exceptions.exit_code(error), notes)
+        return Finish(payload, packed[1], tracebacks.exit_code(error), notes)
     if "cache_key" in notes:
         with contextlib.suppress(OSError):
             attempt.store.index.add(notes["cache_key"], attempt.folder.id)
     return Finish(payload, notes=notes)
 
 
-def _explained(error: BaseException, scene: JobNamespace) -> BaseException:
+def _explained(error: BaseException, job: JobNamespace) -> BaseException:
     """A name that the notebook has but the job lacks needs a word on why."""
     name = getattr(error, "name", None) if isinstance(error, NameError) else None
     if not name:
         return error
-    if name in scene.missing:
-        why = f"`{name}` could not come from an earlier job: {scene.missing[name]}."
-    elif name in scene.sent["left_out"]:
-        why = f"`{name}` was not sent: {scene.sent['left_out'][name]}."
-    elif name not in scene.sent["names"]:
+    if name in job.missing:
+        why = f"`{name}` could not come from an earlier job: {job.missing[name]}."
+    elif name in job.sent.left_out:
+        why = f"`{name}` was not sent: {job.sent.left_out[name]}."
+    elif name not in job.sent.names:
         why = f"If the notebook has `{name}`, the cell's code does not show that it is needed: add -i {name}."
     else:
         return error
@@ -98,8 +98,8 @@ def _explained(error: BaseException, scene: JobNamespace) -> BaseException:
     return error
 
 
-def _cache_key(attempt: Attempt, scene: JobNamespace, of_item: str) -> tuple[list[Any], str]:
-    fingerprint = cache_key.fingerprint(scene.sent, scene.namespace, scene.values)
+def _cache_key(attempt: Attempt, job: JobNamespace, of_item: str) -> tuple[list[Any], str]:
+    fingerprint = cache_key.fingerprint(job.sent, job.namespace, job.values)
     given = attempt.folder.read_environment()
     key = cache.key(cache_key.item_key(fingerprint.digest(), of_item), attempt.record, given.env, given.setup)
     return fingerprint.objects, key
@@ -109,19 +109,19 @@ def _reuse(
     attempt: Attempt,
     folder: JobFolder,
     outcome: Outcome,
-    scene: JobNamespace,
+    job: JobNamespace,
     canonical: Sequence[Any],
     outputs: ResultPacker,
 ) -> bool:
     """Do to the inputs what an earlier job did to equal ones, and show what it showed."""
     tables = {loaded_result.CANONICAL: ObjectPairs(dict(enumerate(canonical)))}
     try:
-        result = loaded_result.load(folder, tables, scene.loader(), portable=True)
+        result = loaded_result.load(folder, tables, job.loader(), portable=True)
     except JobFailed:
         return False
     if result is None:
         return False
-    result.apply(scene.namespace)
+    result.apply(job.namespace)
     outputs.warnings += result.warnings
     outputs.missing |= result.missing
     logs = {name: folder.read_log(name, outcome.attempt).encode() for name in ("stdout", "stderr")}

@@ -8,12 +8,12 @@ import struct
 import sys
 from typing import Any
 
-from matplotlib._pylab_helpers import Gcf
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from nbexec.job_context import settings
-from nbexec.worker import shell
+from nbexec.libraries.matplotlib import open_figures
+from nbexec.worker.attempt import Attempt
 
 
 class FigureManager(FigureManagerBase):
@@ -62,11 +62,11 @@ def render(figure: Any, kind: str, formats: set[str] | None = None) -> Any:
 def show(*_: Any, close: bool = True, **__: Any) -> None:
     """`plt.show()`: show each open figure, and close it."""
     try:
-        for manager in Gcf.get_all_fig_managers():
+        for manager in open_figures().get_all_fig_managers():
             _publish(manager.canvas.figure)
     finally:
         if close:
-            Gcf.destroy_all()
+            open_figures().destroy_all()
 
 
 def _publish(figure: Any) -> None:
@@ -76,10 +76,11 @@ def _publish(figure: Any) -> None:
     data = {"text/plain": repr(figure)}
     if image := render(figure, "png", {"png"}):
         data["image/png"] = image
-    shell.emit({"type": "display", "data": data, "metadata": {}})
+    if Attempt.current:
+        Attempt.current.emit({"type": "display", "data": data, "metadata": {}})
 
 
 def show_the_rest() -> None:
     """At the end of a cell, unless it has chosen another backend."""
-    if all(isinstance(manager, FigureManager) for manager in Gcf.get_all_fig_managers()):
+    if all(isinstance(manager, FigureManager) for manager in open_figures().get_all_fig_managers()):
         show()

@@ -24,7 +24,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbexec.job_context import settings
-from nbexec.serialization import exceptions
+from nbexec.libraries.matplotlib import use_job_backend
+from nbexec.worker import tracebacks
 
 # The job's widgets have no front end to talk to.
 _DEAD = "application/vnd.jupyter.widget-view+json"
@@ -144,11 +145,11 @@ class JobShell(InteractiveShell):
         error = (exc_tuple or sys.exc_info())[1]
         if error is None:
             return super().showtraceback(exc_tuple, *args, **options)
-        exceptions.tidy(error)
+        tracebacks.tidy(error)
         if isinstance(error, SystemExit):
             warnings.filterwarnings("ignore", "To exit: use")
         if error.__traceback__ is None or isinstance(error, SyntaxError | SystemExit) or _grouped(error):
-            return self._showtraceback(type(error), error, [exceptions.describe(error)["traceback"]])
+            return self._showtraceback(type(error), error, [tracebacks.describe(error)["traceback"]])
         return super().showtraceback((type(error), error, error.__traceback__), tb_offset=0)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
@@ -178,9 +179,7 @@ class JobShell(InteractiveShell):
     def enable_matplotlib(self, gui: str | None = None) -> tuple[str, str]:
         import matplotlib
 
-        from nbexec.worker.shell import use_our_figures
-
-        use_our_figures(matplotlib)
+        use_job_backend(matplotlib)
         return "inline", "inline"
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import shlex
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
-from nbexec import boot, environment
-from nbexec.backends.base import JobSpec
+from nbexec import boot, environment, job_kinds
 from nbexec.options import VARIABLE_NAME
 from nbexec.store import Environment, JobFolder, JobRecord, files
 from nbexec.store.folder import INTERRUPTED
@@ -56,7 +54,7 @@ def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
     for number, command in enumerate(env.setup, 1):
         complaint = f'"nbexec: setup line {number} ({_program(command)}) exited with $?" >&2'
         lines.append(f"eval {shlex.quote(command)} || {{ echo {complaint}; exit {boot.CANNOT_START}; }}")
-    expect = [] if record.kind == "command" else ["--expect", record.python_version]
+    expect = ["--expect", record.python_version] if job_kinds.of(record).holds_code else []
     interpreter = record.options.get("python") or record.python
     start = boot.command("nbexec.worker.shepherd", *expect, python=interpreter)
     missing = shlex.quote(f"nbexec: there is no Python at {interpreter}. Set the `python` option.")
@@ -100,20 +98,3 @@ class Launcher:
         files.append(folder.launch_log)
         bash = "/bin/bash" if shutil.which("/bin/bash") else shutil.which("bash") or "bash"
         return [bash, blobs.path(name), folder.path, *flags], env
-
-    def spec(self, folder: JobFolder, flags: Sequence[str], hold: bool, after: Sequence[str]) -> JobSpec:
-        argv, env = self.prepare(folder, flags)
-        asked = folder.record.options
-        return JobSpec(
-            id=folder.id,
-            name=folder.record.name,
-            argv=argv,
-            env=environment.outside_allocation(env.kernel),
-            folder=Path(folder.path),
-            log=Path(folder.launch_log),
-            hold=hold,
-            after=tuple(after),
-            native=asked.get("native", {}),
-            retries=folder.record.retries,
-            **{key: asked.get(key) for key in ("cpus", "mem", "gpus", "time", "queue", "account")},
-        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import faulthandler
 import os
@@ -13,7 +12,7 @@ import traceback
 from typing import Any, NoReturn
 
 import nbexec
-from nbexec import boot, environment, processes
+from nbexec import boot, environment, job_kinds, private_names, processes
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, files
@@ -21,8 +20,6 @@ from nbexec.store.root import set_default_root
 from nbexec.worker import job_api
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
-KINDS = {"call": "nbexec.worker.call", "cell": "nbexec.worker.cell", "command": "nbexec.worker.command"}
-KINDS["pilot"] = "nbexec.pilot.head"
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
 
 _versions = {"python": boot.VERSION, "nbexec": nbexec.__version__}
@@ -49,8 +46,7 @@ def execute(folder: JobFolder, number: int) -> int:
     attempt = Attempt.current = Attempt(folder, number)
     try:
         _enter(attempt)
-        module = KINDS[attempt.record.kind]
-        finish: Finish = boot.load(module).run(attempt)
+        finish: Finish = boot.load(job_kinds.of(attempt.record).runner).run(attempt)
         outcome = _outcome_of(finish)
     except BaseException as error:
         finish, outcome = Finish(), _own_failure(error, Cause.SETUP, "")
@@ -75,7 +71,7 @@ def execute(folder: JobFolder, number: int) -> int:
 def leave(code: int) -> NoReturn:
     """Exit as Python would, without the slow teardown of every module."""
     with contextlib.suppress(BaseException):
-        atexit._run_exitfuncs()
+        private_names.run_exit_handlers()
         flush_streams()
     os._exit(code)
 
@@ -111,9 +107,8 @@ def _enter(attempt: Attempt) -> None:
 
 def _mention_unused_python(folder: JobFolder) -> None:
     given = folder.read_environment()
-    for variable in (
-        ("VIRTUAL_ENV", "CONDA_PREFIX") if given.setup and folder.record.kind != "command" else ()
-    ):
+    matters = given.setup and job_kinds.of(folder.record).holds_code
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX") if matters else ():
         prefix = os.environ.get(variable)
         if (
             prefix

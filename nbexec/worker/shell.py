@@ -6,18 +6,17 @@ IPython is imported only when a shell is asked for.
 from __future__ import annotations
 
 import builtins
-import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
 from nbexec.job_context.on_import import when_imported
+from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.worker import tqdm_capture
 
 if TYPE_CHECKING:
     from nbexec.worker.attempt import Attempt
     from nbexec.worker.interactive import JobShell
 
-_FIGURES = "module://nbexec.worker.figures"
 
 _shell: JobShell | None = None
 _attempt: Attempt | None = None
@@ -67,15 +66,7 @@ def capture_function_output(attempt: Attempt) -> None:
     chosen = os.environ.get("MPLBACKEND", "")
     if not chosen or any(word in chosen for word in ("inline", "ipympl", "widget", "nbagg")):
         os.environ["MPLBACKEND"] = "agg"  # subprocesses have no notebook to draw in
-        when_imported("matplotlib", use_our_figures)
-
-
-def use_our_figures(matplotlib: Any) -> None:
-    with contextlib.suppress(AttributeError):  # another module of that name
-        if getattr(getattr(matplotlib, "__dict__", {}).get("pyplot"), "_backend_mod", None):
-            matplotlib.pyplot.switch_backend(_FIGURES)
-        else:
-            dict.__setitem__(matplotlib.rcParams, "backend", _FIGURES)
+        when_imported("matplotlib", use_job_backend)
 
 
 def _no_input(prompt: object = "", stream: object = None) -> str:

@@ -43,7 +43,7 @@ def _patch_text_bar(module: Any) -> None:
     def new_start(bar: Any, *args: Any, **options: Any) -> None:
         file = args[4] if len(args) > 4 else options.get("file")
         if file in (None, sys.stdout, sys.stderr) and not options.get("gui"):
-            bar._nbexec_card = True
+            bar.nbexec_card = True
             if len(args) > 4:
                 args = (*args[:4], _Card(), *args[5:])
             else:
@@ -52,7 +52,7 @@ def _patch_text_bar(module: Any) -> None:
 
     @functools.wraps(display)
     def new_display(bar: Any, *args: Any, **options: Any) -> Any:
-        if not hasattr(bar, "_nbexec_card"):
+        if not hasattr(bar, "nbexec_card"):
             return display(bar, *args, **options)
         if not bar.disable:
             _open[id(bar)] = _describe(bar)

@@ -1,14 +1,20 @@
-"""Runs the small notebooks in this folder's text files."""
+"""Runs small notebooks that must pass both as written and with their %%submit lines removed.
+
+In their text files, "=== name" starts a notebook and "---" the next cell. In a cell, "#! error REGEX" says
+that it must fail with a matching message, and "#! shows REGEX" that such text must reach the front end.
+"""
 
 import re
 from pathlib import Path
 
+_CHECK = "get_ipython().magics_manager.registry['JobMagics']._session.table.check()"
 _GATE = "import os as _os, time as _time\nwhile not _os.path.exists({path!r}): _time.sleep(0.01)\n"
 
 
-def read(filename):
-    """By name: the cells of each notebook."""
-    _, *notebooks = re.split(r"^=== ", (Path(__file__).parent / filename).read_text(), flags=re.M)
+def read(folder):
+    """Return the cells of each notebook, by its name."""
+    text = "".join(path.read_text() for path in sorted(Path(__file__).with_name(folder).glob("*.txt")))
+    _, *notebooks = re.split(r"^=== ", text, flags=re.M)
     return {text.split("\n", 1)[0]: text.split("\n", 1)[1].split("\n---\n") for text in notebooks}
 
 
@@ -46,6 +52,7 @@ def run(kernel, cells, mode, rng=None):
             kernel.shows(pattern)
         if first.startswith("%%submit") and mode == "finished":
             kernel.run("%jobs wait")
+    kernel.run(_CHECK, silent=True)
     assert not re.search(r"nbexec: .*", kernel.text), "There was a warning"
 
 

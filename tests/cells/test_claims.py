@@ -9,7 +9,7 @@ from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.planning import Plan
 from nbexec.serialization.buffers import Discard
-from nbexec.serialization.exceptions import install_sources
+from nbexec.serialization.loading import install_sources
 
 SETUP = """
 import enum, heapq, logging, pathlib, types
@@ -41,7 +41,7 @@ def plan(source, **limits):
     exec(compile(SETUP, "<setup>", "exec"), namespace)
     made = Plan(NameTable(namespace), textwrap.dedent(source), Limits(**limits), None)
     made.snapshot(Discard())
-    return made.entry, namespace
+    return made.cell, namespace
 
 
 def claimed(source, **limits):

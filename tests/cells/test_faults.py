@@ -8,7 +8,7 @@ import pytest
 
 from nbexec.testing.gate import until
 from tests.cells.notebooks import job_count
-from tests.pilots.helpers import runs
+from tests.pilot.helpers import runs
 from tests.support.kernel import Kernel
 from tests.support.programs import other_python
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cells import notebooks
 
-NOTEBOOKS = notebooks.read("same-as-plain.txt") | notebooks.read("more-same-as-plain.txt")
+NOTEBOOKS = notebooks.read("same_as_plain")
 
 
 @pytest.mark.parametrize(

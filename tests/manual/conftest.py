@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.dask.test_backend import cluster
 from tests.manual.pages import ROOT
 from tests.manual.reader import Reader
-from tests.pilots.test_dask_backend import cluster
 from tests.support import account
 from tests.support.rigs import private_slurm, public_folder, require
 from tests.support.sites import pool, pool_rig, sshd, sshd_rig, users_python  # noqa: F401
@@ -97,7 +97,7 @@ def condor_site(pool, users_python, reader):  # noqa: F811
 
 @pytest.fixture
 def plugin_site(reader, monkeypatch):
-    """pip installs offline, into a folder of its own. pytest runs one test; tests/plugins runs them all."""
+    """pip installs offline, into a folder of its own. pytest runs one test; others run them all."""
     require(all(map(importlib.util.find_spec, ["pip", "hatchling"])), "needs pip and hatchling")
     site = str(Path.home() / "site")
     offline = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0"}  # 0 turns it off

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.htcondor.test_submit_files import ads  # noqa: F401
+from tests.backends.htcondor.test_submit_files import ads  # noqa: F401
 from tests.manual.pages import PAGES, ROOT, blocks
 from tests.manual.reader import LANGUAGES, expect
-from tests.pilots.test_radical import _LOOPBACK
+from tests.pilot.test_radical import _LOOPBACK
 from tests.support.rigs import installed, require
 
 RADICAL = "pilots: RADICAL-Pilot: python"

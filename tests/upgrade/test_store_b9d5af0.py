@@ -75,5 +75,5 @@ def test_a_stored_change_to_a_tensor_that_is_one_tensor_with_its_gradient():
     torch = pytest.importorskip("torch")
     target, new = torch.zeros(2), torch.ones(2, requires_grad=True)
     new.grad = torch.full((2,), 3.0)
-    patches.apply(target, "tensor", new)
+    assert patches.apply([patches.Patch(target, "tensor", new)]) == []
     assert (target.tolist(), target.grad.tolist(), target.requires_grad) == ([1, 1], [3, 3], True)

@@ -25,7 +25,7 @@ class DaskBackend(Backend):
     capabilities = frozenset({Capability.CANCEL, Capability.ARRAYS})
     options = frozenset({"native"})
     poll_interval = 2.0
-    _node_hooks = "nbexec.backends.dask.hooks"
+    node_hooks = "nbexec.backends.dask.hooks"
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbexec import boot
+from nbexec import boot, private_names
 from nbexec.errors import OptionError, SubmitError
 from nbexec.store import Store, files
 
@@ -35,8 +35,9 @@ def load() -> Any:
 
 
 def _users_clients() -> list[Any]:
-    known = sys.modules["distributed"].Client._instances
-    return [each for each in list(known) if each.status == "running" and "nbexec" not in each.id]
+    return [
+        each for each in private_names.dask_clients() if each.status == "running" and "nbexec" not in each.id
+    ]
 
 
 def address_of(native: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
 from nbexec.store import Blobs, JobFolder, files
-from nbexec.store.sync import fetch, messages, parcels
+from nbexec.store.sync import fetch, framing, parcels
 from nbexec.store.sync.mirror import Receiver
 from nbexec.worker import launch_script, source_archive
 
@@ -173,7 +173,7 @@ class Transfer(Launch):
                 while True:
                     message = None
                     with contextlib.suppress(ValueError, TypeError, KeyError):  # a site's wrapper may print
-                        if (message := messages.read(file)) is None:
+                        if (message := framing.read(file)) is None:
                             return
                     if message:
                         self._receiver.apply(*message)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from nbexec.backends.htcondor.launches import RESULT, STREAM_FD
 from nbexec.states import JobState
 from nbexec.store import files
-from nbexec.store.sync import messages
+from nbexec.store.sync import framing
 from nbexec.store.sync.mirror import Feed
 from nbexec.worker import shepherd
 from nbexec.worker.admission import open_folder
@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
     os.close(alive)
     for signum in _PASSED_ON:
         signal.signal(signum, lambda got, _: _pass_on(pid, got))
-    feed = Feed(folder, messages.Writer(STREAM_FD))
+    feed = Feed(folder, framing.Writer(STREAM_FD))
     while not (exited := os.waitpid(pid, os.WNOHANG))[0]:
         with contextlib.suppress(OSError):
             feed.live()
@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
         feed.live(whole=True)
         feed.checkpoint(attempt)
     else:
-        feed.out = messages.Writer(files.open_append(f"{os.path.dirname(folder.store.root)}/{RESULT}"))
+        feed.out = framing.Writer(files.open_append(f"{os.path.dirname(folder.store.root)}/{RESULT}"))
         if outcome.state is JobState.FAILED:
             feed.checkpoint(attempt)
         feed.finish(outcome, feed.new_blobs(outcome))

@@ -68,7 +68,7 @@ class PsijBackend(Backend):
         return slurm_queue.Queue(self.site.store) if self._executor == "slurm" else None
 
     @functools.cached_property
-    def _node_hooks(self) -> str:  # type: ignore[override]
+    def node_hooks(self) -> str:  # type: ignore[override]
         return "nbexec.backends.slurm.node" if self._slurm else ""
 
     @functools.cached_property

@@ -27,7 +27,7 @@ _LARGEST_ARRAY = 2000  # its script holds a line for each task
 class SlurmBackend(Backend):
     capabilities = frozenset(Capability)
     options = frozenset({"gpus", "queue", "account", "native"})
-    _node_hooks = "nbexec.backends.slurm.node"
+    node_hooks = "nbexec.backends.slurm.node"
 
     def __init__(self) -> None:
         self._largest: dict[str, int] = {}  # array, by cluster

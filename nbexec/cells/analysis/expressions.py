@@ -168,6 +168,7 @@ class ExpressionReader:
         while self.scope.kind == "comprehension" and self.scope.parent:
             self.scope = self.scope.parent
         self.bind(node.target, roots)
+        self.usage.indirect.update([node.target.id] if self.scope is self.module else [])
         self.scope = inner
         return roots
 

@@ -14,7 +14,7 @@ CALLS = frozenset({"run_line_magic", "run_cell_magic", "system", "getoutput"})
 _EXPANSION = re.compile(r"\$([^\W\d][\w.]*)|\{([^{}]*)\}")
 _OPTIONS = re.compile(r"(?:\s*(?:-[nrp]\s*\d+|-[lsTDv]\s+\S+|--?[a-z][a-z-]*)(?=\s|$))*\s*")
 _RUN_CODE = {"time", "prun", "capture", "debug"}
-_RUN_CODE_APART = {"timeit", "memit"}  # what they assign stays inside
+_RUN_CODE_IN_OWN_SCOPE = {"timeit", "memit"}  # what they assign stays inside
 _READ_NOTHING = {"submit", "jobs", "load_ext", "reload_ext", "matplotlib", "config", "pip", "cd", "env"}
 _READ_NOTHING |= {"writefile", "bash", "sh", "script", "html", "markdown", "latex", "javascript", "run"}
 _transformer = TransformerManager()
@@ -31,10 +31,11 @@ def expanded_names(text: str) -> set[str]:
 
 class Escape(NamedTuple):
     code: list[ast.stmt]  # that it runs
-    apart: bool
+    own_scope: bool
     words: set[str]  # that it may read as names
     binds: list[str]
     unseen: bool = False  # it runs code from elsewhere in this namespace
+    transformed: bool = False  # its code passes through the shell's AST transformers
 
 
 def read(method: str, strings: list[str]) -> Escape:
@@ -43,12 +44,14 @@ def read(method: str, strings: list[str]) -> Escape:
         return Escape([], False, expanded_names(" ".join(strings)), [])
     name, line, body = (*strings, "", "")[:3]
     words = expanded_names(line)
-    if name in _RUN_CODE | _RUN_CODE_APART:
+    if name in _RUN_CODE | _RUN_CODE_IN_OWN_SCOPE:
         line = line[_OPTIONS.match(line).end() :]  # type: ignore[union-attr]
         binds = WORD.findall(line)[:1] if name == "capture" else []
         try:
             code = [node for text in ("" if binds else line, body) for node in parse(text).body]
-            return Escape(code, name in _RUN_CODE_APART, set(), binds)
+            return Escape(
+                code, name in _RUN_CODE_IN_OWN_SCOPE, set(), binds, False, name in ("time", "capture")
+            )
         except SyntaxError:
             pass
     if name == "run" and "-i" in line.split():

@@ -28,7 +28,7 @@ class StatementReader(ExpressionReader):
         self._entered: list[Function] = []
         self._bindings: collections.Counter[str] = collections.Counter()
         self._literal = False
-        self._in_escape = False
+        self._in_escape = self._untransformed = False
         self._loops = 0
 
     def finish(self) -> Usage:
@@ -53,6 +53,8 @@ class StatementReader(ExpressionReader):
         if owner is self.module:
             self.usage.writes.add(name)
             self._bindings[name] += 1
+            if scope is not owner or self._untransformed:
+                self.usage.indirect.add(name)
             if variable:
                 self.usage.variables.add(name)
             if variable and not self._literal:
@@ -171,15 +173,17 @@ class StatementReader(ExpressionReader):
             self.value(statement)
 
     def run_escape(self, escape: ipython_syntax.Escape) -> None:
-        outer, nested = self.scope, self._in_escape
+        outer, nested = self.scope, (self._in_escape, self._untransformed)
         self.guess(escape.words)
         if escape.unseen:
             self.usage.invisible.add("%run -i")
-        self._in_escape = True
-        if escape.apart:
+        self._in_escape, self._untransformed = True, self._untransformed or not escape.transformed
+        if escape.transformed and self.scope is self.module:
+            self.usage.timed.add(ast.dump(ast.Module(escape.code, [])))
+        if escape.own_scope:
             self.scope = function_scope(escape.code, outer)
         self.block(escape.code)
-        self.scope, self._in_escape = outer, nested
+        self.scope, (self._in_escape, self._untransformed) = outer, nested
         for name in escape.binds:
             self._set(name, {})
 
@@ -331,6 +335,7 @@ class StatementReader(ExpressionReader):
             for pattern in ast.walk(case.pattern):
                 if name := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
                     self._set(name, subject)
+                    self.usage.indirect.update([name] if self.scope is self.module else [])
             self.value(case.guard)
             self.block(case.body)
             ends.append(self.scope.state())

@@ -54,13 +54,13 @@ class Import(NamedTuple):
 @dataclass
 class Usage:
     reads: dict[str, int] = field(default_factory=dict)  # may be read before it is set; with the line
-    guessed: set[str] = field(
-        default_factory=set
-    )  # those seen only in strings, or after being set in a branch
+    guessed: set[str] = field(default_factory=set)  # seen only in strings, or after being set in a branch
     used: set[str] = field(default_factory=set)  # those read for more than an attribute's value
     paths: dict[str, set[tuple[str, ...]]] = field(default_factory=dict)  # the attributes read
     writes: set[str] = field(default_factory=set)  # may be set or deleted
     sure: set[str] = field(default_factory=set)  # set, if the code runs to its end
+    indirect: set[str] = field(default_factory=set)  # written other than by a statement at the top level
+    timed: set[str] = field(default_factory=set)  # the dumps of the code that `%time` runs in the namespace
     deletes: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)  # written by more than imports and definitions
     computed: set[str] = field(default_factory=set)  # those whose values may hold something mutable

@@ -13,8 +13,9 @@ from nbexec.cells.analysis import effects, known_mutators, syntax
 from nbexec.cells.analysis.usage import Usage
 from nbexec.objects.reach import Reach
 from nbexec.serialization import code
+from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.array_overlap import Memory
-from nbexec.serialization.kinds import Kind, kind_of
+from nbexec.serialization.kinds import Kind
 
 _ABSENT = object()
 
@@ -29,6 +30,17 @@ class Claims:
     guesses: set[str] = field(default_factory=set)  # holders that it uses, with no visible write
     open_ended: bool = False  # it may also set names that nothing tells beforehand
     _memory: Memory | None = None
+
+    @classmethod
+    def joined(cls, many: Iterable[Claims]) -> Claims:
+        whole = cls()
+        for each in many:
+            whole.names |= each.names | each.provisional
+            whole.sure |= each.sure
+            whole.objects |= each.objects
+            whole.holders |= each.holders
+            whole.open_ended |= each.open_ended
+        return whole
 
     @property
     def memory(self) -> Memory:
@@ -148,9 +160,7 @@ def _hold_inputs(
         if not pending and name not in used and _only_scalars(value, name, usages):
             continue
         kind = kind_of(type(value))
-        if (
-            kind in (Kind.CLASS, Kind.FUNCTION) and not pending
-        ):  # not for being passed to something that writes
+        if kind in (Kind.CLASS, Kind.FUNCTION) and not pending:  # not for being passed to what writes
             written = any(name in each.mutated for each in usages)
         if kind is Kind.CLASS and written:
             value = [member for key, member in vars(value).items() if not key.startswith("__")]

@@ -1,192 +1,168 @@
-"""Puts a finished job's result into the kernel's namespace."""
+"""Merges a finished job's result into the kernel: load it, plan, patch the objects, and commit the names.
+
+Loading and planning change nothing, so an interrupt or an error there leaves the notebook as it was.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nbexec.cells import job_namespace
-from nbexec.cells.kernel.name_table import NameTable, Use
-from nbexec.cells.kernel.submissions import Entry
-from nbexec.cells.loaded_result import Change, LoadedResult
-from nbexec.cells.pack_result import quoted
-from nbexec.objects import patches
+from nbexec.cells.kernel.name_table import Failed, Lost, MergePlan, NameTable, Trouble, Use
+from nbexec.cells.kernel.submissions import Submission
+from nbexec.cells.loaded_result import Bindings, LoadedResult
+from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import Snapshots
+from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
-from nbexec.serialization.kinds import FAULTS, Kind, kind_of
-from nbexec.serialization.results import load_result
+from nbexec.serialization.exceptions import PackedError
+from nbexec.serialization.kinds import FAULTS, quoted
 
 
 class MergeReport(NamedTuple):
     returned: list[str]
     missing: dict[str, str]
     warnings: list[str]
-    error: Any = None  # the cell's exception, packed
-    whole: bool = True  # else the store has the only copy of something
+    error: PackedError | None  # the cell's own exception
+    whole: bool  # else the store has the only copy of something
 
 
-def load(entry: Entry, namespace: dict[str, Any], lend: dict[str, Any]) -> LoadedResult:
-    folders = entry.folders()
-    if entry.into:
-        done = (outcome := folders[0].outcome()) and outcome.state == "done"
-        return LoadedResult({entry.into: load_value(folders[0])}) if done else LoadedResult()
-    if entry.detached:
-        return job_namespace.detached(folders, namespace, sweep=entry.sweep, adopt=True, lend=lend)
-    return job_namespace.load_results(folders, entry.tables, namespace, sweep=entry.sweep)
-
-
-def load_value(folder: Any) -> Any:
-    return folder.completed_process() if folder.record.kind == "command" else load_result(folder)
-
-
-def merge(
-    name_table: NameTable, entry: Entry, *, failed: bool, fault: BaseException | None = None
-) -> MergeReport:
-    """Loads everything first, so that an interrupt or an error there leaves the namespace as it was.
-
-    With the `fault` of an earlier try, it only says that the result is lost to this kernel.
-    """
-    namespace = name_table.namespace
-    claims = entry.claims(namespace)
-    downstream = [other for other in name_table.pending if entry in other.upstream]
-    lent: dict[str, Any] = {}
+def merge(table: NameTable, job: Submission, *, failed: bool) -> MergeReport:
+    namespace, inputs = table.namespace, job.inputs
     try:
-        if fault:
-            raise fault
-        result = load(entry, namespace, lent) if downstream or not entry.superseded else LoadedResult()
-    except FAULTS as error:
-        why = f"the job's result cannot be loaded ({type(error).__name__}: {error})"
-        result = LoadedResult(missing=dict.fromkeys(claims.sure, why), unloaded=True)
-        stale = quoted({*claims.holders.values(), *claims.names} - claims.sure)
-        result.warnings.append(f"T{why[1:]}." + (f" {stale} may be out of date." if stale else ""))
-
-    name_table.notice_writes()
-    written: set[str] = set()
-    if not entry.superseded:
-        uses = [use for use in name_table.uses if use.time > entry.time]
-        _settle_unclaimed(entry, result, uses, namespace)
-        _warn_of_shared_memory(entry, result, namespace)
-        written = result.apply(namespace, lambda name: name_table.may_write(entry, name))
-        _warn_of_old_holders(entry, result, namespace)
-        for name in sorted(written - claims.names - result.changed.keys()):
-            users = [use for use in uses if name in use.names and entry not in use.upstream]
-            _warn_of_stale_use(entry, result, f"`{name}`", users)
-        name_table.wrote(written, entry.time)
-        for name, value in lent.items():
-            namespace.setdefault(name, value)
-    missing = {name: why for name, why in result.missing.items() if name in written}
-    name_table.missing |= {
-        name: f"`{name}` could not come back from {entry.title}: {why}." for name, why in missing.items()
-    }
-    if failed:
-        unset = {name for name in claims.names - written if name_table.may_write(entry, name)}
-        name_table.unset |= {
-            name: f"`{name}` was never set by {entry.title}, which did not succeed." for name in unset
-        }
-        name_table.unset |= {
-            n: f"`{n}` is incomplete: {why}." for n, why in result.partial.items() if n in written
-        }
-    name_table.watch([*name_table.missing, *name_table.unset])
-
-    for other in downstream:
-        other.learn(entry, result)
-        name_table.note_inputs(other)
-    name_table.pending.remove(entry)
-    if failed and not entry.superseded:
-        name_table.failures.append(entry)
-    else:
-        entry.forget_claims()
-    if not (failed and entry.sweep):  # that may yet be mended
-        entry.let_go()
-    name_table.changed()
-    returned = (written & result.values.keys()) | (set() if entry.superseded else result.changed.keys())
-    return MergeReport(
-        sorted(returned - missing.keys()), missing, result.warnings, result.error, not result.unloaded
+        result = job.load(namespace) if table.downstream(job) or not job.superseded else LoadedResult()
+        table.notice_writes()
+        plan = plan_merge(table, job, result, failed=failed)
+        if not job.superseded and (patched := plan.result.patch_objects()) is not plan.result:
+            plan = _plan_names(table, job, patched, failed)
+    except FAULTS as error:  # or every later cell would run into it again
+        table.notice_writes()
+        plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
+    table.commit(plan)
+    result, lost = plan.result, plan.bindings.lost
+    returned = plan.bindings.values.keys() & result.values.keys() | (
+        set() if job.superseded else {*result.changed}
     )
+    warnings = [*result.warnings, *(() if job.superseded else _old_holders(inputs, result, namespace))]
+    return MergeReport(
+        sorted(returned - lost.keys()), lost, [*dict.fromkeys(warnings)], result.error, not result.unloaded
+    )
+
+
+def plan_merge(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergePlan:
+    """Decide which patches stand, and what becomes of each name. It changes nothing."""
+    if not job.superseded:
+        standing, warnings = _settle_unclaimed(table, job, result)
+        warnings = [*result.warnings, *warnings, *_shared_memory(job, standing, table.namespace)]
+        result = dataclasses.replace(result, patches=standing, warnings=warnings)
+    return _plan_names(table, job, result, failed)
+
+
+def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed: bool) -> MergePlan:
+    if job.superseded:
+        return MergePlan(job, failed, result, Bindings({}, [], {}), {})
+    namespace, claimed = table.namespace, job.claims(table.namespace).names
+    bindings = result.bindings(namespace, functools.partial(table.may_write, job))
+    warnings, written = list(result.warnings), bindings.names
+    for name in sorted(written - claimed - result.changed.keys()):
+        users = [use for use in table.uses_since(job) if name in use.names and job.id not in use.upstream]
+        warnings += _stale_use(job, f"`{name}`", users)
+    borrowed = {name: value for name, value in result.borrowed.items() if name not in namespace}
+    troubles: dict[str, Trouble] = {}
+    for name in claimed - written if failed else ():
+        if table.may_write(job, name) and not isinstance(table.troubles.get(name), Lost):
+            troubles[name] = Failed(f"`{name}` was never set by {job.title}, which did not succeed.", True)
+    for name in result.partial.keys() & written:
+        troubles[name] = Failed(f"`{name}` is incomplete: {result.partial[name]}.")
+    for name, why in bindings.lost.items():
+        troubles[name] = Lost(f"`{name}` could not come back from {job.title}: {why}.")
+    bindings = bindings._replace(values=borrowed | bindings.values)
+    return MergePlan(job, failed, dataclasses.replace(result, warnings=warnings), bindings, troubles)
+
+
+def _unloadable(job: Submission, error: BaseException, namespace: dict[str, Any]) -> LoadedResult:
+    claims, why = job.claims(namespace), f"job's result cannot be loaded ({type(error).__name__}: {error})"
+    stale = quoted({*claims.holders.values(), *claims.names} - claims.sure)
+    warning = f"The {why}." + (f" {stale} may be out of date." if stale else "")
+    return LoadedResult(missing=dict.fromkeys(claims.sure, f"the {why}"), warnings=[warning], unloaded=True)
+
+
+def _settle_unclaimed(
+    table: NameTable, job: Submission, result: LoadedResult
+) -> tuple[list[Patch], list[str]]:
+    """Where nothing waited for a change, the user may have used the object, or changed it too."""
+    namespace, uses = table.namespace, table.uses_since(job)
+    if not uses:
+        return result.patches, []
+    claimed = job.claims(namespace).objects
+    snapshots = functools.cache(lambda: Snapshots(result.paired, namespace))
+    bystanders = [use for use in uses if job.id not in use.upstream]
+    warnings: list[str] = []
+
+    def stands(patch: Patch) -> bool:
+        target, adapter = patch.target, adapter_of(type(patch.target))
+        users = [use for use in bystanders if id(target) in use.ids]
+        # An array can also have been written to through a view.
+        if not users and (id(target) in claimed or not adapter.has_memory or adapter.is_parameter):
+            return True
+        if adapter.is_up_to_date(target, patch.content):
+            return False
+        name = _name_of(target, result, namespace)
+        if (now := snapshots().of(target)) and snapshots().signature(target, now) != patch.before:
+            given = ", ".join(use.title for use in uses if job.id in use.upstream)
+            warnings.append(
+                f"{name} was changed both by {job.title} and in the notebook while that ran. "
+                "The notebook's change stays, and the job's is dropped." + (given and f" But {given} got it.")
+            )
+            return False
+        warnings.extend(_stale_use(job, name, users))
+        return True
+
+    standing = list(filter(stands, result.patches))
+    for old, _ in result.replaced:
+        if users := [use for use in bystanders if id(old) in use.ids]:
+            warnings += _stale_use(job, _name_of(old, result, namespace), users)
+    return standing, warnings
 
 
 def _name_of(target: Any, result: LoadedResult, namespace: dict[str, Any]) -> str:
-    names = [name for name, value in result.changed.items() if value is target]
-    holders = (
-        n for n, value in result.changed.items() if id(target) in Reach(namespace, {}).add([value]).seen
-    )
+    changed = result.changed.items()
+    names = [name for name, value in changed if value is target]
+    holders = (name for name, value in changed if id(target) in Reach(namespace, {}).add([value]).seen)
     return quoted(names or holders) or f"a {type(target).__name__}"
 
 
-def _settle_unclaimed(entry: Entry, result: LoadedResult, uses: list[Use], namespace: dict[str, Any]) -> None:
-    """Where nothing waited for a change, the user may have used the object, or changed it too."""
-    if not uses:
-        return
-    claimed = entry.claims(namespace).objects
-    states = functools.cache(lambda: Snapshots(result.known, namespace))
-    bystanders = [use for use in uses if entry not in use.upstream]
-
-    def stands(change: Change) -> bool:
-        target = change.target
-        users = [use for use in bystanders if id(target) in use.ids]
-        # An array can also have been written to through a view.
-        if not users and (id(target) in claimed or kind_of(type(target)) is not Kind.ARRAY):
-            return True
-        if patches.is_idle(*change[:3]):
-            return False
-        name = _name_of(target, result, namespace)
-        if (state := states().of(target)) and states().signature(target, state) != change.before:
-            given = ", ".join(use.title for use in uses if entry in use.upstream)
-            _add(
-                result,
-                f"{name} was changed both by {entry.title} and in the notebook while that ran. "
-                "The notebook's change stays, and the job's is dropped."
-                + (given and f" But {given} got it."),
-            )
-            return False
-        _warn_of_stale_use(entry, result, name, users)
-        return True
-
-    result.changes = list(filter(stands, result.changes))
-    for old, _ in result.replaced:
-        if users := [use for use in bystanders if id(old) in use.ids]:
-            _warn_of_stale_use(entry, result, _name_of(old, result, namespace), users)
-
-
-def _warn_of_stale_use(entry: Entry, result: LoadedResult, what: str, users: Iterable[Use]) -> None:
+def _stale_use(job: Submission, what: str, users: Iterable[Use]) -> Iterator[str]:
     if titles := ", ".join(dict.fromkeys(use.title for use in users)):
-        _add(
-            result,
-            f"{what} was changed by {entry.title}, which had not claimed it, and {titles} used the old value "
-            "meanwhile. Run that again.",
+        yield (
+            f"{what} was changed by {job.title}, which had not claimed it, and {titles} used the old value "
+            "meanwhile. Run that again."
         )
 
 
-def _warn_of_shared_memory(entry: Entry, result: LoadedResult, namespace: dict[str, Any]) -> None:
-    targets = [change.target for change in result.changes if change.how in ("array", "tensor")]
-    if not targets:
+def _shared_memory(job: Submission, patches: list[Patch], namespace: dict[str, Any]) -> Iterator[str]:
+    in_place = (patch.target for patch in patches if not patch.how.startswith("moved"))
+    if not (targets := [target for target in in_place if adapter_of(type(target)).has_memory]):
         return
-    reaches = {name: Reach(namespace).add([value]) for name, value in entry.inputs.items()}
+    reaches = {name: Reach(namespace).add([value]) for name, value in job.inputs.items()}
     memory = Memory({id(array): array for reach in reaches.values() for array in reach.arrays}.values())
     for target in targets:
         if len(sharing := memory.sharing(target)) > 1:
             names = (name for name, reach in reaches.items() if any(id(a) in reach.objects for a in sharing))
-            _add(
-                result,
-                f"The arrays in {quoted(names)} share memory here, but were separate in {entry.title}, "
-                "which wrote to one. There, the write did not show in the other.",
+            yield (
+                f"The arrays in {quoted(names)} share memory here, but were separate in {job.title}, "
+                "which wrote to one. There, the write did not show in the other."
             )
 
 
-def _warn_of_old_holders(entry: Entry, result: LoadedResult, namespace: dict[str, Any]) -> None:
+def _old_holders(inputs: dict[str, Any], result: LoadedResult, namespace: dict[str, Any]) -> Iterator[str]:
     """What held a replaced input, and did not go with the job, still has the old object."""
     replaced = {id(old) for old, _ in result.replaced}
-    for name, old in entry.inputs.items():
+    for name, old in inputs.items():
         if id(old) in replaced:
             variables = ((n, v) for n, v in namespace.items() if n[:1] != "_" and n != "Out")
             if holders := [n for n, v in variables if id(old) in Reach(namespace).add([v]).seen]:
-                _add(
-                    result, f"`{name}` could not be updated in place, so {quoted(holders)} has its old value."
-                )
-
-
-def _add(result: LoadedResult, warning: str) -> None:
-    if warning not in result.warnings:
-        result.warnings.append(warning)
+                yield f"`{name}` could not be updated in place, so {quoted(holders)} has its old value."

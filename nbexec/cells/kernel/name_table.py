@@ -1,23 +1,62 @@
-"""Who has claimed what, and who wrote each name last. It belongs to the kernel's thread."""
+"""The state of every name in the notebook. Only this table changes one, and only on the kernel's thread.
+
+    Present --a job claims it--> Pending --the job's result is committed--> Present, Failed or Lost
+    any state --a cell writes it--> Present
+
+A pending job also claims objects, so a Present name may still have to wait: `blocks` tells both.
+"""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbexec.cells.kernel.claims import Claims
-from nbexec.cells.kernel.submissions import Entry
+from nbexec.cells.kernel.submissions import Submission, SubmittedCell
+from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.objects.reach import Reach
 
 _ABSENT = object()
 _MOST_USES = 500
 
 
+@dataclass(frozen=True)
+class Present:
+    """The namespace has the name's latest value, or rightly has none."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A job that has not been merged may set the name."""
+
+    submission: Submission
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A job that had claimed the name did not succeed, and no cell has written it since."""
+
+    warning: str
+    never_set: bool = False  # so any value that it has is an older one
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The job's value could not come back, so the name is unbound, and reading it raises."""
+
+    error: str
+
+
+#: What a merge can leave a name in, besides Present. A value that is held elsewhere would be another.
+Trouble = Failed | Lost
+
+
 class Block(NamedTuple):
-    entry: Entry
+    submission: Submission
     name: str
-    guess: bool
+    guess: bool  # the job only uses that input, with no visible write
 
 
 class Use(NamedTuple):
@@ -27,8 +66,16 @@ class Use(NamedTuple):
     title: str
     names: frozenset[str]
     ids: set[int]
-    job: Entry | None
-    upstream: frozenset[Entry]  # that it takes results from
+    job: str  # the id of its submission, if it has one
+    upstream: frozenset[str]  # the ids of those that it takes results from
+
+
+class MergePlan(NamedTuple):
+    submission: Submission
+    failed: bool
+    result: LoadedResult  # with only the patches that stand, and all warnings
+    bindings: Bindings
+    troubles: dict[str, Trouble]
 
 
 def _ids(reach: Reach) -> set[int]:
@@ -39,33 +86,122 @@ def _ids(reach: Reach) -> set[int]:
 class NameTable:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
-        self.pending: list[Entry] = []  # in the order of submission
-        self.failures: list[Entry] = []  # that no cell has run into yet
-        self.missing: dict[str, str] = {}  # names that could not come back, and why
-        self.unset: dict[str, str] = {}  # names that a failed job never got to set, and a warning
-        self.uses: list[Use] = []
+        self.reported_writes: dict[str, bool] = {}  # a running cell's code adds to this
+        self._pending: dict[Submission, None] = {}  # in the order of submission
+        self._failures: list[Submission] = []
+        self._troubles: dict[str, Trouble] = {}
+        self._uses: list[Use] = []
         self._clock = 0
         self._written: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
-        self._aside: dict[str, Any] = {}
-        self._everything: Claims | None = None
+        self._all_claims: Claims | None = None
+
+    # What it knows
+
+    @property
+    def pending(self) -> Sequence[Submission]:
+        return tuple(self._pending)
+
+    @property
+    def failures(self) -> Sequence[Submission]:
+        """Those that no cell has run into yet. Their claims still hold."""
+        return tuple(self._failures)
+
+    @property
+    def troubles(self) -> Mapping[str, Trouble]:
+        """A name here may have become Pending again. Ask `state`."""
+        return self._troubles
 
     @property
     def busy(self) -> bool:
-        return bool(self.pending or self.failures)
+        return bool(self._pending or self._failures)
+
+    def is_pending(self, submission: Submission) -> bool:
+        return submission in self._pending
+
+    def state(self, name: str) -> Present | Pending | Trouble:
+        for each in self._newest_first() if name in self.all_claims.names else ():
+            if name in each.claims(self.namespace).names and self.may_write(each, name):
+                return Pending(each) if each in self._pending else Failed(f"{each.title} did not succeed.")
+        return self._troubles.get(name, Present())
+
+    def is_unsettled(self, name: str) -> bool:
+        """Tell quickly whether a write to the name may change its state."""
+        return name in self.all_claims.names or name in self._troubles
+
+    def may_write(self, submission: Submission, name: str) -> bool:
+        return self._written.get(name, 0) <= submission.time
+
+    def overruled(self, submission: Submission) -> set[str]:
+        return {name for name, time in self._written.items() if time > submission.time}
+
+    def earlier_runs(self, cell: str | None, run: int) -> list[Submission]:
+        return [e for e in (*self._pending, *self._failures) if cell and e.cell == cell and e.run != run]
+
+    def uses_since(self, submission: Submission) -> list[Use]:
+        return [use for use in self._uses if use.time > submission.time]
+
+    def downstream(self, submission: Submission) -> list[SubmittedCell]:
+        return [e for e in self._pending if isinstance(e, SubmittedCell) and submission in e.upstream]
+
+    @property
+    def all_claims(self) -> Claims:
+        """With these as one, a cell that meets none costs the same however many jobs there are."""
+        if self._all_claims is None:
+            self._all_claims = Claims.joined(
+                e.claims(self.namespace) for e in (*self._pending, *self._failures)
+            )
+        return self._all_claims
+
+    def reach(self, rerun: str | None = None) -> Reach:
+        """Begin a search that skips the values which pending jobs are sure to replace.
+
+        Here and below, `rerun` is a cell that is being run again, whose earlier jobs do not count.
+        """
+        return Reach(self.namespace, self.namespace, lambda name: self.will_set(name, rerun))
+
+    def will_set(self, name: str, rerun: str | None = None) -> bool:
+        others = (each for each in self._pending if not rerun or each.cell != rerun)
+        return name in self.all_claims.sure and any(
+            name in each.claims(self.namespace).sure and self.may_write(each, name) for each in others
+        )
+
+    def blocks(self, reach: Reach, rerun: str | None = None) -> list[Block]:
+        """Return the pending and failed jobs in the way, oldest first."""
+        whole = self.all_claims
+        if whole.names.isdisjoint(reach.names) and not whole.open_ended and not whole.object_in(reach):
+            return []
+        return list(self._blocks(reach, rerun))[::-1]
+
+    def _newest_first(self) -> list[Submission]:
+        return sorted((*self._pending, *self._failures), key=lambda each: -each.time)
+
+    def _blocks(self, reach: Reach, rerun: str | None) -> Iterator[Block]:
+        names = set(reach.names)
+        for each in self._newest_first():
+            if rerun and each.cell == rerun:
+                continue
+            claims = each.claims(self.namespace)
+            written = sorted(name for name in claims.names & names if self.may_write(each, name))
+            if claims.open_ended and not written:
+                written = sorted(names - self.namespace.keys() - vars(builtins).keys())
+            if written:
+                yield Block(each, written[0], False)
+                names -= claims.sure.intersection(written)  # what earlier jobs set there no longer matters
+            elif rerun and rerun in each.follows:
+                continue
+            elif holder := claims.object_in(reach):
+                yield Block(each, holder, holder in claims.guesses)
+            elif unsettled := [name for name in claims.provisional & names if self.may_write(each, name)]:
+                yield Block(each, min(unsettled), True)
 
     # Writes
 
-    def tick(self) -> int:
-        self._clock += 1
-        return self._clock
-
-    def wrote(self, names: Iterable[str], time: int | None = None) -> None:
-        time = time or self.tick()
+    def record_writes(self, names: Iterable[str], time: int | None = None) -> None:
+        time = time or self._tick()
         for name in names:
             self._written[name] = time
-            self.missing.pop(name, None)
-            self.unset.pop(name, None)
+            self._troubles.pop(name, None)
             if name in self._watched:
                 self._watched[name] = self.namespace.get(name, _ABSENT)
 
@@ -73,127 +209,98 @@ class NameTable:
         self._watched |= {n: self.namespace.get(n, _ABSENT) for n in names if n not in self._watched}
 
     def notice_writes(self) -> None:
-        """Those that no cell's text showed: from a widget's callback, say."""
-        self.put_back()
+        """Record those that code has reported, and any other that bound a watched name to another object."""
         get = self.namespace.get
-        if changed := [name for name, value in self._watched.items() if get(name, _ABSENT) is not value]:
-            self.wrote(changed)
+        changed = [name for name, value in self._watched.items() if get(name, _ABSENT) is not value]
+        if changed or self.reported_writes:
+            self.record_writes([*changed, *self.reported_writes])
+            self.reported_writes.clear()
 
-    def set_aside(self, names: Iterable[str]) -> None:
-        """Unbind names that a cell may set but does not read, so that a write of the same value shows."""
-        self._aside |= {name: self.namespace.pop(name, _ABSENT) for name in names}
+    def note_use(self, title: str, reach: Reach, job: Submission | None = None) -> None:
+        if self._pending:
+            ids = (job.id, frozenset(each.id for each in job.upstream)) if job else ("", frozenset())
+            self._uses.append(Use(self._tick(), title, frozenset(reach.names), _ids(reach), *ids))
+            del self._uses[:-_MOST_USES]
 
-    def put_back(self) -> None:
-        if self._aside:
-            aside, self._aside = self._aside, {}
-            self.wrote([name for name in aside if name in self.namespace])
-            for name, value in aside.items():
-                if value is not _ABSENT:
-                    self.namespace.setdefault(name, value)
+    # Jobs
 
-    def may_write(self, entry: Entry, name: str) -> bool:
-        return self._written.get(name, 0) <= entry.time
-
-    def overruled(self, entry: Entry) -> set[str]:
-        return {name for name, time in self._written.items() if time > entry.time}
-
-    # Entries
-
-    def add(self, entry: Entry) -> None:
+    def add(self, submission: Submission, in_place_of: Submission | None = None) -> None:
+        """From now on its claims hold. If it rejoins a pending job, it takes over that job's dependents."""
         self.notice_writes()
-        entry.time = self.tick()
-        if entry not in self.pending:
-            self.pending.append(entry)
-        self.watch([*entry.claims(self.namespace).names, *entry.inputs])
-        self.changed()
+        submission.time, submission.superseded = self._tick(), False
+        if in_place_of:
+            for other in self.downstream(in_place_of):
+                other.upstream = {submission if k is in_place_of else k: v for k, v in other.upstream.items()}
+            self._pending = {submission if each is in_place_of else each: None for each in self._pending}
+        self.reopen(submission)
 
-    def changed(self) -> None:
-        self._everything = None
-        if not self.pending:
-            self.uses.clear()
-            kept = {*self.missing, *self.unset, *self.everything.names}
-            self._watched = {name: value for name, value in self._watched.items() if name in kept}
+    def reopen(self, submission: Submission) -> None:
+        """Make it pending, at the time that it has, as when a sweep's failed items are tried again."""
+        self._failures = [each for each in self._failures if each is not submission]
+        self._pending[submission] = None
+        self.watch([*submission.claims(self.namespace).names, *submission.inputs])
+        self._changed()
 
-    def of_cell(self, cell: str | None, run: int) -> list[Entry]:
-        """From the earlier runs of a cell."""
-        return [e for e in (*self.pending, *self.failures) if cell and e.cell == cell and e.run != run]
-
-    def supersede(self, entry: Entry) -> None:
-        """A cell was run again: its new job takes over from the older ones."""
-        claims = entry.claims(self.namespace)
-        for older in self.of_cell(entry.cell, entry.run):
+    def supersede(self, submission: Submission) -> None:
+        """A cell was run again, and its new job takes over from the older ones."""
+        for older in self.earlier_runs(submission.cell, submission.run):
             older.superseded = True
-        self.failures = [each for each in self.failures if not each.superseded]
-        for other in (*self.pending, *self.failures):
-            if entry.cell in other.follows and other is not entry and other not in entry.upstream:
-                other.waived.objects |= claims.objects
-                other.waived.names |= claims.names
-                other.claims(self.namespace).release(claims.objects)
-                other.claims(self.namespace).provisional -= claims.names
-        self.changed()
+        self._failures = [each for each in self._failures if not each.superseded]
+        for other in (*self._pending, *self._failures):
+            follows_older = submission.cell in other.follows and other not in (
+                submission,
+                *submission.upstream,
+            )
+            if follows_older and isinstance(other, SubmittedCell):
+                other.waive(submission.claims(self.namespace))
+        self._changed()
 
-    def note_use(self, title: str, reach: Reach, job: Entry | None = None) -> None:
-        upstream = frozenset(job.upstream if job else ())
-        self.uses.append(Use(self.tick(), title, frozenset(reach.names), _ids(reach), job, upstream))
-        del self.uses[:-_MOST_USES]
+    def acknowledge(self, failures: Sequence[Submission]) -> None:
+        """Their failure has been raised, which happens once."""
+        self._failures = [each for each in self._failures if each not in failures]
+        self._changed()
 
-    def note_inputs(self, job: Entry) -> None:
-        """Some of what the job uses has only now come from upstream."""
-        for use in self.uses:
-            if use.job is job:
-                use.ids.update(_ids(Reach(self.namespace, job.inputs).add_names(job.reads)))
+    def commit(self, plan: MergePlan) -> None:
+        """Bind the names as planned. The plan's patches have been applied."""
+        submission = plan.submission
+        self.record_writes(plan.bindings.write_to(self.namespace).names, submission.time)
+        self._troubles |= plan.troubles
+        self.watch(plan.troubles)
+        for other in self.downstream(submission):
+            other.learn(submission, plan.result)
+            for use in self._uses:
+                if use.job == other.id:  # some of what that job uses has only now arrived
+                    use.ids.update(_ids(Reach(self.namespace, other.inputs).add_names(other.reads)))
+        del self._pending[submission]
+        if plan.failed and not submission.superseded:
+            submission.claims(self.namespace)  # they can be worked out only while it has its inputs
+            self._failures.append(submission)
+        if not (plan.failed and submission.sweep):  # that may yet be mended
+            submission.release_values(keep_claims=submission in self._failures)
+        self._changed()
 
-    # Claims
+    def _tick(self) -> int:
+        self._clock += 1
+        return self._clock
 
-    @property
-    def everything(self) -> Claims:
-        """All claims as one, so that a cell which meets none costs the same however many jobs there are."""
-        if self._everything is None:
-            whole = Claims()
-            for entry in (*self.pending, *self.failures):
-                claims = entry.claims(self.namespace)
-                whole.names |= claims.names | claims.provisional
-                whole.sure |= claims.sure
-                whole.objects |= claims.objects
-                whole.holders |= claims.holders
-                whole.open_ended |= claims.open_ended
-            self._everything = whole
-        return self._everything
+    def _changed(self) -> None:
+        self._all_claims = None
+        if not self._pending:
+            self._uses.clear()
+            self._watched = {name: v for name, v in self._watched.items() if self.is_unsettled(name)}
 
-    def reach(self, again: str | None = None) -> Reach:
-        """It does not look into values that a pending job is sure to replace, unless that is from `again`."""
-
-        def doomed(name: str) -> bool:
-            return name in self.everything.sure and self.will_set(name, again)
-
-        return Reach(self.namespace, self.namespace, doomed)
-
-    def will_set(self, name: str, again: str | None = None) -> bool:
-        entries = (entry for entry in self.pending if not again or entry.cell != again)
-        return any(name in e.claims(self.namespace).sure and self.may_write(e, name) for e in entries)
-
-    def blocks(self, reach: Reach, again: str | None = None) -> list[Block]:
-        """The pending and failed jobs in the way, oldest first. `again` is a cell that is being run again."""
-        whole = self.everything
-        if whole.names.isdisjoint(reach.names) and not whole.open_ended and not whole.object_in(reach):
-            return []
-        return list(self._blocks(reach, again))[::-1]
-
-    def _blocks(self, reach: Reach, again: str | None) -> Iterator[Block]:
-        names = set(reach.names)
-        for entry in sorted((*self.pending, *self.failures), key=lambda each: -each.time):
-            if again and entry.cell == again:
-                continue
-            claims = entry.claims(self.namespace)
-            written = sorted(name for name in claims.names & names if self.may_write(entry, name))
-            if claims.open_ended and not written:
-                written = sorted(names - self.namespace.keys() - vars(builtins).keys())
-            if written:
-                yield Block(entry, written[0], False)
-                names -= claims.sure.intersection(written)  # what earlier jobs set there no longer matters
-            elif again and again in entry.follows:
-                continue
-            elif holder := claims.object_in(reach):
-                yield Block(entry, holder, holder in claims.guesses)
-            elif unsettled := [name for name in claims.provisional & names if self.may_write(entry, name)]:
-                yield Block(entry, min(unsettled), True)
+    def check(self) -> None:
+        """Assert what must hold between any two cells. Tests call this."""
+        self.notice_writes()
+        everyone, cached = [*self._pending, *self._failures], self.all_claims
+        assert len({*everyone}) == len(everyone), "a job is both pending and failed"
+        assert not any(each.superseded for each in self._failures), "a superseded job still blocks cells"
+        assert max([0, *self._written.values(), *(each.time for each in everyone)]) <= self._clock
+        for each in self._pending:
+            assert self._pending.keys() >= each.upstream.keys(), f"{each.title} waits for a merged job"
+        fresh = Claims.joined(each.claims(self.namespace) for each in everyone)
+        assert (cached.names, cached.objects.keys()) == (fresh.names, fresh.objects.keys()), "stale claims"
+        for name in {*self._troubles, *(n for each in everyone for n in each.claims(self.namespace).names)}:
+            assert name in self._watched, f"a write to `{name}` would go unseen"
+            bound = name in self.namespace
+            assert not (bound and isinstance(self._troubles.get(name), Lost)), f"`{name}` is lost, yet bound"

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from nbexec.cells import cache_key
 from nbexec.cells.analysis import ipython_syntax, syntax
+from nbexec.cells.job_namespace import canonical_table
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import Block, NameTable
-from nbexec.cells.kernel.submissions import Entry
+from nbexec.cells.kernel.submissions import AttachedCell, Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
+from nbexec.cells.messages import CellInput, UpstreamJob
 from nbexec.errors import StoreError, SubmitError
 from nbexec.objects.reach import Reach
 from nbexec.serialization import find_unpicklable
@@ -22,21 +25,21 @@ _LONGEST_QUERY = 10_000
 
 
 class Plan:
-    """`again` is the cell's id, if it has older jobs: the new one does not wait for those."""
+    """`rerun` is the cell's id, if it has older jobs: the new one does not wait for those."""
 
     def __init__(
         self,
-        name_table: NameTable,
+        table: NameTable,
         source: str,
         limits: Limits,
-        again: str | None,
+        rerun: str | None,
         needed: Iterable[str] = (),
     ) -> None:
-        self._ledger = name_table
-        self._namespace = namespace = name_table.namespace
-        self._again = again
+        self._table = table
+        self._namespace = namespace = table.namespace
+        self._rerun = rerun
         self.usage = usage = syntax.of_cell(source)
-        self.entry = Entry(source, limits)
+        self.cell = SubmittedCell(source, limits)
         self._optional = usage.guessed - {*limits.also, *needed}
         self.reads = {*usage.reads, *limits.also, *needed} - set(limits.swept)
         if usage.queries:  # the query may be in a variable
@@ -51,75 +54,82 @@ class Plan:
         self.imports = {*usage.modules}
         self.blocks: list[Block] = []
         self.reach: Reach | None = None
-        if name_table.busy or name_table.unset:
-            self.reach = name_table.reach(again).add_names(self.names)
+        if table.busy or table.troubles:
+            self.reach = table.reach(rerun).add_names(self.names)
             self._find_upstream(self.reach)
 
     def _find_upstream(self, reach: Reach) -> None:
-        name_table, found = self._ledger, set(self.entry.upstream)
+        table, found = self._table, set(self.cell.upstream)
         while True:
-            self.blocks = name_table.blocks(reach, self._again)
-            direct = {block.entry for block in self.blocks if block.entry in name_table.pending}
-            new = {each for entry in direct for each in (entry, *entry.upstream)} - found
+            self.blocks = table.blocks(reach, self._rerun)
+            direct = {block.submission for block in self.blocks if table.is_pending(block.submission)}
+            new = {each for job in direct for each in (job, *job.upstream)} - found
             if not new:
                 break
             found |= new
-            for entry in new:
+            for job in new:
                 # Its outputs may hold any of its inputs, and any function that it defines.
-                reach.add(value for table in entry.tables.values() for value in table.objects.values())
-                reach.add_names(syntax.of_definitions(entry.source).reads)
-        self.entry.upstream = {
-            entry: name_table.overruled(entry) for entry in name_table.pending if entry in found
-        }
-        self.entry.follows = {cell for entry in found for cell in (entry.cell, *entry.follows) if cell}
+                reach.add(value for pairs in job.tables.values() for value in pairs.objects.values())
+                reach.add_names(syntax.of_definitions(job.source).reads)
+        self.cell.upstream = {job: table.overruled(job) for job in table.pending if job in found}
+        self.cell.follows = {cell for job in found for cell in (job.cell, *job.follows) if cell}
         self.names |= reach.names
 
-    def snapshot(self, blobs: Blobs) -> tuple[dict[str, Any], tuple[str, ...]]:
-        """What the job is sent, and the blobs that it needs. Completes `entry`."""
+    def snapshot(self, blobs: Blobs) -> tuple[CellInput, tuple[str, ...]]:
+        """Return what the job is sent, and the blobs that it needs. This completes `cell`."""
         dump = self._dump(blobs)
         while self.reach and (unforeseen := dump.pickler.needed.keys() - self.reach.names):
-            before = len(self.entry.upstream)
+            before = len(self.cell.upstream)
             self._find_upstream(self.reach.add_names(unforeseen))
-            if len(self.entry.upstream) > before:
+            if len(self.cell.upstream) > before:
                 dump = self._dump(blobs)
-        entry = self.entry
-        entry.inputs |= dump.globals
+        job = self.cell
+        job.inputs |= dump.globals
         self.imports |= dump.pickler.imports
-        entry.names = self.names = self.names | dump.pickler.needed.keys()
-        packed = dump.finish(entry.inputs.values())
-        entry.tables = {INPUT: dump.table}
-        entry.work_out_claims(self._namespace, dump.pickler.definitions, only_data=dump.pickler.only_data)
-        doomed = (name for name in self.usage.deletes - self.reads if name in self._namespace)
-        sent = {
-            "source": entry.source,
-            "packed": packed,
-            "reads": sorted(self.reads - self.left_out.keys()),
-            "names": sorted(self.names),
-            "doomed": sorted(doomed),
-            "left_out": self.left_out,
-            "out": entry.limits.out,
-            "swept": entry.limits.swept,
-            "upstream": [_link(other, overruled & self.names) for other, overruled in entry.upstream.items()],
-            "canonical": None,
-        }
+        job.names = self.names = self.names | dump.pickler.needed.keys()
+        packed = dump.finish(job.inputs.values())
+        job.tables = {INPUT: dump.table}
+        job.work_out_claims(self._namespace, dump.pickler.definitions, only_data=dump.pickler.only_data)
+        sent = CellInput(
+            source=job.source,
+            packed=packed,
+            reads=sorted(self.reads - self.left_out.keys()),
+            names=sorted(self.names),
+            only_deleted=sorted((self.usage.deletes - self.reads) & self._namespace.keys()),
+            left_out=self.left_out,
+            out=job.limits.out,
+            swept=job.limits.swept,
+            upstream=[_link(other, overruled & self.names) for other, overruled in job.upstream.items()],
+            canonical=None,
+        )
         return sent, dump.blobs
 
+    def content_key(self, sent: CellInput) -> str:
+        """Return the cell's key in the cache, and note the order in which an equal cell lists its inputs."""
+        inputs = self.cell.tables[INPUT]
+        fingerprint = cache_key.fingerprint(sent, self._namespace, self._namespace)
+        keys = {id(value): key for key, value in inputs.objects.items()}
+        sent.canonical = [keys.get(id(value), -1) for value in fingerprint.objects]
+        self.cell.tables |= canonical_table(sent.canonical, inputs)
+        return fingerprint.digest()
+
     def values(self) -> dict[str, Any]:
-        """The kernel's variables that go with the cell, apart from those that only its functions need."""
+        """Return the variables that go with the cell, apart from those that only its functions need."""
         names = self.names - self._skipped()
-        if not self.entry.upstream:  # else a function from there may read it first
+        if not self.cell.upstream:  # else a function from there may read it first
             names -= self.usage.deletes - self.reads
         return {name: self._namespace[name] for name in sorted(names) if is_sendable(name, self._namespace)}
 
     def _skipped(self) -> set[str]:
-        replaced = self._ledger.everything.sure & self.names if self.entry.upstream else ()
-        coming = {name for name in replaced if self._ledger.will_set(name, self._again)}
-        return {*self.left_out, *coming, *(set(self.entry.limits.swept))}
+        coming = {
+            name for name in self.names if self.cell.upstream and self._table.will_set(name, self._rerun)
+        }
+        return {*self.left_out, *coming, *self.cell.limits.swept}
 
     def _dump(self, blobs: Blobs) -> Dump:
         upstream = [
-            (dict(entry.inputs), {name: dict(table.objects) for name, table in entry.tables.items()})
-            for entry in self.entry.upstream
+            (dict(job.inputs), {name: dict(pairs.objects) for name, pairs in job.tables.items()})
+            for job in self.cell.upstream
         ]
         try:
             return self._try_dump(blobs, upstream)
@@ -137,13 +147,13 @@ class Plan:
                 ) from None
 
     def _try_dump(self, blobs: Blobs, upstream: list[Any]) -> Dump:
-        values = self.entry.inputs = self.values()
+        values = self.cell.inputs = self.values()
         dump = Dump(blobs, self._namespace, with_globals=True, bases=self._linked_arrays())
         return dump.write((dict(values), upstream)).write_globals(skip={*values, *self._skipped()})
 
     def _linked_arrays(self) -> Memory | None:
         """What an upstream job writes to an array has to show in the views of it that this one reads."""
-        claimed = [entry.claims(self._namespace).memory for entry in self.entry.upstream]
+        claimed = [job.claims(self._namespace).memory for job in self.cell.upstream]
         if not any(claimed) or self.reach is None:
             return None
         arrays = (a for a in self.reach.arrays if any(memory.sharing(a) for memory in claimed))
@@ -154,13 +164,8 @@ class Plan:
         required = {name: value for name, value in values.items() if name in self.reads - self._optional}
         for culprit in find_unpicklable.find_with_globals(required, namespace, skipped):
             line = self.usage.reads.get(culprit.name)
-            where = (
-                f"by {culprit.needed_by}"
-                if culprit.needed_by
-                else f"on line {line}"
-                if line
-                else "through -i"
-            )
+            direct = f"on line {line}" if line else "through -i"
+            where = f"by {culprit.needed_by}" if culprit.needed_by else direct
             raise SubmitError(
                 f"Cannot send `{culprit.name}` (read {where}): {culprit}.\n"
                 "Nothing was submitted. Create that object in the cell, or send only the parts that it needs."
@@ -173,11 +178,6 @@ class Plan:
                     del objects[key]
 
 
-def _link(entry: Entry, overruled: set[str]) -> dict[str, Any]:
-    return {
-        "ids": [folder.id for folder in entry.folders()],
-        "sweep": entry.sweep,
-        "detached": entry.detached,
-        "dropped": entry.superseded,
-        "overruled": sorted(overruled),
-    }
+def _link(other: Submission, overruled: set[str]) -> UpstreamJob:
+    ids, detached = [folder.id for folder in other.folders()], isinstance(other, AttachedCell)
+    return UpstreamJob(ids, other.sweep, detached, other.superseded, sorted(overruled))

@@ -1,33 +1,35 @@
-"""Whether an earlier job had the inputs that a cell has now, and which object stands for which."""
+"""Tells whether an earlier job had the inputs that a cell has now, and which object stands for which."""
 
 from __future__ import annotations
 
 import builtins
-from typing import Any
+import dataclasses
 
-from nbexec.cells.job_namespace import JobNamespace, canonical_table, read_input
+from nbexec.cells.job_namespace import JobNamespace, canonical_table
 from nbexec.cells.loaded_result import INPUT
-from nbexec.serialization.fingerprint import Fingerprint
+from nbexec.cells.messages import CellInput, read_input
+from nbexec.objects.fingerprint import Fingerprint
+from nbexec.serialization.loading import ClassRegistry
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.serialization.pickling import is_sendable
 from nbexec.store import JobFolder
 
 
-def tables_for(folder: JobFolder, sent: dict[str, Any], live: ObjectPairs) -> dict[str, ObjectPairs] | None:
-    """The earlier job's tables, with the kernel's present objects in them; None if its inputs differ.
+def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[str, ObjectPairs] | None:
+    """Return the earlier job's tables with the kernel's present objects in them, or None if inputs differ.
 
     `sent` and `live` are from a snapshot taken now. Both snapshots are loaded, apart from the notebook,
     so that neither shows a difference that only comes from pickling.
     """
     earlier = read_input(folder)[0]
-    pending = [link["ids"][0] for link in sent["upstream"]]
-    ended = [i for link in earlier["upstream"] if link["ids"][0] not in pending for i in link["ids"]]
-    if [link["ids"][0] for link in earlier["upstream"] if link["ids"][0] in pending] != pending:
+    pending = [link.ids[0] for link in sent.upstream]
+    ended = [i for link in earlier.upstream if link.ids[0] not in pending for i in link.ids]
+    if [link.ids[0] for link in earlier.upstream if link.ids[0] in pending] != pending:
         return None
     if not all((outcome := folder.store.folder(i).outcome()) and outcome.state == "done" for i in ended):
         return None
-    old, new = (_scene(folder, each).take_upstream(skip=pending) for each in (earlier, sent))
-    names = sent["names"] if pending else sent["reads"]
+    old, new = (_load(folder, each).take_upstream(skip=pending) for each in (earlier, sent))
+    names = sent.names if pending else sent.reads
     was, now = _fingerprint(old, names, pending), _fingerprint(new, names, pending)
     if was.digest() != now.digest():
         return None
@@ -38,16 +40,22 @@ def tables_for(folder: JobFolder, sent: dict[str, Any], live: ObjectPairs) -> di
         name: ObjectPairs({key: twins.get(id(value), value) for key, value in table.objects.items()})
         for name, table in old.tables.items()
     }
-    return tables | canonical_table(earlier["canonical"], tables[INPUT])
+    return tables | canonical_table(earlier.canonical, tables[INPUT])
 
 
-def _scene(folder: JobFolder, sent: dict[str, Any]) -> JobNamespace:
+def _load(folder: JobFolder, sent: CellInput) -> JobNamespace:
     namespace = {"__name__": "__main__", "__builtins__": builtins}
-    return JobNamespace(folder.store, {**sent, "doomed": ()}, namespace, namespace, apart=True)
+    return JobNamespace(
+        folder.store,
+        dataclasses.replace(sent, only_deleted=()),
+        namespace,
+        namespace,
+        classes=ClassRegistry(),
+    )
 
 
-def _fingerprint(scene: JobNamespace, names: list[str], pending: list[str]) -> Fingerprint:
-    own = tuple((name, scene.values[name]) for name in names if is_sendable(name, scene.values))
-    links = zip(scene.sent["upstream"], scene.upstream, strict=True)
-    theirs = tuple(tuple(sorted(inputs.items())) for link, (inputs, _) in links if link["ids"][0] in pending)
-    return Fingerprint(scene.namespace).add((own, theirs))
+def _fingerprint(job: JobNamespace, names: list[str], pending: list[str]) -> Fingerprint:
+    own = tuple((name, job.values[name]) for name in names if is_sendable(name, job.values))
+    links = zip(job.sent.upstream, job.upstream, strict=True)
+    theirs = tuple(tuple(sorted(inputs.items())) for link, (inputs, _) in links if link.ids[0] in pending)
+    return Fingerprint(job.namespace).add((own, theirs))

@@ -1,4 +1,4 @@
-"""The kernel's record of one submitted cell, from its submit until its result is merged."""
+"""The kernel's record of a job whose result will set names, from its submit until that is merged."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbexec import job_kinds
+from nbexec.cells import job_namespace
 from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel import claims
 from nbexec.cells.kernel.claims import Claims, Limits, Upstream
@@ -16,67 +18,102 @@ from nbexec.store import JobFolder
 
 
 @dataclass(eq=False)
-class Entry:
-    source: str
-    limits: Limits = field(default_factory=Limits)
-    inputs: dict[str, Any] = field(default_factory=dict)  # what the job's names stand for, as far as known
-    names: set[str] = field(default_factory=set)  # all that it may read
-    tables: dict[str, ObjectPairs] = field(default_factory=dict)  # the objects that its result may refer to
-    # The jobs that it takes results from, in order, each with the names that a later write took from it.
-    upstream: dict[Entry, set[str]] = field(default_factory=dict)
-    follows: set[str] = field(default_factory=set)  # the ids of those jobs' cells
-    fixed_claims: Claims | None = None  # if its inputs are not in this kernel
-    into: str | None = None  # if it is a function, whose value goes to this name
+class Submission:
+    """Its subclasses differ in where the claims come from, and in how the result is loaded."""
 
-    cell: str | None = None
+    source: str = ""
+    limits: Limits = field(default_factory=Limits)
+    cell: str | None = None  # the notebook's id for the cell
     run: int = 0  # counts executions of cells
     key: str = ""  # of its code and options
+    id: str = ""  # of its job or sweep
     title: str = ""
-    time: int = 0  # on the name_table's clock
-    folders: Callable[[], Sequence[JobFolder]] = list
-    superseded: bool = False
-    waived: Claims = field(default_factory=Claims)  # what a new run of a cell that it follows took over
-    target: Any = None  # its job or sweep
-    card: Any = None
+    target: Any = None  # that job or sweep, for the notebook's use
+    folders: Callable[[], Sequence[JobFolder]] = list  # a sweep's change when items are tried again
+    inputs: dict[str, Any] = field(default_factory=dict)  # what the job's names stand for, as far as known
+    tables: dict[str, ObjectPairs] = field(default_factory=dict)  # the objects that its result may refer to
+    follows: set[str] = field(default_factory=set)  # the cells of the jobs that it takes results from
+    # Once it is in the table of names, only the table changes the rest.
+    upstream: dict[Submission, set[str]] = field(default_factory=dict)  # with the names that were overruled
+    time: int = 0  # on the table's clock
+    superseded: bool = False  # its cell was run again
     _claims: Claims | None = None
 
     @property
     def sweep(self) -> bool:
         return bool(self.limits.swept)
 
+    def claims(self, namespace: dict[str, Any]) -> Claims:
+        return Claims() if self.superseded or self._claims is None else self._claims
+
+    def load(self, namespace: dict[str, Any]) -> LoadedResult:
+        raise NotImplementedError
+
+    def release_values(self, *, keep_claims: bool) -> None:
+        self.inputs, self.tables, self.upstream = {}, {}, {}
+
+
+class AttachedCell(Submission):
+    """A cell whose inputs are not in this kernel. It claims the names that its job's record lists."""
+
+    def __init__(self, names: set[str], **fields: Any) -> None:
+        super().__init__(_claims=Claims(names), **fields)
+
+    def load(self, namespace: dict[str, Any]) -> LoadedResult:
+        return job_namespace.load_detached(self.folders(), namespace, sweep=self.sweep)
+
+
+class FunctionValue(Submission):
+    """A function or command whose value goes to a name. Later jobs can get that only through the kernel."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(_claims=Claims({name}, {name}))
+        self._name = name
+
+    def load(self, namespace: dict[str, Any]) -> LoadedResult:
+        (folder,) = self.folders()
+        done = (outcome := folder.outcome()) and outcome.state == "done"
+        return LoadedResult({self._name: job_kinds.of(folder.record).load_result(folder)} if done else {})
+
+
+@dataclass(eq=False)
+class SubmittedCell(Submission):
+    """A cell whose inputs are this kernel's objects. Its claims narrow as its upstream jobs end."""
+
+    names: set[str] = field(default_factory=set)  # all that it may read
+    _waived: Claims = field(default_factory=Claims)
+
     @property
     def reads(self) -> list[str]:
         return [*syntax.of_cell(self.source).reads, *self.limits.also]
 
-    @property
-    def detached(self) -> bool:
-        return self.fixed_claims is not None
+    def load(self, namespace: dict[str, Any]) -> LoadedResult:
+        return job_namespace.load_results(self.folders(), self.tables, namespace, sweep=self.sweep)
 
     def claims(self, namespace: dict[str, Any]) -> Claims:
-        if self.superseded:
-            return Claims()
-        if self._claims is None:
+        if self._claims is None and not self.superseded:
             self.work_out_claims(namespace)
-        assert self._claims is not None
-        return self._claims
+        return super().claims(namespace)
 
     def work_out_claims(
         self, namespace: dict[str, Any], definitions: Sequence[Any] | None = None, *, only_data: bool = False
     ) -> None:
-        if self.fixed_claims is not None:
-            self._claims = self.fixed_claims
-            return
         usage, upstream = syntax.of_cell(self.source), self._pending(namespace)
         if definitions is None or self.upstream:
             reach = Reach(namespace, self.inputs).add_names(self.reads)
             reach.add_names(name for each in upstream.usages for name in each.reads).add(upstream.inputs)
             definitions, only_data = [*reach.functions, *reach.classes], False
-        found = claims.of_cell(
+        self._claims = claims.of_cell(
             usage, self.limits, self.inputs, namespace, definitions, upstream, only_data=only_data
         )
-        found.release(self.waived.objects)
-        found.provisional -= self.waived.names
-        self._claims = found
+        self.waive(self._waived)
+
+    def waive(self, taken: Claims) -> None:
+        """Give up what a new run of a cell that this one follows has claimed."""
+        self._waived = Claims(self._waived.names | taken.names, objects=self._waived.objects | taken.objects)
+        if self._claims:
+            self._claims.release(taken.objects)
+            self._claims.provisional -= taken.names
 
     def _pending(self, namespace: dict[str, Any]) -> Upstream:
         unsettled: set[str] = set()
@@ -91,18 +128,14 @@ class Entry:
             [value for other in self.upstream for value in other.inputs.values()],
         )
 
-    def forget_claims(self) -> None:
-        self._claims = None
-
-    def learn(self, other: Entry, result: LoadedResult) -> None:
+    def learn(self, other: Submission, result: LoadedResult) -> None:
         """An upstream job has ended. Now that its values are known, the claims can narrow."""
         wanted = self.names - self.upstream.pop(other)
-        bindings = LoadedResult(result.values, [*result.deleted, *result.missing], replaced=result.replaced)
         if not other.superseded:
-            bindings.apply(self.inputs, wanted.__contains__)
+            result.bindings(self.inputs, wanted.__contains__).write_to(self.inputs)
         self.tables |= result.tables
-        self.forget_claims()
+        self._claims = None
 
-    def let_go(self) -> None:
-        """Of all the values that it kept alive."""
-        self.inputs, self.tables, self.upstream, self.waived = {}, {}, {}, Claims()
+    def release_values(self, *, keep_claims: bool) -> None:
+        super().release_values(keep_claims=keep_claims)
+        self._waived, self._claims = Claims(), self._claims if keep_claims else Claims()

@@ -31,7 +31,7 @@ def of(source: bytes) -> dict[str, Any]:
     return literals
 
 
-def is_plain(value: Any) -> bool:
+def is_literal(value: Any) -> bool:
     pending = [value]
     for _ in range(_MOST_ITEMS):
         if not pending:
@@ -47,6 +47,6 @@ def is_plain(value: Any) -> bool:
 
 
 def differs(live: Any, literal: Any) -> bool:
-    if is_plain(live):
+    if is_literal(live):
         return type(live) is not type(literal) or live != literal
     return type(live) is not type(literal) and literal is not None

@@ -19,9 +19,10 @@ from nbexec.job_context.modules import edits, literals
 from nbexec.job_context.modules.edits import Edits, Path
 from nbexec.job_context.modules.module_spaces import ABSENT, MOST_BYTES, Place, Space, is_public
 from nbexec.job_context.modules.origins import attributes
+from nbexec.objects.digests import state_digest
 from nbexec.serialization import instances
-from nbexec.serialization.digests import state_digest
-from nbexec.serialization.kinds import FAULTS, Kind, kind_of, shared_objects
+from nbexec.serialization.adapters import kind_of
+from nbexec.serialization.kinds import FAULTS, Kind, shared_objects
 
 _UNWATCHED = (Kind.CONSTANT, Kind.CLASS, Kind.FUNCTION, Kind.HOLDER)
 
@@ -180,7 +181,7 @@ class ModuleTracker:
                 if (
                     not own
                     and space.names[name] is not changed[name]
-                    and literals.is_plain(space.names[name])
+                    and literals.is_literal(space.names[name])
                 ):
                     yield space.place(name), False
 

@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbexec.job_context.modules import edits
@@ -16,15 +16,16 @@ from nbexec.job_context.modules.module_changes import ModuleTracker
 from nbexec.job_context.modules.origins import attributes
 from nbexec.job_context.on_import import when_imported
 from nbexec.serialization import instances
-from nbexec.serialization.kinds import ATOMS, Kind, kind_of
+from nbexec.serialization.adapters import kind_of
+from nbexec.serialization.kinds import ATOMS, Kind
 
-Links = list[tuple[str, str, str, bool]]  # variable, module, its name there, and whether jobs may write to it
+Link = tuple[str, str, str, bool]  # variable, module, its name there, and whether jobs may write to it
 
 _SAME_EVERYWHERE = (Kind.CONSTANT, Kind.CLASS, Kind.FUNCTION)
 _MOST_PARTS = 500  # finding who holds them takes a pass over all objects for each
 
 
-def find(tracker: ModuleTracker) -> Links:
+def find(tracker: ModuleTracker) -> list[Link]:
     found = []
     for name, value in list(vars(sys.modules["__main__"]).items()) if tracker.holders else ():
         for module, path in tracker.holders.get(id(value), (None, ()))[1]:
@@ -34,7 +35,7 @@ def find(tracker: ModuleTracker) -> Links:
     return [(*link, link[0] in written) for link in found]
 
 
-def make(links: Links, values: Mapping[str, Any]) -> None:
+def make(links: Iterable[Link], values: Mapping[str, Any]) -> None:
     """In the job: give the modules the copies that came as these variables."""
     for name, module, attribute, written in links:
         if name in values:
@@ -68,7 +69,7 @@ def _stands_alone(old: Any, defaults: list[Any]) -> bool:
     """Whether it is plain, and only modules hold it. An optimizer would keep a replaced model's weights."""
     parts, known = [old], {id(old)}
     for part in parts:
-        if len(parts) > _MOST_PARTS or not instances.is_plain(type(part)):
+        if len(parts) > _MOST_PARTS or not instances.pickles_as_items_or_attributes(type(part)):
             return False
         for inner in gc.get_referents(part):
             if kind_of(type(inner)) in _SAME_EVERYWHERE or id(inner) in known:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from nbexec.job_context.modules import edits
 from nbexec.job_context.modules.edits import Path, Step
 from nbexec.job_context.modules.origins import attributes
+from nbexec.objects.digests import state_digest
 from nbexec.serialization import instances
-from nbexec.serialization.digests import state_digest
 from nbexec.serialization.kinds import ATOMS
 
 MOST_BYTES = 1 << 20  # of pickles to compare at each submit, in all
@@ -89,7 +89,7 @@ def _parts(value: Any) -> dict[Step, Any]:
     """A digest of each item or attribute of a small, plain object."""
     is_dict = issubclass(type(value), dict)
     items = dict.items(value) if is_dict else attributes(value).items()
-    if len(items) > _MOST_PARTS or not instances.is_plain(type(value)):
+    if len(items) > _MOST_PARTS or not instances.pickles_as_items_or_attributes(type(value)):
         return {}
     return {
         (key,) if is_dict else key: repr(item) if type(item) in ATOMS else state_digest(item, MOST_BYTES)

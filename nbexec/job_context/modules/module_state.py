@@ -12,16 +12,18 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbexec import private_names
 from nbexec.errors import StoreError
 from nbexec.job_context import randomness
 from nbexec.job_context.modules import library_patches
 from nbexec.job_context.modules.module_changes import ModuleChange, ModuleTracker, is_of_the_notebook
 from nbexec.job_context.modules.module_spaces import ABSENT, Place
 from nbexec.job_context.modules.origins import attributes
-from nbexec.job_context.modules.overwriting import Overwriting
 from nbexec.job_context.on_import import when_imported
-from nbexec.serialization.fingerprint import Fingerprint
-from nbexec.serialization.kinds import FAULTS, Kind, kind_of, type_name
+from nbexec.objects.fingerprint import Fingerprint
+from nbexec.objects.overwrite import overwrite
+from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.kinds import FAULTS, type_name
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.pickling import Dump, main_namespace
 from nbexec.store import Blobs, digest
@@ -98,7 +100,7 @@ def _add(
         after.update(module for module, *_ in held)
         stored, content = dump.finish(), Fingerprint(namespace).add(change.value).digest()
         packed.blobs += dump.blobs
-    tensors = "torch" in sys.modules and any(kind_of(type(part)) is Kind.TENSOR for part in parts)
+    tensors = any(adapter_of(cls).is_parameter for cls in set(map(type, parts)))
     packed.changes.append((*place, stored, change.in_place, tuple(sorted(after - {place.module})), tensors))
     packed.fingerprint = digest(ascii((packed.fingerprint, str(place), content)).encode())
     return ""
@@ -135,7 +137,7 @@ def apply(changes: Iterable[tuple[Any, ...]], local: list[str], tracker: ModuleT
 
 
 def _is_being_imported(name: str) -> bool:
-    return bool(getattr(attributes(sys.modules.get(name)).get("__spec__"), "_initializing", False))
+    return private_names.is_being_imported(attributes(sys.modules.get(name)).get("__spec__"))
 
 
 def _make(change: _Stored, local: list[str], blobs: Blobs, _module: Any = None) -> None:
@@ -152,12 +154,11 @@ def _make(change: _Stored, local: list[str], blobs: Blobs, _module: Any = None) 
         (value, held), old = Loader(blobs, main_namespace()).load(change.value), place.value()
         named = (each for name in local for each in attributes(sys.modules.get(name)).values())
         twins = {id(copy): Place(module, path).value() for module, path, copy in held}
-        writing = Overwriting(named, twins, deep=change.holds_tensors)
-        for *_, copy in held if change.in_place else ():
-            writing.overwrite(twins[id(copy)], copy)
+        pairs = [(twins[id(copy)], copy) for *_, copy in held]
         value = twins.get(id(value), value)
         # In place where that can be done, since the module's functions may have it as a default.
-        if old is value or (change.in_place and writing.overwrite(old, value)):
+        spared = set(map(id, named)) if change.holds_tensors else None
+        if (change.in_place and id(old) in overwrite([*pairs, (old, value)], twins, spared)) or old is value:
             return
         owner = place.owner()
         try:

@@ -8,12 +8,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbexec.client.group import jobs_of
+from nbexec import job_kinds
+from nbexec.client import control
+from nbexec.client.control import request_cancel
+from nbexec.client.group import handles_of, jobs_of, on_retry
+from nbexec.client.handle import handle_of
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
 from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep, key_of, subject_for
-from nbexec.notebook.widgets.summary import Remarks, job_of
+from nbexec.notebook.widgets.summary import Remarks
 from nbexec.notebook.widgets.transcript import Item, Reader
 from nbexec.states import JobState
 
@@ -64,7 +68,7 @@ class Card(View):
     def _start(self) -> None:
         for job in (self.subject.target, self._older):
             if is_sweep(job):
-                job._on_replace.append(lambda _: pacer.wake(self))
+                on_retry(job, lambda _: pacer.wake(self))
             elif job is not None:
                 job.add_state_callback(self._on_state)
         pacer.wake(self, FASTEST_S)
@@ -261,7 +265,7 @@ class Card(View):
 
     def cancel_older(self) -> None:
         if (older := self._older) is not None:
-            older._request_cancel()
+            request_cancel(handles_of(older))
 
     def hold(self) -> None:
         if not self.subject.final:
@@ -269,12 +273,12 @@ class Card(View):
 
     def release(self) -> None:
         if not self.subject.final:
-            job_of(self.subject.target).release()
+            control.release(handles_of(self.subject.target))
 
     @property
     def can_run_again(self) -> bool:
-        record = job_of(self.subject.target)._folder.record
-        return record.kind != "pilot" and record.group is None
+        record = handle_of(self.subject.target).record
+        return not job_kinds.of(record).is_service and record.group is None
 
     def run_again(self, **options: Any) -> None:
         target = self.subject.target
@@ -298,7 +302,7 @@ class Card(View):
             self._start()
         if self.on_again:
             self.on_again(job)
-        if Links.attach and job._folder.record.kind == "cell":
+        if Links.attach and job_kinds.of(handle_of(job).record).has_variables:
             with attaching(self):
                 Links.attach(job)
 

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
+from nbexec import job_kinds
+from nbexec.client import control
+from nbexec.client.group import handles_of
 from nbexec.notebook.widgets import frontend, listing, markup, parts, timeline
 from nbexec.notebook.widgets.card import Card, attaching, explain, hold, view_of
 from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.notebook.widgets.pacer import View, pacer
-from nbexec.notebook.widgets.summary import job_of
 from nbexec.states import JobState
 from nbexec.units import shorten
 
@@ -41,12 +43,14 @@ class _Row:
 
     def update(self) -> int:
         entry = self._entry
-        can_hold = entry.counts["queued"] + entry.counts["waiting"] and entry.record.kind != "pilot"
+        can_hold = (
+            entry.counts["queued"] + entry.counts["waiting"] and not job_kinds.of(entry.record).is_service
+        )
         wanted = {
-            "Release": entry.counts["held"] and (lambda: job_of(entry.target()).release()),
+            "Release": entry.counts["held"] and (lambda: control.release(handles_of(entry.target()))),
             "Hold": can_hold and not entry.counts["held"] and (lambda: hold(entry.target())),
             "Cancel": not entry.ended and entry.cancel,
-            "Attach": self._board.attach and entry.record.kind == "cell" and self._attach,
+            "Attach": self._board.attach and job_kinds.of(entry.record).has_variables and self._attach,
             "Close" if self._card else "Open": self._toggle,
         }
         made = len(self._buttons)
@@ -98,8 +102,8 @@ class Dashboard(View):
         self._shown: list[ListedJob] = []
         self._page = 0
         self._problem = ""
-        self._busy = self._retired = False
-        self._cell = frontend.cell_id()
+        self._busy = self.retired = False
+        self.cell = frontend.cell_id()
         self._head = parts.html(kind="head")
         self._state = parts.choice("State", ["all", "unfinished", *(state.value for state in JobState)])
         self._scope = parts.choice("From", ["this kernel", "all kernels"])
@@ -114,21 +118,21 @@ class Dashboard(View):
         self.refresh()
         saved = {"text/html": markup.framed(self._snapshot()), "text/plain": listing.text(self._shown)}
         self._place = frontend.CellOutputs(({**view_of(self.widget), **saved}, {}))
-        for other in [board for board in _live if self._cell and board._cell == self._cell]:
-            other._retire()
+        for other in [board for board in _live if self.cell and board.cell == self.cell]:
+            other.retire()
         _live.append(self)
         if len(_live) > _MOST_LIVE:
-            _live[0]._retire()
+            _live[0].retire()
         pacer.wake(self, 1)
 
     def _snapshot(self) -> str:
         rows = "".join(map(_entry_html, self._shown)) or markup.muted("No jobs.")
         return rows + timeline.html(self._shown, self._listing.upstream)
 
-    def _retire(self) -> None:
+    def retire(self) -> None:
         with self._lock:
             _live.remove(self)
-            self._retired = True
+            self.retired = True
             note = f"<div>{markup.muted('This list has stopped. Run %jobs for a live one.')}</div>"
             self._head.value, self.widget.children = markup.block(self._snapshot() + note), (self._head,)
             self._place.fill([({"text/html": markup.framed(self._snapshot() + note)}, {})])
@@ -151,7 +155,7 @@ class Dashboard(View):
 
     def refresh(self) -> int:
         with self._lock:
-            if self._retired:
+            if self.retired:
                 return 0
             entries = self._listing.look(earlier=self._scope.value == "all kernels")
             self._busy = any(entry.counts["running"] for entry in entries)
@@ -188,4 +192,4 @@ class Dashboard(View):
         return markup.row(["<b>Jobs</b>", *words]) + problem
 
     def interval(self, crowd: int) -> float | None:
-        return None if self._retired else (1 if self._busy else 2) + self._listing.size / 5000
+        return None if self.retired else (1 if self._busy else 2) + self._listing.size / 5000

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbexec import private_names
 from nbexec.client import terminal_bar
 from nbexec.notebook.widgets.markup import Bundle
 
@@ -131,7 +132,7 @@ def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
 
 def _tap(running: Any) -> None:
     stream = running.shell_stream
-    deliver = stream._recv_callback
+    deliver = private_names.zmq_receiver(stream)
 
     def receive(frames: list[Any]) -> Any:
         with contextlib.suppress(Exception):

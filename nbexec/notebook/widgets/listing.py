@@ -8,7 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec.client import lookup
+from nbexec import job_kinds
+from nbexec.client import lookup, search
+from nbexec.client.control import request_cancel
+from nbexec.client.group import handles_of
+from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, open_job
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import markup
@@ -53,15 +57,19 @@ class ListedJob:
         self._live.update({index: open_job(self._folders[index]) for index in self._new})
         self._new, self._words = set(), None
         for index, job in list(self._live.items()):
-            if job.state.final and (outcome := job._folder.outcome()):
+            if job.state.final and (outcome := handle_of(job).folder.outcome()):
                 self._outcomes[index] = outcome
                 del self._live[index]
         outcomes = self._outcomes.values()
-        live = map(as_seen, self._live.values()) if self.record.kind == "pilot" else self._live.values()
+        live = (
+            map(as_seen, self._live.values()) if job_kinds.of(self.record).is_service else self._live.values()
+        )
         self.counts = Counter([o.state.value for o in outcomes] + [job.state.value for job in live])
         self.ended = None if self._live else max(outcome.ended for outcome in outcomes)
         if self.started is None:
-            running = [job._folder for job in self._live.values() if job.state in ("running", "suspended")]
+            running = [
+                handle_of(job).folder for job in self._live.values() if job.state in ("running", "suspended")
+            ]
             starts = [(folder.start_of(folder.scan().attempt) or {}).get("time") for folder in running]
             self.started = min(filter(None, [*starts, *(o.started for o in outcomes)]), default=None)
 
@@ -72,18 +80,18 @@ class ListedJob:
     @property
     def holds_allocation(self) -> bool:
         """A pilot that has not ended is always listed, since it costs whoever started it."""
-        return self.record.kind == "pilot" and self._folders[0].outcome() is None
+        return job_kinds.of(self.record).is_service and self._folders[0].outcome() is None
 
     def target(self) -> Any:
         if self.record.group:
-            return lookup.group_among(self.key, list(self._folders.values()))
+            return lookup.public(search.group_among(self.key, list(self._folders.values())))
         return as_seen(open_job(self._folders[0]))
 
     def cancel(self) -> None:
         if self.record.group:
-            self.target()._request_cancel()
+            request_cancel(handles_of(self.target()))
         elif job := self._live.get(0):
-            job._request_cancel()
+            request_cancel(handles_of(job))
 
     def words(self) -> list[str]:
         """All but its name and state."""
@@ -96,7 +104,7 @@ class ListedJob:
                 done, total = map((facts.progress or {}).get, ("done", "total"))
                 share = [f"{int(100 * (done or 0) / total)}%"] if total and not facts.state.final else []
                 reason = shorten(markup.strip_ansi(facts.reason).partition("\n")[0], 100)
-                self._words = [*["pilot"] * (self.record.kind == "pilot"), *share, *facts.details()]
+                self._words = [*["pilot"] * (job_kinds.of(self.record).is_service), *share, *facts.details()]
                 self._words += [reason] if reason and facts.state != "done" else []
         return self._words
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import frontend, markup, parts
 from nbexec.notebook.widgets.subjects import OneJob, Sweep
 from nbexec.notebook.widgets.transcript import Item
@@ -96,7 +97,7 @@ class Panel:
         return controls
 
     def _again(self, label: str, job: Any) -> list[Any]:
-        options = job._folder.record.options
+        options = handle_of(job).record.options
         memory = self._once("mem", lambda: parts.text("Memory", hint="4G"))
         limit = self._once("time", lambda: parts.text("Time", hint="2h"))
         asked = {

@@ -8,9 +8,11 @@ from collections import Counter
 from html import escape
 from typing import Any
 
-from nbexec.client.group import JobGroup
+from nbexec.client.control import request_cancel
+from nbexec.client.group import JobGroup, handles_of
+from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.summary import JobView, Pace, clock, count, job_of
+from nbexec.notebook.widgets.summary import JobView, Pace, clock, count
 from nbexec.notebook.widgets.transcript import Item, Transcript
 from nbexec.pilot.pilot import as_seen
 from nbexec.states import JobState
@@ -26,7 +28,7 @@ def is_sweep(target: Any) -> bool:
 
 
 def key_of(target: Any) -> str:
-    return target.id if is_sweep(target) else job_of(target).id
+    return target.id
 
 
 def overall(counts: Counter[str]) -> str:
@@ -102,7 +104,7 @@ class OneJob:
         return self.facts.line()
 
     def cancel(self) -> None:
-        job_of(self.target)._request_cancel()
+        request_cancel(handles_of(self.target))
 
     def outputs(self) -> list[Item]:
         """All that the job has shown. Once it has ended, that includes its traceback."""
@@ -122,10 +124,10 @@ class OneJob:
 class Sweep:
     def __init__(self, group: Any) -> None:
         self.target = group
-        record = group[0]._folder.record if len(group) else None
+        record = handle_of(group[0]).record if len(group) else None
         self.name: str = group.name
         self._backend = record.backend if record else ""
-        self._created = min((job._folder.record.created for job in group), default=0)
+        self._created = min((handle_of(job).record.created for job in group), default=0)
         self._ended = 0.0
         self._first_end: tuple[float, int] | None = None
         self._kinds: dict[str, tuple[str, str]] = {}  # by job id: its kind of error, and its own words
@@ -141,7 +143,7 @@ class Sweep:
         self._ended = (self._ended or self._last_end()) if self.final else 0
 
     def _last_end(self) -> float:
-        outcomes = (job._tracked.scan.outcome for job in self.target)
+        outcomes = (handle_of(job).outcome for job in self.target)
         return max((outcome.ended for outcome in outcomes if outcome), default=self._created)
 
     def _group_errors(self) -> None:
@@ -180,7 +182,7 @@ class Sweep:
         return overall(self.counts)
 
     def cancel(self) -> None:
-        self.target._request_cancel()
+        request_cancel(handles_of(self.target))
 
     def _times(self) -> list[str]:
         now = time.time()

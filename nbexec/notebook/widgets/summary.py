@@ -9,17 +9,14 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
+from nbexec import job_kinds
+from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import markup
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder
 from nbexec.units import format_duration, format_size, shorten
 
 _MOST_NAMES = 24
-
-
-def job_of(subject: Any) -> Any:
-    """The job itself, or the one that holds a pilot's allocation."""
-    return getattr(subject, "_carrier", subject)
 
 
 def clock(seconds: float) -> str:
@@ -68,13 +65,13 @@ class JobView:
     """One look at a job or a pilot. It asks no scheduler, and keeps no hold on the job's result."""
 
     def __init__(self, subject: Any) -> None:
-        self.folder: JobFolder = job_of(subject)._folder
+        self.folder: JobFolder = handle_of(subject).folder
         self.record = self.folder.record
         self.state = JobState(subject.state)
         self.reason: str = subject.reason or ""
         self.native_id: str | None = subject.native_id
-        self.allocation = subject.resources if self.record.kind == "pilot" else None
-        self.stuck = bool((status := job_of(subject)._tracked.status) and status.stuck)
+        self.allocation = subject.resources if job_kinds.of(self.record).is_service else None
+        self.stuck = handle_of(subject).stuck
         scan = self.folder.scan()
         self.attempt = scan.attempt
         self.outcome = scan.outcome if self.state.final else None
@@ -90,7 +87,7 @@ class JobView:
     @property
     def can_hold(self) -> bool:
         idle = self.state in (JobState.WAITING, JobState.QUEUED)
-        return idle and self.attempt == 1 and self.record.kind != "pilot"
+        return idle and self.attempt == 1 and not job_kinds.of(self.record).is_service
 
     def times(self) -> list[str]:
         if self.record.cached_from:
@@ -139,7 +136,7 @@ class JobView:
         return words
 
     def html(self, pace: Pace | None = None) -> str:
-        kind = markup.muted("pilot") if self.record.kind == "pilot" else ""
+        kind = markup.muted("pilot") if job_kinds.of(self.record).is_service else ""
         rows = [
             markup.row(
                 [

@@ -20,7 +20,7 @@ from nbexec.store.folder import RESULT, JobFolder
 from nbexec.store.records import Outcome
 from nbexec.store.root import Store
 from nbexec.store.sync import fetch
-from nbexec.store.sync.messages import PIECE, Header, Writer
+from nbexec.store.sync.framing import PIECE, Header, Writer
 
 _LOG = re.compile(r"launch\.log|\d+\.(stdout|stderr|events)")
 _NOTE = re.compile(r"\d+\.(start|progress|usage)\.json")

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from nbexec import job_kinds
 from nbexec.store import files
 from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord
@@ -36,7 +37,7 @@ def upstream_parcels(
             if job_id not in read:
                 read[job_id] = upstream = reader.store.folder(job_id)
                 # A cell's result may refer to its inputs, and to the results that it read.
-                if upstream.exists() and upstream.record.kind == "cell":
+                if upstream.exists() and job_kinds.of(upstream.record).has_variables:
                     readers.append(upstream)
     wanted = [read[job_id] for job_id in lacking(list(read))] if read else []
     return [_parcel(folder) for folder in wanted if folder.exists() and folder.outcome()]
@@ -46,10 +47,10 @@ def _parcel(folder: JobFolder) -> Parcel:
     outcome, record = folder.outcome(), folder.record
     assert outcome
     names, blobs = [f"{outcome.attempt}.{RESULT}"], list(outcome.blobs)
-    if record.kind != "call":
+    if job_kinds.of(record).result_needs_input:
         names.append(INPUT)
         blobs += record.blobs
-    if record.kind == "command":
+    if job_kinds.of(record).result_is_output:
         names += [f"{outcome.attempt}.stdout", f"{outcome.attempt}.stderr"]
     names += [*_outcomes(outcome.attempt), RECORD]
     present = files.names_in(folder.path)

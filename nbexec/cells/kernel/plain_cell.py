@@ -1,0 +1,104 @@
+"""What a plain cell must wait for, and how the table of names learns what it wrote.
+
+A later write wins over a pending job's. Comparing identities finds most writes, but not `x = 1` where `x`
+was 1 already. So a statement that binds a claimed name is followed by one that reports it. Where none can be
+added, as in a function with `global x`, the cell waits for the job.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from typing import Any
+
+from nbexec.cells.analysis import ipython_syntax, syntax
+from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.kernel.name_table import Lost, NameTable, Pending
+from nbexec.objects.reach import Reach
+
+_REPORTS = "__nbexec_written__"  # among the builtins, so that the notebook's namespace stays as it is
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)  # these always bind a new object
+_PLACEHOLDER = object()
+
+
+class PlainCell:
+    """Wait until nothing blocks `reach()`. Then call `begin`, run the tree, and call `finish`."""
+
+    def __init__(self, table: NameTable, tree: ast.Module, source: str) -> None:
+        self._table, self._tree = table, tree
+        table.notice_writes()
+        try:
+            self.usage = syntax.of_tree(tree)
+        except RecursionError:  # too deep to follow, so every word may be a name that it reads
+            self.usage = Usage(dict.fromkeys(ipython_syntax.WORD.findall(source), 0))
+        self._contested: set[str] = set()
+
+    def reach(self) -> Reach:
+        table, usage = self._table, self.usage
+        reach = table.reach().add_names([*usage.reads, *usage.deletes])
+        unreported = (usage.indirect | reach.writes) - usage.sure
+        bound = unreported & table.all_claims.names & table.namespace.keys()
+        reach.names |= {name for name in bound if isinstance(table.state(name), Pending)}
+        return reach
+
+    def begin(self, title: str, reach: Reach) -> None:
+        table, usage = self._table, self.usage
+        table.note_use(title, reach)
+        for name in usage.deletes:
+            if isinstance(table.state(name), Lost):  # so that deleting it works as it would have
+                table.namespace.setdefault(name, _PLACEHOLDER)
+        table.watch(usage.writes if table.pending else ())
+        self._contested = {name for name in usage.writes if table.is_unsettled(name)}
+        if self._contested:
+            setattr(builtins, _REPORTS, table.reported_writes)
+            last = self._tree.body[-1]  # it stays last, since IPython may show its value
+            self._tree.body = self._reporting(self._tree.body)
+            del self._tree.body[self._tree.body.index(last) + 1 :]
+
+    def report_writes_in(self, tree: ast.Module) -> None:
+        """Call it with the code that a magic is about to run."""
+        if self._contested and ast.dump(tree) in self.usage.timed:
+            tree.body = self._reporting(tree.body)
+
+    def finish(self, *, succeeded: bool) -> None:
+        table = self._table
+        for name in self.usage.deletes:
+            if table.namespace.get(name) is _PLACEHOLDER:
+                del table.namespace[name]
+        table.notice_writes()
+        table.record_writes(self.usage.sure if succeeded else ())
+
+    def _reporting(self, block: list[Any]) -> list[ast.stmt]:
+        statements = []
+        for node in block:
+            parts = (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ()))
+            for part in () if isinstance(node, _DEFINITIONS) else parts:
+                for field in {"body", "orelse", "finalbody"} & vars(part).keys():
+                    setattr(part, field, self._reporting(getattr(part, field)))
+            names = sorted(self._contested & _bound_by(node))
+            reports = [_at(node, f"{_REPORTS}[{name!r}] = True") for name in names]
+            statements.append(node)
+            if hasattr(node, "body"):  # a loop or a `with`
+                node.body[:0] = reports
+            else:
+                statements += reports
+        return statements
+
+
+def _bound_by(node: Any) -> set[str]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return {alias.asname or alias.name.partition(".")[0] for alias in node.names}
+    if isinstance(node, ast.AnnAssign) and node.value is None:
+        return set()
+    targets = [*getattr(node, "targets", ()), getattr(node, "target", None)]
+    targets += [item.optional_vars for item in getattr(node, "items", ())]
+    for target in targets:  # grows as it goes
+        targets += [target.value] if isinstance(target, ast.Starred) else getattr(target, "elts", ())
+    return {target.id for target in targets if isinstance(target, ast.Name)}
+
+
+def _at(place: ast.stmt, source: str) -> ast.stmt:
+    statement = ast.parse(source).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+    return statement

@@ -1,0 +1,65 @@
+"""Loads the value of a finished function or command, or raises its exception."""
+
+from __future__ import annotations
+
+import subprocess
+from typing import Any
+
+from nbexec.errors import JobFailed, StoreError, warn
+from nbexec.functions.messages import CallResult
+from nbexec.serialization.exceptions import load_error
+from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.loading import Loader
+from nbexec.serialization.pickling import main_namespace
+from nbexec.store import Blobs, JobFolder
+
+
+def load_completed_process(folder: JobFolder, bind: Any = None) -> subprocess.CompletedProcess[str]:
+    completed = folder.completed_process()
+    completed.check_returncode()
+    return completed
+
+
+def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
+    """`bind` gets the globals that the functions in the value need."""
+    outcome, payload = folder.outcome(), folder.read_result()
+    blobs = folder.store.blobs
+    if payload is None:
+        if outcome and outcome.error:
+            raise load_error((None, outcome.error), blobs)
+        raise JobFailed(
+            f"Job {folder.id} left no result: {outcome.reason if outcome else 'it has not ended'}."
+        )
+    result = CallResult.loads(payload.data)
+    for warning in result.warnings or ():
+        warn(warning)
+    if result.error:
+        raise load_error(result.error, blobs)
+    try:
+        value = Loader(blobs, main_namespace(), bind=bind).load(result.value or ())
+    except StoreError:
+        raise
+    except FAULTS as error:
+        if result.errors is not None:
+            return _salvage_batch(folder, result)
+        raise _unloadable(folder, f"{type(error).__name__}: {error}") from error
+    return _batch([(True, item) for item in value], result, blobs) if result.errors is not None else value
+
+
+def _unloadable(folder: JobFolder, why: str) -> JobFailed:
+    return JobFailed(f"Job {folder.id} succeeded, but its result cannot be loaded here ({why}). It is kept.")
+
+
+def _batch(items: list[tuple[bool, Any]], result: CallResult, blobs: Blobs) -> list[tuple[bool, Any]]:
+    for position, error in (result.errors or {}).items():
+        items[position] = (False, load_error(error, blobs))
+    return items
+
+
+def _salvage_batch(folder: JobFolder, result: CallResult) -> list[tuple[bool, Any]]:
+    loader = Loader(folder.store.blobs, main_namespace())
+    items = [
+        (False, _unloadable(folder, why)) if (why := loader.broken.inside(item, 50)) else (True, item)
+        for item in loader.load(result.value or (), tolerant=True)
+    ]
+    return _batch(items, result, folder.store.blobs)

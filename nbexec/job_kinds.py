@@ -1,0 +1,48 @@
+"""What sets the kinds of job apart. Other code asks a kind's record, and never compares its name."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, NamedTuple
+
+
+class JobKind(NamedTuple):
+    name: str  # as `job.json` has it
+    runner: str = ""  # the module whose `run(attempt)` does the work on the node
+    loader: str = ""  # the function that loads its result, as module:name
+    holds_code: bool = True  # so it needs the submitter's minor version of Python
+    comes_in_numbers: bool = False  # so each gets one thread unless it asks for more
+    has_variables: bool = False  # its result is merged into a notebook, and may refer to its upstream jobs'
+    result_needs_input: bool = False
+    result_is_output: bool = False  # it stores no result, and its logs stand for one
+    is_service: bool = False  # it runs other jobs, and has no result to collect
+
+    def load_result(self, folder: Any, bind: dict[str, Any] | None = None) -> Any:
+        """Raises the job's own exception. `bind` gets the globals that the functions in the result need."""
+        module, _, name = self.loader.partition(":")
+        return getattr(importlib.import_module(module), name)(folder, bind) if module else None
+
+
+CALL = JobKind("call", "nbexec.worker.call", "nbexec.functions.results:load_result", comes_in_numbers=True)
+CELL = JobKind(
+    "cell",
+    "nbexec.worker.cell",
+    "nbexec.cells.results:load_outputs",
+    has_variables=True,
+    result_needs_input=True,
+)
+COMMAND = JobKind(
+    "command",
+    "nbexec.worker.command",
+    "nbexec.functions.results:load_completed_process",
+    holds_code=False,
+    result_needs_input=True,
+    result_is_output=True,
+)
+PILOT = JobKind("pilot", "nbexec.pilot.head", is_service=True)
+_BY_NAME = {kind.name: kind for kind in (CALL, CELL, COMMAND, PILOT)}
+
+
+def of(record: Any) -> JobKind:
+    """A kind from a later release can be listed and cancelled, but not run."""
+    return _BY_NAME.get(record.kind) or JobKind(record.kind)

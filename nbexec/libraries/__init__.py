@@ -1,0 +1,9 @@
+"""What nbexec knows of users' libraries: one file for each, named as the library is imported.
+
+A file is found by its name, so adding one needs no other change. It must not import its library at the top,
+and is the one place that may use that library's private names. It defines any of these:
+
+    ADAPTERS       an Adapter for each class name, or full dotted name; subclasses get the same
+    SETTING        how to read the library's settings in the kernel and write them in a job
+    in_job(module) runs in each job once the library is imported
+"""

@@ -1,0 +1,268 @@
+"""NumPy: an array's memory goes out uncopied, a view can stay a view, and a patch writes into the array."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import mmap
+import operator
+import os
+import pickle
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from nbexec.environment import JOB_VARIABLE
+from nbexec.job_context.settings import Setting
+from nbexec.serialization import loading
+from nbexec.serialization.array_overlap import Memory, layout_of, memory_of
+from nbexec.serialization.buffers import Ref, Sink
+from nbexec.serialization.instances import CONSTANT, RandomGenerator, fill_attributes
+from nbexec.serialization.kinds import ATOMS, Adapter, Change, Deferred, Kind, Snapshot
+from nbexec.serialization.pickling import picklable
+from nbexec.store import digest
+from nbexec.stored_names import stored
+
+_PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
+_PIECE = 1 << 20
+
+
+class _Arrays(Adapter):
+    kind, has_memory = Kind.DATA, True
+
+    def children(self, value: Any) -> Iterable[Any]:
+        cls = type(value)
+        attributes = vars(value).values() if cls.__module__ == "__main__" and cls.__dictoffset__ else ()
+        return [cls, *attributes, *(objects_in(value) if value.dtype == object else ())]
+
+    def reduce(self, value: Any, sink: Sink, bases: Memory | None) -> Any:
+        if type(value) is not sys.modules["numpy"].ndarray:
+            return _reduce_subclass(value, sink, bases)
+        view = bases and reduce_view(value, value, bases)
+        return view or reduce_array(value, sink) or value.__reduce_ex__(5)
+
+    def snapshot(self, value: Any) -> Snapshot | None:
+        holds_objects = value.dtype == object and type(value) is sys.modules["numpy"].ndarray
+        return Snapshot(value.ravel().tolist(), value.shape) if holds_objects else None
+
+    def place(self, value: Any) -> Any:
+        return value.shape, value.dtype
+
+    def memory(self, value: Any, *, lasting: bool = False) -> Any:
+        return sys.modules["numpy"].asarray(value)
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+        plain = self.memory(value) if type(value) is sys.modules["numpy"].memmap else value
+        return None if change.moved else ("array", Deferred(lambda sink, _: self.reduce(plain, sink, None)))
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        if target.flags.writeable or content.flags.writeable:
+            target.flags.writeable = True
+            _copy_into(self.memory(target), self.memory(content))
+            target.flags.writeable = content.flags.writeable
+        if hasattr(target, "__dict__") and type(target) is type(content):
+            attributes = dict(vars(content))  # a mask, a unit
+            old: Any = vars(target).get("_mask")
+            if getattr(old, "ndim", 0) and getattr(attributes.get("_mask"), "shape", ()) == old.shape:
+                old[...] = attributes.pop("_mask")  # views share it
+            vars(target).update(attributes)
+
+
+def objects_in(array: Any) -> list[Any]:
+    items = array.ravel().tolist()
+    return [] if set(map(type, items)) <= ATOMS else items
+
+
+def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:
+    numpy = sys.modules["numpy"]
+    writeable = array.flags.writeable
+    if array.dtype == object:
+        items = array.ravel().tolist()
+        if (found := set(map(type, items))) <= ATOMS:
+            file = io.BytesIO()
+            pickler = pickle.Pickler(file, 5)
+            pickler.fast = sink.hashing  # which equal strings are one object is no part of the content
+            pickler.dump(items)
+            args = (sink.put(file.getbuffer()), array.shape, writeable)
+            nans = bytes(map(operator.is_, items, itertools.repeat(numpy.nan))) if float in found else b""
+            return rebuild_atoms, (*args, sink.put(nans)) if 1 in nans and not sink.hashing else args
+        return numpy.empty, (array.shape, "O"), (tuple(items), writeable), None, None, fill_objects
+    if array.dtype.hasobject or not array.itemsize or array.dtype.kind == "T":
+        return None
+    axes = None
+    if not array.flags.c_contiguous:
+        axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        array = numpy.ascontiguousarray(array.transpose(axes))
+    ref = sink.put(array.reshape(-1).view(numpy.uint8))
+    return rebuild_array, (ref, array.dtype, array.shape, axes and tuple(axes), writeable)
+
+
+@stored
+def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, writeable: bool) -> Any:
+    import numpy
+
+    array = numpy.ndarray(shape, dtype, loading.current().reader.get(ref))
+    if axes:
+        array = array.transpose(numpy.argsort(axes))
+    if not isinstance(ref, str):
+        array = array.copy("K")  # aligned, and the owner of its memory
+    array.flags.writeable = writeable
+    return array
+
+
+@stored
+def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool, nans: Ref | None = None) -> Any:
+    """`nans` marks the items that are `numpy.nan` itself."""
+    import numpy
+
+    array, reader = numpy.empty(shape, object), loading.current().reader
+    items = pickle.loads(reader.get(ref))
+    for position in () if nans is None else numpy.frombuffer(reader.get(nans), bool).nonzero()[0].tolist():
+        items[position] = numpy.nan
+    fill_objects(array, (items, writeable))
+    return array
+
+
+@stored
+def fill_objects(array: Any, state: tuple[Any, bool]) -> None:
+    items, writeable = state
+    array.reshape(-1)[:] = sys.modules["numpy"].fromiter(items, object, len(items))
+    array.flags.writeable = writeable
+
+
+def _reduce_subclass(value: Any, sink: Sink, bases: Memory | None) -> Any:
+    """NumPy's own pickling leaves out a subclass's attributes, and whether a mask is hard."""
+    numpy, cls = sys.modules["numpy"], type(value)
+    if cls is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None) and value.hardmask:
+        return *value.__reduce__(), None, None, fill_hard_masked
+    array = numpy.asarray(value)
+    stock = all(getattr(cls, name) is getattr(numpy.ndarray, name) for name in _PICKLING)
+    if not stock or array.dtype.hasobject:
+        return value.__reduce_ex__(5)
+    data = (bases and reduce_view(value, array, bases)) or reduce_array(array, sink)
+    if data is None:
+        return value.__reduce_ex__(5)
+    if cls is not numpy.memmap:
+        attributes = picklable(getattr(value, "__dict__", {}).items())
+        return rebuild_subclass, (data, cls), attributes or None, None, None, fill_attributes
+    made_in_a_job = JOB_VARIABLE in os.environ and value.filename and value.base is value._mmap
+    if made_in_a_job and value.mode in ("r+", "w+") and not sink.hashing:
+        value.flush()
+        return rebuild_memmap, (data, os.fspath(value.filename), value.offset)
+    return rebuild_subclass, (data, cls)
+
+
+@stored
+def rebuild_subclass(data: Any, cls: type) -> Any:
+    return data[0](*data[1]).view(cls)
+
+
+@stored
+def fill_hard_masked(value: Any, state: Any) -> None:
+    value.__setstate__(state)
+    value.harden_mask()
+
+
+@stored
+def rebuild_memmap(data: Any, path: str, offset: int) -> Any:
+    """A map of the file that the job had mapped, if that is here and holds the same."""
+    import numpy
+
+    copy = rebuild_subclass(data, numpy.memmap)
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.getsize(path) >= offset + copy.nbytes:  # else mapping it would make it longer
+            order: Any = "C" if copy.flags.c_contiguous else "F"
+            mapped = numpy.memmap(path, copy.dtype, "r+", offset, copy.shape, order)
+            if digest(mapped.ravel("K").view("u1")) == digest(copy.ravel("K").view("u1")):
+                return mapped
+    loading.current().warnings.append(
+        f"The job's memory map of {path} is a copy here, since that file is missing or differs. "
+        "What you write to it does not reach the file."
+    )
+    return copy
+
+
+def reduce_view(value: Any, array: Any, bases: Memory) -> tuple[Any, ...] | None:
+    found = bases.base_of(value, array) if array.nbytes else None
+    if found is None or array.dtype.hasobject:
+        return None
+    base, memory = found
+    offset = layout_of(array).address - layout_of(memory).address
+    place = (offset, array.shape, array.strides, array.dtype, array.flags.writeable)
+    return rebuild_view, (base, memory.strides, *place)
+
+
+@stored
+def rebuild_view(
+    base: Any, base_strides: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool
+) -> Any:
+    import numpy
+    from numpy.lib.stride_tricks import as_strided
+
+    memory = memory_of(base, lasting=True)
+    axes = sorted(range(memory.ndim), key=lambda axis: -base_strides[axis])
+    ordered = memory.transpose(axes)  # in the order that the other side's memory had
+    moved = None if ordered.flags.c_contiguous else _through_gaps(ordered, offset, shape, strides, dtype)
+    if moved is None:
+        flat = numpy.ascontiguousarray(ordered).reshape(-1).view(numpy.uint8)
+        view = numpy.ndarray(shape, dtype, flat, offset, strides)
+    else:
+        corner, steps = moved
+        view = as_strided(ordered[(*(slice(i, None) for i in corner), ...)], shape, steps)
+    if not writeable:
+        view.flags.writeable = False
+    return view
+
+
+def _through_gaps(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) -> tuple[Any, Any] | None:
+    """The first index and the strides of the same view of a base that has gaps here, if there is one."""
+    numpy = sys.modules["numpy"]
+    if dtype != base.dtype or any(step % base.itemsize for step in (offset, *strides)):
+        return None
+
+    def index(at: int) -> Any:
+        return numpy.array(numpy.unravel_index(at // base.itemsize, base.shape))
+
+    corner = index(offset)
+    moves = [index(offset + s) - corner if n > 1 else corner * 0 for n, s in zip(shape, strides, strict=True)]
+    spans = [move * (n - 1) for move, n in zip(moves, shape, strict=True)]
+    low, high = corner + sum(s.clip(max=0) for s in spans), corner + sum(s.clip(min=0) for s in spans)
+    if (low < 0).any() or (high >= base.shape).any():
+        return None
+    return corner, [int(move @ base.strides) for move in moves]
+
+
+def _copy_into(target: Any, source: Any) -> None:
+    """A large source is a mapping. It is let go piece by piece, and equal pieces are not written."""
+    numpy, mapping = sys.modules["numpy"], source
+    while getattr(mapping, "base", None) is not None:
+        mapping = mapping.base
+    if target.flags.f_contiguous and not target.flags.c_contiguous:
+        target, source = target.T, source.T
+    alike = target.flags.c_contiguous and source.flags.c_contiguous and target.nbytes == source.nbytes
+    if not (alike and isinstance(mapping, mmap.mmap)):
+        target[...] = source
+        return
+    old, new = (array.reshape(-1).view(numpy.uint8) for array in (target, source))
+    for start in range(0, len(new), _PIECE):
+        piece = slice(start, start + _PIECE)
+        if not numpy.array_equal(old[piece], new[piece]):
+            old[piece] = new[piece]
+        mapping.madvise(mmap.MADV_DONTNEED, start, _PIECE)
+
+
+def _write_settings(numpy: Any, state: tuple[dict[str, Any], dict[str, str]]) -> None:
+    printing, errors = state
+    if printing != (now := numpy.get_printoptions()):
+        numpy.set_printoptions(**{key: value for key, value in printing.items() if key in now})
+    if errors != numpy.geterr():
+        numpy.seterr(**{key: mode for key, mode in errors.items() if mode not in ("call", "log")})
+
+
+ADAPTERS = {
+    "ndarray": _Arrays(),
+    **dict.fromkeys(("generic", "dtype", "ufunc", "_ArrayFunctionDispatcher"), CONSTANT),
+    **dict.fromkeys(("Generator", "RandomState"), RandomGenerator()),
+}
+SETTING = Setting(lambda numpy: (numpy.get_printoptions(), numpy.geterr()), _write_settings)

@@ -1,0 +1,192 @@
+"""pandas: each frame, series and index is pickled by itself, so that it keeps its insides to itself.
+
+pandas counts who shares a block and copies it before a write. The counts do not survive pickling,
+so two loaded frames with one array between them would write into each other.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nbexec.job_context import settings
+from nbexec.libraries import numpy as arrays
+from nbexec.serialization import loading
+from nbexec.serialization.buffers import Ref, Sink
+from nbexec.serialization.instances import CONSTANT, OtherData, fill_attributes
+from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind
+from nbexec.serialization.pickling import picklable
+from nbexec.stored_names import stored
+
+_OWN = {"builtins", "copyreg", "datetime", "numpy", "pandas", "pyarrow"}
+
+
+class _Frames(Adapter):
+    kind = Kind.DATA
+
+    def children(self, value: Any) -> Iterable[Any]:
+        blocks = (block.values for block in value._mgr.blocks if block.dtype == object)
+        return [type(value), *(item for block in blocks for item in arrays.objects_in(block))]
+
+    def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
+        return reduce_frame(value, sink)
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {}
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        copy = value.copy(deep=False)
+        fill_attributes(copy, users_attributes(value))
+        return "frame", copy
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        # The old blocks stay as they are: other frames may share them until one of them is written to.
+        target._update_inplace(content)
+        target.attrs = content.attrs
+        for name in content._metadata:
+            object.__setattr__(target, name, getattr(content, name, None))
+        fill_attributes(target, users_attributes(content))
+
+    def is_up_to_date(self, target: Any, content: Any) -> bool:
+        return target.equals(content) and _labels(target) == _labels(content)
+
+
+def _labels(frame: Any) -> str:
+    names = [axis.names for axis in frame.axes]
+    return repr((names, frame.attrs, frame.ndim == 1 and frame.name, users_attributes(frame)))
+
+
+class _Indexes(Adapter):
+    """An index is a constant but for its name. No cell waits for that, but a change to it is seen."""
+
+    def __init__(self) -> None:
+        super().__init__(Kind.CONSTANT)
+        self.can_change = True
+
+    def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
+        return reduce_frame(value, sink) if type(value).__module__.startswith("pandas") else None
+
+
+class _Inner(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, sink: Sink) -> None:
+        self.outside: list[Any] = []
+        self.buffers: list[Ref] = []
+        self._sink = sink
+        self._ndarray = sys.modules["numpy"].ndarray
+        buffers = self.buffers
+        super().__init__(file, 5, buffer_callback=lambda buffer: buffers.append(sink.put(buffer.raw())))
+        self.fast = sink.hashing
+
+    def reducer_override(self, value: Any) -> Any:
+        # `Dump` pickles twice where it finds a plain NaN. This dtype makes np.nan of any other.
+        if (
+            type(value) is sys.modules["pandas"].StringDtype
+            and type(value.na_value) is float
+            and not self.fast
+        ):
+            return type(value), (value.storage, -value.na_value)
+        return NotImplemented
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) in ATOMS:
+            return None
+        if type(value) is self._ndarray and (reduced := arrays.reduce_array(value, self._sink)):
+            self.outside.append((True, reduced))
+        elif str(getattr(value if callable(value) else type(value), "__module__", "")).split(".")[0] in _OWN:
+            return None
+        else:
+            self.outside.append((False, value))
+        return len(self.outside) - 1
+
+
+class _Outer(pickle.Unpickler):
+    outside: tuple[tuple[bool, Any], ...]
+
+    def persistent_load(self, position: int) -> Any:
+        is_array, value = self.outside[position]
+        if not is_array:
+            return value
+        make: Callable[..., Any] = value[0]
+        array = make(*value[1])
+        if len(value) > 2:
+            arrays.fill_objects(array, value[2])
+        return array
+
+
+def reduce_frame(frame: Any, sink: Sink) -> tuple[Any, ...]:
+    file = io.BytesIO()
+    inner = _Inner(file, sink)
+    # As its parts, since an instance of a subclass would count as outside.
+    inner.dump(_Parts(frame.__reduce_ex__(5)))
+    args = (file.getvalue(), tuple(inner.buffers), tuple(inner.outside))
+    if attributes := users_attributes(frame):
+        return rebuild_frame, args, attributes, None, None, fill_attributes
+    return rebuild_frame, args
+
+
+def users_attributes(frame: Any) -> tuple[tuple[str, Any], ...]:
+    """pandas leaves those that users set, as by `df.name = "train"`, out of its pickles and copies."""
+    own = vars(frame).items()
+    return picklable(
+        (name, value) for name, value in own if name[:1] != "_" and not hasattr(type(frame), name)
+    )
+
+
+class _Parts:
+    __module__ = "builtins"
+
+    def __init__(self, reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Any:
+        make, args, *rest = self._reduced
+        if getattr(make, "__name__", "") == "__newobj__":
+            return object.__new__, args, *rest
+        return self._reduced
+
+
+@stored
+def rebuild_frame(data: bytes, buffers: tuple[Ref, ...], outside: tuple[tuple[bool, Any], ...]) -> Any:
+    loaded: Iterator[Any] = map(loading.current().reader.get, buffers)
+    unpickler = _Outer(io.BytesIO(data), buffers=loaded)
+    unpickler.outside = outside
+    return unpickler.load()
+
+
+def _changed_options(pandas: Any, state: dict[str, Any]) -> dict[str, Any]:
+    changes = {}
+    for key, option in pandas._config.config._registered_options.items():
+        value = functools.reduce(dict.get, key.split("."), state)  # type: ignore[arg-type]
+        if not settings.equal(value, option.defval):
+            changes[key] = value
+    return changes
+
+
+def _set_option(pandas: Any, key: str, value: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the kernel has heard of any deprecation
+        pandas.set_option(key, value)
+
+
+def _bearing_on_values(pandas: Any, state: dict[str, Any]) -> list[Any]:
+    changes = _changed_options(pandas, state).items()
+    return [(key, value) for key, value in changes if key.startswith(("mode.", "future.", "compute."))]
+
+
+ADAPTERS = {
+    "NDFrame": _Frames(),
+    "Index": _Indexes(),
+    "ExtensionArray": OtherData(),
+    **dict.fromkeys(("Period", "Interval", "NAType", "ExtensionDtype", "BaseOffset"), CONSTANT),
+}
+SETTING = settings.Setting(
+    lambda pandas: pandas._config.config._global_config,
+    settings.for_each_key(_set_option),
+    _changed_options,
+    _bearing_on_values,
+)

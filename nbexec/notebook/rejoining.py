@@ -1,0 +1,80 @@
+"""Finds a job that already does what a submitted cell asks for, so that no new one is needed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from nbexec import environment
+from nbexec.cells.kernel.rejoining import tables_for
+from nbexec.cells.kernel.submissions import Submission, SubmittedCell
+from nbexec.cells.loaded_result import INPUT
+from nbexec.cells.messages import CellInput
+from nbexec.client import lookup
+from nbexec.client.group import JobGroup, handles_of
+from nbexec.client.job import Job, open_job
+from nbexec.errors import NbexecError
+from nbexec.notebook.session import Session
+from nbexec.options import Options
+from nbexec.states import JobState
+from nbexec.store import JobFolder, current_store
+
+_MOST_CANDIDATES = 8
+
+
+def rejoin(session: Session, cell: SubmittedCell, sent: CellInput, options: Options) -> bool:
+    for older, target in _candidates(session, cell):
+        first = handles_of(target)[0].folder
+        if {job.id for job in options.after} - set(first.record.after):
+            continue
+        try:
+            tables = _same_environment(first) and tables_for(first, sent, cell.tables[INPUT])
+        except Exception:
+            continue  # inputs that cannot be compared are not known to be equal
+        if tables:
+            cell.tables, attached = tables, session.submission_of(target)
+            is_free = attached and not session.table.downstream(attached)
+            session.take_on(cell, target, attached if is_free else older)
+            return True
+    return False
+
+
+def repeated_upstream(session: Session, cell: SubmittedCell) -> list[Submission]:
+    """After a restart, return the upstream jobs whose results tell if this cell's earlier job still fits."""
+    store = current_store()
+    own = [each for each in cell.upstream if each.folders()[0].record.client == store.client_id]
+    if not own or not any(older is None for older, _ in _candidates(session, cell)):
+        return []
+    held = any(job.state is JobState.HELD for each in own for job in handles_of(each.target))
+    return [] if held or any(len(store.index.find(each.key)) < 2 for each in own) else own
+
+
+def _candidates(session: Session, cell: SubmittedCell) -> Iterator[tuple[Submission | None, Job | JobGroup]]:
+    """Yield this kernel's earlier runs of the cell, and then the jobs that dead kernels have left."""
+    table, store = session.table, current_store()
+    for older in reversed(table.earlier_runs(cell.cell, cell.run)):
+        if older.key == cell.key and table.is_pending(older) and _may_deliver(older.target):
+            yield older, older.target
+    taken = {folder.id for other in table.pending if other.key == cell.key for folder in other.folders()}
+    found = []
+    for folder in map(store.folder, store.index.find(cell.key)[:_MOST_CANDIDATES]):
+        with contextlib.suppress(NbexecError):
+            if not (folder.id in taken or folder.delivered or store.client_alive(folder.record.client)):
+                found.append(folder)
+    for folder in sorted(reversed(found), key=lambda each: each.record.meta.get("cell") != cell.cell):
+        with contextlib.suppress(NbexecError):
+            group = folder.record.group
+            target = lookup.get_group(group["id"]) if group else open_job(folder)
+            if _may_deliver(target):
+                yield None, target
+
+
+def _same_environment(folder: JobFolder) -> bool:
+    """Another kernel may lack a variable only because it had not imported the library that sets it."""
+    then, ours = folder.read_environment().kernel, folder.record.client == folder.store.client_id
+    now = environment.changed_since_import()
+    return all(then.get(name, None if ours else value) == value for name, value in now.items())
+
+
+def _may_deliver(target: Job | JobGroup) -> bool:
+    return not any(job.ended and not (job.outcome and job.outcome.result) for job in handles_of(target))

@@ -1,0 +1,54 @@
+"""Finds the adapter for a type. No library is imported for this."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nbexec import boot
+from nbexec.serialization import instances, standard_types
+from nbexec.serialization.kinds import Adapter, Kind
+
+#: The libraries that have a file in `nbexec/libraries`, by the name that they are imported under.
+LIBRARIES = [name[:-3] for name in sorted(os.listdir(f"{boot.FOLDER}libraries")) if name[0] != "_"]
+_MOST_KNOWN = 2000
+_known: dict[type, Adapter] = {}
+
+
+@functools.cache
+def library_file(library: str) -> Any:
+    return importlib.import_module(f"nbexec.libraries.{library}") if library in LIBRARIES else None
+
+
+def adapter_of(cls: type) -> Adapter:
+    try:
+        return _known[cls]
+    except KeyError:
+        if len(_known) > _MOST_KNOWN:  # a notebook's classes come and go
+            _known.clear()
+        adapter = _known[cls] = _choose(cls)
+        return adapter
+    except TypeError:  # its metaclass made it unhashable
+        return instances.BY_OWN_PICKLING
+
+
+def kind_of(cls: type) -> Kind:
+    return adapter_of(cls).kind
+
+
+def _choose(cls: type) -> Adapter:
+    if adapter := standard_types.adapter_for(cls):
+        return adapter
+    for base in cls.__mro__:
+        library = str(base.__module__).partition(".")[0]
+        named: Mapping[str, Adapter] = getattr(library_file(library), "ADAPTERS", None) or (
+            standard_types.BY_NAME.get(library, {})
+        )
+        adapter = named.get(f"{base.__module__}.{base.__name__}") or named.get(base.__name__, named.get("*"))
+        # A subclass that the notebook defines may have any state.
+        if adapter and (adapter.kind is not Kind.CONSTANT or cls.__module__ != "__main__"):
+            return adapter
+    return instances.adapter_for(cls)

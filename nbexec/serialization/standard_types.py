@@ -1,0 +1,211 @@
+"""Adapters for the standard library's types, with reducers for those that cloudpickle gets wrong."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import functools
+import gc
+import io
+import itertools
+import operator
+import pickle
+import sys
+import types
+import typing
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from nbexec.serialization import code
+from nbexec.serialization.instances import (
+    CONSTANT,
+    HOLDER,
+    ByOwnPickling,
+    OtherData,
+    RandomGenerator,
+    set_items,
+)
+from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind, Snapshot, flat
+from nbexec.stored_names import stored
+
+
+class _Collections(Adapter):
+    kind = Kind.DATA
+
+    def snapshot(self, value: Any) -> Snapshot:
+        return Snapshot(flat(value) if type(value) is dict else list(value))
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        return "items", tuple(value.items() if type(value) is dict else value)
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        set_items(target, content)
+
+
+class _ClosureCells(Adapter):
+    kind = Kind.DATA
+
+    def snapshot(self, value: Any) -> Snapshot:
+        return Snapshot(code.cell_contents(value))
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        return "cell", code.cell_contents(value)
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        code.fill_cell(target, content)
+
+
+class _Functions(Adapter):
+    kind = Kind.FUNCTION
+
+    def snapshot(self, value: Any) -> Snapshot:
+        return Snapshot([value.__defaults__, *flat(vars(value))] if code.by_value(value) else ())
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        return "function", (value.__defaults__, tuple(vars(value).items()))
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        target.__defaults__ = content[0]
+        set_items(vars(target), content[1])
+
+
+class _Classes(Adapter):
+    kind = Kind.CLASS
+
+    def snapshot(self, value: Any) -> Snapshot:
+        members = vars(value).items() if code.by_value(value) else ()
+        own = {name: member for name, member in members if name not in code.INCIDENTAL}
+        return Snapshot(flat(own), attributes=own)
+
+
+class _WeakReferences(ByOwnPickling):
+    def children(self, value: Any) -> Iterable[Any]:
+        return [value()]
+
+
+_NOT_SEQUENCES: tuple[Any, ...] = ({}, {}.values(), {}.items(), set(), collections.OrderedDict())
+
+
+def refusal(why: str) -> Adapter:
+    def refuse(value: Any) -> None:
+        raise pickle.PicklingError(why)
+
+    return ByOwnPickling(reducer=refuse)
+
+
+def _reduce_dict_view(method: Any, view: Any) -> tuple[Any, ...]:
+    return method, (gc.get_referents(view)[0],)
+
+
+def _reduce_weakref(reference: Any) -> tuple[Any, ...]:
+    target = reference()
+    return (rebuild_dead_weakref, ()) if target is None else (weakref.ref, (target,))
+
+
+def _reduce_iterator(iterator: Any) -> tuple[Any, ...]:
+    """It would load as a list's iterator, whose state cannot be put back into this one."""
+    return map, (operator.itemgetter(0), zip(iterator.__reduce__()[1][0], strict=False))
+
+
+def _reduce_cycle(cycle: Any) -> Any:
+    """In its second round, its own pickle has a position in a list that may be filled only later."""
+    if sys.version_info >= (3, 14):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        _, (rest,), (saved, going_round) = cycle.__reduce__()
+    return (itertools.cycle, (iter(list(copy.copy(rest))),), (list(saved), True)) if going_round else None
+
+
+def reduce_typed_dict(cls: Any) -> tuple[Any, ...]:
+    return rebuild_typed_dict, (cls.__name__, dict(cls.__annotations__), cls.__total__)
+
+
+@stored
+def rebuild_typed_dict(name: str, fields: dict[str, Any], total: bool) -> Any:
+    return typing.TypedDict(name, fields, total=total)  # type: ignore[operator]
+
+
+@stored
+def rebuild_dead_weakref() -> Any:
+    return weakref.ref(set())
+
+
+def _reduce_weak_dict(value: Any) -> tuple[Any, ...]:
+    return type(value), (), None, None, iter(list(value.items()))
+
+
+def _reduce_new_type(value: Any) -> Any:
+    return (typing.NewType, (value.__name__, value.__supertype__)) if value.__module__ == "__main__" else None
+
+
+@stored
+def rebuild_shell() -> Any:
+    from IPython import get_ipython
+
+    return get_ipython()
+
+
+_CLASSES, _CONTAINER = _Classes(), ByOwnPickling(Kind.DATA)
+_BY_TYPE: dict[Any, Adapter] = {
+    **dict.fromkeys((list, dict, set), _Collections()),
+    **dict.fromkeys((bytearray, collections.OrderedDict, collections.defaultdict), _CONTAINER),
+    **dict.fromkeys((collections.Counter, collections.deque), _CONTAINER),
+    **dict.fromkeys((tuple, frozenset, slice, property, staticmethod, classmethod), HOLDER),
+    **dict.fromkeys((types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType), HOLDER),
+    **{
+        type(method(cls())): Adapter(Kind.HOLDER, functools.partial(_reduce_dict_view, method))
+        for cls in (dict, collections.OrderedDict)
+        for method in (cls.keys, cls.values, cls.items)
+    },
+    **{type(iter(each)): ByOwnPickling(reducer=_reduce_iterator) for each in _NOT_SEQUENCES},
+    object: CONSTANT,
+    types.MappingProxyType: HOLDER,
+    types.FunctionType: _Functions(),
+    types.CellType: _ClosureCells(reducer=code.reduce_cell),
+    types.CodeType: Adapter(Kind.CONSTANT, code.reduce_code),
+    type(functools.cache(len)): Adapter(Kind.HOLDER, code.reduce_lru_cache),
+    functools.cached_property: ByOwnPickling(reducer=code.reduce_cached_property),
+    io.TextIOWrapper: refusal("a file belongs to the process that opened it"),
+    memoryview: refusal("a copy would be no view"),
+    itertools.cycle: ByOwnPickling(reducer=_reduce_cycle),
+    weakref.ref: _WeakReferences(reducer=_reduce_weakref),
+    weakref.WeakKeyDictionary: ByOwnPickling(reducer=_reduce_weak_dict),
+    weakref.WeakValueDictionary: ByOwnPickling(reducer=_reduce_weak_dict),
+    typing.NewType: Adapter(Kind.CONSTANT, _reduce_new_type),
+}
+_CONSTANT_TYPES = (
+    *ATOMS,
+    *(range, types.ModuleType, types.GenericAlias, types.UnionType, types.EllipsisType),
+    *(types.NotImplementedType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+)
+_CONSTANT_MODULES = "datetime decimal fractions ipaddress operator pathlib uuid zoneinfo __future__"
+#: By module and class name, as in a library's file; "*" is any class. These need no more than a word.
+BY_NAME: dict[str, dict[str, Adapter]] = {
+    **{module: {"*": CONSTANT} for module in _CONSTANT_MODULES.split()},
+    "array": {"array": OtherData()},
+    "dataclasses": dict.fromkeys(("Field", "_DataclassParams", "_MISSING_TYPE"), CONSTANT),
+    "logging": dict.fromkeys(("Logger", "LoggerAdapter"), CONSTANT),
+    "random": {"Random": RandomGenerator()},
+    "re": dict.fromkeys(("Pattern", "Match"), CONSTANT),
+    "IPython": {"InteractiveShell": ByOwnPickling(reducer=lambda shell: (rebuild_shell, ()))},
+    "polars": dict.fromkeys(("DataFrame", "Series"), OtherData()),
+    "pyarrow": dict.fromkeys(("Table", "Array", "ChunkedArray", "RecordBatch"), OtherData()),
+    "scipy": dict.fromkeys(("spmatrix", "sparray"), OtherData()),
+    "tqdm": {"tqdm.std.tqdm": refusal("a progress bar belongs to the process that draws it")},
+    "xarray": dict.fromkeys(("DataArray", "Dataset"), OtherData()),
+}
+
+
+def adapter_for(cls: type) -> Adapter | None:
+    if issubclass(cls, type):
+        return _CLASSES
+    if cls in _BY_TYPE:
+        return _BY_TYPE[cls]
+    may_have_state = cls.__module__ == "__main__" and cls.__dictoffset__
+    constant = issubclass(cls, enum.Enum) or (issubclass(cls, _CONSTANT_TYPES) and not may_have_state)
+    return CONSTANT if constant or cls.__module__ == "typing" else None

@@ -1,0 +1,22 @@
+"""What the end of one job means for the jobs that wait for it."""
+
+from __future__ import annotations
+
+from nbexec.errors import StoreError
+from nbexec.states import Cause, JobState
+from nbexec.store.folder import JobFolder
+from nbexec.store.records import Outcome
+
+
+def readiness(upstream: JobFolder) -> bool | Outcome:
+    """Tell a job that waits for this one to go (True), to wait (False), or to end with an outcome.
+
+    A worker asks before it starts. Clients and supervisors ask too, but only to end such a job sooner.
+    """
+    outcome = upstream.outcome()
+    if outcome and outcome.state is JobState.DONE:
+        return True
+    try:
+        return upstream.broken_dependency() if outcome or not upstream.exists() else False
+    except StoreError as error:  # its record is damaged
+        return Outcome.stopped(Cause.UPSTREAM, str(error))

@@ -1,0 +1,38 @@
+"""What the core asks of the local backend, a pilot and `host`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from nbexec.backends.base import BaseBackend
+from nbexec.store import JobFolder
+
+
+class SupervisedBackend(BaseBackend):
+    """A backend with a process of ours behind it, which reads job folders by itself.
+
+    It gets each job at once, and sees to dependencies, holds, limits, retries and cancels with no
+    client alive. It ends every job that it loses with `JobFolder.conclude`, and may explain a wait
+    with `JobFolder.note_status` (keys: state, reason, stuck). `JobFolder.note_submitted` gives a
+    job its native id.
+    """
+
+    poll_interval: float | None = 1.0
+
+    def hand_over(self, folders: Sequence[JobFolder]) -> None:
+        """Take charge of these jobs, which it may have already, or raise `SubmitError`."""
+        raise NotImplementedError
+
+    def nudge(self, folders: Sequence[JobFolder]) -> None:
+        """These jobs were cancelled, held or released in their folders."""
+        self.hand_over(folders)
+
+    def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
+        """Called every `poll_interval` while it has unfinished jobs, which `folders()` lists."""
+
+    def warm_up(self) -> None:
+        """A job is likely to come. Must return at once."""
+
+    def announces(self, folder: JobFolder) -> bool:
+        """Tell whether each change to this job is passed to `site.changed`, so that it needs few looks."""
+        return False

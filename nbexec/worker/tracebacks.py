@@ -1,0 +1,71 @@
+"""A job's exception as text, for its card and its outcome."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+
+from nbexec import boot
+from nbexec.job_context.context import why_missing
+from nbexec.serialization.exceptions import message_of
+
+_SHELL = tuple(os.path.join("IPython", "core", name) for name in ("interactiveshell.py", "async_helpers.py"))
+_LONGEST_TEXT = 100_000
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            members = each.exceptions if type(each).__name__.endswith("ExceptionGroup") else ()  # type: ignore[attr-defined]
+            pending += [e for e in (each.__cause__, each.__context__, *members) if e is not None]
+
+
+def users_frames(tb: TracebackType | None) -> TracebackType | None:
+    """A traceback without our frames, nor those of the shell and the importer that we run code with."""
+    kept: list[TracebackType] = []
+    while tb:
+        file = tb.tb_frame.f_code.co_filename
+        if not file.startswith((boot.FOLDER, "<frozen importlib")) and (kept or not file.endswith(_SHELL)):
+            kept.append(tb)
+        tb = tb.tb_next
+    for entry in reversed(kept):
+        tb = TracebackType(tb, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return tb
+
+
+def tidy(error: BaseException) -> None:
+    """Drop our frames, and say of a missing package what the kernel has. Doing it twice changes nothing."""
+    for each in _chain(error):
+        BaseException.with_traceback(each, users_frames(each.__traceback__))
+        if isinstance(each, ModuleNotFoundError) and each.name and isinstance(each.msg, str):
+            why = why_missing(each.name)
+            if why not in each.msg:
+                each.msg = f"{each.msg}. {why}"
+                each.args = (each.msg,)
+
+
+def _bounded(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def describe(error: BaseException) -> dict[str, str]:
+    tidy(error)
+    return {
+        "type": type(error).__name__,
+        "message": _bounded(message_of(error)),
+        "traceback": _bounded("".join(traceback.format_exception(error))),
+    }
+
+
+def exit_code(error: BaseException) -> int:
+    """What a script that ended with this exception would exit with."""
+    if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
+        return int(error.code or 0)
+    return 1

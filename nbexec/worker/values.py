@@ -1,0 +1,45 @@
+"""Packs a function's value, or any job's exception."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+from nbexec.errors import JobFailed, StoreError
+from nbexec.serialization import exceptions, find_unpicklable
+from nbexec.serialization.kinds import FAULTS, type_name
+from nbexec.serialization.pickling import Dump
+from nbexec.store import Blobs
+from nbexec.worker import tracebacks
+
+
+class ValuePacker:
+    """Packs the parts of one result, and keeps track of the blobs that they need."""
+
+    def __init__(self, blobs: Blobs, namespace: dict[str, Any]) -> None:
+        self._blobs = blobs
+        self._namespace = namespace
+        self.blobs: dict[str, None] = {}
+
+    def pack(self, value: Any) -> tuple[Any, ...]:
+        # The globals are for a job that takes this result as an argument.
+        try:
+            dump = Dump(self._blobs, self._namespace, with_globals=True).write(value).write_globals()
+        except StoreError:
+            raise
+        except FAULTS:
+            dump = Dump(self._blobs, self._namespace, with_globals=False).write(value)
+        stored = dump.finish()
+        self.blobs.update(dict.fromkeys(dump.blobs))
+        return stored
+
+    def pack_error(self, error: BaseException) -> exceptions.PackedError:
+        described = tracebacks.describe(error)
+        return exceptions.pack(error, lambda value: pickle.dumps(self.pack(value), 5)), described
+
+    def unpicklable(self, value: Any, error: BaseException) -> JobFailed:
+        culprit = find_unpicklable.find("result", value, self._namespace)
+        why = culprit or f"a {type_name(value)} cannot be pickled ({error})"
+        return JobFailed(
+            f"The function ran, but its result cannot come back: {why}. Return plain data instead."
+        )

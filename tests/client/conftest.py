@@ -1,0 +1,1 @@
+from tests.support.clients import backend, own_store  # noqa: F401

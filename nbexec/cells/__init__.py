@@ -1,1 +1,7 @@
-"""What a cell reads and claims, what its job changed, and how that is merged."""
+"""Takes a cell's variables to its job, and brings its changes back.
+
+    kernel/planning -> messages.CellInput -> job_namespace -> the cell runs -> pack_result
+        -> messages.CellResult -> loaded_result -> kernel/merging
+
+A dependent job applies its upstream jobs' results through the same `loaded_result` as the kernel does.
+"""

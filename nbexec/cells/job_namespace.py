@@ -5,6 +5,7 @@ The kernel will later merge the same results into the same values, by the same c
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -36,7 +37,6 @@ class JobNamespace:
         adopt: bool = False,
         classes: ClassRegistry | None = None,
     ) -> None:
-        """`adopt` and `classes` are as for a Loader."""
         self.store, self.blobs = store, store.blobs
         self.sent = sent
         self.namespace = namespace
@@ -117,7 +117,6 @@ def _load(
 def load_results(
     folders: Sequence[JobFolder], tables: Any, namespace: dict[str, Any], *, sweep: bool
 ) -> LoadedResult:
-    """Load the result of a job or a sweep whose inputs are at hand in `tables`."""
     return _load(folders, tables, lambda: Loader(folders[0].store.blobs, namespace), sweep=sweep)
 
 
@@ -139,18 +138,9 @@ def load_detached(folders: Sequence[JobFolder], namespace: dict[str, Any], *, sw
     outputs = {name: job.values[name] for name in (*result.changed, *result.values) if name in job.values}
     needed = Reach(namespace, job.values).add(outputs.values()).names & job.values.keys() - outputs.keys()
     own = result.tables | {f"{first.id}/{name}": table for name, table in job.tables.items()}
-    warnings = [*dict.fromkeys([*job.warnings, *result.warnings])]
-    return LoadedResult(
-        outputs,
-        result.deleted,
-        missing=lost,
-        partial=result.partial,
-        warnings=warnings,
-        tables=own,
-        borrowed={name: job.values[name] for name in needed},
-        error=result.error,
-        unloaded=result.unloaded,
-    )
+    warnings, borrowed = [*job.warnings, *result.warnings], {name: job.values[name] for name in needed}
+    applied = dataclasses.replace(result, changed={}, patches=[], replaced=[], spoiled=[], missing=lost)
+    return dataclasses.replace(applied, values=outputs, warnings=warnings, tables=own, borrowed=borrowed)
 
 
 def _without_inputs(

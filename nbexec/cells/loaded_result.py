@@ -27,8 +27,6 @@ Tables = Mapping[str, ObjectPairs]
 
 
 class Bindings(NamedTuple):
-    """What a result does to the names of one namespace."""
-
     values: dict[str, Any]
     deleted: list[str]
     lost: dict[str, str]  # with the reason
@@ -164,7 +162,6 @@ def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
 
 
 def gather(items: Sequence[LoadedResult | None], failed: Sequence[int] = ()) -> LoadedResult:
-    """Make the result of a sweep, which has a list for each name, in item order."""
     whole = LoadedResult()
     for item in filter(None, items):
         whole.values |= dict.fromkeys(item.values)

@@ -196,7 +196,7 @@ class ResultPacker:
         replaced: dict[int, Any],
         paired: list[Any],
     ) -> list[int]:
-        """Each output stands or falls alone. Returns the places of the inputs whose change is lost."""
+        """Each output stands or falls alone. Return the positions of the inputs whose change is lost."""
         spoiled = find_unpicklable.failing(
             {patch[0]: patch[2] for patch in patches} | replaced, self._namespace, paired
         )

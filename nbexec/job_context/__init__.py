@@ -1,1 +1,6 @@
-"""What a job needs besides its values: modules, files, settings and random streams."""
+"""Gives a job what it needs besides its values.
+
+    kernel: context.capture <- modules, shipping, settings -> JobContext -> job: context.apply
+
+Most of it is applied only when the job imports the library (`on_import`). `randomness` seeds each job.
+"""

@@ -68,7 +68,6 @@ class _Imports:
         self._modules, self._listing = modules, None
 
     def listing(self) -> tuple[bytes, list[str]]:
-        """All modules, and those that are imported only for their effect on a package."""
         if self._listing is None:
             switches = [name for name in self._modules if ".experimental.enable_" in name]
             self._listing = submodules.listing(self._modules), switches
@@ -107,7 +106,7 @@ def capture(
     remote: bool = False,
     imports: Iterable[str] = (),
 ) -> Context:
-    """`foreign`: the job has another interpreter. `remote`: it also has another file system.
+    """A `foreign` job has another interpreter, and a `remote` one also has another file system.
 
     `imports` are the dotted names in the job's own import statements.
     """
@@ -162,12 +161,11 @@ def _search_path(*, moved: bool, foreign: bool) -> list[str]:
 
 
 def warm() -> None:
-    """In a template: do before each fork what every job would otherwise repeat."""
+    """Have a fork server do before each fork what every job would otherwise repeat."""
     os.register_at_fork(before=submodules.prepare_loaded)
 
 
 def apply(payload_data: bytes, blobs: Blobs) -> None:
-    """In the job, before any input is unpickled."""
     global _received
     sent = _received = JobContext.loads(payload_data)
     # The job's own entries stay, since `setup` may have added some, and so may its interpreter.
@@ -192,7 +190,6 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
 
 
 def link(values: dict[str, Any]) -> None:
-    """In the job, with the variables that it was sent."""
     module_links.make(_received.links if _received else (), values)
 
 
@@ -204,7 +201,7 @@ def _import_if_there(name: str, _package: Any) -> None:
 
 
 def why_missing(module: str) -> str:
-    """In the job: both sides of a failed import of something that the kernel has, or nothing."""
+    """Describe both sides of a job's failed import of something that the kernel has."""
     top = module.partition(".")[0]
     versions = submodules.kernel_versions()
     if top not in versions or not _received:

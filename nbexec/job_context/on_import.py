@@ -15,7 +15,6 @@ _first: list[Callable[[], object]] = []
 
 
 def when_imported(name: str, hook: Hook) -> None:
-    """Call `hook(module)` now if the module is loaded, else right after it is."""
     if (module := sys.modules.get(name)) is not None:
         hook(module)
         return

@@ -82,12 +82,11 @@ def _state(name: str) -> bytes | None:
 
 
 def positions() -> dict[str, str]:
-    """Where each generator that is imported stands."""
     return {name: xxhash.xxh3_64_hexdigest(state) for name in _GENERATORS if (state := _state(name))}
 
 
 def next_streams(count: int) -> list[str]:
-    """Streams for `count` jobs. The kernel's generators do not advance."""
+    """Return streams for `count` jobs. The kernel's generators do not advance."""
     firsts = []
     with _lock:
         for name in _GENERATORS:
@@ -104,7 +103,6 @@ def next_stream() -> str:
 
 
 def reset_counter(generators: Iterable[str] | None = None) -> None:
-    """A cell has seeded these generators ("random", "numpy", "torch"), or perhaps any."""
     with _lock:
         keys = {
             _taken[name][0] for name in (_GENERATORS if generators is None else generators) if name in _taken
@@ -120,7 +118,7 @@ def _part(stream: str, name: str) -> str:
 
 
 def seed(stream: str, *, watch: bool = True) -> None:
-    """In the job, or before each item of a batch. A library that is imported later is seeded then.
+    """Call it in the job, and before each item of a batch. A library that is imported later is seeded then.
 
     Without `watch`, which takes most of the time, `drawn` says that nothing was drawn.
     """
@@ -144,19 +142,16 @@ def _seed(name: str, module: Any) -> None:
 
 
 def drawn() -> list[str]:
-    """The generators that have moved in this job."""
     _drawn.update([name for name, state in _seeded.items() if name not in _drawn and _state(name) != state])
     return sorted(_drawn)
 
 
 def same_numbers(one: str | None, other: str | None, drew: bool | Iterable[str]) -> bool:
-    """Whether two streams agree on the generators that a job drew from: a list, or true for all."""
     names = (_GENERATORS if drew else ()) if isinstance(drew, bool) else drew
     return all(_part(one or "", name) == _part(other or "", name) for name in names)
 
 
 def copied_generator(names: Iterable[str]) -> str:
-    """The warning for a generator object, held by these variables, that all items of a sweep get."""
     where = quoted(names) or "the function or its arguments"
     return (
         f"Every job gets a copy of the same random generator in {where}, and so the same numbers. "

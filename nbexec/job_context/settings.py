@@ -44,7 +44,6 @@ def _decimal_state(decimal: Any) -> dict[str, Any]:
 
 
 def _logging_state(logging: Any) -> dict[str, Any]:
-    """What `logging.basicConfig` did, if it logs to the screen."""
     for handler in logging.root.handlers:
         if type(handler) is logging.StreamHandler and handler.formatter:
             text, style = private_names.log_format(handler.formatter)
@@ -59,7 +58,7 @@ def _logging_state(logging: Any) -> dict[str, Any]:
 
 
 def _log_files(logging: Any) -> list[tuple[Any, ...]]:
-    """Those that the notebook set up. A module adds its own again when the job imports it."""
+    """Return those that the notebook set up. A module adds its own again when the job imports it."""
     return [
         (logger.name, logger.level, handler.baseFilename, handler.level, handler.formatter)
         for logger in (logging.root, *logging.root.manager.loggerDict.values())

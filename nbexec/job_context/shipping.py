@@ -72,7 +72,7 @@ def _store(path: str, blobs: Blobs) -> str:
 
 
 def unpack(shipped: Sequence[Shipped], blobs: Blobs, *, remote: bool) -> None:
-    """In the job. On the submitter's own file system, a file that is there is never overwritten."""
+    """On the submitter's own file system, a file that is there is never overwritten."""
     import shutil
 
     for original, relative, blob, executable in shipped:

@@ -13,7 +13,6 @@ _NOT_PLOT_STYLE = {"backend", "backend_fallback", "interactive"}
 
 
 def open_figures() -> Any:
-    """Return pyplot's register of figure managers."""
     from matplotlib._pylab_helpers import Gcf
 
     return Gcf

@@ -166,7 +166,7 @@ def fill_hard_masked(value: Any, state: Any) -> None:
 
 @stored
 def rebuild_memmap(data: Any, path: str, offset: int) -> Any:
-    """A map of the file that the job had mapped, if that is here and holds the same."""
+    """Return a map of the file that the job had mapped, if that is here and holds the same."""
     import numpy
 
     copy = rebuild_subclass(data, numpy.memmap)
@@ -216,7 +216,7 @@ def rebuild_view(
 
 
 def _through_gaps(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) -> tuple[Any, Any] | None:
-    """The first index and the strides of the same view of a base that has gaps here, if there is one."""
+    """Return the first index and the strides of the same view of a base that has gaps here, if any."""
     numpy = sys.modules["numpy"]
     if dtype != base.dtype or any(step % base.itemsize for step in (offset, *strides)):
         return None

@@ -84,11 +84,8 @@ class _Inner(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         # `Dump` pickles twice where it finds a plain NaN. This dtype makes np.nan of any other.
-        if (
-            type(value) is sys.modules["pandas"].StringDtype
-            and type(value.na_value) is float
-            and not self.fast
-        ):
+        is_text = type(value) is sys.modules["pandas"].StringDtype
+        if is_text and type(value.na_value) is float and not self.fast:
             return type(value), (value.storage, -value.na_value)
         return NotImplemented
 

@@ -76,7 +76,6 @@ class _Tensors(Adapter):
 
 
 def _leaves(node: Any) -> list[Any]:
-    """Return the tensors that a backward pass from here would give gradients to."""
     found, pending, seen = [], [node], set()
     while pending:
         node = pending.pop()
@@ -112,7 +111,7 @@ class _Borrowed:
 
 
 def numpy_of(tensor: Any, *, lasting: bool = False) -> Any:
-    """The same memory if it is on the CPU, as numbers of the same width that NumPy knows.
+    """Return the same memory if it is on the CPU, as numbers of the same width that NumPy knows.
 
     Unless it is `lasting`, its elements may be touched only until user code runs again.
     """
@@ -144,12 +143,10 @@ def reduce_tensor(tensor: Any, sink: Sink, bases: Any) -> tuple[Any, ...]:
 
 
 def is_cut_off(tensor: Any) -> bool:
-    """Whether a copy of it lacks the graph that it was computed by."""
     return not tensor.is_leaf or _refuse_backward in (tensor._backward_hooks or {}).values()
 
 
 def state_of_tensor(tensor: Any) -> tuple[Any, ...]:
-    """Its gradient, its attributes, and its tables of hooks by name."""
     gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
     tables = () if is_cut_off(tensor) else ((name, getattr(tensor, name, None)) for name in _HOOKS)
     return gradient, tuple(vars(tensor).items()), *(pair for pair in tables if pair[1])

@@ -1,4 +1,4 @@
-"""Whether one live object has changed. `fingerprint` compares content across processes."""
+"""Tells whether one live object has changed. `fingerprint` compares content across processes."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class _Meter(Hasher):
 
 
 def state_digest(value: Any, most: float = float("inf")) -> tuple[int, int] | None:
-    """A number that changes when this very object does, and its cost in bytes.
+    """Return a number that changes when this very object does, and its cost in bytes.
 
-    None if it cannot be pickled, or would cost more than `most`.
+    Return None if it cannot be pickled, or would cost more than `most`.
     """
     meter = _Meter(most)
     try:

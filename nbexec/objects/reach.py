@@ -87,11 +87,8 @@ class Reach:
         if kind is Kind.OBJECT:
             if self._shared is None:
                 self._shared = shared_objects()
-            if (
-                cls is types.FrameType
-                or id(value) in self._shared
-                or f"{cls.__module__}.".startswith(_MACHINERY)
-            ):
+            is_machinery = cls is types.FrameType or f"{cls.__module__}.".startswith(_MACHINERY)
+            if is_machinery or id(value) in self._shared:
                 return ()
             if is_frozen(cls):
                 return [cls, *(getattr(value, name, None) for name in cls.__dataclass_fields__)]

@@ -52,7 +52,6 @@ class Snapshots:
         self.signer.positions = self.positions
 
     def of(self, value: Any) -> Snapshot | None:
-        """Return None for what cannot change."""
         adapter = adapter_of(type(value))
         if not adapter.can_change or id(value) in self.signer.shared:
             return None

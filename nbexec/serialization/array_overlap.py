@@ -25,7 +25,6 @@ class Layout(NamedTuple):
 
 
 def memory_of(value: Any, *, lasting: bool = False) -> Any:
-    """Return the elements as a plain array, or None if there are none that NumPy can see."""
     array = adapter_of(type(value)).memory(value, lasting=lasting)
     return array if array is not None and array.nbytes else None
 
@@ -65,14 +64,13 @@ class Memory:
             position -= 1
 
     def sharing(self, value: Any) -> list[Any]:
-        """Those that share an element with `value`, which may be one of them."""
         array = memory_of(value) if self._spans else None
         if array is None:
             return []
         return [v for _, _, v, other in self._near(*layout_of(array).bounds) if overlap(array, other)]
 
     def base_of(self, value: Any, array: Any) -> tuple[Any, Any] | None:
-        """Another of them that is gapless and has all of `array` inside, with its memory."""
+        """Return another of them that is gapless and has all of `array` inside, with its memory."""
         low, high = layout_of(array).bounds
         found, best = None, self._ranks.get(id(value), len(self._spans))
         for start, stop, base, memory in self._near(low, high):

@@ -21,14 +21,11 @@ Stored = bytes | str  # the bytes, or the name of their blob
 Ref = str | tuple[int, int, int]  # a blob, or a bundle's number with a start and a stop
 
 _mappings: dict[tuple[int, int], tuple[weakref.ref[mmap.mmap], str]] = {}  # by address and length
-_TOUCHED = bytes(
-    bool(b & 0x40 or (b & 0x80 and not b & 0x20)) for b in range(256)
-)  # swapped, or not the file's
+# The top byte of a pagemap entry says whether the page is swapped out, or is no longer the file's.
+_TOUCHED = bytes(bool(b & 0x40 or (b & 0x80 and not b & 0x20)) for b in range(256))
 
 
 class Sink:
-    """Takes buffers and keeps nothing."""
-
     hashing = False
 
     def put(self, buffer: Any) -> Ref:
@@ -139,7 +136,6 @@ class BufferReader:
         return stored if isinstance(stored, bytes) else self._blobs.read(stored)
 
     def get(self, ref: Ref) -> bytearray | mmap.mmap:
-        """Writable memory that nothing else shares."""
         if isinstance(ref, str):
             return self._map(ref)
         number, start, stop = ref
@@ -177,7 +173,6 @@ def _touched(address: int, length: int) -> bool:
 
 @functools.cache
 def _writes_show() -> bool:
-    """Whether this system tells which pages of a private mapping were written."""
     try:
         with open(__file__, "rb") as file, mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_COPY) as page:
             page[0] = 0
@@ -187,7 +182,7 @@ def _writes_show() -> bool:
 
 
 def _name_if_untouched(buffer: Any) -> str | None:
-    """The blob that this memory is a mapping of, if nothing has written to it: no need to hash it."""
+    """Return the blob that this memory is a mapping of, if nothing has written to it: no need to hash it."""
     view = memoryview(buffer)
     if view.nbytes < LARGE or view.readonly or not _mappings:
         return None

@@ -34,7 +34,6 @@ _names = weakref.WeakKeyDictionary()
 
 
 def global_names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that code may read, and those that it may set or delete."""
     if code not in _names:
         reads, writes, local = set(), set(), set()
         for instruction in dis.get_instructions(code):
@@ -57,7 +56,6 @@ def global_names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
 
 @functools.lru_cache(maxsize=1024)
 def imports_in(code: types.CodeType) -> tuple[str, ...]:
-    """Every dotted name that may be a module which the code imports."""
     names, module = [], ""
     for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME":
@@ -70,7 +68,6 @@ def imports_in(code: types.CodeType) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def variables_in(code: types.CodeType) -> frozenset[str]:
-    """The environment variables that it may read."""
     reads = not {"environ", "getenv"}.isdisjoint(code.co_names)
     own = (each for each in code.co_consts if reads and isinstance(each, str) and each[:1].isalpha())
     return frozenset(own).union(*(variables_in(c) for c in code.co_consts if isinstance(c, types.CodeType)))
@@ -83,7 +80,6 @@ def _names_in_text(text: str, called: tuple[str, ...]) -> set[str]:
 
 
 def by_value(thing: Any) -> bool:
-    """Whether a function or class cannot be imported."""
     if isinstance(thing, type) and not thing.__flags__ & (1 << 9):  # written in C
         return False
     return not cloud.is_importable(thing)
@@ -91,7 +87,6 @@ def by_value(thing: Any) -> bool:
 
 @stored
 def rebuild_attribute(module: str, name: str) -> Any:
-    """As `from module import name`."""
     return getattr(__import__(module, fromlist=[name]), name)
 
 
@@ -229,14 +224,13 @@ def fill_class(cls: type, members: Any) -> None:
 
 
 def code_digest(code: types.CodeType) -> str:
-    """Of what code does, wherever it was written."""
     parts = (code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_argcount)
     more = (code.co_kwonlyargcount, code.co_flags & 0x3AF, getattr(code, "co_exceptiontable", b""))
     return xxhash.xxh3_64_hexdigest(ascii((parts, more, _sketch(code.co_consts))).encode())
 
 
 def outline(cls: type) -> str:
-    """Equal for a class that is defined again from the same source, in any kernel."""
+    """Return a digest that is equal for a class defined again from the same source, in any kernel."""
     members = [(k, _sketch(v)) for k, v in sorted(vars(cls).items()) if k not in INCIDENTAL]
     bases = [outline(base) if base.__module__ == "__main__" else base.__name__ for base in cls.__bases__]
     return xxhash.xxh3_64_hexdigest(ascii((cls.__qualname__, bases, members)).encode())

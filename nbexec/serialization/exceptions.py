@@ -34,7 +34,7 @@ def message_of(error: BaseException) -> str:
 
 
 def pack(error: BaseException, dumps: Callable[[Any], bytes]) -> bytes:
-    """Never fails: what cannot be pickled is left out, down to the exception itself."""
+    """This never fails. What cannot be pickled is left out, down to the exception itself."""
     links: list[dict[str, Any]] = []
     each: BaseException | None = error
     while each is not None and len(links) < _DEEPEST_CAUSE:
@@ -63,7 +63,7 @@ class _AsItself:
 
 
 def _forms(error: BaseException, dumps: Callable[[Any], bytes]) -> list[bytes]:
-    """Pickles to try in turn. Plain pickling calls `__init__` with `args`, which few classes expect."""
+    """Return pickles to try in turn. A plain one calls `__init__` with `args`, which few classes expect."""
 
     def attempt(value: Any) -> bytes | None:
         try:
@@ -90,7 +90,7 @@ def _forms(error: BaseException, dumps: Callable[[Any], bytes]) -> list[bytes]:
 
 
 def rebuild(data: bytes | None, loads: Callable[[bytes], Any], error: dict[str, str]) -> BaseException:
-    """The exception in its own type if that loads here, else a stand-in with its name and text."""
+    """Return the exception in its own type if that loads here, else a stand-in with its name and text."""
     blank = {"forms": [], "name": error["type"], "module": "builtins", "base": error["type"]}
     links = pickle.loads(data) if data else [{**blank, "message": error["message"]}]
     cause: BaseException = RemoteTraceback("\n" + error["traceback"].rstrip())

@@ -36,7 +36,6 @@ def _error(value: Any, namespace: dict[str, Any], paired: Sequence[Any]) -> Base
 
 
 def failing(parts: Mapping[Any, Any], namespace: dict[str, Any], paired: Sequence[Any] = ()) -> list[Any]:
-    """The keys of the values that cannot be pickled."""
     if not parts or not _error(list(parts.values()), namespace, paired):
         return []
     items = list(parts.items())
@@ -47,7 +46,6 @@ def failing(parts: Mapping[Any, Any], namespace: dict[str, Any], paired: Sequenc
 
 
 def find(name: str, value: Any, namespace: dict[str, Any], paired: Sequence[Any] = ()) -> Culprit | None:
-    """`paired` are objects that need not be pickled."""
     error = None if type(value) in ATOMS else _error(value, namespace, paired)
     if error is None:
         return None
@@ -73,7 +71,6 @@ def find(name: str, value: Any, namespace: dict[str, Any], paired: Sequence[Any]
 def find_with_globals(
     values: Mapping[str, Any], namespace: dict[str, Any], skip: Iterable[str] = ()
 ) -> Iterator[Culprit]:
-    """In the values, and then in the globals that their functions need."""
     queue: list[tuple[str, Any, str | None]] = [(name, value, None) for name, value in values.items()]
     seen = {*values, *skip}
     for name, value, needed_by in queue:

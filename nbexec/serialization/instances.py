@@ -74,8 +74,6 @@ class ByOwnPickling(Adapter):
 
 
 class ByAttributes(ByOwnPickling):
-    """For instances that pickle as their `__dict__` and nothing else."""
-
     def snapshot(self, value: Any) -> Snapshot:
         return Snapshot([type(value), *flat(vars(value))])
 
@@ -97,7 +95,6 @@ CONSTANT, HOLDER, BY_OWN_PICKLING = Adapter(Kind.CONSTANT), Adapter(Kind.HOLDER)
 
 
 def adapter_for(cls: type) -> Adapter:
-    """Choose for a class that nothing else claims."""
     if issubclass(cls, tuple | frozenset) and not cls.__dictoffset__:
         return HOLDER
     # Importing Dask registers every exception, in a way that loses some of its text.

@@ -37,8 +37,6 @@ class Snapshot(NamedTuple):
 
 
 class Change(NamedTuple):
-    """What a comparison has found out about an object that changed."""
-
     reduce: Callable[[Any], Any]  # gives the parts that the object pickles as
     same_arguments: bool  # it would be made from the same arguments as before
     removed: tuple[str, ...]  # the attributes that it has lost
@@ -148,7 +146,6 @@ _SHARED = (
 
 
 def shared_objects() -> dict[int, tuple[str, str]]:
-    """Return, by id, the module and attribute of each object that travels as its name."""
     found = {}
     for module, attribute in _SHARED:
         value = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)

@@ -1,4 +1,4 @@
-"""Bytes to values: what the `rebuild_*` functions can ask of the load that is under way."""
+"""Loads values. The `rebuild_*` functions ask the load that is under way for buffers and classes."""
 
 from __future__ import annotations
 
@@ -49,7 +49,6 @@ def current() -> Loader:
 
 
 def install_sources(sources: dict[str, str]) -> None:
-    """Let tracebacks and `inspect` find the text of cells, by their file names."""
     for name, text in sources.items():
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
 

@@ -38,5 +38,4 @@ class Message:
 
 
 def read_shared(shared: bytes | str, blobs: Blobs) -> bytes:
-    """What a sweep's jobs share is a blob, and a lone job has it inline."""
     return shared if isinstance(shared, bytes) else blobs.read(shared)

@@ -71,7 +71,6 @@ def _without_bulk(entries: Iterable[tuple[int, Any]], first: int) -> dict[int, A
 
 
 def _drop_temporaries(objects: dict[int, Any]) -> None:
-    """Drop what nothing but the table holds."""
     probe = {0: object()}
     alone = sys.getrefcount(probe[0])
     # A tuple is numbered after its items and a list before them, so passes take turns in direction.

@@ -23,8 +23,6 @@ class Broken:
 
 
 class Damage:
-    """The objects that did not load properly, with the reason for each."""
-
     def __init__(self) -> None:
         self._objects: dict[int, tuple[Any, str]] = {}
 

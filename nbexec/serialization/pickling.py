@@ -1,4 +1,4 @@
-"""Values to bytes."""
+"""Pickles values."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def main_namespace() -> dict[str, Any]:
 
 
 def fresh_main() -> dict[str, Any]:
-    """In a job: an empty `__main__`, so that pools and pickles find the notebook's functions there."""
+    """Give a job an empty `__main__`, so that pools and pickles find the notebook's functions there."""
     sys.modules["__main__"] = types.ModuleType("__main__")
     main_namespace()["__builtins__"] = builtins
     return main_namespace()
@@ -58,7 +58,7 @@ def is_sendable(name: str, namespace: dict[str, Any]) -> bool:
 
 
 class Pickler(cloudpickle.Pickler):
-    """cloudpickle, but notebook functions keep one namespace and large buffers go to `sink`.
+    """Unlike in cloudpickle, notebook functions keep one namespace, and large buffers go to `sink`.
 
     `needed` collects the globals of the notebook functions met. Unless `with_globals` is set, they
     are taken to be on the other side already.
@@ -125,7 +125,7 @@ class Pickler(cloudpickle.Pickler):
         return code.reduce_function(function, None, early)
 
     def reduce(self, value: Any) -> Any:
-        """What pickling this object would come to: a tuple as from `__reduce_ex__`, or a global's name."""
+        """Return what this object pickles as: a tuple as from `__reduce_ex__`, or a global's name."""
         reduced = self.reducer_override(value)
         if reduced is not NotImplemented:
             return reduced
@@ -157,7 +157,7 @@ def _is_library_type(value: Any) -> bool:
 
 
 class Dump:
-    """One value, pickled with the globals that its functions need."""
+    """Pickles one value, with the globals that its functions need."""
 
     def __init__(
         self,
@@ -217,7 +217,7 @@ class Dump:
         return self
 
     def finish(self, tracking: Iterable[Any] | None = None) -> tuple[Any, ...]:
-        """The stored form. With `tracking`, the named values in it, `table` is made as well."""
+        """Return the stored form. With `tracking`, the named values in it, `table` is made as well."""
         self._written.clear()
         tracked: list[int] | None = []
         if tracking is not None and self._file.tell() > _SMALL_STREAM:
@@ -251,7 +251,7 @@ class _Nowhere:
 def trial(
     value: Any, namespace: dict[str, Any], sink: Sink | None = None, paired: Sequence[Any] = ()
 ) -> tuple[Pickler, int]:
-    """Pickle to nowhere: raises if that fails, else gives the pickler and the stream's length."""
+    """Raise if the value cannot be pickled. Otherwise return the pickler and the stream's length."""
     file = _Nowhere()
     pickler = Pickler(file, sink or Sink(), namespace, with_globals=False)
     if paired:

@@ -19,15 +19,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.serialization import code
-from nbexec.serialization.instances import (
-    CONSTANT,
-    HOLDER,
-    ByOwnPickling,
-    OtherData,
-    RandomGenerator,
-    set_items,
-)
+from nbexec.serialization import code, instances
+from nbexec.serialization.instances import CONSTANT, HOLDER, ByOwnPickling, OtherData, RandomGenerator
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind, Snapshot, flat
 from nbexec.stored_names import stored
 
@@ -42,7 +35,7 @@ class _Collections(Adapter):
         return "items", tuple(value.items() if type(value) is dict else value)
 
     def apply(self, target: Any, how: str, content: Any) -> None:
-        set_items(target, content)
+        instances.set_items(target, content)
 
 
 class _ClosureCells(Adapter):
@@ -69,7 +62,7 @@ class _Functions(Adapter):
 
     def apply(self, target: Any, how: str, content: Any) -> None:
         target.__defaults__ = content[0]
-        set_items(vars(target), content[1])
+        instances.set_items(vars(target), content[1])
 
 
 class _Classes(Adapter):

@@ -1,1 +1,6 @@
-"""What the text of a cell or a function tells, without running it. `syntax` is the way in."""
+"""Tells what the text of a cell or a function does with names, without running it.
+
+    source -> ipython_syntax -> statements, expressions, scopes -> Usage -> effects
+
+`syntax` is the way in. What is found here decides only what is sent and who waits, never what changed.
+"""

@@ -10,7 +10,7 @@ from nbexec.cells.analysis.usage import Call, Roots, Signature, Usage, joined, p
 def mutated_roots(
     usages: Sequence[Usage], aliases: Mapping[str, list[Signature]], is_library: Callable[[str], bool]
 ) -> set[str]:
-    """`aliases` has functions by other names than their own. `is_library` tells of a called name."""
+    """`aliases` has functions under other names. `is_library` tells whether a called name is a library's."""
     functions = {name: list(signatures) for name, signatures in aliases.items()}
     for usage in usages:
         for name, signatures in usage.functions.items():

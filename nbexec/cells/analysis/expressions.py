@@ -87,7 +87,6 @@ class ExpressionReader:
         return {}
 
     def maybe(self, nodes: Iterable[ast.AST]) -> Roots:
-        """Of expressions that may not be evaluated."""
         bound = set(self.module.bound)
         roots = joined(*map(self.value, nodes))
         self.module.bound = bound
@@ -254,11 +253,8 @@ class ExpressionReader:
         of_module = call.receiver is None or ast.unparse(node.func).startswith(
             ("torch.", "nn.", "init.", "F.")
         )
-        if (
-            args
-            and not pure
-            and (name in known_mutators.WRITING_FIRST_ARGUMENT or ((in_place or asked) and of_module))
-        ):
+        to_first = name in known_mutators.WRITING_FIRST_ARGUMENT or ((in_place or asked) and of_module)
+        if to_first and args and not pure:
             self.write_to(*args[0])
 
     def _aliases(self, call: Call) -> Roots:
@@ -280,7 +276,6 @@ class ExpressionReader:
 
 
 def function_name(node: ast.AST) -> str | None:
-    """The name under which the function that this may be has its signature."""
     if isinstance(node, ast.Lambda):
         return f"<lambda {node.lineno}:{node.col_offset}>"
     return getattr(node, "id", None) or getattr(node, "attr", None)

@@ -25,7 +25,6 @@ def parse(source: str, filename: str = "<cell>") -> ast.Module:
 
 
 def expanded_names(text: str) -> set[str]:
-    """Those in `$name` and `{expression}`."""
     return {word for match in _EXPANSION.findall(text) for word in WORD.findall(" ".join(match))}
 
 
@@ -39,7 +38,6 @@ class Escape(NamedTuple):
 
 
 def read(method: str, strings: list[str]) -> Escape:
-    """Of a call such as `get_ipython().run_line_magic(*strings)`."""
     if method in ("system", "getoutput"):
         return Escape([], False, expanded_names(" ".join(strings)), [])
     name, line, body = (*strings, "", "")[:3]

@@ -24,7 +24,6 @@ class Scope:
     class_name: str | None = None
 
     def owner(self, name: str) -> Scope:
-        """The scope whose variable the name is here."""
         scope, hidden = self, False
         while scope.parent is not None:
             hidden = hidden or name in scope.declared_global

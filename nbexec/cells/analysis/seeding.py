@@ -1,4 +1,4 @@
-"""Which global random generators a cell visibly seeds."""
+"""Tells which global random generators a cell visibly seeds."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SEEDS_ALL = re.compile(r"(set|fix|reset)_\w*seeds?|seed_(everything|all)")
 
 
 def seeded_by(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call]:
-    """With the call that seeds each. One in a function's body, or on a generator object, does not count."""
+    """Return the call that seeds each. One in a function's body, or on a generator object, does not count."""
     found: dict[str, ast.Call] = {}
     pending = [tree]
     for node in pending:
@@ -39,7 +39,6 @@ def seeded_by(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call
 
 
 def may_seed(source: str, namespace: Mapping[str, Any]) -> bool:
-    """A quick look, which spares most cells a closer one."""
     return (
         "seed" in source
         or "state" in source
@@ -52,13 +51,13 @@ def _seeds(function: Any) -> bool:
 
 
 def calls_that_seed(tree: ast.AST, namespace: Mapping[str, Any]) -> dict[str, ast.Call]:
-    """Of functions that seed something, perhaps only a generator of their own; by the function's name."""
+    """Return the calls of functions that seed something, if only a generator of their own."""
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     return {name: call for call in calls if _seeds(namespace.get(name := getattr(call.func, "id", "")))}
 
 
 def describe(call: ast.Call, namespace: Mapping[str, Any]) -> str:
-    """The call with its scalar variables filled in. Nothing is run for this."""
+    """Return the call with its scalar variables filled in. Nothing is run for this."""
     values = []
     for node in ast.walk(call):
         name, _, attribute = ast.unparse(node).partition(".") if isinstance(node, ast.expr) else ("", "", "")

@@ -352,7 +352,6 @@ def _are_literals(nodes: Iterable[ast.expr]) -> bool:
 
 
 def _pair_up(target: ast.expr, value: ast.expr) -> bool:
-    """As in `a, b = c, d`."""
     if not isinstance(target, ast.Tuple) or not isinstance(value, ast.Tuple):
         return False
     elements = [*target.elts, *value.elts]

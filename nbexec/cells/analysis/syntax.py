@@ -30,7 +30,6 @@ def of_cell(source: str) -> Usage:
 
 
 def _outermost(node: ast.AST, owner: str | None = None) -> Iterator[tuple[Function, str | None]]:
-    """Each function that is not inside another, with its class."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Function):
             yield child, owner
@@ -52,7 +51,7 @@ def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> Usage:
 
 @functools.lru_cache(maxsize=256)
 def of_definitions(source: str) -> Usage:
-    """What the functions that a cell defines do when they are called later."""
+    """Return what the functions that a cell defines do when they are called later."""
     return _of_functions(_outermost(ipython_syntax.parse(source)))
 
 

@@ -79,5 +79,5 @@ class Usage:
 
     @property
     def needed(self) -> set[str]:
-        """The names that it cannot do without, as far as that can be told."""
+        """Return the names that it cannot do without, as far as that can be told."""
         return self.reads.keys() - self.guessed - (self.writes - self.deletes)

@@ -7,12 +7,11 @@ import inspect
 import types
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import effects, known_mutators, syntax
 from nbexec.cells.analysis.usage import Usage
 from nbexec.objects.reach import Reach
-from nbexec.serialization import code
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.kinds import Kind
@@ -60,7 +59,6 @@ class Claims:
         self._memory = None
 
     def object_in(self, reach: Reach) -> str | None:
-        """The name of something claimed that is within reach, or shares memory with what is."""
         if not self.objects:
             return None
         for key in self.objects.keys() & reach.objects.keys():
@@ -71,8 +69,6 @@ class Claims:
 
 @dataclass(frozen=True)
 class Limits:
-    """The flags that bear on claims."""
-
     also: tuple[str, ...] = ()  # --in
     out: tuple[str, ...] | None = None
     readonly: tuple[str, ...] = ()
@@ -89,20 +85,15 @@ class Upstream:
     inputs: Sequence[Any] = ()  # which those values may hold
 
 
-def of_cell(
-    usage: Usage,
-    limits: Limits,
-    values: Mapping[str, Any],
-    namespace: dict[str, Any],
-    definitions: Sequence[Any],
-    upstream: Upstream,
-    *,
-    only_data: bool = False,
-) -> Claims:
-    """`definitions` are the notebook's functions and classes that the cell reaches through `values`.
+class CellInputs(NamedTuple):
+    values: Mapping[str, Any]
+    namespace: dict[str, Any]
+    definitions: Sequence[Any]  # the notebook's functions and classes that the cell reaches through those
+    only_data: bool  # they are known to hold nothing else, which saves a look
 
-    `only_data` says that the values are known to hold nothing else, which saves a look.
-    """
+
+def of_cell(usage: Usage, limits: Limits, inputs: CellInputs, upstream: Upstream) -> Claims:
+    values, namespace, definitions, _ = inputs
     functions = [each for each in definitions if getattr(each, "__globals__", None) is namespace]
     usages = [usage, *map(syntax.of_function, functions), *upstream.usages]
     claims = Claims({name for each in usages for name in each.writes})
@@ -110,15 +101,13 @@ def of_cell(
     if limits.out is not None:
         claims.names = set(limits.out)
     elif limits.swept:
-        inputs = {
-            name for each in usages for name in each.reads if name in values or name in upstream.unsettled
-        }
-        claims.names -= {*(inputs - usage.guessed), *limits.swept, *(usage.writes - usage.variables)}
+        given = {name for each in usages for name in each.reads} & {*values, *upstream.unsettled}
+        claims.names -= {*(given - usage.guessed), *limits.swept, *(usage.writes - usage.variables)}
     claims.sure = usage.sure & claims.names
     if limits.swept:
         return claims
     if limits.out is None:
-        _hold_inputs(claims, usages, limits, values, namespace, definitions, upstream, only_data)
+        _hold_inputs(claims, usages, limits, inputs, upstream)
     else:
         for name in limits.out:
             claims.hold(name, Reach(namespace).add([values.get(name)]), guess=False)
@@ -130,15 +119,10 @@ def of_cell(
 
 
 def _hold_inputs(
-    claims: Claims,
-    usages: list[Usage],
-    limits: Limits,
-    values: Mapping[str, Any],
-    namespace: dict[str, Any],
-    definitions: Sequence[Any],
-    upstream: Upstream,
-    only_data: bool,
+    claims: Claims, usages: list[Usage], limits: Limits, inputs: CellInputs, upstream: Upstream
 ) -> None:
+    values, namespace, definitions, only_data = inputs
+
     def is_library(name: str) -> bool:
         value = values.get(name, getattr(builtins, name, _ABSENT))
         if value is _ABSENT:
@@ -171,7 +155,7 @@ def _hold_inputs(
         if written or pending or not reach.only_data:
             claims.hold(name, reach, guess=not written)
         if kind is Kind.FUNCTION and written:
-            claims.hold(name, _just(value), guess=False)
+            claims.hold(name, _only_itself(value), guess=False)
         if pending:
             # Until upstream ends, nothing tells which of its values hold which others.
             claims.provisional.update(upstream.unsettled)
@@ -181,14 +165,11 @@ def _hold_inputs(
     for definition in definitions:
         for value, written in _state_of(definition, namespace, mutated, attributes):
             reach = Reach(namespace).add([value])
-            inner = (
-                Reach(namespace).add(code.cell_contents(value)) if type(value) is types.CellType else reach
-            )
-            if written or not inner.only_data:
+            if written or not reach.only_data:
                 claims.hold(definition.__name__, reach, guess=not written)
 
 
-def _just(value: Any) -> Reach:
+def _only_itself(value: Any) -> Reach:
     reach = Reach({})
     reach.objects[id(value)] = value
     return reach
@@ -203,7 +184,7 @@ def _is_bound_mutator(value: Any) -> bool:
 
 
 def _only_scalars(value: Any, name: str, usages: list[Usage]) -> bool:
-    """Whether each attribute read gives a stored constant. Nothing is called to find out."""
+    """Tell whether each attribute read gives a stored constant. Nothing is called to find out."""
     for path in (path for usage in usages for path in usage.paths.get(name, ())):
         at = value
         for attribute in path:
@@ -223,7 +204,7 @@ def _only_scalars(value: Any, name: str, usages: list[Usage]) -> bool:
 def _state_of(
     definition: Any, namespace: dict[str, Any], mutated: set[str], attributes: set[str]
 ) -> Iterable[tuple[Any, bool]]:
-    """What a function or class keeps between calls, and whether each part is visibly written to."""
+    """Return what a function or class keeps between calls, and whether each part is visibly written to."""
     if isinstance(definition, type):
         yield from ((vars(definition)[name], True) for name in attributes & vars(definition).keys())
     elif definition.__globals__ is namespace:

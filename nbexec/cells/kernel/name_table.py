@@ -104,7 +104,7 @@ class NameTable:
 
     @property
     def failures(self) -> Sequence[Submission]:
-        """Those that no cell has run into yet. Their claims still hold."""
+        """No cell has run into these yet, and their claims still hold."""
         return tuple(self._failures)
 
     @property
@@ -126,7 +126,6 @@ class NameTable:
         return self._troubles.get(name, Present())
 
     def is_unsettled(self, name: str) -> bool:
-        """Tell quickly whether a write to the name may change its state."""
         return name in self.all_claims.names or name in self._troubles
 
     def may_write(self, submission: Submission, name: str) -> bool:
@@ -167,7 +166,6 @@ class NameTable:
         )
 
     def blocks(self, reach: Reach, rerun: str | None = None) -> list[Block]:
-        """Return the pending and failed jobs in the way, oldest first."""
         whole = self.all_claims
         if whole.names.isdisjoint(reach.names) and not whole.open_ended and not whole.object_in(reach):
             return []
@@ -209,7 +207,7 @@ class NameTable:
         self._watched |= {n: self.namespace.get(n, _ABSENT) for n in names if n not in self._watched}
 
     def notice_writes(self) -> None:
-        """Record those that code has reported, and any other that bound a watched name to another object."""
+        """Record the writes that code has reported, and any other that rebound a watched name."""
         get = self.namespace.get
         changed = [name for name, value in self._watched.items() if get(name, _ABSENT) is not value]
         if changed or self.reported_writes:

@@ -28,12 +28,7 @@ class Plan:
     """`rerun` is the cell's id, if it has older jobs: the new one does not wait for those."""
 
     def __init__(
-        self,
-        table: NameTable,
-        source: str,
-        limits: Limits,
-        rerun: str | None,
-        needed: Iterable[str] = (),
+        self, table: NameTable, source: str, limits: Limits, rerun: str | None, needed: Iterable[str] = ()
     ) -> None:
         self._table = table
         self._namespace = namespace = table.namespace
@@ -114,7 +109,6 @@ class Plan:
         return fingerprint.digest()
 
     def values(self) -> dict[str, Any]:
-        """Return the variables that go with the cell, apart from those that only its functions need."""
         names = self.names - self._skipped()
         if not self.cell.upstream:  # else a function from there may read it first
             names -= self.usage.deletes - self.reads

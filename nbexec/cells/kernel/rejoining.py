@@ -45,13 +45,8 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
 
 def _load(folder: JobFolder, sent: CellInput) -> JobNamespace:
     namespace = {"__name__": "__main__", "__builtins__": builtins}
-    return JobNamespace(
-        folder.store,
-        dataclasses.replace(sent, only_deleted=()),
-        namespace,
-        namespace,
-        classes=ClassRegistry(),
-    )
+    sent = dataclasses.replace(sent, only_deleted=())
+    return JobNamespace(folder.store, sent, namespace, namespace, classes=ClassRegistry())
 
 
 def _fingerprint(job: JobNamespace, names: list[str], pending: list[str]) -> Fingerprint:

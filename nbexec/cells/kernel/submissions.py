@@ -103,9 +103,8 @@ class SubmittedCell(Submission):
             reach = Reach(namespace, self.inputs).add_names(self.reads)
             reach.add_names(name for each in upstream.usages for name in each.reads).add(upstream.inputs)
             definitions, only_data = [*reach.functions, *reach.classes], False
-        self._claims = claims.of_cell(
-            usage, self.limits, self.inputs, namespace, definitions, upstream, only_data=only_data
-        )
+        inputs = claims.CellInputs(self.inputs, namespace, definitions, only_data)
+        self._claims = claims.of_cell(usage, self.limits, inputs, upstream)
         self.waive(self._waived)
 
     def waive(self, taken: Claims) -> None:

@@ -46,21 +46,21 @@ class Edits:
 
     @property
     def later(self) -> set[str]:
-        """The names that its functions write through, or its last cell if that is submitted."""
+        """Return the names that its functions write through, or its last cell if that is submitted."""
         last = Edits().read(parse("".join(self.texts[-1:]))).inner if _SUBMITTED in self.inner else {}
         parts = [*(part for name, part in self.inner.items() if name != _SUBMITTED), *last.values()]
         return {path[0] for part in parts for path in part.stores | part.changed}
 
     @functools.cached_property
     def that_have_run(self) -> Edits:
-        """With those of the functions whose names it mentions, but for what they do to their parameters."""
+        """Add those of the functions that it names, but for what they do to their parameters."""
         parts, left = [self], dict(self.inner)
         for part in parts:
             parts += [left.pop(name) for name in left.keys() & {*part.mentioned, _UNNAMED}]
         return _joined(parts, through_parameters=False)
 
     def that_may_have_run(self) -> Edits:
-        """Those of all its functions, and of submitted cells, whose changes to a variable come back."""
+        """Return those of all its functions and of submitted cells, since their changes come back."""
         return _joined(self.inner.values(), through_parameters=True)
 
     def read(self, tree: ast.AST, *, flat: bool = False) -> Edits:
@@ -148,7 +148,6 @@ def _last_name(node: ast.AST) -> str:
 
 
 def parse(source: str | bytes) -> ast.Module:
-    """Empty if it is no Python."""
     with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError, RecursionError):
         warnings.simplefilter("ignore")
         return ast.parse(source)
@@ -159,7 +158,7 @@ _of_cells = Edits()
 
 
 def of_main() -> Edits:
-    """In all the cells so far, which includes those from before nbexec was loaded; or in the script."""
+    """Read all the cells so far, also those from before nbexec was loaded, or else the script."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if not getattr(shell, "history_manager", None):
         return _of_script(getattr(sys.modules["__main__"], "__file__", None) or "")
@@ -178,7 +177,6 @@ def _of_script(path: str) -> Edits:
 
 @functools.lru_cache(maxsize=4096)
 def of_module(source: bytes) -> tuple[Edits, dict[str, Edits]]:
-    """What its import does, and what its functions and methods do, by name."""
     tree, functions = parse(source), collections.defaultdict(Edits)  # type: ignore[var-annotated]
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
@@ -195,7 +193,7 @@ def take(owner: Any, step: Step) -> Any:
 
 
 def along(path: Path, namespace: Mapping[str, Any]) -> Iterator[Any]:
-    """The object at each step of a path, as far as it is stored there. A function may import the first."""
+    """Yield the object at each step of a path, as far as it is stored. A function may import the first."""
     at = namespace.get(path[0], sys.modules.get(path[0]))
     for step in (*path[1:], None):
         if at is None:

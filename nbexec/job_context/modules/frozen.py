@@ -27,7 +27,6 @@ class Freezer:
         self.warnings: list[str] = []
 
     def note(self, local: Mapping[str, Any]) -> None:
-        """Read the modules that are new, before anyone edits them."""
         for name, module in local.items():
             names = attributes(module)
             known = self._seen.get(name)
@@ -35,24 +34,18 @@ class Freezer:
                 self._seen[name] = look(name, names, None)
 
     def sources(self, local: Mapping[str, Any]) -> Iterator[tuple[bytes, str]]:
-        """The source of each imported module, with the package that its relative imports start from."""
         for name in local:
             if (known := self._seen.get(name)) and isinstance(known.imported, bytes):
                 yield known.imported, getattr(known.spec, "parent", "")
 
     def source_of(self, name: str) -> bytes:
-        """As it was imported if that is known, else as it is on disk."""
+        """Return it as it was imported if that is known, else as it is on disk."""
         known = self._seen.get(name)
-        return (
-            b""
-            if known is None
-            else known.imported
-            if isinstance(known.imported, bytes)
-            else known.on_disk or b""
-        )
+        if known is None:
+            return b""
+        return known.imported if isinstance(known.imported, bytes) else known.on_disk or b""
 
     def freeze(self, local: Mapping[str, Any], more: Mapping[str, bytes]) -> bytes:
-        """The archive of the imported modules and of `more` files; empty if there are none."""
         content: dict[str, Any] = {"files": dict(more), "modules": {}, "imported": {}, "settled": []}
         self.warnings = []
         for name, module in local.items():
@@ -87,7 +80,6 @@ class Freezer:
 
 
 def _fingerprint(content: dict[str, Any]) -> str:
-    """By content alone, so that it is the same in another kernel and another folder."""
     named = {path for path, _ in content["modules"].values()}
     parts = sorted(digest(source) for path, source in content["files"].items() if path not in named)
     for name, (path, _) in sorted(content["modules"].items()):
@@ -97,7 +89,7 @@ def _fingerprint(content: dict[str, Any]) -> str:
 
 
 def thaw(archive: str | None, blobs: Blobs) -> None:
-    """In the job: import the frozen modules from now on, here and in Python subprocesses."""
+    """Import the frozen modules from now on, in this job and in its Python subprocesses."""
     startup = os.path.dirname(nbexec_frozen.__file__)
     if os.environ.pop(nbexec_frozen.VARIABLE, None):  # from the job that submitted this one
         others = [p for p in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if p and p != startup]

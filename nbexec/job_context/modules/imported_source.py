@@ -52,7 +52,6 @@ def read(path: str) -> bytes | None:
 
 
 def look(name: str, names: dict[str, Any], before: Imported | None) -> Imported:
-    """Find the version of a module that this process runs, which the file may no longer hold."""
     spec = names["__spec__"]
     if before and before.spec is not spec:
         before = None
@@ -95,7 +94,7 @@ def _code_of(version: Version, path: str) -> CodeType | None:
 
 
 def _cached_code(names: dict[str, Any], source: bytes | None, path: str) -> Version | None:
-    """The bytecode that the import left behind, if the source no longer compiles to it."""
+    """Return the bytecode that the import left behind, if the source no longer compiles to it."""
     cached = getattr(names["__spec__"], "cached", None) or ""
     data = read(cached)
     if not data or data[:4] != importlib.util.MAGIC_NUMBER:
@@ -107,7 +106,6 @@ def _cached_code(names: dict[str, Any], source: bytes | None, path: str) -> Vers
 
 
 def _shape(code: CodeType) -> tuple[Any, ...]:
-    """What a function does, whatever line it stands on."""
     constants = tuple(_shape(c) if isinstance(c, CodeType) else _comparable(c) for c in code.co_consts)
     return code.co_name, code.co_code, code.co_names, code.co_varnames, constants
 
@@ -124,7 +122,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _fits(version: Version, names: dict[str, Any], path: str) -> bool:
-    """Whether this version defines each function and method that the live module has from its file."""
+    """Tell whether this version defines each function that the live module has from its file."""
     code = _code_of(version, path)
     if code is None:
         return False

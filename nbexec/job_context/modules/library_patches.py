@@ -24,7 +24,7 @@ received: set[Place] = set()  # in a job: those that came with it
 
 
 def changes(local: Container[str]) -> Iterator[ModuleChange]:
-    """With the values that they have now. A store that never ran leaves the library's own."""
+    """Yield their present values, so a store that never ran leaves the library's own."""
     namespace = vars(sys.modules["__main__"])
     stores = edits.of_main().that_have_run.stores
     attributes = (path for path in stores if all(isinstance(step, str) for step in path))
@@ -41,7 +41,6 @@ def changes(local: Container[str]) -> Iterator[ModuleChange]:
 
 
 def _place(path: edits.Path, namespace: dict[str, Any]) -> Place | None:
-    """By the last module or importable class on the path."""
     found = None
     for length, at in enumerate(edits.along(path[:-1], namespace), 1):
         if issubclass(type(at), types.ModuleType):

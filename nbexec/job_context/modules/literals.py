@@ -15,7 +15,7 @@ _MOST_ITEMS = 100_000
 
 @functools.lru_cache(maxsize=256)
 def of(source: bytes) -> dict[str, Any]:
-    """Public names that the module's top level sets to one literal. Their first value is known for sure."""
+    """Return the public names that the top level sets to one literal, so that their first value is sure."""
     text = source.decode(errors="replace").replace("\r\n", "\n")
     literals = {}
     for name, literal in _ASSIGNMENT.findall(text.rpartition(" import *")[2]):  # which may set any name

@@ -45,7 +45,6 @@ class ModuleTracker:
         self.received: dict[Place, bool] = {}  # in a job: the changes that came with it, and `in_place`
 
     def note(self, local: Mapping[str, Any]) -> None:
-        """Take the state of the modules that are new."""
         specs = {name: attributes(module).get("__spec__") for name, module in local.items()}
         for name in [name for name, spec in self._specs.items() if specs.get(name, ABSENT) is not spec]:
             self._forget(name)
@@ -85,7 +84,6 @@ class ModuleTracker:
                     self._room -= space.watch(name, self._room // 4)
 
     def changes(self) -> tuple[list[ModuleChange], list[Place]]:
-        """Those that go to the job, and the places of the others that are new."""
         if not self._spaces and not self.received:
             return [], []
         news = {place for spaces in self._spaces.values() for space in spaces for place in space.news()}
@@ -109,7 +107,7 @@ class ModuleTracker:
                     yield change
 
     def named(self, changes: Iterable[ModuleChange]) -> dict[int, Place]:
-        """By id: the objects that a job finds in its own modules, since no change puts them there."""
+        """Return, by id, the objects that a job finds in its own modules, since no change puts them there."""
         replaced = {change.place for change in changes if not change.in_place}
         found = {}
         for key, (value, places) in self.holders.items() if changes else ():
@@ -120,7 +118,7 @@ class ModuleTracker:
         return found
 
     def _asked(self, main: Edits) -> Iterator[tuple[Place, bool]]:
-        """What the notebook writes to, itself or by a statement that gives arguments to a function."""
+        """Return what the notebook writes to, itself or by a statement that gives arguments to a function."""
         namespace = vars(sys.modules["__main__"])
         yield from self._places(main, namespace, None)
         for module, (space, *_) in self._spaces.items():
@@ -149,7 +147,6 @@ class ModuleTracker:
                 yield Place(found.module, found.path if in_place else (*found.path, path[-1])), in_place
 
     def _locate(self, path: Path, names: Mapping[str, Any]) -> Place | None:
-        """By the last thing on the path that is a module of the user's, or belongs to one."""
         found = None
         for length, at in enumerate(edits.along(path, names), 1):
             home = at.__module__ if issubclass(type(at), type) else attributes(at).get("__name__")
@@ -186,7 +183,7 @@ class ModuleTracker:
                     yield space.place(name), False
 
     def _is_the_modules_doing(self, place: Place, live: Any) -> bool:
-        """At import; or it is a flag that a function sets along with something private."""
+        """That is so if an import sets it, or if it is a flag that a function sets with something private."""
         writers = [f.names for f in edits.of_module(self._source_of(place.module))[1].values()]
         guards = live is True and any(place.path[0] in w and any(n[:1] == "_" for n in w) for w in writers)
         return guards or bool(self._importers_that_write(place))
@@ -206,13 +203,13 @@ def _written(edited: Edits) -> Iterator[tuple[Path, bool]]:
 
 
 def _may_be_lazy(cls: type, local: Mapping[str, Any]) -> bool:
-    """Whether pickling may wake an object that loads on first use, such as a proxy."""
+    """Pickling may wake an object that loads on first use, such as a proxy."""
     homes = {getattr(getattr(cls, name, None), "__module__", None) for name in instances.PICKLING}
     return not local.keys().isdisjoint(homes) or any("__class__" in vars(base) for base in cls.__mro__[:-1])
 
 
 def _may_be(path: Path, namespace: Mapping[str, Any], names: Mapping[str, Any]) -> bool:
-    """Whether a call is of a function among `names`. It may be, if a function imports it for itself."""
+    """A call may be of a function among `names` even with no such global, if a function imports it."""
     return path[-1] in names and [names[path[-1]], *edits.along(path, namespace)][-1] is names[path[-1]]
 
 
@@ -237,7 +234,6 @@ def _order(change: ModuleChange) -> tuple[Any, ...]:
 
 
 def _is_among(other: ModuleChange, changes: Iterable[ModuleChange]) -> bool:
-    """Under another name."""
     owner = other.place.owner()
     for change in changes:
         changed = change.value if change.in_place else change.place.owner()
@@ -248,7 +244,7 @@ def _is_among(other: ModuleChange, changes: Iterable[ModuleChange]) -> bool:
 
 
 def _is_handle(name: str, value: Any) -> bool:
-    """Such as a connection. A function that sets one up has to do so in the job, flags and all."""
+    """A function that sets up a connection or the like has to do so in the job, flags and all."""
     return name[:1] == "_" and kind_of(type(value)) is Kind.OBJECT and not state_digest(value, MOST_BYTES)
 
 
@@ -257,7 +253,7 @@ def _is_class_of(value: Any, module: str) -> bool:
 
 
 def is_own_code(change: ModuleChange, home: str) -> bool:
-    """A function or class of `home`, as autoreload puts in place. The job has it from the source."""
+    """Autoreload puts the module's own functions and classes in place. The job has those from the source."""
     code = change.value
     if type(code) in (property, classmethod, staticmethod):
         code = code.fget if type(code) is property else code.__func__

@@ -36,7 +36,6 @@ def find(tracker: ModuleTracker) -> list[Link]:
 
 
 def make(links: Iterable[Link], values: Mapping[str, Any]) -> None:
-    """In the job: give the modules the copies that came as these variables."""
     for name, module, attribute, written in links:
         if name in values:
             when_imported(module, functools.partial(_bind, attribute, values[name], written))
@@ -66,7 +65,7 @@ def _bind(name: str, value: Any, written: bool, module: Any) -> None:
 
 
 def _stands_alone(old: Any, defaults: list[Any]) -> bool:
-    """Whether it is plain, and only modules hold it. An optimizer would keep a replaced model's weights."""
+    """It must be plain, and held only by modules. An optimizer would keep a replaced model's weights."""
     parts, known = [old], {id(old)}
     for part in parts:
         if len(parts) > _MOST_PARTS or not instances.pickles_as_items_or_attributes(type(part)):
@@ -92,7 +91,6 @@ def _say(text: str) -> None:
 
 
 def _scalars(value: Any) -> dict[str, str]:
-    """By their dotted paths, in the first parts of a nested config."""
     found, parts = {}, [("", value)]
     for prefix, part in itertools.islice(parts, _MOST_PARTS):
         for key, item in dict.items(part) if isinstance(part, dict) else attributes(part).items():

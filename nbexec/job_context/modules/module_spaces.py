@@ -32,7 +32,7 @@ class Place(NamedTuple):
         return functools.reduce(edits.take, self.path[:-1], sys.modules[self.module])
 
     def value(self) -> Any:
-        """ABSENT if its owner is there, and it is not."""
+        """Return ABSENT if its owner is there and it is not."""
         owner = self.owner()
         try:
             return edits.take(owner, self.path[-1])
@@ -40,14 +40,12 @@ class Place(NamedTuple):
             return ABSENT
 
     def overlaps(self, other: Place) -> bool:
-        """Whether one lies within the other. `cfg.lr` may be `cfg["lr"]`."""
+        """Tell whether one lies within the other. `cfg.lr` may be `cfg["lr"]`."""
         pairs = zip(self.path, other.path, strict=False)
         return self.module == other.module and all(a == b or a == (b,) or b == (a,) for a, b in pairs)
 
 
 class Space:
-    """The names of a module or of one of its classes."""
-
     def __init__(self, module: str, path: Path, names: Mapping[str, Any]) -> None:
         self.module, self.path, self.names = module, path, names
         self.seen = dict(names)
@@ -57,14 +55,14 @@ class Space:
         return Place(self.module, (*self.path, *path))
 
     def watch(self, name: str, most: int) -> int:
-        """Compare that object's content too from now on. Returns the cost in bytes."""
+        """Compare that object's content too from now on, and return the cost in bytes."""
         if not (found := state_digest(self.seen[name], most)):
             return 0
         self._digests[name] = found[0], _parts(self.seen[name])
         return found[1]
 
     def news(self) -> list[Place]:
-        """The public places that have changed since the last call. A private one is the module's cache."""
+        """Return the public places that changed since the last call. A private one is taken for a cache."""
         seen, names, rebound = self.seen, dict(self.names), []
         if len(seen) != len(names) or not all(map(operator.is_, seen.values(), names.values())):
             rebound = [name for name, value in names.items() if seen.get(name, ABSENT) is not value]
@@ -86,7 +84,6 @@ def is_public(name: Any) -> bool:
 
 
 def _parts(value: Any) -> dict[Step, Any]:
-    """A digest of each item or attribute of a small, plain object."""
     is_dict = issubclass(type(value), dict)
     items = dict.items(value) if is_dict else attributes(value).items()
     if len(items) > _MOST_PARTS or not instances.pickles_as_items_or_attributes(type(value)):

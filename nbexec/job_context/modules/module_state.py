@@ -32,8 +32,6 @@ _SLOW_S = 1.0
 
 
 class _Stored(NamedTuple):
-    """Keep it as a plain tuple."""
-
     module: str
     path: tuple[Any, ...]
     value: Any  # packed with the named objects in it, each by its place; None for what was deleted
@@ -77,7 +75,7 @@ def pack(tracker: ModuleTracker, local: Mapping[str, Any], blobs: Blobs) -> Pack
 def _add(
     packed: PackedChanges, change: ModuleChange, named: dict[int, Place], local: Container[str], blobs: Blobs
 ) -> str:
-    """Returns why it cannot go, if so."""
+    """Return why it cannot go, or nothing."""
     namespace, place, stored, content, after = main_namespace(), change.place, None, "", {*change.after}
     parts: list[Any] = []
     if change.value is not ABSENT:
@@ -107,7 +105,6 @@ def _add(
 
 
 def apply(changes: Iterable[tuple[Any, ...]], local: list[str], tracker: ModuleTracker, blobs: Blobs) -> None:
-    """In the job."""
     due: list[_Stored] = []
 
     def after_import(module: Any) -> None:
@@ -126,12 +123,8 @@ def apply(changes: Iterable[tuple[Any, ...]], local: list[str], tracker: ModuleT
             tracker.received[Place(*change[:2])] = change.in_place
         else:
             library_patches.received.add(Place(*change[:2]))
-        hook = (
-            functools.partial(note, change)
-            if change.after
-            else functools.partial(_make, change, local, blobs)
-        )
-        when_imported(change.module, hook)
+        at_once = functools.partial(_make, change, local, blobs)
+        when_imported(change.module, functools.partial(note, change) if change.after else at_once)
     for name in local if any(change.after for change in stored) else ():
         when_imported(name, after_import)
 

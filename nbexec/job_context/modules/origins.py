@@ -14,7 +14,6 @@ _NEVER = {"nbexec", "nbexec_frozen", "__main__", "__mp_main__", "sitecustomize",
 
 @functools.cache
 def installed(folder: str) -> bool:
-    """Whether a folder belongs to the interpreter or to an installer, not to the user's project."""
     if {"site-packages", "dist-packages"} & set(folder.split(os.sep)) or folder.endswith(".egg"):
         return True
     library = sysconfig.get_path("stdlib")
@@ -24,7 +23,6 @@ def installed(folder: str) -> bool:
 
 @functools.cache
 def installed_beside(folder: str) -> frozenset[str]:
-    """The top-level names that `pip install --target` put in a folder."""
     names: set[str] = set()
     with contextlib.suppress(OSError):
         for entry in os.listdir(folder):
@@ -35,7 +33,7 @@ def installed_beside(folder: str) -> frozenset[str]:
 
 
 def attributes(module: Any) -> dict[str, Any]:
-    """The namespace of a module or any object, without waking a lazy one."""
+    """Return the namespace of a module or any object, without waking a lazy one."""
     try:
         return (type if issubclass(type(module), type) else object).__getattribute__(module, "__dict__")
     except (AttributeError, TypeError):

@@ -22,7 +22,6 @@ _modules_seen = 0
 
 
 def listing(modules: Mapping[str, Any]) -> bytes:
-    """In the kernel: each package's imported submodules, and each top-level module's version."""
     children: dict[str, list[str]] = {}
     versions = {}
     for name, module in modules.items():
@@ -45,7 +44,6 @@ def kernel_versions() -> dict[str, str]:
 
 
 def follow(read: Callable[[], bytes]) -> None:
-    """In the job. `read` gives the kernel's listing."""
     global _read
     _read = read
     prepare_loaded()
@@ -53,7 +51,7 @@ def follow(read: Callable[[], bytes]) -> None:
 
 
 def prepare_loaded() -> None:
-    """A template does this before it forks, so that its jobs need not."""
+    """A fork server does this before it forks, so that its jobs need not."""
     global _modules_seen
     if len(sys.modules) != _modules_seen:
         new = max(len(sys.modules) - _modules_seen, 0)

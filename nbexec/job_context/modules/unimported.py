@@ -14,7 +14,6 @@ from nbexec.job_context.modules import imported_source, origins
 
 @functools.lru_cache(maxsize=4096)
 def imports_in(source: bytes, package: str) -> tuple[str, ...]:
-    """Every name that may be a module which the source imports, also inside functions."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -35,7 +34,7 @@ def imports_in(source: bytes, package: str) -> tuple[str, ...]:
 
 
 def sources(names: Iterable[str], local: Iterable[str]) -> dict[str, bytes]:
-    """By path: the files behind these dotted names, and behind all that those import in turn."""
+    """Return, by path, the files behind these dotted names and behind all that those import."""
     pending = list(dict.fromkeys(names))
     if not pending:
         return {}
@@ -60,7 +59,6 @@ def sources(names: Iterable[str], local: Iterable[str]) -> dict[str, bytes]:
 
 
 def _locate(name: str, folders: list[str]) -> tuple[str | None, list[str]]:
-    """A module's file, and its package path."""
     portions = []
     for folder in folders:
         if name in origins.installed_beside(folder):

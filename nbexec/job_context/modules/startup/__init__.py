@@ -1,1 +1,1 @@
-"""On the PYTHONPATH of a job's subprocesses. Any Python may load these, so they import nothing of ours."""
+"""This folder is on the PYTHONPATH of a job's subprocesses, so its files import nothing of ours."""

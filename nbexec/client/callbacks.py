@@ -1,4 +1,4 @@
-"""The one thread that runs users' callbacks and updates widgets, in the order they were asked for."""
+"""One thread runs users' callbacks and updates widgets, in the order they were asked for."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class _Caller:
         self.turns = itertools.count()
         self.thread: threading.Thread | None = None
 
-    def add(self, delay: float, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def call_later(self, seconds: float, fn: Callable[..., Any], *args: Any) -> None:
         with self.changed:
-            heapq.heappush(self.due, (time.monotonic() + delay, next(self.turns), fn, args))
+            heapq.heappush(self.due, (time.monotonic() + seconds, next(self.turns), fn, args))
             self.thread = self.thread or start_thread("nbexec-callbacks", self.serve)
             self.changed.notify()
 
@@ -46,14 +46,11 @@ class _Caller:
 
 _caller = _Caller()
 os.register_at_fork(after_in_child=_caller.__init__)  # type: ignore[misc]
+call_later = _caller.call_later
 
 
 def call_soon(fn: Callable[..., Any], *args: Any) -> None:
-    _caller.add(0.0, fn, args)
-
-
-def call_later(seconds: float, fn: Callable[..., Any], *args: Any) -> None:
-    _caller.add(seconds, fn, args)
+    call_later(0.0, fn, *args)
 
 
 def drain(timeout: float | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Cancel, hold and release, for one job or many at once."""
+"""Cancels, holds and releases jobs, one or many at once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CONFIRM_S = 15.0
 
 
 def request_cancel(jobs: Iterable[JobHandle]) -> None:
-    """Returns at once. A running job is "cancelling" until its processes are gone."""
+    """This returns at once. A running job is "cancelling" until its processes are gone."""
     jobs = [job for job in jobs if not job.state.final]
     for job in reversed(jobs):  # from the back, so that none starts in the place of another
         with contextlib.suppress(FileNotFoundError):
@@ -64,7 +64,6 @@ def hold(job: JobHandle) -> None:
 
 
 def release(jobs: Iterable[JobHandle]) -> None:
-    """Jobs that are not held are left alone."""
     jobs = list(jobs)
     watcher.refresh(jobs)
     held = [job for job in jobs if job.state is JobState.HELD]

@@ -1,4 +1,4 @@
-"""A job's facts, from its JSON files alone."""
+"""Describes a job from its JSON files alone."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ def native_id(folder: JobFolder) -> str | None:
     return None
 
 
-def _moment(seconds: float | None) -> str | None:
+def _iso_time(seconds: float | None) -> str | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
 
 def as_dict(job: JobHandle) -> dict[str, Any]:
-    folder, record, scan, outcome = job.folder, job.folder.record, job.scan, job.scan.outcome
+    folder, record, scan, outcome = job.folder, job.record, job.scan, job.outcome
     if outcome:
         started, host, peak = outcome.started, outcome.host, outcome.peak_memory
     else:
         start = folder.start_of(scan.attempt) or {}
         started, host = start.get("time"), start.get("host")
         peak = (folder.read_usage(scan.attempt) or {}).get("peak_memory")
-    done = job.progress
+    progress = job.progress
     return {
         "id": folder.id,
         "name": record.name,
@@ -48,11 +48,11 @@ def as_dict(job: JobHandle) -> dict[str, Any]:
         "cause": outcome.cause.value if outcome and outcome.cause else None,
         "exit_code": outcome.exit_code if outcome else None,
         "attempts": scan.attempts,
-        "progress": list(done) if done else None,
+        "progress": list(progress) if progress else None,
         "folder": folder.path,
-        "submitted": _moment(record.created),
-        "started": _moment(started),
-        "ended": _moment(outcome.ended if outcome else None),
+        "submitted": _iso_time(record.created),
+        "started": _iso_time(started),
+        "ended": _iso_time(outcome.ended if outcome else None),
         "elapsed": outcome.ended - started if outcome and started else None,
         "host": host,
         "workdir": record.cwd,

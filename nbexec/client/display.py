@@ -1,4 +1,4 @@
-"""How a job, a sweep or a pilot shows itself. It is the client's one call up into the notebook's layer."""
+"""Lets a job, a sweep or a pilot show itself. This is the client's one call up into `notebook`."""
 
 from __future__ import annotations
 

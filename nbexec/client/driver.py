@@ -1,4 +1,4 @@
-"""A driver carries the client's wishes to one backend, and its news back.
+"""A driver sends the client's requests to one backend, and polls it.
 
 Each has a thread for the slow calls, so that a backend that hangs holds up nothing else.
 """
@@ -37,7 +37,7 @@ class Driver:
         self._thread: threading.Thread | None = None
         self._interval = config.Settings.poll_interval
         self._next_poll, self._last_poll = NEVER, -NEVER
-        self._news_due = False  # jobs of an earlier client wait for their first poll
+        self._first_poll_due = False  # jobs of an earlier client wait for their first poll
         self._failures = 0
         self._open = True
 
@@ -46,9 +46,10 @@ class Driver:
     def take(self, job: JobHandle, *, new: bool) -> None:
         self._jobs[job] = None
         if not new or self._next_poll == NEVER:
-            self._news_due |= not new
-            self._next_poll = time.monotonic() + (self._read_settings() if new else 0.05)  # many come at once
-            self._rouse()
+            self._first_poll_due |= not new
+            pause = self._read_settings() if new else 0.05  # many come at once
+            self._next_poll = time.monotonic() + pause
+            self._wake_thread()
 
     def drop(self, job: JobHandle) -> None:
         self._jobs.pop(job, None)
@@ -95,11 +96,10 @@ class Driver:
     def _poll(self) -> None:
         raise NotImplementedError
 
-    def _pause(self) -> float:
-        """Return the seconds from this poll to the next, or NEVER."""
+    def _seconds_to_next_poll(self) -> float:
         raise NotImplementedError
 
-    def _rouse(self) -> None:
+    def _wake_thread(self) -> None:
         self._thread = self._thread or start_thread(f"nbexec-{self.backend.site.name}", self._serve)
         self._idle.clear()
         self._wake.set()
@@ -123,7 +123,7 @@ class Driver:
                 log.exception("nbexec met an error with the backend %r, and goes on", self.backend.site.name)
                 due = time.monotonic() + 1.0
             with self._lock:
-                if not self._wake.is_set() and not self._news_due:
+                if not self._wake.is_set() and not self._first_poll_due:
                     self._idle.set()
                 pause = min(self._next_poll, due) - time.monotonic()
             self._wake.wait(None if pause == NEVER else max(0.0, pause))
@@ -132,7 +132,7 @@ class Driver:
         with self._lock:
             if time.monotonic() < self._next_poll:
                 return
-            self._next_poll, self._news_due = NEVER, False
+            self._next_poll, self._first_poll_due = NEVER, False
         try:
             self._poll()
             trouble, self._failures = "", 0
@@ -140,7 +140,7 @@ class Driver:
             trouble, self._failures = f"stale: the backend cannot be asked ({error})", self._failures + 1
         with self._lock:
             self._last_poll = time.monotonic()
-            self._next_poll = min(self._next_poll, self._last_poll + self._pause())
+            self._next_poll = min(self._next_poll, self._last_poll + self._seconds_to_next_poll())
             if trouble != self.trouble:
                 self.trouble = trouble
                 self._refresh(list(self._jobs))

@@ -1,7 +1,8 @@
-"""`Executor`: functions, maps, sweeps and commands as jobs."""
+"""`Executor` runs functions, maps, sweeps and commands as jobs."""
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import copy
 import functools
@@ -18,31 +19,33 @@ from typing import Any, NoReturn
 
 from nbexec import config, job_kinds
 from nbexec.client import callbacks, control, submission, waiting
-from nbexec.client.arguments import Substitution
 from nbexec.client.group import JobGroup, on_retry, submit_group
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, pickled
 from nbexec.client.submission import MAX_SWEEP_ITEMS, Task
 from nbexec.client.watcher import watcher
 from nbexec.errors import SubmitError
-from nbexec.functions.packing import Call, pack_calls
+from nbexec.functions.packing import Call, ResultOf, pack_calls
 from nbexec.options import PARSERS, Options, parse
 from nbexec.store import Payload, Store, current_store, digest
 
 MAX_MAP_ITEMS = 10_000_000
 _BATCHES_PER_SLOT = 4  # more evens out slow items; fewer costs less
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
+_CONTAINERS = (list, tuple, dict)
+# With jobs in them, these arguments arrive as lists.
+_LISTED: tuple[type, ...] = (set, frozenset, collections.deque, type({}.values()))
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs functions as jobs. It takes the options of `%%submit` as keywords; see docs/options.md."""
+    """An executor runs functions as jobs. Its keywords are the options of `%%submit`; see docs/options.md."""
 
     def __init__(self, *unnamed: NoReturn, **options: Any) -> None:
         if unnamed:
             meant = "backend" if isinstance(unnamed[0], str) else "limit"
             raise TypeError(f"Executor takes its options by name, as in Executor({meant}={unnamed[0]!r}).")
         self._layers = [parse(options)]
-        self._family: list[Executor] = []  # those that it came from through `options`
+        self._ancestors: list[Executor] = []  # those that it came from through `options`
         self._limit_key = Store.new_id() if "limit" in options else None
         self._begin()
 
@@ -57,10 +60,10 @@ class Executor(concurrent.futures.Executor):
             submission.warm_up()
 
     def options(self, **options: Any) -> Executor:
-        """An executor with these options on top of this one's. Its jobs count as this one's too."""
+        """Return an executor with these options on top of this one's. Its jobs count as this one's too."""
         derived = copy.copy(self)
         derived._layers = [*self._layers, parse(options)]
-        derived._family = [*self._family, self]
+        derived._ancestors = [*self._ancestors, self]
         if "limit" in options:
             derived._limit_key = Store.new_id()
         derived._begin()
@@ -69,10 +72,10 @@ class Executor(concurrent.futures.Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
         """Run `fn(*args, **kwargs)` as a job. A Job among the arguments stands for its result."""
         options = self._prepare()
-        return self._keep([_submit(fn, args, kwargs, options, self._limit_key)])[0]
+        return self._keep([_submit(fn, (args, kwargs), options, self._limit_key)])[0]
 
     def sweep(self, fn: Callable[..., Any], /, *iterables: Iterable[Any]) -> JobGroup:
-        """One job per item; with several iterables, per tuple of their items, as in `map`."""
+        """Submit one job per item or, with several iterables, per tuple of their items, as in `map`."""
         options = self._prepare()
         calls = _calls(iterables, MAX_SWEEP_ITEMS, "A sweep", " Use `map`, which batches items.")
         with current_store().blobs.staging():
@@ -89,7 +92,7 @@ class Executor(concurrent.futures.Executor):
         chunksize: int | None = None,
         buffersize: int | None = None,
     ) -> Iterator[Any]:
-        """As in the standard library. Items are batched into few jobs, unless `chunksize` sets the size.
+        """Work as the standard `map` does, but batch items into few jobs unless `chunksize` sets the size.
 
         All items are submitted at once, whatever `buffersize` says.
         """
@@ -143,13 +146,13 @@ class Executor(concurrent.futures.Executor):
         return f"Executor({', '.join(f'{key}={value!r}' for key, value in asked.items())})"
 
     def _prepare(self) -> Options:
-        if not all(executor._open for executor in (self, *self._family)):
+        if not all(executor._open for executor in (self, *self._ancestors)):
             raise RuntimeError("cannot schedule new futures after shutdown")
         return submission.prepare(self._options)
 
     def _keep(self, jobs: Iterable[Job]) -> list[Job]:
         jobs = list(jobs)
-        for executor in (self, *self._family):
+        for executor in (self, *self._ancestors):
             with executor._lock:
                 for job in jobs:
                     executor._jobs[job] = None
@@ -160,19 +163,13 @@ class Executor(concurrent.futures.Executor):
 
 def submit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
     """Run `fn(*args, **kwargs)` as a job, with the defaults from `configure` and the config files."""
-    return _submit(fn, args, kwargs, submission.prepare(config.combine([])), None)
+    return _submit(fn, (args, kwargs), submission.prepare(config.combine([])), None)
 
 
-def _submit(
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    options: Options,
-    key: str | None,
-) -> Job:
-    _refuse_options_as_arguments(fn, kwargs)
+def _submit(fn: Callable[..., Any], call: Call, options: Options, limit_key: str | None) -> Job:
+    _refuse_options_as_arguments(fn, call[1])
     with current_store().blobs.staging():
-        return job_for(submission.submit(_tasks(fn, [(args, kwargs)], options), options, key)[0])
+        return job_for(submission.submit(_tasks(fn, [call], options), options, limit_key)[0])
 
 
 def _refuse_options_as_arguments(fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
@@ -187,7 +184,7 @@ def _refuse_options_as_arguments(fn: Callable[..., Any], kwargs: Mapping[str, An
 
 
 class _StrayOption(SubmitError, TypeError):
-    pass
+    """A job's option was given as an argument of its function."""
 
 
 def _calls(iterables: Sequence[Iterable[Any]], most: int, what: str, advice: str) -> list[Call]:
@@ -228,7 +225,7 @@ def _tasks(
 
 
 def _substitute(calls: list[Call], *, deep: bool) -> tuple[list[Call], list[list[Job]]]:
-    substitution = Substitution()
+    substitution = _Substitution()
     replace = substitution.deep if deep else substitution.shallow
     replaced: list[Call] = []
     needs = []
@@ -239,6 +236,45 @@ def _substitute(calls: list[Call], *, deep: bool) -> tuple[list[Call], list[list
     return replaced, needs
 
 
+class _Substitution:
+    """It replaces jobs inside lists, tuples and dicts, and never changes the user's own containers."""
+
+    def __init__(self) -> None:
+        self.found: list[Job] = []
+        self._seen: dict[int, tuple[Any, list[Job]]] = {}
+
+    def shallow(self, value: Any) -> Any:
+        if isinstance(value, Job):
+            self.found.append(value)
+            return ResultOf(value.id)
+        return [self.shallow(job) for job in value] if isinstance(value, JobGroup) else value
+
+    def deep(self, value: Any) -> Any:
+        if type(value) in _LISTED and any(isinstance(item, Job | JobGroup) for item in value):
+            return [self.deep(item) for item in value]
+        if not isinstance(value, _CONTAINERS):
+            return self.shallow(value)
+        if id(value) in self._seen:
+            replaced, jobs = self._seen[id(value)]
+            self.found += jobs
+            return replaced
+        self._seen[id(value)] = (value, [])  # it may hold itself
+        before = len(self.found)
+        items = [self.deep(item) for item in (value.values() if isinstance(value, dict) else value)]
+        if len(self.found) > before:
+            self._seen[id(value)] = (_rebuilt(value, items), self.found[before:])
+        return self._seen[id(value)][0]
+
+
+def _rebuilt(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), items)
+    fresh = copy.copy(container)
+    for key, item in zip(container if isinstance(container, dict) else range(len(items)), items, strict=True):
+        fresh[key] = item
+    return fresh
+
+
 def _label(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
@@ -247,7 +283,7 @@ def _label(fn: Any) -> str:
 
 
 def _values(jobs: list[Job], deadline: float | None) -> Iterator[Any]:
-    """`jobs` holds the batches, last first."""
+    """The jobs come last first, so that each batch can be dropped once it is read."""
     try:
         while jobs:
             batch = jobs[-1].result(None if deadline is None else max(0.0, deadline - time.monotonic()))
@@ -272,13 +308,13 @@ def _words(argv: Sequence[str | os.PathLike[str]] | str) -> list[str]:
         if _SHELL_WORDS & set(words):
             raise SubmitError(f"A command runs with no shell. For one, give ['bash', '-c', {argv!r}].")
     else:
-        items = [argv] if isinstance(argv, os.PathLike) else argv
-        for item in items:
-            if not isinstance(item, str | bytes | os.PathLike | int | float):
-                raise SubmitError(
-                    f"A command's words are text, not {item!r}. To wait for a job, use `after`."
-                )
-        words = [str(item) if isinstance(item, int | float) else os.fsdecode(item) for item in items]
+        words = [_word(item) for item in ([argv] if isinstance(argv, os.PathLike) else argv)]
     if not words or any("\0" in word for word in words):
         raise SubmitError("A command needs a program's name, and cannot hold a null character.")
     return words
+
+
+def _word(item: object) -> str:
+    if not isinstance(item, str | bytes | os.PathLike | int | float):
+        raise SubmitError(f"A command's words are text, not {item!r}. To wait for a job, use `after`.")
+    return str(item) if isinstance(item, int | float) else os.fsdecode(item)

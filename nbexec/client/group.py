@@ -1,4 +1,4 @@
-"""`JobGroup`: the jobs of a sweep, in item order."""
+"""A `JobGroup` holds the jobs of a sweep."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionar
 
 @stored
 def open_group(group_id: str, name: str, jobs: Sequence[Job]) -> JobGroup:
-    """This process's one JobGroup for a sweep, so that every holder sees a `retry_failed`."""
+    """Return this process's one JobGroup for a sweep, so that every holder sees a `retry_failed`."""
     group = _groups.setdefault(group_id, JobGroup(group_id, name))
     group._jobs[:] = jobs  # noqa: SLF001
     return group
@@ -39,17 +39,17 @@ def submit_group(
 
 def on_retry(group: JobGroup, listener: Callable[[list[Job]], object]) -> None:
     """Call `listener` with the new jobs of each `retry_failed`."""
-    group._on_replace.append(listener)  # noqa: SLF001
+    group._retry_listeners.append(listener)  # noqa: SLF001
 
 
 class JobGroup(HasCard, Sequence[Job]):
-    """A sweep: one job per item."""
+    """A sweep is a sequence of jobs, one per item, in item order."""
 
     def __init__(self, group_id: str, name: str) -> None:
         self.id = group_id
         self.name = name
         self._jobs: list[Job] = []
-        self._on_replace: list[Callable[[list[Job]], object]] = []
+        self._retry_listeners: list[Callable[[list[Job]], object]] = []
 
     @overload
     def __getitem__(self, index: int) -> Job: ...
@@ -65,7 +65,7 @@ class JobGroup(HasCard, Sequence[Job]):
         return iter(self._jobs)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait until every job has ended, or time is up. Returns whether they all have."""
+        """Wait until every job has ended or time is up, and return whether they all have."""
         return waiting.block(handles_of(self), timeout)
 
     def results(self, timeout: float | None = None) -> list[Any]:
@@ -78,7 +78,7 @@ class JobGroup(HasCard, Sequence[Job]):
         return [job.result() for job in self._jobs]
 
     def counts(self) -> dict[JobState, int]:
-        """How many jobs are in each state. A state that none is in reads as 0."""
+        """Count the jobs in each state. A state that none is in reads as 0."""
         return _Counts(job.state for job in self._jobs)
 
     def cancel(self) -> None:
@@ -89,12 +89,12 @@ class JobGroup(HasCard, Sequence[Job]):
         control.release(handles_of(self))
 
     def retry_failed(self, **options: Any) -> list[Job]:
-        """Replace each failed job with a new one, say with more `mem`. Returns the new jobs."""
+        """Replace each failed job with a new one, say with more `mem`, and return the new jobs."""
         failed = {index: job for index, job in enumerate(self._jobs) if job.state is JobState.FAILED}
         fresh = [*map(job_for, resubmit([*map(handle_of, failed.values())], options, in_place=True))]
         for index, job in zip(failed, fresh, strict=True):
             self._jobs[index] = job
-        for listener in list(self._on_replace):
+        for listener in list(self._retry_listeners):
             listener(fresh)
         return list(fresh)
 

@@ -1,4 +1,4 @@
-"""What this process knows of one job. `Job` is the public face of a handle, and nbexec itself uses this."""
+"""A handle is what this process knows of one job. Users get a `Job`, and nbexec itself uses this."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def handle_of(job: Any) -> JobHandle:
 
 
 class JobHandle:
-    """It changes only under the watcher's lock."""
+    """A handle changes only under the watcher's lock."""
 
     state = JobState.WAITING
     reason = ""
@@ -31,7 +31,7 @@ class JobHandle:
     trouble = ""  # why it has no driver
     driven = True  # False for a job of a copied store, until the user asks for it
     broken: Outcome | None = None
-    _told = True
+    _listener_told = True
 
     # Its place in the backend, for the current attempt
     native_id: str | None = None
@@ -64,7 +64,11 @@ class JobHandle:
     def ended(self) -> bool:
         """Unlike a final `state`, this says that the Job is done too."""
         with self.changed:
-            return self.state.final and self._told
+            return self.state.final and self._listener_told
+
+    @property
+    def supervised(self) -> bool:
+        return bool(self.driver and self.driver.supervised)
 
     @property
     def stuck(self) -> bool:
@@ -94,7 +98,7 @@ class JobHandle:
     def waits_for(self) -> str:
         if not self.upstream:
             return ""
-        first, others = next(iter(self.upstream)).folder, len(self.upstream) - 1
+        first, others = next(iter(self.upstream)), len(self.upstream) - 1
         return f"job {first.record.name!r} ({first.id})" + (f" and {others} more" if others else "")
 
     def backend_can_wait(self) -> bool:
@@ -104,7 +108,7 @@ class JobHandle:
             job.driver is self.driver
             and job.native_id
             and job.gone_since is None
-            and (Capability.RETRIES in can or job.scan.attempt > job.folder.record.retries)
+            and (Capability.RETRIES in can or job.scan.attempt > job.record.retries)
             for job in self.upstream
         )
 
@@ -113,11 +117,11 @@ class JobHandle:
         with self.changed:
             for state in states:
                 if state is not self.state or not self.been:
-                    self.state, self._told = state, False
+                    self.state, self._listener_told = state, False
                     self.been.add(state)
-                if self.listener and not self._told:  # also after an interrupt came between the two
+                if self.listener and not self._listener_told:  # also after an interrupt came between the two
                     self.listener(state)
-                self._told = True
+                self._listener_told = True
                 self.changed.notify_all()
             while self._when_ended and self.state.final:
                 self._when_ended.pop(0)()

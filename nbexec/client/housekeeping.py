@@ -1,4 +1,4 @@
-"""Clean-up in the background, so that the store does not fill a disk unnoticed."""
+"""Cleans up in the background, so that the store does not fill a disk unnoticed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def note_finished(folder: JobFolder) -> None:
 
 
 def take_warnings() -> list[str]:
-    """For the user's thread to show: a warning from ours would land in some other cell."""
+    """The user's thread shows these, since a warning from one of ours would land in some other cell."""
     taken, _pending_warnings[:] = _pending_warnings[:], []
     return taken
 
@@ -45,9 +45,8 @@ def _consider(store: Store) -> None:
         settings = config.settings()
     except NbexecError:
         return
-    due = _written[store] > settings.keep_size / 10 or cleanup.since_last(store) > min(
-        _EVERY_S, settings.keep_for
-    )
+    much_written = _written[store] > settings.keep_size / 10
+    due = much_written or cleanup.since_last(store) > min(_EVERY_S, settings.keep_for)
     if due and _running.acquire(blocking=False):
         _written[store] = 0
         start_thread("nbexec-clean-up", lambda: _clean(store, settings))

@@ -1,4 +1,4 @@
-"""`Job`: a future that is a view of a job's folder."""
+"""A `Job` is a future that is a view of a job's folder."""
 
 from __future__ import annotations
 
@@ -12,15 +12,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from nbexec.client import control, describe, results, waiting
+from nbexec import boot, job_kinds
+from nbexec.client import control, describe, waiting
 from nbexec.client.callbacks import call_soon
 from nbexec.client.display import HasCard
 from nbexec.client.handle import JobHandle
 from nbexec.client.resubmit import resubmit
 from nbexec.client.watcher import watcher
-from nbexec.errors import JobFailed, suggest
-from nbexec.states import JobState
-from nbexec.store import JobFolder, open_store
+from nbexec.errors import JobFailed, JobLost, JobTimeout, suggest
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Outcome, open_store
 from nbexec.stored_names import stored
 
 StateCallback = Callable[["Job", JobState], object]
@@ -59,7 +60,7 @@ def parse_states(states: str | Iterable[str]) -> set[JobState]:
 
 
 class Job(HasCard, Future):  # type: ignore[type-arg]
-    """A submitted cell, function or command. It outlives this object and this process."""
+    """A job is a submitted cell, function or command. It outlives this object and this process."""
 
     _loaded: tuple[Any, BaseException | None, TracebackType | None] | None = None
     _collected = False
@@ -69,16 +70,16 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
         self._state_callbacks: list[StateCallback] = []
         self._load_lock = threading.RLock()
         self._handle, self._folder = handle, handle.folder
-        if self._handle.state.final:
-            self._advance(self._handle.state)
+        if handle.state.final:
+            self._advance(handle.state)
         else:
-            self._handle.listener = self._advance
+            handle.listener = self._advance
 
     def _advance(self, state: JobState) -> None:
         if self.done():
             return
         for fn in self._state_callbacks:
-            call_soon(self._tell, fn, state)
+            call_soon(self._call_unless_removed, fn, state)
         if state is JobState.CANCELLED:
             Future.cancel(self)
             Future.set_running_or_notify_cancel(self)
@@ -89,7 +90,7 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
         if state.final:
             self._done_callbacks.clear()  # type: ignore[attr-defined]
 
-    def _tell(self, fn: StateCallback, state: JobState) -> None:
+    def _call_unless_removed(self, fn: StateCallback, state: JobState) -> None:
         if fn in self._state_callbacks:
             fn(self, state)
 
@@ -109,7 +110,7 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
 
     @property
     def native_id(self) -> str | None:
-        """The backend's own id for it, once there is one."""
+        """This is the backend's own id for the job, once there is one."""
         return self._handle.native_id or describe.native_id(self._folder)
 
     @property
@@ -122,37 +123,37 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
 
     @property
     def reason(self) -> str:
-        """Why it is waiting, queued, held, failed or cancelled."""
+        """This says why the job is waiting, queued, held, failed or cancelled."""
         return self._handle.reason
 
     @property
     def exit_code(self) -> int | None:
-        """Negative for a signal, as in `subprocess`."""
+        """The code is negative for a signal, as in `subprocess`."""
         outcome = self._handle.outcome
         return outcome.exit_code if outcome else None
 
     @property
     def attempts(self) -> int:
-        """How many have started."""
+        """This counts the attempts that have started."""
         return self._folder.scan().attempts
 
     @property
     def progress(self) -> tuple[float, float | None] | None:
-        """`(done, total)`, from `nbexec.progress` or a tqdm bar."""
+        """This is `(done, total)`, from `nbexec.progress` or a tqdm bar."""
         return self._handle.progress
 
     @property
     def stdout(self) -> str:
-        """What the latest attempt has printed so far."""
+        """This is what the latest attempt has printed so far."""
         return self._folder.read_log("stdout", self.attempts or 1)
 
     @property
     def stderr(self) -> str:
-        """The same for stderr, after whatever `setup` and the scheduler printed."""
+        """This is the latest attempt's stderr, after whatever `setup` and the scheduler printed."""
         return self._folder.read_launch_log() + self._folder.read_log("stderr", self.attempts or 1)
 
     def as_dict(self) -> dict[str, Any]:
-        """What ran, where, when and with what, ready for JSON."""
+        """Return what ran, where, when and with what, ready for JSON."""
         return describe.as_dict(self._handle)
 
     # Waiting for it
@@ -167,7 +168,7 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
         return self.state
 
     def result(self, timeout: float | None = None) -> Any:
-        """The function's value, or the dict of a cell's outputs. Raises what the job raised."""
+        """Return the function's value or the dict of a cell's outputs, or raise what the job raised."""
         value, error, trace = self._outcome(timeout)
         self._mark_collected()
         if error is not None:
@@ -186,15 +187,14 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
             raise CancelledError(f"{self._handle.title} was cancelled: {self.reason}")
         with self._load_lock:
             if self._loaded is None:
-                assert self._handle.outcome
                 try:
-                    self._loaded = results.load(self._folder, self._handle.outcome), None, None
+                    self._loaded = _load(self._handle), None, None
                 except BaseException as error:
                     if isinstance(error, KeyboardInterrupt) and self.state is JobState.DONE:
                         raise
                     if self.state is JobState.DONE:  # it may load next time, say once a package is installed
                         return None, error, error.__traceback__
-                    self._loaded = None, error, results.remote_frames(error)
+                    self._loaded = None, error, _without_our_frames(error)
             return self._loaded
 
     def _mark_collected(self) -> None:
@@ -210,7 +210,7 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
         return asyncio.shield(asyncio.wrap_future(self)).__await__()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
-        """As for any future; a job that ends later calls `fn` on the callback thread."""
+        """Call `fn(job)` at the end. If the job has not ended yet, that happens on the callback thread."""
         with self._condition:
             if not self.done():
                 return super().add_done_callback(lambda job: call_soon(fn, job))
@@ -221,7 +221,7 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
         with watcher.lock:
             self._state_callbacks.append(fn)
             if self.state.final:
-                call_soon(self._tell, fn, self.state)
+                call_soon(self._call_unless_removed, fn, self.state)
 
     def remove_state_callback(self, fn: StateCallback) -> None:
         with watcher.lock, contextlib.suppress(ValueError):
@@ -230,7 +230,7 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
     # Changing its course
 
     def cancel(self) -> bool:
-        """End it and its child processes, and cancel the jobs that wait on it. False if it had ended."""
+        """End it and its child processes, and cancel the jobs that wait on it. Return False if too late."""
         control.cancel([self._handle])
         return self.cancelled()
 
@@ -242,7 +242,7 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
         control.release([self._handle])
 
     def resubmit(self, **options: Any) -> Job:
-        """A new job with the same code and inputs. After a failure it has the last checkpoint too."""
+        """Submit a new job with the same code and inputs. After a failure it has the last checkpoint too."""
         return job_for(resubmit([self._handle], options)[0])
 
     def set_result(self, result: Any) -> None:
@@ -257,3 +257,32 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
     def __reduce__(self) -> tuple[Any, ...]:
         pickled.count = getattr(pickled, "count", 0) + 1
         return _reopen, (self._folder.store.root, self.id)
+
+
+def _load(job: JobHandle) -> Any:
+    kind, outcome = job_kinds.of(job.record), job.outcome
+    assert outcome
+    if outcome.state is JobState.DONE or outcome.result or (outcome.error and kind.result_is_output):
+        return kind.load_result(job.folder)
+    raise failure_of(job.folder, outcome)
+
+
+def failure_of(folder: JobFolder, outcome: Outcome) -> JobFailed:
+    """Build the error for a job that has no exception of its own to give."""
+    tries = f" after {outcome.attempt} attempts" if outcome.attempt > 1 else ""
+    lines = [f"Job {folder.record.name!r} ({folder.id}) failed{tries}: {outcome.reason.rstrip('.')}."]
+    if outcome.error and outcome.error["traceback"]:
+        lines.append(outcome.error["traceback"])
+    elif tail := folder.read_log("stderr", outcome.attempt, tail=1500).strip():
+        lines += ["Its stderr ends:", tail]
+    if outcome.cause is Cause.LOST:
+        lines.append("`job.resubmit()` runs it again, or picks up its result if that has arrived since.")
+    error = {Cause.TIMEOUT: JobTimeout, Cause.LOST: JobLost}.get(outcome.cause or Cause.EXIT, JobFailed)
+    return error("\n".join(lines))
+
+
+def _without_our_frames(error: BaseException) -> TracebackType | None:
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith(boot.FOLDER):
+        trace = trace.tb_next
+    return trace

@@ -1,4 +1,4 @@
-"""Handing ready jobs to a backend: in order, under their limits, as arrays where it has them, and once."""
+"""Hands ready jobs to a backend: in order, under their limits, as arrays where it has them, and once."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nbexec import environment, processes
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Unreachable
-from nbexec.client.driver import Refresh
+from nbexec.client.driver import NEVER, Refresh
 from nbexec.client.handle import JobHandle
 from nbexec.errors import SubmitError
 from nbexec.states import Cause
@@ -29,7 +29,7 @@ class LaunchQueue:
     def __init__(self, backend: Backend, lock: threading.RLock, launching: threading.RLock, refresh: Refresh):
         self.backend = backend
         self.launching = launching
-        self.retry_at = float("inf")
+        self.retry_at = NEVER
         self.obstacle = ""  # why the backend last took no job
         self._lock = lock
         self._refresh = refresh
@@ -40,7 +40,7 @@ class LaunchQueue:
 
     def note(self, job: JobHandle, *, ready: bool) -> bool:
         """Return whether there may be something new to launch."""
-        key = job.folder.record.limit_key
+        key = job.record.limit_key
         news = ready and job not in self._ready[key]
         if ready:
             self._ready[key][job] = None
@@ -53,7 +53,7 @@ class LaunchQueue:
         return news
 
     def drop(self, job: JobHandle) -> bool:
-        key = job.folder.record.limit_key
+        key = job.record.limit_key
         self._ready[key].pop(job, None)
         self._active[key].discard(job)
         if not self._ready[key] and not self._active[key]:
@@ -70,9 +70,9 @@ class LaunchQueue:
 
     def launch_ready(self) -> bool:
         if time.monotonic() >= self.retry_at:
-            self.retry_at = float("inf")
+            self.retry_at = NEVER
         launched = False
-        while self.retry_at == float("inf"):
+        while self.retry_at == NEVER:
             with self.launching:  # a batch at a time, so that a user's submit gets its turn
                 if not (batch := self._next_batch()):
                     break
@@ -100,10 +100,9 @@ class LaunchQueue:
             self.obstacle, self.retry_at = said, time.monotonic() + self._pause
             self._pause = min(self._pause * 2, _FULL_RETRY_S[1])
         else:
+            reason = f"the backend refused it: {said}"
             for job in batch:
-                job.folder.conclude(
-                    job.scan.attempt, Outcome.stopped(Cause.SETUP, f"the backend refused it: {said}")
-                )
+                job.folder.conclude(job.scan.attempt, Outcome.stopped(Cause.SETUP, reason))
 
     def _next_batch(self, among: set[JobHandle] | None = None) -> list[JobHandle]:
         with self._lock:
@@ -113,10 +112,10 @@ class LaunchQueue:
                 first, active = next(ready, None), len(self._active.get(key, ()))
                 if first is None or (among is not None and first not in among):
                     continue
-                room = first.folder.record.options["limit"] - active if key else len(all_ready)
+                room = first.record.options["limit"] - active if key else len(all_ready)
                 if room <= 0:
                     continue
-                if Capability.ARRAYS not in self.backend.capabilities or not first.folder.record.group:
+                if Capability.ARRAYS not in self.backend.capabilities or not first.record.group:
                     return [first]
                 alike = itertools.takewhile(functools.partial(_alike, first), ready)
                 # An array enforces the limit itself, but only among its own items.
@@ -133,7 +132,7 @@ class LaunchQueue:
             intended.extend(job for job in batch if job.folder.intend(attempts[job], token))
             specs = [self._spec(job, token) for job in intended]
             if len(specs) > 1:
-                native_ids = self.backend.submit_array(specs, batch[0].folder.record.options.get("limit"))
+                native_ids = self.backend.submit_array(specs, batch[0].record.options.get("limit"))
                 if not native_ids:
                     raise QueueFull("The backend took none of the jobs.")
             elif specs:
@@ -159,10 +158,10 @@ class LaunchQueue:
             flags += ["--hooks", self.backend.node_hooks]
         job.folder.set_interrupted(False)
         argv, env = self._launcher.prepare(job.folder, flags)
-        asked = job.folder.record.options
+        asked = job.record.options
         return JobSpec(
-            id=job.folder.id,
-            name=job.folder.record.name,
+            id=job.id,
+            name=job.record.name,
             argv=argv,
             env=environment.outside_allocation(env.kernel),
             folder=Path(job.folder.path),
@@ -170,7 +169,7 @@ class LaunchQueue:
             hold=hold,
             after=tuple(after),
             native=asked.get("native", {}),
-            retries=job.folder.record.retries,
+            retries=job.record.retries,
             **{key: asked.get(key) for key in ("cpus", "mem", "gpus", "time", "queue", "account")},
         )
 
@@ -186,19 +185,18 @@ class LaunchQueue:
                 recent = time.time() - intent.get("time", 0) < _ABANDONED_S
                 if intent.get("native_id") or alive or (alive is None and recent):
                     continue
-                if native_id := self.backend.find(job.folder.id):
+                if native_id := self.backend.find(job.id):
                     job.folder.note_submitted(attempt, native_id, token=intent.get("token"))
                 elif not job.scan.started:
                     job.folder.withdraw(attempt)  # if it is queued after all, one of the two gets to run it
                 elif processes.alive(job.folder.start_of(attempt) or {}) is False:
-                    job.folder.conclude(
-                        attempt, Outcome.stopped(Cause.LOST, "its worker died with no result")
-                    )
+                    lost = Outcome.stopped(Cause.LOST, "its worker died with no result")
+                    job.folder.conclude(attempt, lost)
             self._refresh([job])
 
 
 def _alike(first: JobHandle, job: JobHandle) -> bool:
-    ours, its = job.folder.record, first.folder.record
+    ours, its = job.record, first.record
     return (
         bool(ours.group and its.group and ours.group["id"] == its.group["id"])
         and (ours.options, ours.environment, ours.cwd) == (its.options, its.environment, its.cwd)

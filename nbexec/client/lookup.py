@@ -1,4 +1,4 @@
-"""The public ways to find jobs and sweeps in the store."""
+"""Finds jobs and sweeps in the store, as the objects that users get."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from nbexec.store import current_store
 
 
 def everything(problems: list[str] | None = None) -> list[Job]:
-    """All jobs, with those that hold pilots' allocations, oldest first."""
+    """Unlike `jobs`, this includes those that hold pilots' allocations."""
     return [open_job(folder) for folder in search.oldest_first(current_store(), problems)]
 
 
 def jobs(state: str | Iterable[str] | None = None) -> list[Job]:
-    """The store's jobs, oldest first, earlier kernels' too."""
+    """Return the store's jobs, oldest first, with those of earlier kernels."""
     wanted = None if state is None else parse_states(state)
     problems: list[str] = []
     found = [job for job in everything(problems) if not job_kinds.of(handle_of(job).record).is_service]
@@ -29,7 +29,7 @@ def jobs(state: str | Iterable[str] | None = None) -> list[Job]:
 
 
 def get_job(name_or_id: str) -> Job:
-    """By id, name (this kernel's newest, else the store's), native id, or a unique start of an id."""
+    """Find a job by id, unique start of an id, native id, or name. Of one name, this kernel's newest wins."""
     found = find(name_or_id)
     if isinstance(found, JobGroup):
         raise UnknownJob(
@@ -39,16 +39,16 @@ def get_job(name_or_id: str) -> Job:
 
 
 def get_group(name: str) -> JobGroup:
-    """A sweep, by id, name (this kernel's newest, else the store's), or a unique start of an id."""
+    """Find a sweep by id, unique start of an id, or name. Of one name, this kernel's newest wins."""
     found = find(name, sweeps_only=True)
     assert isinstance(found, JobGroup)
     return found
 
 
 def find(name_or_id: str, *, sweeps_only: bool = False) -> Job | JobGroup:
-    return public(search.find(name_or_id, sweeps_only=sweeps_only))
+    return job_or_group(search.find(name_or_id, sweeps_only=sweeps_only))
 
 
-def public(found: search.Found) -> Job | JobGroup:
+def job_or_group(found: search.Found) -> Job | JobGroup:
     handles, sweep = found
     return open_group(*sweep, [*map(job_for, handles)]) if sweep else job_for(handles[0])

@@ -1,8 +1,8 @@
-"""From a backend's name to its class."""
+"""Finds a backend's class by its name."""
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,17 +46,12 @@ def unknown(name: str, others: Iterable[str] = ()) -> OptionError:
     )
 
 
-def _load(target: str) -> type[BaseBackend]:
-    module, _, attribute = target.partition(":")
-    return getattr(importlib.import_module(module), attribute)
-
-
 def _find(name: str) -> type[BaseBackend]:
     family, _, variant = name.partition(":")
     if family in BUILT_IN_BACKENDS:
         if variant and family != "psij":
             raise unknown(name)
-        return _load(BUILT_IN_BACKENDS[family])
+        return pkgutil.resolve_name(BUILT_IN_BACKENDS[family])
     if family in _registered:
         return _registered[family]
     if (point := _entry_points().get(family)) is None:
@@ -74,6 +69,7 @@ def _find(name: str) -> type[BaseBackend]:
 
 def create(site: Site, *, pilot: bool = False) -> BaseBackend:
     """With `pilot`, the site's variant is that pilot's id."""
-    backend = (_load(_PILOT) if pilot else _load(_REMOTE) if site.host else _find(site.name))()
+    built_in = _PILOT if pilot else _REMOTE if site.host else None
+    backend = pkgutil.resolve_name(built_in)() if built_in else _find(site.name)()
     backend.site = site
     return backend

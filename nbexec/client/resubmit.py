@@ -1,4 +1,4 @@
-"""New jobs from the stored code and inputs of old ones."""
+"""Makes new jobs from the stored code and inputs of old ones."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbexec import config, job_kinds
-from nbexec.client import submission
+from nbexec.client import search, submission
 from nbexec.client.handle import JobHandle
 from nbexec.errors import OptionError, StoreError
 from nbexec.options import Options, parse
@@ -64,9 +64,7 @@ def _draft(job: JobHandle, options: Options, changes: Mapping[str, Any], in_plac
         environment=store.put_environment(environment),
         custom_environment=bool(options.env or options.setup),
         after=list(dict.fromkeys([*old.record.needs, *after])),
-        limit_key=(old.record.limit_key or (old.record.group or {}).get("id", old.id))
-        if options.limit
-        else None,
+        limit_key=(old.record.limit_key or search.listed_id(old.record)) if options.limit else None,
         group=old.record.group if in_place else None,
         cache_key=old.record.cache_key if same_work else None,
         cached_from=None,

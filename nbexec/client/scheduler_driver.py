@@ -29,27 +29,27 @@ class SchedulerDriver(Driver):
         self._to_stop: dict[str, None] = {}
         self._unsent: dict[str, None] = {}  # cancels for when the backend answers again
         self._early_poll = NEVER
-        self._urgency = _URGENT_POLL_S
+        self._urgent_pause = _URGENT_POLL_S
 
     def drop(self, job: JobHandle) -> None:
         super().drop(job)
         if self._queue.drop(job):
-            self._rouse()
+            self._wake_thread()
 
     def note(self, job: JobHandle, *, ready: bool) -> None:
         if job.outcome:
             return
         if self._queue.note(job, ready=ready):
-            self._rouse()
-        soon = self._last_poll + self._urgency
+            self._wake_thread()
+        soon = self._last_poll + self._urgent_pause
         if job.native_id and self._seems_over(job) and soon < self._next_poll and not self._failures:
             self._next_poll = soon
-            self._rouse()
+            self._wake_thread()
 
     def stop(self, job: JobHandle) -> None:
         if job.native_id and job.gone_since is None and Capability.CANCEL in self.capabilities:
             self._to_stop[job.native_id] = None
-        self._rouse()
+        self._wake_thread()
 
     def trouble_for(self, job: JobHandle) -> str:
         return self.trouble or ("" if job.scan.submitted or job.upstream else self._queue.obstacle)
@@ -61,7 +61,7 @@ class SchedulerDriver(Driver):
     def launch(self, jobs: Sequence[JobHandle]) -> None:
         self._read_settings()
         self._queue.launch_new(jobs)
-        self._launched()
+        self._poll_soon()
 
     def set_held(self, jobs: Sequence[JobHandle], held: bool) -> None:
         if Capability.HOLD not in self.capabilities:
@@ -76,22 +76,21 @@ class SchedulerDriver(Driver):
         with self._lock:
             for job in jobs:
                 if job.status and job.status.state is JobState.HELD:
-                    self._hear(job, Status(JobState.QUEUED))
-        self._launched()
+                    self._take_status(job, Status(JobState.QUEUED))
+        self._poll_soon()
 
-    def _launched(self) -> None:
+    def _poll_soon(self) -> None:
         with self._lock:
             now = time.monotonic()
             self._next_poll = min(self._next_poll, now + self._interval)
-            self._early_poll = min(
-                self._early_poll, max(now + _FIRST_POLL_S, self._last_poll + self._interval / 3)
-            )
-            self._rouse()
+            early = max(now + _FIRST_POLL_S, self._last_poll + self._interval / 3)
+            self._early_poll = min(self._early_poll, early)
+            self._wake_thread()
 
     def _send(self) -> float:
         self._send_stops()
         if self._queue.launch_ready():
-            self._launched()
+            self._poll_soon()
         with self._lock:
             if (now := time.monotonic()) >= self._early_poll:
                 self._early_poll = NEVER
@@ -99,7 +98,7 @@ class SchedulerDriver(Driver):
                     self._next_poll = now
             return min(self._early_poll, self._queue.retry_at)
 
-    def _pause(self) -> float:
+    def _seconds_to_next_poll(self) -> float:
         pause = self._read_settings()
         if self._failures:
             return min(pause * 2 ** min(self._failures, 9), _LONGEST_BACKOFF_S)
@@ -126,14 +125,14 @@ class SchedulerDriver(Driver):
         with self._lock:
             for job, native_id in asked.items():
                 if job.native_id == native_id and not job.state.final:
-                    self._hear(job, statuses.get(native_id))
-            unexplained = any(self._seems_over(job) for job in asked if job in self._jobs)
-            self._urgency = min(self._urgency * 1.5, self._interval) if unexplained else _URGENT_POLL_S
+                    self._take_status(job, statuses.get(native_id))
+            unsure = any(self._seems_over(job) for job in asked if job in self._jobs)
+            self._urgent_pause = min(self._urgent_pause * 1.5, self._interval) if unsure else _URGENT_POLL_S
             self._last_poll = time.monotonic()
             self._refresh(asked)
 
-    def _hear(self, job: JobHandle, status: Status | None) -> None:
-        if status is None or status.owner not in (None, job.folder.id):
+    def _take_status(self, job: JobHandle, status: Status | None) -> None:
+        if status is None or status.owner not in (None, job.id):
             job.misses += 1
             if job.misses >= _MISSES and job.gone_since is None:
                 job.status, job.gone_since = Status(None), time.monotonic()

@@ -8,13 +8,22 @@ from nbexec.client import describe
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import StoreError, UnknownJob, suggest
-from nbexec.store import JobFolder, Store, current_store
+from nbexec.store import JobFolder, JobRecord, Store, current_store
 from nbexec.store.records import JOB_ID
 
 
 class Found(NamedTuple):
     jobs: list[JobHandle]
     sweep: tuple[str, str] | None = None  # its id and name
+
+
+def listed_id(record: JobRecord) -> str:
+    """Users see the items of a sweep under the sweep's id and name."""
+    return record.group["id"] if record.group else record.id
+
+
+def listed_name(record: JobRecord) -> str:
+    return record.group["name"] if record.group else record.name
 
 
 def oldest_first(store: Store, problems: list[str] | None = None) -> list[JobFolder]:
@@ -35,17 +44,18 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Found:
     named: list[tuple[JobFolder, str | None]] = [(f, None) for f in single if f.record.name == wanted]
     named += [(folder, group["id"]) for folder, group in swept if group["name"] == wanted]
     if named:
-        folder, group_id = max(
-            named, key=lambda n: (n[0].record.client == store.client_id, n[0].record.created)
-        )
+        own = [pair for pair in named if pair[0].record.client == store.client_id]
+        folder, group_id = max(own or named, key=lambda pair: pair[0].record.created)
         return group_among(group_id, folders) if group_id else _open(folder, folders)
     for folder in reversed(single):
         if describe.native_id(folder) == wanted:
             return _open(folder, folders)
     ids = set() if sweeps_only else set(store.ids())
     starts = sorted(i for i in ids | {group["id"] for _, group in swept} if wanted and i.startswith(wanted))
+    if starts == [wanted]:
+        raise StoreError(f"Job {wanted} is damaged: its folder has no record.")
     if len(starts) == 1:
-        return find(starts[0], sweeps_only=sweeps_only) if starts[0] != wanted else _missing(wanted)
+        return find(starts[0], sweeps_only=sweeps_only)
     if starts:
         raise UnknownJob(
             f"{len(starts)} ids start with {wanted!r}: {', '.join(starts[:5])}. Give more of it."
@@ -59,10 +69,6 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Found:
 
 def where_else(store: Store) -> str:
     return "" if store.check() else " Run this in the notebook's folder, or set NBEXEC_HOME."
-
-
-def _missing(job_id: str) -> Found:
-    raise StoreError(f"Job {job_id} is damaged: its folder has no record.")
 
 
 def _open(folder: JobFolder, folders: list[JobFolder]) -> Found:

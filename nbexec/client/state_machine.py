@@ -1,4 +1,4 @@
-"""The one place that decides a job's state, and what to do about it. No clock, disk or thread in here."""
+"""Decides a job's state, and what to do about it. Nothing here touches a clock, a disk or a thread."""
 
 from __future__ import annotations
 
@@ -90,9 +90,8 @@ def _decide_now(facts: Facts) -> Decision:
         return Decision(JobState.RUNNING, "cancelling" if scan.cancelling else facts.trouble)
     state, reason = _before_start(facts, status)
     launch = not (scan.submitted or facts.supervised) and _may_launch(facts)
-    return Decision(
-        state, "; ".join(filter(None, [reason, facts.trouble])), Action.LAUNCH if launch else None
-    )
+    reason = "; ".join(filter(None, [reason, facts.trouble]))
+    return Decision(state, reason, Action.LAUNCH if launch else None)
 
 
 def _before_start(facts: Facts, status: Status) -> tuple[JobState, str]:

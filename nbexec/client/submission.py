@@ -1,4 +1,4 @@
-"""From packed work and options to jobs in the store and in a backend. Cells and functions share this."""
+"""Turns packed work and options into jobs in the store and in a backend, for cells and functions alike."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ from nbexec.worker import cache
 
 MAX_SWEEP_ITEMS = 100_000
 
+_last_environment: tuple[object, str] = (None, "")  # what it was made from, and its blob
+_last_created = 0.0
+
 
 @dataclass
 class Task:
-    """Work that is packed and ready to be stored."""
-
     kind: job_kinds.JobKind
     payload: Payload
     label: str
@@ -58,11 +59,8 @@ def prepare(options: Options) -> Options:
         if pilots := store.index.find(f"pilot:{options.backend}"):
             changes["pilot"] = pilots[0]
         elif not registry.is_backend(options.backend):
-            pilot_names = (
-                f.record.name
-                for f in store.folders()
-                if job_kinds.of(f.record).is_service and not f.outcome()
-            )
+            services = (folder for folder in store.folders() if job_kinds.of(folder.record).is_service)
+            pilot_names = [folder.record.name for folder in services if not folder.outcome()]
             raise registry.unknown(options.backend, [*config.profiles(), *pilot_names])
     options = dataclasses.replace(options, **changes) if changes else options
     watcher.driver(store, options).backend.check(options)
@@ -101,11 +99,11 @@ def _jobs_of(after: Sequence[Any]) -> Iterator[JobHandle]:
 
 
 class _UnknownUpstream(OptionError, UnknownJob):
-    pass
+    """The option `after` names no job."""
 
 
 def warm_up() -> None:
-    """Get the default backend ready for this kernel's next job. Returns at once."""
+    """Get the default backend ready for this kernel's next job. This returns at once."""
     with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
         store = current_store()
         if (store, "local", None) not in watcher.drivers:
@@ -133,12 +131,8 @@ def submit(
 
 
 def submitter(store: Store) -> dict[str, Any]:
-    """The fields of a record that say who submitted it."""
-    return {
-        "client": store.client_id,
-        "host": processes.HOST,
-        "parent": os.environ.get(environment.JOB_VARIABLE),
-    }
+    parent = os.environ.get(environment.JOB_VARIABLE)
+    return {"client": store.client_id, "host": processes.HOST, "parent": parent}
 
 
 def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Draft]:
@@ -150,7 +144,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
         "cwd": options.workdir or ("" if options.host else os.getcwd()),
         "python": sys.executable,
         "python_version": boot.VERSION,
-        "environment": _environments.blob(store, options),
+        "environment": _environment_blob(store, options),
         "custom_environment": bool(options.env or options.setup),
         "limit_key": limit_key if options.limit else None,
     }
@@ -183,25 +177,16 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
     return drafts
 
 
-class _Environments:
+def _environment_blob(store: Store, options: Options) -> str:
     """Encoding the environment for every job would cost more than the rest of a submit."""
-
-    _last: tuple[object, str] = (None, "")
-
-    def blob(self, store: Store, options: Options) -> str:
-        raw = private_names.raw_environment()
-        seen, blob = self._last
-        if seen != (store, options.host, options.setup, options.env, raw) or not store.blobs.keep(blob):
-            kernel = (
-                environment.changed_since_import() if options.host else environment.travelling(os.environ)
-            )
-            blob = store.put_environment(Environment(kernel, list(options.setup), dict(options.env)))
-            self._last = (store, options.host, options.setup, dict(options.env), dict(raw)), blob
-        return blob
-
-
-_environments = _Environments()
-_last_created = 0.0
+    global _last_environment
+    raw = private_names.raw_environment()
+    seen, blob = _last_environment
+    if seen != (store, options.host, options.setup, options.env, raw) or not store.blobs.keep(blob):
+        kernel = environment.changed_since_import() if options.host else environment.travelling(os.environ)
+        blob = store.put_environment(Environment(kernel, list(options.setup), dict(options.env)))
+        _last_environment = (store, options.host, options.setup, dict(options.env), dict(raw)), blob
+    return blob
 
 
 def start(drafts: Sequence[Draft], options: Options, store: Store | None = None) -> list[JobHandle]:

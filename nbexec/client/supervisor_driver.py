@@ -27,7 +27,7 @@ class SupervisorDriver(Driver):
 
     def stop(self, job: JobHandle) -> None:
         self._stopped.append(job)
-        self._rouse()
+        self._wake_thread()
 
     def announces(self, job: JobHandle) -> bool:
         return self.backend.announces(job.folder)
@@ -60,5 +60,5 @@ class SupervisorDriver(Driver):
         if self._jobs:
             self.backend.tend(lambda: [job.folder for job in list(self._jobs)])
 
-    def _pause(self) -> float:
+    def _seconds_to_next_poll(self) -> float:
         return (self.backend.poll_interval or self._interval) if self._jobs else NEVER

@@ -1,4 +1,4 @@
-"""One thread that reads the folders of all unfinished jobs, and carries out the state machine's decisions."""
+"""One thread reads the folders of all unfinished jobs, and carries out the state machine's decisions."""
 
 from __future__ import annotations
 
@@ -36,18 +36,18 @@ _QUICK_TICK_S, _HURRY_S = 0.02, 2.0  # just after a change that only the files c
 _TICK_S = 0.1
 _EAGER_S = 10.0  # after any change, look this often for a while; then at the slower pace
 _SLOW_TICK_S = 0.5
-_RESTING_LOOKS_PER_S = 100  # at jobs that have not started, unless that leaves some unseen for long
-_RESTING_ROUND_S = 10.0
+_IDLE_LOOKS_PER_S = 100  # at jobs that have not started, unless that leaves some unseen for long
+_IDLE_ROUND_S = 10.0
 _ANNOUNCED_ROUNDS = 10  # jobs whose changes we are told of are in one round of so many
 
 
 class Watcher:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.tracked: dict[str, JobHandle] = {}  # by folder
+        self.tracked: dict[str, JobHandle] = {}  # the handles of unfinished jobs, by folder
         self.drivers: dict[tuple[Store, str, str | None], Driver] = {}
         self._unusable: dict[str, str] = {}  # backends, and why; looking for one is slow
-        self._lively: dict[JobHandle, None] = {}
+        self._active: dict[JobHandle, None] = {}  # these are read at every tick, and the others in turn
         self._round: deque[JobHandle] = deque()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
@@ -103,7 +103,7 @@ class Watcher:
 
     def _link(self, job: JobHandle) -> list[JobHandle]:
         added = []
-        for folder in map(job.folder.store.folder, job.folder.record.after):
+        for folder in map(job.folder.store.folder, job.record.after):
             if (upstream := self.tracked.get(folder.path)) is None:
                 if ready := readiness(folder):
                     job.broken = job.broken if ready is True else ready
@@ -131,7 +131,7 @@ class Watcher:
 
     def forget(self, job: JobHandle) -> None:
         with self.lock:
-            self._lively.pop(job, None)
+            self._active.pop(job, None)
             if job.driver:
                 job.driver.drop(job)
             self.tracked.pop(job.folder.path, None)
@@ -151,7 +151,7 @@ class Watcher:
                         work += self._step(job)
                     except (OSError, NbexecError) as error:  # say, a full disk; the next look tries again
                         job.reason = f"its folder cannot be used: {error}"
-                        self._lively[job] = None
+                        self._active[job] = None
 
     def _step(self, job: JobHandle) -> list[JobHandle]:
         """Return the jobs to look at next."""
@@ -167,18 +167,15 @@ class Watcher:
         if job.driver and job.driven:
             job.driver.note(job, ready=decision.action is Action.LAUNCH)
         if is_news:
-            self._stir(unannounced=not (job.driver and job.driver.supervised))
+            self._speed_up(unannounced=not job.supervised)
         job.enter([decision.state])
         if decision.state.final:
             return self._retire(job)
-        if (
-            job.scan.started
-            or job.gone_since is not None
-            or (job.status and job.status.state is JobState.RUNNING)
-        ):
-            self._lively[job] = None
+        starting = job.status and job.status.state is JobState.RUNNING
+        if job.scan.started or starting or job.gone_since is not None:
+            self._active[job] = None
         else:
-            self._lively.pop(job, None)
+            self._active.pop(job, None)
         return job.dependents if job.native_id != known else []
 
     def _read(self, job: JobHandle) -> None:
@@ -192,26 +189,25 @@ class Watcher:
             return
         if scan.submitted and job.native_id is None and (submission := folder.submission(scan.attempt)):
             job.native_id, job.token = submission.get("native_id"), submission.get("token")
-        if scan.noted and (job.status is None or (job.driver and job.driver.supervised)):
+        if scan.noted and (job.status is None or job.supervised):
             note = folder.read_status(scan.attempt) or {}
             if note.get("token", job.token) == job.token:
+                state, reason = note.get("state"), note.get("reason", "")
                 with contextlib.suppress(ValueError):
-                    job.status = Status(
-                        note.get("state"), note.get("reason", ""), stuck=note.get("stuck", False)
-                    )
+                    job.status = Status(state, reason, stuck=note.get("stuck", False))
 
     def _facts(self, job: JobHandle, last_scan: Scan) -> Facts:
         driver, last_state = job.driver, job.state if job.been else None
-        if job.scan.outcome:
+        if job.outcome:
             return Facts(job.scan, last_state=last_state)
         facts = Facts(
             job.scan,
             driver.capabilities if driver else frozenset(),
-            bool(driver and driver.supervised),
+            job.supervised,
             job.waits_for(),
             bool(job.upstream) and not job.scan.submitted and job.backend_can_wait(),
             job.broken,
-            job.folder.record.options.get("limit"),
+            job.record.options.get("limit"),
             job.token,
             job.status,
             trouble=driver.trouble_for(job) if driver else job.trouble,
@@ -251,7 +247,7 @@ class Watcher:
         housekeeping.note_finished(job.folder)
         return dependents
 
-    def _stir(self, *, unannounced: bool) -> None:
+    def _speed_up(self, *, unannounced: bool) -> None:
         now = time.monotonic()
         if now - self._last_change > _EAGER_S:
             self._wake.set()
@@ -283,20 +279,19 @@ class Watcher:
                 self._wake.clear()
 
     def _look(self, pause: float) -> None:
-        """Look at every job that runs, and at the others in turn."""
         with self.lock:
             if not self._round:
                 self._rounds += 1
                 everyone = self._rounds % _ANNOUNCED_ROUNDS == 0
                 self._round.extend(job for job in self.tracked.values() if everyone or not _announced(job))
-            rate = max(_RESTING_LOOKS_PER_S, len(self.tracked) / _RESTING_ROUND_S)
+            rate = max(_IDLE_LOOKS_PER_S, len(self.tracked) / _IDLE_ROUND_S)
             count = min(len(self._round), int(rate * pause))
             # Queues are mostly served in order, so the oldest jobs are the next to start.
-            jobs = {**self._lively, **dict.fromkeys(itertools.islice(self.tracked.values(), 8))}
+            jobs = {**self._active, **dict.fromkeys(itertools.islice(self.tracked.values(), 8))}
             jobs.update(dict.fromkeys(self._round.popleft() for _ in range(count)))
         for job in jobs:
-            noted = job.scan.noted and job.driver and job.driver.supervised
-            if job in self._lively or noted or job.scan.interrupted or job.folder.scan() != job.scan:
+            noted = job.scan.noted and job.supervised
+            if job in self._active or noted or job.scan.interrupted or job.folder.scan() != job.scan:
                 self.refresh([job])
 
     def close(self, root: str) -> None:
@@ -337,7 +332,7 @@ def _before_exit() -> None:
         job
         for job in list(watcher.tracked.values())
         if job.state is JobState.WAITING and job.driver and not job.scan.submitted
-        if not job.driver.supervised and job.folder.record.client == job.folder.store.client_id
+        if not job.supervised and job.record.client == job.folder.store.client_id
     ]
     if left:
         print(

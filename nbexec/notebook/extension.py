@@ -1,4 +1,4 @@
-"""What `%load_ext nbexec` adds to a shell."""
+"""Adds the magics and the gate to a shell, and takes them out again."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
-from nbexec.client import submission
+from nbexec.cells.kernel.submissions import FunctionValue
 from nbexec.client.group import jobs_of
 from nbexec.client.job import Job
+from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
 from nbexec.notebook import attaching, magics, present
 from nbexec.notebook.gate import CellGate
@@ -44,7 +45,7 @@ def load(shell: Any) -> None:
             print(line)
     except NbexecError as error:
         tell(str(error))
-    submission.warm_up()
+    warm_up()
 
 
 def unload(shell: Any) -> None:
@@ -54,7 +55,7 @@ def unload(shell: Any) -> None:
     session, gate = _loaded.pop(id(shell))
     session.loop = None
     session.collect()
-    if not all(job.done() for entry in session.table.pending for job in jobs_of(entry.target)):
+    if not all(job.done() for submission in session.table.pending for job in jobs_of(submission.target)):
         _paused[id(shell)] = session
     shell.ast_transformers.remove(gate)
     shell.events.unregister("pre_run_cell", gate.before_cell)
@@ -67,13 +68,14 @@ def unload(shell: Any) -> None:
 
 
 def claim_result(job: Job, name: str, card: Any) -> None:
-    """Have a function job's value go to a variable. Loads the extension if need be."""
-    from IPython import get_ipython
-
-    shell: Any = get_ipython()
+    """Have a function's value go to `name`. Until then, cells that need the name wait."""
+    shell = frontend.shell()
     if id(shell) not in _loaded:
         shell.extension_manager.load_extension("nbexec")
-    attaching.claim_result(_loaded[id(shell)][0], job, name, card)
+    session, _ = _loaded[id(shell)]
+    session.cards[job.id] = card
+    session.take_on(FunctionValue(name), job)
+    session.collect_when_idle()
 
 
 @context_matcher(identifier="nbexec")

@@ -1,4 +1,4 @@
-"""The line after `%%submit`: splitting it, checking it, and expanding `$name` and `{expr}` in it."""
+"""Splits and checks the line after `%%submit`, and expands `$name` and `{expr}` in it."""
 
 from __future__ import annotations
 
@@ -23,19 +23,15 @@ _VERBATIM = ("setup", "each")
 FLAGS = {f"--{name}": name for name in (*_SINGLE, *_REPEATED, *_NAME_LISTS, *SWITCHES)}
 FLAGS |= {"--partition": "queue", "-n": "name", "-b": "backend", "-i": "in", "-o": "out"}
 _OTHER_TOOLS = {
-    other: flag
-    for flag, others in {
-        "--mem": "--memory",
-        "--cpus": "--cores --cpus-per-task -c",
-        "--time": "--timeout --walltime -t",
-        "--queue": "-p -q",
-        "--account": "-A",
-        "--name": "--job-name -J",
-        "--gpus": "--gres -G",
-        "--each": "--array",
-        "--after": "--dependency",
-    }.items()
-    for other in others.split()
+    "--mem": ["--memory"],
+    "--cpus": ["--cores", "--cpus-per-task", "-c"],
+    "--time": ["--timeout", "--walltime", "-t"],
+    "--queue": ["-p", "-q"],
+    "--account": ["-A"],
+    "--name": ["--job-name", "-J"],
+    "--gpus": ["--gres", "-G"],
+    "--each": ["--array"],
+    "--after": ["--dependency"],
 }
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _STRING = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
@@ -47,8 +43,7 @@ class Word(NamedTuple):
     lenient: bool = False  # it was in single quotes: what cannot be expanded stays as typed
 
 
-def _bracketed(line: str, start: int) -> int | None:
-    """Where the bracket at `start` has closed, if it does."""
+def _end_of_bracket(line: str, start: int) -> int | None:
     expected, at = [], start
     while at < len(line):
         if string := _STRING.match(line, at):
@@ -65,7 +60,7 @@ def _bracketed(line: str, start: int) -> int | None:
 
 
 def split(line: str) -> list[Word]:
-    """As a shell would, except that what is in brackets is Python, and stays as it is."""
+    """Split as a shell would, except that what is in brackets is Python, and stays as it is."""
     words: list[Word] = []
     text, lenient, at = None, False, 0
     while at < len(line):
@@ -87,7 +82,7 @@ def split(line: str) -> list[Word]:
         elif char == "\\" and stop < len(line):
             piece, stop = line[stop], stop + 1
         elif char in _CLOSING:
-            stop = _bracketed(line, at) or stop
+            stop = _end_of_bracket(line, at) or stop
             piece = line[at:stop]
         text, at = (text or "") + piece, stop
     return words if text is None else [*words, Word(text, lenient)]
@@ -101,7 +96,7 @@ def expand(word: Word, namespace: dict[str, Any]) -> str:
             stop = at + 2
         elif dollar := _DOLLAR.match(text, at):
             stop, piece = dollar.end(), _variable(dollar, word, namespace)
-        elif piece == "{" and (end := _bracketed(text, at)) and end > at + 2:
+        elif piece == "{" and (end := _end_of_bracket(text, at)) and end > at + 2:
             stop, piece = end, _expression(text[at:end], word, namespace)
         pieces.append(piece)
         at = stop
@@ -141,8 +136,7 @@ class Flags:
     dry_run: bool = False
 
 
-def _pairs(words: list[Word]) -> Iterator[tuple[str, Word | None]]:
-    """Each flag's own name, with its value."""
+def _flags_and_values(words: list[Word]) -> Iterator[tuple[str, Word | None]]:
     words = words[::-1]
     while words:
         word = words.pop()
@@ -180,21 +174,21 @@ def _unknown(flag: str) -> OptionError:
             f"Unexpected {flag!r} after %%submit. Code starts on the next line, a name goes after -n, "
             "and a value with spaces goes in quotes."
         )
-    hint = suggest(_OTHER_TOOLS.get(flag, flag), FLAGS, cutoff=0.75)
+    meant = next((ours for ours, theirs in _OTHER_TOOLS.items() if flag in theirs), flag)
+    hint = suggest(meant, FLAGS, cutoff=0.75)
     if not hint and flag.startswith("--"):
         hint = f" A scheduler's own option goes in --native {flag[2:]}=VALUE."
     return OptionError(f"Unknown flag {flag}.{hint} %%submit? lists them all.")
 
 
 def names_expanded(line: str) -> set[str]:
-    """The variables that parsing the line may read."""
-    values = (value for name, value in _pairs(split(line)) if value and name not in _VERBATIM)
+    values = (value for name, value in _flags_and_values(split(line)) if value and name not in _VERBATIM)
     return {name for value in values for name in ipython_syntax.expanded_names(value.text)}
 
 
 def parse(line: str, namespace: dict[str, Any]) -> Flags:
     given: dict[str, list[str]] = {}
-    for name, word in _pairs(split(line)):
+    for name, word in _flags_and_values(split(line)):
         text = "" if word is None else word.text if name in _VERBATIM else expand(word, namespace)
         given.setdefault(name, []).append(text)
     flags = Flags(dry_run="dry-run" in given)

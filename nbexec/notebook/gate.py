@@ -21,12 +21,13 @@ from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness
-from nbexec.notebook import present, waits
+from nbexec.notebook import waits
 from nbexec.notebook.session import Session, tell
+from nbexec.notebook.widgets import frontend
 
 
 def _rejection(error: BaseException) -> InputRejected:
-    """The same error, under its own name, as one that stops the cell."""
+    """Return the same error, under its own name, as one that stops the cell."""
     if isinstance(error, NbexecError):
         name = "NameError" if isinstance(error, NameError) else type(error).__name__
         bases: tuple[type, ...] = (type(error), InputRejected)
@@ -37,9 +38,7 @@ def _rejection(error: BaseException) -> InputRejected:
     return type(name, bases, {"_render_traceback_": lambda self: lines})(text)
 
 
-class _Running:
-    """What the gate knows of a cell from its start to its end."""
-
+class _RunningCell:
     def __init__(self, source: str) -> None:
         self.source = source
         self.checked = False
@@ -54,7 +53,7 @@ class _Running:
 class CellGate(ast.NodeTransformer):
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._cells: list[_Running] = []
+        self._cells: list[_RunningCell] = []
         self._request: Any = None
 
     def before_cell(self, info: Any) -> None:
@@ -64,7 +63,7 @@ class CellGate(ast.NodeTransformer):
             while self._cells:
                 self._cells.pop().finish(succeeded=False)
             self._request = request
-        self._cells.append(_Running(info.raw_cell))
+        self._cells.append(_RunningCell(info.raw_cell))
         session.depth = len(self._cells)
         if session.depth == 1:
             session.cell = getattr(info, "cell_id", None) or self._colab_cell()
@@ -72,7 +71,7 @@ class CellGate(ast.NodeTransformer):
             session.thread = threading.current_thread()
             session.loop = None
             with contextlib.suppress(RuntimeError):
-                if hasattr(session.shell, "kernel") and not present.is_headless():
+                if hasattr(session.shell, "kernel") and not frontend.is_headless():
                     session.loop = asyncio.get_running_loop()
 
     def _colab_cell(self) -> str | None:
@@ -107,15 +106,13 @@ class CellGate(ast.NodeTransformer):
         except (NbexecError, KeyboardInterrupt) as error:
             raise _rejection(error) from None
         except Exception:
-            stop = NbexecError(
-                f"Cannot tell whether this cell needs a job's result:\n{traceback.format_exc()}"
-            )
-            raise _rejection(stop) from None
+            text = f"Cannot tell whether this cell needs a job's result:\n{traceback.format_exc()}"
+            raise _rejection(NbexecError(text)) from None
         finally:
             self._session.announce()
         return node
 
-    def _check(self, cell: _Running, tree: ast.Module) -> None:
+    def _check(self, cell: _RunningCell, tree: ast.Module) -> None:
         session, table = self._session, self._session.table
         session.collect()
         if cell.source.lstrip().startswith("%%submit"):
@@ -129,7 +126,7 @@ class CellGate(ast.NodeTransformer):
         if session.unseen:
             session.first_use(set(ipython_syntax.WORD.findall(cell.source)))
 
-    def _guard(self, cell: _Running, tree: ast.Module) -> None:
+    def _guard(self, cell: _RunningCell, tree: ast.Module) -> None:
         session = self._session
         plain = PlainCell(session.table, tree, cell.source)
         reach = waits.for_reach(session, plain.reach)

@@ -1,10 +1,10 @@
-"""`nbexec.launcher`: a form that submits a function."""
+"""`nbexec.launcher` makes a form that submits a function."""
 
 from __future__ import annotations
 
 import inspect
 import keyword
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any
 
@@ -19,18 +19,18 @@ from nbexec.notebook.widgets.card import Card, explain
 from nbexec.pilot.pilot import backend_names
 
 _RESOURCES = {"cpus": ("CPUs", "1"), "mem": ("Memory", "4G"), "gpus": ("GPUs", "0"), "time": ("Time", "2h")}
+_BLANKS = {"int": 0, "float": 0.0, "str": "", "bool": False}
 
 
 def launcher(fn: Callable[..., Any], into: str | None = None, **controls: Any) -> Any:
-    """A form that submits `fn`, with controls for its arguments as in `ipywidgets.interact`.
+    """Return a form that submits `fn`, with controls for its arguments as in `ipywidgets.interact`.
 
     Each click on Submit adds a card. `into` names the variable that gets the latest click's result.
     """
     if not callable(fn):
         raise OptionError(f"launcher takes a function, not {fn!r:.60}. Write launcher(train), with no call.")
-    if into is not None and not (
-        isinstance(into, str) and into.isidentifier() and not keyword.iskeyword(into)
-    ):
+    is_name = isinstance(into, str) and into.isidentifier() and not keyword.iskeyword(into)
+    if into is not None and not is_name:
         raise OptionError(
             f"Bad value for 'into': {into!r:.60} is not a variable's name. Write into='result'."
         )
@@ -38,12 +38,15 @@ def launcher(fn: Callable[..., Any], into: str | None = None, **controls: Any) -
     return _Form(fn, into, _arguments(fn, controls)).widget
 
 
-def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, Any]:
-    """A control for each argument that has an abbreviation, an annotation or a default that suggests one."""
+def _parameters(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(fn).parameters
+        return inspect.signature(fn).parameters
     except ValueError:
-        parameters = inspect.signature(lambda **_: None).parameters
+        return inspect.signature(lambda **_: None).parameters
+
+
+def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, Any]:
+    parameters = _parameters(fn)
     named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     for name in controls:
         if name not in named and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
@@ -52,12 +55,12 @@ def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, An
     for name in dict.fromkeys([*named, *controls]):
         default = named[name].default if name in named else inspect.Parameter.empty
         if name in controls:
-            hints = [controls[name]]
+            control = _control(controls[name], default)
+        elif default is inspect.Parameter.empty:
+            annotation = named[name].annotation
+            control = _control(_BLANKS.get(getattr(annotation, "__name__", annotation)), default)
         else:
-            hints = [default] if isinstance(default, bool | int | float | str) else []
-            if default is inspect.Parameter.empty:
-                hints = [_BLANKS.get(getattr(named[name].annotation, "__name__", named[name].annotation))]
-        control = next((_control(hint, default) for hint in hints), None)
+            control = _control(default, default) if isinstance(default, bool | int | float | str) else None
         if control is None and (name in controls or default is inspect.Parameter.empty):
             raise OptionError(
                 f"No control fits the argument {name!r} of {_name(fn)}. Give a range as {name}=(0, 10), "
@@ -67,9 +70,6 @@ def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, An
             control.description = control.description or name
             made[name] = control
     return made
-
-
-_BLANKS = {"int": 0, "float": 0.0, "str": "", "bool": False}
 
 
 def _control(hint: Any, default: Any) -> Any:
@@ -87,7 +87,7 @@ class _Form:
     def __init__(self, fn: Callable[..., Any], into: str | None, arguments: dict[str, Any]) -> None:
         self._fn, self._into, self._arguments = fn, into, arguments
         self._default = config.resolve({}).backend
-        self._backend = parts.choice("Backend", dict.fromkeys([self._default, *backend_names()]))
+        self._backend = parts.choice("Backend", list(dict.fromkeys([self._default, *backend_names()])))
         self._resources = {key: parts.text(label, hint=hint) for key, (label, hint) in _RESOURCES.items()}
         self._problem = parts.html()
         self._cards = parts.box([], "column")
@@ -102,9 +102,7 @@ class _Form:
     def _submit(self) -> None:
         try:
             values = {name: control.get_interact_value() for name, control in self._arguments.items()}
-            options = {
-                key: field.value.strip() for key, field in self._resources.items() if field.value.strip()
-            }
+            options = {key: text for key, field in self._resources.items() if (text := field.value.strip())}
             if self._backend.value != self._default:  # else a default profile would lose its other options
                 options["backend"] = self._backend.value
             args, kwargs = self._bind(values)
@@ -116,15 +114,12 @@ class _Form:
         shown = (n for n, control in self._arguments.items() if isinstance(control, ipywidgets.DOMWidget))
         call = ", ".join(f"{name}={values[name]!r:.40}" for name in shown)
         card = Card(job, [call] if call else [])
-        card.on_again = lambda again: self._deliver(again, card)
+        card.on_resubmit = lambda new_job: self._deliver(new_job, card)
         self._cards.children = (card.widget(), *self._cards.children)
         self._deliver(job, card)
 
     def _bind(self, values: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        try:
-            parameters = list(inspect.signature(self._fn).parameters.values())
-        except ValueError:
-            parameters = []
+        parameters = _parameters(self._fn).values()
         positional = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_ONLY}
         args = [values.get(name, default) for name, default in positional.items()]
         return args, {name: value for name, value in values.items() if name not in positional}

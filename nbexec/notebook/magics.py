@@ -1,4 +1,4 @@
-"""`%%submit` and `%jobs`."""
+"""Defines `%%submit` and `%jobs`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import inspect
 import re
 import sys
-from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
@@ -15,6 +14,7 @@ from nbexec.client import lookup
 from nbexec.client.group import JobGroup, jobs_of
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
+from nbexec.client.search import listed_id, listed_name
 from nbexec.errors import NbexecError, OptionError, suggest
 from nbexec.notebook import attaching, flags, present, submitting, waits
 from nbexec.notebook.session import Session, title_of
@@ -125,49 +125,38 @@ class JobMagics(Magics):
             waits.until_done(jobs, f"This cell waits for {what}", f"Waiting for {what}.")
         except KeyboardInterrupt:
             raise waits.stopped() from None
-        for entry in self._session.table.pending:
-            self._session.collect(entry)
+        for submission in self._session.table.pending:
+            self._session.collect(submission)
         self._session.announce()
 
     def _wait_for_all(self) -> None:
-        session, own = self._session, current_store().client_id
-        entries = [entry for entry in session.table.pending if not entry.superseded]
-        dropped = {
-            job.id for entry in session.table.pending if entry.superseded for job in jobs_of(entry.target)
-        }
-        jobs = [job for entry in entries for job in jobs_of(entry.target)]
-        jobs += [
-            j
-            for j in lookup.jobs()
-            if handle_of(j).record.client == own and j.id not in dropped and not j.done()
-        ]
+        table, own = self._session.table, current_store().client_id
+        jobs = [job for each in table.pending if not each.superseded for job in jobs_of(each.target)]
+        dropped = {job.id for each in table.pending if each.superseded for job in jobs_of(each.target)}
+        unfinished = [job for job in lookup.jobs() if not job.done() and job.id not in dropped]
+        jobs += [job for job in unfinished if handle_of(job).record.client == own]
         self._until_done(list(dict.fromkeys(jobs)), "this kernel's jobs")
         # As the last cell of a run with no user, this is the one chance for a failure to show.
-        failed = [
-            e for e in session.table.failures if any(j.state is JobState.FAILED for j in jobs_of(e.target))
-        ]
+        failed = [s for s in table.failures if any(job.state is JobState.FAILED for job in jobs_of(s.target))]
         if failed:
-            session.table.acknowledge(failed)
+            table.acknowledge(failed)
             raise waits.failure(failed[0])
 
     def _wait(self, target: Job | JobGroup) -> None:
         self._until_done(list(jobs_of(target)), title_of(target))
         if bad := next((job for job in jobs_of(target) if job.state is not JobState.DONE), None):
-            self._session.table.acknowledge([e for e in self._session.table.failures if e.target is target])
+            self._session.table.acknowledge([s for s in self._session.table.failures if s.target is target])
             raise waits.explain(bad)
 
     def _cancel(self, target: Job | JobGroup) -> None:
-        ended = all(job.done() for job in jobs_of(target))
+        title, ended = title_of(target), all(job.done() for job in jobs_of(target))
         target.cancel()
-        print(
-            f"Nothing to cancel: {title_of(target)} had ended." if ended else f"Cancelled {title_of(target)}."
-        )
+        print(f"Nothing to cancel: {title} had ended." if ended else f"Cancelled {title}.")
 
     def _hold(self, target: Job | JobGroup) -> None:
-        waiting = [
-            job for job in jobs_of(target) if job.state in (JobState.WAITING, JobState.QUEUED, JobState.HELD)
-        ]
-        for job in waiting or jobs_of(target)[:1]:  # which then says why it cannot be held
+        jobs = jobs_of(target)
+        unstarted = [job for job in jobs if job.state in (JobState.WAITING, JobState.QUEUED, JobState.HELD)]
+        for job in unstarted or jobs[:1]:  # which then says why it cannot be held
             job.hold()
         print(f"Held {title_of(target)}.")
 
@@ -206,12 +195,10 @@ def _targets(words: list[str]) -> list[Job | JobGroup]:
 
 
 def completions(line: str) -> list[str] | None:
-    """What may come next on a line that ends at the cursor; None if it is not one of ours."""
+    """Return what may come next on a line of one of our magics, or None to leave it to IPython."""
     *before, _ = f"{line}x".split()
     if before[:1] == ["%jobs"]:
         return _job_names() if before[1:] else list(VERBS)
-    if before[:1] != ["%%submit"]:
-        return None
     flag = flags.FLAGS.get(before[-1])
     if flag == "after":
         return _job_names()
@@ -222,7 +209,5 @@ def completions(line: str) -> list[str] | None:
 
 def _job_names() -> list[str]:
     records = [folder.record for folder in current_store().folders()]
-    groups: list[Any] = [record.group or {"name": record.name, "id": record.id} for record in records]
-    return sorted(
-        {group["name"] if re.fullmatch(r"[\w.-]+", group["name"]) else group["id"] for group in groups}
-    )
+    names = {listed_id(record): listed_name(record) for record in records}
+    return sorted({name if re.fullmatch(r"[\w.-]+", name) else job_id for job_id, name in names.items()})

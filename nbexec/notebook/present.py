@@ -1,36 +1,22 @@
-"""The one way to show jobs. It chooses between widgets, HTML for a run with no user, and lines of text."""
+"""Shows jobs, as widgets, as HTML for a run with no user, or as lines of text."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from nbexec.client import terminal_bar
+from nbexec.client.group import handles_of
 from nbexec.client.handle import handle_of
+from nbexec.client.waiting import TerminalBar
 from nbexec.notebook.widgets import frontend
-from nbexec.notebook.widgets.card import Card, Links
+from nbexec.notebook.widgets.card import AllCards, Card
 from nbexec.notebook.widgets.frontend import is_headless
 from nbexec.notebook.widgets.pacer import pacer
 from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
-from nbexec.notebook.widgets.subjects import Sweep, is_sweep, key_of
-from nbexec.notebook.widgets.summary import JobView
+from nbexec.notebook.widgets.subjects import Sweep, is_sweep
 from nbexec.notebook.widgets.transcript import Reader
-
-__all__ = [
-    "Card",
-    "dashboard",
-    "follow",
-    "install",
-    "is_headless",
-    "replay_if_unseen",
-    "show",
-    "uninstall",
-    "waiting",
-    "widget_for",
-]
 
 _FOLLOW_S = 0.1
 _TEXT_PER_S = 200_000  # Jupyter's server drops text beyond a megabyte a second, over three seconds
@@ -45,7 +31,7 @@ _between_cells: set[Card] = set()  # these can be updated only while a cell runs
 def install(shell: Any, attach: Callable[[Any], object] | None = None) -> None:
     """`attach(job)` claims a cell job's names for this kernel, as after Run again."""
     global _shell
-    Links.attach = attach or Links.attach
+    AllCards.attach = attach or AllCards.attach
     if shell is not None and shell is not _shell:
         _shell = shell
         shell.events.register("pre_run_cell", _before_cell)
@@ -56,7 +42,7 @@ def install(shell: Any, attach: Callable[[Any], object] | None = None) -> None:
 
 def uninstall(shell: Any) -> None:
     global _shell
-    Links.attach = None
+    AllCards.attach = None
     if _shell is shell:
         _shell = None
         shell.events.unregister("pre_run_cell", _before_cell)
@@ -65,17 +51,14 @@ def uninstall(shell: Any) -> None:
 
 def show(target: Any, *, notes: Sequence[str] = (), superseded: Any = None, wait: bool = False) -> Card:
     """Show a job, a sweep or a pilot in the running cell. With `wait`, `follow` comes next."""
-    if Links.attaching:
-        return Links.attaching
+    if AllCards.attaching:
+        return AllCards.attaching
     install(frontend.shell())
     headless = is_headless()
-    card: Card
-    if not frontend.has_widgets() or (headless and wait):
-        card = TextCard(target, notes, superseded)
-    else:
-        card = Card(target, notes, superseded)
+    as_text = not frontend.has_widgets() or (headless and wait)
+    card = (TextCard if as_text else Card)(target, notes, superseded)
     card.display(live=not headless, streamed=wait)
-    if not wait and _shell and (headless or isinstance(card, TextCard)):
+    if not wait and _shell and (headless or as_text):
         _between_cells.add(card)
     return card
 
@@ -92,35 +75,28 @@ def dashboard(attach: Callable[[Any], object] | None = None) -> None:
     if frontend.has_widgets() and not is_headless():
         from nbexec.notebook.widgets.dashboard import Dashboard
 
-        Dashboard(attach or Links.attach).display()
+        Dashboard(attach or AllCards.attach).display()
     else:
         print(listing.text(listing.Listing().look(earlier=True)))
 
 
-@contextlib.contextmanager
-def waiting(jobs: Sequence[Any] = ()) -> Iterator[terminal_bar.Bar]:
-    """Call `tick` often: that lets a click on Cancel through, and on a terminal draws a bar for `jobs`."""
-    with terminal_bar.waiting_bar([*map(handle_of, jobs)]) as bar:
-        yield bar
-
-
 def follow(target: Any) -> None:
     """Wait for the end, giving the job's output to the running cell. Its error is the caller's to raise."""
-    card = Links.in_cells.get(key_of(target))
+    card = AllCards.in_cells.get(target.id)
     if card:
         card.streamed = True
-    position: list[Reader] = []
+    readers: list[Reader] = []
     try:
         if is_sweep(target):
-            with waiting(list(target)) as bar:
+            with TerminalBar(handles_of(target)) as bar:
                 while not target.wait(_FOLLOW_S):
                     bar.tick()
             emit_items(item for item in Sweep(target).outputs() if item.kind != "error")
         else:
-            _stream(target, card, position)
+            _stream(target, card, readers)
     except BaseException:
         if card:
-            card.take_over(position[-1] if position else None)
+            card.take_over(readers[-1] if readers else None)
             if isinstance(card, TextCard):
                 _between_cells.add(card)
         raise
@@ -131,12 +107,13 @@ def follow(target: Any) -> None:
 
 def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
     """The last of `readers` tells how far it got."""
-    folder = handle_of(job).folder
+    handle = handle_of(job)
+    folder = handle.folder
     readers.append(reader := Reader(folder, folder.scan().attempt))
     allowed, counted = float(_TEXT_BURST), time.monotonic()
     limited = frontend.kernel() is not None and not is_headless()
     warned = False
-    with waiting([job]) as bar:
+    with TerminalBar([handle]) as bar:
         while True:
             final = job.wait(timeout=0 if reader.behind else _FOLLOW_S).final
             attempt = folder.scan().attempt
@@ -153,7 +130,7 @@ def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
                 print(f"nbexec: attempt {reader.attempt} of {job.name}", file=sys.stderr)
             elif final:
                 return
-            elif not warned and isinstance(card, TextCard) and job.state == "queued" and JobView(job).stuck:
+            elif not warned and isinstance(card, TextCard) and job.state == "queued" and handle.stuck:
                 warned = True
                 print(f"nbexec: {job.name} is queued, but {job.reason}", file=sys.stderr)
             if reader.at_line_start:
@@ -164,7 +141,7 @@ def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
 
 def replay_if_unseen(target: Any) -> None:
     """A cell uses this result. If the job's own cell could not be given its output, show it here."""
-    card = Links.in_cells.get(key_of(target))
+    card = AllCards.in_cells.get(target.id)
     if card and card.seen:
         return
     if isinstance(card, TextCard):
@@ -176,25 +153,25 @@ def replay_if_unseen(target: Any) -> None:
 
 
 def _before_cell(_info: Any = None) -> None:
-    Links.cell_running = True
-    if Links.ending:
+    AllCards.cell_running = True
+    if AllCards.ending:
         page = frontend.page()
-        for card in list(Links.ending):
+        for card in list(AllCards.ending):
             if card.finished and not card.urgent:
                 card.seen |= card.page == page and not isinstance(card, TextCard)
-                if not card.doubtful:
-                    Links.ending.discard(card)
+                if not card.maybe_dropped:
+                    AllCards.ending.discard(card)
 
 
 def _after_cell(_result: Any = None) -> None:
-    Links.cell_running = False
-    if Links.ending:
-        ending = list(Links.ending)
+    AllCards.cell_running = False
+    if AllCards.ending:
+        ending = list(AllCards.ending)
         # The cell that waited for a job ends with that job's card complete.
         _refresh([card for card in ending if card.urgent][:_FINISHED_AT_ONCE])
         for card in ending:
-            if card.doubtful:
-                card.doubtful, card.again = False, True
+            if card.maybe_dropped:
+                card.maybe_dropped, card.resend = False, True
                 pacer.wake(card, _RATE_WINDOW_S)
     for card in list(_between_cells):
         if card.has_ended():
@@ -202,7 +179,7 @@ def _after_cell(_result: Any = None) -> None:
             if isinstance(card, TextCard):
                 card.announce()
             else:
-                card.again = True
+                card.resend = True
                 _refresh([card])
 
 

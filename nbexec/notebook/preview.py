@@ -1,4 +1,4 @@
-"""What can be told of a cell before it runs: `--dry-run`, the card's notes, and imports that need no job."""
+"""Tells what it can of a cell before it runs: `--dry-run`, the card's notes, and what imports bind."""
 
 from __future__ import annotations
 
@@ -22,25 +22,18 @@ from nbexec.units import format_size
 _IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*(\w+)\s*[,)]")
 
 
-def loaded_imports(entry: Submission) -> dict[str, Any]:
-    """What the cell's imports will bind, where the kernel has the modules already."""
-    found = {}
-    for name, (module, attribute, top) in (
-        {} if entry.sweep else syntax.of_cell(entry.source).imports
-    ).items():
-        if module not in sys.modules or (entry.limits.out is not None and name not in entry.limits.out):
+def loaded_imports(submission: Submission) -> dict[str, Any]:
+    """Return what the cell's imports will bind, where the kernel has the modules already."""
+    imports = {} if submission.sweep else syntax.of_cell(submission.source).imports
+    found, out = {}, submission.limits.out
+    for name, (module, attribute, top) in imports.items():
+        if module not in sys.modules or (out is not None and name not in out):
             continue
         if attribute is None:
             found[name] = sys.modules[module.partition(".")[0] if top else module]
         elif attribute in (members := getattr(sys.modules[module], "__dict__", {})):
             found[name] = members[attribute]
     return found
-
-
-def bind_loaded_imports(entry: Submission, namespace: dict[str, Any]) -> list[str]:
-    found = loaded_imports(entry)
-    namespace.update(found)
-    return list(found)
 
 
 def notes(plan: Plan) -> list[str]:
@@ -67,27 +60,24 @@ def show(
     items.pack(nowhere)
     plan = Plan(session.table, source, flags.limits, rerun, items.needed)
     plan.snapshot(nowhere)
-    entry = plan.cell
-    what = f"a sweep of {len(items)} jobs" if entry.sweep else "one job"
+    what = f"a sweep of {len(items)} jobs" if plan.cell.sweep else "one job"
     lines = [f"Dry run: nothing was submitted. This would be {what} on {options.backend}.", "Would send:"]
-    rows = [(name, type_name(value), _size(value, namespace)) for name, value in sorted(entry.inputs.items())]
+    inputs = sorted(plan.cell.inputs.items())
+    rows = [(name, type_name(value), _size(value, namespace)) for name, value in inputs]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += [f"  {name:{widths[0]}}  {kind:{widths[1]}}  {size:>{widths[2]}}" for name, kind, size in rows]
     lines += [] if rows else ["  nothing"]
     lines += [f"Would wait for {block.submission.title}, for {block.name}" for block in plan.blocks]
-    claims = entry.claims(namespace)
+    claims = plan.cell.claims(namespace)
     guesses = claims.guesses | claims.provisional
+    used = {*claims.holders.values(), *plan.reads}
     claimed = {
-        "may set or delete": claims.names - loaded_imports(entry).keys(),
+        "may set or delete": claims.names - loaded_imports(plan.cell).keys(),
         "writes to": set(claims.holders.values()) - guesses,
-        "uses, and so may change (--readonly takes these off)": guesses
-        & {*claims.holders.values(), *plan.reads},
+        "uses, and so may change (--readonly takes these off)": guesses & used,
     }
-    lines.append("Would claim:")
-    lines += [f"  {', '.join(sorted(names))}: the cell {how}" for how, names in claimed.items() if names] or [
-        "  nothing"
-    ]
-    print("\n".join([*lines, *notes(plan)]))
+    claim_lines = [f"  {', '.join(sorted(names))}: the cell {how}" for how, names in claimed.items() if names]
+    print("\n".join([*lines, "Would claim:", *(claim_lines or ["  nothing"]), *notes(plan)]))
 
 
 def _size(value: Any, namespace: dict[str, Any]) -> str:

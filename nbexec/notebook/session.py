@@ -1,4 +1,4 @@
-"""One kernel's submitted cells: following their jobs, merging their results, and waiting for them."""
+"""A session follows the jobs of one kernel's submitted cells, and merges their results."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from nbexec.store import JobFolder
 
 
 def title_of(target: Job | JobGroup) -> str:
-    return (
-        f"the sweep {target.name!r}" if isinstance(target, JobGroup) else f"job {target.name!r} ({target.id})"
-    )
+    if isinstance(target, JobGroup):
+        return f"the sweep {target.name!r}"
+    return f"job {target.name!r} ({target.id})"
 
 
 def tell(text: str) -> None:
@@ -47,36 +47,36 @@ class Session:
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
         self.loop: asyncio.AbstractEventLoop | None = None
         self._ended: collections.deque[Submission] = collections.deque()
-        self._mended: collections.deque[Submission] = collections.deque()
+        self._retried: collections.deque[Submission] = collections.deque()
         self._ready: set[Submission] = set()
-        self._mendable: set[Submission] = set()  # sweeps that failed
+        self._failed_sweeps: set[Submission] = set()
         self._uncollected: list[JobFolder] = []
         self._warnings: list[str] = []
 
     def submission_of(self, target: Job | JobGroup) -> Submission | None:
         self._reopen()
-        return next((entry for entry in self.table.pending if entry.target is target), None)
+        return next((each for each in self.table.pending if each.target is target), None)
 
     def take_on(
-        self, entry: Submission, target: Job | JobGroup, in_place_of: Submission | None = None
+        self, submission: Submission, target: Job | JobGroup, in_place_of: Submission | None = None
     ) -> None:
         """From now on the submission's claims hold, and its result will be merged."""
-        if entry.target is not target:
-            entry.target, entry.id, entry.title = target, target.id, title_of(target)
-            entry.folders = lambda: [job.folder for job in handles_of(target)]
+        if submission.target is not target:
+            submission.target, submission.id, submission.title = target, target.id, title_of(target)
+            submission.folders = lambda: [job.folder for job in handles_of(target)]
             if isinstance(target, JobGroup):
-                on_retry(target, lambda _: self._mended.append(entry))
-        self.table.add(entry, in_place_of)
-        self._listen(entry)
+                on_retry(target, lambda _: self._retried.append(submission))
+        self.table.add(submission, in_place_of)
+        self._listen(submission)
 
-    def _listen(self, entry: Submission) -> None:
-        if last := next((job for job in reversed(handles_of(entry.target)) if not job.ended), None):
-            last.when_ended(lambda: self._wake(entry))
+    def _listen(self, submission: Submission) -> None:
+        if last := next((job for job in reversed(handles_of(submission.target)) if not job.ended), None):
+            last.when_ended(lambda: self._wake(submission))
         else:
-            self._ready.add(entry)
+            self._ready.add(submission)
 
-    def _wake(self, entry: Submission) -> None:
-        self._ended.append(entry)
+    def _wake(self, submission: Submission) -> None:
+        self._ended.append(submission)
         self.collect_when_idle()
 
     def collect_when_idle(self) -> None:
@@ -90,13 +90,13 @@ class Session:
 
     def _reopen(self) -> None:
         """Take up the sweeps whose failed items are being tried again."""
-        while self._mended:
-            entry = self._mended.popleft()
-            self._ready.discard(entry)
-            if entry in self._mendable and not entry.superseded:
-                self._mendable.remove(entry)
-                self.table.reopen(entry)
-            self._listen(entry)
+        while self._retried:
+            submission = self._retried.popleft()
+            self._ready.discard(submission)
+            if submission in self._failed_sweeps and not submission.superseded:
+                self._failed_sweeps.remove(submission)
+                self.table.reopen(submission)
+            self._listen(submission)
 
     def collect(self, ended: Submission | None = None) -> dict[Submission, MergeReport]:
         """Merge the results that have arrived. `ended` is known to have, though no thread has said so yet."""
@@ -107,36 +107,37 @@ class Session:
             self._listen(self._ended.popleft())
         reports: dict[Submission, MergeReport] = {}
         if self._ready:
-            for entry in self.table.pending:
-                if entry in self._ready:
-                    self._collect(entry, reports)
+            for submission in self.table.pending:
+                if submission in self._ready:
+                    self._collect(submission, reports)
             self._ready.clear()
         return reports
 
-    def _collect(self, entry: Submission, reports: dict[Submission, MergeReport]) -> None:
-        jobs = jobs_of(entry.target)
-        if not self.table.is_pending(entry) or not all(job.done() for job in jobs):
+    def _collect(self, submission: Submission, reports: dict[Submission, MergeReport]) -> None:
+        jobs = jobs_of(submission.target)
+        if not self.table.is_pending(submission) or not all(job.done() for job in jobs):
             return
-        for earlier in list(entry.upstream):
+        for earlier in list(submission.upstream):
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
         failed = any(job.state is not JobState.DONE for job in jobs)
-        report = reports[entry] = merging.merge(self.table, entry, failed=failed)
-        mendable = failed and entry.sweep and not entry.superseded
-        card = self.cards[entry.id] if mendable else self.cards.pop(entry.id)
-        if entry.superseded:
-            card.report([], {}, [f"Its cell was run again. `%jobs attach {entry.id}` brings its variables."])
+        report = reports[submission] = merging.merge(self.table, submission, failed=failed)
+        may_retry = failed and submission.sweep and not submission.superseded
+        card = self.cards[submission.id] if may_retry else self.cards.pop(submission.id)
+        if submission.superseded:
+            note = f"Its cell was run again. `%jobs attach {submission.id}` brings its variables."
+            card.report([], {}, [note])
             return
-        if mendable:
-            self._mendable.add(entry)
+        if may_retry:
+            self._failed_sweeps.add(submission)
         if report.whole:
-            self._uncollected += entry.folders()
-        self.unseen |= dict.fromkeys(report.returned, entry.target)
+            self._uncollected += submission.folders()
+        self.unseen |= dict.fromkeys(report.returned, submission.target)
         card.report(report.returned, report.missing, report.warnings)
         if not isinstance(card, TextCard):  # which has printed them
             self._warnings += report.warnings
 
     def announce(self) -> None:
-        """In a cell: the user is here, so what was merged has reached them."""
+        """Call this only in a cell: the user is here, so what was merged has reached them."""
         warnings, self._warnings = self._warnings, []
         for warning in warnings:
             tell(warning)

@@ -7,8 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from IPython.display import DisplayHandle
-
 from nbexec.client.callbacks import call_later
 from nbexec.notebook import waits
 from nbexec.notebook.widgets import frontend
@@ -23,39 +21,31 @@ class _Progress:
         self._start = time.monotonic()
         self._lock = threading.Lock()
         self._written = 0
-        self._handle: DisplayHandle | None = None
+        self._notice = waits.Notice()
         self._over = False
 
     def wrote(self, length: int) -> None:
         self._written += length
-
-    def _show(self, text: str) -> None:
-        show = self._handle.update if self._handle else None
-        if show is None:
-            self._handle = DisplayHandle()
-            show = self._handle.display
-        show({"text/plain": text}, raw=True)
 
     def tick(self) -> None:
         # From the callback thread, whose messages go to the running cell: this one, until it is over.
         with self._lock:
             if not self._over:
                 written = f"{format_size(self._written)} written, " if self._written else ""
-                self._show(
-                    f"Submitting: {written}{time.monotonic() - self._start:.0f} s. Interrupt to give up."
-                )
+                elapsed = time.monotonic() - self._start
+                self._notice.show(f"Submitting: {written}{elapsed:.0f} s. Interrupt to give up.")
                 call_later(_EVERY_S, self.tick)
 
     def close(self, outcome: str) -> None:
         with self._lock:
             self._over = True
-            if self._handle:
-                self._show(f"{outcome} after {time.monotonic() - self._start:.1f} s.")
+            if self._notice.text:
+                self._notice.show(f"{outcome} after {time.monotonic() - self._start:.1f} s.")
 
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes the length of each piece written."""
+    """Yield a function that takes the length of each piece written."""
     progress = _Progress()
     if frontend.kernel() is not None:
         call_later(_PATIENCE_S, progress.tick)

@@ -1,30 +1,35 @@
-"""`%%submit`: from a cell to a job, or back to the job that already does the same."""
+"""Turns a `%%submit` cell into a job, or rejoins the job that already does the same."""
 
 from __future__ import annotations
 import __future__
 
+import ast
 import contextlib
 import dataclasses
 import os
+import warnings
 
 from nbexec import config, job_kinds
 from nbexec.cells import cache_key
+from nbexec.cells.analysis import ipython_syntax, syntax
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.submissions import AttachedCell, FunctionValue, Submission
 from nbexec.cells.messages import CellItem
-from nbexec.client import submission
 from nbexec.client.group import JobGroup, handles_of, jobs_of, submit_group
 from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job, job_for
-from nbexec.client.submission import Task
+from nbexec.client.submission import Task, prepare, submit
 from nbexec.client.watcher import watcher
+from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.functions import packing
 from nbexec.job_context import randomness
-from nbexec.notebook import checks, present, preview, rejoining, sweeps, waits
 from nbexec.notebook import flags as line_flags
+from nbexec.notebook import present, preview, rejoining, waits
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.submit_progress import showing_progress
+from nbexec.notebook.sweeps import Items, generator_warnings
+from nbexec.notebook.widgets import frontend
 from nbexec.options import Options
 from nbexec.serialization.exceptions import PackedError, load_error
 from nbexec.states import JobState
@@ -41,33 +46,81 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     if expanded := line_flags.names_expanded(line):
         waits.for_names(session, expanded, rerun)
     flags = line_flags.parse(line, table.namespace)
-    checks.check_syntax(source)
-    options = submission.prepare(config.resolve(flags.options))
-    wait = checks.will_wait(flags, options)
-    checks.check_names(session, flags, source)
-    items = sweeps.Items(session, flags.each, rerun)
+    _check_syntax(source)
+    options = prepare(config.resolve(flags.options))
+    wait = _will_wait(flags, options)
+    _check_names(session, flags, source)
+    items = Items(session, flags.each, rerun)
     if flags.dry_run:
         preview.show(session, source, flags, options, items, rerun)
         return
     while True:
         with showing_progress() as on_write, current_store().blobs.staging(on_write):
-            submit = _Submit(session, source, flags, options, items, rerun)
-            entry = submit.cell
-            if rejoining.rejoin(session, entry, submit.sent, options):
-                note = f"Rejoined {entry.title}, which has the same code and inputs. No new job."
-                submit.notes.insert(0, note)
+            packed = _PackedCell(session, source, flags, options, items, rerun)
+            submission = packed.submission
+            if rejoining.rejoin(session, submission, packed.sent, options):
+                note = f"Rejoined {submission.title}, which has the same code and inputs. No new job."
+                packed.notes.insert(0, note)
                 break
-            if not (repeats := rejoining.repeated_upstream(session, entry)):
-                submit.start()
+            if not (repeats := rejoining.repeated_upstream(session, submission)):
+                packed.start()
                 break
         _await_repeats(session, repeats)
-    older = [each for each in table.earlier_runs(session.cell, session.run) if table.is_pending(each)]
-    running = next((each.target for each in older if not each.superseded and each.id != entry.id), None)
-    table.supersede(entry)
-    table.record_writes(preview.bind_loaded_imports(entry, table.namespace))
-    session.cards[entry.id] = present.show(entry.target, notes=submit.notes, superseded=running, wait=wait)
+    older = [each for each in table.earlier_runs(session.cell, session.run) if each.id != submission.id]
+    running = next((each.target for each in older if table.is_pending(each) and not each.superseded), None)
+    table.supersede(submission)
+    imports = preview.loaded_imports(submission)
+    table.namespace.update(imports)
+    table.record_writes(list(imports))
+    card = present.show(submission.target, notes=packed.notes, superseded=running, wait=wait)
+    session.cards[submission.id] = card
     if wait:
-        _follow(session, entry)
+        _follow(session, submission)
+
+
+def _check_syntax(source: str) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the job shows them
+            for statement in ipython_syntax.parse(source).body:
+                tree = ast.Module([statement], [])
+                compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        number, lines = getattr(error, "lineno", None) or 0, source.lstrip("\n").splitlines()
+        shown = f"\n    {lines[number - 1].strip()}" if 0 < number <= len(lines) else ""
+        raise SubmitError(
+            f"{type(error).__name__} on line {number}: {getattr(error, 'msg', error)}{shown}\n"
+            "Nothing was submitted."
+        ) from None
+
+
+def _will_wait(flags: Flags, options: Options) -> bool:
+    wait = config.wait_default() if flags.wait is None else flags.wait
+    wait = frontend.is_headless() if wait is None else wait
+    if wait and options.hold and not flags.dry_run:
+        why = "Leave one out" if flags.wait else "Waiting is the default here, so add --no-wait"
+        raise OptionError(f"--hold and --wait together would wait for ever. {why}.")
+    return wait
+
+
+def _check_names(session: Session, flags: Flags, source: str) -> None:
+    table, usage = session.table, syntax.of_cell(source)
+    known = {*table.namespace, *table.all_claims.names, *flags.each}
+    for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
+        for name in set(names) - known:
+            raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")
+    if usage.invisible or usage.stars:
+        return  # it may set any name out of sight
+    for name in set(flags.limits.out or ()) - known - usage.writes:
+        if name not in source and not _set_by_functions(session, name):
+            hint = suggest(name, usage.writes)
+            raise OptionError(f"--out names `{name}`, which the cell never sets.{hint}")
+
+
+def _set_by_functions(session: Session, name: str) -> bool:
+    table = session.table
+    pending = (syntax.of_definitions(submission.source).writes for submission in table.pending)
+    return name in table.reach().add_names(table.namespace).writes.union(*pending)
 
 
 def _await_repeats(session: Session, repeats: list[Submission]) -> None:
@@ -87,21 +140,14 @@ def _label(source: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
 
 
-class _Submit:
-    """Takes the snapshot at once. Unless an earlier job can be rejoined, `start` makes a job of it."""
+class _PackedCell:
+    """It takes the snapshot at once. Unless an earlier job can be rejoined, `start` makes a job of it."""
 
     def __init__(
-        self,
-        session: Session,
-        source: str,
-        flags: Flags,
-        options: Options,
-        items: sweeps.Items,
-        rerun: str | None,
+        self, session: Session, source: str, flags: Flags, options: Options, items: Items, rerun: str | None
     ) -> None:
         self._session, self._options, self._items = session, options, items
         self._store = store = current_store()
-        table = session.table
         items.pack(store.blobs)
         self._plan = plan = _plan(session, source, flags, rerun, items.needed)
         self.sent, blobs = plan.snapshot(store.blobs)
@@ -111,106 +157,94 @@ class _Submit:
         self.sent.context, self.sent.context_key = context.payload.data, context.fingerprint
         self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES
         self.sent.filename = f"<cell {digest(source.encode(errors='replace'))[:12]}>"
-        entry = self.cell = plan.cell
-        entry.cell, entry.run = session.cell, session.run
+        submission = self.submission = plan.cell
+        submission.cell, submission.run = session.cell, session.run
         # Names of jobs are compared, not ids, since those are the same after a restart.
-        asked = dataclasses.replace(options, after=tuple(job.record.name for job in options.after))
-        work = (
-            source.strip(),
-            flags.limits,
-            items.digest(),
-            context.fingerprint,
-            sorted(vars(asked).items()),
-        )
-        entry.key = "cell:" + digest(ascii((work, os.getcwd(), sorted(session.seeds.items()))).encode())
+        after = tuple(job.record.name for job in options.after)
+        asked = sorted(vars(dataclasses.replace(options, after=after)).items())
+        work = (source.strip(), flags.limits, items.digest(), context.fingerprint, asked)
+        submission.key = "cell:" + digest(ascii((work, os.getcwd(), sorted(session.seeds.items()))).encode())
         self.notes = [*context.warnings, *preview.notes(plan)]
-        if entry.sweep and len(items) > 1:
-            self.notes += sweeps.copied_generators(entry, table.namespace)
+        if submission.sweep and len(items) > 1:
+            self.notes += generator_warnings(submission, session.table.namespace)
 
     def start(self) -> None:
-        session, store, entry, sent = self._session, self._store, self._plan.cell, self.sent
-        namespace = session.table.namespace
-        content = self._plan.content_key(sent) if self._options.cache and not entry.upstream else None
+        session, store, submission, sent = self._session, self._store, self.submission, self.sent
+        content = self._plan.content_key(sent) if self._options.cache and not submission.upstream else None
         shared: bytes | str = sent.dumps()
         blobs = self._blobs
-        if entry.sweep:
+        if submission.sweep:
             shared = store.blobs.put(shared)
             blobs += (shared,)
-        claims = entry.claims(namespace)
-        meta = {"cell": entry.cell, "swept": list(entry.limits.swept), "sets": sorted(claims.names)}
+        claims = submission.claims(session.table.namespace)
+        meta = {"cell": submission.cell, "swept": list(submission.limits.swept), "sets": sorted(claims.names)}
         meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
-        needs = [job for other in entry.upstream for job in _with_own_needs(other)]
+        needs = [job for other in submission.upstream for job in _with_own_needs(other)]
         tasks = []
         streams = randomness.next_streams(len(self._items))
         for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
             data = CellItem(shared, item, of_item, stream).dumps()
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
             key = content and cache_key.item_key(content, of_item)
-            tasks.append(Task(job_kinds.CELL, payload, _label(entry.source), meta, needs, key, stream))
+            tasks.append(Task(job_kinds.CELL, payload, _label(submission.source), meta, needs, key, stream))
         target: Job | JobGroup
-        if entry.sweep:
+        if submission.sweep:
             target = submit_group(tasks, self._options)
         else:
-            target = job_for(submission.submit(tasks, submission.prepare(self._options))[0])
+            target = job_for(submit(tasks, prepare(self._options))[0])
         if self._plan.reach:
-            entry.id = target.id
-            session.table.note_use(title_of(target), self._plan.reach, entry)
-        session.take_on(entry, target)
+            submission.id = target.id
+            session.table.note_use(title_of(target), self._plan.reach, submission)
+        session.take_on(submission, target)
         with contextlib.suppress(OSError):
-            store.index.add(entry.key, jobs_of(target)[0].id)
+            store.index.add(submission.key, jobs_of(target)[0].id)
 
 
 def _plan(session: Session, source: str, flags: Flags, rerun: str | None, needed: set[str]) -> Plan:
     while True:
         plan = Plan(session.table, source, flags.limits, rerun, needed)
         waits.raise_failures(session, plan.blocks)
-        # A function job's value has no twin in a later job, so it has to pass through the kernel.
-        if not (
-            names := [block.name for block in plan.blocks if isinstance(block.submission, FunctionValue)]
-        ):
+        # A function job's value has no counterpart in a later job, so it has to pass through the kernel.
+        names = [block.name for block in plan.blocks if isinstance(block.submission, FunctionValue)]
+        if not names:
             break
         waits.for_names(session, names, rerun)
-    usage = plan.usage
-    waits.check_reads(
-        session, plan.reads - usage.reads.keys() | usage.needed & plan.reads, plan.names - usage.sure
-    )
+    direct = (plan.reads - plan.usage.reads.keys()) | (plan.usage.needed & plan.reads)
+    waits.check_reads(session, direct, plan.names - plan.usage.sure)
     return plan
 
 
-def _with_own_needs(entry: Submission) -> list[JobHandle]:
+def _with_own_needs(submission: Submission) -> list[JobHandle]:
     """The result of a job from another kernel is rebuilt from its own upstream jobs."""
-    jobs = handles_of(entry.target)
-    needs = jobs[0].record.needs if isinstance(entry, AttachedCell) else ()
+    jobs = handles_of(submission.target)
+    needs = jobs[0].record.needs if isinstance(submission, AttachedCell) else ()
     return [*(watcher.follow(jobs[0].folder.store.folder(job_id)) for job_id in needs), *jobs]
 
 
-def _follow(session: Session, entry: Submission) -> None:
-    jobs = jobs_of(entry.target)
+def _follow(session: Session, submission: Submission) -> None:
+    jobs = jobs_of(submission.target)
     waits.refuse_if_held(jobs, "This cell waits for its job")
     try:
         with waits.interruptible():
-            present.follow(entry.target)
+            present.follow(submission.target)
     except KeyboardInterrupt:
         raise waits.stopped() from None
-    report = session.collect(entry)[entry]
+    report = session.collect(submission)[submission]
     session.first_use(set(report.returned))
     session.announce()
     if all(job.state is JobState.DONE for job in jobs):
         return
-    session.table.acknowledge([entry])
-    if report.error and not entry.sweep:
+    session.table.acknowledge([submission])
+    if report.error and not submission.sweep:
         _raise_own(report.error)
-    raise waits.failure(entry)
+    raise waits.failure(submission)
 
 
 def _raise_own(packed: PackedError) -> None:
-    """The cell's exception as a plain cell would raise it, with the job's traceback and none of ours."""
+    """Raise the cell's exception as a plain cell would, with the job's traceback and none of ours."""
     error = load_error(packed, current_store().blobs)
-    if (
-        isinstance(error, Exception)
-        and not isinstance(error, SyntaxError)
-        and not hasattr(error, "exceptions")
-    ):
+    is_group = hasattr(error, "exceptions")
+    if isinstance(error, Exception) and not isinstance(error, SyntaxError) and not is_group:
         error.__cause__ = None
         with contextlib.suppress(AttributeError):
             vars(error)["_render_traceback_"] = lambda: packed[1]["traceback"].splitlines()

@@ -1,11 +1,11 @@
-"""The items of `--each`."""
+"""Evaluates and packs the items of `--each`."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.submissions import Submission
@@ -23,6 +23,13 @@ from nbexec.serialization.pickling import Dump
 from nbexec.store import Blobs, digest
 
 
+class _Packed(NamedTuple):
+    name: str
+    data: Any
+    blobs: tuple[str, ...]
+    digest: str
+
+
 class Items:
     """With no `--each`, there is one item, which binds nothing."""
 
@@ -30,7 +37,7 @@ class Items:
         self._namespace = session.table.namespace
         self.values = {name: _evaluate(session, name, text, rerun) for name, text in each.items()}
         self.needed: set[str] = set()  # by the functions among them
-        self._stored: list[list[tuple[str, Any, tuple[str, ...], str]]] = []
+        self._stored: list[list[_Packed]] = []
         if len(self) > MAX_SWEEP_ITEMS:
             raise SubmitError(
                 f"A sweep takes at most {MAX_SWEEP_ITEMS:,} items, and this has more. Nothing was submitted. "
@@ -46,9 +53,7 @@ class Items:
             for name, values in self.values.items()
         ]
 
-    def _pack(
-        self, name: str, position: int, value: Any, blobs: Blobs
-    ) -> tuple[str, Any, tuple[str, ...], str]:
+    def _pack(self, name: str, position: int, value: Any, blobs: Blobs) -> _Packed:
         try:
             dump = Dump(blobs, self._namespace, with_globals=False).write(value)
         except StoreError:
@@ -60,16 +65,16 @@ class Items:
             ) from None
         self.needed.update(dump.pickler.needed)
         # Their globals are among the cell's inputs, and count there.
-        return name, dump.finish(), dump.blobs, Fingerprint(self._namespace, {}).add(value).digest()
+        return _Packed(name, dump.finish(), dump.blobs, Fingerprint(self._namespace, {}).add(value).digest())
 
     def digest(self) -> str:
-        return digest(repr([[part[3] for part in parts] for parts in self._stored]).encode())
+        return digest(repr([[part.digest for part in parts] for parts in self._stored]).encode())
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], list[str], str]]:
-        """Each item's stored values, blobs and digest, the last flag fastest."""
+        """Yield each item's stored values, blobs and digest. The last flag varies fastest."""
         for parts in itertools.product(*self._stored):
-            blobs = [blob for part in parts for blob in part[2]]
-            yield {part[0]: part[1] for part in parts}, blobs, "".join(part[3] for part in parts)
+            blobs = [blob for part in parts for blob in part.blobs]
+            yield {part.name: part.data for part in parts}, blobs, "".join(part.digest for part in parts)
 
 
 def _evaluate(session: Session, name: str, expression: str, rerun: str | None) -> list[Any]:
@@ -89,12 +94,10 @@ def _evaluate(session: Session, name: str, expression: str, rerun: str | None) -
     return items
 
 
-def copied_generators(entry: Submission, namespace: dict[str, Any]) -> list[str]:
-    """A warning, if every item would draw the same numbers."""
-    held = {name: Reach(namespace).add([value]).objects.values() for name, value in entry.inputs.items()}
-    names = [
-        name
-        for name, objects in held.items()
-        if any(adapter_of(cls).is_random_generator for cls in set(map(type, objects)))
-    ]
+def generator_warnings(submission: Submission, namespace: dict[str, Any]) -> list[str]:
+    names = []
+    for name, value in submission.inputs.items():
+        classes = set(map(type, Reach(namespace).add([value]).objects.values()))
+        if any(adapter_of(cls).is_random_generator for cls in classes):
+            names.append(name)
     return [randomness.copied_generator(names)] if names else []

@@ -1,4 +1,4 @@
-"""Blocking a cell until the jobs in its way have ended, and the errors that stop it instead."""
+"""Blocks a cell until the jobs in its way have ended, or raises the error that stops it instead."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from IPython.display import DisplayHandle, display
 
 from nbexec.cells.kernel.name_table import Block, Failed, Lost
 from nbexec.cells.kernel.submissions import Submission
-from nbexec.client import results
 from nbexec.client.group import jobs_of
 from nbexec.client.handle import handle_of
-from nbexec.client.job import Job, open_job
+from nbexec.client.job import Job, failure_of, open_job
+from nbexec.client.search import listed_id
+from nbexec.client.waiting import TerminalBar
 from nbexec.errors import JobFailed, NbexecError
-from nbexec.notebook import present
 from nbexec.notebook.session import Session, tell, title_of
 from nbexec.notebook.widgets import frontend
 from nbexec.objects.reach import Reach
@@ -40,7 +40,7 @@ class MissingVariable(NbexecError, NameError):
 
 
 def stopped(text: str = "Stopped waiting. The job is still running.") -> KeyboardInterrupt:
-    """An interrupt that shows as one line."""
+    """Return an interrupt that shows as one line."""
     error = KeyboardInterrupt(text)
     vars(error)["_render_traceback_"] = lambda: [f"\x1b[31mKeyboardInterrupt\x1b[0m: {text}"]
     return error
@@ -60,29 +60,30 @@ def interruptible() -> Iterator[None]:
 
 
 def refuse_if_held(jobs: Iterable[Job], why: str) -> None:
-    """Also if one of them waits for a held job."""
+    """A job that waits for a held job counts as held."""
     pending = [job for job in jobs if job.state in (JobState.HELD, JobState.WAITING)]
     seen = {job.id for job in pending}
     for job in pending:
-        if job.state is JobState.HELD or (not job.done() and handle_of(job).folder.scan().held):
-            name = (handle_of(job).record.group or {}).get("id", job.id)
+        folder = handle_of(job).folder
+        if job.state is JobState.HELD or (not job.done() and folder.scan().held):
+            name = listed_id(folder.record)
             raise JobHeld(f"{why}, but {title_of(job)} is held. Run `%jobs release {name}` first.")
-        earlier = [] if job.done() else [i for i in handle_of(job).record.after if i not in seen]
+        earlier = [] if job.done() else [job_id for job_id in folder.record.after if job_id not in seen]
         seen.update(earlier)
-        pending += [open_job(handle_of(job).folder.store.folder(job_id)) for job_id in earlier]
+        pending += [open_job(folder.store.folder(job_id)) for job_id in earlier]
 
 
-class _Notice:
-    """One line in the waiting cell. It is no part of the cell's own text."""
+class Notice:
+    """A notice is one line in the waiting cell, which is no part of the cell's own text."""
 
     def __init__(self) -> None:
         self._handle: DisplayHandle | None = None
-        self._text = ""
+        self.text = ""
 
     def show(self, text: str) -> None:
-        if text == self._text:
+        if text == self.text:
             return
-        self._text = text
+        self.text = text
         if frontend.kernel() is None:
             tell(text)
         elif self._handle:
@@ -92,12 +93,12 @@ class _Notice:
 
     def close(self) -> None:
         if self._handle:
-            self.show(self._text.replace("Waiting for", "Waited for", 1).replace(_INTERRUPT, ""))
+            self.show(self.text.replace("Waiting for", "Waited for", 1).replace(_INTERRUPT, ""))
 
 
-def until_done(jobs: Sequence[Job], why: str, text: str, notice: _Notice | None = None) -> None:
-    own, checked = notice or _Notice(), -_HELD_CHECK_S
-    with interruptible(), present.waiting(jobs) as bar:
+def until_done(jobs: Sequence[Job], why: str, text: str, notice: Notice | None = None) -> None:
+    own, checked = notice or Notice(), -_HELD_CHECK_S
+    with interruptible(), TerminalBar([*map(handle_of, jobs)]) as bar:
         for job in reversed(jobs):
             while not job.done():
                 if time.monotonic() - checked > _HELD_CHECK_S:
@@ -116,7 +117,7 @@ def for_names(session: Session, names: Collection[str], rerun: str | None = None
 
 def for_reach(session: Session, find: Callable[[], Reach], rerun: str | None = None) -> Reach:
     """Wait until nothing within reach is claimed. Raise if a job that had claimed some of it failed."""
-    table, notice = session.table, _Notice()
+    table, notice = session.table, Notice()
     while True:
         reach = find()
         blocks = table.blocks(reach, rerun)
@@ -126,12 +127,12 @@ def for_reach(session: Session, find: Callable[[], Reach], rerun: str | None = N
             return reach
         for block in blocks:
             refuse_if_held(jobs_of(block.submission.target), f"This cell needs `{block.name}`")
-        entry, name, guess = blocks[0]
-        text = f"Waiting for {entry.title}, which may {'change' if guess else 'write'} `{name}`."
+        submission, name, guess = blocks[0]
+        text = f"Waiting for {submission.title}, which may {'change' if guess else 'write'} `{name}`."
         if guess:
             text += f" If it only reads that, submit it with --readonly {name}."
-        until_done(jobs_of(entry.target), f"This cell needs `{name}`", text, notice)
-        session.collect(entry)
+        until_done(jobs_of(submission.target), f"This cell needs `{name}`", text, notice)
+        session.collect(submission)
 
 
 def raise_failures(session: Session, blocks: Sequence[Block]) -> None:
@@ -142,26 +143,27 @@ def raise_failures(session: Session, blocks: Sequence[Block]) -> None:
         raise failure(failed[0].submission, f"This cell needs `{failed[0].name}`, and did not run. ")
 
 
-def failure(entry: Submission, lead: str = "") -> JobFailed:
-    jobs = jobs_of(entry.target)
+def failure(submission: Submission, lead: str = "") -> JobFailed:
+    jobs = jobs_of(submission.target)
     bad = [job for job in jobs if job.state is not JobState.DONE]
-    if entry.sweep:
-        mend = f"`nbexec.get_group({entry.target.name!r}).retry_failed()` runs the failed ones again. "
-        lead += f"{len(bad)} of the {len(jobs)} items of {entry.title} did not succeed. {mend}"
+    if submission.sweep:
+        advice = f"`nbexec.get_group({submission.target.name!r}).retry_failed()` runs the failed ones again. "
+        lead += f"{len(bad)} of the {len(jobs)} items of {submission.title} did not succeed. {advice}"
     return explain(bad[0], lead)
 
 
 def explain(job: Job, lead: str = "") -> JobFailed:
-    """With the traceback of the job, or of the upstream one whose failure cancelled it."""
-    folder, outcome = handle_of(job).folder, handle_of(job).outcome
+    """The error has the traceback of the job, or of the upstream one whose failure cancelled it."""
+    handle = handle_of(job)
+    folder, outcome = handle.folder, handle.outcome
     if outcome and job.state is JobState.FAILED:
-        error = results.failure(folder, outcome)
+        error = failure_of(folder, outcome)
         return type(error)(f"{lead}{error}")
     text = f"{lead}The {title_of(job)} was cancelled: {job.reason.rstrip('.')}."
     if outcome and outcome.cause is Cause.UPSTREAM:
         for earlier in map(folder.store.folder, folder.record.after):
             if (ended := earlier.outcome()) and ended.state is JobState.FAILED:
-                return JobFailed(f"{text}\n{results.failure(earlier, ended)}")
+                return JobFailed(f"{text}\n{failure_of(earlier, ended)}")
     return JobFailed(text)
 
 

@@ -1,1 +1,7 @@
-"""Cards, the dashboard and the launcher. Only `parts` and the modules that use it import ipywidgets."""
+"""Cards and the dashboard. Only `parts`, and `panel` and `dashboard` through it, import ipywidgets.
+
+    job folder -> summary, transcript -> subjects -> card -> panel (widgets) or plain (text)
+    store -> listing -> dashboard, timeline
+
+`markup` writes the HTML, `pacer` times the refreshes, and `frontend` reaches the cell's outputs.
+"""

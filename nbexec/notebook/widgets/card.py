@@ -1,4 +1,4 @@
-"""A card: follows a job or a sweep in a widget, and leaves ordinary outputs in its cell at the end."""
+"""A card follows a job or a sweep in a widget, and leaves ordinary outputs in its cell at the end."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbexec import job_kinds
 from nbexec.client import control
-from nbexec.client.control import request_cancel
 from nbexec.client.group import handles_of, jobs_of, on_retry
 from nbexec.client.handle import handle_of
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
-from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep, key_of, subject_for
+from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep
 from nbexec.notebook.widgets.summary import Remarks
 from nbexec.notebook.widgets.transcript import Item, Reader
 from nbexec.states import JobState
@@ -29,14 +28,12 @@ _SOONEST_RELOAD_S = 2
 _FINAL_DELAY_S = 0.05  # lets the kernel take the variables first, so that one update says it all
 
 
-class Links:
-    """What cards share."""
-
+class AllCards:
     attach: Callable[[Any], object] | None = None  # claims a cell job's names for this kernel
     attaching: Card | None = None  # the card that is calling it
-    remarks: dict[str, Remarks] = {}  # noqa: RUF012
-    in_cells: dict[str, Card] = {}  # noqa: RUF012  (each job's latest)
-    ending: set[Card] = set()  # noqa: RUF012  (their end has yet to be confirmed between two cells)
+    remarks: ClassVar[dict[str, Remarks]] = {}
+    in_cells: ClassVar[dict[str, Card]] = {}  # each job's latest
+    ending: ClassVar[set[Card]] = set()  # their end has yet to be confirmed between two cells
     cell_running = False
 
 
@@ -47,22 +44,22 @@ class Card(View):
         self._place: frontend.CellOutputs | None = None
         self._older = older
         self._closed = False
-        self._born = time.monotonic()
+        self._created = time.monotonic()
         self._tail: list[markup.Bundle] | None = None  # the outputs that were left in the cell
         self.notes = list(notes)
         self.streamed = False  # its outputs went straight into the cell
         self.page = frontend.page()
         self.seen = False  # its end has surely reached the page that shows it
-        self.on_again: Callable[[Any], object] | None = None
+        self.on_resubmit: Callable[[Any], object] | None = None
         self._follow(target)
         self.keeps_items = True  # a sweep's logs can be opened after it has ended
-        self.doubtful = False  # its end was sent during a cell, whose output may have crowded it out
-        self.again = False
+        self.maybe_dropped = False  # its end was sent during a cell, whose output may have crowded it out
+        self.resend = False
 
     def _follow(self, target: Any) -> None:
-        self.subject = subject_for(target)
-        self.key = key_of(target)
-        self.remarks = Links.remarks.setdefault(self.key, Remarks())
+        self.subject: OneJob | Sweep | Ended = Sweep(target) if is_sweep(target) else OneJob(target)
+        self.key = target.id
+        self.remarks = AllCards.remarks.setdefault(self.key, Remarks())
         self.remarks.cards.add(self)
 
     def _start(self) -> None:
@@ -77,14 +74,15 @@ class Card(View):
         if state.final:
             job.remove_state_callback(self._on_state)
             self.urgent = True
-            Links.ending.add(self)
-        pacer.wake(self, max(_FINAL_DELAY_S, 0 if state.final else self._born + FASTEST_S - time.monotonic()))
+            AllCards.ending.add(self)
+        too_new_for = 0 if state.final else self._created + FASTEST_S - time.monotonic()
+        pacer.wake(self, max(_FINAL_DELAY_S, too_new_for))
 
     # What it says
 
     @property
     def older(self) -> bool:
-        """An earlier run of the same cell is still going."""
+        """Tell whether an earlier run of the same cell is still going."""
         if self._older is not None and all(job.state.final for job in jobs_of(self._older)):
             self._older = None
         return self._older is not None
@@ -106,25 +104,19 @@ class Card(View):
         return {"text/html": markup.framed(self.html()), "text/plain": self.text()}, {}
 
     def _live(self) -> markup.Bundle:
-        """The widget, with words for a reader who has none."""
+        """Return the widget, with words for a reader who has none."""
         if self._panel is None:
             return self._heading()
         hint = f"Once it has ended, `%jobs attach {self.subject.name}` brings its output and variables."
         page = markup.framed(f"{self.html()}<div>{markup.muted(hint)}</div>")
         return {**view_of(self._panel.widget), "text/html": page, "text/plain": f"{self.text()}\n{hint}"}, {}
 
-    def report(
-        self,
-        returned: Sequence[str] = (),
-        missing: Mapping[str, str] | None = None,
-        warnings: Sequence[str] = (),
-    ) -> None:
-        """Say which variables came back, which did not and why, and what else the user should know."""
+    def report(self, returned: Sequence[str], missing: Mapping[str, str], warnings: Sequence[str]) -> None:
         frontend.prepare_for_figures(returned)
         self.remarks.update(returned, missing, warnings)
         for card in list(self.remarks.cards):
             card.urgent = True
-            Links.ending.add(card)
+            AllCards.ending.add(card)
             pacer.wake(card, _FINAL_DELAY_S)
 
     # Where it shows
@@ -148,11 +140,10 @@ class Card(View):
         """Put the card in the running cell: as a widget if `live`, else as HTML until the end."""
         with self._lock:
             self.streamed = streamed
-            Links.in_cells[self.key] = self
+            AllCards.in_cells[self.key] = self
             self.keeps_items = self.subject.final
-            if live and (
-                not self.subject.final or self.subject.failed or self.older or is_sweep(self.subject.target)
-            ):
+            has_buttons = not self.subject.final or self.subject.failed or self.older
+            if live and (has_buttons or is_sweep(self.subject.target)):
                 self._make_panel()
             self._place = frontend.CellOutputs(self._heading() if self.subject.final else self._live())
             if self.subject.final and not streamed:
@@ -185,23 +176,23 @@ class Card(View):
             self.urgent = False
             self.subject.look()
             if not self.subject.final:
-                sent = (
-                    self._panel.update([] if self.streamed else self.subject.outputs()) if self._panel else 0
-                )
+                sent = 0
+                if self._panel:
+                    sent += self._panel.update([] if self.streamed else self.subject.outputs())
                 if self._place and self._tail is not None:  # it runs again
                     self._tail, self.seen = None, False
                     sent += self._place.fill([self._live()])
                 return sent
             items = None if self._tail is not None else [] if self.streamed else self.subject.outputs()
-            again, self.again = self.again, False
-            sent = self._finish(items, again)
-            if sent and not again:
-                self.doubtful = Links.cell_running
-                Links.ending.add(self)
-            self._let_go()
+            resend, self.resend = self.resend, False
+            sent = self._finish(items, resend)
+            if sent and not resend:
+                self.maybe_dropped = AllCards.cell_running
+                AllCards.ending.add(self)
+            self._forget_job()
             return sent
 
-    def _let_go(self) -> None:
+    def _forget_job(self) -> None:
         if not (self.subject.failed or isinstance(self.subject, Ended) or self._controls()):
             self.subject = Ended(self.subject)
 
@@ -209,13 +200,13 @@ class Card(View):
         target = self.subject.target
         return target is None or all(job.state.final for job in jobs_of(target))
 
-    def _finish(self, items: list[Item] | None, again: bool) -> int:
+    def _finish(self, items: list[Item] | None, resend: bool) -> int:
         sent = 0
         if self._panel:
             # The widget first: after a page reload it is all that still works.
-            brief = self._place is not None and time.monotonic() - self._born < _SOONEST_RELOAD_S
+            brief = self._place is not None and time.monotonic() - self._created < _SOONEST_RELOAD_S
             sent += self._panel.update(None if brief else items)
-            sent += self._panel.resend() if again else 0
+            sent += self._panel.resend() if resend else 0
         if self._place is None:
             self._tail = []
             return sent
@@ -225,22 +216,22 @@ class Card(View):
             self._tail = markup.fit(items, room) if room > 0 else []
         if self._panel and not self._place.slots and self._panel.controls():
             return sent  # with nowhere else for its buttons, the widget stays
-        return sent + self._place.fill([self._heading(), *(self._tail or ()), *controls], again=again)
+        return sent + self._place.fill([self._heading(), *(self._tail or ()), *controls], resend=resend)
 
     @property
     def finished(self) -> bool:
         return self._tail is not None
 
-    def interval(self, crowd: int) -> float | None:
+    def interval(self, live_views: int) -> float | None:
         if self._closed or self.subject.final:
             return 1 if not self._closed and self.older and is_sweep(self._older) else None
         if self.subject.busy:
-            return max(FASTEST_S, crowd / 50) if self._panel else 1
+            return max(FASTEST_S, live_views / 50) if self._panel else 1
         # A job says when its state changes, so this only moves its clock.
-        return 0.5 if isinstance(self.subject, Sweep) else max(1, crowd / 2)
+        return 0.5 if isinstance(self.subject, Sweep) else max(1, live_views / 2)
 
     def close(self) -> None:
-        """Only for a card that is inside another widget."""
+        """Call this only for a card that is inside another widget."""
         with self._lock:
             self._closed = True
             pacer.forget(self)
@@ -261,11 +252,12 @@ class Card(View):
         pacer.wake(self)
 
     def cancel(self) -> None:
-        self.subject.cancel()
+        if (target := self.subject.target) is not None:  # else the click came too late
+            control.request_cancel(handles_of(target))
 
     def cancel_older(self) -> None:
         if (older := self._older) is not None:
-            request_cancel(handles_of(older))
+            control.request_cancel(handles_of(older))
 
     def hold(self) -> None:
         if not self.subject.final:
@@ -291,30 +283,30 @@ class Card(View):
             return
         job = target.resubmit(**options)
         with self._lock:
-            if Links.in_cells.get(self.key) is self:
-                Links.in_cells[job.id] = self
+            if AllCards.in_cells.get(self.key) is self:
+                AllCards.in_cells[job.id] = self
             self._follow(job)
             self.notes, self.streamed = [f"Runs job {target.id} again."], False
-            self._born = 0  # its widget has been seen for long
+            self._created = 0  # its widget has been seen for long
             self._tail, self.seen = None, False
             if self._place:
                 self._place.fill([self._live()])
             self._start()
-        if self.on_again:
-            self.on_again(job)
-        if Links.attach and job_kinds.of(handle_of(job).record).has_variables:
+        if self.on_resubmit:
+            self.on_resubmit(job)
+        if AllCards.attach and job_kinds.of(handle_of(job).record).has_variables:
             with attaching(self):
-                Links.attach(job)
+                AllCards.attach(job)
 
 
 @contextlib.contextmanager
 def attaching(card: Card) -> Iterator[None]:
     """A click has no cell, so whatever would show a card meanwhile is given this one."""
-    Links.attaching = card
+    AllCards.attaching = card
     try:
         yield
     finally:
-        Links.attaching = None
+        AllCards.attaching = None
 
 
 def explain(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""`%jobs`: every job in a live list, with a timeline."""
+"""The dashboard of `%jobs` shows every job in a live list, with a timeline."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.client import control
 from nbexec.client.group import handles_of
 from nbexec.notebook.widgets import frontend, listing, markup, parts, timeline
@@ -25,47 +24,45 @@ _UNFINISHED = [state.value for state in JobState if not state.final]
 _live: list[Dashboard] = []
 
 
-def _entry_html(entry: ListedJob) -> str:
-    words = " · ".join([listing.when(entry), *entry.words(), *["another kernel"] * (not entry.mine)])
-    name = f'<b title="{entry.key}">{escape(shorten(entry.name, 60))}</b>'
-    return markup.row([name, markup.badge(entry.state), markup.muted(words)])
+def _row_html(listed: ListedJob) -> str:
+    words = " · ".join([listed.when, *listed.words(), *["another kernel"] * (not listed.mine)])
+    name = f'<b title="{listed.key}">{escape(shorten(listed.name, 60))}</b>'
+    return markup.row([name, markup.badge(listed.state), markup.muted(words)])
 
 
 class _Row:
     """Its buttons always mean the same job, however the list moves under a click."""
 
-    def __init__(self, board: Dashboard, entry: ListedJob) -> None:
-        self._board, self._entry = board, entry
+    def __init__(self, board: Dashboard, listed: ListedJob) -> None:
+        self._board, self._listed = board, listed
         self._buttons: dict[str, Any] = {}
         self._card: Card | None = None
         self._text = parts.html(kind="head")
-        self.widget = parts.box([self._text], "entry", "nbexec-row")
+        self.widget = parts.box([self._text], "row", "nbexec-row")
 
     def update(self) -> int:
-        entry = self._entry
-        can_hold = (
-            entry.counts["queued"] + entry.counts["waiting"] and not job_kinds.of(entry.record).is_service
-        )
+        listed = self._listed
+        can_hold = listed.counts["queued"] + listed.counts["waiting"] and not listed.kind.is_service
         wanted = {
-            "Release": entry.counts["held"] and (lambda: control.release(handles_of(entry.target()))),
-            "Hold": can_hold and not entry.counts["held"] and (lambda: hold(entry.target())),
-            "Cancel": not entry.ended and entry.cancel,
-            "Attach": self._board.attach and job_kinds.of(entry.record).has_variables and self._attach,
+            "Release": listed.counts["held"] and (lambda: control.release(handles_of(listed.target()))),
+            "Hold": can_hold and not listed.counts["held"] and (lambda: hold(listed.target())),
+            "Cancel": not listed.ended and listed.cancel,
+            "Attach": self._board.attach and listed.kind.has_variables and self._attach,
             "Close" if self._card else "Open": self._toggle,
         }
         made = len(self._buttons)
         buttons = [self._button(label, action) for label, action in wanted.items() if action]
         if "Cancel" in self._buttons:
-            frontend.cancel_while_busy(self._buttons["Cancel"], None if entry.ended else entry.cancel)
+            frontend.cancel_while_busy(self._buttons["Cancel"], None if listed.ended else listed.cancel)
         children = (self._text, *buttons, *([self._card.widget()] if self._card else []))
-        sent = parts.put(self._text, "value", markup.block(_entry_html(entry)))
+        sent = parts.put(self._text, "value", markup.block(_row_html(listed)))
         return sent + parts.put(self.widget, "children", children) + len(self._buttons) - made
 
     def _button(self, label: str, action: Any) -> Any:
         if label not in self._buttons:
-            tip = (
-                "Bring its variables into this kernel" if label == "Attach" else f"{label} {self._entry.name}"
-            )
+            tip = f"{label} {self._listed.name}"
+            if label == "Attach":
+                tip = "Bring its variables into this kernel"
             self._buttons[label] = parts.button(label, tip, lambda: self._board.act(action))
         return self._buttons[label]
 
@@ -74,7 +71,7 @@ class _Row:
             self._card.close()
             self._card = None
         else:
-            self._card = Card(self._entry.target())
+            self._card = Card(self._listed.target())
             self._card.widget().layout = parts.layout("nested")
 
     def _attach(self) -> None:
@@ -82,7 +79,7 @@ class _Row:
             self._toggle()
         assert self._card and self._board.attach
         with attaching(self._card):
-            self._board.attach(self._entry.target())
+            self._board.attach(self._listed.target())
 
     def close(self) -> None:
         if self._card:
@@ -126,7 +123,7 @@ class Dashboard(View):
         pacer.wake(self, 1)
 
     def _snapshot(self) -> str:
-        rows = "".join(map(_entry_html, self._shown)) or markup.muted("No jobs.")
+        rows = "".join(map(_row_html, self._shown)) or markup.muted("No jobs.")
         return rows + timeline.html(self._shown, self._listing.upstream)
 
     def retire(self) -> None:
@@ -157,20 +154,20 @@ class Dashboard(View):
         with self._lock:
             if self.retired:
                 return 0
-            entries = self._listing.look(earlier=self._scope.value == "all kernels")
-            self._busy = any(entry.counts["running"] for entry in entries)
+            jobs = self._listing.look(earlier=self._scope.value == "all kernels")
+            self._busy = any(listed.counts["running"] for listed in jobs)
             states = _UNFINISHED if self._state.value == "unfinished" else [self._state.value]
-            matching = [e for e in entries if states == ["all"] or any(e.counts[state] for state in states)]
+            matching = [job for job in jobs if states == ["all"] or any(job.counts[s] for s in states)]
             self._page = min(self._page, max(len(matching) - 1, 0) // _PAGE)
             first = self._page * _PAGE
             self._shown = matching[first : first + _PAGE]
-            gone = [self._rows.pop(entry) for entry in list(self._rows) if entry not in self._shown]
-            self._rows = {entry: self._rows.get(entry) or _Row(self, entry) for entry in self._shown}
+            gone = [self._rows.pop(listed) for listed in list(self._rows) if listed not in self._shown]
+            self._rows = {listed: self._rows.get(listed) or _Row(self, listed) for listed in self._shown}
             sent = sum(row.update() for row in self._rows.values())
             pages = [self._newer] * (first > 0) + [self._older] * (first + _PAGE < len(matching))
             rows = (row.widget for row in self._rows.values())
             children = (self._head, self._state, self._scope, *rows, *pages, self._timeline)
-            sent += parts.put(self._head, "value", markup.block(self._heading(entries, len(matching))))
+            sent += parts.put(self._head, "value", markup.block(self._heading(jobs, len(matching))))
             sent += parts.put(self.widget, "children", children)
             drawn = timeline.html(self._shown, self._listing.upstream)
             sent += parts.put(self._timeline, "value", markup.block(drawn))
@@ -178,11 +175,11 @@ class Dashboard(View):
                 row.close()
             return sent
 
-    def _heading(self, entries: list[ListedJob], matching: int) -> str:
-        counts = Counter(entry.state for entry in entries)
+    def _heading(self, jobs: list[ListedJob], matching: int) -> str:
+        counts = Counter(listed.state for listed in jobs)
         words = [markup.badge(state, f"{counts[state]} {state}") for state in markup.COLOURS if counts[state]]
         if not matching:
-            words.append(markup.muted(f"none is {self._state.value}" if entries else "none yet"))
+            words.append(markup.muted(f"none is {self._state.value}" if jobs else "none yet"))
         elif matching > _PAGE:
             first = self._page * _PAGE
             words.append(markup.muted(f"showing {first + 1} to {first + len(self._shown)} of {matching}"))
@@ -191,5 +188,5 @@ class Dashboard(View):
         problem = markup.callout(escape(self._problem), "failed") if self._problem else ""
         return markup.row(["<b>Jobs</b>", *words]) + problem
 
-    def interval(self, crowd: int) -> float | None:
+    def interval(self, live_views: int) -> float | None:
         return None if self.retired else (1 if self._busy else 2) + self._listing.size / 5000

@@ -1,4 +1,4 @@
-"""What is known of the front end, and the ways to reach a cell that has ended."""
+"""Tells what is known of the front end, and reaches cells that have ended."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbexec import private_names
-from nbexec.client import terminal_bar
+from nbexec.client import waiting
 from nbexec.notebook.widgets.markup import Bundle
 
 SLOTS = 4
 _EMPTY: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing
 
 _cancels: dict[str, Callable[[], object]] = {}  # by the comm id of a Cancel button
-_tapped = False
+_intercepting = False
 
 
 def shell() -> Any:
@@ -35,21 +35,17 @@ def _request() -> dict[str, Any]:
 
 
 def is_headless() -> bool:
-    """No one is watching, as under nbconvert and papermill."""
+    """Tell whether no one is watching, as under nbconvert and papermill."""
     return _request().get("content", {}).get("allow_stdin") is False
 
 
 def has_widgets() -> bool:
-    return kernel() is not None and os.environ.get("NBEXEC_WIDGETS", "").lower() not in (
-        "0",
-        "false",
-        "no",
-        "off",
-    )
+    turned_off = os.environ.get("NBEXEC_WIDGETS", "").lower() in ("0", "false", "no", "off")
+    return kernel() is not None and not turned_off
 
 
 def page() -> str | None:
-    """Changes when the page is reloaded, which breaks every display id."""
+    """The value changes when the page is reloaded, which breaks every display id."""
     return _request().get("header", {}).get("session")
 
 
@@ -69,7 +65,7 @@ def prepare_for_figures(names: Sequence[str]) -> None:
 
 
 class CellOutputs:
-    """A card's outputs in its cell: one for the card, and slots below it for what the job will show."""
+    """A card has one output in its cell for itself, and slots below it for what the job will show."""
 
     def __init__(self, first: Bundle) -> None:
         self._publisher = shell().display_pub
@@ -82,17 +78,17 @@ class CellOutputs:
         return len(self._held) - 1
 
     def extend(self, bundles: Sequence[Bundle] = (_EMPTY,) * SLOTS) -> None:
-        """Only while the card's cell is running."""
+        """This works only while the card's cell is running."""
         for bundle in bundles:
             self._held.append(bundle)
             self._send("display_data", self.slots)
 
-    def fill(self, bundles: Sequence[Bundle], *, again: bool = False) -> int:
-        """Show these, from the card's own output down. Returns the number of messages sent."""
+    def fill(self, bundles: Sequence[Bundle], *, resend: bool = False) -> int:
+        """Show these, from the card's own output down, and return the number of messages sent."""
         sent = 0
         for index, held in enumerate(self._held):
             wanted = bundles[index] if index < len(bundles) else _EMPTY
-            if wanted != held or (again and wanted is not _EMPTY):
+            if wanted != held or (resend and wanted is not _EMPTY):
                 self._held[index] = wanted
                 self._send("update_display_data", index)
                 sent += 1
@@ -118,19 +114,19 @@ def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
     The click is seen before its signature is checked. So it must name the button's random id, and can do
     nothing but cancel. The kernel delivers it again later. None takes a button off the list.
     """
-    global _tapped
+    global _intercepting
     if cancel is None:
         _cancels.pop(button.model_id, None)
         return
     _cancels[button.model_id] = cancel
-    if not _tapped:
-        _tapped = True
-        terminal_bar.while_waiting.append(listen)
+    if not _intercepting:
+        _intercepting = True
+        waiting.on_tick.append(listen)
         with contextlib.suppress(AttributeError):  # another kernel: Interrupt still ends a wait
-            _tap(kernel())
+            _intercept_clicks(kernel())
 
 
-def _tap(running: Any) -> None:
+def _intercept_clicks(running: Any) -> None:
     stream = running.shell_stream
     deliver = private_names.zmq_receiver(stream)
 

@@ -1,4 +1,4 @@
-"""HTML for cards, in the theme's colours. Styles are inline, since untrusted notebooks lose style sheets.
+"""Writes HTML in the theme's colours. Styles are inline, since untrusted notebooks lose style sheets.
 
 Each function takes plain text and escapes it, unless a parameter's name ends in `_html`.
 """
@@ -44,6 +44,7 @@ _ANSI = [
     *("#707584", "#e75c58", "#00a250", "#b27d12", "#208ffb", "#d160c4", "#258f8f", "#a1a6b2"),
 ]
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
+_HTML_WILL_DO = {"text/plain", "text/html", "text/latex", *_IMAGES}
 
 
 def block(content_html: str, style: str = "") -> str:
@@ -73,13 +74,17 @@ def row(parts_html: Iterable[str]) -> str:
     return f"<div>{spaced}</div>" if spaced else ""
 
 
+def heading(name: str, *parts_html: str) -> str:
+    return row([f"<b>{escape(shorten(name, 80))}</b>", *parts_html])
+
+
 def callout(content_html: str, state: str = "queued") -> str:
     style = f"border-left:3px solid {COLOURS[state]};padding-left:6px;margin:2px 0;white-space:pre-wrap"
     return f'<div style="{style}">{content_html}</div>'
 
 
 def bar(shares: Sequence[tuple[str, float]], label: str) -> str:
-    """Shares of the whole, from 0 to 1, each in a state's colour."""
+    """Each share of the whole runs from 0 to 1, and gets its state's colour."""
     parts = "".join(
         f'<div style="float:left;height:6px;width:{int(min(max(share, 0), 1) * 1000) / 10}%;'
         f'background:{COLOURS[state]}"></div>'
@@ -94,7 +99,7 @@ def strip_ansi(text: str) -> str:
 
 
 def ansi(text: str) -> str:
-    """Colours become spans, and other control sequences go."""
+    """Colours become spans, and other control sequences are dropped."""
     out = []
     style: dict[str, str] = {}
     parts = _ESCAPES.split(text)
@@ -140,7 +145,7 @@ def pre(text: str, *, error: bool = False) -> str:
 
 
 def is_simple(item: Item) -> bool:
-    """Text or a picture, which `item_html` shows as well as the front end would."""
+    """Tell whether it is text or a picture, which `item_html` shows as well as the front end would."""
     return item.data.keys() <= {"text/plain", *_IMAGES}
 
 
@@ -169,7 +174,7 @@ def item_text(item: Item) -> str:
 
 
 def bundle(item: Item) -> Bundle:
-    """An item as display data, which is all that can be put in a cell that has ended."""
+    """Turn an item into display data, which is all that can be put in a cell that has ended."""
     if item.kind == "display":
         return item.data, item.metadata
     text = item.shown()
@@ -179,13 +184,11 @@ def bundle(item: Item) -> Bundle:
 
 
 def fit(items: Sequence[Item], room: int) -> list[Bundle]:
-    """All the items, in order, in at most `room` bundles. Those that need a renderer are merged last."""
+    """Put all the items, in order, in at most `room` bundles. Those that need a renderer are merged last."""
 
     def merges(item: Item) -> bool:
-        return is_simple(item) or (
-            item.data.keys() <= {"text/plain", "text/html", "text/latex", *_IMAGES}
-            and "text/html" in item.data
-        )
+        is_html = "text/html" in item.data and item.data.keys() <= _HTML_WILL_DO
+        return is_html or is_simple(item)
 
     runs = [[item] for item in items]
     for may_merge in (merges, lambda item: True):

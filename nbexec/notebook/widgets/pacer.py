@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
@@ -16,8 +15,6 @@ _TIME_SHARE = 0.05  # of the kernel's time that one view may take
 
 
 class View:
-    """Something on the screen that follows a job."""
-
     refreshed = 0.0
     urgent = False  # it has a final state to show
 
@@ -25,8 +22,8 @@ class View:
         """Bring the front end up to date, and say how many messages that took."""
         raise NotImplementedError
 
-    def interval(self, crowd: int) -> float | None:
-        """Seconds until the next refresh, when `crowd` views are live. None to stop."""
+    def interval(self, live_views: int) -> float | None:
+        """Return the seconds until the next refresh, or None to stop."""
         raise NotImplementedError
 
 
@@ -60,7 +57,8 @@ class Pacer:
             if timer != self._timer:
                 return  # an earlier timer took its place
             self._timer = math.inf
-            ready = sorted((v for v, due in self._due.items() if due <= began + 0.01), key=self._rank)
+            ready = [view for view, due in self._due.items() if due <= began + 0.01]
+            ready.sort(key=lambda view: (not view.urgent, self._due[view]))
         self._budget = min(self._budget + (began - self._counted) * _MESSAGES_PER_S, _MESSAGES_PER_S)
         self._counted = began
         for view in ready:
@@ -72,9 +70,6 @@ class Pacer:
             if self._due:
                 self._set_timer(max(min(self._due.values()), time.monotonic() + rest))
 
-    def _rank(self, view: View) -> tuple[bool, float]:
-        return not view.urgent, self._due[view]
-
     def _refresh(self, view: View) -> None:
         self.forget(view)
         spent = time.thread_time()
@@ -82,7 +77,7 @@ class Pacer:
             self._budget -= view.refresh()
             interval = view.interval(len(self._due) + 1)
         except Exception:
-            logging.getLogger("nbexec").debug("A view could not be refreshed", exc_info=True)
+            callbacks.log.debug("A view could not be refreshed", exc_info=True)
             interval = 5  # its folder may be out of reach for a while
         view.refreshed = time.monotonic()
         if interval is not None:

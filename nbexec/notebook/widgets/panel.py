@@ -1,4 +1,4 @@
-"""A card's widgets: its heading, its buttons and its live output."""
+"""A panel holds a card's widgets: its heading, its buttons and its live output."""
 
 from __future__ import annotations
 
@@ -38,9 +38,8 @@ class Panel:
         if items is not None:
             if final and len(items) > _FINAL_ITEMS:
                 items = [Item("display", "", *bundle) for bundle in markup.fit(items, _FINAL_ITEMS)]
-            sent += self._outputs.show(
-                items if final else items[-_LIVE_ITEMS:], None if final else _LIVE_LINES
-            )
+            shown, lines = (items, None) if final else (items[-_LIVE_ITEMS:], _LIVE_LINES)
+            sent += self._outputs.show(shown, lines)
         controls = self.controls()
         children = (self._head, *self._buttons(), *self._outputs.widgets, *([controls] if controls else []))
         return sent + parts.put(self.widget, "children", children) + len(self._made) - made
@@ -68,7 +67,7 @@ class Panel:
         if isinstance(subject, Sweep):
             held, can_hold = subject.counts["held"], subject.counts["queued"] + subject.counts["waiting"]
         elif isinstance(subject, OneJob):
-            held, can_hold = subject.facts.state == "held", subject.facts.can_hold
+            held, can_hold = subject.view.state == "held", subject.view.can_hold
         else:
             held = can_hold = False
         if held:
@@ -78,7 +77,7 @@ class Panel:
         return buttons + self._cancel_button("Cancel", "Stop it", None if subject.final else card.cancel)
 
     def controls(self) -> Any:
-        """What is still of use when the job has ended, or None."""
+        """Return the controls that are still of use when the job has ended, if there are any."""
         card, subject = self._card, self._card.subject
         tip = "Stop the job that an earlier run of this cell started"
         children = self._cancel_button("Cancel earlier run", tip, card.cancel_older if card.older else None)
@@ -86,17 +85,17 @@ class Panel:
             if not subject.final or subject.failed or card.keeps_items:
                 children += self._item_controls(subject)
             if subject.failed:
-                children += self._again("Retry failed", next(iter(subject.errors.values()))[0][1])
+                children += self._resubmit_controls("Retry failed", next(iter(subject.errors.values()))[0][1])
             children += [self._item.widget()] if self._item and children else []
         elif isinstance(subject, OneJob) and subject.failed and card.can_run_again:
-            children += self._again("Run again", subject.target)
+            children += self._resubmit_controls("Run again", subject.target)
         if not children:
             return None
         controls = self._once("controls", lambda: parts.box(children, "line", "nbexec-controls"))
         parts.put(controls, "children", tuple(children))
         return controls
 
-    def _again(self, label: str, job: Any) -> list[Any]:
+    def _resubmit_controls(self, label: str, job: Any) -> list[Any]:
         options = handle_of(job).record.options
         memory = self._once("mem", lambda: parts.text("Memory", hint="4G"))
         limit = self._once("time", lambda: parts.text("Time", hint="2h"))
@@ -116,10 +115,8 @@ class Panel:
 
     def _item_controls(self, sweep: Sweep) -> list[Any]:
         if "item" not in self._made:
-            self._made["item"] = parts.number("Item", 0, len(sweep.target) - 1)
-            self._made["item"].observe(
-                lambda _: self._card.act(self._open_item) if self._item else None, "value"
-            )
+            field = self._made["item"] = parts.number("Item", len(sweep.target) - 1)
+            field.observe(lambda _: self._card.act(self._open_item) if self._item else None, "value")
         if self._item:
             return [self._made["item"], self._button("Hide log", "Close this item", self._close_item)]
         return [self._made["item"], self._button("Show log", "Show this item's output", self._open_item)]

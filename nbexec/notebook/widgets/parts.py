@@ -1,4 +1,4 @@
-"""The few kinds of widget that views are made of.
+"""Makes the few kinds of widget that views are built from.
 
 Each layout and style is a widget too, and costs as much to make, so they are shared.
 """
@@ -6,7 +6,7 @@ Each layout and style is a widget too, and costs as much to make, so they are sh
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -25,7 +25,7 @@ _CARD = {
 _LAYOUTS: dict[str, dict[str, str]] = {
     "card": _CARD,
     "nested": {**_CARD, "flex": "0 0 100%"},
-    "entry": {
+    "row": {
         "flex": "0 0 100%",
         "flex_flow": "row wrap",
         "justify_content": "flex-end",
@@ -82,27 +82,16 @@ def button(label: str, tooltip: str, action: Callable[[], object], **more: Any) 
     return made
 
 
-def text(label: str, value: str = "", hint: str = "") -> widgets.Text:
-    return widgets.Text(
-        value, description=label, placeholder=hint, layout=layout("field"), style=_text_style()
-    )
+def text(label: str, hint: str) -> widgets.Text:
+    return widgets.Text(description=label, placeholder=hint, layout=layout("field"), style=_text_style())
 
 
-def number(label: str, value: int, most: int) -> widgets.BoundedIntText:
-    return widgets.BoundedIntText(
-        value=value, max=most, description=label, layout=layout("field"), style=_label_style()
-    )
+def number(label: str, most: int) -> widgets.BoundedIntText:
+    return widgets.BoundedIntText(max=most, description=label, layout=layout("field"), style=_label_style())
 
 
-def choice(label: str, options: Iterable[str], value: str | None = None) -> widgets.Dropdown:
-    options = list(options)
-    return widgets.Dropdown(
-        options=options,
-        value=value or options[0],
-        description=label,
-        layout=layout("choice"),
-        style=_label_style(),
-    )
+def choice(label: str, options: list[str]) -> widgets.Dropdown:
+    return widgets.Dropdown(options=options, description=label, layout=layout("choice"), style=_label_style())
 
 
 def put(widget: Any, trait: str, value: Any) -> int:
@@ -114,7 +103,7 @@ def put(widget: Any, trait: str, value: Any) -> int:
 
 
 class Outputs:
-    """A widget for each output, so that a line of text does not send the figures again."""
+    """Each output has its own widget, so that a line of text does not send the figures again."""
 
     def __init__(self) -> None:
         self.widgets: tuple[Any, ...] = ()

@@ -1,4 +1,4 @@
-"""Jobs where there are no widgets: short lines of text, and ordinary outputs."""
+"""Shows jobs where there are no widgets, with short lines of text and ordinary outputs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from nbexec.notebook.widgets import frontend
-from nbexec.notebook.widgets.card import Card, Links
+from nbexec.notebook.widgets.card import AllCards, Card
 from nbexec.notebook.widgets.transcript import Event, Item, Reader
 
 
@@ -21,9 +21,9 @@ class TextCard(Card):
 
     def display(self, *, live: bool, streamed: bool = False) -> None:
         self.streamed = streamed
-        earlier = Links.in_cells.get(self.key)
+        earlier = AllCards.in_cells.get(self.key)
         self.seen = bool(earlier and earlier.seen)
-        Links.in_cells[self.key] = self
+        AllCards.in_cells[self.key] = self
         self._announced = self.subject.final or streamed
         if live:
             print(self.text())
@@ -35,7 +35,7 @@ class TextCard(Card):
     def refresh(self) -> int:
         self.subject.look()
         if self.seen and self._announced:
-            self._let_go()
+            self._forget_job()
         return 0
 
     def take_over(self, reader: Reader | None) -> None:
@@ -55,12 +55,7 @@ class TextCard(Card):
             self.seen = True
             self.refresh()
 
-    def report(
-        self,
-        returned: Sequence[str] = (),
-        missing: Mapping[str, str] | None = None,
-        warnings: Sequence[str] = (),
-    ) -> None:
+    def report(self, returned: Sequence[str], missing: Mapping[str, str], warnings: Sequence[str]) -> None:
         frontend.prepare_for_figures(returned)
         known = self.remarks.troubles()
         self.remarks.update(returned, missing, warnings)
@@ -73,7 +68,6 @@ def _warn(lines: Iterable[str]) -> None:
 
 
 def emit(piece: Event, job_id: str) -> None:
-    """Give one piece of a job's output to the running cell, or to the terminal."""
     shell, kind = frontend.shell(), piece.get("type")
     if kind == "stream":
         stream = getattr(sys, piece["name"])
@@ -86,13 +80,11 @@ def emit(piece: Event, job_id: str) -> None:
     elif kind == "display":
         data = piece["data"]
         if frontend.kernel() is None:  # a terminal that draws images expects bytes
-            data = {
-                m: base64.b64decode(v) if m in ("image/png", "image/jpeg") else v for m, v in data.items()
-            }
+            images = data.keys() & {"image/png", "image/jpeg"}
+            data = data | {mime: base64.b64decode(data[mime]) for mime in images}
         transient = {"display_id": f"{job_id}-{piece['id']}"} if piece.get("id") else {}
-        shell.display_pub.publish(
-            data, piece["metadata"], transient=transient, update=bool(piece.get("update"))
-        )
+        update = bool(piece.get("update"))
+        shell.display_pub.publish(data, piece["metadata"], transient=transient, update=update)
     elif kind == "clear" and frontend.kernel() is not None:
         shell.display_pub.clear_output(wait=piece["wait"])
 

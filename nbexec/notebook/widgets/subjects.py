@@ -1,4 +1,4 @@
-"""What a card follows: one job, or a sweep. Neither knows of widgets or cells."""
+"""A subject is what a card follows: one job, or a sweep. Neither knows of widgets or cells."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from collections import Counter
 from html import escape
 from typing import Any
 
-from nbexec.client.control import request_cancel
 from nbexec.client.group import JobGroup, handles_of
-from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.summary import JobView, Pace, clock, count
+from nbexec.notebook.widgets.summary import JobView, RateMeter, clock, count
 from nbexec.notebook.widgets.transcript import Item, Transcript
 from nbexec.pilot.pilot import as_seen
 from nbexec.states import JobState
@@ -27,36 +25,24 @@ def is_sweep(target: Any) -> bool:
     return isinstance(target, JobGroup)
 
 
-def key_of(target: Any) -> str:
-    return target.id
-
-
-def overall(counts: Counter[str]) -> str:
-    """The one state that best describes many jobs."""
+def overall_state(counts: Counter[str]) -> str:
     order = ("running", "queued", "waiting", "held", "suspended", "failed", "cancelled")
     return next((state for state in order if counts[state]), "done")
 
 
-def subject_for(target: Any) -> Subject:
-    return Sweep(target) if is_sweep(target) else OneJob(target)
-
-
 class Ended:
-    """What is left to say of a subject. It holds no job, and so keeps no result in memory."""
+    """It keeps a subject's final text but not its job, and so holds no result in memory."""
 
     target: Any = None
     final, failed, busy = True, False, False
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: OneJob | Sweep) -> None:
         self.name: str = subject.name
         self._html: str = subject.html()
         self._line: str = subject.line()
 
     def look(self) -> None:
         """Nothing changes any more."""
-
-    def cancel(self) -> None:
-        """A click that came too late."""
 
     def html(self) -> str:
         return self._html
@@ -71,52 +57,46 @@ class Ended:
 class OneJob:
     def __init__(self, job: Any) -> None:
         self.target = as_seen(job)
-        self.facts = JobView(self.target)
-        self.transcript = Transcript(self.facts.folder, self.facts.attempt)
-        self._pace = Pace()
+        self.name: str = job.id
+        self.view = JobView(self.target)
+        self.transcript = Transcript(self.view.folder, self.view.attempt)
+        self._meter = RateMeter()
 
     def look(self) -> None:
         if not self.final:
-            self.facts = JobView(self.target)
-        if self.facts.attempt != self.transcript.reader.attempt:
-            self.transcript, self._pace = Transcript(self.facts.folder, self.facts.attempt), Pace()
+            self.view = JobView(self.target)
+        if self.view.attempt != self.transcript.reader.attempt:
+            self.transcript, self._meter = Transcript(self.view.folder, self.view.attempt), RateMeter()
 
     @property
     def final(self) -> bool:
-        return self.facts.state.final
+        return self.view.state.final
 
     @property
     def failed(self) -> bool:
-        return self.facts.state is JobState.FAILED
+        return self.view.state is JobState.FAILED
 
     @property
     def busy(self) -> bool:
-        return self.facts.state is JobState.RUNNING
-
-    @property
-    def name(self) -> str:
-        return self.facts.record.id
+        return self.view.state is JobState.RUNNING
 
     def html(self) -> str:
-        return self.facts.html(self._pace)
+        return self.view.html(self._meter)
 
     def line(self) -> str:
-        return self.facts.line()
-
-    def cancel(self) -> None:
-        request_cancel(handles_of(self.target))
+        return self.view.line()
 
     def outputs(self) -> list[Item]:
-        """All that the job has shown. Once it has ended, that includes its traceback."""
-        if not self.facts.started and not self.failed and not self.facts.record.cached_from:
+        """Once the job has ended, these include its traceback."""
+        if not self.view.started and not self.failed and not self.view.record.cached_from:
             return []
         self.transcript.update(to_the_end=self.final)
         items = list(self.transcript.items)
         if self.final and (self.transcript.dropped or any(item.cut for item in items)):
-            log = self.facts.folder.log_path("stdout", self.facts.attempt)
+            log = self.view.folder.log_path("stdout", self.view.attempt)
             note = f"[Earlier output is left out. `%jobs logs {self.name}` shows the log, which is {log}]"
             items.insert(0, Item("stdout", note))
-        if not any(item.kind == "error" for item in items) and (words := self.facts.last_words()):
+        if not any(item.kind == "error" for item in items) and (words := self.view.failure_text()):
             items.append(Item("error", words))
         return items
 
@@ -124,11 +104,11 @@ class OneJob:
 class Sweep:
     def __init__(self, group: Any) -> None:
         self.target = group
-        record = handle_of(group[0]).record if len(group) else None
+        records = [job.record for job in handles_of(group)]
         self.name: str = group.name
-        self._backend = record.backend if record else ""
-        self._created = min((handle_of(job).record.created for job in group), default=0)
-        self._ended = 0.0
+        self._backend = records[0].backend if records else ""
+        self._created = min((record.created for record in records), default=0)
+        self._end_time = 0.0
         self._first_end: tuple[float, int] | None = None
         self._kinds: dict[str, tuple[str, str]] = {}  # by job id: its kind of error, and its own words
         self.counts: Counter[str] = Counter()
@@ -137,14 +117,19 @@ class Sweep:
 
     def look(self) -> None:
         counts = Counter({str(state): n for state, n in self.target.counts().items() if n})
-        if counts["failed"] != self.counts["failed"] or self.mended:
+        first_failures = (failed[0] for failed in self.errors.values())
+        retried = any(self.target[index] is not job for index, job in first_failures)
+        if retried or counts["failed"] != self.counts["failed"]:
             self._group_errors()
         self.counts = counts
-        self._ended = (self._ended or self._last_end()) if self.final else 0
+        self.ended = counts["done"] + counts["failed"] + counts["cancelled"]
+        self.failed, self.busy = counts["failed"] > 0, counts["running"] > 0
+        self.final = self.ended == len(self.target)
+        self._end_time = (self._end_time or self._last_end()) if self.final else 0
 
     def _last_end(self) -> float:
-        outcomes = (handle_of(job).outcome for job in self.target)
-        return max((outcome.ended for outcome in outcomes if outcome), default=self._created)
+        jobs = handles_of(self.target)
+        return max((job.outcome.ended for job in jobs if job.outcome), default=self._created)
 
     def _group_errors(self) -> None:
         errors: dict[str, list[tuple[int, Any]]] = {}
@@ -156,38 +141,10 @@ class Sweep:
                 errors.setdefault(self._kinds[job.id][0], []).append((index, job))
         self.errors = errors
 
-    @property
-    def mended(self) -> bool:
-        """`retry_failed` has replaced jobs since the last look."""
-        return any(self.target[index] is not job for index, job in (e[0] for e in self.errors.values()))
-
-    @property
-    def ended(self) -> int:
-        return sum(self.counts[state] for state in ("done", "failed", "cancelled"))
-
-    @property
-    def final(self) -> bool:
-        return self.ended == len(self.target)
-
-    @property
-    def failed(self) -> bool:
-        return self.counts["failed"] > 0
-
-    @property
-    def busy(self) -> bool:
-        return self.counts["running"] > 0
-
-    @property
-    def state(self) -> str:
-        return overall(self.counts)
-
-    def cancel(self) -> None:
-        request_cancel(handles_of(self.target))
-
     def _times(self) -> list[str]:
         now = time.time()
         if self.final:
-            return [f"took {clock(self._ended - self._created)}"]
+            return [f"took {clock(self._end_time - self._created)}"]
         words = [f"for {clock(now - self._created)}"]
         if self.busy and self._first_end is None:
             self._first_end = (now, self.ended)
@@ -203,31 +160,20 @@ class Sweep:
         for failed in ranked[:_MOST_ERRORS]:
             items = ", ".join(str(index) for index, _ in failed[:8]) + (", …" if len(failed) > 8 else "")
             words = shorten(self._kinds[failed[0][1].id][1], 300)
-            lines.append(
-                (
-                    f"{count(len(failed))} \N{MULTIPLICATION SIGN} {words}",
-                    f"item{'s' * (len(failed) > 1)} {items}",
-                )
-            )
+            what = f"{count(len(failed))} \N{MULTIPLICATION SIGN} {words}"
+            lines.append((what, f"item{'s' * (len(failed) > 1)} {items}"))
         if rest := sum(map(len, ranked[_MOST_ERRORS:])):
             lines.append((f"{count(rest)} with other errors", ""))
         return lines
 
-    def bar(self) -> str:
-        total = len(self.target) or 1
-        return markup.bar([(s, self.counts[s] / total) for s in _BAR_ORDER], f"{self.ended} of {total} ended")
-
     def html(self) -> str:
-        words = [f"sweep of {count(len(self.target))}", *self._times(), self._backend]
-        head = [f"<b>{escape(shorten(self.name, 80))}</b>", markup.badge(self.state)]
+        total = len(self.target) or 1
+        words = " · ".join([f"sweep of {count(len(self.target))}", *self._times(), self._backend])
+        head = markup.heading(self.name, markup.badge(overall_state(self.counts)), markup.muted(words))
+        bar = markup.bar([(s, self.counts[s] / total) for s in _BAR_ORDER], f"{self.ended} of {total} ended")
         legend = [markup.badge(s, f"{count(self.counts[s])} {s}") for s in markup.COLOURS if self.counts[s]]
-        errors = [
-            markup.callout(f"{escape(what)} {markup.muted(which)}", "failed")
-            for what, which in self._error_lines()
-        ]
-        return "".join(
-            [markup.row([*head, markup.muted(" · ".join(words))]), self.bar(), markup.row(legend), *errors]
-        )
+        errors = [f"{escape(what)} {markup.muted(which)}" for what, which in self._error_lines()]
+        return head + bar + markup.row(legend) + "".join(markup.callout(error, "failed") for error in errors)
 
     def line(self) -> str:
         counts = ", ".join(f"{self.counts[state]} {state}" for state in markup.COLOURS if self.counts[state])
@@ -235,7 +181,7 @@ class Sweep:
         return f"{self.name}: sweep of {len(self.target)} on {self._backend}, {counts}{errors}"
 
     def outputs(self) -> list[Item]:
-        """At the end: what the first items showed, and one traceback."""
+        """At the end, return what the first items showed, and one traceback."""
         if not self.final:
             return []
         first_failed = min((failed[0][0] for failed in self.errors.values()), default=None)
@@ -250,9 +196,6 @@ class Sweep:
         if items and len(self.target) > _MOST_ITEMS_SHOWN:
             items.append(Item("stdout", f"[Only the first {_MOST_ITEMS_SHOWN} items' output is shown]"))
         return _joined(items) + error
-
-
-Subject = OneJob | Sweep | Ended
 
 
 def _joined(items: list[Item]) -> list[Item]:

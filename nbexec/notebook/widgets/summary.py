@@ -1,4 +1,4 @@
-"""What a card says of one job, as HTML and as a line of text."""
+"""Sums up one job for its card, as HTML and as a line of text."""
 
 from __future__ import annotations
 
@@ -13,20 +13,19 @@ from nbexec import job_kinds
 from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import markup
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder
 from nbexec.units import format_duration, format_size, shorten
 
 _MOST_NAMES = 24
 
 
 def clock(seconds: float) -> str:
-    """In whole seconds, so that a live card changes once a second."""
+    """It counts whole seconds, so that a live card changes once a second."""
     return format_duration(int(max(seconds, 0)))
 
 
 @dataclass
 class Remarks:
-    """What the kernel knows of a job and its folder does not."""
+    """Remarks are what the kernel knows of a job and its folder does not."""
 
     returned: Sequence[str] = ()
     missing: Mapping[str, str] = field(default_factory=dict)
@@ -34,10 +33,8 @@ class Remarks:
     problem: str = ""  # what went wrong with the last click
     cards: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # those that show them
 
-    def update(
-        self, returned: Sequence[str], missing: Mapping[str, str] | None, warnings: Sequence[str]
-    ) -> None:
-        self.returned, self.missing, self.warnings = list(returned), dict(missing or {}), list(warnings)
+    def update(self, returned: Sequence[str], missing: Mapping[str, str], warnings: Sequence[str]) -> None:
+        self.returned, self.missing, self.warnings = list(returned), dict(missing), list(warnings)
 
     def html(self) -> str:
         rows = []
@@ -62,16 +59,15 @@ class Remarks:
 
 
 class JobView:
-    """One look at a job or a pilot. It asks no scheduler, and keeps no hold on the job's result."""
+    """A view is one look at a job or a pilot. It asks no scheduler, and does not hold the job's result."""
 
     def __init__(self, subject: Any) -> None:
-        self.folder: JobFolder = handle_of(subject).folder
-        self.record = self.folder.record
+        handle = handle_of(subject)
+        self.folder, self.record, self.stuck = handle.folder, handle.record, handle.stuck
         self.state = JobState(subject.state)
         self.reason: str = subject.reason or ""
         self.native_id: str | None = subject.native_id
         self.allocation = subject.resources if job_kinds.of(self.record).is_service else None
-        self.stuck = handle_of(subject).stuck
         scan = self.folder.scan()
         self.attempt = scan.attempt
         self.outcome = scan.outcome if self.state.final else None
@@ -87,7 +83,7 @@ class JobView:
     @property
     def can_hold(self) -> bool:
         idle = self.state in (JobState.WAITING, JobState.QUEUED)
-        return idle and self.attempt == 1 and not job_kinds.of(self.record).is_service
+        return idle and self.attempt == 1 and self.allocation is None
 
     def times(self) -> list[str]:
         if self.record.cached_from:
@@ -106,9 +102,8 @@ class JobView:
         where = f"{self.record.backend} {self.native_id or ''}".strip()
         if self.record.id in (self.native_id or ""):
             where = self.record.backend
-        if host := options.get("host") or (
-            self.record.backend != "local" and not self.allocation and self.host
-        ):
+        on_a_node = self.record.backend != "local" and not self.allocation
+        if host := options.get("host") or (on_a_node and self.host):
             where += f" on {host}"
         words = [*self.times(), where]
         if self.allocation is not None:
@@ -118,9 +113,8 @@ class JobView:
         if self.usage.get("cpu") is not None:
             words.append(f"CPU {self.usage['cpu']:.0%}")
         if memory := self.usage.get("memory"):
-            words.append(
-                format_size(memory) + (f" of {format_size(options['mem'])}" if "mem" in options else "")
-            )
+            limit = f" of {format_size(options['mem'])}" if "mem" in options else ""
+            words.append(format_size(memory) + limit)
         if self.outcome and self.outcome.peak_memory and not self.record.cached_from:
             words.append(f"peak {format_size(self.outcome.peak_memory)}")
         return words
@@ -135,25 +129,17 @@ class JobView:
             words.append(f"ends after {format_duration(idle)} idle")
         return words
 
-    def html(self, pace: Pace | None = None) -> str:
-        kind = markup.muted("pilot") if job_kinds.of(self.record).is_service else ""
-        rows = [
-            markup.row(
-                [
-                    f"<b>{escape(shorten(self.record.name, 80))}</b>",
-                    kind,
-                    markup.badge(self.state.value),
-                    markup.muted(" · ".join([*self.details(), f"id {self.record.id}"])),
-                ]
-            )
-        ]
+    def html(self, meter: RateMeter) -> str:
+        kind = "" if self.allocation is None else markup.muted("pilot")
+        details = markup.muted(" · ".join([*self.details(), f"id {self.record.id}"]))
+        rows = [markup.heading(self.record.name, kind, markup.badge(self.state.value), details)]
         reason = shorten(markup.strip_ansi(self.reason), 600)
         if self.state is JobState.FAILED or (self.stuck and self.state is JobState.QUEUED):
             rows.append(markup.callout(escape(reason), "failed"))
         elif reason and self.state is not JobState.DONE:
             rows.append(f"<div>{escape(reason)}</div>")
         if self.progress:
-            rate = pace.rate(self.progress, self.started) if pace else None
+            rate = meter.rate(self.progress, self.started)
             rows.append(progress_html({"rate": rate, **self.progress}, self.state))
             if not self.state.final:
                 rows += [progress_html(inner, self.state) for inner in self.progress.get("inner", ())]
@@ -164,21 +150,17 @@ class JobView:
         reason = shorten(self.reason.partition("\n")[0], 300)
         return f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
 
-    def last_words(self) -> str:
-        """For a failure that the job could not show by itself."""
+    def failure_text(self) -> str:
+        """Explain a failure that the job could not show by itself."""
         if self.outcome is None or self.state is not JobState.FAILED:
             return ""
         if self.outcome.error and self.outcome.error.get("traceback"):
             return self.outcome.error["traceback"]
-        launch = (
-            self.folder.read_launch_log(4000).strip() if self.outcome.cause is not Cause.EXCEPTION else ""
-        )
+        launch = "" if self.outcome.cause is Cause.EXCEPTION else self.folder.read_launch_log(4000).strip()
         return "" if launch in self.reason else launch
 
 
-class Pace:
-    """The recent rate of a count that comes without one."""
-
+class RateMeter:
     def __init__(self) -> None:
         self._seen: list[tuple[float, float]] = []
 

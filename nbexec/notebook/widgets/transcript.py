@@ -1,8 +1,9 @@
-"""A job's output in order, read from its folder bit by bit and kept within bounds."""
+"""Reads a job's output from its folder, in order and bit by bit, and keeps it within bounds."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import os
 import re
@@ -22,7 +23,7 @@ _EVENTS_AT_ONCE = 4 << 20
 
 
 class Reader:
-    """Gives each piece of one attempt's output once."""
+    """A reader gives each piece of one attempt's output once."""
 
     def __init__(self, folder: JobFolder, attempt: int) -> None:
         self.folder, self.attempt = folder, attempt
@@ -32,7 +33,7 @@ class Reader:
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS}
 
     def read(self, limit: int | None = KEPT_TEXT) -> list[Event]:
-        """What is new. Of a run of text longer than `limit` bytes, only the end."""
+        """Return what is new. Of a run of text longer than `limit` bytes, only the end is kept."""
         # Sizes first: text that is printed after an event must not get ahead of it.
         sizes = {name: _size(self.folder.log_path(name, self.attempt)) for name in STREAMS}
         pieces: list[Event] = []
@@ -56,10 +57,8 @@ class Reader:
         self.behind = taken >= _EVENTS_AT_ONCE
         events = []
         for line in lines:
-            try:
+            with contextlib.suppress(ValueError):  # torn by a crash
                 events.append(json.loads(line))
-            except ValueError:
-                continue  # torn by a crash
         return [event for event in events if isinstance(event, dict)]
 
     def _text(self, ends: dict[str, Any], limit: int | None) -> list[Event]:
@@ -92,8 +91,8 @@ def _size(path: str) -> int:
         return 0
 
 
-def settle(text: str) -> str:
-    """The text as a terminal would leave it. A last carriage return stays, for the text to come."""
+def _as_displayed(text: str) -> str:
+    """Return the text as a terminal would leave it. A last carriage return stays, for the text to come."""
     if "\x1b[2K" in text:
         text = "\n".join(line.rpartition("\x1b[2K")[2] for line in text.split("\n"))
     if "\r" not in text and "\b" not in text:
@@ -102,23 +101,23 @@ def settle(text: str) -> str:
     for i, line in enumerate(lines):
         if "\r" in line or "\b" in line:
             shown = part = ""
-            for part in map(_rub_out, line.split("\r")):
+            for part in map(_apply_backspaces, line.split("\r")):
                 # Columns cannot be counted through colour codes, so such a part replaces the line.
                 shown = part if part and "\x1b" in part + shown else part + shown[len(part) :]
             lines[i] = f"{shown}\r{part}" if i == len(lines) - 1 and part != shown else shown
     return "\n".join(lines)
 
 
-def _rub_out(text: str) -> str:
+def _apply_backspaces(text: str) -> str:
     first, *rest = re.split(r"(\x08+)", text)
-    for rubs, more in zip(rest[::2], rest[1::2], strict=True):
-        first = first[: max(len(first) - len(rubs), 0)] + more
+    for backspaces, more in zip(rest[::2], rest[1::2], strict=True):
+        first = first[: max(len(first) - len(backspaces), 0)] + more
     return first
 
 
 @dataclass(eq=False)
 class Item:
-    """One output: printed text (`kind` is stdout or stderr), a display, or an error."""
+    """An item is one output: printed text (`kind` is stdout or stderr), a display, or an error."""
 
     kind: str
     text: str = ""
@@ -128,7 +127,7 @@ class Item:
     cut: bool = False  # its start is only in the log
 
     def shown(self) -> str:
-        return settle(self.text + "\n").rstrip("\n")
+        return _as_displayed(self.text + "\n").rstrip("\n")
 
     @property
     def size(self) -> int:
@@ -136,7 +135,7 @@ class Item:
 
 
 class Transcript:
-    """What a cell would hold now, had the job's code run in it."""
+    """A transcript is what a cell would hold by now, had the job's code run in it."""
 
     def __init__(self, folder: JobFolder, attempt: int) -> None:
         self.reader = Reader(folder, attempt)
@@ -144,17 +143,15 @@ class Transcript:
         self.dropped = 0
         self._clear_on_next = False
 
-    def update(self, *, to_the_end: bool = False) -> bool:
-        """Take in what is new, and say whether there was any."""
-        changed = False
+    def update(self, *, to_the_end: bool = False) -> None:
         while True:
-            for piece in self.reader.read():
+            pieces = self.reader.read()
+            for piece in pieces:
                 self._take(piece)
-                changed = True
-            if changed:
+            if pieces:
                 self._trim()
             if not (to_the_end and self.reader.behind):
-                return changed
+                return
 
     def _take(self, piece: Event) -> None:
         kind = piece.get("type")
@@ -182,7 +179,7 @@ class Transcript:
         block = next((item for item in recent if item.kind == piece["name"]), None)
         if block is None:
             self.items.append(block := Item(piece["name"]))
-        text = settle(piece["text"] if piece["skipped"] else block.text + piece["text"])
+        text = _as_displayed(piece["text"] if piece["skipped"] else block.text + piece["text"])
         block.text = "\n".join(text[-KEPT_TEXT:].rsplit("\n", KEPT_LINES + 1)[-KEPT_LINES - 1 :])
         block.cut |= piece["skipped"] or len(block.text) < len(text)
 

@@ -1,4 +1,4 @@
-"""Keeps the items of a `map` batch apart, as if each had been sent alone.
+"""Isolates the items of a `map` batch, as if each had been sent alone.
 
 They were pickled together, so they share whatever their arguments and the function had in common.
 A copy for each item would be slow where that is large and only read. So what an item shares is compared
@@ -76,7 +76,7 @@ class Batch:
 
 
 def _shared_with_earlier(fn: Any, calls: list[Call]) -> list[dict[int, Any]]:
-    """For each item, the objects that may change and that an earlier item has too."""
+    """Find, for each item, the objects that may change and that an earlier item has too."""
     own = [fn] if _carries_arguments(fn) and _has_state(fn) else []
     arguments = [(*args, *named.values()) for args, named in calls]
     if not own and set(map(type, itertools.chain.from_iterable(arguments))) <= ATOMS:
@@ -86,9 +86,8 @@ def _shared_with_earlier(fn: Any, calls: list[Call]) -> list[dict[int, Any]]:
     for values in arguments:
         reach.met_again = {}
         reach.add([*own, *values])
-        found.append(
-            {key: value for key, value in reach.met_again.items() if _has_state(value)} if found else {}
-        )
+        met_again = reach.met_again if found else {}
+        found.append({key: value for key, value in met_again.items() if _has_state(value)})
     return found
 
 
@@ -98,7 +97,7 @@ def _carries_arguments(fn: Any) -> bool:
 
 
 def _has_state(value: Any) -> bool:
-    """Apart from a function's globals, which belong to the process, as in any pool."""
+    """A function's globals do not count: they belong to the process, as in any pool."""
     if type(value) is types.FunctionType:
         return bool(value.__closure__ or value.__defaults__ or value.__kwdefaults__)
     if type(value) is tuple:

@@ -1,4 +1,4 @@
-"""What a function's job is sent, and what it sends back."""
+"""Defines what a function's job is sent, and what it sends back."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from nbexec.serialization.message import Message
 @dataclass
 class CallInput(Message):
     shared: bytes | str  # a pickle of the JobContext and the packed function, or its blob
-    calls: (
-        tuple[int, Any] | None
-    )  # in a sweep: how many shared objects it refers to, and its packed arguments
+    calls: tuple[int, Any] | None  # in a sweep: how many shared objects it uses, and its packed arguments
     stream: str  # names the job's random numbers
     first: int | None  # in a batch: the position of its first item
 

@@ -1,11 +1,11 @@
-"""A function call as a job's input."""
+"""Packs calls of a function as the inputs of jobs."""
 
 from __future__ import annotations
 
 import collections
 import itertools
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec import stored_names
@@ -27,7 +27,7 @@ _MOST_SHARED = 256
 
 
 class ResultOf:
-    """Stands for a job's result, anywhere in the arguments."""
+    """It stands for a job's result, anywhere in the arguments."""
 
     def __init__(self, job_id: str) -> None:
         self.job_id = job_id
@@ -44,20 +44,14 @@ class PackedCall(NamedTuple):
 
 def capture_context(blobs: Blobs, options: Options, imports: Iterable[str]) -> context.Context:
     foreign, remote = bool(options.host or options.python), bool(options.host)
-    return context.capture(
-        blobs,
-        workdir=options.workdir,
-        ship=options.ship,
-        foreign=foreign,
-        remote=remote,
-        imports=sorted(imports),
-    )
+    workdir, ship, imports = options.workdir, options.ship, sorted(imports)
+    return context.capture(blobs, workdir=workdir, ship=ship, foreign=foreign, remote=remote, imports=imports)
 
 
 def pack_calls(
     fn: Any, calls: Sequence[Call], store: Store, options: Options, *, batches: Sequence[int] | None = None
 ) -> list[PackedCall]:
-    """One job's input for each call or, with the sizes of `batches`, for each batch."""
+    """Pack one job's input for each call or, given the sizes of `batches`, for each batch."""
     stops = list(itertools.accumulate([1] * len(calls) if batches is None else batches))
     spans = list(zip([0, *stops], stops, strict=False))
     groups = [[(tuple(args), dict(named)) for args, named in calls[start:stop]] for start, stop in spans]
@@ -69,11 +63,11 @@ def pack_calls(
         raise
     except FAULTS as error:
         raise _refusal(fn, calls, namespace, error) from None
-    surroundings = capture_context(store.blobs, options, imports)
-    for warning in surroundings.warnings:
+    job_context = capture_context(store.blobs, options, imports)
+    for warning in job_context.warnings:
         warn(warning)
-    shared: bytes | str = pickle.dumps((surroundings.payload.data, common.data), 5)
-    needed = (*surroundings.payload.blobs, *common.blobs)
+    shared: bytes | str = pickle.dumps((job_context.payload.data, common.data), 5)
+    needed = (*job_context.payload.blobs, *common.blobs)
     if len(groups) > 1:
         shared = store.blobs.put(shared)
         needed += (shared,)
@@ -87,7 +81,7 @@ def pack_calls(
         data = CallInput(shared, part.data, stream, first).dumps()
         payload = Payload(data, tuple(dict.fromkeys((*needed, *part.blobs))))
         label = stream if first is None else f"{stream}/{first}"
-        packed.append(PackedCall(payload, keys[number] + surroundings.fingerprint if keys else None, label))
+        packed.append(PackedCall(payload, keys[number] + job_context.fingerprint if keys else None, label))
     return packed
 
 
@@ -99,7 +93,7 @@ class _Part(NamedTuple):
 def _dump(
     fn: Any, groups: list[list[Any]], blobs: Blobs, namespace: dict[str, Any]
 ) -> tuple[_Part, list[_Part], set[str]]:
-    """What all jobs share, and what each has alone, which refers to that."""
+    """Pickle what all jobs share, and then what each has alone, which refers to that."""
     common = Dump(blobs, namespace, with_globals=True)
     parts = []
     if len(groups) == 1:
@@ -123,17 +117,17 @@ def _dump(
 
 
 def _repeated(groups: list[list[Any]]) -> list[Any]:
-    """The arguments, and items of small arguments, that several jobs have."""
+    """Find the arguments, and the items of small arguments, that several jobs have."""
     counts: collections.Counter[int] = collections.Counter()
     found: dict[int, Any] = {}
     for group in groups:
-        own = {id(v): v for args, named in group for v in _weighty(itertools.chain(args, named.values()), 2)}
+        own = {id(v): v for args, named in group for v in _sharable(itertools.chain(args, named.values()), 2)}
         counts.update(own.keys())
         found.update(own)
     return [found[key] for key, count in counts.most_common(_MOST_SHARED) if count > 1]
 
 
-def _weighty(values: Iterable[Any], depth: int) -> Iterable[Any]:
+def _sharable(values: Iterable[Any], depth: int) -> Iterable[Any]:
     for value in values:
         cls = type(value)
         if cls in ATOMS:
@@ -144,7 +138,7 @@ def _weighty(values: Iterable[Any], depth: int) -> Iterable[Any]:
             if not (small and cls is tuple and depth):
                 yield value
             if small and depth:
-                yield from _weighty(value.values() if cls is dict else value, depth - 1)
+                yield from _sharable(value.values() if cls is dict else value, depth - 1)
 
 
 def _keys(fn: Any, groups: list[list[Any]], store: Store, batched: bool) -> list[str]:
@@ -161,25 +155,23 @@ def _keys(fn: Any, groups: list[list[Any]], store: Store, batched: bool) -> list
     return keys
 
 
-def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: BaseException) -> SubmitError:
-    name = getattr(fn, "__name__", "fn")
+def _named_values(fn: Any, calls: Sequence[Call]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the function, and then each call's arguments by name, with words that say which call it is."""
+    yield "", {getattr(fn, "__name__", "fn"): fn}
     code = getattr(fn, "__code__", None)
     parameters = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
-    candidates: Iterable[tuple[str, dict[str, Any]]] = (
-        (
-            f" (item {number})" if len(calls) > 1 else "",
-            {parameters[i] if i < len(parameters) else f"args[{i}]": a for i, a in enumerate(args)}
-            | {**named},
-        )
-        for number, (args, named) in enumerate(calls)
-    )
-    for where, values in itertools.chain([("", {name: fn})], candidates):
+    for number, (args, named) in enumerate(calls):
+        positional = {parameters[i] if i < len(parameters) else f"args[{i}]": a for i, a in enumerate(args)}
+        yield f" (item {number})" if len(calls) > 1 else "", {**positional, **named}
+
+
+def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: BaseException) -> SubmitError:
+    for where, values in _named_values(fn, calls):
         for culprit in find_unpicklable.find_with_globals(values, namespace):
             why = f" (read by {culprit.needed_by})" if culprit.needed_by else where
             return SubmitError(
                 f"Cannot send `{culprit.name}`{why}: {culprit}.\n"
                 "Nothing was submitted. Create that object inside the function."
             )
-    return SubmitError(
-        f"Cannot send the call to {name}: {type(error).__name__}: {error}\nNothing was submitted."
-    )
+    name, why = getattr(fn, "__name__", "fn"), f"{type(error).__name__}: {error}"
+    return SubmitError(f"Cannot send the call to {name}: {why}\nNothing was submitted.")

@@ -27,9 +27,8 @@ def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
     if payload is None:
         if outcome and outcome.error:
             raise load_error((None, outcome.error), blobs)
-        raise JobFailed(
-            f"Job {folder.id} left no result: {outcome.reason if outcome else 'it has not ended'}."
-        )
+        why = outcome.reason if outcome else "it has not ended"
+        raise JobFailed(f"Job {folder.id} left no result: {why}.")
     result = CallResult.loads(payload.data)
     for warning in result.warnings or ():
         warn(warning)

@@ -1,4 +1,4 @@
-"""Whether a process that was started for a job may run it. This makes each attempt run at most once."""
+"""Decides whether a process that was started for a job may run it, so each attempt runs at most once."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ _DISK_PATIENCE_S = 20.0
 
 
 def open_folder(path: str) -> JobFolder:
-    """The job at `STORE/jobs/ID`, for a process that is going to run it."""
-    jobs, job_id = os.path.split(os.path.abspath(path))
+    jobs, job_id = os.path.split(os.path.abspath(path))  # STORE/jobs/ID
     store = open_store(os.path.dirname(jobs))
     store.clients.pinning = False
     store.check()

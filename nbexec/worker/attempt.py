@@ -1,4 +1,4 @@
-"""What the code of each kind of job is given, and what it hands back."""
+"""The runner of each kind of job is given an `Attempt`, and hands back a `Finish`."""
 
 from __future__ import annotations
 
@@ -23,18 +23,14 @@ _ARCHIVES = ("gzip", "bz2", "lzma", "zipfile", "tarfile")  # these are whole onl
 
 @dataclass
 class Finish:
-    """The job failed if `error` is set."""
-
     payload: Payload | None = None
-    error: dict[str, str] | None = None  # type, message and traceback
+    error: dict[str, str] | None = None  # type, message and traceback; set only if the job failed
     exit_code: int = 0
     notes: dict[str, Any] = field(default_factory=dict)
     cause: Cause | None = None  # of the error, if it is not an exception of the code
 
 
 class Attempt:
-    """One run of a job, seen from inside its process."""
-
     current: Attempt | None = None
 
     def __init__(self, folder: JobFolder, number: int) -> None:

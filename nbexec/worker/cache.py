@@ -1,4 +1,4 @@
-"""Finding an earlier job whose result a new one may take. `store.index` lists jobs by key."""
+"""Finds an earlier job whose result a new one may take. `store.index` lists jobs by key."""
 
 from __future__ import annotations
 

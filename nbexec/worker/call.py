@@ -37,7 +37,7 @@ def warm() -> None:
 
 @stored
 def rebuild_result(job_id: str) -> Any:
-    """What a placeholder in the arguments stands for."""
+    """Load the result that a `ResultOf` in the arguments stands for."""
     if job_id not in _results:
         assert Attempt.current is not None
         folder = Attempt.current.store.folder(job_id)
@@ -51,8 +51,8 @@ def rebuild_result(job_id: str) -> Any:
 def run(attempt: Attempt) -> Finish:
     blobs = attempt.store.blobs
     sent = CallInput.loads(attempt.folder.read_input().data)
-    surroundings, common = pickle.loads(read_shared(sent.shared, blobs))
-    context.apply(surroundings, blobs)
+    job_context, common = pickle.loads(read_shared(sent.shared, blobs))
+    context.apply(job_context, blobs)
     shell.capture_function_output(attempt)
     namespace = fresh_main()
     packer = ValuePacker(blobs, namespace)
@@ -78,7 +78,8 @@ def run(attempt: Attempt) -> Finish:
             randomness.seed(sent.stream, watch=watch)
             result = CallResult(_pack(packer, _call(fn, *group[0])))
         else:
-            batch = Batch(fn, group, load if attempt.record.meta.get("apart") else None)
+            isolated = attempt.record.meta.get("apart")
+            batch = Batch(fn, group, load if isolated else None)
             result = _run_batch(batch, range(sent.first, sent.first + len(group)), sent.stream, packer, watch)
             result.warnings = batch.warnings
     except BaseException as error:

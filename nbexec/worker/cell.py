@@ -39,9 +39,9 @@ def run(attempt: Attempt) -> Finish:
     job_shell.compile.flags |= sent.futures
     namespace = job_shell.user_ns
     try:
-        shells = dict(namespace)
+        before = dict(namespace)
         job = JobNamespace(attempt.store, sent, namespace, namespace)
-        context.link({name: value for name, value in namespace.items() if shells.get(name) is not value})
+        context.link({name: value for name, value in namespace.items() if before.get(name) is not value})
         job.take_upstream()
         for name, stored in own.item.items():
             namespace[name] = Loader(job.blobs, namespace).load(stored)
@@ -61,7 +61,7 @@ def run(attempt: Attempt) -> Finish:
         earlier = cache.find(attempt.store, notes["cache_key"], attempt.record)
 
     outputs = ResultPacker(job, syntax.of_cell(sent.source), canonical)
-    if earlier and canonical is not None and _reuse(attempt, *earlier, job, canonical, outputs):
+    if earlier and canonical is not None and _reuse(earlier, job, canonical, outputs):
         error, notes["drew"], notes["cached_from"] = None, earlier[1].notes.get("drew", []), earlier[0].id
     else:
         randomness.seed(own.stream, watch=sent.cache)
@@ -106,14 +106,10 @@ def _cache_key(attempt: Attempt, job: JobNamespace, of_item: str) -> tuple[list[
 
 
 def _reuse(
-    attempt: Attempt,
-    folder: JobFolder,
-    outcome: Outcome,
-    job: JobNamespace,
-    canonical: Sequence[Any],
-    outputs: ResultPacker,
+    earlier: tuple[JobFolder, Outcome], job: JobNamespace, canonical: Sequence[Any], outputs: ResultPacker
 ) -> bool:
     """Do to the inputs what an earlier job did to equal ones, and show what it showed."""
+    folder, outcome = earlier
     tables = {loaded_result.CANONICAL: ObjectPairs(dict(enumerate(canonical)))}
     try:
         result = loaded_result.load(folder, tables, job.loader(), portable=True)
@@ -135,5 +131,5 @@ def _reuse(
             os.write(fd, logs[name][written[name] : stop])
             written[name] = max(stop, written[name])
         if event:
-            attempt.emit(event)
+            shell.emit(event)
     return True

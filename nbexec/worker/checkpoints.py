@@ -29,7 +29,7 @@ def save(path: str, item: int | None, state: Any) -> None:
 
 
 def load(path: str, item: int | None) -> tuple[Any, dict[str, str]] | None:
-    """The state and where the global generators were, if there is that file and it is this item's."""
+    """Return the state and the global generators' positions, if the file exists and is this item's."""
     if not os.path.exists(path):
         return None
     with open(files.open_private(path), "rb") as file:

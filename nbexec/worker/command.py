@@ -1,4 +1,4 @@
-"""A job that is a program."""
+"""Runs a job that is a program."""
 
 from __future__ import annotations
 
@@ -21,9 +21,8 @@ def run(attempt: Attempt) -> Finish:
         how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
     except OSError as error:
         # A folder on the PATH that cannot be read gives PermissionError for any name.
-        missing = isinstance(error, FileNotFoundError) or not (
-            os.sep in argv[0] or shutil.which(argv[0], os.F_OK)
-        )
+        located = os.sep in argv[0] or shutil.which(argv[0], os.F_OK)
+        missing = isinstance(error, FileNotFoundError) or not located
         code = 127 if missing else 126  # as a shell would
         how = f"cannot be run: {os.strerror(errno.ENOENT) if missing else error.strerror}"
         print(f"{argv[0]} {how}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A matplotlib backend that shows figures on the job's card, with or without IPython."""
+"""This matplotlib backend shows figures on the job's card, with or without IPython."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nbexec.worker.attempt import Attempt
 
 class FigureManager(FigureManagerBase):
     def show(self) -> None:
-        """`figure.show()`, which in a notebook leaves the figure for the end of the cell."""
+        """In a notebook, `figure.show()` leaves the figure for the end of the cell."""
 
 
 class FigureCanvas(FigureCanvasAgg):
@@ -31,15 +31,14 @@ def _ipython() -> Any:
 
 def _formats() -> set[str]:
     inline = ipython.config.get("InlineBackend", {}) if (ipython := _ipython()) else {}
-    chosen = (
-        inline.get("figure_formats") or inline.get("figure_format") or settings.shell.get("figure_formats")
-    )
+    chosen = inline.get("figure_formats") or inline.get("figure_format")
+    chosen = chosen or settings.shell.get("figure_formats")
     names = {chosen} if isinstance(chosen, str) else set(chosen or ["png"])
     return {{"jpg": "jpeg", "png2x": "retina"}.get(name, name) for name in names}
 
 
 def render(figure: Any, kind: str, formats: set[str] | None = None) -> Any:
-    """The figure as IPython's formatters give it: data, or data and metadata, or None if not wanted."""
+    """Return what IPython's formatters do: data, or data and metadata, or None if it is not wanted."""
     formats = formats or _formats()
     retina = kind == "png" and "retina" in formats
     if not (retina or kind in formats) or not (figure.axes or figure.lines):
@@ -60,7 +59,7 @@ def render(figure: Any, kind: str, formats: set[str] | None = None) -> Any:
 
 
 def show(*_: Any, close: bool = True, **__: Any) -> None:
-    """`plt.show()`: show each open figure, and close it."""
+    """`plt.show()` calls this, to show each open figure and close it."""
     try:
         for manager in open_figures().get_all_fig_managers():
             _publish(manager.canvas.figure)
@@ -81,6 +80,6 @@ def _publish(figure: Any) -> None:
 
 
 def show_the_rest() -> None:
-    """At the end of a cell, unless it has chosen another backend."""
+    """Show what is open at the end of a cell, unless the cell has chosen another backend."""
     if all(isinstance(manager, FigureManager) for manager in open_figures().get_all_fig_managers()):
         show()

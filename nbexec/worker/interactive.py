@@ -1,4 +1,4 @@
-"""The IPython shell of a job. What a kernel would send to the front end becomes the job's events:
+"""A job has its own IPython shell. What a kernel would send to the front end becomes the job's events:
 
 {"type": "display", "data", "metadata", "id", "update"}    also the last expression, and figures
 {"type": "clear", "wait"}
@@ -28,14 +28,9 @@ from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.worker import tracebacks
 
 # The job's widgets have no front end to talk to.
-_DEAD = "application/vnd.jupyter.widget-view+json"
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 _KERNEL_ONLY = ("nbexec", "autoreload", "storemagic")
-_FIGURE_TYPES = {
-    "png": "image/png",
-    "jpeg": "image/jpeg",
-    "svg": "image/svg+xml",
-    "pdf": "application/pdf",
-}
+_FIGURE_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "svg": "image/svg+xml", "pdf": "application/pdf"}
 
 
 class _Publisher(DisplayPublisher):
@@ -45,7 +40,7 @@ class _Publisher(DisplayPublisher):
         bundle = {
             mime: base64.b64encode(value).decode() if isinstance(value, bytes) else value
             for mime, value in data.items()
-            if mime != _DEAD
+            if mime != _WIDGET
         }
         name = (transient or {}).get("display_id")
         event = {"type": "display", "data": bundle, "metadata": metadata or {}, "id": name, "update": update}
@@ -56,7 +51,7 @@ class _Publisher(DisplayPublisher):
 
 
 class _LastValue(DisplayHook):
-    """Shows the value, and keeps no `_` or `Out`, which would look like the cell's variables."""
+    """It shows the value, but keeps no `_` or `Out`, which would look like the cell's variables."""
 
     def __call__(self, result: Any = None) -> None:
         shell: Any = self.shell
@@ -85,7 +80,7 @@ class JobShell(InteractiveShell):
 
     @classmethod
     def dormant(cls) -> JobShell:
-        """A shell that nothing else in the process can see yet."""
+        """Make a shell that nothing else in the process can see yet."""
         config = Config()
         config.HistoryManager.enabled = False  # it would start a thread, and write to the user's history
         main, names, filters = sys.modules["__main__"], dict(vars(builtins)), list(warnings.filters)

@@ -1,4 +1,4 @@
-"""What a job's own code can call. Outside a job, none of it does anything."""
+"""A job's own code can call these functions. Outside a job, none of them does anything."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ item: int | None = None
 
 
 class _Progress:
-    """Writes at most a few times a second, and never leaves the latest value unwritten."""
+    """It writes at most a few times a second, and never leaves the latest value unwritten."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -60,7 +60,7 @@ flush_progress = _progress.flush
 
 
 def report(note: dict[str, Any]) -> None:
-    """Like `progress`, for a note that is ready for JSON and may have more keys."""
+    """The note must be ready for JSON, and may have more keys than `progress` gives it."""
     if Attempt.current:
         _progress.report(note)
 
@@ -73,7 +73,7 @@ def progress(done: float, total: float | None = None, text: str = "") -> None:
 
 
 def as_number(value: Any) -> float | None:
-    """Ready for JSON; None for what is not finite."""
+    """JSON has no infinity and no NaN, so these become None."""
     number = math.nan if value is None else float(value)
     return None if not math.isfinite(number) else int(number) if number.is_integer() else number
 
@@ -89,7 +89,7 @@ def checkpoint(state: Any) -> None:
 
 @stored
 def restore(default: Any = None) -> Any:
-    """The state of this job's last `checkpoint`, or `default` if there is none."""
+    """Return the state of this job's last `checkpoint`, or `default` if there is none."""
     if (attempt := Attempt.current) is None:
         return default
     from nbexec.job_context import randomness

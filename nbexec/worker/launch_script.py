@@ -1,4 +1,4 @@
-"""The command line that runs a job: a shell script that sets up its environment and starts the worker."""
+"""Builds the command line of a job: a shell script that sets up its environment and starts the worker."""
 
 from __future__ import annotations
 
@@ -11,18 +11,8 @@ from nbexec.options import VARIABLE_NAME
 from nbexec.store import Environment, JobFolder, JobRecord, files
 from nbexec.store.folder import INTERRUPTED
 
-_OF_THE_SHELL = {
-    "PWD",
-    "OLDPWD",
-    "SHLVL",
-    "_",
-    "SHELLOPTS",
-    "BASHOPTS",
-    "UID",
-    "EUID",
-    "PPID",
-    "BASH_VERSINFO",
-}
+_SET_BY_BASH = {"PWD", "OLDPWD", "SHLVL", "_"}
+_READ_ONLY = {"SHELLOPTS", "BASHOPTS", "UID", "EUID", "PPID", "BASH_VERSINFO"}
 _MODULE_INIT = """\
 type module >/dev/null 2>&1 || for nbexec_init in /etc/profile.d/*lmod.sh /etc/profile.d/*modules.sh; do
   if [ -r "$nbexec_init" ]; then . "$nbexec_init"; fi
@@ -30,7 +20,7 @@ done"""
 
 
 def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
-    """Called as `bash SCRIPT FOLDER [worker flags]`. Later wins: kernel, scheduler, setup, env.
+    """It is called as `bash SCRIPT FOLDER [worker flags]`. Later wins: kernel, scheduler, setup, env.
 
     `entry` is shell text that names another boot file and module.
     """
@@ -40,12 +30,11 @@ def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
         f"trap '(umask 077; : >\"${{nbexec_args[0]}}/{INTERRUPTED}\")' EXIT",
     ]
     for key, value in environment.outside_allocation(env.kernel).items():
-        if VARIABLE_NAME.fullmatch(key) and key not in _OF_THE_SHELL:
+        if VARIABLE_NAME.fullmatch(key) and key not in _SET_BY_BASH and key not in _READ_ONLY:
             unless_set = f'[ -n "${{{key}+set}}" ] || ' if key in environment.OF_THE_NODE else ""
             lines.append(f"{unless_set}export {key}={shlex.quote(value)}")
-    lines += [
-        f"export {key}={value}" for key, value in environment.thread_variables(record, env.kernel).items()
-    ]
+    threads = environment.thread_variables(record, env.kernel)
+    lines += [f"export {key}={value}" for key, value in threads.items()]
     exports = [f"export {key}={shlex.quote(value)}" for key, value in env.env.items()]
     if env.setup:
         lines += [*exports, _MODULE_INIT, 'nbexec_args[0]=$(cd "${nbexec_args[0]}" && pwd)']
@@ -69,27 +58,21 @@ def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
 
 
 def _program(command: str) -> str:
-    """A setup line's first word; the rest may be a secret."""
+    """Only a setup line's first word is shown, since the rest may be a secret."""
     first = VARIABLE_NAME.match(command.strip())
     return f"{first[0]} ..." if first else "..."
 
 
 class Launcher:
-    """Builds command lines, with one script for all the jobs that can share it."""
+    """It builds command lines, with one script for all the jobs that can share it."""
 
     def __init__(self) -> None:
         self._last: tuple[tuple[object, ...], str, Environment] | None = None
 
     def prepare(self, folder: JobFolder, flags: Sequence[str]) -> tuple[list[str], Environment]:
         record, blobs = folder.record, folder.store.blobs
-        key = (
-            record.environment,
-            record.kind,
-            record.cwd,
-            record.python,
-            environment.threads_of(record),
-            record.options,
-        )
+        threads = environment.threads_of(record)
+        key = (record.environment, record.kind, record.cwd, record.python, threads, record.options)
         if not (self._last and self._last[0] == key and blobs.keep(self._last[1])):
             env = folder.read_environment()
             self._last = (key, blobs.put(script(record, env).encode(errors="surrogateescape")), env)

@@ -1,4 +1,4 @@
-"""Watching a running attempt from outside its process: limits, cancels, usage and sudden death."""
+"""Watches a running attempt from outside its process, for limits, cancels, usage and sudden death."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class LimitsMonitor:
     def __init__(
         self, folder: JobFolder, attempt: int, pid: int, *, age: float = 0.0, inherited: int = 0
     ) -> None:
-        """`inherited` is the memory that the process got from its template, which is not its doing."""
+        """`inherited` is the memory that the process got from its fork server, which is not its doing."""
         self.folder = folder
         self.attempt = attempt
         self.tree = ProcessTree(pid)
@@ -44,8 +44,7 @@ class LimitsMonitor:
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
-    def excuse(self, seconds: float) -> None:
-        """Do not count this much towards the time limit."""
+    def exclude_from_time_limit(self, seconds: float) -> None:
         self._began += seconds
 
     def tick(self) -> None:
@@ -92,9 +91,8 @@ class LimitsMonitor:
         self._peak = max(self._peak, used)
         if self.memory_limit and used > self.memory_limit:
             amounts = f"{format_size(used)} of memory, over its limit of {format_size(self.memory_limit)}"
-            self.stop(
-                Outcome.stopped(Cause.MEMORY, f"it used {amounts}. Ask for more `mem`."), signal.SIGKILL
-            )
+            verdict = Outcome.stopped(Cause.MEMORY, f"it used {amounts}. Ask for more `mem`.")
+            self.stop(verdict, signal.SIGKILL)
         return used
 
     def _sample(self, now: float) -> None:
@@ -103,9 +101,8 @@ class LimitsMonitor:
             with contextlib.suppress(psutil.Error):
                 cpu_seconds += sum(process.cpu_times()[:4])
                 if process.pid != self.tree.pid:  # forks share pages: count each one's own
-                    self._children_memory += min(
-                        process.memory_full_info().uss, anonymous_memory(process.pid)
-                    )
+                    unshared = process.memory_full_info().uss
+                    self._children_memory += min(unshared, anonymous_memory(process.pid))
         cpu = max(0.0, cpu_seconds - self._cpu_seconds) / (now - self._sampled)
         self._cpu_seconds, self._sampled = cpu_seconds, now
         self._next_sample = now + max(_SAMPLE_S, 20 * (time.monotonic() - now))
@@ -115,7 +112,7 @@ class LimitsMonitor:
 
 
 def anonymous_memory(pid: int) -> int:
-    """Resident bytes that no file backs; mapped inputs cost nothing until they are written to."""
+    """Count the resident bytes that no file backs. Mapped inputs cost nothing until they are written to."""
     try:
         info = psutil.Process(pid).memory_info()
     except psutil.Error:
@@ -125,13 +122,11 @@ def anonymous_memory(pid: int) -> int:
 
 def _death(exit_code: int | None) -> Outcome:
     if exit_code is None:
-        return Outcome.stopped(
-            Cause.LOST, "its process is gone and left no result, as after a reboot or a kill"
-        )
+        reason = "its process is gone and left no result, as after a reboot or a kill"
+        return Outcome.stopped(Cause.LOST, reason)
     if exit_code >= 0:
-        return Outcome.stopped(
-            Cause.EXIT, f"its process exited with code {exit_code} before it had a result, as os._exit does"
-        )
+        reason = f"its process exited with code {exit_code} before it had a result, as os._exit does"
+        return Outcome.stopped(Cause.EXIT, reason)
     hint = {
         signal.SIGKILL: ". The system does that when memory runs out",
         signal.SIGSEGV: " (segmentation fault), a crash in compiled code",

@@ -1,4 +1,4 @@
-"""Ending process trees."""
+"""Ends a process together with all that it has started."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _GRACE_S = 1.0  # whoever ends this process leaves two seconds between SIGTERM a
 
 
 class ProcessTree:
-    """A session leader and every process seen below it, even after they lose their parent."""
+    """A tree is a session leader and every process seen below it, even after they lose their parent."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid

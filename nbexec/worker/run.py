@@ -1,4 +1,4 @@
-"""Running one attempt in this process, from its logs to its outcome."""
+"""Runs one attempt in this process, from its logs to its outcome."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _modules_seen = 0
 
 
 def versions() -> dict[str, str]:
-    """Of the libraries imported so far. Only looks at modules that are new since the last call."""
+    """Return the versions of the libraries imported so far. Each call looks only at the new modules."""
     global _modules_seen
     newest = zip(range(len(sys.modules) - _modules_seen), reversed(sys.modules), strict=False)
     with contextlib.suppress(RuntimeError):  # one of the job's threads is importing
@@ -41,7 +41,7 @@ def versions() -> dict[str, str]:
 
 
 def execute(folder: JobFolder, number: int) -> int:
-    """Run a claimed attempt and publish its outcome. Returns the exit code for this process."""
+    """Run a claimed attempt, publish its outcome, and return the exit code for this process."""
     pid = os.getpid()
     attempt = Attempt.current = Attempt(folder, number)
     try:
@@ -110,21 +110,16 @@ def _mention_unused_python(folder: JobFolder) -> None:
     matters = given.setup and job_kinds.of(folder.record).holds_code
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX") if matters else ():
         prefix = os.environ.get(variable)
-        if (
-            prefix
-            and prefix != given.kernel.get(variable)
-            and os.path.realpath(prefix) != os.path.realpath(sys.prefix)
-        ):
+        changed = prefix != given.kernel.get(variable)
+        if prefix and changed and os.path.realpath(prefix) != os.path.realpath(sys.prefix):
+            problem = f"`setup` activated {prefix}, but the job runs {sys.executable}."
             advice = "To run that one's Python, set the option `python` to python."
-            print(
-                f"nbexec: `setup` activated {prefix}, but the job runs {sys.executable}. {advice}",
-                file=sys.stderr,
-            )
+            print(f"nbexec: {problem} {advice}", file=sys.stderr)
             return
 
 
 def prepare_streams() -> None:
-    """Once per interpreter: output reaches the logs as it is printed, and a crash says where it was."""
+    """Have output reach the logs as it is printed, and a crash say where it was. Call it once."""
     streams: list[Any] = [sys.stdout, sys.stderr]
     for stream in streams:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)

@@ -1,4 +1,4 @@
-"""Where a job's code runs: an IPython shell for a cell, and next to nothing for a function.
+"""Sets up where a job's code runs: an IPython shell for a cell, and next to nothing for a function.
 
 IPython is imported only when a shell is asked for.
 """
@@ -6,6 +6,7 @@ IPython is imported only when a shell is asked for.
 from __future__ import annotations
 
 import builtins
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -18,34 +19,27 @@ if TYPE_CHECKING:
     from nbexec.worker.interactive import JobShell
 
 
-_shell: JobShell | None = None
 _attempt: Attempt | None = None
 
 
-def warm() -> None:
-    """In the template: make the shell, and leave no sign of it for jobs that are functions."""
-    global _shell
+@functools.cache
+def _shell() -> JobShell:
     from nbexec.worker.interactive import JobShell
 
-    if _shell is None:
-        _shell = JobShell.dormant()
-        _shell.rehearse()
+    return JobShell.dormant()
+
+
+@functools.cache
+def warm() -> None:
+    """Make the shell in the fork server, and leave no sign of it for jobs that are functions."""
+    _shell().rehearse()
 
 
 def job_shell(attempt: Attempt) -> JobShell:
-    """The shell, now the process's own: `get_ipython()` gives it and its namespace is `__main__`."""
+    """Make the shell the process's own: `get_ipython()` gives it, and its namespace is `__main__`."""
     capture_function_output(attempt)
-    return _active_shell(as_main=True)
-
-
-def _active_shell(*, as_main: bool) -> JobShell:
-    global _shell
-    from nbexec.worker.interactive import JobShell
-
-    if _shell is None:
-        _shell = JobShell.dormant()
-    _shell.activate(emit, as_main=as_main)
-    return _shell
+    _shell().activate(emit, as_main=True)
+    return _shell()
 
 
 def emit(event: dict[str, Any]) -> None:
@@ -79,7 +73,7 @@ def _no_input(prompt: object = "", stream: object = None) -> str:
 
 def _display(*objects: Any, **options: Any) -> Any:
     """Notebook functions use `display` without importing it."""
-    _active_shell(as_main=False)
+    _shell().activate(emit, as_main=False)
     from IPython.display import display
 
     return display(*objects, **options)

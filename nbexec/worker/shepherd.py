@@ -1,4 +1,4 @@
-"""What a backend's command line runs: it claims the job, runs it in a child, and records how that ended.
+"""A backend's command line runs this. It claims the job, runs it in a child, and records how that ended.
 
 So a crash, a time limit and a cancel are handled on the node, on every backend.
 """
@@ -27,13 +27,13 @@ _SUSPENDED_S = 2.0
 
 
 class Hooks:
-    """What a scheduler can add on the node. `--hooks MODULE` names a module with a subclass `NodeHooks`."""
+    """A scheduler can act on the node: `--hooks MODULE` names a module with a subclass `NodeHooks`."""
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
 
-    def explain_stop(self, watch: LimitsMonitor) -> Outcome | None:
-        """Why the job got SIGTERM from outside. With None, a client will ask the backend."""
+    def explain_stop(self, monitor: LimitsMonitor) -> Outcome | None:
+        """Say why the job got SIGTERM from outside. With None, a client will ask the backend."""
         return None
 
     def conclude(self, attempt: int, outcome: Outcome) -> None:
@@ -42,7 +42,7 @@ class Hooks:
 
 
 def main(argv: Sequence[str]) -> int:
-    """FOLDER, and then any of:
+    """The arguments are FOLDER, and then any of these:
 
     --token TEXT    names this launch
     --hooks MODULE
@@ -83,27 +83,27 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     from nbexec.worker.limits_monitor import LimitsMonitor
     from nbexec.worker.process_tree import end_descendants  # only now: the job need not wait for psutil
 
-    watch = LimitsMonitor(folder, attempt, pid)
-    watch.memory_limit = None  # the scheduler's business
+    monitor = LimitsMonitor(folder, attempt, pid)
+    monitor.memory_limit = None  # the scheduler's business
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if stops:
-            watch.stop(None)
-        watch.tick()
+            monitor.stop(None)
+        monitor.tick()
         asleep = time.monotonic()
         if select.select([wake_read], [], [], 0.25)[0]:
             os.read(wake_read, 4096)
         if (gap := time.monotonic() - asleep) > _SUSPENDED_S:
-            watch.excuse(gap)  # as a scheduler does with the time that a job is suspended
+            monitor.exclude_from_time_limit(gap)  # as a scheduler does with the time that a job is suspended
     exit_code = os.waitstatus_to_exitcode(ended[1])
-    if exit_code == -signal.SIGTERM and not stops and not watch.verdict:
+    if exit_code == -signal.SIGTERM and not stops and not monitor.verdict:
         select.select([], [], [], 0.2)  # a scheduler signals one process after another
     end_descendants(signal.SIGKILL)
-    outcome: Outcome | None = watch.finish(exit_code)
+    outcome: Outcome | None = monitor.finish(exit_code)
     if folder.outcome_of(attempt):
         return
     hooks = (stored_names.find(hooks_module, "NodeHooks") if hooks_module else Hooks)(folder)
-    if stops and not watch.verdict and not folder.cancelling:
-        outcome = hooks.explain_stop(watch)
+    if stops and not monitor.verdict and not folder.cancelling:
+        outcome = hooks.explain_stop(monitor)
     if outcome:
         hooks.conclude(attempt, outcome)
     else:

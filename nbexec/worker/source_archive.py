@@ -1,4 +1,4 @@
-"""nbexec's own source as an archive. Another machine runs this copy, so both sides always match."""
+"""Packs nbexec's own source. Another machine runs this copy, so both sides always match."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nbexec import boot
 
 @functools.cache
 def archive() -> bytes:
-    """A tar.gz of the folder `nbexec`. Equal source gives equal bytes."""
+    """Return a tar.gz of the folder `nbexec`. Equal source gives equal bytes."""
     root, packed = Path(boot.PATH).parent, io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:
         for path in sorted(root.rglob("*")):

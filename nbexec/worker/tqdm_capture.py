@@ -15,8 +15,8 @@ _WIDGET_METHODS = ("status_printer", "display", "colour", "__iter__", "update", 
 _open: dict[int, dict[str, Any]] = {}  # outermost first
 
 
-class _Card:
-    """The file of a bar that goes to the card."""
+class _NullFile:
+    """A bar that goes to the card draws itself here."""
 
     encoding = "utf-8"
 
@@ -45,9 +45,9 @@ def _patch_text_bar(module: Any) -> None:
         if file in (None, sys.stdout, sys.stderr) and not options.get("gui"):
             bar.nbexec_card = True
             if len(args) > 4:
-                args = (*args[:4], _Card(), *args[5:])
+                args = (*args[:4], _NullFile(), *args[5:])
             else:
-                options["file"] = _Card()
+                options["file"] = _NullFile()
         start(bar, *args, **options)
 
     @functools.wraps(display)

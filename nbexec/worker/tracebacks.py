@@ -1,4 +1,4 @@
-"""A job's exception as text, for its card and its outcome."""
+"""Turns a job's exception into text, for its card and its outcome."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def users_frames(tb: TracebackType | None) -> TracebackType | None:
-    """A traceback without our frames, nor those of the shell and the importer that we run code with."""
+    """Drop our frames, and those of the shell and the importer that we run code with."""
     kept: list[TracebackType] = []
     while tb:
         file = tb.tb_frame.f_code.co_filename
@@ -65,7 +65,6 @@ def describe(error: BaseException) -> dict[str, str]:
 
 
 def exit_code(error: BaseException) -> int:
-    """What a script that ended with this exception would exit with."""
     if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
         return int(error.code or 0)
     return 1

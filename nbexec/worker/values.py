@@ -14,12 +14,10 @@ from nbexec.worker import tracebacks
 
 
 class ValuePacker:
-    """Packs the parts of one result, and keeps track of the blobs that they need."""
-
     def __init__(self, blobs: Blobs, namespace: dict[str, Any]) -> None:
         self._blobs = blobs
         self._namespace = namespace
-        self.blobs: dict[str, None] = {}
+        self.blobs: dict[str, None] = {}  # those that the parts packed so far need
 
     def pack(self, value: Any) -> tuple[Any, ...]:
         # The globals are for a job that takes this result as an argument.
@@ -40,6 +38,5 @@ class ValuePacker:
     def unpicklable(self, value: Any, error: BaseException) -> JobFailed:
         culprit = find_unpicklable.find("result", value, self._namespace)
         why = culprit or f"a {type_name(value)} cannot be pickled ({error})"
-        return JobFailed(
-            f"The function ran, but its result cannot come back: {why}. Return plain data instead."
-        )
+        advice = "Return plain data instead."
+        return JobFailed(f"The function ran, but its result cannot come back: {why}. {advice}")

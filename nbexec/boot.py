@@ -1,4 +1,4 @@
-"""The way into every process that nbexec starts: `python boot.py MODULE [--expect VERSION] ARGS...`.
+"""Every process that nbexec starts enters here: `python boot.py MODULE [--expect VERSION] ARGS...`.
 
 It is run by path, so that it works under an interpreter that has no nbexec installed, and so that
 no file in the user's folder can stand in for a standard module. Until it has checked the version,
@@ -22,7 +22,7 @@ VERSION = ".".join(map(str, sys.version_info[:3]))
 
 
 def command(module: str, *args: str, python: str | None = None) -> list[str]:
-    """The command line that calls `main(args)` in one of our modules."""
+    """Return the command line that calls `main(args)` in one of our modules."""
     return [python or sys.executable, PATH, module, *args]
 
 

@@ -1,4 +1,4 @@
-"""Defaults from config files, the environment and `configure`, and profiles."""
+"""Reads defaults and profiles from config files, the environment and `configure`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Layer = dict[str, Any]
 
 @dataclass(frozen=True)
 class Settings:
-    """What is set for the whole process and not for a job. Times are in seconds, sizes in bytes."""
+    """Settings hold for the whole process, not for one job. Times are in seconds, and sizes in bytes."""
 
     poll_interval: float = 30.0  # between queries to a scheduler
     grace: float = 60.0  # for a job's files to appear once it has left the queue
@@ -69,7 +69,7 @@ def configure(**defaults: Any) -> None:
 
 
 def paths() -> list[str]:
-    """The config files, in rising order of rank. The project's stays in force after a `chdir`."""
+    """List the config files in rising order of rank. The project's stays in force after a `chdir`."""
     global _first_project_file
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     try:
@@ -110,9 +110,8 @@ def _read_toml(path: str) -> dict[str, Any]:
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:
-        raise OptionError(
-            f'{path} is not valid TOML: {error}. Text needs quotes, as in mem = "4G".'
-        ) from None
+        advice = 'Text needs quotes, as in mem = "4G".'
+        raise OptionError(f"{path} is not valid TOML: {error}. {advice}") from None
 
 
 def _parse_file(path: str, data: dict[str, Any]) -> _File:
@@ -120,11 +119,8 @@ def _parse_file(path: str, data: dict[str, Any]) -> _File:
     if not isinstance(profiles, dict) or not all(isinstance(p, dict) for p in profiles.values()):
         raise OptionError(f"{path}: 'profiles' must hold tables. Start each with a line [profiles.NAME].")
     for name, value in data.items():
-        if (
-            isinstance(value, dict)
-            and name.lower() not in _DEFAULTS
-            and not suggest(name, ["profiles"], cutoff=0.7)
-        ):
+        is_stray_table = isinstance(value, dict) and name.lower() not in _DEFAULTS
+        if is_stray_table and not suggest(name, ["profiles"], cutoff=0.7):
             raise OptionError(f"{path}: there is no table [{name}]. For a profile, write [profiles.{name}].")
     for name in profiles:
         if name.partition(":")[0] in BUILT_IN_BACKENDS:
@@ -156,13 +152,12 @@ def wait_default() -> bool | None:
 
 
 def settings() -> Settings:
-    """From the files and `configure`; a variable such as NBEXEC_POLL_INTERVAL wins over both."""
+    """A variable such as NBEXEC_POLL_INTERVAL wins over the files and over `configure`."""
     variables = {key: os.environ[v] for key in _SETTINGS if (v := f"NBEXEC_{key.upper()}") in os.environ}
     return Settings(**{**_latest(_SETTINGS), **options.parse(variables, _SETTINGS, "In the environment: ")})
 
 
 def resolve(overrides: Mapping[str, Any]) -> Options:
-    """The options of a job that is submitted now with these flags or keywords."""
     return combine([options.parse(overrides)])
 
 
@@ -187,7 +182,7 @@ def combine(given: Iterable[Layer], defaults: list[Layer] | None = None) -> Opti
 
 
 def _expand(name: str, known: Mapping[str, Layer]) -> tuple[str, Layer]:
-    """The backend behind a name, and the options of the profiles on the way there."""
+    """Return the backend behind a name, and the options of the profiles on the way there."""
     chain: list[str] = []
     while name in known:
         if name in chain:

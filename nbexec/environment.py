@@ -1,4 +1,4 @@
-"""Which environment variables a job gets."""
+"""Decides which environment variables a job gets."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def travelling(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def changed_since_import() -> dict[str, str]:
-    """All that travels to another machine."""
+    """Only these variables travel to another machine."""
     from nbexec import _ENVIRON_AT_IMPORT
 
     return {k: v for k, v in travelling(os.environ).items() if _ENVIRON_AT_IMPORT.get(k) != v}
@@ -47,13 +47,12 @@ def outside_allocation(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def threads_of(record: JobRecord) -> int | None:
-    """How many BLAS and OpenMP threads the job gets; None leaves the choice to the libraries.
+    """Return how many BLAS and OpenMP threads the job gets. None leaves the choice to the libraries.
 
     A lone cell computes as it would in place. Functions and sweeps come in numbers, and would fight.
     """
-    return record.options.get("cpus") or (
-        1 if job_kinds.of(record).comes_in_numbers or record.group else None
-    )
+    one_of_many = job_kinds.of(record).comes_in_numbers or record.group
+    return record.options.get("cpus") or (1 if one_of_many else None)
 
 
 def thread_variables(record: JobRecord, kernel: Mapping[str, str]) -> dict[str, str]:
@@ -64,7 +63,7 @@ def thread_variables(record: JobRecord, kernel: Mapping[str, str]) -> dict[str, 
 
 
 def on_node(kernel: Mapping[str, str], node: Mapping[str, str]) -> dict[str, str]:
-    """The kernel's variables inside an allocation whose own variables are `node`."""
+    """Return the kernel's variables as they should be in an allocation whose own are `node`."""
     its_own = {k: v for k, v in node.items() if k in OF_THE_NODE or _OF_AN_ALLOCATION.match(k)}
     return {**outside_allocation(kernel), **its_own}
 
@@ -75,7 +74,6 @@ def for_template(kernel: Mapping[str, str]) -> dict[str, str]:
 
 
 def replace(wanted: Mapping[str, str]) -> None:
-    """Make this process's environment equal to `wanted`."""
     zone = os.environ.get("TZ")
     for key in os.environ.keys() - wanted.keys():
         del os.environ[key]
@@ -87,11 +85,10 @@ def replace(wanted: Mapping[str, str]) -> None:
 
 
 def named_in(source: str) -> set[str]:
-    """The variables that code with this text may read."""
+    """Return the variables that code with this text may read."""
     reads = "environ" in source or "getenv" in source
     return set(re.findall(r"""["']([A-Za-z]\w*)["']""", source)) if reads else set()
 
 
 def values_of(names: Iterable[str]) -> list[tuple[str, str]]:
-    """Of those that are set, for a cache's key."""
     return sorted((name, os.environ[name]) for name in names if name in os.environ)

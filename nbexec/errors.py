@@ -1,4 +1,4 @@
-"""The errors that nbexec raises."""
+"""Defines the errors that nbexec raises, and how it warns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from types import FrameType
 
 
 class NbexecError(Exception):
-    """Base of all nbexec errors."""
+    """Every error of nbexec derives from this one."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython prints this instead of frames, which would only be ours.
@@ -50,13 +50,13 @@ _PUBLIC = (NbexecError, SubmitError, JobFailed, JobTimeout, JobLost)
 
 
 def suggest(word: str, choices: Iterable[str], count: int = 1, cutoff: float = 0.5) -> str:
-    """A sentence (with a leading space) that offers the nearest choices, or nothing."""
+    """Offer the nearest choices in a sentence that starts with a space, or return "" if none is near."""
     near = difflib.get_close_matches(word, sorted(set(choices)), n=count, cutoff=cutoff)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 def warn(text: str) -> None:
-    """A warning that points at the user's own line, where there is one, and never shows a line of ours."""
+    """Point the warning at the user's own line, where there is one, and never at a line of ours."""
     frame: FrameType | None = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).startswith(("nbexec.", "IPython.", "runpy")):
         frame = frame.f_back

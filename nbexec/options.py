@@ -1,4 +1,4 @@
-"""A job's options: each is defined, parsed and checked once, for flags, calls and config files."""
+"""Each option of a job is defined, parsed and checked once, for flags, calls and config files."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _OTHER_TOOLS = {
 
 @dataclass(frozen=True)
 class Options:
-    """Checked options. None means that nothing was asked for."""
+    """These options have been checked. None means that nothing was asked for."""
 
     name: str | None = None
     backend: str = "local"
@@ -54,16 +54,14 @@ class Options:
     pilot: str | None = None  # the id of the pilot that `backend` names; filled in at submit
 
     def for_record(self) -> dict[str, Any]:
-        """What a job's record keeps: all that was asked for, but nothing that may be a secret."""
+        """A job's record keeps all that was asked for, but nothing that may be a secret."""
         elsewhere = ("name", "backend", "env", "setup", "after", "hold")
         return {key: value for key, value in vars(self).items() if value and key not in elsewhere}
 
     @classmethod
     def from_record(cls, backend: str, kept: Mapping[str, Any], **more: Any) -> Options:
-        fields = cls.__dataclass_fields__
-        known: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in kept.items() if k in fields
-        }
+        known = {key: value for key, value in kept.items() if key in cls.__dataclass_fields__}
+        known |= {key: tuple(value) for key, value in known.items() if isinstance(value, list)}
         return cls(backend=backend, **known, **more)
 
 
@@ -152,7 +150,7 @@ def _native(value: Any) -> dict[str, Any]:
 
 
 def _after(value: Any) -> tuple[Any, ...]:
-    # The execution layer looks names up and checks the rest.
+    # The client looks names up and checks the rest.
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 

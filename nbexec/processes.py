@@ -1,4 +1,4 @@
-"""Naming a process so that a reused id is not mistaken for it, and other small process tools."""
+"""Names a process so that a reused id is not mistaken for it, and has other small process tools."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ HOST = socket.gethostname()
 
 
 def _birth(pid: int) -> float | None:
-    """When a live process started, in a unit that setting the clock does not disturb on Linux."""
+    """Return when a live process started, in a unit that setting the clock does not disturb on Linux."""
     if _LINUX:
         try:
             with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
@@ -33,13 +33,12 @@ def _birth(pid: int) -> float | None:
 
 
 def identity(pid: int | None = None) -> dict[str, Any]:
-    """Host, id and start time of a process (by default this one), ready for JSON."""
     pid = pid or os.getpid()
     return {"host": HOST, "pid": pid, "birth": _birth(pid)}
 
 
 def alive(who: dict[str, Any]) -> bool | None:
-    """Whether the process that `identity` described still runs; None if it is on another host."""
+    """Tell whether the process that `identity` described still runs, or None if it is on another host."""
     if who.get("host") != HOST:
         return None
     birth = _birth(who.get("pid", 0))

@@ -1,4 +1,4 @@
-"""The words for where a job is and why it ended."""
+"""Defines the words for where a job is and why it ended."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class _Word(str, Enum):
 
 
 class JobState(_Word):
-    """Where a job is. Each member equals its lower-case name."""
+    """A state says where a job is. Each member equals its lower-case name."""
 
     WAITING = "waiting"
     HELD = "held"
@@ -28,8 +28,6 @@ class JobState(_Word):
 
 
 class Cause(_Word):
-    """Why an attempt did not succeed."""
-
     EXCEPTION = "exception"  # the code raised, or a command exited with an error
     EXIT = "exit"  # the process left without a result, as with os._exit
     SIGNAL = "signal"

@@ -1,4 +1,4 @@
-"""Starting a thread of ours."""
+"""Starts nbexec's own threads."""
 
 import contextvars
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    """In an empty context: with a copy of the cell's, ipykernel 7 would send its messages as that cell's."""
+    """Its context is empty: with a copy of the cell's, ipykernel 7 would send its messages as that cell's."""
     thread = threading.Thread(target=contextvars.Context().run, args=[target], name=name, daemon=True)
     thread.start()
     return thread

@@ -1,4 +1,4 @@
-"""Reading and writing sizes and durations, and fitting text to a width."""
+"""Reads and writes sizes and durations, and fits text to a width."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LONGEST_TEXT = 64
 
 
 def parse_size(value: object) -> int:
-    """Bytes. Units are binary, as schedulers count them."""
+    """Return bytes. Units are binary, as schedulers count them."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         raise ValueError(f"{value!r} has no unit. Write '{text}G' or '{text}M'.")
@@ -37,7 +37,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds."""
+    """Return seconds."""
     if isinstance(value, timedelta):
         return value.total_seconds()
     text = str(value).strip().lower()
@@ -62,7 +62,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, in a spelling that `parse_duration` reads."""
+    """Write the two largest units, in a spelling that `parse_duration` reads."""
     if seconds < 10:
         return f"{max(seconds, 0):.1f}".removesuffix(".0") + "s"
     minutes, secs = divmod(round(seconds), 60)

@@ -1,4 +1,4 @@
-"""JSON messages, a line each, over Unix sockets between our own processes."""
+"""Carries JSON messages, a line each, over Unix sockets between our own processes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Decoder:
 
 
 class Channel:
-    """One end of a socket in a selector loop, which calls `key.data(events)`. It never blocks."""
+    """A channel never blocks. It is one end of a socket in a selector loop that calls `key.data(events)`."""
 
     def __init__(
         self,

@@ -1,4 +1,8 @@
-"""The `nbexec` command."""
+"""The `nbexec` command.
+
+`main` parses the arguments, and calls the function of that name in `commands`, or `doctor`. They act on
+jobs through the client, `text` lays out what they print, and `main` turns an error into an exit code.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each subcommand does. Each returns the exit code."""
+"""Each subcommand is a function of the same name, which returns the exit code."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import TextIO
 
 from nbexec import config
 from nbexec.cli import text
@@ -33,7 +34,7 @@ def _jobs(args: Namespace) -> list[Job]:
 
 
 def _catch_up(jobs: Sequence[Job]) -> None:
-    """Hear the backends once, so that a job that died unseen is not shown as running."""
+    """Ask the backends once, so that a job that died unseen is not shown as running."""
     if unfinished := [handle_of(job) for job in jobs if not job.done()]:
         watcher.settle(_ASK_BACKENDS_S)
         watcher.refresh(unfinished)
@@ -55,9 +56,8 @@ def ls(args: Namespace) -> int:
     elif shown:
         print(text.table(shown))
     else:
-        print(
-            f"No {'such ' if jobs else ''}jobs in {current_store().root}.{search.where_else(current_store())}"
-        )
+        store = current_store()
+        print(f"No {'such ' if jobs else ''}jobs in {store.root}.{search.where_else(store)}")
     for problem in problems:
         print(f"nbexec: {problem}", file=sys.stderr)
     return 0
@@ -84,31 +84,28 @@ def logs(args: Namespace) -> int:
         if len(jobs) > 1:
             print(f"==> {text.plain(job.name)} <==", flush=True)
         copied: dict[str, int] = {}
-        first = job.attempts or 1
+        handle, first = handle_of(job), job.attempts or 1
         while True:
             last_look = job.done() or not args.follow
-            _copy(handle_of(job).folder.launch_log, sys.stderr, copied)
+            _copy(handle.folder.launch_log, sys.stderr, copied)
             for attempt in range(first, (job.attempts or 1) + 1):
-                _copy(handle_of(job).folder.log_path("stdout", attempt), sys.stdout, copied)
-                _copy(handle_of(job).folder.log_path("stderr", attempt), sys.stderr, copied)
+                _copy(handle.folder.log_path("stdout", attempt), sys.stdout, copied)
+                _copy(handle.folder.log_path("stderr", attempt), sys.stderr, copied)
             if last_look:
                 break
             job.wait(timeout=0.1)
-        if (outcome := handle_of(job).outcome) and outcome.error:
-            print(outcome.error["traceback"], end="", file=sys.stderr, flush=True)
+        if handle.outcome and handle.outcome.error:
+            print(handle.outcome.error["traceback"], end="", file=sys.stderr, flush=True)
     return 0
 
 
-def _copy(path: str, stream: object, copied: dict[str, int]) -> None:
-    target = getattr(stream, "buffer")  # noqa: B009
-    with (
-        contextlib.suppress(FileNotFoundError),
-        open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as log,
-    ):
+def _copy(path: str, stream: TextIO, copied: dict[str, int]) -> None:
+    flags = os.O_RDONLY | os.O_NOFOLLOW
+    with contextlib.suppress(FileNotFoundError), open(os.open(path, flags), "rb") as log:
         log.seek(copied.get(path, 0))
-        shutil.copyfileobj(log, target)
+        shutil.copyfileobj(log, stream.buffer)
         copied[path] = log.tell()
-        target.flush()
+        stream.buffer.flush()
 
 
 def wait(args: Namespace) -> int:

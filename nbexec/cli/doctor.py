@@ -1,4 +1,4 @@
-"""`nbexec doctor`: run a real job, and say how far it gets."""
+"""`nbexec doctor` runs a real job, and says how far it gets."""
 
 from __future__ import annotations
 
@@ -28,21 +28,17 @@ def _probe(number: int) -> tuple[int, str]:
 
 
 class _Steps:
-    """Yields (step, passed, detail). `under_way` names the step that an exception belongs to."""
+    """`run` yields (step, passed, detail). `under_way` names the step that an exception belongs to."""
 
     under_way = "config"
 
     def run(self, backend: str | None) -> Iterator[tuple[str, bool, str]]:
         yield "python", True, f"{boot.VERSION} at {sys.executable}, nbexec {nbexec.__version__}"
-        options = config.resolve(
-            {"name": "doctor", "cache": False, **({"backend": backend} if backend else {})}
-        )
+        asked = {"name": "doctor", "cache": False, **({"backend": backend} if backend else {})}
+        options = config.resolve(asked)
         config.settings()
-        yield (
-            "config",
-            True,
-            ", ".join(filter(os.path.exists, config.paths())) or "no files; using the defaults",
-        )
+        files = ", ".join(filter(os.path.exists, config.paths()))
+        yield "config", True, files or "no files; using the defaults"
 
         self.under_way, store = "store", current_store()
         store.prepare()
@@ -55,16 +51,11 @@ class _Steps:
         yield "backend", True, options.backend + (f" on {options.host}" if options.host else "")
 
         self.under_way, began = "submit", time.monotonic()
-        with nbexec.Executor(
-            name="doctor", cache=False, **({"backend": backend} if backend else {})
-        ) as executor:
+        with nbexec.Executor(**asked) as executor:
             job = executor.submit(_probe, 41)
             try:
-                yield (
-                    "submit",
-                    True,
-                    f"job {job.id}" + (f", known there as {job.native_id}" if job.native_id else ""),
-                )
+                known_as = f", known there as {job.native_id}" if job.native_id else ""
+                yield "submit", True, f"job {job.id}{known_as}"
                 yield from self._follow(job, began)
             finally:
                 job.cancel()
@@ -79,20 +70,14 @@ class _Steps:
             if (news := f"{state} {job.reason}".strip()) != said:
                 print(f"...   {(said := news)} (Ctrl-C cancels it)", flush=True)
         if job.attempts:
-            yield (
-                "start",
-                True,
-                f"on {job.as_dict()['host']} after {format_duration(time.monotonic() - began)}",
-            )
+            waited = format_duration(time.monotonic() - began)
+            yield "start", True, f"on {job.as_dict()['host']} after {waited}"
             self.under_way = "result"
         answer, interpreter = job.result()
         yield "result", answer == 42, f"{answer} came back from {interpreter}"
         arrived = _WORD in job.stdout
-        yield (
-            "output",
-            arrived,
-            "its stdout came back" if arrived else f"its stdout is missing from {job.folder}",
-        )
+        detail = "its stdout came back" if arrived else f"its stdout is missing from {job.folder}"
+        yield "output", arrived, detail
 
 
 def doctor(args: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Jobs as text for a terminal."""
+"""Lays out jobs as text for a terminal."""
 
 from __future__ import annotations
 
@@ -15,34 +15,32 @@ from nbexec.client.job import Job
 from nbexec.pilot.pilot import as_seen
 from nbexec.units import format_duration, format_size, shorten
 
+_HEADINGS = ("ID", "NAME", "STATE", "BACKEND", "SUBMITTED", "RAN", "REASON")
 _WIDEST_NAME = 40
 _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")
 
 
 def plain(text: object) -> str:
-    """One line, with nothing in it that a terminal would obey."""
+    """Return one line, with nothing in it that a terminal would obey."""
     return str(text).translate(_CONTROLS)
 
 
 def table(jobs: Sequence[Job]) -> str:
     now = time.time()
-    rows = [
-        ("ID", "NAME", "STATE", "BACKEND", "SUBMITTED", "RAN", "REASON"),
-        *(_row(job, now) for job in jobs),
-    ]
+    rows = [_HEADINGS, *(_row(job, now) for job in jobs)]
     widths = [max(len(row[column]) for row in rows) for column in range(6)]
     room = max(30, shutil.get_terminal_size().columns - sum(widths) - 12) if sys.stdout.isatty() else 200
-    return "\n".join(
-        "  ".join([*map(str.ljust, row, widths), shorten(row[6], room)]).rstrip() for row in rows
-    )
+    lines = ("  ".join([*map(str.ljust, row, widths), shorten(row[6], room)]) for row in rows)
+    return "\n".join(map(str.rstrip, lines))
 
 
 def _row(job: Job, now: float) -> tuple[str, ...]:
-    record, scan = handle_of(job).record, handle_of(job).scan
+    handle = handle_of(job)
+    record, scan = handle.record, handle.scan
     if scan.outcome:
         started, ended = scan.outcome.started, scan.outcome.ended
     else:
-        started, ended = (handle_of(job).folder.start_of(scan.attempt) or {}).get("time"), now
+        started, ended = (handle.folder.start_of(scan.attempt) or {}).get("time"), now
     return (
         record.id,
         shorten(plain(record.name), _WIDEST_NAME) + (" (pilot)" if job_kinds.of(record).is_service else ""),

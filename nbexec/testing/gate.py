@@ -1,4 +1,4 @@
-"""Conditions for tests to wait on, in place of sleeps."""
+"""Tests wait on these conditions in place of sleeping."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Gate:
 
     @property
     def entered(self) -> list[int]:
-        """The process ids of all who have reached it."""
+        """List the ids of the processes that have reached the gate."""
         return [int(path.name.split("-")[1]) for path in self.folder.glob("entered-*")]
 
     def await_entered(self, count: int = 1) -> list[int]:

@@ -1,4 +1,4 @@
-"""What every backend must do, whether by itself or through the core."""
+"""Tests what every backend must do, whether by itself or through the core."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class BackendSuite:
 
     @pytest.fixture
     def options(self) -> dict[str, Any]:
-        """The keywords for `nbexec.Executor`."""
+        """Return the keywords for `nbexec.Executor`."""
         assert self.backend, "Set `backend` to a Backend subclass, or override the `options` fixture."
         name = f"tested-{self.backend.__name__.lower()}"
         registry.register(name, self.backend)
@@ -41,12 +41,12 @@ class BackendSuite:
 
     @pytest.fixture
     def scratch(self, tmp_path: Path) -> Path:
-        """An empty folder that both the test and its jobs can write."""
+        """Return an empty folder that both the test and its jobs can write."""
         return tmp_path
 
     @pytest.fixture
     def home(self, scratch: Path) -> Path:
-        """The store."""
+        """Return the store's folder."""
         return scratch / "store"
 
     @pytest.fixture(autouse=True)
@@ -80,12 +80,8 @@ class BackendSuite:
         assert seen[-3:] == ["queued", "running", "done"]
         assert job.stderr.endswith("err\n")
         facts = json.loads(json.dumps(job.as_dict()))
-        assert [facts[key] for key in ("state", "exit_code", "attempts", "progress")] == [
-            "done",
-            0,
-            1,
-            [4, 4],
-        ]
+        ending = [facts[key] for key in ("state", "exit_code", "attempts", "progress")]
+        assert ending == ["done", 0, 1, [4, 4]]
         assert facts["host"] and facts["peak_memory"] > 1 << 20 and facts["started"] < facts["ended"]
         assert job.native_id and nbexec.get_job(job.native_id) is nbexec.get_job("chatter") is job
 

@@ -1,4 +1,4 @@
-"""What the suite's jobs do."""
+"""The suite's jobs run these functions."""
 
 from __future__ import annotations
 
@@ -41,9 +41,8 @@ def crash(how: str) -> None:
 def resist(gate: Gate) -> None:
     """Ignore SIGTERM, with a child in a session of its own that does too."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    child = subprocess.Popen(
-        [sys.executable, "-c", _STUBBORN], stdout=subprocess.PIPE, start_new_session=True
-    )
+    argv = [sys.executable, "-c", _STUBBORN]
+    child = subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True)
     assert child.stdout and child.stdout.readline()
     (gate.folder / f"entered-{child.pid}-child").touch()
     gate.block()
@@ -70,7 +69,7 @@ def outstay_once() -> str:
 
 
 def alone(folder: Path) -> bool:
-    """Whether no other job was in here meanwhile."""
+    """Tell whether no other job was in here meanwhile."""
     try:
         (folder / "occupied").mkdir()
     except FileExistsError:

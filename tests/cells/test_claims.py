@@ -79,6 +79,7 @@ def claimed(source, **limits):
         ("list(map(clear, [X]))", "X"),
         ("get_rows().append(1)", "rows"),
         ("add(1)", "rows"),
+        ("push = rows.append; push(1)", "rows"),
         ("Keeper(X, rows).run()", "rows"),
         ("def f(v): v.fill(1)\nf(X)", "X"),
         ("def unused(): X[0] = 1", ""),

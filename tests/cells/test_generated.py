@@ -1,101 +1,81 @@
-"""Generated notebooks end with the same values and `is` relations, whichever cells are submitted."""
+"""Generated notebooks end with the same values and `is` relations, whichever cells are submitted.
+
+NBEXEC_TEST_SEEDS=0:100000 runs more of those that need no kernel.
+"""
 
 import os
 import random
+import sys
 
 import pytest
 
-from tests.cells import notebooks
+from nbexec.states import Cause
+from nbexec.store import Store
+from tests.cells import generator, notebooks
+from tests.support.one_process import Notebook, execute, new_namespace
 
-NAMES = "abcde"
-START = """\
-class Node:
-    def __init__(self, *items): self.items = list(items)
-    def append(self, item): self.items.append(item)
-    def __len__(self): return len(self.items)
-    def __getitem__(self, i): return self.items[i]
-    def __setitem__(self, i, item): self.items[i] = item
-def f(): return a
-def push(target, item): target.append(item)
-a, b, c, d, e, n = [0], [[1]], Node([2]), {0: [3]}, [4], 0
-"""
-STATEMENTS = [
-    "{x} = [{k}]",
-    "{x} = {y}",
-    "{x} = [{y}, {z}]",
-    "{x} = ({y}, {k})",
-    "{x} = {{0: {y}}}",
-    "{x} = Node({y})",
-    "{x} = {y}[0]",
-    "{x}, {y} = {y}, {x}",
-    "{x}.append({k})",
-    "{x}.append({y})",
-    "{x}[0].append({k})",
-    "{x}[0] = {y}",
-    "{x} += [{k}]",
-    "push({x}, {y})",
-    "n += len({x})",
-    "del {x}",
-    "if n % 2: {x} = {y}",
-    "if len({x}) > 1: {y}.append(n)",
-    "for {x} in [{y}, {z}]: {x}.append({k})",
-    "def f(): return {x}",
-    "def f():\n    global n\n    n += 1\n    return {x}",
-    "def f():\n    global {x}\n    {x} = [{y}]\n    return {x}",
-    "def f():\n    {x}.append({k})\n    return {y}",
-    "f = (lambda kept: lambda: kept)({x})",
-    "{x} = f()",
-    "f().append({k})",
-    "{x} = f()[0]\ndel {y}",
-    "f = lambda kept=[{x}]: kept",
-    "try: {x}[1].append({k})\nexcept Exception: {y} = {z}",
-    "{x} = [item for item in [{y}, {z}] if len(item) > 1] or {y}",
-    "class Node(Node):\n    def __len__(self): return len(self.items) + len({x})",
-]
-# Every container is numbered when first met, so equal pictures mean equal values and equal `is` relations.
-PICTURE = """\
-def picture(names):
-    seen = {}
-    def draw(value):
-        if isinstance(value, int): return value
-        if id(value) in seen: return ("again", seen[id(value)])
-        seen[id(value)] = len(seen)
-        if isinstance(value, dict): return {key: draw(item) for key, item in value.items()}
-        if isinstance(value, (list, tuple)): return type(value)(map(draw, value))
-        return ("node", type(value) is Node, len(type(value).__mro__), draw(value.items))
-    return {name: draw(globals()[name]) for name in names if name in globals()}
-"""
-SHOW = f"picture({[*NAMES, 'n']})"
+FIRST, STOP = map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:2000").split(":"))
+AT_ONCE = 100
 
 
-def runs(cells):
-    namespace = {}
-    try:
-        exec("\n".join(cells), namespace)
-    except Exception:
-        return None
-    return namespace
+@pytest.fixture(autouse=True)
+def modules(tmp_path, monkeypatch):
+    generator.write_modules(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    for name in generator.MODULES:
+        sys.modules.pop(name, None)
 
 
-def generate(rng):
-    cells = [START]
-    for _ in range(rng.randint(4, 7)):
-        lines, wanted = [], rng.randint(1, 3)
-        while len(lines) < wanted:
-            x, y, z = rng.sample(NAMES, 3)
-            line = rng.choice(STATEMENTS).format(x=x, y=y, z=z, k=rng.randrange(100))
-            if runs([*cells, *lines, line]):
-                lines.append(line)
-        cells.append("\n".join(lines))
-    return cells
+def picture(namespace):
+    exec(generator.PICTURE, namespace)
+    return eval(generator.SHOW, namespace)
 
 
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:60").split(":"))))
-def test_generated_notebook(kernel, seed):
+def plain(cells):
+    namespace = new_namespace()
+    for cell in cells:
+        execute(cell, namespace)
+    return picture(namespace)
+
+
+def check_in_one_process(store, seed):
+    rng, notebook, jobs = random.Random(seed), Notebook(store), {}
+    cells, story = generator.generate(rng, failures=True), [f"seed {seed}"]
+    for number, cell in enumerate(cells):
+        if rng.random() < 0.6 and number:
+            story.append(f"%%submit  # {number}\n{cell}")
+            jobs[notebook.submit(cell)] = number
+        else:
+            story.append(cell)
+            notebook.run(cell)
+        while notebook.table.pending and rng.random() < 0.2:
+            story.append(f"# merge {jobs[job := rng.choice(notebook.table.pending)]}")
+            notebook.merge(job)
+    while notebook.table.pending:
+        story.append(f"# merge {jobs[job := rng.choice(notebook.table.pending)]}")
+        notebook.merge(job)
+    # A job that waited for one that failed never ran, and the user is told so.
+    cancelled = [number for job, number in jobs.items() if notebook.end(job).cause is Cause.UPSTREAM]
+    expected = plain(cell for number, cell in enumerate(cells) if number not in cancelled)
+    got = picture(notebook.namespace)
+    differing = {name: (got.get(name), expected.get(name)) for name in got | expected}
+    story.append(str({name: pair for name, pair in differing.items() if pair[0] != pair[1]}))
+    assert got == expected and not notebook.warnings, "\n---\n".join([*story, *notebook.warnings])
+
+
+@pytest.mark.parametrize("first", range(FIRST, STOP, AT_ONCE))
+def test_in_one_process(tmp_path, first):
+    for seed in range(first, first + AT_ONCE):
+        check_in_one_process(Store(tmp_path / "store"), seed)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_in_a_kernel(kernel, seed):
     rng = random.Random(seed)
-    cells = generate(rng)
-    expected = eval(SHOW, runs([*cells, PICTURE]))
-    marked = [f"%%submit\n{cell}" if rng.random() < 0.6 else cell for cell in cells]
+    cells = generator.generate(rng)
+    # IPython reads a cell of one line that starts with `quit` as a call.
+    marked = [f"%%submit\n{cell}" if rng.random() < 0.6 else f"{cell}\npass" for cell in cells]
     print("\n---\n".join(marked))
-    notebooks.run(kernel, [*marked, "%jobs wait", PICTURE], "pending", rng)
-    assert kernel.value(SHOW) == expected
+    notebooks.run(kernel, [*marked, "%jobs wait", generator.PICTURE], "pending", rng)
+    assert kernel.value(generator.SHOW) == plain(cells)

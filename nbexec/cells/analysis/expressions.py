@@ -106,7 +106,10 @@ class ExpressionReader:
         while isinstance(base, ast.Attribute):
             path.insert(0, base.attr)
             base = base.value
-        return part_of(self.load(base.id, tuple(path)) if isinstance(base, ast.Name) else self.value(base))
+        roots = self.load(base.id, tuple(path)) if isinstance(base, ast.Name) else self.value(base)
+        if node.attr in known_mutators.WRITING:  # as in `add = rows.append`
+            self.write_to(node.value, part_of(roots) if path[1:] else roots)
+        return part_of(roots)
 
     def _Subscript(self, node: ast.Subscript) -> Roots:
         roots = self.value(node.value)

@@ -136,11 +136,13 @@ def _hold_inputs(
     }
     mutated = effects.mutated_roots(usages, aliases, is_library)
     used = {name for each in usages for name in each.used} | set(limits.also)
+    results_written = {call.name for each in usages for call in each.calls if call.result in mutated}
     read = {name for each in usages for name in each.reads} | used
     for name in sorted(read - set(limits.readonly)):
         value = values.get(name)
         written = name in mutated or _is_bound_mutator(value)
         pending = name in upstream.unsettled
+        written = written or (pending and name in results_written)
         if not pending and name not in used and _only_scalars(value, name, usages):
             continue
         kind = kind_of(type(value))

@@ -1,5 +1,8 @@
-"""Pilots: one allocation, and many jobs inside it.
+"""A pilot is one allocation with many jobs inside it. An ordinary job, its carrier, holds the allocation.
 
-A pilot's allocation is an ordinary job, its carrier, which runs `head`. Clients leave job ids in the
-carrier's folder. The head keeps the line, and an engine puts each job on a node.
+    pilot -> pilot_options -> the carrier is submitted, and runs `head`
+    a job -> backend -> files (the carrier's inbox) -> head -> dask_engine -> dask_worker -> node
+
+`radical_engine` is the other `engine`. `link` wakes the head and its clients, `rules` holds what both must
+agree on, and `allocation` reads what a node offers. `staging` copies the user's files.
 """

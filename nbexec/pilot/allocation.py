@@ -1,5 +1,3 @@
-"""What a process inside a pilot knows of its node, and passes on to the jobs there."""
-
 from __future__ import annotations
 
 import dataclasses
@@ -13,7 +11,7 @@ from nbexec import environment, processes
 from nbexec.errors import NbexecError
 from nbexec.pilot.files import PilotFiles
 from nbexec.store import Environment, JobFolder, JobRecord
-from nbexec.supervisor.gpus import visible_gpus
+from nbexec.supervisor.job_queue import visible_gpus
 
 _NOT_FROM_SETUP = {"PWD", "OLDPWD", "SHLVL", "_", environment.JOB_VARIABLE, *environment.THREAD_VARIABLES}
 
@@ -27,8 +25,7 @@ def gpus(carrier: JobRecord) -> list[str]:
     return visible_gpus(os.environ)[:asked] if asked else []
 
 
-def amounts(carrier: JobRecord) -> dict[str, int]:
-    """What this node offers to jobs."""
+def node_amounts(carrier: JobRecord) -> dict[str, int]:
     if carrier.backend == "local":
         given = processes.usable_cpus()
     else:
@@ -37,8 +34,7 @@ def amounts(carrier: JobRecord) -> dict[str, int]:
     return {"cpus": carrier.options.get("cpus") or given, "gpus": len(gpus(carrier)), **memory}
 
 
-def address(carrier: JobRecord) -> str:
-    """The one address of this node to listen on."""
+def listen_address(carrier: JobRecord) -> str:
     if interface := carrier.meta.get("interface"):
         known = psutil.net_if_addrs()
         for entry in known.get(interface, []):
@@ -59,7 +55,7 @@ def address(carrier: JobRecord) -> str:
 
 
 class Inheritance:
-    """What the pilot's `setup`, `env` and `python` mean for its jobs."""
+    """Passes the pilot's `setup`, `env` and `python` on to its jobs."""
 
     def __init__(self, files: PilotFiles) -> None:
         self.store = files.carrier.store
@@ -74,19 +70,17 @@ class Inheritance:
             }
 
     def folder(self, job_id: str) -> JobFolder:
-        return _Heir(self, job_id)
+        return _InheritingFolder(self, job_id)
 
-    def over(self, its: Environment) -> Environment:
-        return its._replace(kernel={**its.kernel, **self.variables})
+    def apply_to(self, given: Environment) -> Environment:
+        return given._replace(kernel={**given.kernel, **self.variables})
 
     @staticmethod
-    def python(submitters: str) -> str:
-        return submitters if os.path.exists(submitters) else sys.executable
+    def python(submitted_with: str) -> str:
+        return submitted_with if os.path.exists(submitted_with) else sys.executable
 
 
-class _Heir(JobFolder):
-    """A job as it is launched in the pilot."""
-
+class _InheritingFolder(JobFolder):
     def __init__(self, inheritance: Inheritance, job_id: str) -> None:
         record = inheritance.store.folder(job_id).record
         record = dataclasses.replace(record, python=inheritance.python(record.python))
@@ -94,4 +88,4 @@ class _Heir(JobFolder):
         self._inheritance = inheritance
 
     def read_environment(self) -> Environment:
-        return self._inheritance.over(super().read_environment())
+        return self._inheritance.apply_to(super().read_environment())

@@ -1,5 +1,3 @@
-"""A pilot as the backend of the jobs that run in it."""
-
 from __future__ import annotations
 
 import contextlib
@@ -47,7 +45,7 @@ class PilotBackend(SupervisedBackend):
     def parallelism(self) -> int:  # type: ignore[override]
         record = self._files.carrier.record
         asked = record.meta["nodes"] * record.options.get("cpus", 1)
-        return sum(node["cpus"] for node in self._sizes()) or asked
+        return sum(node["cpus"] for node in self._node_sizes()) or asked
 
     def check(self, options: Options) -> None:
         if options.host:
@@ -72,13 +70,13 @@ class PilotBackend(SupervisedBackend):
                     f"A job in the pilot {name!r} cannot have {key!r}: the pilot has its allocation "
                     "already. Nothing was submitted. Give that option to nbexec.Pilot instead."
                 )
-        if why := rules.too_large(options.for_record(), carrier.record, self._sizes()):
+        if why := rules.too_large(options.for_record(), carrier.record, self._node_sizes()):
             raise OptionError(
                 f"The job is too large: {why}. Nothing was submitted. Ask for less, or start a larger pilot."
             )
 
     def hand_over(self, folders: Sequence[JobFolder]) -> None:
-        if not self._sizes():
+        if not self._node_sizes():
             self._explain_wait(folders)
         self.nudge(folders)
         for folder in folders:
@@ -109,7 +107,7 @@ class PilotBackend(SupervisedBackend):
     def close(self) -> None:
         self._link.close()
 
-    def _sizes(self) -> list[rules.Amounts]:
+    def _node_sizes(self) -> list[rules.Amounts]:
         self._nodes = self._nodes or list((self._files.nodes() or {}).values())
         return self._nodes
 
@@ -119,17 +117,14 @@ class PilotBackend(SupervisedBackend):
                 message.update(client=self.site.store.client_id, warm=news)
             if message:
                 self._files.post(message)
-        self._link.ring()
+        self._link.wake_head()
 
     def _explain_wait(self, folders: Sequence[JobFolder]) -> None:
         carrier = self._files.carrier
         if carrier.exists():
-            note = {
-                "state": JobState.QUEUED,
-                "reason": f"waits for the pilot {carrier.record.name!r} to start",
-            }
+            reason = f"waits for the pilot {carrier.record.name!r} to start"
             for folder in folders:
-                folder.note_status(folder.scan().attempt, note)
+                folder.note_status(folder.scan().attempt, {"state": JobState.QUEUED, "reason": reason})
 
     def _link_closed(self) -> None:
         with contextlib.suppress(NbexecError, OSError):  # `tend` tries again
@@ -140,7 +135,7 @@ class PilotBackend(SupervisedBackend):
         carrier = self._files.carrier
         scan = carrier.scan()
         if scan.outcome:
-            outcome = rules.inherited(carrier.record, scan.outcome)
+            outcome = rules.outcome_for_jobs(carrier.record, scan.outcome)
         elif scan.empty and os.path.isdir(self.site.store.jobs_path):
             outcome = Outcome.stopped(Cause.LOST, f"its pilot ({carrier.id}) is gone from the store")
         else:
@@ -148,11 +143,8 @@ class PilotBackend(SupervisedBackend):
         left = folders()
         for folder in left:
             scan = folder.scan()
-            if (
-                scan.started
-                and not scan.outcome
-                and processes.alive(who := folder.start_of(scan.attempt) or {})
-            ):
+            running = scan.started and not scan.outcome
+            if running and processes.alive(who := folder.start_of(scan.attempt) or {}):
                 tree = ProcessTree(who["pid"])
                 tree.send(signal.SIGKILL)
                 tree.await_end()

@@ -1,4 +1,4 @@
-"""The default engine: a Dask scheduler in the head, and a Dask worker on each node.
+"""The default engine runs a Dask scheduler in the head, and a Dask worker on each node.
 
 The head offers a job to Dask only when some node has room for it, since Dask would otherwise queue it
 behind one worker's jobs, out of order, while another worker is free.
@@ -19,7 +19,7 @@ import distributed
 
 from nbexec import boot, wire
 from nbexec.errors import NbexecError
-from nbexec.pilot import allocation, dask_worker, rules, tls
+from nbexec.pilot import allocation, dask_worker, link, rules
 from nbexec.pilot.engine import Engine, Listener
 from nbexec.pilot.files import PilotFiles
 from nbexec.pilot.node import Node
@@ -48,11 +48,10 @@ class DaskEngine(Engine):
         super().__init__(files, listener)
         self._node: Node | None = None
         self._client: Any = None
-        self._halted = False
         self._names: dict[str, str] = {}  # of nodes, by their workers' addresses
         self._tasks: dict[str, _Task] = {}  # that hold cores, by key
         self._jobs: dict[str, _Task] = {}  # that have not stopped, by id
-        self._early: list[tuple[str, wire.Message]] = []
+        self._early_imports: list[tuple[str, wire.Message]] = []
         self._serials = itertools.count()
         self._calls: set[asyncio.Task[Any]] = set()
         self._loop: asyncio.AbstractEventLoop
@@ -60,16 +59,15 @@ class DaskEngine(Engine):
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._node = Node(self.files, os.environ)
-        self._node.report = self.worker_said
-        for client, message in self._early:
+        self._node.report = self.node_reported
+        for client, message in self._early_imports:
             self._node.warm(client, message)
         dask_worker.configure()
-        self.files.write_key(tls.new_key())
+        self.files.write_key(link.new_key())
         security, count = dask_worker.security(self.files), self.record.meta["nodes"]
-        host = allocation.address(self.record) if count > 1 else "127.0.0.1"
-        self._scheduler = await _Scheduler(
-            host=host, port=0, protocol="tls", security=security, dashboard=False
-        )
+        host = allocation.listen_address(self.record) if count > 1 else "127.0.0.1"
+        scheduler = _Scheduler(host=host, port=0, protocol="tls", security=security, dashboard=False)
+        self._scheduler = await scheduler
         self._scheduler.add_plugin(_Events(self), name="nbexec")
         others = self._start_others(count - 1) if count > 1 else None
         self._worker = await dask_worker.start(self.files, self._node, self._scheduler.address, host)
@@ -85,7 +83,7 @@ class DaskEngine(Engine):
             self._names[address] = worker.name
             self.nodes[worker.name] = {key: int(amount) for key, amount in worker.resources.items()}
         self._client = client
-        for name, message in self._early:
+        for name, message in self._early_imports:
             self._call([a for a in self._names if a != self._worker.address], "warm", name, message)
 
     def _start_others(self, count: int) -> subprocess.Popen[bytes]:
@@ -121,38 +119,38 @@ class DaskEngine(Engine):
                     free[address].subtract(task.wanted)
         return [address for address, amounts in free.items() if rules.fits(wanted, amounts)]
 
-    def launch(self, folder: JobFolder, hurry: bool) -> None:
+    def launch(self, folder: JobFolder, backlog: bool) -> None:
         counted = next(iter(self.nodes.values()))
         wanted = {key: n for key, n in rules.demand(folder.record.options).items() if key in counted}
         key = f"job-{folder.id}-{next(self._serials)}"
         task = self._tasks[key] = self._jobs[folder.id] = _Task(folder.id, wanted, self._with_room(wanted))
         task.future = self._client.submit(
             dask_worker.run_job,
-            *(folder.id, folder.scan().attempt, hurry),
+            *(folder.id, folder.scan().attempt, backlog),
             key=key,
             resources=wanted,
             workers=task.candidates,
             priority=-next(self._serials),
         )
 
-    def step_aside(self, job_id: str) -> None:
+    def free_cores(self, job_id: str) -> None:
         if (task := self._jobs.get(job_id)) and task.worker:
-            self._call([task.worker], "step_aside", job_id)
+            self._call([task.worker], "free_cores", job_id)
 
-    def look(self, job_id: str) -> None:
+    def check_cancel(self, job_id: str) -> None:
         if (task := self._jobs.get(job_id)) and task.worker:
-            self._call([task.worker], "look", job_id)
+            self._call([task.worker], "check_cancel", job_id)
 
     def warm(self, client: str, message: wire.Message) -> None:
         if self._client:
             self._call(list(self._names), "warm", client, message)
             return
-        self._early.append((client, message))
+        self._early_imports.append((client, message))
         if self._node:
             self._node.warm(client, message)
 
     def halt(self) -> None:
-        self._halted = True
+        super().halt()
         if self._node:
             self._node.halt()
 
@@ -166,13 +164,13 @@ class DaskEngine(Engine):
 
     # What Dask and the nodes report
 
-    def worker_said(self, event: str, job_id: str) -> None:
+    def node_reported(self, event: str, job_id: str) -> None:
         if event == "started":
             self.listener.started(job_id)
         elif self._jobs.pop(job_id, None):
             self.listener.stopped(job_id)
 
-    def task_moved(self, key: str, state: str) -> None:
+    def task_changed(self, key: str, state: str) -> None:
         if (task := self._tasks.get(key)) is None:
             return
         if state == "processing":
@@ -197,10 +195,10 @@ class DaskEngine(Engine):
 
     def worker_lost(self, address: str) -> None:
         if name := self._names.pop(address, None):
-            self._loop.call_later(_LOSS_S, self._carry_on_without, address, name)
+            self._loop.call_later(_LOSS_S, self._remove_node, address, name)
 
-    def _carry_on_without(self, address: str, name: str) -> None:
-        if self._halted:
+    def _remove_node(self, address: str, name: str) -> None:
+        if self.halted:
             return
         if address == self._worker.address:
             self.listener.fail(f"Dask closed its worker on {name}")
@@ -217,14 +215,14 @@ class _Events(distributed.SchedulerPlugin):
         self.engine = engine
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        self.engine.task_moved(key, finish)
+        self.engine.task_changed(key, finish)
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         self.engine.worker_lost(worker)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == dask_worker.TOPIC:
-            self.engine.worker_said(*msg)
+            self.engine.node_reported(*msg)
 
 
 ENGINE = DaskEngine

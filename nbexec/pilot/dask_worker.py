@@ -1,4 +1,4 @@
-"""A Dask worker on a node of a pilot. Its tasks start jobs, and last while those need their cores."""
+"""A Dask worker runs on each node of a pilot. Its tasks start jobs, and last while those need their cores."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ async def start(files: PilotFiles, node: Node, scheduler: str, host: str) -> dis
     global _node
     _node = node
     record = files.carrier.record
-    amounts = allocation.amounts(record)
+    amounts = allocation.node_amounts(record)
     return await _Worker(
         scheduler,
         name=allocation.node_name(record),
@@ -92,8 +92,8 @@ async def start(files: PilotFiles, node: Node, scheduler: str, host: str) -> dis
 # Tasks and calls. They are coroutines, so they run on the loop that the node lives in.
 
 
-async def run_job(job_id: str, attempt: int, hurry: bool) -> None:
-    await _node.run(job_id, attempt, hurry)
+async def run_job(job_id: str, attempt: int, backlog: bool) -> None:
+    await _node.run(job_id, attempt, backlog)
 
 
 async def tell_node(method: str, *args: Any) -> None:
@@ -104,7 +104,7 @@ async def tell_node(method: str, *args: Any) -> None:
 
 
 def main(argv: Sequence[str]) -> NoReturn:
-    """Two processes: whichever outlives the other ends the jobs, which a scheduler may lose track of."""
+    """Whichever of two processes outlives the other ends the jobs, which a scheduler may lose track of."""
     files, scheduler = PilotFiles(open_folder(argv[0])), argv[1]
     parent_gone, parent_lives = os.pipe()
     processes.adopt_orphans()
@@ -129,7 +129,7 @@ async def _serve(files: PilotFiles, scheduler: str, parent_gone: int) -> NoRetur
 
     signal.signal(signal.SIGTERM, leave)
     loop.add_reader(parent_gone, leave)
-    worker = await start(files, node, scheduler, allocation.address(files.carrier.record))
+    worker = await start(files, node, scheduler, allocation.listen_address(files.carrier.record))
     node.report = lambda event, job_id: worker.log_event(TOPIC, [event, job_id])
     await worker.finished()
     leave()

@@ -1,4 +1,4 @@
-"""What a pilot's head asks of an engine. All calls, both ways, are made on the head's event loop."""
+"""All calls between a pilot's head and its engine, both ways, are made on the head's event loop."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Engine:
         self.record = files.carrier.record
         self.listener = listener
         self.nodes: dict[str, Amounts] = {}
+        self.halted = False
 
     async def start(self) -> None:
         """Return once `nodes` is complete and jobs can be launched."""
@@ -38,18 +39,19 @@ class Engine:
     def has_room(self, folder: JobFolder) -> bool:
         raise NotImplementedError
 
-    def launch(self, folder: JobFolder, hurry: bool) -> None:
-        """Run the job's next attempt, and call `stopped` once. With `hurry`, more jobs are in line."""
+    def launch(self, folder: JobFolder, backlog: bool) -> None:
+        """Run the job's next attempt, and call `stopped` once. With `backlog`, more jobs are waiting."""
         raise NotImplementedError
 
-    def step_aside(self, job_id: str) -> None:
+    def free_cores(self, job_id: str) -> None:
         """A running job has submitted jobs to this pilot, and probably waits for them: free its cores."""
 
-    def look(self, job_id: str) -> None:
-        """A running job may have been cancelled."""
+    def check_cancel(self, job_id: str) -> None:
+        """Look now whether this running job has been cancelled."""
 
     def warm(self, client: str, message: wire.Message) -> None:
         """A client has imported these modules. It may be called before `start`."""
 
     def halt(self) -> None:
         """Start nothing and report nothing from now on. It may be called from a signal handler."""
+        self.halted = True

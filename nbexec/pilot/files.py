@@ -1,5 +1,3 @@
-"""What a pilot keeps in the folder of the job that holds its allocation."""
-
 from __future__ import annotations
 
 import contextlib
@@ -8,13 +6,11 @@ import os
 import time
 from typing import Any
 
-from nbexec.store import files
-from nbexec.store.folder import JobFolder
-from nbexec.store.root import Store
+from nbexec.store import JobFolder, Store, files
 
 
 def pilots_named(store: Store, name: str) -> list[JobFolder]:
-    """Newest first."""
+    """The newest comes first."""
     return [folder for folder in map(store.folder, store.index.find(f"pilot:{name}")) if folder.exists()]
 
 
@@ -37,12 +33,11 @@ class PilotFiles:
     def take_name(self) -> None:
         self.carrier.store.index.add(f"pilot:{self.carrier.record.name}", self.carrier.id)
 
-    # From clients to the pilot. A file each, since appending from several hosts is not safe on NFS.
+    # From clients to the pilot. Each message is a file: appending from several hosts is not safe on NFS.
 
     def post(self, message: dict[str, Any]) -> None:
-        files.publish(
-            f"{self._inbox}/{time.time_ns():020d}-{os.urandom(4).hex()}.json", [files.encode(message)]
-        )
+        name = f"{time.time_ns():020d}-{os.urandom(4).hex()}.json"
+        files.publish(f"{self._inbox}/{name}", [files.encode(message)])
 
     def collect(self) -> list[dict[str, Any]]:
         """Take the messages out of the inbox, oldest first."""
@@ -74,7 +69,7 @@ class PilotFiles:
         files.publish(self._nodes, [files.encode(nodes)])
 
     def nodes(self) -> dict[str, dict[str, int]] | None:
-        """What each node offers, by its name; None until the pilot takes jobs."""
+        """Return what each node offers, by its name, or None until the pilot takes jobs."""
         return files.read_note(self._nodes)
 
     def note(self, text: str) -> None:

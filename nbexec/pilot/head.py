@@ -1,6 +1,4 @@
-"""The program that a pilot's carrier runs: it takes jobs from the inbox, keeps their line, and ends them
-when the pilot ends. It needs no client.
-"""
+"""The head queues the jobs that come to its inbox, and ends them when the pilot ends. It needs no client."""
 
 from __future__ import annotations
 
@@ -16,26 +14,19 @@ from typing import Any, NoReturn
 
 from nbexec import wire
 from nbexec.errors import NbexecError
-from nbexec.pilot import allocation, rules, tls
+from nbexec.pilot import allocation, link, rules
 from nbexec.pilot.engine import Engine
 from nbexec.pilot.files import PilotFiles
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome
-from nbexec.supervisor.job_queue import JobQueue, QueuedJob
+from nbexec.supervisor.job_queue import JobQueue
 from nbexec.units import format_duration
 from nbexec.worker.attempt import Attempt, flush_streams
 from nbexec.worker.process_tree import end_descendants
 
-_CHORES_S = 0.2
+_UPKEEP_S = 0.2
 _VISIBLE_S = 60.0  # for what another host wrote to show on a shared disk
 _BACKLOG_BYTES = 8 << 20
-
-
-class _Line(JobQueue):
-    has_room: Callable[[JobFolder], bool]
-
-    def _fits(self, entry: QueuedJob) -> bool:
-        return self.has_room(entry.folder)
 
 
 class Head:
@@ -46,8 +37,7 @@ class Head:
         self.files = PilotFiles(attempt.folder)
         module = importlib.import_module(f"nbexec.pilot.{self.record.meta['engine']}_engine")
         self.engine: Engine = module.ENGINE(self.files, self)
-        self.line = _Line(0, self._tell)
-        self.line.has_room = self.engine.has_room
+        self.queue = JobQueue(self._add_news, self.engine.has_room)
         self._ready = False
         self._ending = False
         self._clients: set[asyncio.StreamWriter] = set()
@@ -65,16 +55,17 @@ class Head:
         self._read_inbox()
         await self.engine.start()
         if os.path.exists(self.files.key):
-            context = tls.context(self.files.key, server=True)
-            server = await asyncio.start_server(self._attend, allocation.address(self.record), 0, ssl=context)
+            context = link.tls_context(self.files.key, server=True)
+            host = allocation.listen_address(self.record)
+            server = await asyncio.start_server(self._serve_client, host, 0, ssl=context)
             self.files.write_contact(*server.sockets[0].getsockname()[:2])
         self._ready, self._last_active = True, time.monotonic()
         cores = sum(node["cpus"] for node in self.engine.nodes.values())
         self.files.note(f"takes jobs: {cores} core(s) on {', '.join(sorted(self.engine.nodes))}")
         self.nodes_changed()
         while True:
-            self._guarded(self._chores)
-            await asyncio.sleep(_CHORES_S)
+            self._guarded(self._upkeep)
+            await asyncio.sleep(_UPKEEP_S)
 
     def _guarded(self, step: Callable[[], None]) -> None:
         try:
@@ -85,7 +76,7 @@ class Head:
 
     # Clients
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._clients.add(writer)
         with contextlib.suppress(OSError):
             while await reader.read(65536):
@@ -93,7 +84,7 @@ class Head:
         self._clients.discard(writer)
         writer.close()
 
-    def _tell(self, job_id: str) -> None:
+    def _add_news(self, job_id: str) -> None:
         self._news[job_id] = None
 
     def _send_news(self) -> None:
@@ -115,25 +106,25 @@ class Head:
         self.dispatch()
 
     def _take(self, job_id: str) -> bool:
-        if job_id in self.line.running:
-            self.engine.look(job_id)
-        elif job_id not in self.line.entries:
+        if job_id in self.queue.running:
+            self.engine.check_cancel(job_id)
+        elif job_id not in self.queue.jobs:
             try:
                 folder = self.store.folder(job_id)
                 if folder.outcome():
                     return True
-                self.line.add(folder)
+                self.queue.add(folder)
             except NbexecError:
                 return False
             self._last_active = time.monotonic()
-            if (parent := folder.record.parent) and parent in self.line.running:
-                self.engine.step_aside(parent)
+            if (parent := folder.record.parent) and parent in self.queue.running:
+                self.engine.free_cores(parent)
             if self._ready:
-                self._welcome(folder)
-        self.line.review(job_id)
+                self._admit(folder)
+        self.queue.review(job_id)
         return True
 
-    def _welcome(self, folder: JobFolder) -> None:
+    def _admit(self, folder: JobFolder) -> None:
         scan = folder.scan()
         if why := rules.too_large(folder.record.options, self.record, self.engine.nodes.values()):
             rules.give_up(folder, Outcome.stopped(Cause.SETUP, f"it is too large: {why}"))
@@ -144,9 +135,9 @@ class Head:
 
     def dispatch(self) -> None:
         self._send_news()
-        while self._ready and not self._ending and (entry := self.line.next()):
-            folder = entry.folder
-            self.engine.launch(folder, self.line.has_line)
+        while self._ready and not self._ending and (job := self.queue.next()):
+            folder = job.folder
+            self.engine.launch(folder, self.queue.has_backlog)
             scan = folder.scan()
             if (folder.record.limit_key or scan.attempt > 1) and not scan.submitted:
                 with contextlib.suppress(OSError):
@@ -154,37 +145,36 @@ class Head:
         self._send_news()
 
     def started(self, job_id: str) -> None:
-        self._tell(job_id)
+        self._add_news(job_id)
         self._send_news()
 
     def stopped(self, job_id: str, fallback: Outcome | None = None) -> None:
-        if not self._ending and job_id in self.line.running:
+        if not self._ending and job_id in self.queue.running:
             self.started(job_id)
             self._unsettled[job_id] = self._last_active = time.monotonic()
             self._guarded(lambda: self._settle(job_id, fallback))
 
     def _settle(self, job_id: str, fallback: Outcome | None) -> None:
-        entry = self.line.running[job_id]
-        scan = entry.folder.scan()
+        job = self.queue.running[job_id]
+        scan = job.folder.scan()
         if fallback and not scan.outcome and (scan.started or fallback.cause is Cause.SETUP):
-            entry.folder.conclude(scan.attempt, entry.folder.cancellation() if scan.cancelling else fallback)
+            job.folder.conclude(scan.attempt, job.folder.cancellation() if scan.cancelling else fallback)
         elif scan.started and not scan.outcome:
             return  # its node has written an outcome, which does not show here yet
         del self._unsettled[job_id]
-        self.line.stopped(entry)
+        self.queue.stopped(job)
         if fallback is None:
             self._news.pop(job_id, None)
         self.dispatch()
 
     def nodes_changed(self) -> None:
         if self._ready and not self._ending:
-            self.files.write_nodes(
-                {name: dict(self.engine.nodes[name]) for name in sorted(self.engine.nodes)}
-            )
-            for job_id, entry in list(self.line.entries.items()):
-                if job_id not in self.line.running:
-                    self._welcome(entry.folder)
-                    self.line.review(job_id)
+            nodes = self.engine.nodes
+            self.files.write_nodes({name: dict(nodes[name]) for name in sorted(nodes)})
+            for job_id, job in list(self.queue.jobs.items()):
+                if job_id not in self.queue.running:
+                    self._admit(job.folder)
+                    self.queue.review(job_id)
             self.dispatch()
 
     def fail(self, reason: str) -> None:
@@ -193,16 +183,16 @@ class Head:
 
     # Its end
 
-    def _chores(self) -> None:
+    def _upkeep(self) -> None:
         if self._ending:
             return
         for job_id, since in list(self._unsettled.items()):
             overdue = time.monotonic() - since > _VISIBLE_S
             self._settle(job_id, Outcome.stopped(Cause.LOST, "it left no result") if overdue else None)
-        self.line.recheck()
+        self.queue.recheck()
         self._read_inbox()
         idle_timeout = self.record.meta["idle_timeout"]
-        if self.line.busy:
+        if self.queue.busy:
             self._last_active = time.monotonic()
         elif idle_timeout and time.monotonic() - self._last_active >= idle_timeout:
             reason = f"it was idle for {format_duration(idle_timeout)}, and gave its allocation back"
@@ -218,7 +208,7 @@ class Head:
             self._loop.call_soon_threadsafe(self.end, None)
 
     def _why_stopped(self) -> Outcome | None:
-        """None if the scheduler did it, whose reason a client will learn and pass on to the jobs."""
+        """Return None if the scheduler did it, whose reason a client will learn and pass on to the jobs."""
         carrier, number = self.attempt.folder, self.attempt.number
         if carrier.cancelling:
             return carrier.cancellation()
@@ -228,14 +218,14 @@ class Head:
         return None
 
     def end(self, own: Outcome | None) -> NoReturn:
-        """With an outcome of its `own` making; else whoever is stopping it writes one."""
+        """Exit with the outcome `own`. Without one, whoever is stopping the pilot writes its outcome."""
         self._ending = True
         try:
             self.engine.halt()
             end_descendants()
             self.files.withdraw_contact()
             if why := own or self._why_stopped():
-                self._end_jobs(rules.inherited(self.record, why))
+                self._end_jobs(rules.outcome_for_jobs(self.record, why))
             if own:
                 flush_streams()
                 self.attempt.folder.conclude(self.attempt.number, own)
@@ -249,10 +239,10 @@ class Head:
 
     def _end_jobs(self, outcome: Outcome) -> None:
         late: Iterable[str] = (job_id for m in self.files.collect() for job_id in m.get("jobs", ()))
-        for job_id in dict.fromkeys([*self.line.running, *self.line.entries, *late]):
+        for job_id in dict.fromkeys([*self.queue.running, *self.queue.jobs, *late]):
             with contextlib.suppress(OSError, NbexecError):
                 rules.give_up(self.store.folder(job_id), outcome)
-                self._tell(job_id)
+                self._add_news(job_id)
         self._send_news()
 
 

@@ -1,5 +1,3 @@
-"""Running jobs on one node of a pilot: the pool of warm forks that `local` uses, inside an event loop."""
-
 from __future__ import annotations
 
 import asyncio
@@ -16,15 +14,8 @@ from nbexec.store import JobFolder
 from nbexec.supervisor.process_pool import ProcessPool
 
 _RETIRE_S = 5.0
-_KEEP_TEMPLATE_S = 10.0  # after the last job of a client that is gone
+_KEEP_FORK_SERVER_S = 10.0  # after the last job of a client that is gone
 _VISIBLE_S = 60.0  # for a job's folder to show on a shared disk
-
-
-class _InheritingPool(ProcessPool):
-    inherited: Mapping[str, str] = {}
-
-    def _variables(self, kernel: Mapping[str, str]) -> dict[str, str]:
-        return super()._variables({**kernel, **self.inherited})
 
 
 class Node:
@@ -37,24 +28,25 @@ class Node:
         self._inheritance = allocation.Inheritance(files)
         self._loop = asyncio.get_running_loop()
         self._selector = selectors.DefaultSelector()
-        self._pool = _InheritingPool(self._store, self._selector, self._started, self._stopped, variables)
-        self._pool.inherited = self._inheritance.variables
+        self._pool = ProcessPool(
+            self._store, self._selector, self._started, self._stopped, variables, self._inheritance.variables
+        )
         self._free_gpus = allocation.gpus(files.carrier.record)
         self._jobs: dict[str, tuple[JobFolder, int, list[str]]] = {}  # with its attempt and its GPUs
         self._cores_freed: dict[str, asyncio.Event] = {}
         self._last_job: dict[str, float] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._next_retirement = 0.0
-        self._loop.add_reader(self._selector.fileno(), self._pump)  # type: ignore[attr-defined]
+        self._loop.add_reader(self._selector.fileno(), self._run_pool)  # type: ignore[attr-defined]
 
-    async def run(self, job_id: str, attempt: int, hurry: bool) -> None:
-        """Returns when the attempt needs its cores no more."""
+    async def run(self, job_id: str, attempt: int, backlog: bool) -> None:
+        """Return when the attempt needs its cores no more."""
         deadline = time.monotonic() + _VISIBLE_S
         while not self._store.folder(job_id).exists() and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
         folder = self._inheritance.folder(job_id)
         wanted = folder.record.options.get("gpus", 0)
-        while len(self._free_gpus) < wanted and not folder.cancelling:  # one that stepped aside has them
+        while len(self._free_gpus) < wanted and not folder.cancelling:  # a parent job may still hold them
             await asyncio.sleep(0.2)
         scan = folder.scan()
         if self.halted:
@@ -68,17 +60,17 @@ class Node:
         variables = {**self._inheritance.variables, **self._inheritance.own}
         if gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        self._pool.hurry = hurry
+        self._pool.backlog = backlog
         self._pool.start(folder, variables)
-        self._pump()
+        self._run_pool()
         await freed.wait()
 
-    def step_aside(self, job_id: str) -> None:
+    def free_cores(self, job_id: str) -> None:
         if freed := self._cores_freed.pop(job_id, None):
             freed.set()
 
-    def look(self, job_id: str) -> None:
-        self._pool.look(job_id)
+    def check_cancel(self, job_id: str) -> None:
+        self._pool.check_cancel(job_id)
 
     def warm(self, client: str, message: wire.Message) -> None:
         self._last_job[client] = time.monotonic()
@@ -87,10 +79,11 @@ class Node:
             if not self._store.blobs.keep(blob):  # cleaned up while the pilot was queued
                 blob = self._files.carrier.record.environment
             if self._inheritance.variables:  # libraries read them as they are imported
-                blob = self._store.put_environment(self._inheritance.over(self._store.read_environment(blob)))
+                given = self._store.read_environment(blob)
+                blob = self._store.put_environment(self._inheritance.apply_to(given))
             python = self._inheritance.python(message["python"])
             self._pool.warm(client, {**message, "environment": blob, "python": python})
-        self._pump()
+        self._run_pool()
 
     def halt(self) -> None:
         """The pilot is ending. What the running jobs return from now on is no result."""
@@ -105,10 +98,10 @@ class Node:
     def _stopped(self, folder: JobFolder) -> None:
         self._free_gpus += self._jobs.pop(folder.id)[2]
         self._last_job[folder.record.client] = time.monotonic()
-        self.step_aside(folder.id)
+        self.free_cores(folder.id)
         self.report("stopped", folder.id)
 
-    def _pump(self) -> None:
+    def _run_pool(self) -> None:
         if self._timer:
             self._timer.cancel()
         try:
@@ -119,11 +112,11 @@ class Node:
                 self._pool.tick()
             if time.monotonic() >= self._next_retirement:
                 self._next_retirement = time.monotonic() + _RETIRE_S
-                self._pool.retire(self._needs_template)
+                self._pool.retire(self._needs_fork_server)
         finally:
             wait = self._pool.timeout
-            self._timer = self._loop.call_later(_RETIRE_S if wait is None else wait, self._pump)
+            self._timer = self._loop.call_later(_RETIRE_S if wait is None else wait, self._run_pool)
 
-    def _needs_template(self, client: str) -> bool:
-        recent = time.monotonic() - self._last_job.get(client, 0.0) < _KEEP_TEMPLATE_S
+    def _needs_fork_server(self, client: str) -> bool:
+        recent = time.monotonic() - self._last_job.get(client, 0.0) < _KEEP_FORK_SERVER_S
         return recent or self._store.client_alive(client)

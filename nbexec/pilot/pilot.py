@@ -1,14 +1,10 @@
-"""`Pilot`: one allocation, held by an ordinary job, in which many jobs run."""
-
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import TracebackType
 from typing import Any, cast
 
 from nbexec import config, job_kinds
@@ -28,14 +24,14 @@ from nbexec.stored_names import stored
 
 StateCallback = Callable[["Pilot", JobState], object]
 
-_LOOK_S = 0.05
+_POLL_S = 0.05
 
 _pilots: weakref.WeakValueDictionary[str, Pilot] = weakref.WeakValueDictionary()
 _naming = threading.Lock()
 
 
 class Pilot(HasCard):
-    """An allocation that runs the jobs whose `backend` is its name. It outlives this process.
+    """A pilot is an allocation that runs the jobs whose `backend` is its name. It outlives this process.
 
     It takes a job's `name`, `backend`, `cpus`, `mem` and `gpus` (all three per node), `time`, `queue`,
     `account`, `native`, `env`, `setup`, `python`, `workdir` and `after`, and also:
@@ -86,12 +82,11 @@ class Pilot(HasCard):
 
     @property
     def native_id(self) -> str | None:
-        """The backend's own id for its allocation, once there is one."""
         return self._carrier.native_id
 
     @property
     def state(self) -> JobState:
-        """As a job's. It is `running` once it takes jobs, a few seconds after it got its allocation."""
+        """A pilot is `running` once it takes jobs, a few seconds after it got its allocation."""
         state = self._carrier.state
         return JobState.QUEUED if state is JobState.RUNNING and not self._took_jobs() else state
 
@@ -106,12 +101,12 @@ class Pilot(HasCard):
 
     @property
     def stderr(self) -> str:
-        """What `setup`, the scheduler and the engine have printed. Each job has its own."""
+        """This holds what `setup`, the scheduler and the engine have printed. Each job has its own."""
         return self._carrier.stderr
 
     @property
     def resources(self) -> dict[str, Any]:
-        """What it got: `hosts` (their names), and `cores` and `gpus` in all. Nothing before it runs."""
+        """Give its `hosts` by name, and its `cores` and `gpus` in all. It has none before it runs."""
         nodes = self._files.nodes() or {}
         return {
             "hosts": list(nodes),
@@ -121,7 +116,7 @@ class Pilot(HasCard):
 
     @property
     def log(self) -> list[tuple[float, str]]:
-        """What has happened to it, as pairs of `time.time()` and text, oldest first."""
+        """Each event of its life is a pair of `time.time()` and text. The oldest comes first."""
         folder = self._handle.folder
         entries = [(folder.record.created, f"submitted to {self.backend}"), *self._files.log()]
         if self._carrier.done() and (outcome := folder.outcome()):
@@ -129,7 +124,7 @@ class Pilot(HasCard):
         return entries
 
     def as_dict(self) -> dict[str, Any]:
-        """As a job's, with the pilot's own settings, and what it got among its `resources`."""
+        """Return a job's facts, with the pilot's own settings, and with what it got among `resources`."""
         facts, meta = self._carrier.as_dict(), self._handle.folder.record.meta
         return {
             **facts,
@@ -149,7 +144,7 @@ class Pilot(HasCard):
 
     @property
     def sandbox(self) -> Path:
-        """A folder that its jobs find in `$NBEXEC_PILOT_SANDBOX`. `nbexec gc` removes it with the pilot."""
+        """Its jobs find this folder in `$NBEXEC_PILOT_SANDBOX`. `nbexec gc` removes it with the pilot."""
         return Path(self._files.sandbox)
 
     def stage_in(self, source: staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
@@ -178,20 +173,20 @@ class Pilot(HasCard):
         """Call `fn(pilot, state)` for each state from now on, in order; once, if the pilot has ended."""
         with watcher.lock:
             self._listeners.append(listener := _Listener(self, fn))
-            self._carrier.add_state_callback(listener.hear)
+            self._carrier.add_state_callback(listener.on_state)
             if self._carrier.running() and not self._took_jobs():
-                callbacks.call_soon(listener.hear, self._carrier, JobState.RUNNING)
+                callbacks.call_soon(listener.on_state, self._carrier, JobState.RUNNING)
 
     def remove_state_callback(self, fn: StateCallback) -> None:
         with watcher.lock:
             if listener := next((each for each in self._listeners if each.fn == fn), None):
                 self._listeners.remove(listener)
-                self._carrier.remove_state_callback(listener.hear)
+                self._carrier.remove_state_callback(listener.on_state)
 
     # Ending it
 
     def cancel(self) -> bool:
-        """Give the allocation back, and cancel the jobs that are left. False if it had ended otherwise."""
+        """Give the allocation back, and cancel the jobs that are left. Return False if it ended otherwise."""
         cancelled = self._carrier.cancel()
         left = self._unfinished()
         self._driver.backend.tend(lambda: [job.folder for job in left])
@@ -204,10 +199,8 @@ class Pilot(HasCard):
     def __enter__(self) -> Pilot:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        """Waits for this process's jobs in it, unless the block raised, and then cancels it."""
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Wait for this process's jobs in the pilot, unless the block raised, and then cancel it."""
         if error is None:
             waiting.block(self._unfinished(), None, _is_held)
         if not (isinstance(error, KeyboardInterrupt) and self._unfinished()):  # jobs outlive an interrupt
@@ -229,24 +222,24 @@ class _Listener:
         self.fn = fn
         self._starting = False
 
-    def hear(self, carrier: Job, state: JobState) -> None:
+    def on_state(self, carrier: Job, state: JobState) -> None:
         try:
-            self._look(again=False)
+            self._announce_running(repeat=False)
         finally:
             self._starting = state is JobState.RUNNING
             if self._starting:
-                self._look(again=True)
+                self._announce_running(repeat=True)
             else:
                 self.fn(self.pilot, state)
 
-    def _look(self, again: bool) -> None:
+    def _announce_running(self, repeat: bool) -> None:
         if not self._starting or self not in self.pilot._listeners:
             return
         if self.pilot._took_jobs():
             self._starting = False
             self.fn(self.pilot, JobState.RUNNING)
-        elif again:
-            callbacks.call_later(_LOOK_S, self._look, True)
+        elif repeat:
+            callbacks.call_later(_POLL_S, self._announce_running, True)
 
 
 def _is_held(job: JobHandle) -> bool:
@@ -274,13 +267,13 @@ def _reopen(root: str, pilot_id: str) -> Pilot:
 
 
 def as_seen(subject: Any) -> Any:
-    """The pilot, for the job that holds its allocation; anything else as it is."""
+    """Return the pilot in place of its carrier, and anything else as it is."""
     is_carrier = isinstance(subject, Job) and job_kinds.of(handle_of(subject).folder.record).is_service
     return _open(handle_of(subject).folder) if is_carrier else subject
 
 
 def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:
-    """The store's pilots, oldest first, earlier kernels' too."""
+    """List the store's pilots, oldest first, including those of earlier kernels."""
     wanted = None if state is None else parse_states(state)
     carriers = [folder for folder in current_store().folders() if job_kinds.of(folder.record).is_service]
     found = map(_open, sorted(carriers, key=lambda folder: folder.record.created))
@@ -288,24 +281,21 @@ def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:
 
 
 def get_pilot(name: str) -> Pilot:
-    """By id, name (the newest), native id, or a unique start of an id."""
+    """Find a pilot by id, name (the newest), native id, or a unique start of an id."""
     wanted, known = str(name).strip(), pilots()[::-1]
+    exact = (pilot for key in ("id", "name", "native_id") for pilot in known if getattr(pilot, key) == wanted)
     starting = [pilot for pilot in known if wanted and pilot.id.startswith(wanted)]
-    for found in itertools.chain(
-        (pilot for key in ("id", "name", "native_id") for pilot in known if getattr(pilot, key) == wanted),
-        starting if len(starting) == 1 else (),
-    ):
+    if found := next(exact, starting[0] if len(starting) == 1 else None):
         found._warm_up()
         return found
     names = list(dict.fromkeys(pilot.name for pilot in known))
-    hint = suggest(wanted, names) or (
-        f" It has: {', '.join(map(repr, names))}." if names else " It has none."
-    )
+    listing = f" It has: {', '.join(map(repr, names))}." if names else " It has none."
+    hint = suggest(wanted, names) or listing
     raise UnknownJob(f"No pilot {wanted!r} in the store {current_store().root}.{hint}")
 
 
 def backend_names() -> list[str]:
-    """All that the option `backend` may be now: profiles, live pilots and backends."""
+    """List all that the option `backend` may be now: profiles, live pilots and backends."""
     running = [pilot.name for pilot in pilots() if not pilot.state.final]
     names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
     return list(dict.fromkeys([*config.profiles(), *running, *names]))

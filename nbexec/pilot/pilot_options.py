@@ -1,5 +1,3 @@
-"""Checking what a new pilot asks for, and finding it a name."""
-
 from __future__ import annotations
 
 import dataclasses
@@ -33,7 +31,7 @@ _IDLE_TIMEOUT_S = 1800.0
 
 
 def parse(options: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """The options of the job that will hold the allocation, and the pilot's own."""
+    """Return the carrier's options, and the pilot's own."""
     given = job_options.parse(options, _PARSERS)
     meta = {key: given.pop(key, None) or default for key, default in _OWN_DEFAULTS.items()}
     meta.update(engine=str(meta["engine"]).lower(), idle_timeout=given.pop("idle_timeout", _IDLE_TIMEOUT_S))
@@ -44,10 +42,8 @@ def _carrier_options(given: Mapping[str, Any], meta: Mapping[str, Any]) -> Optio
     for key in _OF_JOBS_ONLY:
         if given.get(key):
             raise OptionError(f"A pilot cannot have {key!r}. Give it to the jobs that run in the pilot.")
-    plain = Options()
-    asked = dataclasses.replace(
-        config.combine([dict(given)]), **{k: getattr(plain, k) for k in _OF_JOBS_ONLY}
-    )
+    defaults = {key: getattr(Options(), key) for key in _OF_JOBS_ONLY}
+    asked = dataclasses.replace(config.combine([dict(given)]), **defaults)
     if asked.host:
         raise OptionError(HOST_REFUSAL)
     store = current_store()

@@ -1,4 +1,4 @@
-"""RADICAL-Pilot as the engine. Its client runs in the head, and its agent takes over the allocation.
+"""RADICAL-Pilot's client runs in the head, and its agent takes over the allocation.
 
 Importing it alters the process and its sockets take no password, so only a head imports this module.
 """
@@ -44,13 +44,12 @@ class RadicalEngine(Engine):
         super().__init__(files, listener)
         self._inheritance = allocation.Inheritance(files)
         self._launcher = Launcher()
-        self._node = allocation.amounts(self.record)
-        self._several = self.record.meta["nodes"] > 1
-        self._free_gpus = [] if self._several else allocation.gpus(self.record)  # else srun hands them out
+        self._node = allocation.node_amounts(self.record)
+        self._multi_node = self.record.meta["nodes"] > 1
+        self._free_gpus = [] if self._multi_node else allocation.gpus(self.record)  # else srun hands them out
         self._free: Counter[str] = Counter()
         self._tasks: dict[str, _Task] = {}
         self._serials = itertools.count()
-        self._halted = False
         self._prepare_process()
         import radical.pilot
 
@@ -78,13 +77,13 @@ class RadicalEngine(Engine):
         os.chdir(scratch)
 
     def _resource(self) -> dict[str, Any]:
-        method = "SRUN" if self._several else "FORK"
+        method = "SRUN" if self._multi_node else "FORK"
         endpoints = {"job_manager_endpoint": "fork://localhost/", "filesystem_endpoint": "file://localhost/"}
         return {
             "default_schema": "local",
             "schemas": {"local": endpoints},
             "default_remote_workdir": self.files.scratch,
-            "resource_manager": "SLURM" if self._several else "FORK",
+            "resource_manager": "SLURM" if self._multi_node else "FORK",
             "agent_config": "default",
             "agent_scheduler": "CONTINUOUS",
             "agent_spawner": "POPEN",
@@ -92,10 +91,10 @@ class RadicalEngine(Engine):
             "rp_version": "installed",
             "virtenv_mode": "local",
             "cores_per_node": self._node["cpus"],
-            "gpus_per_node": self._node["gpus"] if self._several else 0,
+            "gpus_per_node": self._node["gpus"] if self._multi_node else 0,
             "mem_per_node": self._memory_share(self._node["cpus"]),
-            "fake_resources": not self._several,  # the allocation says how many cores, not the machine
-            "system_architecture": {"exclusive": self._several},  # for `srun --exact`
+            "fake_resources": not self._multi_node,  # the allocation says how many cores, not the machine
+            "system_architecture": {"exclusive": self._multi_node},  # for `srun --exact`
         }
 
     async def start(self) -> None:
@@ -107,7 +106,7 @@ class RadicalEngine(Engine):
             self._free.update(self._node)
 
     def _node_names(self) -> list[str]:
-        if not self._several:
+        if not self._multi_node:
             return [allocation.node_name(self.record)]
         return subprocess.check_output(["scontrol", "show", "hostnames"], text=True, timeout=60).split()
 
@@ -115,7 +114,7 @@ class RadicalEngine(Engine):
         rp = self._rp
         session = rp.Session(cfg={"base": self.files.scratch})
         self._manager = rp.TaskManager(session=session)
-        self._manager.register_callback(self._task_moved)
+        self._manager.register_callback(self._task_changed)
         description = {
             "resource": "nbexec.here",
             "nodes": self.record.meta["nodes"],
@@ -124,7 +123,7 @@ class RadicalEngine(Engine):
         }
         pilot = rp.PilotManager(session=session).submit_pilots(rp.PilotDescription(description))
         self._manager.add_pilots(pilot)
-        pilot.register_callback(lambda *_: self._agent_moved(pilot))
+        pilot.register_callback(lambda *_: self._agent_changed(pilot))
         pilot.wait([rp.PMGR_ACTIVE, *rp.FINAL])
         if pilot.state != rp.PMGR_ACTIVE:
             raise NbexecError(self._agent_ended(pilot))
@@ -135,7 +134,7 @@ class RadicalEngine(Engine):
     def has_room(self, folder: JobFolder) -> bool:
         return rules.fits(rules.demand(folder.record.options), self._free)
 
-    def launch(self, folder: JobFolder, hurry: bool) -> None:
+    def launch(self, folder: JobFolder, backlog: bool) -> None:
         uid, asked = f"job.{folder.id}.{next(self._serials)}", rules.demand(folder.record.options)
         wanted, count = {key: n for key, n in asked.items() if key in self._node}, asked.get("gpus", 0)
         gpus, self._free_gpus = self._free_gpus[:count], self._free_gpus[count:]
@@ -147,15 +146,15 @@ class RadicalEngine(Engine):
                 "executable": "/bin/sh",
                 "arguments": [self._script(uid, folder, gpus)],
                 "cores_per_rank": wanted["cpus"],
-                "gpus_per_rank": count if self._several else 0,
-                "mem_per_rank": self._memory_share(wanted["cpus"]) if self._several else 0,
+                "gpus_per_rank": count if self._multi_node else 0,
+                "mem_per_rank": self._memory_share(wanted["cpus"]) if self._multi_node else 0,
             }
             self._manager.submit_tasks(self._rp.TaskDescription(description))
         except Exception as error:
             self._loop.call_soon(self._ended, uid, None, str(error))
 
     def _memory_share(self, cpus: int) -> int:
-        """In MiB. A step that names none takes all of its node's, and the next one has to wait."""
+        """Return MiB. A step that names no memory takes all of its node's, and the next has to wait."""
         if per_node := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
             return per_node * cpus // self._node["cpus"]
         return cpus * int(os.environ.get("SLURM_MEM_PER_CPU", 0))
@@ -172,24 +171,21 @@ class RadicalEngine(Engine):
         files.publish(path := f"{self.files.scratch}/{uid}.sh", ["\n".join(lines).encode()])
         return path
 
-    def halt(self) -> None:
-        self._halted = True
-
     # On RADICAL-Pilot's threads
 
-    def _task_moved(self, task: Any, state: str) -> None:
+    def _task_changed(self, task: Any, state: str) -> None:
         if state in self._rp.FINAL:
             said = str(task.exception or task.stderr or "")
             self._loop.call_soon_threadsafe(self._ended, task.uid, task.exit_code, said)
 
-    def _agent_moved(self, pilot: Any) -> None:
+    def _agent_changed(self, pilot: Any) -> None:
         if pilot.state in self._rp.FINAL:
             self._loop.call_soon_threadsafe(self.listener.fail, self._agent_ended(pilot))
 
     # Back on the loop
 
     def _ended(self, uid: str, exit_code: int | None, said: str) -> None:
-        if self._halted or (task := self._tasks.pop(uid, None)) is None:
+        if self.halted or (task := self._tasks.pop(uid, None)) is None:
             return
         self._free.update(task.wanted)
         self._free_gpus += task.gpus

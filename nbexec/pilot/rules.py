@@ -1,5 +1,3 @@
-"""Which jobs fit in a pilot, and how they end when it does. Its clients and its head share these."""
-
 from __future__ import annotations
 
 import dataclasses
@@ -32,16 +30,14 @@ def fits(wanted: Amounts, free: Amounts) -> bool:
 
 
 def too_large(options: Mapping[str, Any], carrier: JobRecord, nodes: Collection[Amounts] = ()) -> str:
-    """Why a job with these options can never run there, or nothing. Without `nodes`, by what was asked."""
+    """Say why such a job can never run there, if so. Without `nodes`, go by what the pilot asked for."""
     asked, wanted = carrier.options, demand(options)
     nodes = nodes or [{"gpus": 0, **{key: asked[key] for key in ("cpus", "gpus", "mem") if key in asked}}]
     for key, unit in (("cpus", "CPU(s)"), ("gpus", "GPU(s)"), ("mem", "of memory")):
         if key in wanted and not any(fits({key: wanted[key]}, node) for node in nodes):
             show = format_size if key == "mem" else str
-            most = show(max(node[key] for node in nodes))
-            return (
-                f"it asks for {show(wanted[key])} {unit}, and a node of the pilot {carrier.name!r} has {most}"
-            )
+            amount, most = show(wanted[key]), show(max(node[key] for node in nodes))
+            return f"it asks for {amount} {unit}, and a node of the pilot {carrier.name!r} has {most}"
     if options.get("time", 0) > asked.get("time", float("inf")):
         return (
             f"it asks for a time of {format_duration(options['time'])}, and the pilot {carrier.name!r} "
@@ -50,16 +46,15 @@ def too_large(options: Mapping[str, Any], carrier: JobRecord, nodes: Collection[
     return ""
 
 
-def inherited(carrier: JobRecord, its: Outcome) -> Outcome:
-    """How a job ends whose pilot ended like this."""
+def outcome_for_jobs(carrier: JobRecord, ended: Outcome) -> Outcome:
     pilot = f"its pilot {carrier.name!r} ({carrier.id})"
-    if its.state is JobState.CANCELLED:
-        return Outcome.stopped(Cause.CANCELLED, f"{pilot} was cancelled: {its.reason}")
-    if its.cause is Cause.TIMEOUT:
+    if ended.state is JobState.CANCELLED:
+        return Outcome.stopped(Cause.CANCELLED, f"{pilot} was cancelled: {ended.reason}")
+    if ended.cause is Cause.TIMEOUT:
         limit = f" of {format_duration(carrier.options['time'])}" if "time" in carrier.options else ""
         return Outcome.stopped(Cause.TIMEOUT, f"{pilot} reached its time limit{limit}. Give it more `time`.")
-    verb = "ended" if its.state is JobState.DONE else "failed"
-    return Outcome.stopped(Cause.LOST, f"{pilot} {verb}: {its.reason}")
+    verb = "ended" if ended.state is JobState.DONE else "failed"
+    return Outcome.stopped(Cause.LOST, f"{pilot} {verb}: {ended.reason}")
 
 
 def give_up(folder: JobFolder, outcome: Outcome) -> None:

@@ -1,4 +1,4 @@
-"""Copying files into and out of a pilot's sandbox. A file appears whole or not at all."""
+"""A file that is copied into or out of a pilot's sandbox appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _names_folder(target: Name | None) -> bool:
 def _stage(
     sources: Paths, locate: Callable[[Name], Path], place: Path, is_folder: bool, skip: Path | None
 ) -> Path | list[Path]:
-    """As `cp -r`, except that a folder given a name of its own is merged into a folder of that name."""
+    """Copy as `cp -r` does, but merge a folder given a name of its own into a folder of that name."""
     single = isinstance(sources, str | os.PathLike)
     paths = [locate(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     for path in paths:

@@ -1,4 +1,4 @@
-"""How clients find a store's supervisor on this host, and what it keeps between its lives."""
+"""Clients find a store's supervisor through these files, and a new supervisor finds the old one's jobs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Address:
         return who["socket"] if who and processes.alive(who) else None
 
     def recently_alive(self) -> bool:
-        """For a supervisor on another host, which touches the file as it goes."""
+        """This works for a supervisor on another host too, which touches the file as it runs."""
         try:
             return time.time() - os.stat(self.file).st_mtime < SILENT_S
         except OSError:

@@ -1,5 +1,3 @@
-"""The `local` backend as a kernel sees it: a link to the supervisor, which it starts when there is none."""
-
 from __future__ import annotations
 
 import contextlib
@@ -17,7 +15,7 @@ from nbexec.options import Options
 from nbexec.store import JobFolder, files
 from nbexec.supervisor.address import Address
 from nbexec.supervisor.base import SupervisedBackend
-from nbexec.supervisor.gpus import visible_gpus
+from nbexec.supervisor.job_queue import visible_gpus
 from nbexec.supervisor.preload import Imports
 from nbexec.threads import start_thread
 
@@ -65,7 +63,7 @@ class LocalBackend(SupervisedBackend):
 
     def close(self) -> None:
         with self._lock:
-            self._hang_up()
+            self._disconnect()
 
     def _warm(self) -> None:
         with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
@@ -80,7 +78,7 @@ class LocalBackend(SupervisedBackend):
     def _send(self, message: wire.Message | None) -> None:
         with self._lock:
             if self._origin != self.site.store.origin:  # the store was deleted, and made anew
-                self._hang_up()
+                self._disconnect()
             for last_try in (False, True):
                 try:
                     sock = self._socket or self._connect()
@@ -88,14 +86,14 @@ class LocalBackend(SupervisedBackend):
                     sock.sendall(b"".join(map(wire.encode, messages)))
                     return
                 except OSError as error:
-                    self._hang_up()
+                    self._disconnect()
                     if last_try:
                         raise SubmitError(f"Cannot reach the supervisor of local jobs: {error}.") from None
                 except BaseException:
-                    self._hang_up()  # an interrupt may have cut a message short
+                    self._disconnect()  # an interrupt may have cut a message short
                     raise
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         sock, self._socket = self._socket, None
         if sock:
             self._remind_at = 0.0
@@ -106,7 +104,7 @@ class LocalBackend(SupervisedBackend):
         store = self.site.store
         store.prepare()
         address, deadline = Address(store), time.monotonic() + _START_TIMEOUT_S
-        while (sock := _dial(address)) is None:
+        while (sock := _try_connect(address)) is None:
             if time.monotonic() > deadline or not _start_supervisor(store.root, address):
                 said = files.read_text(address.log, 2000).strip()
                 raise SubmitError(f"The supervisor of local jobs did not start. {address.log} ends:\n{said}")
@@ -122,7 +120,7 @@ class LocalBackend(SupervisedBackend):
                 self.site.changed([job_id for news in decoder.feed(data) for job_id in news["changed"]])
         with self._lock:
             if self._socket is sock:
-                self._hang_up()
+                self._disconnect()
             sock.close()
 
 
@@ -133,8 +131,8 @@ def _cpus() -> int | None:
     return int(text) if text else None
 
 
-def _dial(address: Address) -> socket.socket | None:
-    """A socket to a supervisor that has answered, and so is not about to exit."""
+def _try_connect(address: Address) -> socket.socket | None:
+    """Return a socket only if the supervisor has answered, and so is not about to exit."""
     if (path := address.socket_path()) is None:
         return None
     sock = socket.socket(socket.AF_UNIX)

@@ -1,5 +1,3 @@
-"""What the core asks of the local backend, a pilot and `host`."""
-
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -9,7 +7,7 @@ from nbexec.store import JobFolder
 
 
 class SupervisedBackend(BaseBackend):
-    """A backend with a process of ours behind it, which reads job folders by itself.
+    """A process of ours stands behind such a backend, and reads job folders by itself.
 
     It gets each job at once, and sees to dependencies, holds, limits, retries and cancels with no
     client alive. It ends every job that it loses with `JobFolder.conclude`, and may explain a wait
@@ -28,10 +26,10 @@ class SupervisedBackend(BaseBackend):
         self.hand_over(folders)
 
     def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
-        """Called every `poll_interval` while it has unfinished jobs, which `folders()` lists."""
+        """This is called every `poll_interval` while there are unfinished jobs, which `folders()` lists."""
 
     def warm_up(self) -> None:
-        """A job is likely to come. Must return at once."""
+        """Get ready for a job that is likely to come, and return at once."""
 
     def announces(self, folder: JobFolder) -> bool:
         """Tell whether each change to this job is passed to `site.changed`, so that it needs few looks."""

@@ -1,5 +1,3 @@
-"""The detached process that owns a store's local jobs on one host, so that they outlive the kernel."""
-
 from __future__ import annotations
 
 import contextlib
@@ -14,17 +12,15 @@ import tempfile
 import time
 import traceback
 from collections.abc import Sequence
-from functools import partial
 
-from nbexec import processes, wire
+from nbexec import wire
 from nbexec.errors import NbexecError
 from nbexec.store import JobFolder, Store, files, open_store
 from nbexec.supervisor.address import Address
-from nbexec.supervisor.gpus import visible_gpus
 from nbexec.supervisor.job_queue import JobQueue
 from nbexec.supervisor.process_pool import ProcessPool
 
-_CHORES_S = 0.5
+_UPKEEP_S = 0.5
 _IDLE_ALONE_S = 1.0
 _IDLE_WITH_CLIENTS_S = 1800.0
 _LONGEST_SOCKET_FOLDER = 70
@@ -35,9 +31,8 @@ class Supervisor:
         self.store = store
         self.address = address
         self.selector = selectors.DefaultSelector()
-        self.queue = JobQueue(processes.usable_cpus(), self._tell)
-        self.queue.gpus = lambda folder: visible_gpus(folder.read_environment().kernel)
-        self.pool = ProcessPool(store, self.selector, lambda folder: self._tell(folder.id), self._stopped)
+        self.queue = JobQueue(self._add_news)
+        self.pool = ProcessPool(store, self.selector, lambda folder: self._add_news(folder.id), self._stopped)
         self.clients: dict[wire.Channel, str] = {}
         self.last_active = time.monotonic() + 5  # the client that started it has yet to connect
         self._news: list[str] = []
@@ -46,23 +41,23 @@ class Supervisor:
 
     def serve(self) -> None:
         self._take(self.address.remembered())
-        next_chores = 0.0
+        next_upkeep = 0.0
         while True:
             try:
                 self._dispatch()
                 wait = self.pool.timeout
-                for key, events in self.selector.select(_CHORES_S if wait is None else min(wait, _CHORES_S)):
+                for key, events in self.selector.select(_UPKEEP_S if wait is None else min(wait, _UPKEEP_S)):
                     key.data(events)
                 self._dispatch()
                 self.pool.tick()
-                if time.monotonic() >= next_chores:
-                    next_chores = time.monotonic() + _CHORES_S
-                    if not self._chores():
+                if time.monotonic() >= next_upkeep:
+                    next_upkeep = time.monotonic() + _UPKEEP_S
+                    if not self._upkeep():
                         return
             except (OSError, NbexecError):  # a full disk, say: every step can be taken again
                 with contextlib.suppress(OSError):
                     traceback.print_exc()
-                time.sleep(_CHORES_S)
+                time.sleep(_UPKEEP_S)
 
     def _accept(self, _events: int) -> None:
         sock, _ = self._listener.accept()
@@ -70,22 +65,22 @@ class Supervisor:
             sock.close()
             return
         channel: wire.Channel = wire.Channel(
-            self.selector, sock, lambda message: self._heard(channel, message), lambda: self._left(channel)
+            self.selector, sock, lambda message: self._receive(channel, message), lambda: self._drop(channel)
         )
         self.clients[channel] = ""
         channel.send({"changed": []})
 
-    def _left(self, channel: wire.Channel) -> None:
+    def _drop(self, channel: wire.Channel) -> None:
         del self.clients[channel]
         self.last_active = time.monotonic()
 
-    def _heard(self, channel: wire.Channel, message: wire.Message) -> None:
+    def _receive(self, channel: wire.Channel, message: wire.Message) -> None:
         self.last_active = time.monotonic()
         if "client" in message:
             self.clients[channel] = message["client"]
             self.queue.cpus = message["cpus"] or self.queue.cpus
         elif "jobs" in message:
-            known = self.queue.entries if message.get("reminder") else ()
+            known = self.queue.jobs if message.get("reminder") else ()
             self._take([job_id for job_id in message["jobs"] if job_id not in known])
         else:
             self.pool.warm(self.clients[channel], message)
@@ -93,20 +88,20 @@ class Supervisor:
     def _take(self, job_ids: Sequence[str]) -> None:
         new = []
         for job_id in dict.fromkeys(job_ids):
-            if job_id in self.queue.entries:
-                self.pool.look(job_id)
+            if job_id in self.queue.jobs:
+                self.pool.check_cancel(job_id)
                 self.queue.review(job_id)
-                self._tell(job_id)  # another client may have held or released it
+                self._add_news(job_id)  # another client may have held or released it
                 continue
             folder = self.store.folder(job_id)
             try:
-                entry = self.queue.add(folder)
+                job = self.queue.add(folder)
             except NbexecError:
                 continue  # damaged, or gone
             new.append(job_id)
             scan = folder.scan()
             if scan.started and not scan.outcome:
-                entry.placed, self.queue.running[job_id] = True, entry
+                job.placed, self.queue.running[job_id] = True, job
                 self.pool.start(folder, {})
             else:
                 self.queue.review(job_id)
@@ -117,22 +112,21 @@ class Supervisor:
 
     def _dispatch(self) -> None:
         self._send_news()
-        while entry := self.queue.next():
-            self.pool.hurry = self.queue.has_line
-            self.pool.start(
-                entry.folder, {"CUDA_VISIBLE_DEVICES": ",".join(entry.gpus)} if entry.gpus else {}
-            )
-        self.pool.hurry = self.queue.has_line
+        while job := self.queue.next():
+            self.pool.backlog = self.queue.has_backlog
+            variables = {"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if job.gpus else {}
+            self.pool.start(job.folder, variables)
+        self.pool.backlog = self.queue.has_backlog
         self._send_news()
 
     def _stopped(self, folder: JobFolder) -> None:
-        self._tell(folder.id)
+        self._add_news(folder.id)
         self._send_news()
-        self.queue.stopped(self.queue.entries[folder.id])
+        self.queue.stopped(self.queue.jobs[folder.id])
         if folder.id in self._news:
             self._news.remove(folder.id)
 
-    def _tell(self, job_id: str) -> None:
+    def _add_news(self, job_id: str) -> None:
         self._news.append(job_id)
 
     def _send_news(self) -> None:
@@ -141,16 +135,16 @@ class Supervisor:
             for channel in self.clients:
                 channel.send({"changed": news})
 
-    def _chores(self) -> bool:
+    def _upkeep(self) -> bool:
         """Return False when it is time to exit."""
-        for job_id, entry in list(self.queue.running.items()):
+        for job_id, job in list(self.queue.running.items()):
             if not self.pool.has(job_id):  # an error cut its start or its end short
-                self.queue.stopped(entry)
+                self.queue.stopped(job)
         self.queue.recheck()
-        self.pool.retire(partial(self._needs_template, set(self.clients.values())))
+        self.pool.retire(self._needs_fork_server)
         if self.queue.busy or self.pool.busy:
             self.last_active = time.monotonic()
-        elif not self.queue.entries:
+        elif not self.queue.jobs:
             files.remove(self.address.journal)
         try:
             os.utime(self.address.file)
@@ -158,10 +152,9 @@ class Supervisor:
             return self.pool.busy
         return time.monotonic() - self.last_active < (_IDLE_WITH_CLIENTS_S if self.clients else _IDLE_ALONE_S)
 
-    def _needs_template(self, connected: set[str], client: str) -> bool:
-        return client in connected or any(
-            e.folder.record.client == client for e in self.queue.entries.values()
-        )
+    def _needs_fork_server(self, client: str) -> bool:
+        submitters = (job.folder.record.client for job in self.queue.jobs.values())
+        return client in self.clients.values() or client in submitters
 
 
 def _lock(address: Address) -> bool:
@@ -174,7 +167,7 @@ def _lock(address: Address) -> bool:
 
 
 def main(argv: Sequence[str]) -> int:
-    """Returns to the client that started it once there is a socket, or another supervisor."""
+    """The client that starts it waits until there is a socket, or another supervisor."""
     store = open_store(argv[0])
     store.clients.pinning = False
     store.check()

@@ -1,4 +1,4 @@
-"""Decides which job runs next, by dependencies, holds, limits and CPUs. It reads folders and starts nothing.
+"""Decides which job runs next, by dependencies, holds, limits and CPUs. It starts no job.
 
 A job stays among the unsettled until a step on it has gone through. So when a full disk cuts a step short,
 `recheck` takes it again, and no job depends on being told once.
@@ -7,12 +7,15 @@ A job stays among the unsettled until a step on it has gone through. So when a f
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
 import itertools
+import subprocess
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from nbexec import processes
 from nbexec.store import JobFolder
 from nbexec.store.dependencies import readiness
 
@@ -25,7 +28,7 @@ class QueuedJob:
     turn: int
     folder: JobFolder = field(compare=False)
     waits_for: set[str] = field(default_factory=set, compare=False)
-    placed: bool = field(default=False, compare=False)  # in line, or running
+    placed: bool = field(default=False, compare=False)  # runnable, or running
     gpus: list[str] = field(default_factory=list, compare=False)
 
     @property
@@ -34,47 +37,49 @@ class QueuedJob:
 
 
 class JobQueue:
-    def __init__(self, cpus: int, on_final: Callable[[str], None]) -> None:
-        self.cpus = cpus
-        self.entries: dict[str, QueuedJob] = {}
+    def __init__(
+        self, on_final: Callable[[str], None], has_room: Callable[[JobFolder], bool] | None = None
+    ) -> None:
+        """Without `has_room`, jobs share this machine's CPUs and GPUs."""
+        self.cpus = processes.usable_cpus()
+        self.jobs: dict[str, QueuedJob] = {}
         self.running: dict[str, QueuedJob] = {}
-        self.gpus: Callable[[JobFolder], list[str]] = lambda folder: []
         self._on_final = on_final
+        self._has_room = has_room
         self._turns = itertools.count()
-        self._line: list[QueuedJob] = []
+        self._runnable: list[QueuedJob] = []
         self._over_limit: dict[str, list[QueuedJob]] = defaultdict(list)
         self._dependents: dict[str, set[str]] = defaultdict(set)
         self._unsettled: dict[str, JobFolder] = {}  # also held jobs, and upstream jobs that run elsewhere
         self._children: Counter[str | None] = Counter()
 
     @property
-    def has_line(self) -> bool:
-        return bool(self._line)
+    def has_backlog(self) -> bool:
+        return bool(self._runnable)
 
     @property
     def busy(self) -> bool:
-        """False when nothing can happen here before a client releases a job."""
-        return bool(self.running or self._line or self._unsettled.keys() - self.entries.keys())
+        """This is False when nothing can happen here until a client releases a job."""
+        return bool(self.running or self._runnable or self._unsettled.keys() - self.jobs.keys())
 
     def add(self, folder: JobFolder) -> QueuedJob:
         """Call `review` next."""
         upstream = [each for each in map(folder.store.folder, folder.record.after) if self._awaited(each)]
-        entry = self.entries[folder.id] = QueuedJob(next(self._turns), folder, {each.id for each in upstream})
+        job = self.jobs[folder.id] = QueuedJob(next(self._turns), folder, {each.id for each in upstream})
         self._children[folder.record.parent] += 1
-        self._unsettled |= {each.id: each for each in upstream if each.id not in self.entries}
+        self._unsettled |= {each.id: each for each in upstream if each.id not in self.jobs}
         self._unsettled[folder.id] = folder
         for each in upstream:
             self._dependents[each.id].add(folder.id)
-        return entry
+        return job
 
     def _awaited(self, upstream: JobFolder) -> bool:
-        return upstream.id in self.entries or readiness(upstream) is not True
+        return upstream.id in self.jobs or readiness(upstream) is not True
 
     def review(self, job_id: str) -> None:
-        """Act on what the job's folder says now."""
-        if (entry := self.entries.get(job_id)) is None:
+        if (job := self.jobs.get(job_id)) is None:
             return
-        folder = self._unsettled[job_id] = entry.folder
+        folder = self._unsettled[job_id] = job.folder
         if job_id in self.running:
             del self._unsettled[job_id]
             return
@@ -85,7 +90,7 @@ class JobQueue:
             self._finish(folder)
         elif not scan.held:
             del self._unsettled[job_id]
-            self._enqueue(entry)
+            self._enqueue(job)
 
     def recheck(self) -> None:
         """Look at some of the unsettled jobs, in turn."""
@@ -93,83 +98,102 @@ class JobQueue:
             if job_id not in self._unsettled:
                 continue
             folder = self._unsettled[job_id] = self._unsettled.pop(job_id)
-            if job_id in self.entries:
+            if job_id in self.jobs:
                 self.review(job_id)
             elif readiness(folder) is not False:
                 self._finish(folder)
-            elif not self._dependents[job_id] & self.entries.keys():
+            elif not self._dependents[job_id] & self.jobs.keys():
                 del self._unsettled[job_id]
 
     def next(self) -> QueuedJob | None:
         """Return the job to start now, if any. It counts as running until `stopped`."""
-        while self._line:
-            entry = self._line[0]
-            record = entry.folder.record
-            if self.entries.get(record.id) is not entry:
-                heapq.heappop(self._line)
-                self._unpark(record.limit_key)
+        while self._runnable:
+            job = self._runnable[0]
+            record = job.folder.record
+            if self.jobs.get(record.id) is not job:
+                heapq.heappop(self._runnable)
+                self._readmit_one(record.limit_key)
             elif record.limit_key and self._active(record.limit_key) >= record.options["limit"]:
-                heapq.heappush(self._over_limit[record.limit_key], heapq.heappop(self._line))
-            elif not self._fits(entry):
+                heapq.heappush(self._over_limit[record.limit_key], heapq.heappop(self._runnable))
+            elif not self._fits(job):
                 return None
             else:
-                scan = entry.folder.scan()
-                heapq.heappop(self._line)
-                if not (scan.held or scan.cancelling or scan.outcome) and entry.folder.exists():
-                    self.running[record.id] = entry
-                    return entry
-                self.stopped(entry)
+                scan = job.folder.scan()
+                heapq.heappop(self._runnable)
+                if not (scan.held or scan.cancelling or scan.outcome) and job.folder.exists():
+                    self.running[record.id] = job
+                    return job
+                self.stopped(job)
         return None
 
-    def stopped(self, entry: QueuedJob) -> None:
-        self.running.pop(entry.folder.id, None)
-        entry.placed, entry.gpus = False, []
-        self._unpark(entry.folder.record.limit_key)
-        self.review(entry.folder.id)
+    def stopped(self, job: QueuedJob) -> None:
+        self.running.pop(job.folder.id, None)
+        job.placed, job.gpus = False, []
+        self._readmit_one(job.folder.record.limit_key)
+        self.review(job.folder.id)
 
     def _active(self, limit_key: str) -> int:
-        return sum(entry.folder.record.limit_key == limit_key for entry in self.running.values())
+        return sum(job.folder.record.limit_key == limit_key for job in self.running.values())
 
-    def _fits(self, entry: QueuedJob) -> bool:
+    def _fits(self, job: QueuedJob) -> bool:
+        if self._has_room:
+            return self._has_room(job.folder)
         # A job that has submitted jobs of its own is probably waiting for them, and must leave them room.
         working = [other for job_id, other in self.running.items() if not self._children[job_id]]
-        if len(working) >= ALWAYS_RUN and sum(other.cpus for other in working) + entry.cpus > self.cpus:
+        if len(working) >= ALWAYS_RUN and sum(other.cpus for other in working) + job.cpus > self.cpus:
             return False
-        if wanted := entry.folder.record.options.get("gpus"):
+        if wanted := job.folder.record.options.get("gpus"):
             taken = {gpu for other in self.running.values() for gpu in other.gpus}
-            entry.gpus = [gpu for gpu in self.gpus(entry.folder) if gpu not in taken][:wanted]
-            return len(entry.gpus) == wanted or not taken
+            visible = visible_gpus(job.folder.read_environment().kernel)
+            job.gpus = [gpu for gpu in visible if gpu not in taken][:wanted]
+            return len(job.gpus) == wanted or not taken
         return True
 
-    def _enqueue(self, entry: QueuedJob) -> None:
-        if not entry.placed and not entry.waits_for and entry.folder.id not in self._unsettled:
-            entry.placed = True
-            heapq.heappush(self._line, entry)
+    def _enqueue(self, job: QueuedJob) -> None:
+        if not job.placed and not job.waits_for and job.folder.id not in self._unsettled:
+            job.placed = True
+            heapq.heappush(self._runnable, job)
 
-    def _unpark(self, limit_key: str | None) -> None:
-        if limit_key and (parked := self._over_limit.get(limit_key)):
-            heapq.heappush(self._line, heapq.heappop(parked))
-            if not parked:
+    def _readmit_one(self, limit_key: str | None) -> None:
+        if limit_key and (waiting := self._over_limit.get(limit_key)):
+            heapq.heappush(self._runnable, heapq.heappop(waiting))
+            if not waiting:
                 del self._over_limit[limit_key]
 
     def _finish(self, first: JobFolder) -> None:
         ended = deque([first])  # a list of work, since a chain may be thousands long
         while ended:
             folder = ended.popleft()
-            if self.entries.pop(folder.id, None):
+            if self.jobs.pop(folder.id, None):
                 self._children[folder.record.parent] -= 1
             self._on_final(folder.id)
             if (ready := readiness(folder) if self._dependents.get(folder.id) else True) is False:
                 continue  # its outcome does not show yet
             for job_id in self._dependents.get(folder.id, ()):
-                if (entry := self.entries.get(job_id)) is None or job_id in self.running:
+                if (job := self.jobs.get(job_id)) is None or job_id in self.running:
                     continue
                 if ready is True:
-                    entry.waits_for.discard(folder.id)
-                    self._enqueue(entry)
+                    job.waits_for.discard(folder.id)
+                    self._enqueue(job)
                 else:
-                    self._unsettled[job_id] = entry.folder
-                    entry.folder.conclude(entry.folder.scan().attempt, dataclasses.replace(ready))
-                    ended.append(entry.folder)
+                    self._unsettled[job_id] = job.folder
+                    job.folder.conclude(job.folder.scan().attempt, dataclasses.replace(ready))
+                    ended.append(job.folder)
             self._dependents.pop(folder.id, None)
             self._unsettled.pop(folder.id, None)
+
+
+def visible_gpus(environ: Mapping[str, str]) -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" not in environ:
+        return _installed_gpus()
+    names = environ["CUDA_VISIBLE_DEVICES"].replace(" ", "").split(",")
+    return [name for name in names if name not in ("", "-1")]
+
+
+@functools.cache
+def _installed_gpus() -> list[str]:
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -1,5 +1,3 @@
-"""Which of this process's imports a template should repeat."""
-
 from __future__ import annotations
 
 import os
@@ -29,7 +27,7 @@ class Imports:
         return len(sys.modules) != self._count
 
     def news(self, store: Store) -> wire.Message | None:
-        """What a template has not been told yet."""
+        """Return what the fork server has not been told yet of this process's imports, if anything."""
         if not self.changed:
             return None
         first, modules = not self._count, sys.modules.copy()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.pilot import tls
+from nbexec.pilot import link
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
@@ -130,7 +130,7 @@ class TestPilotOnTwoNodes(SuiteWithKernel):
         ours = [address for address, name in listening.items() if name != "srun"]
         assert len(ours) == 4  # the scheduler, two workers, and the link for clients
         stranger = scratch / "stranger.pem"
-        stranger.write_bytes(tls.new_key())
+        stranger.write_bytes(link.new_key())
         for address in ours:
             assert handshake(address, pilot._files.key)
             assert not handshake(address, stranger) and not handshake(address, None)

@@ -1,4 +1,9 @@
-"""Backends start, poll and stop command lines. docs/add-a-backend.md shows how to write one."""
+"""Backends start, poll and stop command lines. docs/add-a-backend.md shows how to write one.
+
+    the client -> base.JobSpec -> slurm, htcondor, psij or dask -> the scheduler -> base.Status -> the client
+
+They run a scheduler's programs through `commands`. `shared_disk` warns if its nodes will not see the store.
+"""
 
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
 from nbexec.states import Cause

@@ -1,5 +1,3 @@
-"""What the core asks of a backend."""
-
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,7 +13,7 @@ from nbexec.store import Store
 
 
 class Capability(Enum):
-    """What a backend does by itself. The core supplies the rest, while a client is alive."""
+    """A backend does these things by itself. The core supplies the rest, while a client is alive."""
 
     CANCEL = "cancel"
     HOLD = "hold"
@@ -34,7 +32,7 @@ class Unreachable(SubmitError):
 
 @dataclass(frozen=True)
 class JobSpec:
-    """A command line to start, and what it needs. It picks its own working folder."""
+    """Describes a command line to start, and what it needs. The command picks its own working folder."""
 
     id: str  # unique; use it as a tag if you implement `find`
     name: str
@@ -56,7 +54,7 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Status:
-    """A backend's word on a job. It is a hint: only the job's folder can say that it succeeded."""
+    """A backend's word on a job is a hint: only the job's folder can say that it succeeded."""
 
     state: JobState | None  # None for a word that the backend does not know
     reason: str = ""
@@ -71,8 +69,6 @@ class Status:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a backend instance works."""
-
     name: str  # as the user wrote it, such as "psij:slurm"
     store: Store
     host: str | None
@@ -84,7 +80,7 @@ class Site:
 
 
 class BaseBackend:
-    """What a scheduler's backend and a supervised one both have. The core makes one, with no arguments."""
+    """Schedulers' backends and supervised ones share this base. The core makes one, with no arguments."""
 
     #: Those of gpus, queue, account and native that it honours. The others are refused.
     options: frozenset[str] = frozenset()
@@ -146,7 +142,7 @@ class Backend(BaseBackend):
         _for_each(self.release, native_ids)
 
     def find(self, job_id: str) -> str | None:
-        """The native id of a job whose submitter died before it could note that id."""
+        """Return the native id of a job whose submitter died before it could note that id."""
         return None
 
 

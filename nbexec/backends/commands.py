@@ -1,5 +1,3 @@
-"""Running a batch scheduler's commands."""
-
 from __future__ import annotations
 
 import contextlib
@@ -36,15 +34,14 @@ def run(
     stdin: str = "",
     env: Mapping[str, str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
-    timeout: float | None = None,
     check: bool = True,
-    give_up: str = "",
+    abort_on: str = "",
 ) -> subprocess.CompletedProcess[str]:
     """Run a scheduler's command, with no shell. With `check`, an error raises with its own words.
 
-    A command that prints `give_up` on stderr is ended, and counts as failed. It cannot have `stdin`.
+    A command that prints `abort_on` to stderr is ended, and counts as failed. It cannot have `stdin`.
     """
-    program, timeout = argv[0], timeout or TIMEOUT_S
+    program = argv[0]
     try:
         process = subprocess.Popen(
             argv,
@@ -60,16 +57,12 @@ def run(
             raise _missing(program) from None
         raise SubmitError(f"Cannot run `{program}`: {error}.") from None
     try:
-        streams = (
-            _listen(process, give_up, timeout)
-            if give_up
-            else process.communicate(os.fsencode(stdin), timeout)
-        )
+        streams = _wait(process, abort_on) if abort_on else process.communicate(os.fsencode(stdin), TIMEOUT_S)
     except BaseException as error:
         with contextlib.suppress(OSError), process:  # a site's wrapper script may have children
             os.killpg(process.pid, signal.SIGKILL)
         if isinstance(error, subprocess.TimeoutExpired):
-            raise CommandTimeout(f"`{program}` gave no answer within {timeout:g} s.") from None
+            raise CommandTimeout(f"`{program}` gave no answer within {TIMEOUT_S:g} s.") from None
         raise
     stdout, stderr = (stream.decode(errors="replace") for stream in streams)
     if check and process.returncode:
@@ -77,13 +70,13 @@ def run(
     return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
 
 
-def _listen(process: subprocess.Popen[bytes], give_up: str, timeout: float) -> tuple[bytes, bytes]:
-    deadline = time.monotonic() + timeout
+def _wait(process: subprocess.Popen[bytes], abort_on: str) -> tuple[bytes, bytes]:
+    deadline = time.monotonic() + TIMEOUT_S
     while True:
         try:
             return process.communicate(timeout=0.2)
         except subprocess.TimeoutExpired as waited:
-            if give_up.encode() in (waited.stderr or b""):
+            if abort_on.encode() in (waited.stderr or b""):
                 os.killpg(process.pid, signal.SIGKILL)
             if time.monotonic() > deadline:
                 raise

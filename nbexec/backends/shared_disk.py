@@ -1,5 +1,3 @@
-"""Whether a scheduler's nodes are likely to see the store."""
-
 from __future__ import annotations
 
 import os

@@ -1,5 +1,3 @@
-"""The option `host`: jobs go over ssh to an agent, which runs them on that machine's own backend."""
-
 from __future__ import annotations
 
 import os
@@ -27,18 +25,18 @@ class RemoteBackend(SupervisedBackend):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._sessions: dict[RemotePython, AgentSession] = {}
-        self._settings: dict[tuple[str | None, str], RemotePython] = {}
+        self._remote_pythons: dict[tuple[str | None, str], RemotePython] = {}
         self._checked: object = None
 
     def check(self, options: Options) -> None:
-        self._refuse_others(options)
+        self._check_supported(options)
         session = self._session(RemotePython.of(options.python, options.setup, options.env))
         link = session.connect()
         if self._checked != (asked := (link, options.for_record())):
-            self._check_there(link, options)
+            self._check_remotely(link, options)
             self._checked = asked
 
-    def _refuse_others(self, options: Options) -> None:
+    def _check_supported(self, options: Options) -> None:
         if options.pilot:
             raise OptionError(HOST_REFUSAL)
         if self.site.name not in _PROGRAMS:
@@ -47,15 +45,10 @@ class RemoteBackend(SupervisedBackend):
                 f"submitted. Choose from: {', '.join(_PROGRAMS)}."
             )
 
-    def _check_there(self, link: AgentLink, options: Options) -> None:
+    def _check_remotely(self, link: AgentLink, options: Options) -> None:
         name = self.site.name
-        reply = link.ask(
-            "check",
-            backend=name,
-            options=options.for_record(),
-            setup=options.setup,
-            program=_PROGRAMS[name],
-        )
+        asked, program = options.for_record(), _PROGRAMS[name]
+        reply = link.ask("check", backend=name, options=asked, setup=options.setup, program=program)
         self.parallelism = reply["parallelism"]
         for text in reply["warnings"]:
             warn(f"On {self.site.host}: {text}")
@@ -80,8 +73,8 @@ class RemoteBackend(SupervisedBackend):
 
     def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
         for session in list(self._sessions.values()):
-            if trouble := session.trouble:
-                raise LinkDown(trouble)
+            if problem := session.problem:
+                raise LinkDown(problem)
 
     def close(self) -> None:
         with self._lock:
@@ -89,37 +82,37 @@ class RemoteBackend(SupervisedBackend):
                 self._sessions.popitem()[1].close()
 
     def diagnose(self, options: Options) -> Iterator[tuple[str, bool, str]]:
-        """For `nbexec doctor`: each step, whether it works, and what was found or how to mend it."""
+        """Yield each step for `nbexec doctor`, whether it works, and what was found or how to mend it."""
         login = Login(str(self.site.host), RemotePython.of(options.python, options.setup, options.env))
         try:
-            self._refuse_others(options)
+            self._check_supported(options)
             for found in login.steps():
                 yield login.step, True, found
             login.step = self.site.name
             link = AgentLink(login.shell, "", self.site.store, lambda *_: None)
             try:
-                self._check_there(link, options)
+                self._check_remotely(link, options)
             finally:
                 link.close("the check is over")
             yield login.step, True, f"{self.site.host} takes jobs with these options"
         except NbexecError as error:
             yield login.step, False, str(error)
 
-    def _session(self, setting: RemotePython) -> AgentSession:
+    def _session(self, remote: RemotePython) -> AgentSession:
         with self._lock:
-            if setting not in self._sessions:
+            if remote not in self._sessions:
                 idle = sorted((s for s in self._sessions.values() if s.idle), key=lambda s: -s.used)
                 for session in idle[_IDLE_LINKS:]:
                     session.disconnect()
-                self._sessions[setting] = AgentSession(self.site, setting)
-            return self._sessions[setting]
+                self._sessions[remote] = AgentSession(self.site, remote)
+            return self._sessions[remote]
 
     def _by_session(self, folders: Sequence[JobFolder]) -> dict[AgentSession, list[JobFolder]]:
         groups = defaultdict(list)
         for folder in folders:
             python, blob = key = (folder.record.options.get("python"), folder.record.environment)
-            if key not in self._settings:
+            if key not in self._remote_pythons:
                 env = self.site.store.read_environment(blob)
-                self._settings[key] = RemotePython.of(python, env.setup, env.env)
-            groups[self._session(self._settings[key])].append(folder)
+                self._remote_pythons[key] = RemotePython.of(python, env.setup, env.env)
+            groups[self._session(self._remote_pythons[key])].append(folder)
         return groups

@@ -1,4 +1,4 @@
-"""The first Python to run on the other machine, as `python -c SOURCE MARKER CODE_NAME MODULE...`.
+"""This runs first on the other machine, as `python -c SOURCE MARKER CODE_NAME MODULE...`.
 
 It says what it finds, takes a copy of nbexec's source if there is none yet, and becomes the agent.
 It must run on any Python 3.6 or later, and may import nothing of nbexec.

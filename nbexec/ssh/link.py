@@ -1,5 +1,3 @@
-"""One connection to an agent: requests and their replies, and whatever the agent sends unasked."""
-
 from __future__ import annotations
 
 import contextlib
@@ -26,19 +24,19 @@ class AgentLink:
         shell: Shell,
         place: str,
         store: Store,
-        heard: Callable[[AgentLink, framing.Header, bytes], None],
+        on_message: Callable[[AgentLink, framing.Header, bytes], None],
     ) -> None:
-        """`heard` runs on the reading thread, and so must neither `ask` nor write: it may `tell`."""
+        """`on_message` runs on the reading thread, and so must neither `ask` nor write: it may `tell`."""
         self.place = place  # names the store at the other end
         self.down = ""  # why, once it is
         self.out = framing.Writer(shell.fd)
         self.receiver = Receiver(store)
         self._shell = shell
-        self._heard = heard
+        self._on_message = on_message
         self._numbers = itertools.count()
         self._replies: dict[int, Future[framing.Header]] = {}
         self._to_tell: queue.SimpleQueue[framing.Header | None] = queue.SimpleQueue()
-        shell.raw.patience = SILENCE_S
+        shell.raw.timeout_s = SILENCE_S
         start_thread("nbexec-link-in", self._read)
         start_thread("nbexec-link-out", self._write)
 
@@ -57,7 +55,7 @@ class AgentLink:
         return LinkDown(f"The link to {self._shell.host} is down: {self.down.rstrip('.')}.")
 
     def ask(self, what: str, **arguments: Any) -> Any:
-        """It waits for as long as the agent shows signs of life."""
+        """Wait for the reply for as long as the agent shows signs of life."""
         number = next(self._numbers)
         future = self._replies[number] = Future()
         try:
@@ -69,9 +67,8 @@ class AgentLink:
         finally:
             del self._replies[number]
         if "error" in reply:
-            raise (OptionError if reply["option"] else SubmitError)(
-                f"On {self._shell.host}: {reply['error']}"
-            )
+            kind = OptionError if reply["option"] else SubmitError
+            raise kind(f"On {self._shell.host}: {reply['error']}")
         if "value" not in reply:
             raise self.error()
         return reply["value"]
@@ -93,7 +90,7 @@ class AgentLink:
         try:
             while message := framing.read(self._shell.output):
                 if message[0]["do"] != "reply":
-                    self._heard(self, *message)
+                    self._on_message(self, *message)
                 elif future := self._replies.get(message[0]["number"]):
                     future.set_result(message[0])
         except Exception as error:  # after a full disk too, a new link takes up where this one stopped

@@ -1,5 +1,3 @@
-"""From a host's name to a running agent, in steps that each say what is wrong and how to mend it."""
-
 from __future__ import annotations
 
 import json
@@ -12,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nbexec import __version__, boot
 from nbexec.errors import SubmitError
-from nbexec.ssh import openssh
+from nbexec.ssh.openssh import LinkDown, Shell, logging_in
 from nbexec.store import digest, files
 from nbexec.worker import source_archive
 
@@ -31,7 +29,7 @@ done"""
 
 
 class RemotePython(NamedTuple):
-    """What decides which Python runs on the other machine. Jobs with equal settings share an agent."""
+    """These decide which Python runs on the other machine. Jobs that agree on them share an agent."""
 
     python: str | None
     setup: tuple[str, ...]
@@ -42,11 +40,11 @@ class RemotePython(NamedTuple):
         return cls(python, tuple(setup), tuple((key, env[key]) for key in _OF_THE_AGENT if key in env))
 
 
-def _script(setting: RemotePython, marker: str, *, profile: bool, setup: bool) -> str:
-    exports = [f"export {key}={shlex.quote(value)}" for key, value in setting.env]
-    lines = [f"eval {shlex.quote(line)}" for line in setting.setup if setup]
-    if setting.python:
-        home, rest = ("~/", setting.python[2:]) if setting.python.startswith("~/") else ("", setting.python)
+def _script(remote: RemotePython, marker: str, *, profile: bool, setup: bool) -> str:
+    exports = [f"export {key}={shlex.quote(value)}" for key, value in remote.env]
+    lines = [f"eval {shlex.quote(line)}" for line in remote.setup if setup]
+    if remote.python:
+        home, rest = ("~/", remote.python[2:]) if remote.python.startswith("~/") else ("", remote.python)
         choice = [f"nbexec_python={home}{shlex.quote(rest)}"]
     else:
         fits = f"import sys, xxhash; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})"
@@ -59,35 +57,33 @@ def _script(setting: RemotePython, marker: str, *, profile: bool, setup: bool) -
     source = Path(__file__).with_name("bootstrap.py").read_text()
     arguments = shlex.join(["-c", source, marker, digest(source_archive.archive()), *_NEEDED])
     preparation = ["cd", _PROFILE if profile else ":", *exports, *lines, *exports, "set +eu", "cd", *choice]
-    # One group, so that bash has read it all before anything runs.
-    return "\n".join(
-        [
-            f"{{ echo; echo '{marker}{{}}'; {{",
-            *preparation,
-            "} </dev/null >&2",
-            f'command -v "$nbexec_python" >/dev/null && exec "$nbexec_python" {arguments}',
-            f"echo; echo '{marker}{{}}'; exit; }}\n",
-        ]
-    )
+    script = [  # one group, so that bash has read it all before anything runs
+        f"{{ echo; echo '{marker}{{}}'; {{",
+        *preparation,
+        "} </dev/null >&2",
+        f'command -v "$nbexec_python" >/dev/null && exec "$nbexec_python" {arguments}',
+        f"echo; echo '{marker}{{}}'; exit; }}\n",
+    ]
+    return "\n".join(script)
 
 
 class Login:
     """Iterate over `steps()`. After that, `shell` leads to the agent."""
 
-    shell: openssh.Shell
+    shell: Shell
     root = ""  # of the store there
 
-    def __init__(self, host: str, setting: RemotePython) -> None:
+    def __init__(self, host: str, remote: RemotePython) -> None:
         self.host = host
-        self.setting = setting
+        self.remote = remote
         self.step = "login"  # the one under way
         self._marker = f"nbexec-{os.urandom(8).hex()}"
 
     def steps(self) -> Iterator[str]:
-        """Yields what each step found. A step that fails raises `SubmitError`."""
+        """Yield what each step found. A step that fails raises a `SubmitError` that says how to mend it."""
         # A profile or a `setup` that ends the shell is for the job to report, if it matters.
         for profile, setup in ((True, True), (False, True), (True, False), (False, False)):
-            self.shell = self._enter(_script(self.setting, self._marker, profile=profile, setup=setup))
+            self.shell = self._open_shell(_script(self.remote, self._marker, profile=profile, setup=setup))
             try:
                 facts = self._reply()
                 if facts is not None or not (profile or setup):
@@ -97,15 +93,13 @@ class Login:
             except BaseException as error:
                 self.shell.close()
                 if isinstance(error, OSError):
-                    raise openssh.LinkDown(
-                        f"The login to {self.host} stalled or broke off: {error}."
-                    ) from None
+                    raise LinkDown(f"The login to {self.host} stalled or broke off: {error}.") from None
                 raise
             self.shell.close()
 
-    def _enter(self, script: str) -> openssh.Shell:
-        with openssh.logging_in[self.host]:
-            self.shell = shell = openssh.Shell(self.host)
+    def _open_shell(self, script: str) -> Shell:
+        with logging_in[self.host]:
+            self.shell = shell = Shell(self.host)
             try:
                 try:
                     files.write_all(shell.fd, os.fsencode(script))
@@ -128,16 +122,16 @@ class Login:
 
     def _start(self, facts: dict[str, Any]) -> Iterator[str]:
         self.step = "python"
-        said = f" The login printed:\n{text}" if (text := self.shell.said()) else ""
+        printed = f" The login printed:\n{text}" if (text := self.shell.stderr_tail()) else ""
         choose = f"Point the `python` option at a Python {_MINOR} there, or load one with `setup`."
         if not facts:
-            wanted = self.setting.python or "python3"
-            raise SubmitError(f"There is no Python that runs as {wanted} on {self.host}. {choose}{said}")
+            wanted = self.remote.python or "python3"
+            raise SubmitError(f"There is no Python that runs as {wanted} on {self.host}. {choose}{printed}")
         there = f"Python {facts['version']} at {facts['python']}"
         if facts["version"].rpartition(".")[0] != _MINOR:
             raise SubmitError(
                 f"{self.host} has {there}, and this is Python {boot.VERSION} at {sys.executable}. "
-                f"Code cannot travel between minor versions. {choose}{said}"
+                f"Code cannot travel between minor versions. {choose}{printed}"
             )
         yield there
         self.step = "nbexec"
@@ -145,7 +139,7 @@ class Login:
             raise SubmitError(
                 f"{there} on {self.host} lacks nbexec: it has no {', '.join(facts['missing'])}. Run "
                 f"`{facts['python']} -m pip install PATH` there, with nbexec's folder or git URL, or choose "
-                f"another environment with `python` or `setup`.{said}"
+                f"another environment with `python` or `setup`.{printed}"
             )
         if facts["store_problem"]:
             raise SubmitError(
@@ -155,6 +149,6 @@ class Login:
         code = b"" if facts["has_code"] else source_archive.archive()
         files.write_all(self.shell.fd, b"%d\n" % len(code) + code)
         if self._reply() is None:
-            raise openssh.LinkDown(f"nbexec did not start under {there} on {self.host}:\n{self.shell.said()}")
+            raise LinkDown(f"nbexec did not start under {there} on {self.host}:\n{self.shell.stderr_tail()}")
         self.root = facts["root"]
         yield f"nbexec {__version__} runs there, and keeps jobs in {self.root}"

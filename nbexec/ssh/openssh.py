@@ -1,4 +1,4 @@
-"""The system's ssh, with the user's own configuration and one login for each host."""
+"""Runs the system's ssh, with the user's own configuration and one login for each host."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import os
 import re
 import select
 import shutil
-import signal
 import subprocess
 import tempfile
 import threading
@@ -55,7 +54,7 @@ def _socket_folder() -> str:
     return folder
 
 
-def _ask(*args: str) -> subprocess.CompletedProcess[str]:
+def _run_ssh(*args: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             ["ssh", *args],
@@ -72,9 +71,9 @@ def _ask(*args: str) -> subprocess.CompletedProcess[str]:
         raise LinkDown(f"Cannot run `ssh`: {error}.") from None
 
 
-def _sharing(host: str) -> list[str]:
+def _sharing_options(host: str) -> list[str]:
     """The user's own shared connection may have passed a two-factor login, so it is left in place."""
-    settings = dict(line.partition(" ")[::2] for line in _ask("-G", "--", host).stdout.splitlines())
+    settings = dict(line.partition(" ")[::2] for line in _run_ssh("-G", "--", host).stdout.splitlines())
     if settings.get("controlpath", "none") != "none":
         # If ours is the first connection, its end must not take the user's other sessions along.
         return ["ControlPersist=5"] if settings.get("controlpersist", "no") == "no" else []
@@ -83,13 +82,13 @@ def _sharing(host: str) -> list[str]:
 
 
 def has_shared_connection(host: str) -> bool:
-    """Whether the user has logged in by hand. It asks only this machine."""
-    return _ask("-O", "check", "--", host).returncode == 0
+    """Tell whether the user has logged in by hand. This asks only this machine."""
+    return _run_ssh("-O", "check", "--", host).returncode == 0
 
 
-class _Impatient(io.RawIOBase):
+class _TimedReader(io.RawIOBase):
     def __init__(self, fd: int) -> None:
-        self.patience = LOGIN_TIMEOUT_S
+        self.timeout_s = LOGIN_TIMEOUT_S
         self._fd = fd
         self._poll = select.poll()
         self._poll.register(fd, select.POLLIN)
@@ -98,17 +97,17 @@ class _Impatient(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not self._poll.poll(self.patience * 1000):
-            raise TimeoutError(f"no answer for {self.patience:g} s")
+        if not self._poll.poll(self.timeout_s * 1000):
+            raise TimeoutError(f"no answer for {self.timeout_s:g} s")
         return os.readv(self._fd, [buffer])
 
 
 class Shell:
-    """A bash on the other machine that reads its commands from `fd`, so none is on a command line."""
+    """A bash on the other machine reads its commands from `fd`, so that none is on a command line."""
 
     def __init__(self, host: str) -> None:
         self.host = host
-        options = [word for option in (*_OPTIONS, *_sharing(host)) for word in ("-o", option)]
+        options = [word for option in (*_OPTIONS, *_sharing_options(host)) for word in ("-o", option)]
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (a shared connection would hold a pipe open)
         self._process = subprocess.Popen(
             ["ssh", "-T", *options, "--", host, "bash --norc -s"],
@@ -122,19 +121,18 @@ class Shell:
         )
         assert self._process.stdin and self._process.stdout
         self.fd = self._process.stdin.fileno()
-        self.raw = _Impatient(self._process.stdout.fileno())
+        self.raw = _TimedReader(self._process.stdout.fileno())
         self.output = io.BufferedReader(self.raw, 1 << 16)
         self._lock = threading.Lock()
 
-    def said(self) -> str:
-        """The end of what ssh and the other side wrote to stderr."""
+    def stderr_tail(self) -> str:
         fd = self._errors.fileno()
         return os.pread(fd, 1500, max(0, os.fstat(fd).st_size - 1500)).decode(errors="replace").strip()
 
     def login_failure(self, otherwise: str) -> LinkDown:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1.0)
-        said = self.said()
+        said = self.stderr_tail()
         lead = f"Cannot log in to {self.host}: {' '.join(said.split()[-60:]).rstrip('.') or otherwise}."
         if _KEY_UNKNOWN.search(said):
             return LoginRefused(f"{lead} Run `ssh {self.host}` in a terminal, and check the host's key.")
@@ -148,8 +146,7 @@ class Shell:
     def kill(self) -> None:
         """Readers and writers on other threads get an end of file or an error."""
         with self._lock, contextlib.suppress(OSError):
-            if self._process.poll() is None:
-                self._process.send_signal(signal.SIGKILL)
+            self._process.kill()
 
     def close(self) -> None:
         self.kill()

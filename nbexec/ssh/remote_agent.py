@@ -1,5 +1,3 @@
-"""The far end of `host`: it takes jobs from a client over ssh, and is their client on this machine."""
-
 from __future__ import annotations
 
 import contextlib
@@ -29,8 +27,8 @@ from nbexec.threads import start_thread
 
 _CLEAN_EVERY_S = 3600.0
 _UNUSED_CODE_S = 90 * 86400.0
-_STANDSTILL_S = 60.0
-_MOVING = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
+_STALLED_S = 60.0
+_ACTIVE = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
 
 
 class Agent:
@@ -72,9 +70,9 @@ class Agent:
 
     def _configure(self, settings: dict[str, float]) -> None:
         config.configure(**{k: f"{v}B" if k == "keep_size" else f"{v:f}s" for k, v in settings.items()})
-        start_thread("nbexec-tidy", self._tidy)
+        start_thread("nbexec-tidy", self._clean_up)
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         with contextlib.suppress(OSError, NbexecError):
             folders = map(self.store.folder, self.store.ids())
             self.out.send({"do": "undelivered", "jobs": [f.id for f in folders if not f.delivered]})
@@ -110,7 +108,7 @@ class Agent:
         self._receiver.close()
         self.store.prepare()
         for job_id in parcel_ids:
-            parcels.make_room(self.store.folder(job_id))
+            parcels.prepare_folder(self.store.folder(job_id))
 
     def _start(self, held: bool) -> None:
         sent, self._drafts = self._drafts, []
@@ -141,33 +139,33 @@ class Agent:
         self.reporter.report()
 
     def _follow(self, jobs: list[dict[str, Any]]) -> list[str]:
-        """Returns the ids that are not here."""
+        """Report on these jobs from now on, and return the ids of those that are not here."""
         missing, present = [], []
-        for wish in jobs:
-            folder = self.store.folder(wish["id"])
+        for asked in jobs:
+            folder = self.store.folder(asked["id"])
             if not folder.exists():
                 missing.append(folder.id)
                 continue
             parcels.note_follower(folder)
-            self.reporter.add(open_job(folder), wish["logs"])
+            self.reporter.add(open_job(folder), asked["logs"])
             # A hold that came from outside stays.
-            if wish["held"] != folder.scan().held or wish["cancel"] or wish["over"]:
-                present.append(wish)
+            if asked["held"] != folder.scan().held or asked["cancel"] or asked["over"]:
+                present.append(asked)
         with contextlib.suppress(NbexecError):  # a failed release shows in the job's state
             self._nudge(present)
         return missing
 
     def _nudge(self, jobs: list[dict[str, Any]]) -> None:
-        found = [(open_job(f), wish) for wish in jobs if (f := self.store.folder(wish["id"])).exists()]
+        found = [(open_job(f), asked) for asked in jobs if (f := self.store.folder(asked["id"])).exists()]
         try:
-            self._forget([job.id for job, wish in found if wish["over"]])
-            control.request_cancel(handle_of(job) for job, wish in found if wish["cancel"])
-            going_on = [(job, wish["held"]) for job, wish in found if not (wish["cancel"] or wish["over"])]
-            for job, held in going_on:
+            self._forget([job.id for job, asked in found if asked["over"]])
+            control.request_cancel(handle_of(job) for job, asked in found if asked["cancel"])
+            live = [(job, asked["held"]) for job, asked in found if not (asked["cancel"] or asked["over"])]
+            for job, held in live:
                 with contextlib.suppress(NbexecError):  # it has started, as the client is about to see
                     if held:
                         job.hold()
-            control.release(handle_of(job) for job, held in going_on if not held)
+            control.release(handle_of(job) for job, held in live if not held)
         finally:
             self.reporter.report()
 
@@ -182,22 +180,21 @@ class Agent:
             folder.mark_delivered()
         control.request_cancel([watcher.follow(folder) for folder in folders if not folder.outcome()])
 
-    def linger(self) -> None:
+    def finish_submitting(self) -> None:
         """With the client gone, feed the scheduler until all is queued or another agent takes over."""
-        jobs, moved = self.reporter.jobs(), time.monotonic()
-        while any(map(_needs_client, jobs)) and time.monotonic() - moved < _STANDSTILL_S:
-            if any(job.state in _MOVING for job in list(watcher.tracked.values())):
-                moved = time.monotonic()
+        jobs, last_active = self.reporter.jobs(), time.monotonic()
+        while any(map(_needs_client, jobs)) and time.monotonic() - last_active < _STALLED_S:
+            if any(job.state in _ACTIVE for job in list(watcher.tracked.values())):
+                last_active = time.monotonic()
             time.sleep(1.0)
 
 
 def _needs_client(job: Job) -> bool:
-    tracked, folder = handle_of(job), handle_of(job).folder
-    if job.done() or tracked.driver is None or tracked.driver.supervised:
+    handle = handle_of(job)
+    if job.done() or handle.driver is None or handle.driver.supervised:
         return False
-    return (not tracked.scan.submitted or tracked.scan.attempt <= folder.record.retries) and parcels.follows(
-        folder
-    )
+    may_retry = handle.scan.attempt <= handle.folder.record.retries
+    return (not handle.scan.submitted or may_retry) and parcels.follows(handle.folder)
 
 
 def _remove_unused_code() -> None:
@@ -225,5 +222,5 @@ def main(argv: Sequence[str]) -> int:
         agent.serve(stream)
     out.detach()
     os.close(outgoing)
-    agent.linger()
+    agent.finish_submitting()
     return 0

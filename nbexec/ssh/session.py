@@ -1,4 +1,4 @@
-"""The jobs that one agent looks after, and a link to it that is made again whenever it drops."""
+"""A session holds the jobs that one agent looks after, and makes its link again whenever that drops."""
 
 from __future__ import annotations
 
@@ -26,41 +26,39 @@ from nbexec.threads import start_thread
 _TICK_S = 0.25
 _RETRY_S = (1.0, 30.0)
 _RETRY_REFUSED_S = 900.0
-_LOOK_FOR_LOGIN_S = 3.0
+_LOGIN_CHECK_S = 3.0
 _IDLE_S = 600.0
 
 log = logging.getLogger("nbexec")
 
 
 class AgentSession:
-    def __init__(self, site: Site, setting: RemotePython) -> None:
+    def __init__(self, site: Site, remote: RemotePython) -> None:
         self.site = site
         self.host = str(site.host)
-        self.setting = setting
+        self.remote = remote
         self.used = time.monotonic()
         self._link: AgentLink | None = None
         self._failure: Exception | None = None
         self._pause = _RETRY_S[0]
         self._retry_at = 0.0
-        self._look_at = 0.0
+        self._login_check_at = 0.0
         self._connecting = threading.RLock()
         self._sending = threading.Lock()
         self._unsent: dict[str, JobFolder] = {}  # they wait for a job elsewhere, or for the link
         self._followed: dict[str, JobFolder] = {}
-        self._early: dict[
-            str, list[tuple[AgentLink, framing.Header, bytes]]
-        ] = {}  # outcomes ahead of upstream's
+        self._unpublished: dict[str, list[tuple[AgentLink, framing.Header, bytes]]] = {}
         self._concluding = threading.Lock()
         self._closed = threading.Event()
         start_thread(f"nbexec-{self.host}", self._serve)
-        atexit.register(self._tell_of_unsent)
+        atexit.register(self._warn_of_unsent)
 
     @property
     def idle(self) -> bool:
         return not (self._followed or self._unsent or self._sending.locked())
 
     @property
-    def trouble(self) -> str:
+    def problem(self) -> str:
         link = self._link
         if self.idle or (link and not link.down):
             return ""
@@ -73,9 +71,9 @@ class AgentSession:
             if self._link and not self._link.down:
                 return self._link
             try:
-                login = Login(self.host, self.setting)
+                login = Login(self.host, self.remote)
                 list(login.steps())
-                link = AgentLink(login.shell, f"{self.host}:{login.root}", self.site.store, self._heard)
+                link = AgentLink(login.shell, f"{self.host}:{login.root}", self.site.store, self._on_message)
                 try:
                     link.ask("configure", settings=vars(config.settings()))
                     self._follow(link, list(self._followed.values()))
@@ -96,11 +94,11 @@ class AgentSession:
             self._link.close("it was not in use")
 
     def close(self) -> None:
-        atexit.unregister(self._tell_of_unsent)
+        atexit.unregister(self._warn_of_unsent)
         self._closed.set()
         self.disconnect()
 
-    def _tell_of_unsent(self) -> None:
+    def _warn_of_unsent(self) -> None:
         store, unsent = self.site.store, list(self._unsent.values())
         if left := sum(f.record.client == store.client_id and not _over(f) for f in unsent):
             print(
@@ -112,7 +110,7 @@ class AgentSession:
     # Jobs
 
     def submit(self, folders: Sequence[JobFolder]) -> None:
-        """New jobs, all alike. If this raises, none of them was started."""
+        """The jobs are new, and all alike. If this raises, none of them was started."""
         link = self.connect()
         with self._sending:
             ready = [folder for folder in folders if self._ready(folder, link)]
@@ -122,7 +120,7 @@ class AgentSession:
             self._unsent.update({folder.id: folder for folder in folders if folder.id not in started})
 
     def adopt(self, folders: Sequence[JobFolder]) -> None:
-        """Jobs of an earlier client. It returns once their folders are up to date, or the link has failed."""
+        """Take over an earlier client's jobs. Return once their folders are current, or the link fails."""
         new = [f for f in folders if f.id not in self._followed and f.id not in self._unsent]
         with self._connecting, contextlib.suppress(NbexecError, OSError):
             self._followed.update({folder.id: folder for folder in new})
@@ -137,7 +135,7 @@ class AgentSession:
             self.adopt(folders)
         if (link := self._link) and not link.down:
             with contextlib.suppress(openssh.LinkDown):
-                link.ask("nudge", jobs=[_wishes(folder) for folder in folders])
+                link.ask("nudge", jobs=[_wanted_state(folder) for folder in folders])
                 self._drop_ended(folders)
 
     def _drop_ended(self, folders: Sequence[JobFolder]) -> None:
@@ -148,8 +146,8 @@ class AgentSession:
     def _follow(self, link: AgentLink, folders: Sequence[JobFolder]) -> None:
         if not folders:
             return
-        wishes = [{**_wishes(folder), "logs": mirror.log_sizes(folder)} for folder in folders]
-        for job_id in link.ask("follow", jobs=wishes):
+        wanted = [{**_wanted_state(folder), "logs": mirror.log_sizes(folder)} for folder in folders]
+        for job_id in link.ask("follow", jobs=wanted):
             if (folder := self._followed.pop(job_id, None)) is None or _over(folder):
                 continue
             if place := parcels.sent_to(folder):
@@ -165,7 +163,7 @@ class AgentSession:
         self.site.changed([folder.id])
 
     def _ready(self, folder: JobFolder, link: AgentLink) -> bool:
-        """Whether all that it waits for has succeeded, or is in the same store over there."""
+        """Tell whether all that the job waits for has succeeded, or is in the same store over there."""
         return all(
             outcome.state is JobState.DONE
             if (outcome := job.outcome())
@@ -197,7 +195,7 @@ class AgentSession:
         while not self._closed.wait(4 * _TICK_S if self.idle else _TICK_S):
             try:
                 self._work()
-            except (NbexecError, OSError) as error:  # `trouble` tells the user
+            except (NbexecError, OSError) as error:  # `problem` tells the user
                 log.debug("The link to %s: %s", self.host, error)
             except Exception:
                 log.exception("nbexec met an error with its link to %s, and carries on", self.host)
@@ -220,8 +218,8 @@ class AgentSession:
 
     def _due(self) -> bool:
         now = time.monotonic()
-        if isinstance(self._failure, openssh.LoginRefused) and self._look_at <= now < self._retry_at:
-            self._look_at = now + _LOOK_FOR_LOGIN_S
+        if isinstance(self._failure, openssh.LoginRefused) and self._login_check_at <= now < self._retry_at:
+            self._login_check_at = now + _LOGIN_CHECK_S
             return openssh.has_shared_connection(self.host)
         return now >= self._retry_at
 
@@ -242,7 +240,7 @@ class AgentSession:
                 ready.append(folder)
         if sent:
             self.adopt(sent)
-        for _, alike in itertools.groupby(sorted(ready, key=lambda f: f.record.created), _likeness):
+        for _, alike in itertools.groupby(sorted(ready, key=lambda f: f.record.created), _batch_key):
             batch = list(alike)
             with self._sending:
                 live = [folder for folder in batch if not (_over(folder) or folder.cancelling)]
@@ -259,11 +257,11 @@ class AgentSession:
 
     # On the link's thread
 
-    def _heard(self, link: AgentLink, header: framing.Header, body: bytes) -> None:
+    def _on_message(self, link: AgentLink, header: framing.Header, body: bytes) -> None:
         kind, store = header["do"], self.site.store
         if kind == "outcome":
             with self._concluding:
-                self._early.setdefault(header["job"], []).append((link, header, body))
+                self._unpublished.setdefault(header["job"], []).append((link, header, body))
             self._publish_outcomes()
         elif kind in link.receiver.KINDS:
             link.receiver.apply(header, body)
@@ -289,20 +287,20 @@ class AgentSession:
                 self.site.changed([folder.id])
 
     def _publish_outcomes(self) -> None:
-        """Not ahead of the jobs that it waited for, whose results its own may refer to."""
+        """A job's outcome follows those of its upstream jobs, whose results its own may refer to."""
         store, published = self.site.store, []
         with self._concluding:
-            for job_id in list(self._early):
+            for job_id in list(self._unpublished):
                 folder = self._followed.get(job_id) or store.folder(job_id)
                 upstream = map(store.folder, folder.record.after if folder.exists() else ())
                 if folder.scan().started and not all(map(_over, upstream)):
                     continue
-                for link, header, body in self._early[job_id]:
+                for link, header, body in self._unpublished[job_id]:
                     link.receiver.apply(header, body)
                 if _over(folder):
                     link.tell("forget", ids=[job_id])
                     self._followed.pop(job_id, None)
-                del self._early[job_id]
+                del self._unpublished[job_id]
                 published.append(job_id)
         if published:
             self.site.changed(published)
@@ -312,10 +310,10 @@ def _over(folder: JobFolder) -> bool:
     return folder.outcome() is not None or not folder.exists()
 
 
-def _wishes(folder: JobFolder) -> dict[str, Any]:
+def _wanted_state(folder: JobFolder) -> dict[str, Any]:
     scan = folder.scan()
     return {"id": folder.id, "held": scan.held, "cancel": scan.cancelling, "over": _over(folder)}
 
 
-def _likeness(folder: JobFolder) -> tuple[object, ...]:
+def _batch_key(folder: JobFolder) -> tuple[object, ...]:
     return folder.record.options, folder.record.environment, folder.scan().held

@@ -1,5 +1,3 @@
-"""Sending jobs to an agent, with only those values that its store lacks."""
-
 from __future__ import annotations
 
 import contextlib
@@ -19,7 +17,7 @@ _REDRAW_S = 0.25
 
 
 class _Progress:
-    """A line on stderr while a submit waits for it; else the reason on the first job's card."""
+    """Shows on stderr while a submit waits for the upload, and else as the first job's reason."""
 
     def __init__(self, folder: JobFolder, total: int, *, waiting: bool) -> None:
         self._folder, self._total, self._waiting = folder, total, waiting
@@ -50,7 +48,7 @@ def _checkpoint_blob(folder: JobFolder) -> str | None:
 
 
 def send(link: AgentLink, folders: Sequence[JobFolder], *, waiting: bool) -> None:
-    """Send all that the agent needs for a `start` of these jobs."""
+    """Send what the agent needs to start these jobs, leaving out the values that its store has."""
     store = folders[0].store
     upstream = parcels.upstream_parcels(folders, lambda ids: link.ask("lacking_jobs", ids=ids))
     checkpoints = {folder.id: _checkpoint_blob(folder) for folder in folders}

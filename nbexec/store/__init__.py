@@ -1,4 +1,10 @@
-"""The only code that knows the disk format, which docs/store.md describes."""
+"""This package alone knows the disk format, which docs/store.md describes.
+
+    root (the store) -> folder (one job) -> records (its JSON), blobs (its large values) -> files -> disk
+
+`dependencies` reads one job's end for the jobs that wait for it. `cleanup` frees space, but keeps the blobs
+that live `clients` have mapped. `sync` copies jobs to and from a store on another file system.
+"""
 
 from nbexec.store.blobs import Blobs, digest
 from nbexec.store.folder import JobFolder, Scan

@@ -1,5 +1,3 @@
-"""Large values, written once under the hash of their content."""
-
 from __future__ import annotations
 
 import contextlib
@@ -30,7 +28,7 @@ def _bytes_of(buffer: Any) -> memoryview:
 
 
 def digest(buffer: Any) -> str:
-    """The name that a contiguous buffer has as a blob: its hash and its length."""
+    """A blob is named by its content: the hash and the length of this contiguous buffer."""
     view = _bytes_of(buffer)
     return f"{xxhash.xxh3_128_hexdigest(view)}-{len(view)}"
 
@@ -44,7 +42,7 @@ def _digest_of_file(fd: int) -> str:
 
 
 def _predates_boot(info: os.stat_result) -> bool:
-    """Then a power cut may have left it with the right length and no content."""
+    """A power cut may have left such a file with the right length and no content."""
     return info.st_mtime < processes.boot_time()
 
 
@@ -66,7 +64,7 @@ class Blobs:
         return int(length) if length.isdecimal() else 0  # from a damaged record
 
     def keep(self, name: str) -> bool:
-        """Whether the blob is there, whole. Marks it as in use, so that clean-up spares it."""
+        """Tell whether the blob is there and whole, and mark it as in use, so that clean-up spares it."""
         path = self.path(name)
         try:
             if _predates_boot(os.stat(path)):
@@ -150,7 +148,7 @@ class Blobs:
         return data
 
     def map(self, name: str) -> mmap.mmap:
-        """A private, writable, copy-on-write view of a blob that is not empty."""
+        """Return a private, writable, copy-on-write view. The blob must not be empty."""
         fd = self._open(name)
         try:
             self._on_map(name)

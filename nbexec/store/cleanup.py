@@ -1,4 +1,4 @@
-"""Freeing space. It follows no links, and spares what is in use and what nobody has collected."""
+"""Clean-up follows no links, and spares what is in use and what nobody has collected."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nbexec import job_kinds
 from nbexec.states import JobState
 from nbexec.store import files
 from nbexec.store.blobs import BLOB_NAME, Blobs
-from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RECORD, RESULT, JobFolder
+from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RESULT, JobFolder
 from nbexec.store.root import Store
 
 _STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way
@@ -40,8 +40,6 @@ class _Finished:
 
 
 class _Survey:
-    """One reading of the store, and the removals that follow from it."""
-
     def __init__(self, store: Store, *, uncollected_too: bool = False) -> None:
         self.store = store
         self.report = Report()
@@ -49,12 +47,13 @@ class _Survey:
         self.references: Counter[str] = Counter()
         self.released: dict[str, float] = {}  # blob -> the last use of it by a job that was removed
         problems: list[str] = []
-        spare: list[_Finished] = []
+        removable: list[_Finished] = []
         needed: set[str] = set()
         uncollected: set[str] = set()
         for folder in store.folders(problems):
             if os.path.islink(folder.path):
                 continue
+            kind = job_kinds.of(folder.record)
             outcome, names = folder.outcome(), files.names_in(folder.path)
             blobs = set() if DROPPED in names else folder.blobs()
             self.references.update(blobs)
@@ -62,13 +61,9 @@ class _Survey:
                 self.report.unfinished += 1
                 needed.update(folder.record.after)
             elif DELIVERED in names:
-                spare.append(_Finished(folder, blobs, max(outcome.ended, _changed(folder.file(DELIVERED)))))
-            elif (
-                uncollected_too
-                or outcome.state is JobState.CANCELLED
-                or job_kinds.of(folder.record).is_service
-            ):
-                spare.append(_Finished(folder, blobs, outcome.ended))
+                removable.append(_Finished(folder, blobs, max(outcome.ended, _mtime(folder.file(DELIVERED)))))
+            elif uncollected_too or outcome.state is JobState.CANCELLED or kind.is_service:
+                removable.append(_Finished(folder, blobs, outcome.ended))
             else:
                 self.report.uncollected += 1
                 self.report.uncollected_bytes += _size(folder.path)
@@ -76,11 +71,13 @@ class _Survey:
                 needed.update(folder.record.needs)  # its result may refer to theirs
         self.report.uncollected_bytes += sum(map(Blobs.size, uncollected))
         self.report.unreadable = len(problems)
-        self.report.needed = sum(job.folder.id in needed for job in spare)
-        self.spare = sorted((job for job in spare if job.folder.id not in needed), key=lambda job: job.used)
+        self.report.needed = sum(job.folder.id in needed for job in removable)
+        self.removable = sorted(
+            (job for job in removable if job.folder.id not in needed), key=lambda job: job.used
+        )
 
-    def release(self, job: _Finished, freed: int) -> int:
-        """Count a job's files as gone. Returns the bytes that this frees, with its blobs."""
+    def count_removed(self, job: _Finished, freed: int) -> int:
+        """Count a job's files as gone, and return the bytes that this frees, including its blobs."""
         self.report.jobs += 1
         self.report.freed_bytes += freed
         self.references.subtract(job.blobs)
@@ -88,10 +85,10 @@ class _Survey:
             self.released[blob] = max(self.released.get(blob, 0.0), job.used)
         return freed + sum(Blobs.size(blob) for blob in job.blobs if self.references[blob] <= 0)
 
-    def sweep(self, *, alone: bool = False) -> None:
+    def remove_unused(self, *, eager: bool = False) -> None:
         """Remove the blobs that no job needs any more, and what crashed writers left."""
         pinned = self.store.clients.sweep()
-        quiet = alone and not self.report.unfinished and not self.store.clients.others_alive()
+        quiet = eager and not self.report.unfinished and not self.store.clients.others_alive()
         stray_before = self.began - (0.0 if quiet else _STRAY_S)
         if not os.path.islink(self.store.blobs.folder):
             for name in files.names_in(self.store.blobs.folder):
@@ -103,13 +100,12 @@ class _Survey:
                     continue
                 path = f"{self.store.blobs.folder}/{name}"
                 # A submit that takes up a blob touches it, and so saves it from this.
-                if _changed(path) <= max(self.released.get(name, 0.0), stray_before):
+                if _mtime(path) <= max(self.released.get(name, 0.0), stray_before):
                     self.report.freed_bytes += _unlink(path)
         for folder in map(self.store.folder, self.store.ids()):
-            names = {
-                name for name in files.names_in(folder.path) if not name.endswith(files.TEMPORARY_SUFFIX)
-            }
-            if RECORD not in names and names <= {INPUT, HOLD} and _changed(folder.path) <= stray_before:
+            others = set(files.names_in(folder.path)) - {INPUT, HOLD}
+            unsubmitted = all(name.endswith(files.TEMPORARY_SUFFIX) for name in others)
+            if unsubmitted and _mtime(folder.path) <= stray_before:
                 self.store.discard(folder)  # its submitter died
         with contextlib.suppress(OSError):
             files.publish(_stamp(self.store), [])
@@ -118,13 +114,13 @@ class _Survey:
 def trim(store: Store, keep_for: float, keep_size: int) -> Report:
     """Drop the values of delivered jobs, oldest first, by age and then to fit. Records stay."""
     survey = _Survey(store)
-    jobs = {job.folder.id: job for job in survey.spare if not job.folder.dropped}
+    jobs = {job.folder.id: job for job in survey.removable if not job.folder.dropped}
     size = sum(map(Blobs.size, survey.references)) + sum(_size(job.folder.path) for job in jobs.values())
     for job in jobs.values():
         age = survey.began - job.used
         if age > keep_for or (size > keep_size and age > _JUST_DELIVERED_S):
-            size -= survey.release(job, _drop_values(job.folder))
-    survey.sweep()
+            size -= survey.count_removed(job, _drop_values(job.folder))
+    survey.remove_unused()
     return survey.report
 
 
@@ -133,19 +129,19 @@ def collect(store: Store, older_than: float, *, uncollected_too: bool = False) -
     survey = _Survey(store, uncollected_too=uncollected_too)
     if not store.check():
         return survey.report
-    for job in survey.spare:
+    for job in survey.removable:
         if survey.began - job.used >= older_than:
-            survey.release(job, _size(job.folder.path))
+            survey.count_removed(job, _size(job.folder.path))
             store.discard(job.folder)
         else:
             survey.report.recent += 1
-    survey.sweep(alone=True)
+    survey.remove_unused(eager=True)
     store.index.prune(set(store.ids()))
     return survey.report
 
 
 def since_last(store: Store) -> float:
-    """Seconds since the store was last cleaned, or made."""
+    """Return the seconds since the store was last cleaned. The first call starts the clock."""
     try:
         return time.time() - os.stat(_stamp(store)).st_mtime
     except OSError:
@@ -169,7 +165,7 @@ def _drop_values(folder: JobFolder) -> int:
     return freed
 
 
-def _changed(path: str) -> float:
+def _mtime(path: str) -> float:
     try:
         return os.lstat(path).st_mtime
     except OSError:

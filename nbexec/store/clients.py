@@ -1,4 +1,4 @@
-"""Which kernels and scripts are using the store, and which blobs they have mapped."""
+"""Each kernel or script that uses the store says here that it is alive, and which blobs it has mapped."""
 
 from __future__ import annotations
 

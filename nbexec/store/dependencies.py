@@ -1,5 +1,3 @@
-"""What the end of one job means for the jobs that wait for it."""
-
 from __future__ import annotations
 
 from nbexec.errors import StoreError

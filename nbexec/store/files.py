@@ -1,4 +1,4 @@
-"""Private files that appear whole or not at all, and are read only if they are ours."""
+"""Files in the store are private, appear whole or not at all, and are read only if they are ours."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_full(error: BaseException) -> bool:
     return isinstance(cause, OSError) and cause.errno in _FULL
 
 
-def _patiently(call: Callable[..., T], *args: Any) -> T:
+def _retry_while_full(call: Callable[..., T], *args: Any) -> T:
     deadline = None
     while True:
         try:
@@ -66,7 +66,7 @@ def unwritable(path: str, error: OSError) -> StoreError:
 
 
 def open_private(path: str) -> int:
-    """A descriptor for reading something that will be unpickled or run."""
+    """Open a file that will be unpickled or run. Links, and files that others can write, are refused."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
@@ -87,7 +87,7 @@ def read_private(path: str) -> bytes:
 
 
 def read_json(path: str) -> Any:
-    """The file's value, or None if there is no file. A damaged one raises ValueError."""
+    """Return None if there is no file. A damaged one raises ValueError."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except (FileNotFoundError, NotADirectoryError):
@@ -106,7 +106,7 @@ def read_json(path: str) -> Any:
 
 
 def read_note(path: str) -> dict[str, Any] | None:
-    """Like `read_json`, for files whose loss does no harm."""
+    """Read a file whose loss does no harm: a damaged one counts as missing."""
     try:
         value = read_json(path)
     except (ValueError, OSError):
@@ -121,11 +121,11 @@ def encode(value: Any) -> bytes:
 def write_all(fd: int, chunk: Chunk) -> None:
     view = memoryview(chunk)
     while view:
-        view = view[_patiently(os.write, fd, view) :]
+        view = view[_retry_while_full(os.write, fd, view) :]
 
 
 def write_new(path: str, chunks: Iterable[Chunk]) -> None:
-    fd = _patiently(os.open, path, _NEW, 0o600)
+    fd = _retry_while_full(os.open, path, _NEW, 0o600)
     try:
         try:
             for chunk in chunks:
@@ -144,17 +144,16 @@ def _stage(path: str, chunks: Iterable[Chunk]) -> str:
 
 
 def publish(path: str, chunks: Iterable[Chunk]) -> None:
-    """Create or replace the file."""
     temporary = _stage(path, chunks)
     try:
-        _patiently(os.replace, temporary, path)
+        _retry_while_full(os.replace, temporary, path)
     except BaseException:
         remove(temporary)
         raise
 
 
 def publish_note(path: str, value: Any) -> None:
-    """Like `publish`, for JSON that is not worth waiting or failing for."""
+    """Publish JSON that is not worth waiting or failing for."""
     temporary = f"{path}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"
     try:
         with open(os.open(temporary, _NEW, 0o600), "wb") as file:
@@ -167,12 +166,12 @@ def publish_note(path: str, value: Any) -> None:
 
 @contextlib.contextmanager
 def publishing(path: str) -> Iterator[BinaryIO]:
-    """Like `publish`, for a writer that wants a file."""
+    """Yield a file that is published when the block ends without an error."""
     temporary = _stage(path, [])
     try:
         with open(temporary, "wb") as file:
             yield file
-        _patiently(os.replace, temporary, path)
+        _retry_while_full(os.replace, temporary, path)
     finally:
         remove(temporary)
 
@@ -181,7 +180,7 @@ def publish_once(path: str, data: bytes) -> bool:
     """Create the file unless it exists. Among any number of writers, on any hosts, one gets True."""
     temporary = _stage(path, [data])
     try:
-        _patiently(os.link, temporary, path)
+        _retry_while_full(os.link, temporary, path)
     except FileExistsError:
         return os.stat(temporary).st_nlink == 2  # NFS may repeat a link call that had worked
     except OSError as error:
@@ -191,7 +190,7 @@ def publish_once(path: str, data: bytes) -> bool:
             write_new(path + ".won", [])
         except FileExistsError:
             return False
-        _patiently(os.replace, temporary, path)
+        _retry_while_full(os.replace, temporary, path)
     finally:
         remove(temporary)
     return True
@@ -203,7 +202,7 @@ def copy(source: str, target: str) -> None:
 
 
 def open_append(path: str) -> int:
-    return _patiently(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+    return _retry_while_full(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
 
 
 def append(path: str, data: bytes = b"") -> None:
@@ -215,7 +214,7 @@ def append(path: str, data: bytes = b"") -> None:
 
 
 def read_text(path: str, tail: int | None = None) -> str:
-    """A log, or its last `tail` bytes; empty if there is none."""
+    """Return the text, or its last `tail` bytes. A missing file reads as empty."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
             if tail is not None:

@@ -1,4 +1,4 @@
-"""One job's folder: the truth about that job."""
+"""A job's folder is the truth about that job. Objects, cards and schedulers' states are views of it."""
 
 from __future__ import annotations
 
@@ -41,8 +41,6 @@ _LATE = "late.json"
 
 
 class Scan(NamedTuple):
-    """What one look at a folder shows."""
-
     attempt: int = 1  # the attempt that is next, under way, or the last
     started: bool = False
     submitted: bool = False
@@ -56,7 +54,7 @@ class Scan(NamedTuple):
 
     @property
     def attempts(self) -> int:
-        """How many have started."""
+        """Count only the attempts that have started."""
         return self.attempt - (not self.started)
 
 
@@ -84,9 +82,9 @@ class JobFolder:
         return self._record
 
     def _read_record(self) -> JobRecord:
+        path = self.file(RECORD)
         try:
-            data = files.read_json(self.file(RECORD))
-            if data is None:
+            if (data := files.read_json(path)) is None:
                 raise StoreError(f"Job {self.id} is not in the store at {self.store.root}.")
             if data["format"] > FORMAT:
                 raise StoreError(
@@ -98,9 +96,7 @@ class JobFolder:
                 raise ValueError("an id in it is wrong")
             return record
         except (ValueError, TypeError, KeyError, AttributeError, OSError) as error:
-            raise StoreError(
-                f"Job {self.id} is damaged: cannot read {self.file(RECORD)} ({error})."
-            ) from None
+            raise StoreError(f"Job {self.id} is damaged: cannot read {path} ({error}).") from None
 
     @property
     def workdir(self) -> str:
@@ -152,7 +148,6 @@ class JobFolder:
         return scan
 
     def outcome(self) -> Outcome | None:
-        """How the job ended, if it has."""
         return self.scan().outcome
 
     def outcome_of(self, attempt: int, name: str = _OUTCOME) -> Outcome | None:
@@ -166,7 +161,7 @@ class JobFolder:
             return Outcome(JobState.FAILED, Cause.LOST, f"{path} is damaged ({error})", attempt=attempt)
 
     def late_outcome(self) -> Outcome | None:
-        """The success of an attempt that had been given up as lost."""
+        """Return the success, if any, of an attempt that had been given up as lost."""
         return self.outcome_of(self.scan().attempt, _LATE)
 
     def claim(self, attempt: int, token: str = "") -> dict[str, Any] | None:
@@ -175,11 +170,11 @@ class JobFolder:
         return start if files.publish_once(self.file(_START, attempt), files.encode(start)) else None
 
     def unclaim(self, attempt: int) -> None:
-        """Only for the claimant, before it has run any code."""
+        """Only the claimant may call this, and only before it has run any code."""
         files.remove(self.file(_START, attempt))
 
     def start_of(self, attempt: int) -> dict[str, Any] | None:
-        """Host, pid, birth, time and token of the process that claimed the attempt."""
+        """Return the host, pid, birth, time and token of the process that claimed the attempt."""
         return sound(files.read_note(self.file(_START, attempt)))
 
     def conclude(self, attempt: int, outcome: Outcome, result: Payload | None = None) -> bool:
@@ -201,7 +196,7 @@ class JobFolder:
         return self.publish_outcome(outcome)
 
     def publish_outcome(self, outcome: Outcome) -> bool:
-        """One that is complete. A success that comes after a failure is kept apart."""
+        """Write an outcome as it is. A success that comes after a failure is kept as the late outcome."""
         data, attempt = files.encode(vars(outcome)), int(outcome.attempt)
         if files.publish_once(self.file(_OUTCOME, attempt), data):
             return True
@@ -228,7 +223,6 @@ class JobFolder:
         return Payload(data, tuple(outcome.blobs))
 
     def completed_process(self) -> subprocess.CompletedProcess[str]:
-        """The result of a command that has ended."""
         scan = self.scan()
         return subprocess.CompletedProcess(
             json.loads(self.read_input().data),
@@ -259,7 +253,6 @@ class JobFolder:
         files.append(self.file("scripts"), f"{blob}\n".encode())
 
     def blobs(self) -> set[str]:
-        """Every blob that the job needs or has made."""
         scan = self.scan()
         outcomes = [scan.outcome, self.outcome_of(scan.attempt, _LATE)] if scan.outcome else []
         return {
@@ -279,7 +272,7 @@ class JobFolder:
     # Markers
 
     def broken_dependency(self) -> Outcome:
-        """The outcome of a job that waited for this one, which did not succeed."""
+        """Return the outcome for a job that waited for this one, which did not succeed."""
         outcome = self.outcome()
         name = f"{self.record.name!r} ({self.id})" if self.exists() else self.id
         if outcome is None:
@@ -288,21 +281,17 @@ class JobFolder:
             first = outcome.notes.get("first", outcome.reason)
             reason = f"it waited for job {name}, which was cancelled because {first}"
         else:
-            how = (
-                "was cancelled" if outcome.state is JobState.CANCELLED else f"failed: {outcome.reason[:300]}"
-            )
+            cancelled = outcome.state is JobState.CANCELLED
+            how = "was cancelled" if cancelled else f"failed: {outcome.reason[:300]}"
             first, reason = f"job {name} {how}", f"it waited for job {name}, which {how}"
         return Outcome(JobState.CANCELLED, Cause.UPSTREAM, reason, notes={"first": first})
 
     def failed_launch(self, exit_code: int | None, said: str = "") -> Outcome:
-        """The outcome of a command line that ended before the job's code began."""
+        """Return the outcome for a command line that ended before the job's code began."""
         script = rf"(?m)^{re.escape(self.store.blobs.folder)}/\S+ (eval: )?line \d+: "  # as bash names it
-        said = (
-            re.sub(script, "", self.read_launch_log(2000)).strip()
-            or said
-            or f"its command line exited with code {exit_code}"
-        )
-        return Outcome.stopped(Cause.SETUP, f"it could not start: {said}", exit_code)
+        logged = re.sub(script, "", self.read_launch_log(2000)).strip()
+        why = logged or said or f"its command line exited with code {exit_code}"
+        return Outcome.stopped(Cause.SETUP, f"it could not start: {why}", exit_code)
 
     def set_held(self, held: bool) -> None:
         (files.append if held else files.remove)(self.file(HOLD))
@@ -312,9 +301,8 @@ class JobFolder:
         files.publish_once(self.file(_CANCEL), reason.encode(errors="replace"))
 
     def cancellation(self) -> Outcome:
-        return Outcome.stopped(
-            Cause.CANCELLED, files.read_text(self.file(_CANCEL)) or "cancelled by the user"
-        )
+        reason = files.read_text(self.file(_CANCEL)) or "cancelled by the user"
+        return Outcome.stopped(Cause.CANCELLED, reason)
 
     @property
     def cancelling(self) -> bool:
@@ -336,10 +324,8 @@ class JobFolder:
 
     def mark_delivered(self) -> None:
         """The result has reached the user, so clean-up may drop it in time."""
-        try:
+        with contextlib.suppress(OSError):  # a read-only or full store only keeps the result longer
             files.append(self.file(DELIVERED))
-        except OSError:
-            return  # a read-only or full store only keeps the result longer
 
     @property
     def delivered(self) -> bool:
@@ -359,7 +345,7 @@ class JobFolder:
 
     @property
     def launch_log(self) -> str:
-        """What `setup`, the interpreter and the scheduler printed outside the job's own code."""
+        """This file gets what `setup`, the interpreter and the scheduler print outside the job's code."""
         return self.file("launch.log")
 
     def read_log(self, stream: str, attempt: int, tail: int | None = None) -> str:
@@ -372,14 +358,14 @@ class JobFolder:
         files.publish_note(self.file("progress.json", attempt), progress)
 
     def read_progress(self, attempt: int | None = None) -> dict[str, Any] | None:
-        """done, total, text and time, with whatever else the writer gave."""
+        """The keys are done, total, text and time, and whatever else the writer gave."""
         return sound(files.read_note(self.file("progress.json", attempt or self.scan().attempt)))
 
     def write_usage(self, attempt: int, usage: dict[str, Any]) -> None:
         files.publish_note(self.file("usage.json", attempt), usage)
 
     def read_usage(self, attempt: int | None = None) -> dict[str, Any] | None:
-        """cpu (in cores), memory and peak_memory (in bytes), and time."""
+        """The keys are cpu (in cores), memory and peak_memory (in bytes), and time."""
         return sound(files.read_note(self.file("usage.json", attempt or self.scan().attempt)))
 
     def checkpoint_path(self, attempt: int) -> str:

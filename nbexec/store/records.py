@@ -1,4 +1,4 @@
-"""What the JSON files of a job hold. Readers ignore keys that they do not know."""
+"""These records are the JSON files of a job. Readers ignore keys that they do not know."""
 
 from __future__ import annotations
 
@@ -16,14 +16,12 @@ JOB_ID = re.compile(r"[0-9a-f]{12}")
 
 
 class Payload(NamedTuple):
-    """A job's input or result: bytes, and every blob that they refer to."""
-
     data: bytes
-    blobs: tuple[str, ...] = ()
+    blobs: tuple[str, ...] = ()  # every blob that the data refers to
 
 
 class Environment(NamedTuple):
-    """The part of a job that may hold secrets. It lives in a blob, never in the record."""
+    """This part of a job may hold secrets, so it lives in a blob, never in the record."""
 
     kernel: dict[str, str]
     setup: list[str]
@@ -32,7 +30,7 @@ class Environment(NamedTuple):
 
 @dataclass
 class JobRecord:
-    """`job.json`: written once, when the job is submitted."""
+    """This is `job.json`, which is written once, when the job is submitted."""
 
     id: str
     kind: str  # call, cell, command or pilot
@@ -77,7 +75,7 @@ class JobRecord:
 
 @dataclass
 class Outcome:
-    """`N.outcome.json`: how attempt N ended. Unless `retry` is set, that is how the job ended."""
+    """`N.outcome.json` says how attempt N ended. Unless `retry` is set, that is how the job ended."""
 
     state: JobState
     cause: Cause | None = None
@@ -152,7 +150,7 @@ def _check(data: dict[str, Any], types: Mapping[str, tuple[type, ...]]) -> None:
 
 
 def sound(note: dict[str, Any] | None) -> dict[str, Any] | None:
-    """One of a job's notes, unless it is damaged."""
+    """Return one of a job's notes, or None if it is damaged."""
     try:
         _check(note or {}, _NOTES)
     except ValueError:

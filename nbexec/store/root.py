@@ -1,5 +1,3 @@
-"""The store as a whole: where it is, who may use it, and the jobs in it."""
-
 from __future__ import annotations
 
 import contextlib
@@ -24,7 +22,7 @@ _PARTS = ("jobs", "blobs", "index", "clients", "run")
 
 
 class Index:
-    """Job ids by key. A hint only: check the job that it names."""
+    """Finds job ids by key. An answer is only a hint, so check the job that it names."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -36,7 +34,7 @@ class Index:
         files.append(self._path(key), f"{job_id}\n".encode())
 
     def find(self, key: str) -> list[str]:
-        """Newest first."""
+        """The newest job comes first."""
         return [word for word in files.read_text(self._path(key)).split() if JOB_ID.fullmatch(word)][::-1]
 
     def prune(self, existing: set[str]) -> None:
@@ -68,7 +66,7 @@ class Store:
         return self.clients.alive(client_id)
 
     def check(self) -> bool:
-        """Whether the store exists. Refuses one that others can write."""
+        """Tell whether the store exists. One that others can write is refused."""
         try:
             files.check_private(self.root, os.stat(self.root))
             jobs = os.stat(self.jobs_path)
@@ -79,7 +77,6 @@ class Store:
         return True
 
     def prepare(self) -> None:
-        """Make the store ready for writing."""
         try:
             if not (self.check() and os.path.isdir(self.run_path)):
                 self._create()
@@ -129,7 +126,7 @@ class Store:
         return [name for name in files.names_in(self.jobs_path) if JOB_ID.fullmatch(name)]
 
     def folders(self, problems: list[str] | None = None) -> Iterator[JobFolder]:
-        """Every readable job, in no order. What is wrong with the others goes into `problems`."""
+        """Yield every readable job, in no order. What is wrong with the others goes into `problems`."""
         if not self.check():
             return
         for job_id in self.ids():
@@ -176,7 +173,7 @@ _default_root: str | None = None
 
 
 def open_store(root: str) -> Store:
-    """This process's one Store for that folder."""
+    """A process has one Store for each folder, however the path is spelt."""
     if root not in _stores:
         store = Store(root)
         _stores[root] = _stores.setdefault(store.root, store)
@@ -189,7 +186,7 @@ def set_default_root(root: str) -> None:
 
 
 def current_store() -> Store:
-    """`NBEXEC_HOME`, or else `.nbexec` in the folder where this was first called."""
+    """The store is `NBEXEC_HOME`, or else `.nbexec` in the folder where this was first called."""
     if home := os.environ.get("NBEXEC_HOME"):
         return open_store(os.path.expanduser(home))
     if _default_root is None:

@@ -152,7 +152,7 @@ def test_a_refused_login_says_how_to_mend_it(sshd, store_dir, old, new, advice):
 
 def test_a_refused_login_is_not_repeated_until_the_user_has_logged_in(sshd, store_dir, monkeypatch):
     (job_id,) = client("print(nbexec.Executor(host='cluster', hold=True).submit(abs, -1).id)")
-    monkeypatch.setattr(session, "_LOOK_FOR_LOGIN_S", 0.0)
+    monkeypatch.setattr(session, "_LOGIN_CHECK_S", 0.0)
     sshd.config.write_text(
         sshd.config.read_text() + f"  ControlPath {sshd.folder}/own\n  PubkeyAuthentication no\n"
     )

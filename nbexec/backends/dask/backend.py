@@ -1,5 +1,3 @@
-"""Each job is a Dask task that runs its command line. Only that line goes through Dask."""
-
 from __future__ import annotations
 
 import contextlib
@@ -11,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbexec.backends.base import Backend, Capability, JobSpec, Status
-from nbexec.backends.dask.cluster import Cluster, ClusterGone, address_of, load
+from nbexec.backends.dask.cluster import Cluster, ClusterGone, address_of, import_distributed
 from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.options import Options
 from nbexec.states import Cause, JobState
@@ -44,7 +42,7 @@ class DaskBackend(Backend):
         with self._lock:
             cluster = self._cluster(address_of(options.native))
             cluster.check_workers(self.site.store)
-            self.parallelism = cluster.threads() or Backend.parallelism
+            self.parallelism = sum(cluster.ask("ncores").values()) or Backend.parallelism
 
     def submit(self, spec: JobSpec) -> str:
         return self.submit_array([spec], None)[0]
@@ -63,7 +61,7 @@ class DaskBackend(Backend):
                     resources=_resources(spec.native),
                     priority=-time.time(),  # first in, first out
                 )
-            load().fire_and_forget(list(futures.values()))
+            import_distributed().fire_and_forget(list(futures.values()))
             # They must have arrived before this process may exit.
             deadline = time.monotonic() + _ARRIVAL_S
             while cluster.ask("get_task_status", keys=[key])[key] is None:
@@ -117,7 +115,7 @@ class DaskBackend(Backend):
             for address, keys in _by_address(native_ids).items():
                 with contextlib.suppress(ClusterGone):
                     client = self._cluster(address).client
-                    client.cancel([load().Future(key, client) for key in keys], force=True)
+                    client.cancel([import_distributed().Future(key, client) for key in keys], force=True)
 
     def close(self) -> None:
         with self._lock:
@@ -164,16 +162,12 @@ def _task() -> Callable[[list[str], str, str], int | None]:
             return None  # Dask runs a task again when its worker has died
         # The pipe closes when this worker dies, and the job is then told to stop.
         guard = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -TERM $$) & exec "$@" 3<&-'
-        with (
-            open(log, "ab") as said,
-            subprocess.Popen(
-                ["sh", "-c", guard, "sh", *argv],
-                stdin=subprocess.PIPE,
-                stdout=said,
-                stderr=said,
-                start_new_session=True,
-            ) as process,
-        ):
+        command = ["sh", "-c", guard, "sh", *argv]
+        with open(log, "ab") as output:
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            )
+        with process:
             process.wait()
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -1,5 +1,3 @@
-"""A connection to one Dask scheduler."""
-
 from __future__ import annotations
 
 import contextlib
@@ -7,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nbexec import boot, private_names
@@ -16,14 +14,14 @@ from nbexec.store import Store, files
 
 _CONNECT_S = 5.0
 _ANSWER_S = 30.0
-_TRUSTED_S = 10.0  # workers come and go, so they are asked again
+_RECHECK_S = 10.0  # workers come and go, so they are asked again
 
 
 class ClusterGone(SubmitError):
     """Nothing listens at the scheduler's address."""
 
 
-def load() -> Any:
+def import_distributed() -> Any:
     try:
         import distributed
     except ImportError as error:
@@ -34,14 +32,8 @@ def load() -> Any:
     return distributed
 
 
-def _users_clients() -> list[Any]:
-    return [
-        each for each in private_names.dask_clients() if each.status == "running" and "nbexec" not in each.id
-    ]
-
-
 def address_of(native: Mapping[str, Any]) -> str:
-    distributed = load()
+    distributed = import_distributed()
     if "address" in native:
         address = str(native["address"]).strip()
     elif "scheduler_file" in native:
@@ -75,7 +67,7 @@ class Cluster:
         self.address = address
         self._client: Any = None
         self._security: Any = None
-        self._checked = -_TRUSTED_S
+        self._checked = -_RECHECK_S
 
     @property
     def client(self) -> Any:
@@ -90,7 +82,7 @@ class Cluster:
             client.close()
 
     def _connect(self) -> Any:
-        class Client(load().Client):  # type: ignore[misc]
+        class Client(import_distributed().Client):  # type: ignore[misc]
             async def _reconnect(self) -> None:
                 """Dask would try for a while, and then log an error to a user who only closed a cluster."""
                 await self._close()
@@ -99,8 +91,9 @@ class Cluster:
                 """Dask's would close it, which deadlocks if the collector runs while Dask holds its lock."""
 
         # A client of the user's to the same cluster has the certificates, if it takes any.
-        same = (each for each in _users_clients() if each.scheduler.address == self.address)
-        security = next((each.security for each in same), None)
+        running = [each for each in private_names.dask_clients() if each.status == "running"]
+        users = [each for each in running if "nbexec" not in each.id]
+        security = next((each.security for each in users if each.scheduler.address == self.address), None)
         self._security = security or self._security
         if security is None and self._refuses():  # Dask itself would keep trying until the timeout
             raise ClusterGone(
@@ -121,14 +114,15 @@ class Cluster:
         return client
 
     def _refuses(self) -> bool:
+        distributed = import_distributed()
         if self.address.startswith("inproc:"):
             try:
                 location = self.address.partition("://")[2]
-                return load().comm.inproc.global_manager.get_listener_for(location) is None
+                return distributed.comm.inproc.global_manager.get_listener_for(location) is None
             except ValueError:  # it was another process's
                 return True
         try:
-            socket.create_connection(load().comm.get_address_host_port(self.address), _CONNECT_S).close()
+            socket.create_connection(distributed.comm.get_address_host_port(self.address), _CONNECT_S).close()
         except OSError as error:
             return isinstance(error, ConnectionRefusedError)
         return False
@@ -137,38 +131,32 @@ class Cluster:
         client = self.client
         return client.sync(getattr(client.scheduler, handler), callback_timeout=_ANSWER_S, **arguments)
 
-    def threads(self) -> int:
-        return sum(self.ask("ncores").values())
-
     def check_workers(self, store: Store) -> None:
         """Inputs and results travel through the store, and the worker's code is this very copy of nbexec."""
         client = self.client
-        if time.monotonic() - self._checked < _TRUSTED_S:
+        if time.monotonic() - self._checked < _RECHECK_S:
             return
         token = f"{store.run_path}/dask-{os.urandom(6).hex()}"
         files.append(token)
         try:
-            blind = _lacking(client, token, os.W_OK)
+            workers = _workers_without(client, token, os.W_OK)
         finally:
             files.remove(token)
-        if blind:
+        if workers:
             raise SubmitError(
-                f"The Dask worker(s) {_some(blind)} cannot see the job store {store.root}, or cannot write "
+                f"The Dask worker(s) {workers} cannot see the job store {store.root}, or cannot write "
                 "there. Nothing was submitted. Set NBEXEC_HOME to a folder that they share with this "
                 "kernel, and run them as the same user."
             )
-        if blind := _lacking(client, boot.PATH, os.R_OK):
+        if workers := _workers_without(client, boot.PATH, os.R_OK):
             raise SubmitError(
-                f"The Dask worker(s) {_some(blind)} cannot see nbexec at {os.path.dirname(boot.PATH)}. "
+                f"The Dask worker(s) {workers} cannot see nbexec at {os.path.dirname(boot.PATH)}. "
                 "Nothing was submitted. Install this kernel's environment on a disk that they share."
             )
         self._checked = time.monotonic()
 
 
-def _lacking(client: Any, path: str, mode: int) -> list[str]:
+def _workers_without(client: Any, path: str, mode: int) -> str:
     answers = client.run(os.access, path, mode, on_error="ignore", callback_timeout=_ANSWER_S)
-    return [worker for worker, can in answers.items() if not can]
-
-
-def _some(workers: Sequence[str]) -> str:
+    workers = [worker for worker, has_access in answers.items() if not has_access]
     return ", ".join(workers[:3]) + (f" and {len(workers) - 3} more" if len(workers) > 3 else "")

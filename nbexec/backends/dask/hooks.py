@@ -1,4 +1,4 @@
-"""On the node: a job gets SIGTERM from outside when its Dask worker is gone."""
+"""A job gets SIGTERM from outside when its Dask worker is gone."""
 
 from __future__ import annotations
 
@@ -9,5 +9,5 @@ from nbexec.worker.shepherd import Hooks
 
 
 class NodeHooks(Hooks):
-    def explain_stop(self, watch: LimitsMonitor) -> Outcome:
+    def explain_stop(self, monitor: LimitsMonitor) -> Outcome:
         return Outcome.stopped(Cause.NODE, "its Dask worker died or was shut down")

@@ -1,5 +1,3 @@
-"""HTCondor. Each job's event log says where it is, and `condor_q` confirms that now and then."""
-
 from __future__ import annotations
 
 import contextlib
@@ -75,38 +73,37 @@ class HTCondorBackend(Backend):
         return self.submit_array([spec], None)[0]
 
     def submit_array(self, specs: Sequence[JobSpec], limit: int | None) -> Sequence[str]:
-        specs, name = (
-            specs[: min(limit or _LARGEST_CLUSTER, _LARGEST_CLUSTER)],
-            f"htcondor-{os.urandom(6).hex()}",
-        )
-        made: list[Launch] = []
+        specs = specs[: min(limit or _LARGEST_CLUSTER, _LARGEST_CLUSTER)]
+        name = f"htcondor-{os.urandom(6).hex()}"
+        prepared: list[Launch] = []
         native_ids: list[str] = []
         try:
             for spec in specs:
-                self._prepare(spec, name, made)
-            native_ids = self._queue(specs, made)
+                self._prepare(spec, name, prepared)
+            native_ids = self._queue(specs, prepared)
         finally:
-            for launch in made[len(native_ids) :]:
+            for launch in prepared[len(native_ids) :]:
                 launch.finish()
-        for native_id, launch in zip(native_ids, made, strict=False):
+        for native_id, launch in zip(native_ids, prepared, strict=False):
             self._remember(native_id, launch)
         return native_ids
 
-    def _prepare(self, spec: JobSpec, name: str, made: list[Launch]) -> None:
+    def _prepare(self, spec: JobSpec, name: str, prepared: list[Launch]) -> None:
         folder = self.site.store.folder(spec.id)
         if self._owner or description.transfers_files(spec.native):
-            made.append(transfer := Transfer(folder, name, _OUTSIDE if self._owner else None))
+            prepared.append(transfer := Transfer(folder, name, _OUTSIDE if self._owner else None))
             transfer.prepare(spec, self._owner)
         else:
-            made.append(Launch(folder, name))
-            made[-1].prepare(spec)
+            prepared.append(Launch(folder, name))
+            prepared[-1].prepare(spec)
 
-    def _queue(self, specs: Sequence[JobSpec], made: Sequence[Launch]) -> list[str]:
-        """The ids of as many as the pool takes now."""
+    def _queue(self, specs: Sequence[JobSpec], prepared: Sequence[Launch]) -> list[str]:
+        """Return the ids of as many jobs as the pool takes now."""
         try:
-            said = pool.run("condor_submit", "-terse", "-", stdin=description.text(specs, made[0].commands()))
+            text = description.text(specs, prepared[0].commands())
+            said = pool.run("condor_submit", "-terse", "-", stdin=text)
         except commands.CommandTimeout:
-            if all(logged := [list(launch.events()) for launch in made[: len(specs)]]):
+            if all(logged := [list(launch.events()) for launch in prepared[: len(specs)]]):
                 return [ids[0] for ids in logged]
             raise
         except commands.CommandFailed as error:
@@ -114,13 +111,13 @@ class HTCondorBackend(Backend):
                 raise Unreachable(str(error)) if _DOWN.search(error.said) else error from None
             if len(specs) == 1:
                 raise QueueFull(str(error)) from None
-            return self._queue(specs[: len(specs) // 2], made)
+            return self._queue(specs[: len(specs) // 2], prepared)
         if not (found := re.search(r"^(\d+)\.0 - ", said.stdout, re.MULTILINE)):
             raise SubmitError(f"condor_submit named no job: {said.stdout.strip()} {said.stderr.strip()}")
         return [f"{found[1]}.{process}" for process in range(len(specs))]
 
     def _remember(self, native_id: str, launch: Launch) -> None:
-        self._watch(native_id, launch)
+        self._follow(native_id, launch)
         with contextlib.suppress(OSError):
             self.site.store.index.add(f"htcondor:{native_id}", launch.folder.id)
 
@@ -140,7 +137,7 @@ class HTCondorBackend(Backend):
             for folder in map(self.site.store.folder, self.site.store.index.find(f"htcondor:{native_id}")):
                 submission = folder.submission(folder.scan().attempt) or {}
                 if submission.get("native_id") == native_id and (launch := launches.latest(folder)):
-                    self._watch(native_id, launch)
+                    self._follow(native_id, launch)
                     break
         return self._launches.get(native_id)
 
@@ -161,7 +158,7 @@ class HTCondorBackend(Backend):
             then, answer = self._answers.get(native_id, (None, None))
             if latest := answer if then == status else status:
                 statuses[native_id] = latest
-        return self._settle(statuses)
+        return self._finish_ended(statuses)
 
     def _logged(self, native_id: str) -> Status:
         launch = self._launch_of(native_id)
@@ -190,7 +187,7 @@ class HTCondorBackend(Backend):
                     answer = Status(JobState.QUEUED, obstacle, stuck=True)
             self._answers[native_id] = status, answer
 
-    def _settle(self, statuses: dict[str, Status]) -> dict[str, Status]:
+    def _finish_ended(self, statuses: dict[str, Status]) -> dict[str, Status]:
         """Take failed jobs off the queue, and queue again those evicted before their code began."""
         failed = []
         for native_id, status in statuses.items():
@@ -201,10 +198,10 @@ class HTCondorBackend(Backend):
                 if status.cause in (Cause.PREEMPTED, Cause.NODE) and not launch.may_have_run():
                     statuses[native_id] = Status(JobState.FAILED, status.reason, Cause.UPSTREAM)
         with contextlib.suppress(SubmitError):  # each job's periodic_remove does the same in time
-            self._act("condor_rm", failed)
+            self._run_on_jobs("condor_rm", failed)
         return statuses
 
-    def _watch(self, native_id: str, launch: Launch) -> None:
+    def _follow(self, native_id: str, launch: Launch) -> None:
         with self._lock:
             self._launches[native_id] = launch
             if isinstance(launch, Transfer):
@@ -239,7 +236,7 @@ class HTCondorBackend(Backend):
     def close(self) -> None:
         self._transfers.clear()
 
-    # Changing a job's course
+    # Cancelling, holding and releasing
 
     def cancel(self, native_id: str) -> None:
         self.cancel_many([native_id])
@@ -248,23 +245,22 @@ class HTCondorBackend(Backend):
         self.release_many([native_id])
 
     def cancel_many(self, native_ids: Sequence[str]) -> None:
-        self._act("condor_rm", native_ids)
+        self._run_on_jobs("condor_rm", native_ids)
         for launch in filter(None, map(self._launch_of, native_ids)):
             if launch.folder.outcome() or not launch.folder.exists():  # no poll will come for it
                 launch.finish()
 
     def release_many(self, native_ids: Sequence[str]) -> None:
-        self._act("condor_release", native_ids)
+        self._run_on_jobs("condor_release", native_ids)
 
     def hold(self, native_id: str) -> None:
         cluster, process = map(int, native_id.split("."))
-        idle = (
-            f"ClusterId == {cluster} && ProcId == {process} && JobStatus == 1"  # it would kill a running job
-        )
+        # A hold would kill a running job.
+        idle = f"ClusterId == {cluster} && ProcId == {process} && JobStatus == 1"
         self._answers.pop(native_id, None)
         pool.act("condor_hold", "-constraint", idle)
 
-    def _act(self, program: str, native_ids: Sequence[str]) -> None:
+    def _run_on_jobs(self, program: str, native_ids: Sequence[str]) -> None:
         for native_id in native_ids:
             self._answers.pop(native_id, None)
         for start in range(0, len(native_ids), _IDS_PER_CALL):

@@ -1,4 +1,4 @@
-"""Submit descriptions. A job's command line is in a script, so that none of it meets HTCondor's macros."""
+"""A job's command line is kept in a script, so that it meets none of a submit description's macros."""
 
 from __future__ import annotations
 
@@ -45,18 +45,16 @@ _OURS = {
 _MERGED = {"requirements", "periodicremove", "shouldtransferfiles"}  # with what nbexec needs
 _RUN_ONCE = "NumJobStarts == 0"
 _HARMLESS = ", ".join(map(str, HARMLESS_HOLDS))
-_LEAVE = (
-    f"(JobStatus == 1 && NumJobStarts > 0) || (JobStatus == 5 && !member(HoldReasonCode, {{{_HARMLESS}}}))"
-)
+_FAILED = f"JobStatus == 5 && !member(HoldReasonCode, {{{_HARMLESS}}})"
+_LEAVE = f"(JobStatus == 1 && NumJobStarts > 0) || ({_FAILED})"
 
 
-def _plain(key: str) -> str:
+def _bare(key: str) -> str:
     return key.lower().replace("_", "")
 
 
 def setting(native: Mapping[str, Any], key: str) -> str:
-    """A native option's value, however its key is spelt."""
-    return next((_word(value) for name, value in native.items() if _plain(name) == _plain(key)), "")
+    return next((_spell(value) for name, value in native.items() if _bare(name) == _bare(key)), "")
 
 
 def transfers_files(native: Mapping[str, Any]) -> bool:
@@ -70,14 +68,13 @@ def check(options: Options) -> None:
     transfers_files(options.native)
     literal(options.account or "")
     for key, value in options.native.items():
-        literal(_word(value))
-        option = _OURS.get(_plain(key), _OF_AN_OPTION.get(_plain(key)))
+        literal(_spell(value))
+        option = _OURS.get(_bare(key), _OF_AN_OPTION.get(_bare(key)))
         if not _KEY.fullmatch(key):
             problem = "is not a submit command. Write it like request_disk, or +Name for an attribute"
-        elif _plain(key) in _OURS:
-            problem = "is one that nbexec sets. " + (
-                f"Use the option `{option}`" if option else "Leave it out"
-            )
+        elif _bare(key) in _OURS:
+            advice = f"Use the option `{option}`" if option else "Leave it out"
+            problem = f"is one that nbexec sets. {advice}"
         elif option and getattr(options, option):
             problem = f"says the same as the option `{option}`. Give one of the two"
         else:
@@ -85,12 +82,12 @@ def check(options: Options) -> None:
         raise OptionError(f"The native option {key!r} {problem}. Nothing was submitted.")
 
 
-def _word(value: Any) -> str:
+def _spell(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def literal(text: str) -> str:
-    """The spelling that reaches the job's ad as `text`."""
+    """Return the spelling that reaches the job's ad as `text`."""
     if "$$(" in text or re.search(r"[\r\n]", text):
         raise OptionError(f"HTCondor cannot take {text!r} as it is, for its `$$(` or its newline. Change it.")
     text = re.sub(r"\$(?=\w*\()", "$(DOLLAR)", text)
@@ -98,11 +95,11 @@ def literal(text: str) -> str:
 
 
 def native_lines(native: Mapping[str, Any]) -> list[str]:
-    return [f"{key} = {literal(_word(value))}" for key, value in native.items() if _plain(key) not in _MERGED]
+    return [f"{key} = {literal(_spell(value))}" for key, value in native.items() if _bare(key) not in _MERGED]
 
 
 def text(specs: Sequence[JobSpec], files: Mapping[str, str]) -> str:
-    """One cluster for jobs that are alike. `files` holds the commands that depend on the file system."""
+    """Describe one cluster of like jobs. `files` holds the commands that depend on the file system."""
     spec = specs[0]
     name = re.sub(r"\[\d+\]$", "", spec.name) if len(specs) > 1 else spec.name
     requirements, leave = (literal(setting(spec.native, key)) for key in ("requirements", "periodic_remove"))
@@ -122,7 +119,7 @@ def text(specs: Sequence[JobSpec], files: Mapping[str, str]) -> str:
         "requirements": f"({_RUN_ONCE}) && ({requirements})" if requirements else _RUN_ONCE,
         "periodic_remove": f"{_LEAVE} || ({leave})" if leave else _LEAVE,
     }
-    given = set(map(_plain, spec.native)) - _MERGED
-    lines = [f"{key} = {value}" for key, value in commands.items() if value and _plain(key) not in given]
+    given = set(map(_bare, spec.native)) - _MERGED
+    lines = [f"{key} = {value}" for key, value in commands.items() if value and _bare(key) not in given]
     items = [spec.id for spec in specs]
     return "\n".join([*lines, *native_lines(spec.native), "queue nbexec_job from (", *items, ")", ""])

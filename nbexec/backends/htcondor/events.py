@@ -1,4 +1,4 @@
-"""From HTCondor's event logs and job ads to statuses. No I/O in here."""
+"""These functions turn HTCondor's event logs and job ads into statuses, with no I/O."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Event(NamedTuple):
 
 
 def parse(log: str) -> dict[str, list[Event]]:
-    """Each job's events. A record that is cut short, at the end or by the next one, is left out."""
+    """Return each job's events. A record that is cut short, at the end or by the next one, is left out."""
     jobs = defaultdict(list)
     for record in log.split("\n...\n")[:-1]:
         if headers := list(_HEADER.finditer(record)):
@@ -126,14 +126,13 @@ def _hold(code: int | None, reason: str) -> Status:
 
 
 def of_ad(ad: Mapping[str, Any]) -> Status:
-    """From `condor_q` or `condor_history`."""
     state = ad.get("JobStatus")
-    tidied = state == 3 and _BY_OUR_POLICY in ad.get("RemoveReason", "")
-    if tidied:
+    removed_by_us = state == 3 and _BY_OUR_POLICY in ad.get("RemoveReason", "")
+    if removed_by_us:
         code, reason = (ad.get(key, ad.get(f"Last{key}")) for key in ("HoldReasonCode", "HoldReason"))
         if (held := _hold(code, reason or "")).cause:
             return held
-    if (state == 1 or tidied) and ad.get("NumJobStarts"):
+    if (state == 1 or removed_by_us) and ad.get("NumJobStarts"):
         return _EVICTION
     if state == 1:
         why = str(ad.get("LastRejMatchReason", "")).strip()

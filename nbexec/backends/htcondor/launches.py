@@ -1,5 +1,3 @@
-"""The files of one HTCondor job: in the job's own folder, or in a sandbox that HTCondor transfers."""
-
 from __future__ import annotations
 
 import contextlib
@@ -33,7 +31,7 @@ _ENTRY = '"$nbexec_scratch/nbexec/boot.py" nbexec.backends.htcondor.node'
 
 
 class Launch:
-    """On a shared file system."""
+    """The node sees the job's folder, on a shared file system. Compare `Transfer`."""
 
     def __init__(self, folder: JobFolder, name: str) -> None:
         self.folder = folder
@@ -133,7 +131,7 @@ class Transfer(Launch):
         return events.parse(files.read_text(self.log) + live)
 
     def status(self, native_id: str) -> Status:
-        """It also brings in what the job has sent: all of it, before it says that the job has ended."""
+        """Also bring in what the job has sent: all of it, before saying that the job has ended."""
         with self._lock:
             status = super().status(native_id)
             if status.state and status.state.final:
@@ -193,9 +191,8 @@ def remove_remnants(outside: str, owner: pwd.struct_passwd) -> None:
 
 
 def latest(folder: JobFolder) -> Launch | None:
-    note = files.read_note(folder.file(_NOTE))
-    if note is None:
+    if (note := files.read_note(folder.file(_NOTE))) is None:
         return None
-    return (
-        Transfer(folder, note["name"], note["outside"]) if "outside" in note else Launch(folder, note["name"])
-    )
+    if "outside" in note:
+        return Transfer(folder, note["name"], note["outside"])
+    return Launch(folder, note["name"])

@@ -1,4 +1,4 @@
-"""On a node with no shared file system: run the job, stream what it says, and leave its result in a file."""
+"""On a node with no shared file system, this runs the job, streams its output, and leaves a result file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbexec.backends.htcondor.launches import RESULT, STREAM_FD
 from nbexec.states import JobState
 from nbexec.store import files
 from nbexec.store.sync import framing
-from nbexec.store.sync.mirror import Feed
+from nbexec.store.sync.mirror import Sender
 from nbexec.worker import shepherd
 from nbexec.worker.admission import open_folder
 
@@ -40,33 +40,33 @@ def main(argv: Sequence[str]) -> int:
     if (pid := os.fork()) == 0:
         os._exit(_shepherd(argv))
     os.close(alive)
+
+    def pass_on(signum: int, frame: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signum)
+
     for signum in _PASSED_ON:
-        signal.signal(signum, lambda got, _: _pass_on(pid, got))
-    feed = Feed(folder, framing.Writer(STREAM_FD))
+        signal.signal(signum, pass_on)
+    sender = Sender(folder, framing.Writer(STREAM_FD))
     while not (exited := os.waitpid(pid, os.WNOHANG))[0]:
         with contextlib.suppress(OSError):
-            feed.live()
+            sender.send_updates()
         if select.select([ended], [], [], _TICK_S)[0]:
             select.select([], [], [], 0.01)
     for signum in _PASSED_ON:
         signal.signal(signum, signal.SIG_IGN)
     outcome = folder.outcome_of(attempt)
     if outcome is None:  # after an eviction, HTCondor transfers no file
-        feed.live(whole=True)
-        feed.checkpoint(attempt)
+        sender.send_updates(whole=True)
+        sender.send_checkpoint(attempt)
     else:
-        feed.out = framing.Writer(files.open_append(f"{os.path.dirname(folder.store.root)}/{RESULT}"))
+        sender.out = framing.Writer(files.open_append(f"{os.path.dirname(folder.store.root)}/{RESULT}"))
         if outcome.state is JobState.FAILED:
-            feed.checkpoint(attempt)
-        feed.finish(outcome, feed.new_blobs(outcome))
+            sender.send_checkpoint(attempt)
+        sender.send_end(outcome, sender.new_blobs(outcome))
     code = os.waitstatus_to_exitcode(exited[1])
     if code < 0:  # HTCondor is to report that signal
         with contextlib.suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
     return code
-
-
-def _pass_on(pid: int, signum: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signum)

@@ -1,5 +1,3 @@
-"""Questions to HTCondor's commands."""
-
 from __future__ import annotations
 
 import json
@@ -122,7 +120,7 @@ class Machines:
         return slots
 
     def obstacle(self, ad: Ad, requirements: str) -> str:
-        """Why no machine can take this job, if that is so."""
+        """Say why no machine can take this job, if that is so."""
         if not (slots := self._slots(requirements)):
             return ""
         if not (slots := [slot for slot in slots if slot[4] == "true"]):

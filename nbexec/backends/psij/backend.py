@@ -1,5 +1,3 @@
-"""The client's side. PSI/J itself lives in another process: see `broker`."""
-
 from __future__ import annotations
 
 import contextlib
@@ -22,8 +20,8 @@ from nbexec.backends import commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable, refuse
 from nbexec.backends.shared_disk import warn_if_unshared
 from nbexec.backends.slurm import flags as slurm_flags
-from nbexec.backends.slurm import parse_output as slurm_words
 from nbexec.backends.slurm import queue as slurm_queue
+from nbexec.backends.slurm.parse_output import SUBMIT_LIMIT
 from nbexec.errors import OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.states import JobState
@@ -75,7 +73,7 @@ class PsijBackend(Backend):
     def _work_folder(self) -> str:
         """PSI/J quotes this path wrongly, so it must need no quoting. The nodes write there."""
         places = [f"{self.site.store.run_path}/psij", os.path.expanduser("~/.psij/nbexec")]
-        if not (plain := next(filter(_plain, places), None)):
+        if not (plain := next(filter(_needs_no_quoting, places), None)):
             raise SubmitError(
                 f"PSI/J cannot work in {places[0]}. Set NBEXEC_HOME to a path of ASCII letters and digits."
             )
@@ -93,13 +91,11 @@ class PsijBackend(Backend):
         native = self._native(options)
         if self._slurm:
             slurm_queue.check(self.site.store)
-            if "clusters" in native:
-                raise OptionError(
-                    f"{name!r} cannot follow a job to another cluster. Use the backend 'slurm'."
-                )
+        if self._slurm and "clusters" in native:
+            raise OptionError(f"{name!r} cannot follow a job to another cluster. Use the backend 'slurm'.")
         in_script = [options.queue, options.account, *(() if self._slurm else (*native, *native.values()))]
         for value in in_script:
-            if value is True or not (value is None or _plain(str(value))):
+            if value is True or not (value is None or _needs_no_quoting(str(value))):
                 what = "an option with no value" if value is True else repr(value)
                 raise OptionError(
                     f"The backend {name!r} cannot pass {what} on as it is. Nothing was submitted. "
@@ -134,7 +130,7 @@ class PsijBackend(Backend):
         except commands.CommandFailed as error:
             if not self._slurm:
                 raise
-            if (full := slurm_words.SUBMIT_LIMIT.search(error.said)) and slurm_queue.has_jobs():
+            if (full := SUBMIT_LIMIT.search(error.said)) and slurm_queue.has_jobs():
                 raise QueueFull(f"Slurm takes no more jobs for now ({full[0]})") from None
             with slurm_queue.outages():
                 raise
@@ -228,7 +224,7 @@ class PsijBackend(Backend):
                 broker.kill()
 
 
-def _plain(text: str) -> bool:
+def _needs_no_quoting(text: str) -> bool:
     return shlex.quote(text) == text
 
 

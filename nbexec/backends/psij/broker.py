@@ -1,4 +1,4 @@
-"""The process that PSI/J lives in. It answers lines of JSON, and ends with its client.
+"""PSI/J lives in this process, which answers lines of JSON and ends with its client.
 
 Importing psij replaces the SIGCHLD handler, its commands have no timeout and take the process's own
 environment, and its local jobs share the process group. None of that may touch a kernel.
@@ -29,6 +29,8 @@ _STATES = {
     "FAILED": "failed",
     "CANCELED": "cancelled",
 }
+# PBS and LSF are sized by processes, and ignore cores. Only one process is started anyway.
+_CPUS_FIELD = {"pbs": "processes_per_node", "pbs_classic": "processes_per_node", "lsf": "process_count"}
 _NEVER_S = 10**9
 _KEEP_FILES_S = 30 * 86400
 
@@ -76,36 +78,22 @@ class Broker:
         """That the executor loads is all there is to know."""
 
     def submit(self, argv: list[str], name: str, env: dict[str, str], extra: list[str], **asked: Any) -> str:
-        psij, cpus = self._psij, asked["cpus"]
-        # PBS and LSF are sized by processes, and ignore cores. Only one process is started anyway.
-        counted_as = {
-            "pbs": "processes_per_node",
-            "pbs_classic": "processes_per_node",
-            "lsf": "process_count",
-        }
-        size = {"cpu_cores_per_process": 1 if self._name == "flux" else None}
-        size[counted_as.get(self._name, "cpu_cores_per_process")] = cpus or size["cpu_cores_per_process"]
-        shape = {"node_count": 1} if "processes_per_node" in size else {"process_count": 1}
-        prefix = self._name.removesuffix("_classic")
-        job = psij.Job(
-            psij.JobSpec(
-                name=name,
-                executable=argv[0],
-                arguments=argv[1:],
-                directory=Path(self._folder),
-                resources=psij.ResourceSpecV1(
-                    **{**shape, **{key: count for key, count in size.items() if count}},
-                    gpu_cores_per_process=asked["gpus"] or None,
-                    memory=asked["mem"],
-                ),
-                attributes=psij.JobAttributes(
-                    duration=timedelta(minutes=asked["minutes"] or 0),  # to Flux, zero is no limit
-                    queue_name=asked["queue"],
-                    account=asked["account"],
-                    custom_attributes={f"{prefix}.{key}": value for key, value in asked["native"].items()},
-                ),
-            )
+        psij, prefix = self._psij, self._name.removesuffix("_classic")
+        cpus_field = _CPUS_FIELD.get(self._name, "cpu_cores_per_process")
+        size = {"node_count": 1} if cpus_field == "processes_per_node" else {"process_count": 1}
+        if asked["cpus"] or self._name == "flux":
+            size[cpus_field] = asked["cpus"] or 1
+        spec = psij.JobSpec(name=name, executable=argv[0], arguments=argv[1:], directory=Path(self._folder))
+        spec.resources = psij.ResourceSpecV1(
+            **size, gpu_cores_per_process=asked["gpus"] or None, memory=asked["mem"]
         )
+        spec.attributes = psij.JobAttributes(
+            duration=timedelta(minutes=asked["minutes"] or 0),  # to Flux, zero is no limit
+            queue_name=asked["queue"],
+            account=asked["account"],
+            custom_attributes={f"{prefix}.{key}": value for key, value in asked["native"].items()},
+        )
+        job = psij.Job(spec)
         self._extra, self._timed = extra, bool(asked["minutes"])
         environment.replace(env)
         self._executor.submit(job)
@@ -167,7 +155,7 @@ def _prune(folder: str) -> None:
                 os.unlink(entry.path)
 
 
-def _words(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     cause = getattr(error, "exception", None) or error.__cause__
     return (str(error).strip() or repr(error)) + (f": {cause}" if cause else "")
 
@@ -190,6 +178,6 @@ def main(argv: Sequence[str]) -> int:
             broker = broker or Broker(name, folder)
             answer = [True, getattr(broker, verb)(**arguments)]
         except Exception as error:
-            answer = [False, _words(error)]
+            answer = [False, _describe(error)]
         print(json.dumps(answer), file=answers, flush=True)
     os._exit(0)  # an executor's threads may not be daemons

@@ -1,4 +1,4 @@
-"""An array's folder: its script, and a link from each index to that job's log.
+"""An array's folder holds its script, and a link from each index to that job's log.
 
 Slurm names a task's log only by a pattern, and writes into it why it ended the task.
 """
@@ -24,9 +24,9 @@ def home(store: Store) -> str:
     return f"{store.run_path}/slurm"
 
 
-def create(home: str, specs: Sequence[JobSpec]) -> str:
-    os.makedirs(home, 0o700, exist_ok=True)
-    folder = tempfile.mkdtemp(prefix="array-", dir=home)
+def create(store: Store, specs: Sequence[JobSpec]) -> str:
+    os.makedirs(home(store), 0o700, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="array-", dir=home(store))
     for index, spec in enumerate(specs):
         os.symlink(spec.log, f"{folder}/{index}")
     return folder
@@ -55,9 +55,9 @@ def job_id(folder: str, index: int) -> str | None:
         return None
 
 
-def prune(home: str) -> None:
+def prune(store: Store) -> None:
     """Remove the folders of arrays whose jobs have all left the store."""
-    with contextlib.suppress(OSError), os.scandir(home) as entries:
+    with contextlib.suppress(OSError), os.scandir(home(store)) as entries:
         for entry in entries:
             if entry.name.startswith("array-") and time.time() - entry.stat().st_mtime > _PRUNE_AFTER_S:
                 links = (f"{entry.path}/{name}" for name in os.listdir(entry.path) if name.isdigit())

@@ -1,5 +1,3 @@
-"""Submitting to Slurm."""
-
 from __future__ import annotations
 
 import contextlib
@@ -31,7 +29,7 @@ class SlurmBackend(Backend):
 
     def __init__(self) -> None:
         self._largest: dict[str, int] = {}  # array, by cluster
-        self._bite = _LARGEST_ARRAY  # how many tasks the submit limits are likely to let in
+        self._array_size = _LARGEST_ARRAY  # how many tasks the submit limits are likely to let in
         self._allowed: set[tuple[object, ...]] = set()  # accounts and queues that have taken a job
 
     @functools.cached_property
@@ -46,14 +44,13 @@ class SlurmBackend(Backend):
         return str(self._submit_one(spec, []))
 
     def submit_array(self, specs: Sequence[JobSpec], limit: int | None) -> Sequence[str]:
-        home = arrays.home(self.site.store)
-        arrays.prune(home)
+        arrays.prune(self.site.store)
         ids: list[Id] = []
         try:
             while len(ids) < len(specs):
                 # A limit holds only within an array, so one array follows another.
-                turn = [f"afterany:{ids[-1].job}"] if limit and ids else []
-                ids += self._submit_some(home, specs[len(ids) :], limit, turn)
+                waits = [f"afterany:{ids[-1].job}"] if limit and ids else []
+                ids += self._submit_part(specs[len(ids) :], limit, waits)
         except (SubmitError, OSError):
             if not ids:
                 raise
@@ -84,24 +81,22 @@ class SlurmBackend(Backend):
     def release_many(self, native_ids: Sequence[str]) -> None:
         self._queue.set_held(native_ids, False)
 
-    def _submit_one(self, spec: JobSpec, turn: list[str]) -> Id:
+    def _submit_one(self, spec: JobSpec, waits: list[str]) -> Id:
         # With `exec`, Slurm's signals reach the worker, and no shell exits ahead of it.
         script = f"#!/bin/bash\nexec {shlex.join(spec.argv)}\n"
         own = {"job-name": spec.name, "output": flags.literal(str(spec.log))}
-        return self._sbatch(spec, str(spec.folder), script, own, turn)
+        return self._sbatch(spec, str(spec.folder), script, own, waits)
 
-    def _submit_some(
-        self, home: str, specs: Sequence[JobSpec], limit: int | None, turn: list[str]
-    ) -> list[Id]:
-        """One array, halved until it fits the submit limits."""
+    def _submit_part(self, specs: Sequence[JobSpec], limit: int | None, waits: list[str]) -> list[Id]:
+        """Submit one array, halving it until it fits the submit limits."""
         first = specs[0]
         cluster = str(flags.native_options(first).get("clusters", "")).partition(",")[0]
         if cluster not in self._largest:
             self._largest[cluster] = queue.largest_array(cluster)
         if not self._largest[cluster]:
-            return [self._submit_one(first, turn)]
-        size = wanted = min(len(specs), self._largest[cluster], self._bite)
-        folder = arrays.create(home, specs[:size])
+            return [self._submit_one(first, waits)]
+        size = wanted = min(len(specs), self._largest[cluster], self._array_size)
+        folder = arrays.create(self.site.store, specs[:size])
         while True:
             own = {
                 "job-name": re.sub(r"\[\d+\]$", "", first.name),
@@ -109,57 +104,55 @@ class SlurmBackend(Backend):
                 "array": f"0-{size - 1}" + (f"%{limit}" if limit else ""),
             }
             try:
-                array = self._sbatch(first, folder, arrays.script(folder, specs[:size]), own, turn, size)
+                array = self._sbatch(first, folder, arrays.script(folder, specs[:size]), own, waits, size)
             except SubmitError as error:
                 if isinstance(error, QueueFull):
-                    self._bite = max(1, size // 2)
+                    self._array_size = max(1, size // 2)
                 if size == 1 or not isinstance(error, QueueFull):
                     shutil.rmtree(folder, ignore_errors=True)
                     raise
-                arrays.shorten(folder, size, self._bite)
-                size = self._bite
+                arrays.shorten(folder, size, self._array_size)
+                size = self._array_size
             else:
                 if size == wanted:
-                    self._bite = min(self._bite * 2, _LARGEST_ARRAY)
+                    self._array_size = min(self._array_size * 2, _LARGEST_ARRAY)
                 return [array._replace(task=index) for index in range(size)]
 
     def _sbatch(
-        self, spec: JobSpec, folder: str, script: str, own: dict[str, Any], turn: list[str], size: int = 1
+        self, spec: JobSpec, folder: str, script: str, own: dict[str, Any], waits: list[str], size: int = 1
     ) -> Id:
         path = f"{folder}/sbatch.sh"
         files.publish(path, [os.fsencode(script)])
         own = {"parsable": True, "chdir": folder, "open-mode": "append", **own}
-        payer = (spec.account, spec.queue, str(spec.native))
+        account = (spec.account, spec.queue, str(spec.native))
         after, was_idle = flags.dependencies(spec.after), False
         while True:
-            argv = ["sbatch", *flags.spell({**own, **flags.resources(spec, [*after, *turn])}), path]
+            argv = ["sbatch", *flags.spell({**own, **flags.resources(spec, [*after, *waits])}), path]
             try:
-                accepted = self._call(argv, spec, folder)
+                accepted = self._run_sbatch(argv, spec, folder)
             except commands.CommandFailed as error:
                 if after and "Job dependency problem" in error.said:
                     after = []  # Slurm has forgotten one of them; the worker checks them all
                     continue
-                if (
-                    not (full := parse_output.SUBMIT_LIMIT.search(error.said))
-                    and _TABLE_FULL not in error.said
-                ):
+                full = parse_output.SUBMIT_LIMIT.search(error.said)
+                if not full and _TABLE_FULL not in error.said:
                     raise
                 # A limit of zero is how sites close an account, and waiting would not help.
-                doubt = full and _OF_ONE_USER.search(full[0]) and size == 1 and payer not in self._allowed
-                if doubt and not queue.has_jobs():
+                untried = size == 1 and account not in self._allowed
+                if full and _OF_ONE_USER.search(full[0]) and untried and not queue.has_jobs():
                     if was_idle:
                         raise
                     was_idle = True  # the last job may have ended just now
                     continue
                 why = full[0] if full else "MaxJobCount"
                 raise QueueFull(f"Slurm takes no more jobs for now ({why})") from None
-            self._allowed.add(payer)
+            self._allowed.add(account)
             return accepted
 
-    def _call(self, argv: list[str], spec: JobSpec, folder: str) -> Id:
+    def _run_sbatch(self, argv: list[str], spec: JobSpec, folder: str) -> Id:
         try:
             with queue.outages():
-                done = commands.run(argv, env=queue.clean(spec.env), cwd=folder, give_up=_TABLE_FULL)
+                done = commands.run(argv, env=queue.clean(spec.env), cwd=folder, abort_on=_TABLE_FULL)
             if (accepted := parse_output.submitted(done.stdout)) is None:
                 raise queue.Unanswered(f"sbatch gave no job id: {(done.stdout + done.stderr).strip()}")
         except queue.Unanswered as error:

@@ -1,7 +1,4 @@
-"""From a job's options to sbatch's command line.
-
-Options go there, not into #SBATCH lines: no text needs quoting, and SBATCH_* variables cannot outrank them.
-"""
+"""Options go on sbatch's command line, where they need no quoting and SBATCH_* cannot outrank them."""
 
 from __future__ import annotations
 
@@ -53,7 +50,7 @@ _LONGEST_DEPENDENCY = 500
 
 
 def native_options(asked: Options | JobSpec) -> dict[str, Any]:
-    """`native` by sbatch's long names. Refuses whatever would undo an option of ours."""
+    """Return `native` under sbatch's long names, and refuse whatever would undo an option of ours."""
     native: dict[str, Any] = {}
     for spelling, value in asked.native.items():
         key = spelling.strip().lstrip("-").replace("_", "-")
@@ -124,5 +121,5 @@ def dependencies(after: Sequence[str]) -> list[str]:
 
 
 def literal(path: str) -> str:
-    """For --output, where % starts a pattern, unless there is a backslash anywhere."""
+    """Escape a path for --output, where % starts a pattern unless there is a backslash anywhere."""
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")

@@ -1,5 +1,3 @@
-"""On the node: why Slurm is ending the job, and having it run again with no client alive."""
-
 from __future__ import annotations
 
 import contextlib
@@ -35,7 +33,7 @@ class NodeHooks(Hooks):
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         self._id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
 
-    def explain_stop(self, watch: LimitsMonitor) -> Outcome | None:
+    def explain_stop(self, monitor: LimitsMonitor) -> Outcome | None:
         return stop_in(self.folder.read_launch_log(_LOG_TAIL).rpartition(_ATTEMPT_OVER)[2])
 
     def conclude(self, attempt: int, outcome: Outcome) -> None:
@@ -82,7 +80,7 @@ def stop_in(log: str) -> Outcome | None:
 
 
 def oom_kills(root: str = "") -> int:
-    """How many processes of this job the system has killed at its memory limit. Needs cgroups."""
+    """Count this job's processes that the system has killed at its memory limit. This needs cgroups."""
     counts = [0]
     for line in _read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Reading what Slurm prints. Nothing here runs a command, and no unknown word is an error."""
+"""Nothing here runs a command, and no unknown word in Slurm's output is an error."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _CAUSES = {
     "BOOT_FAIL": Cause.NODE,
     "PREEMPTED": Cause.PREEMPTED,
 }
-_HOPELESS = {
+_NEVER_STARTS = {
     r"PartitionConfig": "no node of this partition has the CPUs, memory or GPUs that it asks for",
     r"PartitionTimeLimit|\w*MaxWall\w*PerJob\w*": "its `time` is over the limit",
     r"PartitionNodeLimit": "the partition does not allow that number of nodes",
@@ -60,7 +60,7 @@ _SUBMITTED = re.compile(r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster 
 
 
 class Id(NamedTuple):
-    """A native id: `29`, `29_3` for a task of an array, with `;cluster` if sbatch named one."""
+    """A native id is `29`, or `29_3` for a task of an array, with `;cluster` if sbatch named one."""
 
     job: str
     task: int | None = None
@@ -74,7 +74,6 @@ class Id(NamedTuple):
 
     @property
     def local(self) -> str:
-        """As commands take it."""
         return self.job if self.task is None else f"{self.job}_{self.task}"
 
     def __str__(self) -> str:
@@ -93,7 +92,7 @@ def submitted(stdout: str) -> Id | None:
 
 
 def unfold(text: str, cluster: str = "") -> Iterator[Id]:
-    """The ids in `7`, `7_2` or `7_[0-5,9%2]`."""
+    """Yield the ids in `7`, `7_2` or `7_[0-5,9%2]`."""
     if not (match := _ID.fullmatch(text.strip())):
         return
     job, task, ranges = match.groups()
@@ -106,7 +105,7 @@ def unfold(text: str, cluster: str = "") -> Iterator[Id]:
 
 
 def fold(ids: Iterable[Id]) -> list[str]:
-    """As few words as name these jobs; each word costs the controller one call."""
+    """Name these jobs in as few words as possible, since each word costs the controller one call."""
     words, tasks = [], defaultdict(set)
     for one in ids:
         if one.task is None:
@@ -133,7 +132,7 @@ def status(word: str, reason: str = "", exit_code: int | None = None) -> Status:
         return Status(state)
     if state is not JobState.QUEUED or "held" in reason.lower():
         return Status(JobState.HELD if state is JobState.QUEUED else state, f"Slurm: {reason or word}")
-    for pattern, meaning in _HOPELESS.items():
+    for pattern, meaning in _NEVER_STARTS.items():
         if re.fullmatch(pattern, reason):
             return Status(state, f"{meaning} (Slurm: {reason})", stuck=True)
     if reason in _USUAL:
@@ -151,7 +150,7 @@ def squeue_rows(stdout: str, cluster: str = "") -> dict[Id, Row]:
 
 
 def sacct_rows(stdout: str, cluster: str = "") -> dict[Id, Row]:
-    """Only jobs that have ended: accounting lags, and may show a job as running for ever."""
+    """Keep only the jobs that have ended: accounting lags, and may show a job as running for ever."""
     rows: dict[Id, Row] = {}
     for ids, words, ending, workdir in _lines(stdout, len(SACCT_FIELDS)):
         code, _, signum = ending.partition(":")

@@ -1,5 +1,3 @@
-"""Asking Slurm about jobs, and acting on them."""
-
 from __future__ import annotations
 
 import contextlib
@@ -24,7 +22,7 @@ from nbexec.store import JobFolder, Scan, Store
 from nbexec.store.records import JOB_ID
 
 # These filter or reformat what a command does, or change what sbatch is.
-_MEDDLING = re.compile(r"SQUEUE_|SCANCEL_|SACCT_|SINFO_|SBATCH_(ARRAY_INX|WAIT|ERROR|INPUT|TEST_ONLY)$")
+_INTERFERING = re.compile(r"SQUEUE_|SCANCEL_|SACCT_|SINFO_|SBATCH_(ARRAY_INX|WAIT|ERROR|INPUT|TEST_ONLY)$")
 _OUT_OF_MEMORY = re.compile(r"Exceeded job memory limit|oom[-_]kill")
 _OVER = re.compile(r"Invalid job id|already (finished|complet)")
 _DOWN = re.compile(r"Unable to contact slurm controller|in standby mode")
@@ -53,7 +51,7 @@ def outages() -> Iterator[None]:
 
 
 def clean(environ: Mapping[str, str]) -> dict[str, str]:
-    return {k: v for k, v in environment.outside_allocation(environ).items() if not _MEDDLING.match(k)}
+    return {k: v for k, v in environment.outside_allocation(environ).items() if not _INTERFERING.match(k)}
 
 
 def ask(program: str, *args: str, cluster: str = "", check: bool = True) -> subprocess.CompletedProcess[str]:
@@ -64,7 +62,7 @@ def ask(program: str, *args: str, cluster: str = "", check: bool = True) -> subp
 def act(program: str, *args: str, on: Iterable[str]) -> None:
     """Run scancel or scontrol on these jobs. That one is over already is no error."""
     for cluster, ids in _by_cluster(on).items():
-        for some in _portions(parse_output.fold(ids)):
+        for some in _chunks(parse_output.fold(ids)):
             targets = [",".join(some)] if program == "scontrol" else some
             with outages():
                 done = ask(program, *args, *targets, cluster=cluster, check=False)
@@ -83,7 +81,7 @@ class Queue:
 
     def poll(self, native_ids: Collection[str]) -> dict[str, Status]:
         statuses: dict[str, Status] = {}
-        begun_before, self._begun = self._begun, set()
+        had_begun, self._begun = self._begun, set()
         for cluster, ids in _by_cluster(native_ids).items():
             rows = self._ours(_listed(ids, cluster))
             rows = {**self._ours(self._history([one for one in ids if one not in rows], cluster)), **rows}
@@ -91,11 +89,11 @@ class Queue:
             for one in ids:
                 row = rows.get(one)
                 folder = self._folder(one, row.workdir if row else array_folders.get(one.job, ""))
-                if folder and (status := self._judge(row, folder, begun_before)):
+                if folder and (status := self._status(row, folder, had_begun)):
                     statuses[str(one)] = dataclasses.replace(status, owner=folder.id)
         return statuses
 
-    def _judge(self, row: Row | None, folder: JobFolder, begun_before: set[tuple[str, int]]) -> Status | None:
+    def _status(self, row: Row | None, folder: JobFolder, had_begun: set[tuple[str, int]]) -> Status | None:
         scan = folder.scan()
         if row is None:
             if scan.started or folder.read_launch_log(1):
@@ -105,21 +103,21 @@ class Queue:
         if scan.started:
             self._begun.add((folder.id, scan.attempt))
         # Only the last poll can tell: the folder may be newer than this one's answer.
-        if row.status.state in (JobState.QUEUED, JobState.HELD) and (folder.id, scan.attempt) in begun_before:
+        if row.status.state in (JobState.QUEUED, JobState.HELD) and (folder.id, scan.attempt) in had_begun:
             why = ["Slurm has requeued it, as after a node failure", row.status.reason]
             return Status(JobState.SUSPENDED, "; ".join(filter(None, why)))
         return _explain(row.status, folder)
 
     def cancel(self, native_ids: Sequence[str]) -> None:
-        ending = self._those(native_ids, lambda scan: bool(scan.cancelling or scan.outcome or scan.empty))
+        ending = self._select(native_ids, lambda scan: bool(scan.cancelling or scan.outcome or scan.empty))
         act("scancel", on=ending)
 
     def set_held(self, native_ids: Sequence[str], held: bool) -> None:
-        asking = self._those(native_ids, lambda scan: scan.held == held)
+        asking = self._select(native_ids, lambda scan: scan.held == held)
         act("scontrol", "uhold" if held else "release", on=asking)
 
-    def _those(self, native_ids: Sequence[str], asks: Callable[[Scan], bool]) -> list[str]:
-        """The ids whose present owners ask for it. A controller that crashed hands its last ids out again."""
+    def _select(self, native_ids: Sequence[str], asks: Callable[[Scan], bool]) -> list[str]:
+        """Pick the ids whose present owners ask for it: a controller that crashed reuses its last ids."""
         chosen = []
         for cluster, ids in _by_cluster(native_ids).items():
             try:
@@ -147,13 +145,10 @@ class Queue:
 
     def _history(self, ids: list[Id], cluster: str) -> dict[Id, Row]:
         rows: dict[Id, Row] = {}
-        form = [
-            "-nXP",
-            f"--delimiter={parse_output.SEPARATOR}",
-            f"--format={','.join(parse_output.SACCT_FIELDS)}",
-        ]
+        fields = ",".join(parse_output.SACCT_FIELDS)
+        form = ["-nXP", f"--delimiter={parse_output.SEPARATOR}", f"--format={fields}"]
         try:
-            for some in _portions(_jobs(ids) if self._accounting else []):
+            for some in _chunks(_jobs(ids) if self._accounting else []):
                 said = ask("sacct", *form, f"--jobs={','.join(some)}", cluster=cluster).stdout
                 rows.update(parse_output.sacct_rows(said, cluster))
         except SubmitError as error:  # squeue has said that they are over; only the why is missing
@@ -199,7 +194,7 @@ def has_jobs() -> bool:
 
 
 def largest_array(cluster: str) -> int:
-    """0 where arrays are turned off."""
+    """Return 0 where arrays are turned off."""
     with outages():
         said = ask("scontrol", "show", "config", cluster=cluster).stdout
     limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)|\bmax_array_tasks=(\d+)", said, re.MULTILINE)
@@ -215,7 +210,7 @@ def _only_here() -> bool:
 
 
 def _listed(ids: list[Id], cluster: str) -> dict[Id, Row]:
-    answers = (_squeue(f"--jobs={','.join(some)}", cluster) for some in _portions(_jobs(ids)))
+    answers = (_squeue(f"--jobs={','.join(some)}", cluster) for some in _chunks(_jobs(ids)))
     return {one: row for rows in answers for one, row in rows.items()}
 
 
@@ -245,5 +240,5 @@ def _jobs(ids: list[Id]) -> list[str]:
     return list(dict.fromkeys(one.job for one in ids))
 
 
-def _portions(items: list[str]) -> list[list[str]]:
+def _chunks(items: list[str]) -> list[list[str]]:
     return [items[start : start + _MOST_IDS] for start in range(0, len(items), _MOST_IDS)]

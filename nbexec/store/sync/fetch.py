@@ -1,5 +1,3 @@
-"""The files that `fetch` names: finding them where the job ran, and placing them where it was submitted."""
-
 from __future__ import annotations
 
 import contextlib
@@ -22,7 +20,7 @@ def note_destination(folder: JobFolder, path: str) -> bool:
 
 
 def find(folder: JobFolder) -> tuple[dict[str, str], list[str]]:
-    """Paths by the relative name that each is to get, and the patterns that match nothing."""
+    """Return the paths by the relative name that each is to get, and the patterns that match nothing."""
     found, missing = {}, []
     for pattern in folder.record.options.get("fetch", ()):
         pattern = os.path.expanduser(pattern)
@@ -43,7 +41,7 @@ def _files_under(root: str) -> Iterator[str]:
     return filter(os.path.isfile, paths if os.path.isdir(root) else [root])
 
 
-def landing_place(folder: JobFolder, name: str) -> str:
+def staging_path(folder: JobFolder, name: str) -> str:
     if os.path.isabs(name) or ".." in name.split("/"):
         raise StoreError(f"{name!r} is not a name for a fetched file.")
     path = f"{folder.file(_FETCHED)}/{name}"
@@ -52,8 +50,8 @@ def landing_place(folder: JobFolder, name: str) -> str:
 
 
 def place(folder: JobFolder, name: str, mode: int) -> None:
-    """Move a file on from its landing place. An item of a sweep keeps a copy: others may use its name."""
-    source = landing_place(folder, name)
+    """Move a staged file to its destination. An item of a sweep keeps a copy: others may use its name."""
+    source = staging_path(folder, name)
     partial = ""
     try:
         target = os.path.join(os.fsdecode(files.read_private(folder.file(_DESTINATION))), name)

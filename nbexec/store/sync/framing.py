@@ -1,4 +1,4 @@
-"""Messages with bodies over a byte stream: a line of JSON, then as many bytes as it names.
+"""A message on a byte stream is a line of JSON, followed by a body of as many bytes as it names.
 
 Both ends always run the same code, so this format need not last.
 """
@@ -48,7 +48,7 @@ class Writer:
 
 
 def read(stream: IO[bytes]) -> tuple[Header, bytes] | None:
-    """The next message, or None if the stream ends before the whole of it."""
+    """Return None if the stream ends before the whole of the next message."""
     line = stream.readline()
     if not line.endswith(b"\n"):
         return None

@@ -1,7 +1,4 @@
-"""Keeping a job's folder in step with the copy that runs on another file system.
-
-What the job says goes over as it appears. Its outcome goes last, after all that the outcome refers to.
-"""
+"""A job's output goes over as it appears. Its outcome goes last, after all that the outcome refers to."""
 
 from __future__ import annotations
 
@@ -46,8 +43,8 @@ def send_file(out: Writer, folder: JobFolder, name: str) -> None:
     out.send_file({"do": "file", "job": folder.id, "name": name}, files.open_private(folder.file(name)))
 
 
-class Feed:
-    """The sending side, for one job. `logs` says how much of each log the other side has."""
+class Sender:
+    """Sends one job's files. `logs` says how much of each log the other side has."""
 
     def __init__(self, folder: JobFolder, out: Writer, logs: Mapping[str, int] | None = None) -> None:
         self.folder = folder
@@ -55,7 +52,7 @@ class Feed:
         self._logs = dict(logs or {})
         self._notes: dict[str, bytes] = {}
 
-    def live(self, *, whole: bool = False) -> None:
+    def send_updates(self, *, whole: bool = False) -> None:
         for name, size in log_sizes(self.folder).items():
             end = size if whole else min(size, self._logs.get(name, 0) + _LOG_PER_LOOK)
             self._send_log(name, end)
@@ -86,22 +83,22 @@ class Feed:
         inputs = set(self.folder.record.blobs)
         return [name for name in dict.fromkeys(outcome.blobs) if name not in inputs]
 
-    def checkpoint(self, attempt: int) -> None:
+    def send_checkpoint(self, attempt: int) -> None:
         if path := self.folder.last_checkpoint(attempt):
             send_file(self.out, self.folder, os.path.basename(path))
 
-    def finish(self, outcome: Outcome, blobs: Iterable[str]) -> None:
+    def send_end(self, outcome: Outcome, blobs: Iterable[str]) -> None:
         """Send the end of an attempt, with those of its result's blobs that the other side lacks."""
         if outcome.started and not outcome.retry and outcome.state is not JobState.CANCELLED:
             self._send_fetched(outcome)
-        self.live(whole=True)
+        self.send_updates(whole=True)
         for name in blobs:
             send_blob(self.out, self.folder.store, name)
         if outcome.result:
             send_file(self.out, self.folder, f"{outcome.attempt}.{RESULT}")
-        self.conclude(outcome)
+        self.send_outcome(outcome)
 
-    def conclude(self, outcome: Outcome) -> None:
+    def send_outcome(self, outcome: Outcome) -> None:
         self.out.send({"do": "outcome", "job": self.folder.id}, files.encode(vars(outcome)))
 
     def _send_fetched(self, outcome: Outcome) -> None:
@@ -120,9 +117,7 @@ class Feed:
             files.append(self.folder.log_path("stderr", outcome.attempt), os.fsencode(text))
 
 
-class _Arrival:
-    """A file on its way in, under a temporary name."""
-
+class _PartialFile:
     def __init__(self, path: str) -> None:
         self.temporary = f"{path}.{os.urandom(6).hex()}{files.TEMPORARY_SUFFIX}"
         self.hash = xxhash.xxh3_128()
@@ -135,13 +130,13 @@ class _Arrival:
 
 
 class Receiver:
-    """The receiving side. A message that comes twice, as from two readers, does no harm."""
+    """A message that comes twice, as from two readers, does no harm."""
 
     KINDS = ("blob", "file", "log", "note", "fetched", "outcome")
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._arriving: dict[str, _Arrival] = {}
+        self._partial: dict[str, _PartialFile] = {}
 
     def apply(self, header: Header, body: bytes) -> None:
         kind, name = header["do"], header.get("name", "")
@@ -161,7 +156,7 @@ class Receiver:
         elif kind == "file" and _FILE.fullmatch(name):
             self._add(folder.file(name), header, body)
         elif kind == "fetched":
-            if self._add(fetch.landing_place(folder, name), header, body):
+            if self._add(fetch.staging_path(folder, name), header, body):
                 fetch.place(folder, name, header["mode"])
         elif kind == "outcome":
             folder.publish_outcome(Outcome.from_json(json.loads(body)))
@@ -169,23 +164,23 @@ class Receiver:
             raise StoreError(f"Job {folder.id} sent {name!r}, which is no file of a job.")
 
     def _add(self, path: str, header: Header, piece: bytes) -> bool:
-        """Whether the file is in place now."""
+        """Return True once the last piece has come and the file is in place."""
         if header["at"] == 0:
-            if abandoned := self._arriving.get(path):
+            if abandoned := self._partial.get(path):
                 files.remove(abandoned.temporary)
-            self._arriving[path] = _Arrival(path)
-        arrival = self._arriving.get(path)
-        if arrival is None or arrival.size != header["at"]:
+            self._partial[path] = _PartialFile(path)
+        partial = self._partial.get(path)
+        if partial is None or partial.size != header["at"]:
             raise StoreError(f"A piece of {path} was lost on its way.")
-        arrival.add(piece)
+        partial.add(piece)
         if header["more"]:
             return False
-        if header["do"] == "blob" and header["name"] != f"{arrival.hash.hexdigest()}-{arrival.size}":
+        if header["do"] == "blob" and header["name"] != f"{partial.hash.hexdigest()}-{partial.size}":
             raise StoreError(f"{path} was damaged before it arrived.")
-        os.replace(arrival.temporary, path)
-        del self._arriving[path]
+        os.replace(partial.temporary, path)
+        del self._partial[path]
         return True
 
     def close(self) -> None:
-        while self._arriving:
-            files.remove(self._arriving.popitem()[1].temporary)
+        while self._partial:
+            files.remove(self._partial.popitem()[1].temporary)

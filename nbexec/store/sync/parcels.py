@@ -1,5 +1,3 @@
-"""What a job must take along to a machine that does not see its store, and notes on where it went."""
-
 from __future__ import annotations
 
 import contextlib
@@ -19,7 +17,7 @@ _FOLLOWER = "follower"
 
 
 class Parcel(NamedTuple):
-    """What a dependent job reads of a finished one. Its environment, with any secrets, stays behind."""
+    """The parcel of a finished job leaves out its environment, which may hold secrets."""
 
     folder: JobFolder
     names: list[str]  # the record is last, since that makes the job exist
@@ -29,7 +27,7 @@ class Parcel(NamedTuple):
 def upstream_parcels(
     folders: Iterable[JobFolder], lacking: Callable[[list[str]], list[str]] = list
 ) -> list[Parcel]:
-    """For the results that these jobs read. `lacking` picks the ids that the other side does not have."""
+    """Pack the results that these jobs read. `lacking` picks the ids that the other side does not have."""
     readers = list(folders)
     read: dict[str, JobFolder] = {}
     for reader in readers:  # grows as it goes
@@ -61,15 +59,15 @@ def _outcomes(last_attempt: int) -> list[str]:
     return [f"{attempt}.outcome.json" for attempt in range(1, last_attempt + 1)]
 
 
-def make_room(folder: JobFolder) -> None:
-    """For a parcel that is about to arrive. It is a copy, so clean-up may drop it in time."""
+def prepare_folder(folder: JobFolder) -> None:
+    """A parcel's folder holds only a copy, so clean-up may drop it in time."""
     os.makedirs(folder.path, 0o700, exist_ok=True)
     files.remove(folder.file(DROPPED))
     files.publish(folder.file(DELIVERED), [])
 
 
 def retain(folder: JobFolder) -> bool:
-    """Whether the job is here with its values. Marks it as just used, so that clean-up spares it."""
+    """Tell whether the job is here with its values, and mark it as used, so that clean-up spares it."""
     with contextlib.suppress(FileNotFoundError):
         os.utime(folder.file(DELIVERED))
     return folder.exists() and not folder.dropped
@@ -107,7 +105,7 @@ def note_sent(folder: JobFolder, place: str) -> None:
 
 
 def sent_to(folder: JobFolder) -> str:
-    """The store that has taken charge of the job, if any."""
+    """Name the store that has taken charge of the job, if any."""
     return files.read_text(folder.file(_SENT))
 
 

@@ -23,30 +23,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 _ENVIRON_AT_IMPORT = dict(os.environ)
-__all__ = [
-    "Executor",
-    "Job",
-    "JobFailed",
-    "JobGroup",
-    "JobLost",
-    "JobState",
-    "JobTimeout",
-    "NbexecError",
-    "Pilot",
-    "SubmitError",
-    "checkpoint",
-    "configure",
-    "get_group",
-    "get_job",
-    "get_pilot",
-    "jobs",
-    "launcher",
-    "pilots",
-    "progress",
-    "restore",
-    "submit",
-]
-
 # Each name is imported on first use, so that `import nbexec` costs next to nothing.
 _HOMES = {
     "config": "configure",
@@ -60,6 +36,7 @@ _HOMES = {
     "states": "JobState",
     "worker.job_api": "checkpoint progress restore",
 }
+__all__ = sorted(" ".join(_HOMES.values()).split())
 
 
 def _module(name: str) -> Any:

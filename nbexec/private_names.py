@@ -1,7 +1,7 @@
 """The private names of the standard library and of our dependencies that nbexec uses.
 
 Any release of theirs may change one, so they stand together. Those of a user's library are in its file
-under `libraries/`, cloudpickle's in `serialization/cloudpickle_names.py`, and IPython's in the subclass in
+under `libraries/`, cloudpickle's in `serialization/code.py`, and IPython's in the subclass in
 `worker/interactive.py`. ruff refuses them elsewhere.
 """
 

@@ -10,12 +10,9 @@ import functools
 import importlib
 import sys
 import types
+from typing import Any, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, TypeVar
-
-    F = TypeVar("F")
+F = TypeVar("F")
 
 # The stored module, the module that has the code now, and the names. Their arguments may only be added to.
 _TABLE = (

@@ -12,8 +12,8 @@ from nbexec.cells.job_namespace import JobNamespace
 from nbexec.cells.messages import CellResult
 from nbexec.errors import StoreError
 from nbexec.objects.diff import ChangeFinder, Changes
-from nbexec.objects.digests import state_digest
 from nbexec.objects.reach import Reach
+from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory

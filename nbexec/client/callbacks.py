@@ -54,7 +54,6 @@ def call_soon(fn: Callable[..., Any], *args: Any) -> None:
 
 
 def drain(timeout: float | None = None) -> None:
-    """Wait for the callbacks that are due now."""
     if _caller.thread and _caller.thread is not threading.current_thread():
         reached = threading.Event()
         call_soon(reached.set)

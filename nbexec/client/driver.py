@@ -58,7 +58,6 @@ class Driver:
         """The watcher has just read this job's folder. With `ready`, the job should be launched."""
 
     def stop(self, job: JobHandle) -> None:
-        """Have the backend end a job that was cancelled or concluded."""
         raise NotImplementedError
 
     def trouble_for(self, job: JobHandle) -> str:

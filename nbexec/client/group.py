@@ -9,10 +9,10 @@ from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, overload
 
 from nbexec.client import control, submission, waiting
-from nbexec.client.display import HasCard
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.job import Job, job_for, pickled
 from nbexec.client.resubmit import resubmit
+from nbexec.client.views import HasCard
 from nbexec.options import Options
 from nbexec.states import JobState
 from nbexec.store import Store

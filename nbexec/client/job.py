@@ -13,11 +13,11 @@ from types import TracebackType
 from typing import Any
 
 from nbexec import boot, job_kinds
-from nbexec.client import control, describe, waiting
+from nbexec.client import control, views, waiting
 from nbexec.client.callbacks import call_soon
-from nbexec.client.display import HasCard
 from nbexec.client.handle import JobHandle
 from nbexec.client.resubmit import resubmit
+from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
 from nbexec.errors import JobFailed, JobLost, JobTimeout, suggest
 from nbexec.states import Cause, JobState
@@ -59,7 +59,7 @@ def parse_states(states: str | Iterable[str]) -> set[JobState]:
     return {JobState(word.lower()) for word in words}
 
 
-class Job(HasCard, Future):  # type: ignore[type-arg]
+class Job(OfOneJob, Future):  # type: ignore[type-arg]
     """A job is a submitted cell, function or command. It outlives this object and this process."""
 
     _loaded: tuple[Any, BaseException | None, TracebackType | None] | None = None
@@ -97,23 +97,6 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
     # What it is
 
     @property
-    def id(self) -> str:
-        return self._folder.id
-
-    @property
-    def name(self) -> str:
-        return self._folder.record.name
-
-    @property
-    def backend(self) -> str:
-        return self._folder.record.backend
-
-    @property
-    def native_id(self) -> str | None:
-        """This is the backend's own id for the job, once there is one."""
-        return self._handle.native_id or describe.native_id(self._folder)
-
-    @property
     def folder(self) -> Path:
         return Path(self._folder.path)
 
@@ -142,19 +125,9 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
         """This is `(done, total)`, from `nbexec.progress` or a tqdm bar."""
         return self._handle.progress
 
-    @property
-    def stdout(self) -> str:
-        """This is what the latest attempt has printed so far."""
-        return self._folder.read_log("stdout", self.attempts or 1)
-
-    @property
-    def stderr(self) -> str:
-        """This is the latest attempt's stderr, after whatever `setup` and the scheduler printed."""
-        return self._folder.read_launch_log() + self._folder.read_log("stderr", self.attempts or 1)
-
     def as_dict(self) -> dict[str, Any]:
         """Return what ran, where, when and with what, ready for JSON."""
-        return describe.as_dict(self._handle)
+        return views.as_dict(self._handle)
 
     # Waiting for it
 
@@ -250,9 +223,6 @@ class Job(HasCard, Future):  # type: ignore[type-arg]
 
     def set_exception(self, exception: BaseException | None) -> None:
         raise InvalidStateError("Only its worker can finish a job.")
-
-    def __repr__(self) -> str:
-        return f"<Job {self.name!r} {self.id} {self.state}{': ' if self.reason else ''}{self.reason[:200]}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         pickled.count = getattr(pickled, "count", 0) + 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbexec.client import describe
+from nbexec.client import views
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import StoreError, UnknownJob, suggest
@@ -48,7 +48,7 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Found:
         folder, group_id = max(own or named, key=lambda pair: pair[0].record.created)
         return group_among(group_id, folders) if group_id else _open(folder, folders)
     for folder in reversed(single):
-        if describe.native_id(folder) == wanted:
+        if views.native_id_of(folder) == wanted:
             return _open(folder, folders)
     ids = set() if sweeps_only else set(store.ids())
     starts = sorted(i for i in ids | {group["id"] for _, group in swept} if wanted and i.startswith(wanted))

@@ -15,8 +15,8 @@ from typing import Any
 
 from nbexec import boot, config, environment, job_kinds, private_names, processes
 from nbexec.client import control, housekeeping, registry, search
-from nbexec.client.display import HasCard
 from nbexec.client.handle import JobHandle, handle_of
+from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.options import Options

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbexec.functions.packing import Call
-from nbexec.objects.digests import state_digest
 from nbexec.objects.reach import Reach
+from nbexec.objects.snapshot import state_digest
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
 from nbexec.serialization.pickling import copy_of, main_namespace

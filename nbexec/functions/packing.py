@@ -74,7 +74,7 @@ def pack_calls(
     if batches is None:
         streams = randomness.next_streams(len(groups))
     else:  # an item's numbers do not depend on how the items were batched
-        streams = [randomness.next_stream()] * len(groups)
+        streams = randomness.next_streams(1) * len(groups)
     packed = []
     for number, (part, stream) in enumerate(zip(parts, streams, strict=True)):
         first = None if batches is None else spans[number][0]

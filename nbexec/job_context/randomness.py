@@ -89,17 +89,14 @@ def next_streams(count: int) -> list[str]:
     """Return streams for `count` jobs. The kernel's generators do not advance."""
     firsts = []
     with _lock:
+        now = positions()
         for name in _GENERATORS:
-            key = xxhash.xxh3_64_hexdigest(_state(name) or _state("random") or b"")
+            key = now.get(name) or now["random"]
             last, first = _taken.get(name, ("", 0))
             first = first if last == key else 0
             _taken[name] = (key, first + count)
             firsts.append((f"{name}={key}.", first))
     return [" ".join(f"{prefix}{first + i}" for prefix, first in firsts) for i in range(count)]
-
-
-def next_stream() -> str:
-    return next_streams(1)[0]
 
 
 def reset_counter(generators: Iterable[str] | None = None) -> None:

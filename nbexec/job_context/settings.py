@@ -223,15 +223,15 @@ def capture() -> tuple[dict[str, bytes], list[str], dict[str, Any]]:
 
 
 def apply(packed: dict[str, bytes]) -> None:
-    for name in _NAMES:
+    for name in dict.fromkeys([*packed, *LIBRARIES]):
         when_imported(_MODULES.get(name, name), functools.partial(_write, name, packed.get(name)))
 
 
 def _write(name: str, data: bytes | None, module: Any) -> None:
-    with contextlib.suppress(AttributeError):  # it has no such step, or is another module of that name
-        library_file(_MODULES.get(name, name)).in_job(module)
     try:
         if data and (setting := _setting(name)):
             setting.write(module, pickle.loads(data))
+        if prepare := getattr(library_file(name), "in_job", None):
+            prepare(module)
     except Exception as error:
         print(f"nbexec: the kernel's {name} settings do not apply here: {error}", file=sys.stderr)

@@ -46,7 +46,6 @@ def attach(session: Session, target: Job | JobGroup) -> None:
 
 
 def mention(store: Store) -> str | None:
-    """Describe the jobs that earlier kernels left behind, without unpickling anything."""
     running: dict[str, JobRecord] = {}
     ended: dict[str, JobRecord] = {}
     alive: dict[str, bool] = {}

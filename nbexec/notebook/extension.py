@@ -18,6 +18,7 @@ from nbexec.notebook import attaching, magics, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
+from nbexec.serialization.adapters import load_library_files
 from nbexec.store import current_store
 
 _loaded: dict[int, tuple[Session, CellGate]] = {}  # by the shell's id
@@ -46,6 +47,7 @@ def load(shell: Any) -> None:
     except NbexecError as error:
         tell(str(error))
     warm_up()
+    load_library_files()
 
 
 def unload(shell: Any) -> None:

@@ -14,7 +14,7 @@ from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
 from nbexec.options import Options
 from nbexec.serialization.adapters import adapter_of
-from nbexec.serialization.buffers import Counter, Discard
+from nbexec.serialization.buffers import Counter, MemoryBlobs
 from nbexec.serialization.kinds import type_name
 from nbexec.serialization.pickling import trial
 from nbexec.units import format_size
@@ -23,7 +23,6 @@ _IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*(\w+)\s*[,
 
 
 def loaded_imports(submission: Submission) -> dict[str, Any]:
-    """Return what the cell's imports will bind, where the kernel has the modules already."""
     imports = {} if submission.sweep else syntax.of_cell(submission.source).imports
     found, out = {}, submission.limits.out
     for name, (module, attribute, top) in imports.items():
@@ -56,7 +55,7 @@ def notes(plan: Plan) -> list[str]:
 def show(
     session: Session, source: str, flags: Flags, options: Options, items: Items, rerun: str | None
 ) -> None:
-    namespace, nowhere = session.table.namespace, Discard()
+    namespace, nowhere = session.table.namespace, MemoryBlobs([])
     items.pack(nowhere)
     plan = Plan(session.table, source, flags.limits, rerun, items.needed)
     plan.snapshot(nowhere)

@@ -50,7 +50,6 @@ def repeated_upstream(session: Session, cell: SubmittedCell) -> list[Submission]
 
 
 def _candidates(session: Session, cell: SubmittedCell) -> Iterator[tuple[Submission | None, Job | JobGroup]]:
-    """Yield this kernel's earlier runs of the cell, and then the jobs that dead kernels have left."""
     table, store = session.table, current_store()
     for older in reversed(table.earlier_runs(cell.cell, cell.run)):
         if older.key == cell.key and table.is_pending(older) and _may_deliver(older.target):

@@ -89,7 +89,6 @@ class Session:
             self.collect()
 
     def _reopen(self) -> None:
-        """Take up the sweeps whose failed items are being tried again."""
         while self._retried:
             submission = self._retried.popleft()
             self._ready.discard(submission)

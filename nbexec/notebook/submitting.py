@@ -27,8 +27,8 @@ from nbexec.notebook import flags as line_flags
 from nbexec.notebook import present, preview, rejoining, waits
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
-from nbexec.notebook.submit_progress import showing_progress
 from nbexec.notebook.sweeps import Items, generator_warnings
+from nbexec.notebook.waits import showing_progress
 from nbexec.notebook.widgets import frontend
 from nbexec.options import Options
 from nbexec.serialization.exceptions import PackedError, load_error

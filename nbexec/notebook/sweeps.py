@@ -71,7 +71,6 @@ class Items:
         return digest(repr([[part.digest for part in parts] for parts in self._stored]).encode())
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], list[str], str]]:
-        """Yield each item's stored values, blobs and digest. The last flag varies fastest."""
         for parts in itertools.product(*self._stored):
             blobs = [blob for part in parts for blob in part.blobs]
             yield {part.name: part.data for part in parts}, blobs, "".join(part.digest for part in parts)

@@ -12,6 +12,7 @@ from IPython.display import DisplayHandle, display
 
 from nbexec.cells.kernel.name_table import Block, Failed, Lost
 from nbexec.cells.kernel.submissions import Submission
+from nbexec.client.callbacks import call_later
 from nbexec.client.group import jobs_of
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, failure_of, open_job
@@ -22,6 +23,7 @@ from nbexec.notebook.session import Session, tell, title_of
 from nbexec.notebook.widgets import frontend
 from nbexec.objects.reach import Reach
 from nbexec.states import Cause, JobState
+from nbexec.units import format_size
 
 _POLL_S = 0.05
 _HELD_CHECK_S = 1.0
@@ -40,7 +42,6 @@ class MissingVariable(NbexecError, NameError):
 
 
 def stopped(text: str = "Stopped waiting. The job is still running.") -> KeyboardInterrupt:
-    """Return an interrupt that shows as one line."""
     error = KeyboardInterrupt(text)
     vars(error)["_render_traceback_"] = lambda: [f"\x1b[31mKeyboardInterrupt\x1b[0m: {text}"]
     return error
@@ -116,7 +117,6 @@ def for_names(session: Session, names: Collection[str], rerun: str | None = None
 
 
 def for_reach(session: Session, find: Callable[[], Reach], rerun: str | None = None) -> Reach:
-    """Wait until nothing within reach is claimed. Raise if a job that had claimed some of it failed."""
     table, notice = session.table, Notice()
     while True:
         reach = find()
@@ -168,7 +168,6 @@ def explain(job: Job, lead: str = "") -> JobFailed:
 
 
 def check_reads(session: Session, direct: Collection[str], reached: Collection[str]) -> None:
-    """Raise for a lost name that is read directly, and warn of each failed one within reach."""
     table = session.table
     states = {name: table.state(name) for name in sorted(table.troubles) if name in direct or name in reached}
     for name, state in states.items():
@@ -177,3 +176,50 @@ def check_reads(session: Session, direct: Collection[str], reached: Collection[s
     for name, state in states.items():
         if isinstance(state, Failed):
             tell(state.warning + " This is an older value." * (state.never_set and name in table.namespace))
+
+
+_PATIENCE_S = 1.0
+_EVERY_S = 0.5
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._lock = threading.Lock()
+        self._written = 0
+        self._notice = Notice()
+        self._over = False
+
+    def wrote(self, length: int) -> None:
+        self._written += length
+
+    def tick(self) -> None:
+        # From the callback thread, whose messages go to the running cell: this one, until it is over.
+        with self._lock:
+            if not self._over:
+                written = f"{format_size(self._written)} written, " if self._written else ""
+                elapsed = time.monotonic() - self._start
+                self._notice.show(f"Submitting: {written}{elapsed:.0f} s. Interrupt to give up.")
+                call_later(_EVERY_S, self.tick)
+
+    def close(self, outcome: str) -> None:
+        with self._lock:
+            self._over = True
+            if self._notice.text:
+                self._notice.show(f"{outcome} after {time.monotonic() - self._start:.1f} s.")
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[Callable[[int], None]]:
+    """Yield a function that takes the length of each piece written."""
+    progress = _Progress()
+    if frontend.kernel() is not None:
+        call_later(_PATIENCE_S, progress.tick)
+    try:
+        yield progress.wrote
+    except BaseException as error:
+        progress.close("Not submitted,")
+        if isinstance(error, KeyboardInterrupt):
+            raise stopped("Interrupted. Nothing was submitted.") from None
+        raise
+    progress.close("Submitted")

@@ -1,4 +1,4 @@
-"""Takes the state of one object, apart from that of the paired objects which it holds."""
+"""Tells whether an object has changed: by itself (`Snapshots`), or with its parts (`state_digest`)."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 import xxhash
 
 from nbexec.serialization.adapters import adapter_of
-from nbexec.serialization.buffers import Hasher
+from nbexec.serialization.buffers import Hasher, Ref
 from nbexec.serialization.kinds import ATOMS, FAULTS, Change, Kind, Snapshot
-from nbexec.serialization.pickling import Pickler
+from nbexec.serialization.pickling import Pickler, main_namespace
 
 
 def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -119,3 +119,37 @@ class Snapshots:
                 yield item
             elif type(item) is tuple:
                 pending += item
+
+
+class _Meter(Hasher):
+    """The file and the sink of a pickler. Raw memory counts for little, since it hashes quickly."""
+
+    def __init__(self, most: float) -> None:
+        self.hash, self.size, self._most = xxhash.xxh3_128(), 0, most
+
+    def _count(self, size: int) -> None:
+        self.size += size
+        if self.size > self._most:
+            raise OverflowError
+
+    def write(self, data: Any) -> None:
+        self._count(memoryview(data).nbytes)
+        self.hash.update(data)
+
+    def put(self, buffer: Any) -> Ref:
+        self._count(memoryview(buffer).nbytes >> 6)
+        self.hash.update(str(name := super().put(buffer)).encode())
+        return name
+
+
+def state_digest(value: Any, most: float = float("inf")) -> tuple[int, int] | None:
+    """Return a number that changes when this very object does, and its cost in bytes.
+
+    Return None if it cannot be pickled, or would cost more than `most`.
+    """
+    meter = _Meter(most)
+    try:
+        Pickler(meter, meter, main_namespace(), with_globals=False).dump(value)
+    except FAULTS:
+        return None
+    return meter.hash.intdigest(), meter.size

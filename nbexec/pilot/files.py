@@ -40,7 +40,6 @@ class PilotFiles:
         files.publish(f"{self._inbox}/{name}", [files.encode(message)])
 
     def collect(self) -> list[dict[str, Any]]:
-        """Take the messages out of the inbox, oldest first."""
         names = sorted(name for name in files.names_in(self._inbox) if name.endswith(".json"))
         paths = [f"{self._inbox}/{name}" for name in names]
         messages = [message for path in paths if (message := files.read_note(path))]

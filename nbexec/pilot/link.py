@@ -99,7 +99,6 @@ class HeadLink:
 
 
 def new_key() -> bytes:
-    """Make a private key and its self-signed certificate, as PEM."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

@@ -9,10 +9,10 @@ from typing import Any, cast
 
 from nbexec import config, job_kinds
 from nbexec.client import callbacks, registry, submission, waiting
-from nbexec.client.display import HasCard
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.job import Job, job_for, open_job, parse_states
 from nbexec.client.supervisor_driver import SupervisorDriver
+from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
 from nbexec.errors import UnknownJob, suggest
 from nbexec.options import Options
@@ -30,7 +30,7 @@ _pilots: weakref.WeakValueDictionary[str, Pilot] = weakref.WeakValueDictionary()
 _naming = threading.Lock()
 
 
-class Pilot(HasCard):
+class Pilot(OfOneJob):
     """A pilot is an allocation that runs the jobs whose `backend` is its name. It outlives this process.
 
     It takes a job's `name`, `backend`, `cpus`, `mem` and `gpus` (all three per node), `time`, `queue`,
@@ -53,36 +53,21 @@ class Pilot(HasCard):
 
     def _begin(self, carrier: Job) -> None:
         self._carrier, self._handle = carrier, handle_of(carrier)
-        self._files = PilotFiles(self._handle.folder)
+        self._folder = self._handle.folder
+        self._files = PilotFiles(self._folder)
         self._ready = False
         self._listeners: list[_Listener] = []
-        _pilots[self._handle.folder.path] = self
+        _pilots[self._folder.path] = self
 
     @property
     def _driver(self) -> SupervisorDriver:
-        return cast(SupervisorDriver, watcher.driver(self._handle.folder.store, Options(pilot=self.id)))
+        return cast(SupervisorDriver, watcher.driver(self._folder.store, Options(pilot=self.id)))
 
     def _warm_up(self) -> None:
         if not self._carrier.done():
             self._driver.warm_up()
 
     # What it is
-
-    @property
-    def id(self) -> str:
-        return self._carrier.id
-
-    @property
-    def name(self) -> str:
-        return self._carrier.name
-
-    @property
-    def backend(self) -> str:
-        return self._carrier.backend
-
-    @property
-    def native_id(self) -> str | None:
-        return self._carrier.native_id
 
     @property
     def state(self) -> JobState:
@@ -94,15 +79,6 @@ class Pilot(HasCard):
     def reason(self) -> str:
         starting = self._carrier.running() and not self._took_jobs()
         return self._carrier.reason or ("starting" if starting else "")
-
-    @property
-    def stdout(self) -> str:
-        return self._carrier.stdout
-
-    @property
-    def stderr(self) -> str:
-        """This holds what `setup`, the scheduler and the engine have printed. Each job has its own."""
-        return self._carrier.stderr
 
     @property
     def resources(self) -> dict[str, Any]:
@@ -117,15 +93,14 @@ class Pilot(HasCard):
     @property
     def log(self) -> list[tuple[float, str]]:
         """Each event of its life is a pair of `time.time()` and text. The oldest comes first."""
-        folder = self._handle.folder
-        entries = [(folder.record.created, f"submitted to {self.backend}"), *self._files.log()]
-        if self._carrier.done() and (outcome := folder.outcome()):
+        entries = [(self._folder.record.created, f"submitted to {self.backend}"), *self._files.log()]
+        if self._carrier.done() and (outcome := self._folder.outcome()):
             entries.append((max(outcome.ended, entries[-1][0]), f"{outcome.state}: {outcome.reason}"))
         return entries
 
     def as_dict(self) -> dict[str, Any]:
         """Return a job's facts, with the pilot's own settings, and with what it got among `resources`."""
-        facts, meta = self._carrier.as_dict(), self._handle.folder.record.meta
+        facts, meta = self._carrier.as_dict(), self._folder.record.meta
         return {
             **facts,
             "state": self.state.value,
@@ -206,12 +181,8 @@ class Pilot(HasCard):
         if not (isinstance(error, KeyboardInterrupt) and self._unfinished()):  # jobs outlive an interrupt
             self.cancel()
 
-    def __repr__(self) -> str:
-        reason = self.reason
-        return f"<Pilot {self.name!r} {self.id} {self.state}{': ' if reason else ''}{reason[:200]}>"
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._handle.folder.store.root, self.id)
+        return _reopen, (self._folder.store.root, self.id)
 
 
 class _Listener:
@@ -267,8 +238,7 @@ def _reopen(root: str, pilot_id: str) -> Pilot:
 
 
 def as_seen(subject: Any) -> Any:
-    """Return the pilot in place of its carrier, and anything else as it is."""
-    is_carrier = isinstance(subject, Job) and job_kinds.of(handle_of(subject).folder.record).is_service
+    is_carrier = isinstance(subject, Job) and job_kinds.of(handle_of(subject).record).is_service
     return _open(handle_of(subject).folder) if is_carrier else subject
 
 
@@ -295,7 +265,6 @@ def get_pilot(name: str) -> Pilot:
 
 
 def backend_names() -> list[str]:
-    """List all that the option `backend` may be now: profiles, live pilots and backends."""
     running = [pilot.name for pilot in pilots() if not pilot.state.final]
     names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
     return list(dict.fromkeys([*config.profiles(), *running, *names]))

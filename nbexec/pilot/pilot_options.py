@@ -31,7 +31,6 @@ _IDLE_TIMEOUT_S = 1800.0
 
 
 def parse(options: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """Return the carrier's options, and the pilot's own."""
     given = job_options.parse(options, _PARSERS)
     meta = {key: given.pop(key, None) or default for key, default in _OWN_DEFAULTS.items()}
     meta.update(engine=str(meta["engine"]).lower(), idle_timeout=given.pop("idle_timeout", _IDLE_TIMEOUT_S))

@@ -23,6 +23,12 @@ def library_file(library: str) -> Any:
     return importlib.import_module(f"nbexec.libraries.{library}") if library in LIBRARIES else None
 
 
+def load_library_files() -> None:
+    """Do it before the first job, which would otherwise wait for them."""
+    for library in LIBRARIES:
+        library_file(library)
+
+
 def adapter_of(cls: type) -> Adapter:
     try:
         return _known[cls]

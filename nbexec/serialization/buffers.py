@@ -47,21 +47,8 @@ class Hasher(Sink):
         return _name_if_untouched(buffer) or digest(buffer)
 
 
-class Discard(Blobs):
-    """Takes the place of a store's blobs in a dry run."""
-
-    def __init__(self) -> None:
-        pass
-
-    def put(self, buffer: Any) -> str:
-        return ""
-
-    def keep(self, name: str) -> bool:
-        return True
-
-
 class MemoryBlobs(Blobs):
-    """Takes the place of a store's blobs, for a checkpoint or a copy. It only refers to an array's memory."""
+    """Takes the place of a store's blobs, for a checkpoint, a copy or a dry run. It copies no array."""
 
     def __init__(self, pieces: list[Any]) -> None:
         self.pieces = pieces

@@ -15,9 +15,9 @@ import types
 import weakref
 from typing import Any
 
+import cloudpickle.cloudpickle as cloud
 import xxhash
 
-from nbexec.serialization import cloudpickle_names as cloud
 from nbexec.serialization import loading
 from nbexec.serialization.kinds import ATOMS
 from nbexec.stored_names import stored
@@ -82,7 +82,7 @@ def _names_in_text(text: str, called: tuple[str, ...]) -> set[str]:
 def by_value(thing: Any) -> bool:
     if isinstance(thing, type) and not thing.__flags__ & (1 << 9):  # written in C
         return False
-    return not cloud.is_importable(thing)
+    return not cloud._should_pickle_by_reference(thing)
 
 
 @stored
@@ -156,7 +156,7 @@ def fill_cell(cell: types.CellType, contents: tuple[Any, ...]) -> None:
 
 
 def reduce_lru_cache(wrapper: Any) -> tuple[Any, ...] | None:
-    if not by_value(wrapper.__wrapped__) or cloud.look_up(wrapper):
+    if not by_value(wrapper.__wrapped__) or cloud._lookup_module_and_qualname(wrapper):
         return None
     return rebuild_lru_cache, (wrapper.__wrapped__, *wrapper.cache_parameters().values())
 
@@ -171,7 +171,7 @@ def reduce_cached_property(descriptor: Any) -> tuple[Any, ...]:
 
 
 def members_of(cls: type) -> dict[str, Any]:
-    state = (cloud.enum_state if issubclass(cls, enum.Enum) else cloud.class_state)(cls)[0]
+    state = (cloud._enum_getstate if issubclass(cls, enum.Enum) else cloud._class_getstate)(cls)[0]
     return {k: v for k, v in state.items() if type(v) is not types.MemberDescriptorType}
 
 
@@ -179,7 +179,7 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
     tokens = loading.process_classes.tokens
     token, maker = tokens.get(cls) or tokens.setdefault(cls, (os.urandom(8).hex(), os.getpid()))
     loading.process_classes.by_token[token] = cls
-    make, args = cloud.reduce_class(cls)[:2]
+    make, args = cloud._dynamic_class_reduce(cls)[:2]
     args = (*args[:-2], None, None)  # cloudpickle's own tracking would overwrite a class that is there
     if not issubclass(cls, enum.Enum | tuple) and "__slots__" in vars(cls):
         args[3]["__slots__"] = cls.__slots__  # type: ignore[attr-defined]
@@ -219,7 +219,7 @@ def fill_class(cls: type, members: Any) -> None:
     loader = loading.current()
     made = loader.new_classes.pop(id(cls), None)
     if made is not None:
-        cloud.set_class_state(cls, (dict(members), {}))
+        cloud._class_setstate(cls, (dict(members), {}))
         (loader.classes or loading.process_classes).tokens[cls] = (made[1], 0)
 
 

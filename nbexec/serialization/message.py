@@ -15,19 +15,20 @@ M = TypeVar("M", bound="Message")
 class Message:
     """It is stored as a plain dict, so no class is named, and a reader skips the keys that it does not know.
 
-    A field that is added needs a default. One that is at a default of None is not stored.
+    A field that is added needs a default. One that has a default is not stored while it is None.
     """
 
     STORED_KEYS: ClassVar[dict[str, str]] = {}  # by field, where the two differ
 
     def to_dict(self) -> dict[str, Any]:
-        given = (f.name for f in dataclasses.fields(self) if not (f.default is getattr(self, f.name) is None))
-        return {self.STORED_KEYS.get(name, name): getattr(self, name) for name in given}
+        keys, defaults = self.STORED_KEYS, vars(type(self))
+        return {keys.get(n, n): v for n, v in vars(self).items() if not (v is None and n in defaults)}
 
     @classmethod
     def from_dict(cls: type[M], data: dict[str, Any]) -> M:
-        keys = {f.name: cls.STORED_KEYS.get(f.name, f.name) for f in dataclasses.fields(cls)}
-        return cls(**{name: data[key] for name, key in keys.items() if key in data})
+        names: tuple[str, ...] = cls.__match_args__
+        keys = ((name, cls.STORED_KEYS.get(name, name)) for name in names)
+        return cls(**{name: data[key] for name, key in keys if key in data})
 
     def dumps(self) -> bytes:
         return pickle.dumps(self.to_dict(), 5)

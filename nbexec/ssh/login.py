@@ -12,7 +12,7 @@ from nbexec import __version__, boot
 from nbexec.errors import SubmitError
 from nbexec.ssh.openssh import LinkDown, Shell, logging_in
 from nbexec.store import digest, files
-from nbexec.worker import source_archive
+from nbexec.store.sync import parcels
 
 _MINOR = boot.VERSION.rpartition(".")[0]
 _NEEDED = ["IPython", "cloudpickle", "psutil", "threadpoolctl", "xxhash"]
@@ -55,7 +55,7 @@ def _script(remote: RemotePython, marker: str, *, profile: bool, setup: bool) ->
             "done",
         ]
     source = Path(__file__).with_name("bootstrap.py").read_text()
-    arguments = shlex.join(["-c", source, marker, digest(source_archive.archive()), *_NEEDED])
+    arguments = shlex.join(["-c", source, marker, digest(parcels.source_archive()), *_NEEDED])
     preparation = ["cd", _PROFILE if profile else ":", *exports, *lines, *exports, "set +eu", "cd", *choice]
     script = [  # one group, so that bash has read it all before anything runs
         f"{{ echo; echo '{marker}{{}}'; {{",
@@ -68,8 +68,6 @@ def _script(remote: RemotePython, marker: str, *, profile: bool, setup: bool) ->
 
 
 class Login:
-    """Iterate over `steps()`. After that, `shell` leads to the agent."""
-
     shell: Shell
     root = ""  # of the store there
 
@@ -146,7 +144,7 @@ class Login:
                 f"nbexec cannot keep jobs in {facts['root']} on {self.host}: {facts['store_problem']}. "
                 "Mend that, or set NBEXEC_REMOTE_HOME there, or with `env`, to a private folder."
             )
-        code = b"" if facts["has_code"] else source_archive.archive()
+        code = b"" if facts["has_code"] else parcels.source_archive()
         files.write_all(self.shell.fd, b"%d\n" % len(code) + code)
         if self._reply() is None:
             raise LinkDown(f"nbexec did not start under {there} on {self.host}:\n{self.shell.stderr_tail()}")

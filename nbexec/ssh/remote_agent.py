@@ -173,7 +173,6 @@ class Agent:
         self.reporter.collect(job_id, blobs)
 
     def _forget(self, ids: list[str]) -> None:
-        """The client has an outcome for these jobs, and wants nothing more of them."""
         folders = [folder for folder in map(self.store.folder, ids) if folder.exists()]
         for folder in folders:
             self.reporter.drop(folder.id)

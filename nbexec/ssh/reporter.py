@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from nbexec.client import describe
+from nbexec.client import views
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
 from nbexec.client.watcher import watcher
@@ -99,7 +99,7 @@ class Reporter:
             followed.retries_told += 1
         if news != followed.last_told:
             header = {"do": "status", "job": folder.id, "attempt": scan.attempt}
-            native_id = native_id or describe.native_id(folder)
+            native_id = native_id or views.native_id_of(folder)
             told = None if state.final else {**status, "stuck": stuck}
             self._out.send({**header, "native_id": native_id, "status": told})
             followed.last_told = news

@@ -48,7 +48,6 @@ def _checkpoint_blob(folder: JobFolder) -> str | None:
 
 
 def send(link: AgentLink, folders: Sequence[JobFolder], *, waiting: bool) -> None:
-    """Send what the agent needs to start these jobs, leaving out the values that its store has."""
     store = folders[0].store
     upstream = parcels.upstream_parcels(folders, lambda ids: link.ask("lacking_jobs", ids=ids))
     checkpoints = {folder.id: _checkpoint_blob(folder) for folder in folders}

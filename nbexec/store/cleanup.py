@@ -125,7 +125,6 @@ def trim(store: Store, keep_for: float, keep_size: int) -> Report:
 
 
 def collect(store: Store, older_than: float, *, uncollected_too: bool = False) -> Report:
-    """Remove delivered and cancelled jobs whole."""
     survey = _Survey(store, uncollected_too=uncollected_too)
     if not store.check():
         return survey.report

@@ -54,7 +54,6 @@ class Scan(NamedTuple):
 
     @property
     def attempts(self) -> int:
-        """Count only the attempts that have started."""
         return self.attempt - (not self.started)
 
 
@@ -249,7 +248,6 @@ class JobFolder:
         return sound(files.read_note(self.file(_SUBMIT, attempt)))
 
     def note_script(self, blob: str) -> None:
-        """Keep the script that launches the job from clean-up."""
         files.append(self.file("scripts"), f"{blob}\n".encode())
 
     def blobs(self) -> set[str]:

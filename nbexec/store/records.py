@@ -150,7 +150,6 @@ def _check(data: dict[str, Any], types: Mapping[str, tuple[type, ...]]) -> None:
 
 
 def sound(note: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Return one of a job's notes, or None if it is damaged."""
     try:
         _check(note or {}, _NOTES)
     except ValueError:

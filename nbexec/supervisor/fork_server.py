@@ -1,4 +1,4 @@
-"""A process that has libraries imported but has never run user code, and forks a fresh copy per job.
+"""The fork server has libraries imported but has never run user code, and forks a fresh copy for each job.
 
 It talks to its supervisor over two sockets: messages on one, and on the other a descriptor for each
 fork that is wanted. The fork gets its job through that descriptor.
@@ -39,7 +39,7 @@ class ForkServer:
         self.control = control
         self.requests = requests
         self.environment = ""  # the blob that os.environ equals
-        self.chores: deque[Callable[[], object]] = deque()
+        self.tasks: deque[Callable[[], object]] = deque()
         self.prefaulter = Prefaulter()
         self.thread_pools = _ThreadPools()
         self.has_shell = False
@@ -55,7 +55,7 @@ class ForkServer:
         decoder = wire.Decoder()
         sources: list[Any] = [self.control, self.requests, self.wake[0]]
         while True:
-            ready = select.select(sources, [], [], 0 if self.chores else None)[0]
+            ready = select.select(sources, [], [], 0 if self.tasks else None)[0]
             if self.control in ready:
                 if not (data := self.control.recv(1 << 20)):
                     return
@@ -66,31 +66,30 @@ class ForkServer:
                 if not fds:
                     return
                 self._fork(fds[0], request == SPARE)
-            elif self.chores:
-                self._do(self.chores.popleft())  # one at a time, so that no job waits for them all
+            elif self.tasks:
+                self._do(self.tasks.popleft())  # one at a time, so that no job waits for them all
             if self.wake[0] in ready:
                 os.read(self.wake[0], 4096)
                 self._reap()
 
     def _plan(self, message: wire.Message) -> None:
-        """Import what the kernel has imported, under the variables and the path that it had then."""
         self._take_environment(message["environment"])
         self.thread_pools.limit(0)  # else a library imported now might take the limit for its default
         sys.path.extend(entry for entry in message.get("path", []) if entry not in sys.path)
         if message.get("shell") and not self.has_shell:
             self.has_shell = True
-            self.chores.append(partial(_warm, job_kinds.CELL))
-        self.chores.extend(partial(importlib.import_module, name) for name in message.get("modules", []))
-        self.chores.append(self._settle)
+            self.tasks.append(partial(_warm, job_kinds.CELL))
+        self.tasks.extend(partial(importlib.import_module, name) for name in message.get("modules", []))
+        self.tasks.append(self._settle)
 
     def _take_environment(self, blob: str) -> None:
         if blob != self.environment:
             environment.replace(environment.for_template(self.store.read_environment(blob).kernel))
             self.environment = blob
 
-    def _do(self, chore: Callable[[], object]) -> None:
+    def _do(self, task: Callable[[], object]) -> None:
         try:
-            chore()
+            task()
         except ImportError:
             pass  # a job that needs it will say so
         except Exception:
@@ -98,7 +97,7 @@ class ForkServer:
         gc.freeze()  # else each job walks all that was imported, and copies its pages
 
     def _settle(self) -> None:
-        if self._settle in self.chores:
+        if self._settle in self.tasks:
             return
         self.thread_pools.find()
         self.prefaulter.forget_pages()
@@ -106,7 +105,6 @@ class ForkServer:
         gc.unfreeze()
         gc.collect()
         gc.freeze()
-        self.prefaulter.gather_pages()
         # A fork would inherit the locks of other threads, but not the threads.
         self.control.sendall(wire.encode({"settled": True, "forkable": threading.active_count() == 1}))
 
@@ -118,7 +116,7 @@ class ForkServer:
                 )
 
     def _fork(self, fd: int, spare: bool) -> None:
-        if not self.chores:  # here it is done once; in a fork, OpenBLAS would start its threads each time
+        if not self.tasks:  # here it is done once; in a fork, OpenBLAS would start its threads each time
             self.thread_pools.limit(self.prefaulter.threads)
         with contextlib.suppress(OSError):  # out of memory: the supervisor sees the socket close
             if os.fork() == 0:
@@ -165,7 +163,7 @@ class ForkServer:
         threads = environment.thread_variables(folder.record, os.environ)
         os.environ.update({**threads, **order["variables"]})
         self.prefaulter.threads = count = int(threads.get("OMP_NUM_THREADS", 0))
-        if count and self.chores:
+        if count and self.tasks:
             self.thread_pools.find()
         self.thread_pools.limit(count)
         if count and "torch" in sys.modules:
@@ -173,7 +171,7 @@ class ForkServer:
 
 
 class _ThreadPools:
-    """Those of the libraries that the template has loaded, which read a job's variables too early."""
+    """Libraries that the fork server has loaded have read their variables too early for a job's."""
 
     def __init__(self) -> None:
         self._defaults: list[tuple[Any, int]] = []

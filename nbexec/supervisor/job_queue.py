@@ -93,7 +93,6 @@ class JobQueue:
             self._enqueue(job)
 
     def recheck(self) -> None:
-        """Look at some of the unsettled jobs, in turn."""
         for job_id in list(itertools.islice(self._unsettled, _RECHECKS)):
             if job_id not in self._unsettled:
                 continue

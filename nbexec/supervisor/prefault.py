@@ -1,7 +1,7 @@
-"""What a template learns from its jobs, so that the next fork is ready before its job comes.
+"""Gets a spare fork ready before its job comes, which halves the time of a trivial call.
 
 Most of a trivial job's time goes to page faults, as it first touches the memory that it shares with
-its template. Early jobs note which pages they touched, and a spare fork takes those faults while it
+its fork server. Early jobs note which pages they touched, and a spare fork takes those faults while it
 waits. That changes no value in its memory. It works on Linux 5.14 and later, and elsewhere does nothing.
 """
 
@@ -14,8 +14,7 @@ import mmap
 import re
 from collections.abc import Callable, Iterator
 
-_POPULATE_READ, _POPULATE_WRITE, _COLLAPSE = 22, 23, 25
-_HUGE_PAGE = 2 << 20
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
 _THREADS, _LESSONS, _COUNT, _FIRST = 0, 1, 3, 4  # positions in the shared words; lessons are by kind
 _LESSONS_PER_KIND = 2
 _MOST_RUNS = 8000
@@ -30,7 +29,7 @@ _RUN = re.compile(rb"r+|w+")
 
 
 class Prefaulter:
-    """Memory that a template and all its forks share. It holds only hints, so races do no harm."""
+    """A fork server and all its forks share this memory. It holds only hints, so races do no harm."""
 
     def __init__(self) -> None:
         self._words = memoryview(mmap.mmap(-1, 8 * (_FIRST + 3 * _MOST_RUNS))).cast("Q")
@@ -39,7 +38,7 @@ class Prefaulter:
 
     @property
     def threads(self) -> int:
-        """How many the last job wanted; 0 for the libraries' own choice."""
+        """The last job wanted this many. 0 leaves the choice to the libraries."""
         return self._words[_THREADS]
 
     @threads.setter
@@ -50,16 +49,7 @@ class Prefaulter:
         for position in range(_LESSONS, _FIRST):
             self._words[position] = 0
 
-    def gather_pages(self) -> None:
-        """In the template: a heap in huge pages is much quicker to fork and to let go (Linux 6.1)."""
-        with contextlib.suppress(OSError):
-            for start, stop, access, anonymous in _mappings():
-                if anonymous and access == b"rw-p":
-                    for at in range(-(-start // _HUGE_PAGE) * _HUGE_PAGE, stop - _HUGE_PAGE + 1, _HUGE_PAGE):
-                        self._madvise(at, _HUGE_PAGE, _COLLAPSE)
-
     def learn_pages(self, is_cell: bool) -> None:
-        """In a job that was quick, once it has ended."""
         lessons = _LESSONS + is_cell
         if self._words[lessons] >= _LESSONS_PER_KIND:
             return
@@ -82,20 +72,11 @@ class Prefaulter:
                 self._madvise(start, length, advice)
 
 
-def _mappings() -> Iterator[tuple[int, int, bytes, bool]]:
-    """Start, stop, access and whether no file backs it, for all but the very large."""
-    with open("/proc/self/maps", "rb") as maps:
-        for span, access, _, _, inode, *_name in map(bytes.split, maps.readlines()):
-            start, stop = (int(address, 16) for address in span.split(b"-"))
-            if stop - start <= _LARGEST_MAPPING:
-                yield start, stop, access, inode == b"0"
-
-
 def _touched() -> Iterator[tuple[int, int, int]]:
-    """Start, length and advice for each run of pages that this process has read in or copied."""
-    with open("/proc/self/pagemap", "rb", buffering=0) as pages:
-        for start, stop, access, _ in _mappings():
-            if access[:1] + access[3:] == b"rp":
+    with open("/proc/self/maps", "rb") as maps, open("/proc/self/pagemap", "rb", buffering=0) as pages:
+        for span, access, *_ in map(bytes.split, maps.readlines()):
+            start, stop = (int(address, 16) for address in span.split(b"-"))
+            if access[:1] + access[3:] == b"rp" and stop - start <= _LARGEST_MAPPING:
                 pages.seek(start // mmap.PAGESIZE * 8)
                 tops = pages.read((stop - start) // mmap.PAGESIZE * 8)[7::8]
                 for run in _RUN.finditer(tops.translate(_TOUCHED)):

@@ -27,7 +27,6 @@ class Imports:
         return len(sys.modules) != self._count
 
     def news(self, store: Store) -> wire.Message | None:
-        """Return what the fork server has not been told yet of this process's imports, if anything."""
         if not self.changed:
             return None
         first, modules = not self._count, sys.modules.copy()

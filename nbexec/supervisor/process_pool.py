@@ -204,7 +204,6 @@ class ProcessPool:
     # Jobs
 
     def start(self, folder: JobFolder, variables: Mapping[str, str]) -> None:
-        """Start the job's next attempt, with these environment variables besides its own."""
         scan = folder.scan()
         try:
             if scan.started:
@@ -225,7 +224,6 @@ class ProcessPool:
             worker.monitor.tick()
 
     def _adopt(self, folder: JobFolder, attempt: int) -> _Worker:
-        """Take over a job from a supervisor that died."""
         identity = folder.start_of(attempt) or {}
         return _Worker(identity=identity, pid=identity["pid"] if processes.alive(identity) else 0)
 

@@ -12,11 +12,11 @@ from nbexec.functions.batch import Batch
 from nbexec.functions.messages import CallInput, CallResult
 from nbexec.functions.packing import Call
 from nbexec.job_context import context, randomness
-from nbexec.serialization.adapters import LIBRARIES, library_file
+from nbexec.serialization.adapters import load_library_files
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.message import read_shared
-from nbexec.serialization.pickling import fresh_main, main_namespace, trial
+from nbexec.serialization.pickling import copy_of, fresh_main, main_namespace, trial
 from nbexec.states import Cause
 from nbexec.store import Payload
 from nbexec.stored_names import stored
@@ -24,15 +24,17 @@ from nbexec.worker import job_api, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
 
+_REHEARSALS = 10  # Python then has specialised that code, and a fork need not copy its pages to do so
 _results: dict[str, Any] = {}
 _upstream_globals: dict[str, Any] = {}
 
 
 def warm() -> None:
     context.warm()
-    for library in LIBRARIES:
-        library_file(library)
-    trial([lambda: None, type("Rehearsal", (), {})], {})
+    load_library_files()
+    for _ in range(_REHEARSALS):
+        CallResult.loads(CallResult().dumps())
+        copy_of([lambda: None, type("Rehearsal", (), {})])
 
 
 @stored

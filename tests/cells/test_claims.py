@@ -8,7 +8,7 @@ from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.planning import Plan
-from nbexec.serialization.buffers import Discard
+from nbexec.serialization.buffers import MemoryBlobs
 from nbexec.serialization.loading import install_sources
 
 SETUP = """
@@ -40,7 +40,7 @@ def plan(source, **limits):
     install_sources({"<setup>": SETUP})
     exec(compile(SETUP, "<setup>", "exec"), namespace)
     made = Plan(NameTable(namespace), textwrap.dedent(source), Limits(**limits), None)
-    made.snapshot(Discard())
+    made.snapshot(MemoryBlobs([]))
     return made.cell, namespace
 
 

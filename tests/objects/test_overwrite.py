@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nbexec.objects.overwrite import overwrite
+from nbexec.objects.patches import overwrite
 
 
 class Pool:

@@ -1,5 +1,6 @@
 """Dask pilots inside a real Slurm with two nodes."""
 
+import contextlib
 import os
 import random
 import signal
@@ -120,12 +121,12 @@ class TestPilotOnTwoNodes(SuiteWithKernel):
             ex.options(gpus=2)
 
     def test_it_listens_on_loopback_and_only_to_its_own_certificate(self, pilot, scratch):
-        listening = {
-            connection.laddr: process.name()
-            for process in processes_of(pilot)
-            for connection in process.net_connections("inet")
-            if connection.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
-        }
+        listening = {}
+        for process in processes_of(pilot):
+            with contextlib.suppress(psutil.NoSuchProcess):  # an earlier test's job
+                for connection in process.net_connections("inet"):
+                    if connection.status in (psutil.CONN_LISTEN, psutil.CONN_NONE):
+                        listening[connection.laddr] = process.name()
         assert {address.ip for address in listening} == {"127.0.0.1"}
         ours = [address for address, name in listening.items() if name != "srun"]
         assert len(ours) == 4  # the scheduler, two workers, and the link for clients

@@ -98,7 +98,6 @@ class HTCondorBackend(Backend):
             prepared[-1].prepare(spec)
 
     def _queue(self, specs: Sequence[JobSpec], prepared: Sequence[Launch]) -> list[str]:
-        """Return the ids of as many jobs as the pool takes now."""
         try:
             text = description.text(specs, prepared[0].commands())
             said = pool.run("condor_submit", "-terse", "-", stdin=text)

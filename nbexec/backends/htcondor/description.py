@@ -87,7 +87,6 @@ def _spell(value: Any) -> str:
 
 
 def literal(text: str) -> str:
-    """Return the spelling that reaches the job's ad as `text`."""
     if "$$(" in text or re.search(r"[\r\n]", text):
         raise OptionError(f"HTCondor cannot take {text!r} as it is, for its `$$(` or its newline. Change it.")
     text = re.sub(r"\$(?=\w*\()", "$(DOLLAR)", text)

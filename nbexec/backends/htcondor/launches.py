@@ -15,7 +15,7 @@ from nbexec.states import JobState
 from nbexec.store import Blobs, JobFolder, files
 from nbexec.store.sync import fetch, framing, parcels
 from nbexec.store.sync.mirror import Receiver
-from nbexec.worker import launch_script, source_archive
+from nbexec.worker import launch_script
 
 STREAM_FD = 3  # on the node: the job's real stdout, which HTCondor streams back
 RESULT = "result"
@@ -101,7 +101,7 @@ class Transfer(Launch):
         os.mkdir(self.sandbox, 0o700)
         parcels.export(folder, record, f"{self.sandbox}/store", link=owner is None)
         files.write_new(f"{self.sandbox}/run.sh", [os.fsencode(script)])
-        code = store.blobs.path(store.blobs.put(source_archive.archive()))
+        code = store.blobs.path(store.blobs.put(parcels.source_archive()))
         parcels.link_or_copy(code, f"{self.sandbox}/code.tar.gz", link=owner is None)
         if owner:  # from the inside out, so that it can touch nothing before the end
             for parent, _, names in os.walk(self.sandbox, topdown=False):

@@ -56,7 +56,6 @@ def job_id(folder: str, index: int) -> str | None:
 
 
 def prune(store: Store) -> None:
-    """Remove the folders of arrays whose jobs have all left the store."""
     with contextlib.suppress(OSError), os.scandir(home(store)) as entries:
         for entry in entries:
             if entry.name.startswith("array-") and time.time() - entry.stat().st_mtime > _PRUNE_AFTER_S:

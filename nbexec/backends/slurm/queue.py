@@ -37,7 +37,6 @@ class Unanswered(Unreachable):
 
 @contextlib.contextmanager
 def outages() -> Iterator[None]:
-    """Tell a controller that is away from one that refuses."""
     try:
         yield
     except commands.CommandTimeout as error:

@@ -25,23 +25,17 @@ def _texts(nodes: Iterable[ast.AST]) -> list[str]:
 
 
 class ExpressionReader:
+    # The reader of statements adds these methods.
+    bind: Any
+    mention: Any
+    run_escape: Any
+
     def __init__(self) -> None:
         self.usage = Usage()
         self.module = self.scope = Scope("module")
         self.line = 0  # of the statement; a magic's code has lines of its own
         self.at_names: set[str] = set()
         self.valued: set[int] = set()  # ids of the calls whose result is assigned
-
-    # What the reader of statements adds
-
-    def bind(self, target: ast.expr, roots: Roots) -> None:
-        raise NotImplementedError
-
-    def mention(self, name: str) -> None:
-        raise NotImplementedError
-
-    def run_escape(self, escape: ipython_syntax.Escape) -> None:
-        raise NotImplementedError
 
     # Names
 

@@ -125,25 +125,18 @@ class Plan:
             (dict(job.inputs), {name: dict(pairs.objects) for name, pairs in job.tables.items()})
             for job in self.cell.upstream
         ]
-        try:
-            return self._try_dump(blobs, upstream)
-        except StoreError:
-            raise
-        except FAULTS as error:
-            self._leave_out_failures(upstream)
+        for last_try in (False, True):
+            values = self.cell.inputs = self.values()
+            dump = Dump(blobs, self._namespace, with_globals=True, bases=self._linked_arrays())
             try:
-                return self._try_dump(blobs, upstream)
+                return dump.write((dict(values), upstream)).write_globals(skip={*values, *self._skipped()})
             except StoreError:
                 raise
-            except FAULTS:
-                raise SubmitError(
-                    f"Cannot send the cell's inputs: {type(error).__name__}: {error}\nNothing was submitted."
-                ) from None
-
-    def _try_dump(self, blobs: Blobs, upstream: list[Any]) -> Dump:
-        values = self.cell.inputs = self.values()
-        dump = Dump(blobs, self._namespace, with_globals=True, bases=self._linked_arrays())
-        return dump.write((dict(values), upstream)).write_globals(skip={*values, *self._skipped()})
+            except FAULTS as error:
+                if not last_try:
+                    self._leave_out_failures(upstream)
+                why = f"Cannot send the cell's inputs: {type(error).__name__}: {error}"
+        raise SubmitError(f"{why}\nNothing was submitted.")
 
     def _linked_arrays(self) -> Memory | None:
         """What an upstream job writes to an array has to show in the views of it that this one reads."""

@@ -38,6 +38,7 @@ class Submission:
     time: int = 0  # on the table's clock
     superseded: bool = False  # its cell was run again
     _claims: Claims | None = None
+    _waived: Claims = field(default_factory=Claims)
 
     @property
     def sweep(self) -> bool:
@@ -51,6 +52,7 @@ class Submission:
 
     def release_values(self, *, keep_claims: bool) -> None:
         self.inputs, self.tables, self.upstream = {}, {}, {}
+        self._waived, self._claims = Claims(), self._claims if keep_claims else Claims()
 
 
 class AttachedCell(Submission):
@@ -81,7 +83,6 @@ class SubmittedCell(Submission):
     """A cell whose inputs are this kernel's objects. Its claims narrow as its upstream jobs end."""
 
     names: set[str] = field(default_factory=set)  # all that it may read
-    _waived: Claims = field(default_factory=Claims)
 
     @property
     def reads(self) -> list[str]:
@@ -134,7 +135,3 @@ class SubmittedCell(Submission):
             result.bindings(self.inputs, wanted.__contains__).write_to(self.inputs)
         self.tables |= result.tables
         self._claims = None
-
-    def release_values(self, *, keep_claims: bool) -> None:
-        super().release_values(keep_claims=keep_claims)
-        self._waived, self._claims = Claims(), self._claims if keep_claims else Claims()

@@ -19,7 +19,7 @@ from nbexec.job_context.modules import edits, literals
 from nbexec.job_context.modules.edits import Edits, Path
 from nbexec.job_context.modules.module_spaces import ABSENT, MOST_BYTES, Place, Space, is_public
 from nbexec.job_context.modules.origins import attributes
-from nbexec.objects.digests import state_digest
+from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import instances
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.kinds import FAULTS, Kind, shared_objects

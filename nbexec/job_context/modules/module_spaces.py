@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nbexec.job_context.modules import edits
 from nbexec.job_context.modules.edits import Path, Step
 from nbexec.job_context.modules.origins import attributes
-from nbexec.objects.digests import state_digest
+from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import instances
 from nbexec.serialization.kinds import ATOMS
 

@@ -21,7 +21,7 @@ from nbexec.job_context.modules.module_spaces import ABSENT, Place
 from nbexec.job_context.modules.origins import attributes
 from nbexec.job_context.on_import import when_imported
 from nbexec.objects.fingerprint import Fingerprint
-from nbexec.objects.overwrite import overwrite
+from nbexec.objects.patches import overwrite
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.kinds import FAULTS, type_name
 from nbexec.serialization.loading import Loader

@@ -82,7 +82,6 @@ class Card(View):
 
     @property
     def older(self) -> bool:
-        """Tell whether an earlier run of the same cell is still going."""
         if self._older is not None and all(job.state.final for job in jobs_of(self._older)):
             self._older = None
         return self._older is not None

@@ -94,7 +94,6 @@ class ListedJob:
             control.request_cancel(handles_of(job))
 
     def words(self) -> list[str]:
-        """Describe all but its name and state."""
         if self._words is None:
             if self.record.group:
                 counts = [f"{count(self.counts[s])} {s}" for s in markup.COLOURS if self.counts[s]]

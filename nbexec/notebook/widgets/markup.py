@@ -99,7 +99,6 @@ def strip_ansi(text: str) -> str:
 
 
 def ansi(text: str) -> str:
-    """Colours become spans, and other control sequences are dropped."""
     out = []
     style: dict[str, str] = {}
     parts = _ESCAPES.split(text)

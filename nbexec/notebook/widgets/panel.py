@@ -20,8 +20,6 @@ _FINAL_ITEMS = 24
 
 
 class Panel:
-    """Widgets are made when they are first needed: most jobs never show most of them."""
-
     def __init__(self, card: Card) -> None:
         self._card = card
         self._made: dict[str, Any] = {}

@@ -87,7 +87,6 @@ class OneJob:
         return self.view.line()
 
     def outputs(self) -> list[Item]:
-        """Once the job has ended, these include its traceback."""
         if not self.view.started and not self.failed and not self.view.record.cached_from:
             return []
         self.transcript.update(to_the_end=self.final)

@@ -14,7 +14,6 @@ _ROW = 20  # pixels
 
 
 def spans(listed: ListedJob, upstream: Sequence[ListedJob], now: float) -> list[tuple[str, float, float]]:
-    """Return the state, start and end of each stretch of the job's life."""
     end = listed.ended or now
     started = min(max(listed.started or end, listed.created), end)
     ready = min(max([listed.created, *(other.ended or now for other in upstream)]), started)

@@ -3,11 +3,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gzip
+import io
 import os
+import tarfile
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
-from nbexec import job_kinds
+from nbexec import boot, job_kinds
 from nbexec.store import files
 from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord
@@ -105,7 +109,6 @@ def note_sent(folder: JobFolder, place: str) -> None:
 
 
 def sent_to(folder: JobFolder) -> str:
-    """Name the store that has taken charge of the job, if any."""
     return files.read_text(folder.file(_SENT))
 
 
@@ -116,3 +119,16 @@ def note_follower(folder: JobFolder) -> None:
 
 def follows(folder: JobFolder) -> bool:
     return files.read_text(folder.file(_FOLLOWER)) in ("", folder.store.client_id)
+
+
+@functools.cache
+def source_archive() -> bytes:
+    """Return a tar.gz of the folder `nbexec`. Equal source gives equal bytes."""
+    root, packed = Path(boot.PATH).parent, io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for path in sorted(root.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.relative_to(root).parts:
+                data, info = path.read_bytes(), tarfile.TarInfo(f"nbexec/{path.relative_to(root)}")
+                info.size, info.mode, info.mtime = len(data), 0o600, 10**9
+                tar.addfile(info, io.BytesIO(data))
+    return gzip.compress(packed.getvalue(), 6, mtime=0)

@@ -1,17 +1,70 @@
-"""Describes a job from its JSON files alone."""
+"""What the public objects have in common. Showing a card is the client's one call up into `notebook`."""
 
 from __future__ import annotations
 
+import importlib
 from datetime import datetime, timezone
 from typing import Any
 
 from nbexec.client.handle import JobHandle
 from nbexec.store import JobFolder
 
+_PRESENTER = "nbexec.notebook.present"
+
+
+class HasCard:
+    def widget(self) -> Any:
+        """Return its card, to place in a layout."""
+        return importlib.import_module(_PRESENTER).widget_for(self)
+
+    def _ipython_display_(self) -> None:
+        importlib.import_module(_PRESENTER).show(self)
+
+
+class OfOneJob(HasCard):
+    """A Job shows its own folder, and a Pilot that of the job which holds its allocation."""
+
+    _handle: JobHandle
+    _folder: JobFolder
+
+    @property
+    def id(self) -> str:
+        return self._folder.id
+
+    @property
+    def name(self) -> str:
+        return self._folder.record.name
+
+    @property
+    def backend(self) -> str:
+        return self._folder.record.backend
+
+    @property
+    def native_id(self) -> str | None:
+        """This is the backend's own id for the job, once there is one."""
+        return self._handle.native_id or native_id_of(self._folder)
+
+    @property
+    def stdout(self) -> str:
+        """This is what the latest attempt has printed so far."""
+        return self._folder.read_log("stdout", self._folder.scan().attempts or 1)
+
+    @property
+    def stderr(self) -> str:
+        """This is the latest attempt's stderr, after whatever `setup` and the scheduler printed."""
+        return self._folder.read_launch_log() + self._folder.read_log(
+            "stderr", self._folder.scan().attempts or 1
+        )
+
+    def __repr__(self: Any) -> str:
+        reason = self.reason and f": {self.reason[:200]}"
+        return f"<{type(self).__name__} {self.name!r} {self.id} {self.state}{reason}>"
+
+
 _RESOURCES = ("cpus", "mem", "gpus", "time", "queue", "account")
 
 
-def native_id(folder: JobFolder) -> str | None:
+def native_id_of(folder: JobFolder) -> str | None:
     record = folder.record
     if record.cached_from:
         return None
@@ -42,7 +95,7 @@ def as_dict(job: JobHandle) -> dict[str, Any]:
         "kind": record.kind,
         "label": record.label,
         "backend": record.backend,
-        "native_id": job.native_id or native_id(folder),
+        "native_id": job.native_id or native_id_of(folder),
         "state": job.state.value,
         "reason": job.reason,
         "cause": outcome.cause.value if outcome and outcome.cause else None,

@@ -2,10 +2,10 @@
 
     python benchmarks/compare_notebooks.py FOLDER [--most 50] [--cache DIR]
 
-Cells are sent as a front end would send them, so jobs overlap. A job has its own global random streams, so
-in all three runs each cell first seeds them. What differs between plain runs, such as times, is left out,
-as is what an object leaves out of its own `__getstate__`. Notebooks that download anything are skipped.
-Exits with 1 if a run differs silently, or fewer than 95% of the notebooks end equal.
+Cells are sent as a front end would send them, so jobs overlap. In all three runs, a plain
+cell at the top seeds the global generators, once. What differs between plain runs, such as times, is left
+out, as is what an object leaves out of its own `__getstate__`. Notebooks that download anything are
+skipped. Exits with 1 if a run differs silently, or fewer than 95% of the notebooks end equal.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ ROOT = Path(__file__).resolve().parents[1]
 DOWNLOADS = re.compile(
     r"fetch_|download|urlopen|urlretrieve|urllib|requests|https?://|install|scipy\.datasets|skimage"
 )
-SEED = "__import__('numpy').random.seed({0}); __import__('random').seed({0})\n"
+SEED = "__import__('numpy').random.seed(0); __import__('random').seed(0)\n"
+SEED_TORCH = "__import__('torch').manual_seed(0);"
 SECONDS = re.compile(r"\d+\.\d+ ?s\b")  # in a title; rounded, so two plain runs may agree on it
 SAVE = "__import__('runpy').run_path({tool!r})['save'](get_ipython(), {path!r})"
 TIDY = """\
@@ -214,10 +215,10 @@ class Runner:
     def run(self, cells: list[str], submitted: set[int]) -> Run:
         kernel, start = self._kernel(bool(submitted)), time.monotonic()
         limit = self._arguments.timeout * (20 if submitted else 1)
-        cells = [re.sub(r"\A(%%.*\n)?", rf"\1{SEED.format(n)}", cell) for n, cell in enumerate(cells)]
+        seed = SEED + SEED_TORCH * any(re.search("torch|transformers", cell) for cell in cells)
         texts = [f"%%submit\n{cell}" if number in submitted else cell for number, cell in enumerate(cells)]
         try:
-            for text in (*texts, "%jobs wait" if submitted else ""):
+            for text in (seed, *texts, "%jobs wait" if submitted else ""):
                 cell = kernel.run(text, check=False, timeout=max(limit - (time.monotonic() - start), 1))
                 if not cell.ok:
                     return Run({}, cell.error[:3000])

@@ -64,11 +64,18 @@ def __dir__() -> list[str]:
 def _offer_magics() -> None:
     """After a plain import, the first `%%submit` loads the extension."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    for magic in ("submit", "jobs") if shell else ():
+    for magic in ("submit", "jobs", "everywhere") if shell else ():
         shell.magics_manager.register_lazy(magic, "nbexec")  # type: ignore[union-attr]
 
 
+def _watch_imports() -> None:
+    """A module's changes are found by comparing it with how it was when its import ended."""
+    if sys.platform != "win32" and "_IS_OUR_OWN_PROCESS" not in globals():  # `boot` sets that
+        _module("job_context.state.imports").start()
+
+
 _offer_magics()
+_watch_imports()
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -66,6 +66,7 @@ def _main(module: str, args: list[str]) -> int:
     spec = importlib.util.spec_from_file_location("nbexec", os.path.join(here, "__init__.py"))
     assert spec and spec.loader
     sys.modules["nbexec"] = package = importlib.util.module_from_spec(spec)
+    vars(package)["_IS_OUR_OWN_PROCESS"] = True
     try:
         for name in ("psutil", "xxhash"):
             if importlib.util.find_spec(name) is None:

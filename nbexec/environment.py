@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from nbexec import job_kinds
 from nbexec.store import JobRecord
@@ -28,11 +29,19 @@ _OF_AN_ALLOCATION = re.compile(
     r"(SLURM_|SLURMD_|SRUN_|PMI|_CONDOR_(JOB|SLOT|SCRATCH|MACHINE|ANCESTOR|CHIRP|WRAPPER)|PBS_(JOB|NODE|O_|ARRAY)"
     r"|LSB_|COBALT_|FLUX_(JOB|TASK)|NBEXEC_PILOT_|(CUDA|ROCR|HIP)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$)"
 )
+_OF_A_RANK = re.compile(
+    r"((LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT))$|NBEXEC_|TORCHELASTIC_|OMPI_|KMP_"
+)
 _OF_THE_KERNEL = ("JPY_", JOB_VARIABLE)
 
 
 def travelling(environ: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in environ.items() if not k.startswith(_OF_THE_KERNEL)}
+
+
+def of_the_user(environ: Mapping[str, str]) -> dict[str, str]:
+    """Only these variables come back from a job."""
+    return {k: v for k, v in outside_allocation(travelling(environ)).items() if not _OF_A_RANK.match(k)}
 
 
 def changed_since_import() -> dict[str, str]:
@@ -81,6 +90,27 @@ def replace(wanted: Mapping[str, str]) -> None:
         if os.environ.get(key) != value:
             os.environ[key] = value
     if wanted.get("TZ") != zone:
+        time.tzset()
+
+
+@contextlib.contextmanager
+def having(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """None unsets a variable. One that the block itself changes stays as it is then."""
+    before = {name: os.environ.get(name) for name in variables}
+    update(variables)
+    try:
+        yield
+    finally:
+        update({name: old for name, old in before.items() if os.environ.get(name) == variables[name]})
+
+
+def update(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if "TZ" in variables:
         time.tzset()
 
 

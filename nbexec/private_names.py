@@ -1,7 +1,7 @@
 """The private names of the standard library and of our dependencies that nbexec uses.
 
 Any release of theirs may change one, so they stand together. Those of a user's library are in its file
-under `libraries/`, cloudpickle's in `serialization/code.py`, and IPython's in the subclass in
+under `libraries/`, cloudpickle's in `serialization/{code,classes}.py`, and IPython's in the subclass in
 `worker/interactive.py`. ruff refuses them elsewhere.
 """
 
@@ -9,9 +9,14 @@ from __future__ import annotations
 
 import atexit
 import copyreg
+import ctypes
+import functools
+import gc
+import importlib
 import os
 import pickle
 import sys
+import weakref
 from typing import Any
 
 # The standard library. `Job` also uses its base class's `_condition` and `_done_callbacks`.
@@ -25,10 +30,49 @@ def raw_environment() -> Any:
     return getattr(os.environ, "_data", os.environ)
 
 
-def log_format(formatter: Any) -> tuple[str, str]:
-    """Return the format and the style that the formatter was made with."""
-    styles = {"StrFormatStyle": "{", "StringTemplateStyle": "$"}
-    return formatter._fmt, styles.get(type(formatter._style).__name__, "%")
+referents = gc.get_referents
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+
+
+def addresses_in(items: list[Any]) -> bytes:
+    """Return the ids of a list's items, a hundred times faster than a loop would."""
+    array = ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * _POINTER).value
+    return ctypes.string_at(array, len(items) * _POINTER) if array else b""
+
+
+def wrap_module_loading(wrapper: Any) -> None:
+    """Have each import and reload call `wrapper(load, spec, *more)`. A finder would see no reload's end."""
+    machinery = importlib._bootstrap  # type: ignore[attr-defined]
+    for name in ("_load_unlocked", "_exec"):
+        load = getattr(machinery, name)
+        # Tracebacks and warnings leave out the frames of that file.
+        wrapper.__code__ = wrapper.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+        setattr(machinery, name, functools.partial(wrapper, load))
+
+
+def never_free(value: Any) -> None:
+    """Its `__del__` will not run, not even when Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def finalizers() -> list[Any]:
+    return list(weakref.finalize._registry)  # type: ignore[attr-defined]
+
+
+def finalizer_of(temporary_directory: Any) -> Any:
+    return temporary_directory._finalizer
+
+
+def give_finalizer(temporary_directory: Any) -> Any:
+    temporary_directory._finalizer = weakref.finalize(
+        temporary_directory, temporary_directory._rmtree, temporary_directory.name, ignore_errors=True
+    )
+    return temporary_directory._finalizer
+
+
+def registered_with(abc: type) -> list[type]:
+    references = sys.modules["_abc"]._get_dump(abc)[0]
+    return [cls for reference in references if (cls := reference()) is not None]
 
 
 def is_being_imported(spec: Any) -> bool:

@@ -1,7 +1,8 @@
 """The one table through which pickles, records and launch scripts name nbexec's own code.
 
 A stored name never changes, so every release can read what any other has written, and equal values
-keep equal cache keys. The names are the module paths of format 1. When code moves, only its row changes.
+keep equal cache keys. Each is the module path that the code had when it was first stored. When code moves,
+only its row changes.
 """
 
 from __future__ import annotations
@@ -24,7 +25,15 @@ _TABLE = (
     ("transport.calls", "worker.call", "rebuild_result"),
     ("transport.code", "serialization.code", "rebuild_attribute rebuild_code rebuild_lru_cache"),
     ("transport.code", "serialization.code", "rebuild_function fill_function rebuild_cell fill_cell"),
-    ("transport.code", "serialization.code", "rebuild_class fill_class"),
+    ("transport.code", "serialization.classes", "rebuild_class fill_class"),
+    ("serialization.classes", "serialization.classes", "make_class make_enum fill_enum rebuild_member"),
+    ("serialization.clean_up", "serialization.clean_up", "rebuild_with_destructor fill_temporary_directory"),
+    ("serialization.files", "serialization.files", "rebuild_closed_file rebuild_log_file"),
+    ("libraries.h5py", "libraries.h5py", "rebuild_hdf5 rebuild_closed_hdf5"),
+    ("libraries.numba", "libraries.numba", "rebuild_jitclass"),
+    ("libraries.logging", "libraries.logging", "fill_handler"),
+    ("serialization.left_out", "serialization.left_out", "fill_left_out"),
+    ("serialization.references", "serialization.references", "rebuild_owned fill_shared_namespace"),
     ("transport.failures", "serialization.exceptions", "RemoteTraceback"),
     ("transport.frames", "libraries.pandas", "rebuild_frame"),
     ("transport.instances", "serialization.instances", "rebuild_container fill_container"),

@@ -10,8 +10,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbexec.cells import loaded_result
+from nbexec.cells.analysis import footprint
 from nbexec.cells.loaded_result import CANONICAL, INPUT, LoadedResult
-from nbexec.cells.messages import CellInput, read_input
+from nbexec.cells.messages import SUBCLASSES, CellInput, read_input
+from nbexec.cells.outside import Outside
 from nbexec.errors import JobFailed
 from nbexec.objects.reach import Reach
 from nbexec.serialization.kinds import FAULTS
@@ -50,10 +52,14 @@ class JobNamespace:
             for name, value in inputs.items():
                 if why := loader.broken.among(Reach(namespace, {}).add([value]).seen):
                     self.missing[name] = f"it cannot be loaded here ({why})"
+        self._subclasses = inputs.pop(SUBCLASSES, None)  # a base does not keep them alive
         values.update({name: value for name, value in inputs.items() if name not in self.missing})
         values.update({name: Undefined() for name in sent.only_deleted if name not in values})
         self.warnings = loader.warnings
         self.tables = {INPUT: loader.table}
+        self.attached = loader.attached  # the kernel's changes to modules that hold some of the values
+        self.generators = dict(sent.generators or {})
+        self.outside: list[Outside] = []  # what upstream jobs changed
 
     def loader(self, bind: dict[str, Any] | None = None) -> Loader:
         return Loader(self.blobs, self.namespace, bind=bind, adopt=self._adopt, classes=self._classes)
@@ -78,7 +84,15 @@ class JobNamespace:
                 self.missing = {
                     n: why for n, why in self.missing.items() if n not in bound.names
                 } | bound.lost
+                self._take_outside(result.outside, link.overruled)
         return self
+
+    def _take_outside(self, outside: Outside, overruled: Collection[str]) -> None:
+        self.outside.append(outside)
+        for name, (_, state) in outside.generators.items():
+            position = self.generators[name][0] if name in self.generators else None
+            if footprint.of_generator(name) not in overruled and outside.follows(name, position):
+                self.generators[name] = state
 
     def paired_objects(self) -> tuple[list[Any], list[tuple[str, list[int]]]]:
         """Return every object that the kernel has a twin of, once, and where it finds each."""
@@ -117,7 +131,9 @@ def _load(
 def load_results(
     folders: Sequence[JobFolder], tables: Any, namespace: dict[str, Any], *, sweep: bool
 ) -> LoadedResult:
-    return _load(folders, tables, lambda: Loader(folders[0].store.blobs, namespace), sweep=sweep)
+    return _load(
+        folders, tables, lambda: Loader(folders[0].store.blobs, namespace, takes_over=True), sweep=sweep
+    )
 
 
 def load_detached(folders: Sequence[JobFolder], namespace: dict[str, Any], *, sweep: bool) -> LoadedResult:
@@ -139,7 +155,7 @@ def load_detached(folders: Sequence[JobFolder], namespace: dict[str, Any], *, sw
     needed = Reach(namespace, job.values).add(outputs.values()).names & job.values.keys() - outputs.keys()
     own = result.tables | {f"{first.id}/{name}": table for name, table in job.tables.items()}
     warnings, borrowed = [*job.warnings, *result.warnings], {name: job.values[name] for name in needed}
-    applied = dataclasses.replace(result, changed={}, patches=[], replaced=[], spoiled=[], missing=lost)
+    applied = dataclasses.replace(result, changed={}, patches=[], replaced=[], missing=lost)
     return dataclasses.replace(applied, values=outputs, warnings=warnings, tables=own, borrowed=borrowed)
 
 

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbexec.cells.messages import CellResult
+from nbexec.cells.outside import Outside
 from nbexec.objects import patches
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
 from nbexec.serialization.code import rebuild_attribute
 from nbexec.serialization.exceptions import PackedError
+from nbexec.serialization.find_unpicklable import WAY_OUT
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
@@ -50,7 +52,7 @@ class LoadedResult:
     patches: list[Patch] = field(default_factory=list)
     replaced: list[tuple[Any, Any]] = field(default_factory=list)  # old and new
     missing: dict[str, str] = field(default_factory=dict)  # names that could not come back, and why
-    spoiled: list[Any] = field(default_factory=list)  # objects whose change could not
+    outside: Outside = field(default_factory=Outside)
     partial: dict[str, str] = field(default_factory=dict)  # lists of a sweep that have gaps, and why
     warnings: list[str] = field(default_factory=list)
     paired: Sequence[Any] = ()
@@ -62,28 +64,38 @@ class LoadedResult:
     unloaded: bool = False  # the store has something that did not load here
 
     def patch_objects(self) -> LoadedResult:
-        """Apply the patches. If some are refused, return a result in which their holders are missing."""
+        """Apply the patches. If some are refused, return a result that warns of their holders."""
         brought = (value for table in self.tables.values() for value in table.objects.values())
         if not (refused := patches.apply(self.patches, brought)):
             return self
-        missing = {
-            name: f"the job changed it, but that cannot be done here ({type(error).__name__}: {error})"
+        warnings = [
+            f"The job changed `{name}`, but a part of that cannot be done here ({type(error).__name__}: "
+            f"{error}). That part is as it was."
             for target, error in refused
             for name, value in self.changed.items()
             if id(target) in Reach({}).add([value]).seen
-        }
-        spoiled = [*self.spoiled, *(target for target, _ in refused)]
-        return dataclasses.replace(self, missing=self.missing | missing, spoiled=spoiled)
+        ]
+        return dataclasses.replace(self, warnings=[*self.warnings, *warnings])
+
+    def keep_as_they_were(self, kept: Mapping[str, tuple[Any, str]]) -> None:
+        """The changes to these inputs, each given with the reason, cannot come back whole. So none does."""
+        for name, (_, why) in kept.items():
+            self.changed.pop(name, None)
+            self.warnings.append(
+                f"The job changed `{name}`, but that cannot come back: {why}. So `{name}` is as it was "
+                f"before. {WAY_OUT}."
+            )
+        others = Reach({}).add(self.changed.values()).seen
+        spoiled = Reach({}).add(value for value, _ in kept.values()).seen.keys() - others.keys()
+        self.patches = [patch for patch in self.patches if id(patch.target) not in spoiled]
 
     def bindings(self, namespace: Mapping[str, Any], wanted: Callable[[str], bool]) -> Bindings:
-        """Every name that is bound to a replaced or spoiled object shares that object's fate."""
+        """Every name that is bound to a replaced object gets the new one."""
         values, lost = dict(self.values), dict(self.missing)
-        new, spoiled = {id(old): value for old, value in self.replaced}, set(map(id, self.spoiled))
-        for name, value in namespace.items() if new or spoiled else ():
+        new = {id(old): value for old, value in self.replaced}
+        for name, value in namespace.items() if new else ():
             if name not in values and id(value) in new:
                 values[name] = new[id(value)]
-            elif name not in values and id(value) in spoiled:
-                lost.setdefault(name, "the job changed it, and the change could not come back")
         return Bindings(
             {name: value for name, value in values.items() if wanted(name) and name not in lost},
             list(filter(wanted, self.deleted)),
@@ -104,7 +116,7 @@ def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = 
         with contextlib.suppress(Exception):  # then whatever needs it says so
             importlib.import_module(module)
     paired = _paired_objects(result, tables, portable or bool(folder.record.cached_from))
-    values, changed, changes, replaced = loader.load(result.packed, paired, tolerant=True)
+    values, changed, changes, replaced, *of_modules = loader.load(result.packed, paired, tolerant=True)
     loaded = LoadedResult(
         dict(values),
         result.deleted,
@@ -112,7 +124,7 @@ def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = 
         [Patch(paired[place], *rest) for place, *rest in changes],
         [(paired[place], value) for place, value in replaced.items()],
         result.missing,
-        [paired[place] for place in result.spoiled],
+        Outside.from_dict(result.outside or {}),
         warnings=[*result.warnings, *loader.warnings],
         paired=paired,
         tables={folder.id: loader.table},
@@ -123,6 +135,9 @@ def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = 
             loaded.values[name] = rebuild_attribute(*source)
         except FAULTS as error:
             loaded.missing[name] = f"it cannot be imported here ({type(error).__name__}: {error})"
+    loaded.outside.changes = of_modules[0] if of_modules else ()
+    if kept := result.kept:
+        loaded.keep_as_they_were({name: (loaded.changed.get(name), why) for name, why in kept.items()})
     if loader.broken:
         loaded.unloaded = True
         _leave_out_broken(loaded, loader)
@@ -147,18 +162,24 @@ def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
 
     lost = [(change.target, why(change.content)) for change in loaded.patches]
     lost += [(old, why(new)) for old, new in loaded.replaced]
+    spoiled = {id(target) for target, reason in lost if reason}
+    for name, value in list(loaded.values.items()):
+        if reason := why(value):
+            loaded.missing[name] = f"it cannot be loaded here ({reason})"
+            del loaded.values[name]
     for target, reason in lost:
         if reason:
             loader.broken.note(target, reason)
-            loaded.spoiled.append(target)
-    spoiled = set(map(id, loaded.spoiled))
     loaded.patches = [change for change in loaded.patches if id(change.target) not in spoiled]
     loaded.replaced = [pair for pair in loaded.replaced if id(pair[0]) not in spoiled]
-    for outputs in (loaded.values, loaded.changed):
-        for name in list(outputs):
-            if reason := why(outputs[name]):
-                loaded.missing[name] = f"it cannot be loaded here ({reason})"
-                del outputs[name]
+    reasons = ((name, value, why(value)) for name, value in loaded.changed.items())
+    kept = {
+        name: (value, f"it cannot be loaded here ({reason})") for name, value, reason in reasons if reason
+    }
+    loaded.keep_as_they_were(kept)
+    for change in [each for each in loaded.outside.changes or () if why(each)]:
+        loaded.warnings.append(f"The job's change to {change[0]} cannot be loaded here ({why(change)}).")
+    loaded.outside.changes = [each for each in loaded.outside.changes or () if not why(each)]
 
 
 def gather(items: Sequence[LoadedResult | None], failed: Sequence[int] = ()) -> LoadedResult:
@@ -168,6 +189,7 @@ def gather(items: Sequence[LoadedResult | None], failed: Sequence[int] = ()) -> 
         whole.missing |= item.missing
         whole.tables |= item.tables
         whole.unloaded |= item.unloaded
+        whole.outside.written += item.outside.written
         whole.warnings += [warning for warning in item.warnings if warning not in whole.warnings]
     for name in whole.missing:
         whole.values.pop(name, None)

@@ -10,6 +10,9 @@ from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.message import Message, read_shared
 from nbexec.store import JobFolder
 
+#: Among a cell's inputs, this key has the notebook's subclasses, for code that lists them.
+SUBCLASSES = "<subclasses>"
+
 
 @dataclass
 class UpstreamJob(Message):
@@ -43,6 +46,12 @@ class CellInput(Message):
     cache: bool = False
     futures: int = 0  # the compiler's flags for `from __future__` imports
     filename: str = "<cell>"
+    generators: dict[str, tuple[str, bytes]] | None = None  # the state of each that has been seeded
+    resets: Sequence[str] = ()  # as in a Footprint
+    files: Sequence[str] | None = None  # those that its text names; None if it can use none
+    entries: dict[str, list[Any]] | None = (
+        None  # by dict that it has only entries of: the keys before its own
+    )
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"upstream": [job.to_dict() for job in self.upstream]}
@@ -74,9 +83,12 @@ class CellResult(Message):
     error: PackedError | None
     portable: list[int] | None  # with --cache: each paired object's place in `CellInput.canonical`
     paired: list[tuple[str, list[int]]] = field(default_factory=list)  # each one's table and memo key
-    packed: Sequence[Any] = ()  # new values, changed inputs, patches, and replacements by position
+    # New values, changed inputs, patches, replacements by position, and perhaps changes to modules.
+    packed: Sequence[Any] = ()
     missing: dict[str, str] = field(default_factory=dict)  # outputs that could not be pickled, and why
-    spoiled: list[int] = field(default_factory=list)  # the positions of inputs whose change could not
+    spoiled: list[int] = field(default_factory=list)  # always empty; a process of format 1 needs the key
+    kept: dict[str, str] | None = None  # inputs whose change could not, and why
+    outside: dict[str, Any] | None = None  # an Outside
 
 
 def read_input(folder: JobFolder) -> tuple[CellInput, CellItem]:

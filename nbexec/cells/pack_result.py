@@ -10,6 +10,7 @@ from typing import Any
 from nbexec.cells.analysis.usage import Usage
 from nbexec.cells.job_namespace import JobNamespace
 from nbexec.cells.messages import CellResult
+from nbexec.cells.outside import OutsideWatch
 from nbexec.errors import StoreError
 from nbexec.objects.diff import ChangeFinder, Changes
 from nbexec.objects.reach import Reach
@@ -20,6 +21,8 @@ from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import ATOMS, FAULTS, quoted, type_name
 from nbexec.serialization.pickling import Dump
+from nbexec.serialization.references import Refer
+from nbexec.serialization.standard_types import ENTRIES, entries_patch
 from nbexec.store import Payload
 
 _SHELLS_OWN = frozenset({"_exit_code", "__warningregistry__", "__annotations__", "__builtins__", "__doc__"})
@@ -45,8 +48,12 @@ class ResultPacker:
         watched: Iterable[Any] = self._paired
         if job.sent.upstream:  # much of what upstream jobs had is out of this one's reach
             reach = Reach(namespace, namespace).add_names(job.sent.names)
+            reach.add([job.attached, [each.changes for each in job.outside]])
             watched = reach.add(namespace[name] for name in self._swept).seen.values()
         self._finder = ChangeFinder(self._paired, watched, namespace)
+        self._entries = {name: dict(namespace[name]) for name in job.sent.entries or () if name in namespace}
+        self._outside: OutsideWatch | None = None
+        self._kept: dict[str, str] = {}
         items = {name: namespace[name] for name in self._swept}
         self._items = {
             n: (v, state_digest(v)) for n, v in items.items() if not adapter_of(type(v)).is_random_generator
@@ -54,8 +61,8 @@ class ResultPacker:
         self.warnings: list[str] = []
         self.missing: dict[str, str] = {}
 
-    def pack(self, error: PackedError | None) -> Payload:
-        namespace, before = self._namespace, self._before
+    def pack(self, error: PackedError | None, outside: OutsideWatch | None = None) -> Payload:
+        namespace, before, self._outside = self._namespace, self._before, outside
         values = {
             name: value
             for name, value in namespace.items()
@@ -69,11 +76,7 @@ class ResultPacker:
         if error is None and not self._swept:
             # Later jobs count on these, even where `x += [1]` has bound the same object again.
             values |= {name: namespace[name] for name in sorted(self._usage.sure) if name in namespace}
-        if changes.classes:
-            self.warnings.append(
-                f"The job set {quoted(changes.classes)}, but a class in the notebook is never altered from a "
-                "job. Set that in a plain cell."
-            )
+        self._patch_only_entries(changes)
         if self._swept:
             values, deleted, changed = self._of_sweep(values, changed), [], {}
             changes = Changes(replaced=changes.replaced)
@@ -84,6 +87,10 @@ class ResultPacker:
             wanted = self._reach([*values.values(), *changed.values()]).seen
             changes.patches = {key: patch for key, patch in changes.patches.items() if key in wanted}
             changes.held &= wanted.keys()
+            if outside:
+                named = (namespace[name] for name in self._out if name in namespace)
+                outside.keep_only(self._reach(named).seen)
+        self.warnings += outside.warnings if outside else ()
         if error is None and (absent := {*(self._out or ())} - {*namespace, *deleted}):
             self.warnings.append(f"--out names {quoted(absent)}, which the cell did not set.")
         for name, value in changed.items():
@@ -97,12 +104,20 @@ class ResultPacker:
         result = CellResult(deleted, imported, [] if self._swept else modules, self.warnings, error, [])
         return self._store(result, values, changed, changes)
 
+    def _patch_only_entries(self, changes: Changes) -> None:
+        """Other cells may have set other entries of these dicts meanwhile."""
+        for name, before in self._entries.items():
+            if patch := changes.patches.get(id(now := self._before[name])):
+                earlier = (*before, *(self._job.sent.entries or {})[name])
+                content = entries_patch(before, now, earlier, changes.replaced)
+                changes.patches[id(now)] = patch._replace(how=ENTRIES, content=content)
+
     def _reach(self, values: Iterable[Any]) -> Reach:
         return Reach(self._namespace).add(values)
 
     def _reaches(self, value: Any, ids: set[int]) -> bool:
         if isinstance(value, type):
-            value = list(vars(value).values())
+            value = [*vars(value).values()] if id(value) not in ids else value
         return id(value) in ids or not ids.isdisjoint(self._reach([value]).seen)
 
     def _of_sweep(self, values: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +134,10 @@ class ResultPacker:
             }
         assigned = (name for name in values if name in self._before and name not in self._usage.imports)
         items = {name for name, (item, digest) in self._items.items() if state_digest(item) != digest}
+        if self._outside and (of_modules := self._outside.keep_only(())):
+            self.warnings.append(
+                f"The sweep's changes to {quoted(of_modules[:5])} were dropped, since each item had a copy."
+            )
         if dropped := ({*changed, *assigned} - {*self._swept} | items) - {*kept, "_"}:
             self.warnings.append(
                 f"The sweep's changes to {quoted(dropped)} were dropped, since each item had a copy. "
@@ -148,8 +167,13 @@ class ResultPacker:
         self, result: CellResult, values: dict[str, Any], changed: dict[str, Any], changes: Changes
     ) -> Payload:
         small = all(type(value) in ATOMS and sys.getsizeof(value) < 1000 for value in values.values())
-        paired = []
-        if not small or changes.patches or changes.replaced:
+        paired: list[Any] = []
+        of_modules: list[Any] = []
+        if self._outside:
+            held = lambda: {*map(id, self._paired), *self._reach(values.values()).seen}  # noqa: E731
+            of_modules, result.outside = self._outside.pack(held)
+        more = (of_modules,) if of_modules else ()
+        if not small or changes.patches or changes.replaced or more:
             # What has to travel whole gives up its place to a stand-in.
             portable = self._portable or [0] * len(self._paired)
             paired = [
@@ -160,23 +184,23 @@ class ResultPacker:
         places = {id(value): place for place, value in enumerate(self._paired)} if changes.replaced else {}
         replaced = {places[key]: value for key, value in changes.replaced.items() if not self._swept}
         patches = [tuple(patch) for patch in changes.patches.values()]
-        spoiled: list[int] = []
         try:
-            dump = self._dump((values, changed, patches, replaced), paired)
+            dump = self._dump((values, changed, patches, replaced, *more), paired)
         except StoreError:
             raise
         except FAULTS:
-            spoiled = self._leave_out_failures(values, changed, patches, replaced, paired)
-            dump = self._dump((values, changed, patches, replaced), paired)
+            self._leave_out_failures(values, changed, patches, replaced, paired)
+            dump = self._dump((values, changed, patches, replaced, *more), paired)
+        dump.hand_over()
         if self._swept and (lost := dump.pickler.needed.keys() & {*self._swept, *self._usage.variables}):
             self.warnings.append(
                 f"Functions or classes that came back from the sweep read {quoted(lost)}, which here is not "
                 "what it was in their job. Pass it as an argument or a default, or keep it in an attribute."
             )
         roots = list(values.values())
-        del patches, replaced
+        del patches, replaced, more, of_modules
         changes.patches.clear()  # so that what they hold counts as made for the occasion
-        result.packed, result.missing, result.spoiled = dump.finish(roots), self.missing, spoiled
+        result.packed, result.missing, result.kept = dump.finish(roots), self.missing, self._kept or None
         return Payload(result.dumps(), dump.blobs)
 
     def _dump(self, parts: tuple[Any, ...], paired: list[Any]) -> Dump:
@@ -184,9 +208,13 @@ class ResultPacker:
         kept = set(map(id, paired))
         sent = [value for value in self._finder.unmoved_arrays() if id(value) in kept]
         bases = Memory([*sent, *(value for value in named if id(value) not in kept)])
-        dump = Dump(self._job.blobs, self._namespace, with_globals=False, paired=paired, bases=bases)
+        # What an item of a sweep does to a module stays in its job, so the module's objects come as copies.
+        refer = Refer.TO_SINGLETONS if self._swept else Refer.TO_NAMED
+        dump = Dump(
+            self._job.blobs, self._namespace, with_globals=False, paired=paired, bases=bases, refer=refer
+        )
         # Copies, so that they count as made for the occasion.
-        return dump.write(tuple(type(part)(part) for part in parts))
+        return dump.write(tuple(type(part)(part) for part in parts), reopens=len(parts) > 4)
 
     def _leave_out_failures(
         self,
@@ -195,8 +223,8 @@ class ResultPacker:
         patches: list[tuple[Any, ...]],
         replaced: dict[int, Any],
         paired: list[Any],
-    ) -> list[int]:
-        """Each output stands or falls alone. Return the positions of the inputs whose change is lost."""
+    ) -> None:
+        """Each output stands or falls alone."""
         spoiled = find_unpicklable.failing(
             {patch[0]: patch[2] for patch in patches} | replaced, self._namespace, paired
         )
@@ -208,8 +236,14 @@ class ResultPacker:
         for name, value in outputs.items():
             holds_lost = bool(lost) and self._reaches(value, lost)
             culprit = find_unpicklable.find(name, value, self._namespace, () if holds_lost else paired)
-            if culprit or holds_lost:
-                self.missing[name] = str(culprit or "part of it cannot be pickled")
+            why = str(culprit or "part of it cannot be pickled")
+            if (culprit or holds_lost) and self._before.get(name, _UNSET) is value:
+                self._kept[name] = why
                 values.pop(name, None)
-                changed.pop(name, None)
-        return spoiled
+                if id(value) in map(id, paired):
+                    changed[name] = value
+                else:
+                    changed.pop(name, None)
+            elif culprit and find_unpicklable.find(name, value, self._namespace, paired):
+                self.missing[name] = f"{why}. {find_unpicklable.WAY_OUT}"
+                values.pop(name, None)

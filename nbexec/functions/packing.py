@@ -12,12 +12,15 @@ from nbexec import stored_names
 from nbexec.errors import StoreError, SubmitError, warn
 from nbexec.functions.messages import CallInput
 from nbexec.job_context import context, randomness
+from nbexec.job_context.state import extent
+from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.objects.fingerprint import Fingerprint
 from nbexec.options import Options
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
 from nbexec.serialization.pickling import Dump, main_namespace, trial
+from nbexec.serialization.references import Refer
 from nbexec.store import Blobs, Payload, Store
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
@@ -42,10 +45,14 @@ class PackedCall(NamedTuple):
     stream: str
 
 
-def capture_context(blobs: Blobs, options: Options, imports: Iterable[str]) -> context.Context:
+def capture_context(
+    blobs: Blobs, options: Options, imports: Iterable[str], state: Outgoing
+) -> context.Context:
     foreign, remote = bool(options.host or options.python), bool(options.host)
     workdir, ship, imports = options.workdir, options.ship, sorted(imports)
-    return context.capture(blobs, workdir=workdir, ship=ship, foreign=foreign, remote=remote, imports=imports)
+    return context.capture(
+        blobs, workdir=workdir, ship=ship, foreign=foreign, remote=remote, imports=imports, state=state
+    )
 
 
 def pack_calls(
@@ -57,13 +64,13 @@ def pack_calls(
     groups = [[(tuple(args), dict(named)) for args, named in calls[start:stop]] for start, stop in spans]
     namespace = main_namespace()
     try:
-        common, parts, imports = _dump(fn, groups, store.blobs, namespace)
+        common, parts, imports, state = _dump(fn, groups, store.blobs, namespace, batched=batches is not None)
         keys = _keys(fn, groups, store, batches is not None) if options.cache else []
     except StoreError:
         raise
     except FAULTS as error:
         raise _refusal(fn, calls, namespace, error) from None
-    job_context = capture_context(store.blobs, options, imports)
+    job_context = capture_context(store.blobs, options, imports, state)
     for warning in job_context.warnings:
         warn(warning)
     shared: bytes | str = pickle.dumps((job_context.payload.data, common.data), 5)
@@ -91,29 +98,39 @@ class _Part(NamedTuple):
 
 
 def _dump(
-    fn: Any, groups: list[list[Any]], blobs: Blobs, namespace: dict[str, Any]
-) -> tuple[_Part, list[_Part], set[str]]:
+    fn: Any, groups: list[list[Any]], blobs: Blobs, namespace: dict[str, Any], *, batched: bool
+) -> tuple[_Part, list[_Part], set[str], Outgoing]:
     """Pickle what all jobs share, and then what each has alone, which refers to that."""
-    common = Dump(blobs, namespace, with_globals=True)
-    parts = []
+    # The items of a batch must not share an argument, as they would share a module's own object.
+    refer = Refer.TO_SINGLETONS if batched else Refer.TO_NAMED
+    common = Dump(blobs, namespace, with_globals=True, refer=refer)
+    parts, packages = [], set()
     if len(groups) == 1:
         common.write((fn, [], groups[0]))
         parts.append(_Part(None, ()))
     else:
         shared = {id(value): value for value in (fn, *_repeated(groups))}
         for group in groups:
-            dump = Dump(blobs, namespace, with_globals=True, paired=list(shared.values())).write(group)
+            dump = Dump(blobs, namespace, with_globals=True, paired=list(shared.values()), refer=refer)
+            packages |= _packages(dump.write(group))
             parts.append(_Part((len(shared), dump.finish()), dump.blobs))
             common.pickler.needed.update(dump.pickler.needed)
             common.pickler.imports |= dump.pickler.imports
             if len(parts) == 1:  # the others are likely to have the same classes
                 shared.update((id(each), each) for each in dump.pickler.definitions if isinstance(each, type))
         common.write((fn, list(shared.values()), None))
+    common.refer = Refer.TO_NAMED
     common.write_globals()
     if common.pickler.holds_generator and len(groups) > 1:
         names = [name for name, value in common.globals.items() if trial(value, namespace)[0].holds_generator]
         warn(randomness.copied_generator(names))
-    return _Part(common.finish(), common.blobs), parts, common.pickler.imports
+    state = context.add_state(common, packages | _packages(common), alone=False)
+    return _Part(common.finish(), common.blobs), parts, common.pickler.imports, state
+
+
+def _packages(dump: Dump) -> set[str]:
+    """Another job's result may be of any library."""
+    return extent.packages_in(dump.pickler) | ({"pickle"} if id(ResultOf) in dump.pickler.types else set())
 
 
 def _repeated(groups: list[list[Any]]) -> list[Any]:
@@ -171,7 +188,8 @@ def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: B
             why = f" (read by {culprit.needed_by})" if culprit.needed_by else where
             return SubmitError(
                 f"Cannot send `{culprit.name}`{why}: {culprit}.\n"
-                "Nothing was submitted. Create that object inside the function."
+                "Nothing was submitted. Create that object inside the function, or in a cell that starts "
+                "with %%everywhere."
             )
     name, why = getattr(fn, "__name__", "fn"), f"{type(error).__name__}: {error}"
     return SubmitError(f"Cannot send the call to {name}: {why}\nNothing was submitted.")

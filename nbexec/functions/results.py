@@ -35,13 +35,16 @@ def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
     if result.error:
         raise load_error(result.error, blobs)
     try:
-        value = Loader(blobs, main_namespace(), bind=bind).load(result.value or ())
+        loader = Loader(blobs, main_namespace(), bind=bind, takes_over=bind is None)
+        value = loader.load(result.value or ())
     except StoreError:
         raise
     except FAULTS as error:
         if result.errors is not None:
             return _salvage_batch(folder, result)
         raise _unloadable(folder, f"{type(error).__name__}: {error}") from error
+    for warning in loader.warnings:
+        warn(warning)
     return _batch([(True, item) for item in value], result, blobs) if result.errors is not None else value
 
 

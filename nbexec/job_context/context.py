@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
+import re
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbexec import environment
-from nbexec.job_context import settings, shipping
-from nbexec.job_context.modules import frozen, module_links, module_state, origins, submodules, unimported
-from nbexec.job_context.modules.module_changes import ModuleTracker
-from nbexec.job_context.on_import import when_imported
-from nbexec.serialization.message import Message
+from nbexec import environment, private_names
+from nbexec.job_context import everywhere, file_use, format1, on_import, settings, shipping
+from nbexec.job_context.modules import compiled, frozen, origins, submodules, unimported
+from nbexec.job_context.state import applying, baseline, constants, extent, imports, observing, outgoing
+from nbexec.job_context.state.baseline import Extent
+from nbexec.job_context.state.outgoing import Outgoing
+from nbexec.serialization.message import Message, read_shared
+from nbexec.serialization.pickling import Dump
 from nbexec.store import Blobs, Payload, digest
+
+_LARGEST_INLINE = 1 << 14
 
 
 @dataclass
@@ -27,13 +31,23 @@ class JobContext(Message):
     foreign: bool  # the job has another interpreter
     remote: bool  # it also has another file system
     imports: str  # the blob that lists the kernel's modules
-    switches: list[str]  # modules that are imported only for their effect on a package
     frozen: str | None  # the blob with the source of the user's modules
     shipped: list[tuple[Any, ...]]
-    settings: dict[str, bytes]
     python: str  # describes the kernel's interpreter
-    changes: tuple[list[tuple[Any, ...]], list[str]] = ([], [])  # to modules; and the user's own modules
-    links: Sequence[tuple[str, str, str, bool]] = ()
+    library_settings: dict[str, bytes] | None = None
+    extent: list[str] | None = None  # the packages whose changes are sent; None for all
+    parcels: Sequence[tuple[Any, ...]] = ()  # each has its data, or the blob with that
+    additions: Sequence[tuple[list[str], str]] = ()  # see `applying.import_with`
+    constants: dict[str, bytes | str] | None = None  # by module of the user's
+    variables: dict[str, dict[str, Any]] | None = None  # see `constants.environment_at_import`
+    compiled: dict[str, tuple[str, str]] | None = None
+    everywhere: Sequence[dict[str, Any]] = ()
+    pid: int = 0  # of the kernel
+    # Format 1 has these in place of the fields from `library_settings` on.
+    settings: dict[str, bytes] | None = None
+    switches: Sequence[str] | None = None
+    changes: tuple[list[tuple[Any, ...]], list[str]] | None = None
+    links: Sequence[tuple[str, str, str, bool]] | None = None
 
 
 class Context(NamedTuple):
@@ -48,7 +62,7 @@ class _Imports:
     def __init__(self) -> None:
         self._modules: dict[str, Any] = {}
         self.local: dict[str, Any] = {}
-        self._listing: tuple[bytes, list[str]] | None = None
+        self._listing: tuple[bytes, dict[str, str]] | None = None
 
     def refresh(self) -> None:
         # This runs after every cell. An import, and a reload, puts its module last.
@@ -67,17 +81,15 @@ class _Imports:
         }
         self._modules, self._listing = modules, None
 
-    def listing(self) -> tuple[bytes, list[str]]:
+    def listing(self) -> tuple[bytes, dict[str, str]]:
         if self._listing is None:
-            switches = [name for name in self._modules if ".experimental.enable_" in name]
-            self._listing = submodules.listing(self._modules), switches
+            self._listing = submodules.listing(self._modules), compiled.find(self._modules)
         return self._listing
 
 
 _lock = threading.RLock()
 _imports = _Imports()
 _freezer = frozen.Freezer()
-_tracker = ModuleTracker(_freezer.source_of)
 _received: JobContext | None = None  # in a job
 
 
@@ -94,7 +106,33 @@ def note_imports() -> None:
     with _lock:
         _imports.refresh()
         _freezer.note(_imports.local)
-        _tracker.note(_imports.local)
+        if _imports.local:
+            outgoing.note_leaves()
+
+
+def add_state(
+    dump: Dump,
+    packages: Iterable[str],
+    names: Iterable[str] = (),
+    *,
+    alone: bool,
+    upstream: Extent = extent.PLAIN,
+) -> Outgoing:
+    """Call it once a job's values are in `dump`, and give what it returns to `capture`.
+
+    The job's own text imports `packages` and reads the globals `names`. See also `outgoing.attach`.
+    """
+    packages = {*packages, *extent.packages_in(dump.pickler), *(each.cell.name for each in everywhere.ran)}
+    within = extent.joined([extent.of(packages, names), upstream])
+    again = [change for each in everywhere.ran for change in each.sent]
+    with _lock:
+        return outgoing.attach(dump, within, packages, alone=alone, again=again)
+
+
+def mentions(word: str) -> bool:
+    """Tell whether the source of any of the user's modules has this word."""
+    with _lock:
+        return any(word.encode() in source for source, _ in _freezer.sources(_imports.local))
 
 
 def capture(
@@ -105,44 +143,72 @@ def capture(
     foreign: bool = False,
     remote: bool = False,
     imports: Iterable[str] = (),
+    state: Outgoing | None = None,
 ) -> Context:
     """A `foreign` job has another interpreter, and a `remote` one also has another file system.
 
     `imports` are the dotted names in the job's own import statements.
     """
-    shipped = shipping.gather(ship, blobs)
+    shipped, state = shipping.gather(ship, blobs), state or Outgoing(None)
     sources = {file.original: blobs.read(file.blob) for file in shipped if file.original.endswith(".py")}
     with _lock:
-        packed, problems, bearing = settings.capture()
+        packed, problems, bearing = settings.capture(state.extent)
         note_imports()
         later = [name for each in _freezer.sources(_imports.local) for name in unimported.imports_in(*each)]
         sources.update(unimported.sources([*imports, *later], _imports.local))
         archive = _freezer.freeze(_imports.local, sources)
         fingerprint, warnings = _freezer.fingerprint, (*_freezer.warnings, *problems)
-        listing, switches = _imports.listing()
-        local = _imports.local
-        state = module_state.pack(_tracker, local, blobs)
-        unseen = [state.fingerprint, environment.values_of(_freezer.variables), bearing]
-    sent = JobContext(
-        path=_search_path(moved=bool(workdir or remote), foreign=foreign or remote),
-        foreign=foreign or remote,
-        remote=remote,
-        imports=blobs.put(listing),
-        switches=switches,
-        frozen=blobs.put(archive) if archive else None,
-        shipped=[tuple(file) for file in shipped],
-        settings=packed,
-        python=_this_python(),
-        changes=(state.changes, list(local)),
-        links=module_links.find(_tracker),
-    )
+        listing, extensions = _imports.listing()
+        cells = [each.cell for each in everywhere.ran]
+        unseen = [
+            state.fingerprint,
+            environment.values_of(_freezer.variables),
+            bearing,
+            *(c.key for c in cells),
+        ]
+        sent = JobContext(
+            path=_search_path(moved=bool(workdir or remote), foreign=foreign or remote),
+            foreign=foreign or remote,
+            remote=remote,
+            imports=blobs.put(listing),
+            frozen=blobs.put(archive) if archive else None,
+            shipped=[tuple(file) for file in shipped],
+            python=_this_python(),
+            library_settings=packed,
+            extent=None if state.extent is None else sorted(state.extent),
+            parcels=[(*parcel[:2], _inline_or_blob(parcel[2], blobs)) for parcel in state.parcels],
+            additions=state.additions,
+            everywhere=everywhere.pack(blobs),
+            pid=os.getpid(),
+        )
+        if state.extent is None:
+            _add_constants(sent, blobs)
+            sent.compiled = compiled.pack(extensions, blobs)
     if shipped:
         fingerprint = digest(repr((fingerprint, sorted(file[1:3] for file in shipped))).encode())
     if any(unseen):
         fingerprint = digest(ascii((fingerprint, unseen)).encode())
-    needed = [sent.imports, sent.frozen, *state.blobs, *(file.blob for file in shipped)]
-    payload = Payload(sent.dumps(), tuple(dict.fromkeys(filter(None, needed))))
+    needed = [sent.imports, sent.frozen, *(file.blob for file in shipped)]
+    needed += [*(parcel[2] for parcel in sent.parcels), *(sent.constants or {}).values()]  # type: ignore[list-item]
+    needed += [*(blob for blob, _ in (sent.compiled or {}).values()), *(b for c in cells for b in c.blobs)]
+    payload = Payload(sent.dumps(), tuple(dict.fromkeys(each for each in needed if type(each) is str)))
     return Context(payload, fingerprint, (*warnings, *state.warnings))
+
+
+def _inline_or_blob(data: bytes, blobs: Blobs) -> bytes | str:
+    return data if len(data) <= _LARGEST_INLINE else blobs.put(data)
+
+
+def _add_constants(sent: JobContext, blobs: Blobs) -> None:
+    roots = [root for root in observing.users_roots() if root.name in _imports.local]
+    packed = {root.name: constants.pack(root, _freezer.source_of) for root in roots}
+    sent.constants = {name: _inline_or_blob(data, blobs) for name, data in packed.items() if data}
+    now = dict(private_names.raw_environment())
+    sent.variables = {
+        root.name: variables
+        for root in roots
+        if not root.predates_us and (variables := constants.environment_at_import(root, now))
+    }
 
 
 def _this_python() -> str:
@@ -163,6 +229,15 @@ def _search_path(*, moved: bool, foreign: bool) -> list[str]:
 def warm() -> None:
     """Have a fork server do before each fork what every job would otherwise repeat."""
     os.register_at_fork(before=submodules.prepare_loaded)
+    imports.compares = False
+    imports.start()
+
+
+def settle() -> None:
+    """Call it in a fork server that has imported what it was asked to. All that is part of the baseline."""
+    imports.add_unseen()
+    imports.absorb_all()
+    observing.registrations()
 
 
 def apply(payload_data: bytes, blobs: Blobs) -> None:
@@ -183,21 +258,88 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
         shipping.unpack(files, blobs, remote=sent.remote)
     frozen.thaw(sent.frozen, blobs)
     submodules.follow(functools.partial(blobs.read, sent.imports))
-    for name in sent.switches:
-        when_imported(name.partition(".")[0], functools.partial(_import_if_there, name))
-    settings.apply(sent.settings)
-    module_state.apply(*sent.changes, _tracker, blobs)
-
-
-def link(values: dict[str, Any]) -> None:
-    module_links.make(_received.links if _received else (), values)
-
-
-def _import_if_there(name: str, _package: Any) -> None:
-    try:
-        importlib.import_module(name)
-    except ImportError:
+    imports.compares, applying.brought = True, []
+    settings.prepare_libraries()
+    if sent.library_settings is None:
+        format1.apply_settings(sent.settings or {})
+        format1.apply_changes(*(sent.changes or ([], [])), sent.switches or (), blobs)
         return
+    if job_extent() != extent.PLAIN or sent.parcels:
+        imports.start()
+    if sent.extent is not None:
+        on_import.around.append(_unforeseen)
+    if sent.compiled:
+        compiled.Finder(sent.compiled, blobs)
+    if sent.variables:
+        on_import.around.insert(0, _environment_at_import)
+    for name, data in (sent.constants or {}).items():
+        constants.received[name] = functools.partial(read_shared, data, blobs)
+    if not sent.everywhere:
+        _apply_state(sent, blobs)
+
+
+def _apply_state(sent: JobContext, blobs: Blobs) -> None:
+    for package, module in sent.additions:
+        applying.import_with(package, module)
+    settings.apply(sent.library_settings or {})
+    applying.take((), [(*parcel[:2], read_shared(parcel[2], blobs)) for parcel in sent.parcels])
+
+
+def run_everywhere(blobs: Blobs, namespace: dict[str, Any], need_shell: Callable[[], object]) -> None:
+    """Call it after `apply`, and before the job's values are loaded."""
+    if _received and _received.everywhere:
+        everywhere.run_all(_received.everywhere, blobs, namespace, need_shell)
+        _apply_state(_received, blobs)
+
+
+def finish(attached: Iterable[Sequence[Any]], values: dict[str, Any]) -> None:
+    """Call it once the job's `values` are loaded, with what the Loader found attached to them."""
+    applying.take([change for part in attached for change in part], ())
+    format1.link((_received and _received.links) or (), values)
+
+
+def job_extent() -> Extent:
+    """A job of format 1 brings back no change to a module."""
+    if not _received or _received.library_settings is None:
+        return extent.PLAIN
+    return None if _received.extent is None else frozenset(_received.extent)
+
+
+def is_elsewhere() -> bool:
+    return bool(_received and _received.foreign)
+
+
+@contextlib.contextmanager
+def _environment_at_import(spec: Any) -> Iterator[None]:
+    """A variable that the job has another value of, as from `--env`, keeps that."""
+    changed = ((_received and _received.variables) or {}).get(spec.name, {})
+    with environment.having({n: then for n, (then, now) in changed.items() if os.environ.get(n) == now}):
+        yield
+
+
+@contextlib.contextmanager
+def _unforeseen(spec: Any) -> Iterator[None]:
+    name = spec.name
+    is_other = "." not in name and name not in sys.stdlib_module_names and name not in baseline.MACHINERY
+    is_unforeseen = is_other and name not in (job_extent() or ()) and imports.is_asked_for()
+    if is_unforeseen and name in submodules.kernel_versions():
+        applying.say(
+            f"Nothing in the job's code showed that it uses {name}, so it lacks any change that the kernel "
+            f"has made there. Add `import {name}` to that code."
+        )
+    yield
+
+
+def why_locked(message: str) -> str:
+    """Say so if an error about a lock may come from one that the kernel holds."""
+    if not (_received and _received.pid and re.search(r"\b(un)?lock(ed|ing)?\b", message, re.I)):
+        return ""
+    advice = "Close it there first, or open it for reading only on both sides."
+    if not _received.python.endswith(f" on {os.uname().nodename}"):
+        return f"If the notebook's kernel has this file open, it holds the lock. {advice}"
+    paths = file_use.locked_by(_received.pid)
+    named = [path for path in paths if os.path.basename(path) in message] or paths
+    return f"The notebook's kernel has {', '.join(named)} open, and holds its lock. {advice}" if named else ""
 
 
 def why_missing(module: str) -> str:

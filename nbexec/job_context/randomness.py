@@ -13,7 +13,7 @@ import pickle
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import xxhash
@@ -56,7 +56,7 @@ def _seed_torch(torch: Any, number: int) -> None:
     (torch.default_generator if only_cpu else torch).manual_seed(number >> 65)
 
 
-_GENERATORS = {
+GENERATORS = {
     "random": _Generator(
         "random", lambda _: marshal.dumps(random.getstate(), 2), lambda _, n: random.seed(n)
     ),
@@ -69,29 +69,36 @@ _taken: dict[str, tuple[str, int]] = {}  # in the kernel: each generator's state
 
 _stream: str | None = None  # in the job
 _watching = True
+_start: Callable[[str, Any, int], object] | None = None
 _seeded: dict[str, bytes] = {}
 _drawn: set[str] = set()
 
 
 def _state(name: str) -> bytes | None:
-    generator = _GENERATORS[name]
+    generator = GENERATORS[name]
     try:
         return generator.state(sys.modules[generator.module])
     except (KeyError, AttributeError):  # not imported, or only half
         return None
 
 
-def positions() -> dict[str, str]:
-    return {name: xxhash.xxh3_64_hexdigest(state) for name in _GENERATORS if (state := _state(name))}
+def positions(names: Iterable[str] = GENERATORS) -> dict[str, str]:
+    return {name: xxhash.xxh3_64_hexdigest(state) for name in names if (state := _state(name))}
 
 
-def next_streams(count: int) -> list[str]:
-    """Return streams for `count` jobs. The kernel's generators do not advance."""
+def next_streams(count: int, exact: Container[str] = ()) -> list[str]:
+    """Return streams for `count` jobs. The kernel's generators do not advance.
+
+    A job gets the very state of each generator in `exact`, so its part of the stream only names that.
+    """
     firsts = []
     with _lock:
         now = positions()
-        for name in _GENERATORS:
+        for name in GENERATORS:
             key = now.get(name) or now["random"]
+            if name in exact:
+                firsts.append((f"{name}={key}=", 0))
+                continue
             last, first = _taken.get(name, ("", 0))
             first = first if last == key else 0
             _taken[name] = (key, first + count)
@@ -99,11 +106,13 @@ def next_streams(count: int) -> list[str]:
     return [" ".join(f"{prefix}{first + i}" for prefix, first in firsts) for i in range(count)]
 
 
-def reset_counter(generators: Iterable[str] | None = None) -> None:
+def has_given_streams() -> bool:
+    return bool(_taken)
+
+
+def reset_counter(generators: Iterable[str]) -> None:
     with _lock:
-        keys = {
-            _taken[name][0] for name in (_GENERATORS if generators is None else generators) if name in _taken
-        }
+        keys = {_taken[name][0] for name in generators if name in _taken}
         for name in [name for name, (key, _) in _taken.items() if key in keys]:
             del _taken[name]  # also a library that is not imported, whose streams come from `random`
 
@@ -114,15 +123,20 @@ def _part(stream: str, name: str) -> str:
     return f"{own}/{substream}"
 
 
-def seed(stream: str, *, watch: bool = True) -> None:
+def _start_stream(name: str, module: Any, number: int) -> None:
+    GENERATORS[name].seed(module, number)
+
+
+def seed(stream: str, *, watch: bool = True, start: Callable[[str, Any, int], object] | None = None) -> None:
     """Call it in the job, and before each item of a batch. A library that is imported later is seeded then.
 
-    Without `watch`, which takes most of the time, `drawn` says that nothing was drawn.
+    Without `watch`, which takes most of the time, `drawn` says that nothing was drawn. `start` takes the
+    place of seeding a generator with its number.
     """
-    global _stream, _watching
+    global _stream, _watching, _start
     drawn()
-    first, _stream, _watching = _stream is None, stream, watch
-    for name, generator in _GENERATORS.items():
+    first, _stream, _watching, _start = _stream is None, stream, watch, start
+    for name, generator in GENERATORS.items():
         if generator.module in sys.modules:
             _seed(name, sys.modules[generator.module])
         elif first:
@@ -131,7 +145,8 @@ def seed(stream: str, *, watch: bool = True) -> None:
 
 def _seed(name: str, module: Any) -> None:
     try:
-        _GENERATORS[name].seed(module, xxhash.xxh3_128_intdigest(_part(_stream or "", name).encode()))
+        number = xxhash.xxh3_128_intdigest(_part(_stream or "", name).encode())
+        (_start or _start_stream)(name, module, number)
     except AttributeError:
         return  # another module of that name
     if _watching and name not in _drawn:
@@ -144,7 +159,7 @@ def drawn() -> list[str]:
 
 
 def same_numbers(one: str | None, other: str | None, drew: bool | Iterable[str]) -> bool:
-    names = (_GENERATORS if drew else ()) if isinstance(drew, bool) else drew
+    names = (GENERATORS if drew else ()) if isinstance(drew, bool) else drew
     return all(_part(one or "", name) == _part(other or "", name) for name in names)
 
 

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from nbexec.job_context import settings
+from nbexec.job_context.standard_settings import Setting
 
 _JOB_BACKEND = "module://nbexec.worker.figures"
 # Each job has its own way to show figures.
@@ -26,19 +27,15 @@ def use_job_backend(matplotlib: Any) -> None:
             dict.__setitem__(matplotlib.rcParams, "backend", _JOB_BACKEND)
 
 
-def _plot_changes(matplotlib: Any, state: dict[str, Any]) -> dict[str, Any]:
-    # The job's matplotlibrc may differ from the kernel's, so compare with the built-in defaults too.
-    bases = [dict(dict.items(rc)) for rc in (matplotlib.rcParamsDefault, matplotlib.rcParamsOrig)]
-    return {
-        key: value
-        for key, value in state.items()
-        if key not in _NOT_PLOT_STYLE
-        # A list of fonts that was changed in place is the defaults' list too.
-        and (
-            (key.startswith("font.") and type(value) is list)
-            or not all(settings.equal(b.get(key), value) for b in bases)
-        )
-    }
+def _style(parameters: Any) -> dict[str, Any]:
+    return {key: value for key, value in dict.items(parameters) if key not in _NOT_PLOT_STYLE}
+
+
+def _defaults(matplotlib: Any) -> dict[str, Any]:
+    # The job's matplotlibrc may differ from the kernel's. A list of fonts is the defaults' very list.
+    built_in, of_file = _style(matplotlib.rcParamsDefault), _style(matplotlib.rcParamsOrig)
+    alike = ((key, value) for key, value in built_in.items() if settings.equal(of_file.get(key), value))
+    return {key: value for key, value in alike if not (key.startswith("font.") and type(value) is list)}
 
 
 def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
@@ -46,6 +43,5 @@ def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
         matplotlib.rcParams[key] = value
 
 
-SETTING = settings.Setting(
-    lambda matplotlib: dict(dict.items(matplotlib.rcParams)), settings.for_each_key(_set_plot), _plot_changes
-)
+SETTING = Setting(lambda matplotlib: _style(matplotlib.rcParams), settings.for_each_key(_set_plot), _defaults)
+NOT_CARRIED = ("matplotlib.rcParams", "matplotlib._pylab_helpers", "matplotlib.pyplot", "matplotlib.backends")

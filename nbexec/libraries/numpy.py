@@ -14,11 +14,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbexec.environment import JOB_VARIABLE
-from nbexec.job_context.settings import Setting
+from nbexec.job_context.standard_settings import Setting
 from nbexec.serialization import loading
 from nbexec.serialization.array_overlap import Memory, layout_of, memory_of
 from nbexec.serialization.buffers import Ref, Sink
-from nbexec.serialization.instances import CONSTANT, RandomGenerator, fill_attributes
+from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenerator, fill_attributes
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Deferred, Kind, Snapshot
 from nbexec.serialization.pickling import picklable
 from nbexec.store import digest
@@ -252,17 +252,58 @@ def _copy_into(target: Any, source: Any) -> None:
         mapping.madvise(mmap.MADV_DONTNEED, start, _PIECE)
 
 
-def _write_settings(numpy: Any, state: tuple[dict[str, Any], dict[str, str]]) -> None:
-    printing, errors = state
-    if printing != (now := numpy.get_printoptions()):
-        numpy.set_printoptions(**{key: value for key, value in printing.items() if key in now})
-    if errors != numpy.geterr():
-        numpy.seterr(**{key: mode for key, mode in errors.items() if mode not in ("call", "log")})
+def _reduce_archive(archive: Any) -> Any:
+    path = archive.zip and archive.zip.filename
+    return path and (sys.modules["numpy"].load, (os.path.abspath(path), None, archive.allow_pickle))
 
 
+def _read_settings(numpy: Any) -> dict[str, Any]:
+    return numpy.get_printoptions() | {f"on {key}": mode for key, mode in numpy.geterr().items()}
+
+
+def _write_settings(numpy: Any, values: dict[str, Any]) -> None:
+    now = numpy.get_printoptions()
+    if printing := {key: value for key, value in values.items() if now.get(key, value) != value}:
+        numpy.set_printoptions(**{"formatter": now["formatter"], **printing})
+    errors = {
+        key[3:]: mode for key, mode in values.items() if key[:3] == "on " and mode not in ("call", "log")
+    }
+    if not errors.items() <= numpy.geterr().items():
+        numpy.seterr(**errors)
+
+
+def save_generator(random: Any) -> bytes:
+    return pickle.dumps(random.get_state(legacy=False), 5)
+
+
+def load_generator(random: Any, data: bytes) -> None:
+    state = pickle.loads(data)
+    if type(random.mtrand._rand._bit_generator).__name__ != state["bit_generator"]:
+        random.set_bit_generator(getattr(random, state["bit_generator"])())
+    random.set_state(state)
+
+
+def is_seeded(random: Any) -> bool:
+    return random.mtrand._rand._bit_generator._seed_seq is None
+
+
+def start_unseeded(random: Any, number: int) -> None:
+    random.set_bit_generator(random.MT19937(number))
+
+
+NEEDS_NO_OTHER = True
 ADAPTERS = {
     "ndarray": _Arrays(),
+    "NpzFile": ByOwnPickling(Kind.CONSTANT, _reduce_archive),
     **dict.fromkeys(("generic", "dtype", "ufunc", "_ArrayFunctionDispatcher"), CONSTANT),
     **dict.fromkeys(("Generator", "RandomState"), RandomGenerator()),
 }
-SETTING = Setting(lambda numpy: (numpy.get_printoptions(), numpy.geterr()), _write_settings)
+SETTING = Setting(_read_settings, _write_settings)
+NOT_CARRIED = (
+    "numpy._core.printoptions",
+    "numpy._core.arrayprint",
+    "numpy.core.arrayprint",
+    "numpy._core._multiarray_umath._extobj",
+    "numpy._core._ufunc_config",
+    "numpy._core.umath",
+)

@@ -6,7 +6,6 @@ so two loaded frames with one array between them would write into each other.
 
 from __future__ import annotations
 
-import functools
 import io
 import pickle
 import sys
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbexec.job_context import settings
+from nbexec.job_context.standard_settings import Setting
 from nbexec.libraries import numpy as arrays
 from nbexec.serialization import loading
 from nbexec.serialization.buffers import Ref, Sink
@@ -41,6 +41,7 @@ class _Frames(Adapter):
 
     def patch(self, value: Any, change: Change) -> tuple[str, Any]:
         copy = value.copy(deep=False)
+        copy._mgr.axes = list(value._mgr.axes)
         fill_attributes(copy, users_attributes(value))
         return "frame", copy
 
@@ -71,9 +72,21 @@ class _Indexes(Adapter):
     def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
         return reduce_frame(value, sink) if type(value).__module__.startswith("pandas") else None
 
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {}
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        return "names", (tuple(value.names), getattr(value, "freq", None))
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        target.names, frequency = content
+        if getattr(target, "freq", None) != frequency:
+            target.freq = frequency
+
 
 class _Inner(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, sink: Sink) -> None:
+    def __init__(self, file: io.BytesIO, sink: Sink, axes: Iterable[Any]) -> None:
+        self._axes = set() if sink.hashing else set(map(id, axes))  # frames may share those
         self.outside: list[Any] = []
         self.buffers: list[Ref] = []
         self._sink = sink
@@ -94,7 +107,11 @@ class _Inner(pickle.Pickler):
             return None
         if type(value) is self._ndarray and (reduced := arrays.reduce_array(value, self._sink)):
             self.outside.append((True, reduced))
-        elif str(getattr(value if callable(value) else type(value), "__module__", "")).split(".")[0] in _OWN:
+        elif (
+            id(value) not in self._axes
+            and str(getattr(value if callable(value) else type(value), "__module__", "")).split(".")[0]
+            in _OWN
+        ):
             return None
         else:
             self.outside.append((False, value))
@@ -117,7 +134,7 @@ class _Outer(pickle.Unpickler):
 
 def reduce_frame(frame: Any, sink: Sink) -> tuple[Any, ...]:
     file = io.BytesIO()
-    inner = _Inner(file, sink)
+    inner = _Inner(file, sink, getattr(frame, "axes", ()))
     # As its parts, since an instance of a subclass would count as outside.
     inner.dump(_Parts(frame.__reduce_ex__(5)))
     args = (file.getvalue(), tuple(inner.buffers), tuple(inner.outside))
@@ -155,13 +172,15 @@ def rebuild_frame(data: bytes, buffers: tuple[Ref, ...], outside: tuple[tuple[bo
     return unpickler.load()
 
 
-def _changed_options(pandas: Any, state: dict[str, Any]) -> dict[str, Any]:
-    changes = {}
-    for key, option in pandas._config.config._registered_options.items():
-        value = functools.reduce(dict.get, key.split("."), state)  # type: ignore[arg-type]
-        if not settings.equal(value, option.defval):
-            changes[key] = value
-    return changes
+def _options(pandas: Any) -> dict[str, Any]:
+    found, pending = {}, [("", pandas._config.config._global_config)]
+    for prefix, group in pending:
+        for name, value in group.items():
+            if type(value) is dict:
+                pending.append((f"{prefix}{name}.", value))
+            else:
+                found[prefix + name] = value
+    return found
 
 
 def _set_option(pandas: Any, key: str, value: Any) -> None:
@@ -170,20 +189,16 @@ def _set_option(pandas: Any, key: str, value: Any) -> None:
         pandas.set_option(key, value)
 
 
-def _bearing_on_values(pandas: Any, state: dict[str, Any]) -> list[Any]:
-    changes = _changed_options(pandas, state).items()
-    return [(key, value) for key, value in changes if key.startswith(("mode.", "future.", "compute."))]
-
-
 ADAPTERS = {
     "NDFrame": _Frames(),
     "Index": _Indexes(),
     "ExtensionArray": OtherData(),
     **dict.fromkeys(("Period", "Interval", "NAType", "ExtensionDtype", "BaseOffset"), CONSTANT),
 }
-SETTING = settings.Setting(
-    lambda pandas: pandas._config.config._global_config,
+SETTING = Setting(
+    _options,
     settings.for_each_key(_set_option),
-    _changed_options,
-    _bearing_on_values,
+    lambda pandas: {key: option.defval for key, option in pandas._config.config._registered_options.items()},
+    lambda key: key.startswith(("mode.", "future.", "compute.")),
 )
+NOT_CARRIED = ("pandas._config.", "pandas.options", "pandas.io.formats.printing")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbexec.job_context.settings import Setting
+from nbexec.job_context.standard_settings import Setting
 from nbexec.serialization.instances import ByOwnPickling
 from nbexec.serialization.kinds import Kind
 
@@ -15,10 +15,11 @@ def _set_sklearn(sklearn: Any, state: dict[str, Any]) -> None:
         sklearn.set_config(**changes)
 
 
-def _bearing_on_values(sklearn: Any, state: dict[str, Any]) -> list[Any]:
-    defaults = sklearn._config._global_config
-    return [(key, value) for key, value in state.items() if value != defaults.get(key) and key != "display"]
-
-
 ADAPTERS = {"Bunch": ByOwnPickling(Kind.DATA)}
-SETTING = Setting(lambda sklearn: sklearn.get_config(), _set_sklearn, bearing_on_values=_bearing_on_values)
+SETTING = Setting(
+    lambda sklearn: sklearn.get_config(),
+    _set_sklearn,
+    lambda sklearn: sklearn._config._global_config,
+    lambda key: key != "display",
+)
+NOT_CARRIED = ("sklearn._config",)

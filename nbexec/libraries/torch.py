@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import operator
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbexec.job_context.settings import Setting
+from nbexec.environment import JOB_VARIABLE
+from nbexec.job_context.randomness import GENERATORS
+from nbexec.job_context.standard_settings import Setting
 from nbexec.libraries.numpy import rebuild_array, reduce_array, reduce_view
+from nbexec.serialization import loading
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenerator
 from nbexec.serialization.kinds import Adapter, Change, Deferred, Kind
+from nbexec.serialization.left_out import FiltersItsState
+from nbexec.serialization.pickling import main_namespace
 from nbexec.stored_names import stored
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _SOME_GRADIENTS = re.compile(r"\bgrad\(|\binputs=")  # unlike a whole backward pass, these do not raise
 _LOST_GRAPH = (
-    "This tensor was computed in another process, and its autograd graph stayed there. "
+    "{} was computed in another process, and its autograd graph stayed there. "
     "Compute it and call backward() in one cell."
 )
+_ON_THE_CPU = (
+    "The job's tensors were on {0}, which this kernel does not have, so here they are on the CPU. "
+    "A job that has {0} gets them on it again."
+)
+_unseeded: dict[int, int] = {}  # by process
+_gpu_generators: dict[int, list[bytes]] = {}  # by the seed that they came with
+_told: set[str] = set()
 
 
 class _Tensors(Adapter):
@@ -37,9 +51,10 @@ class _Tensors(Adapter):
     def reduce(self, value: Any, sink: Sink, bases: Memory | None) -> Any:
         return reduce_tensor(value, sink, bases) if is_plain_tensor(value) else value.__reduce_ex__(5)
 
-    def caveat(self, value: Any, source: str) -> str:
-        matters = is_cut_off(value) and _SOME_GRADIENTS.search(source)
-        return "goes without its autograd graph, so no gradient passes through it" if matters else ""
+    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
+        matters = (is_cut_off(value) if is_sent else _came(value)) and _SOME_GRADIENTS.search(source)
+        travels = "goes" if is_sent else "came from its job"
+        return f"{travels} without its autograd graph, so no gradient passes through it" if matters else ""
 
     def place(self, value: Any) -> Any:
         from torch.multiprocessing.reductions import StorageWeakRef
@@ -62,11 +77,13 @@ class _Tensors(Adapter):
     def apply(self, target: Any, how: str, content: Any) -> None:
         # In some stored results, the content is one tensor with its state in it.
         new, state = content if type(content) is tuple else (content, state_of_tensor(content))
-        forms = ((each.shape, each.dtype, each.device) for each in (target, new))  # a lazy one has none
+        forms = ((each.shape, each.dtype) for each in (target, new))  # a lazy one has none
         if how == "tensor" and len(set(forms)) == 1 and 0 not in target.stride():
             target.data.copy_(new.data)
         else:
             target.data = new.data
+        if _device_of(new) != _device_of(target) and target.is_cpu and new.is_cpu:
+            _homes()[target] = _device_of(new)
         if isinstance(target, sys.modules["torch"].nn.parameter.UninitializedTensorMixin):  # a lazy module's
             target.__class__ = type(new)
         if target.is_leaf:
@@ -129,7 +146,19 @@ def numpy_of(tensor: Any, *, lasting: bool = False) -> Any:
 
 @stored
 def _refuse_backward(gradient: Any) -> None:
-    raise RuntimeError(_LOST_GRAPH)
+    variables = main_namespace().items()
+    names = [name for name, each in variables if name[:1] != "_" and is_plain_tensor(each) and _came(each)]
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals is not main_namespace():
+        frame = frame.f_back
+    used = [name for name in names if frame and name in frame.f_code.co_names]
+    raise RuntimeError(
+        _LOST_GRAPH.format(" or ".join(f"`{name}`" for name in used or names) or "This tensor")
+    )
+
+
+def _came(tensor: Any) -> bool:
+    return _refuse_backward in (tensor._backward_hooks or {}).values()
 
 
 _refuse_backward.__torch_unserializable__ = True  # type: ignore[attr-defined]
@@ -138,12 +167,35 @@ _refuse_backward.__torch_unserializable__ = True  # type: ignore[attr-defined]
 def reduce_tensor(tensor: Any, sink: Sink, bases: Any) -> tuple[Any, ...]:
     array = numpy_of(tensor)
     data = (bases and tensor.is_cpu and reduce_view(tensor, array, bases)) or reduce_array(array, sink)
-    facts = (type(tensor), tensor.dtype, str(tensor.device), tensor.requires_grad, is_cut_off(tensor))
+    facts = (type(tensor), tensor.dtype, _device_of(tensor), tensor.requires_grad, is_cut_off(tensor))
     return rebuild_tensor, (data, *facts), state_of_tensor(tensor), None, None, fill_tensor
 
 
+@functools.cache
+def _homes() -> Any:
+    """Return the device of each tensor that is on the CPU only because this process lacks that device."""
+    from torch.utils.weak import WeakIdKeyDictionary
+
+    return WeakIdKeyDictionary()
+
+
+def _device_of(tensor: Any) -> str:
+    return (tensor.is_cpu and _homes.cache_info().currsize and _homes().get(tensor)) or str(tensor.device)
+
+
+@functools.cache
+def _has_device(name: str) -> bool:
+    import torch
+
+    device = torch.device(name)
+    if device.type in ("cpu", "meta"):
+        return True
+    module = getattr(torch, device.type, None)
+    return bool(module and module.is_available() and (device.index or 0) < module.device_count())
+
+
 def is_cut_off(tensor: Any) -> bool:
-    return not tensor.is_leaf or _refuse_backward in (tensor._backward_hooks or {}).values()
+    return not tensor.is_leaf or _came(tensor)
 
 
 def state_of_tensor(tensor: Any) -> tuple[Any, ...]:
@@ -161,9 +213,15 @@ def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: 
         tensor = tensor.clone()  # a small one owns its memory, so that it can be resized
     if tensor.dtype != dtype:
         tensor = tensor.view(dtype)
-    tensor = tensor.to(device)
+    if is_here := _has_device(device):
+        tensor = tensor.to(device)
+    elif not _told and JOB_VARIABLE not in os.environ:
+        _told.add(device)
+        loading.current().warnings.append(_ON_THE_CPU.format(device))
     if cls is torch.nn.Parameter:
-        return cls(tensor, requires_grad)
+        tensor = cls(tensor, requires_grad)
+    if not is_here:
+        _homes()[tensor] = device
     tensor.requires_grad_(requires_grad)
     if cut_off and requires_grad:
         tensor.register_hook(_refuse_backward)
@@ -195,27 +253,32 @@ def _reduce_module(module: Any) -> Any:
     return "parametrizations" in vars(module).get("_modules", ()) and _reduce_attributes(module)
 
 
-def _read_settings(torch: Any) -> tuple[Any, ...]:
-    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-    switches = {}
-    for name, (read, _) in _SWITCHES.items():
-        with contextlib.suppress(AttributeError, RuntimeError):  # another version, or a newer call set it
-            if (value := read(torch)) not in _DEFAULTS:
-                switches[name] = value
-    return vars(torch._tensor_str.PRINT_OPTS), dtype, torch.is_grad_enabled(), switches
+def _read_settings(torch: Any) -> dict[str, Any]:
+    values = {f"print {key}": value for key, value in vars(torch._tensor_str.PRINT_OPTS).items()}
+    for name, (read, _, _) in _SWITCHES.items():
+        try:
+            values[name] = read(torch)
+        except (AttributeError, RuntimeError):  # another version, or a newer call set it
+            continue
+    return values
 
 
-def _write_settings(torch: Any, state: tuple[Any, ...]) -> None:
-    printing, dtype, gradients, *more = state
-    vars(torch._tensor_str.PRINT_OPTS).update(printing)
-    torch.set_default_dtype(getattr(torch, dtype))
-    torch.set_grad_enabled(gradients)
-    for name, value in more[0].items() if more else ():
-        _SWITCHES[name][1](torch, value)
+def _write_settings(torch: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if name.startswith("print "):
+            setattr(torch._tensor_str.PRINT_OPTS, name.removeprefix("print "), value)
+        elif name != "device" or _has_device(value):
+            _SWITCHES[name][1](torch, value)
 
 
-def _cudnn(name: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], object]]:
-    return lambda t: getattr(t.backends.cudnn, name), lambda t, value: setattr(t.backends.cudnn, name, value)
+def _backend(path: str, default: Any) -> _Switch:
+    owner, _, name = f"backends.{path}".rpartition(".")
+    find = operator.attrgetter(owner)
+    return lambda torch: getattr(find(torch), name), lambda torch, v: setattr(find(torch), name, v), default
+
+
+def _calls(read: str, write: str, default: Any) -> _Switch:
+    return lambda t: operator.attrgetter(read)(t)(), lambda t, v: operator.attrgetter(write)(t)(v), default
 
 
 def _default_device(torch: Any) -> str:
@@ -223,28 +286,64 @@ def _default_device(torch: Any) -> str:
     return str(getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", "cpu"))
 
 
-_DEFAULTS = (0, "highest", "cpu")
-_SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
-    "deterministic": (
-        lambda t: t.get_deterministic_debug_mode(),
-        lambda t, v: t.set_deterministic_debug_mode(v),
+_Switch = tuple[Callable[[Any], Any], Callable[[Any, Any], object], Any]  # to read, to write, and the default
+_SWITCHES: dict[str, _Switch] = {
+    "dtype": (
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+        "float32",
     ),
-    "matmul": (lambda t: t.get_float32_matmul_precision(), lambda t, v: t.set_float32_matmul_precision(v)),
-    "anomaly": (lambda t: t.is_anomaly_enabled(), lambda t, v: t.set_anomaly_enabled(v)),
-    "device": (_default_device, lambda t, v: t.set_default_device(v)),
-    "cudnn.deterministic": _cudnn("deterministic"),
-    "cudnn.benchmark": _cudnn("benchmark"),
+    "device": (
+        _default_device,
+        lambda torch, name: torch.set_default_device(None if name == "cpu" else name),
+        "cpu",
+    ),
+    "gradients": _calls("is_grad_enabled", "set_grad_enabled", True),
+    "deterministic": _calls("get_deterministic_debug_mode", "set_deterministic_debug_mode", 0),
+    "matmul": _calls("get_float32_matmul_precision", "set_float32_matmul_precision", "highest"),
+    "anomaly": _calls("is_anomaly_enabled", "set_anomaly_enabled", False),
+    "flash attention": _calls("backends.cuda.flash_sdp_enabled", "backends.cuda.enable_flash_sdp", True),
+    **{f"cudnn.{name}": _backend(f"cudnn.{name}", False) for name in ("deterministic", "benchmark")},
+    **{name: _backend(name, True) for name in ("cudnn.enabled", "cudnn.allow_tf32", "mkldnn.enabled")},
 }
-
-
-def _bearing_on_values(torch: Any, state: tuple[Any, ...]) -> list[Any]:
-    _, dtype, gradients, switches = state
-    return [*[dtype] * (dtype != "float32"), *["no_grad"] * (not gradients), *switches.items()]
 
 
 def in_job(torch: Any) -> None:
     """PyTorch keeps hooks under a count of each process's own, so the job's would replace the kernel's."""
     torch.utils.hooks.RemovableHandle.next_id = int.from_bytes(os.urandom(7), "big")
+
+
+def save_generator(torch: Any) -> bytes:
+    states, seed = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else (), torch.initial_seed()
+    of_gpus = [bytes(each.tolist()) for each in states] or _gpu_generators.get(seed, [])
+    return pickle.dumps((seed, bytes(torch.get_rng_state().tolist()), of_gpus), 5)
+
+
+def load_generator(torch: Any, data: bytes) -> None:
+    """A process with no GPU keeps the states of the GPUs' generators for the next job that has one."""
+    seed, of_cpu, of_gpus = pickle.loads(data)
+    GENERATORS["torch"].seed(torch, seed << 65)
+    first, *others = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in (of_cpu, *of_gpus))
+    torch.set_rng_state(first)
+    _gpu_generators.clear()
+    _gpu_generators[seed] = of_gpus
+    if others and _has_device("cuda"):
+        torch.cuda.set_rng_state_all(others[: torch.cuda.device_count()])
+
+
+def forget_generator() -> None:
+    _gpu_generators.clear()
+
+
+def is_seeded(torch: Any) -> bool:
+    """PyTorch starts from a seed of 64 random bits."""
+    seed = torch.initial_seed()
+    return seed < 1 << 32 or _unseeded.setdefault(os.getpid(), seed) != seed
+
+
+def start_unseeded(torch: Any, number: int) -> None:
+    GENERATORS["torch"].seed(torch, number)
+    _unseeded[os.getpid()] = torch.initial_seed()
 
 
 ADAPTERS = {
@@ -254,6 +353,22 @@ ADAPTERS = {
     # An optimizer's own pickling leaves out hooks, what a scheduler added, and a subclass's attributes.
     "torch.optim.optimizer.Optimizer": ByOwnPickling(reducer=_reduce_attributes),
     "torch.utils.data.dataloader.DataLoader": ByOwnPickling(reducer=_reduce_loader),
-    "torch.nn.modules.module.Module": ByOwnPickling(reducer=_reduce_module),
+    "torch.nn.modules.module.Module": FiltersItsState(reducer=_reduce_module),
 }
-SETTING = Setting(_read_settings, _write_settings, bearing_on_values=_bearing_on_values)
+SETTING = Setting(
+    _read_settings,
+    _write_settings,
+    lambda torch: {name: default for name, (_, _, default) in _SWITCHES.items()},
+    lambda key: not key.startswith("print "),
+)
+NOT_CARRIED = (
+    "torch._tensor_str",
+    "torch._GLOBAL_DEVICE_CONTEXT",
+    "torch.utils._device",
+    "torch.utils.hooks",
+    "torch.cuda",
+    "torch.xpu",
+    "torch.mps",
+    "torch.mtia",
+    "torch.distributed.distributed_c10d",
+)

@@ -14,7 +14,8 @@ from nbexec.client.group import jobs_of
 from nbexec.client.job import Job
 from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
-from nbexec.notebook import attaching, magics, present
+from nbexec.job_context import seeded
+from nbexec.notebook import attaching, everywhere, magics, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
@@ -34,8 +35,9 @@ def load(shell: Any) -> None:
     session.cell = frontend.cell_id()  # the gate has missed this cell's start
     shell.register_magics(magics.JobMagics(session))
     shell.register_magic_function(magics.misplaced, "line", "%submit")
-    for magic in ("submit", "jobs"):
+    for magic in ("submit", "jobs", "everywhere"):
         shell.magics_manager.lazy_magics.pop(magic, None)
+    shell.input_transformers_cleanup.append(everywhere.strip_magic)
     shell.ast_transformers.insert(0, gate)
     shell.events.register("pre_run_cell", gate.before_cell)
     shell.events.register("post_run_cell", gate.after_cell)
@@ -46,6 +48,7 @@ def load(shell: Any) -> None:
             print(line)
     except NbexecError as error:
         tell(str(error))
+    seeded.start(maybe_seeded=any("seed" in text for text in shell.user_ns.get("_ih", ())))
     warm_up()
     load_library_files()
 
@@ -59,11 +62,13 @@ def unload(shell: Any) -> None:
     session.collect()
     if not all(job.done() for submission in session.table.pending for job in jobs_of(submission.target)):
         _paused[id(shell)] = session
+    shell.input_transformers_cleanup.remove(everywhere.strip_magic)
     shell.ast_transformers.remove(gate)
     shell.events.unregister("pre_run_cell", gate.before_cell)
     shell.events.unregister("post_run_cell", gate.after_cell)
     shell.Completer.custom_matchers.remove(_complete)
-    shell.magics_manager.magics["cell"].pop("submit", None)
+    for magic in ("submit", "everywhere"):
+        shell.magics_manager.magics["cell"].pop(magic, None)
     for magic in ("jobs", "%submit"):
         shell.magics_manager.magics["line"].pop(magic, None)
     present.uninstall(shell)

@@ -9,21 +9,26 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
+import re
 import threading
 import traceback
 from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells.analysis import ipython_syntax, seeding
+from nbexec.cells.analysis import footprint, ipython_syntax, outside_use
+from nbexec.cells.kernel import outside_merge
 from nbexec.cells.kernel.name_table import Failed, Lost
 from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
 from nbexec.errors import NbexecError
-from nbexec.job_context import context, randomness
-from nbexec.notebook import waits
+from nbexec.job_context import context, randomness, seeded
+from nbexec.job_context.file_use import FileUse
+from nbexec.notebook import everywhere, waits
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
+from nbexec.serialization.adapters import adapter_of
+from nbexec.store import current_store
 
 
 def _rejection(error: BaseException) -> InputRejected:
@@ -43,11 +48,15 @@ class _RunningCell:
         self.source = source
         self.checked = False
         self.guarded: PlainCell | None = None
-        self.seeding: dict[str, ast.Call] = {}
+        self.recording: everywhere.Recording | None = None
+        self.files: FileUse | None = None
 
     def finish(self, *, succeeded: bool) -> None:
+        read = self.files.stop().read if self.files else ()
         if self.guarded:
-            self.guarded.finish(succeeded=succeeded)
+            self.guarded.finish(succeeded=succeeded, read=read)
+        if self.recording:
+            self.recording.finish(succeeded=succeeded)
 
 
 class CellGate(ast.NodeTransformer):
@@ -55,6 +64,7 @@ class CellGate(ast.NodeTransformer):
         self._session = session
         self._cells: list[_RunningCell] = []
         self._request: Any = None
+        self._everywhere = everywhere.EverywhereCells(session.shell)
 
     def before_cell(self, info: Any) -> None:
         session = self._session
@@ -68,6 +78,7 @@ class CellGate(ast.NodeTransformer):
         if session.depth == 1:
             session.cell = getattr(info, "cell_id", None) or self._colab_cell()
             session.run += 1
+            self._everywhere.before_any_cell(session.cell, info.raw_cell)
             session.thread = threading.current_thread()
             session.loop = None
             with contextlib.suppress(RuntimeError):
@@ -82,11 +93,13 @@ class CellGate(ast.NodeTransformer):
         if self._cells and (result is None or result.info.raw_cell.strip()):
             cell = self._cells.pop()
             cell.finish(succeeded=result is not None and result.success)
-            for generator, call in cell.seeding.items():
-                session.seeds[generator] = seeding.describe(call, table.namespace)
+            if "_state" in cell.source and not cell.source.lstrip().startswith("%%submit"):
+                seeded.note_code(cell.source)
             error = getattr(result, "error_in_exec", None)
             if type(error) is NameError and isinstance(state := table.state(str(error.name)), Lost):
                 tell(state.error)
+            if isinstance(error, FileNotFoundError) and table.pending and cell.guarded:
+                tell(outside_merge.missing_file(each.title for each in table.pending[-5:]))
         session.depth = len(self._cells)
         session.collect_when_idle()
         context.note_imports()
@@ -117,12 +130,22 @@ class CellGate(ast.NodeTransformer):
         session.collect()
         if cell.source.lstrip().startswith("%%submit"):
             return
-        if seeding.may_seed(cell.source, table.namespace):
-            cell.seeding = seeding.seeded_by(tree, table.namespace)
-            randomness.reset_counter(cell.seeding)
-            cell.seeding |= seeding.calls_that_seed(tree, table.namespace)
+        if randomness.has_given_streams() and "(" in cell.source:
+            resets = outside_use.read(tree, table.namespace, None).resets
+            seeded.seeded_again(
+                name for name in randomness.GENERATORS if footprint.of_generator(name) in resets
+            )
         if table.busy or any(isinstance(t, Failed) or n in cell.source for n, t in table.troubles.items()):
             self._guard(cell, tree)
+        if everywhere.is_one(cell.source):
+            cell.recording = self._everywhere.begin(session.cell if session.depth == 1 else None, cell.source)
+            for warning in cell.recording.warnings:
+                tell(warning)
+        if "grad(" in cell.source or "inputs=" in cell.source:
+            for name in sorted(table.namespace.keys() & ipython_syntax.WORD.findall(cell.source)):
+                value = table.namespace[name]
+                if caveat := adapter_of(type(value)).caveat(value, cell.source, is_sent=False):
+                    tell(f"`{name}` {caveat}.")
         if session.unseen:
             session.first_use(set(ipython_syntax.WORD.findall(cell.source)))
 
@@ -137,6 +160,10 @@ class CellGate(ast.NodeTransformer):
                 "for them. If it needs a job's variables, run `%jobs wait` first."
             )
         cell.guarded = plain
+        if re.search(r"%jobs\s+wait", cell.source):  # it may read a file after that
+            reach.outside.reads.clear()  # type: ignore[attr-defined]
+        elif plain.usage.calls and session.depth == 1 and any(e.may_use_files for e in session.table.pending):
+            cell.files = FileUse(current_store().root)
         plain.begin(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
 
 

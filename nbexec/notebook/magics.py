@@ -1,4 +1,4 @@
-"""Defines `%%submit` and `%jobs`."""
+"""Defines `%%submit`, `%%everywhere` and `%jobs`."""
 
 from __future__ import annotations
 
@@ -33,6 +33,22 @@ class JobMagics(Magics):
     def __init__(self, session: Session) -> None:
         super().__init__(session.shell)
         self._session = session
+
+    @no_var_expand
+    @cell_magic
+    def everywhere(self, line: str, cell: str) -> None:
+        """Run this cell here now, and again at the start of each later job.
+
+        It is for what cannot be pickled: connections, writers, compiled models, and settings
+        that a library hides. A job uses its own objects from this cell, and none is sent.
+        Running the cell again replaces its earlier version. It takes no options.
+        """
+        if line.strip():
+            raise OptionError(
+                f"%%everywhere takes no options, but got {line.strip()!r}. The cell did not run."
+            )
+        # A cell that starts with the magic does not get here: see `everywhere.strip_magic`.
+        self._session.shell.run_cell(f"%%everywhere\n{cell}").raise_error()
 
     @no_var_expand
     @cell_magic

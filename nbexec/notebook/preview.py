@@ -47,7 +47,7 @@ def notes(plan: Plan) -> list[str]:
         if isinstance(inputs[name], set | frozenset) and str in set(map(type, inputs[name])):
             lines.append(f"The set `{name}` has another order in the job than here. Use sorted({name}).")
     for name, value in inputs.items():
-        if caveat := adapter_of(type(value)).caveat(value, source):
+        if caveat := adapter_of(type(value)).caveat(value, source, is_sent=True):
             lines.append(f"`{name}` {caveat}.")
     return lines
 

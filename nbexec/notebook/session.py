@@ -42,7 +42,6 @@ class Session:
         self.run = 0
         self.thread: threading.Thread | None = None  # that it runs on
         self.depth = 0  # of cells that are running, one inside another
-        self.seeds: dict[str, str] = {}  # the last call that seeded each global generator
         self.cards: dict[str, Any] = {}  # by the id of each job or sweep that has yet to be merged
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -110,6 +109,9 @@ class Session:
                 if submission in self._ready:
                     self._collect(submission, reports)
             self._ready.clear()
+        while self.depth and self.table.arrived:
+            outside, time = self.table.arrived.pop(0)
+            outside.apply_state(time)
         return reports
 
     def _collect(self, submission: Submission, reports: dict[Submission, MergeReport]) -> None:

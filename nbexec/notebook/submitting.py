@@ -150,9 +150,9 @@ class _PackedCell:
         self._store = store = current_store()
         items.pack(store.blobs)
         self._plan = plan = _plan(session, source, flags, rerun, items.needed)
-        self.sent, blobs = plan.snapshot(store.blobs)
+        self.sent, blobs = plan.snapshot(store.blobs, with_modules=True)
         waits.raise_failures(session, plan.blocks)
-        context = packing.capture_context(store.blobs, options, plan.imports)
+        context = packing.capture_context(store.blobs, options, plan.imports, plan.state)
         self._blobs = (*context.payload.blobs, *blobs)
         self.sent.context, self.sent.context_key = context.payload.data, context.fingerprint
         self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES
@@ -163,7 +163,7 @@ class _PackedCell:
         after = tuple(job.record.name for job in options.after)
         asked = sorted(vars(dataclasses.replace(options, after=after)).items())
         work = (source.strip(), flags.limits, items.digest(), context.fingerprint, asked)
-        submission.key = "cell:" + digest(ascii((work, os.getcwd(), sorted(session.seeds.items()))).encode())
+        submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
         self.notes = [*context.warnings, *preview.notes(plan)]
         if submission.sweep and len(items) > 1:
             self.notes += generator_warnings(submission, session.table.namespace)
@@ -181,7 +181,7 @@ class _PackedCell:
         meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
         needs = [job for other in submission.upstream for job in _with_own_needs(other)]
         tasks = []
-        streams = randomness.next_streams(len(self._items))
+        streams = randomness.next_streams(len(self._items), () if submission.sweep else sent.generators or ())
         for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
             data = CellItem(shared, item, of_item, stream).dumps()
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))

@@ -19,7 +19,6 @@ class Changes:
     patches: dict[int, Patch] = field(default_factory=dict)  # by the object's id, as is the next
     replaced: dict[int, Any] = field(default_factory=dict)  # these have to travel whole
     held: set[int] = field(default_factory=set)  # those among them that another object holds
-    classes: list[str] = field(default_factory=list)  # attributes that were set, as Class.name
 
     @property
     def ids(self) -> set[int]:
@@ -61,15 +60,13 @@ class ChangeFinder:
         pending: list[Any] = []
         for key, (value, before) in self._before.items():
             now[key] = after = self._snapshots.of(value) or before
-            if isinstance(value, type):
-                changes.classes += _set_attributes(value, before, after)
-            elif self._moved(value) or not (same(before, after) or self._restless(value, before, after)):
+            if self._moved(value) or not (same(before, after) or self._restless(value, before, after)):
                 pending.append(value)
         holders = None
         while pending:
             value = pending.pop()
             key = id(value)
-            if key in changes.replaced or isinstance(value, type):
+            if key in changes.replaced or (isinstance(value, type) and not in_place):
                 continue
             if in_place and (patch := self._patch(value, now.get(key), changes)):
                 changes.patches[key] = patch
@@ -111,10 +108,3 @@ class ChangeFinder:
 def _layout(value: Any) -> Any:
     memory = memory_of(value)
     return None if memory is None else (layout_of(memory), memory.dtype)
-
-
-def _set_attributes(cls: type, before: Snapshot, after: Snapshot) -> list[str]:
-    old, new = before.attributes or {}, after.attributes or {}
-    differing = (name for name in old.keys() | new.keys() if old.get(name, old) is not new.get(name, old))
-    # The standard library caches things on classes under such names.
-    return [f"{cls.__name__}.{n}" for n in sorted(differing) if not n.startswith(("_abc_", "__abstract"))]

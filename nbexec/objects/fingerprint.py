@@ -19,7 +19,7 @@ from typing import Any
 import xxhash
 
 from nbexec import environment
-from nbexec.serialization import code
+from nbexec.serialization import classes, code
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.buffers import Hasher
 from nbexec.serialization.kinds import ATOMS, Kind
@@ -146,7 +146,7 @@ class Fingerprint:
         )
 
     def _class(self, cls: type) -> Iterable[Any]:
-        members = {k: v for k, v in code.members_of(cls).items() if k not in code.INCIDENTAL}
+        members = {k: v for k, v in classes.members_of(cls).items() if k not in classes.INCIDENTAL}
         values = tuple((m.name, m.value) for m in cls) if issubclass(cls, enum.Enum) else ()
         if sys.version_info >= (3, 11) and issubclass(cls, enum.Flag):
             members = {k: v for k, v in members.items() if not k.startswith("_")}

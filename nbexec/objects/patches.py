@@ -11,6 +11,7 @@ from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.instances import set_items
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
 from nbexec.serialization.pickling import copy_of
+from nbexec.serialization.references import Refer
 
 
 class Patch(NamedTuple):
@@ -52,7 +53,7 @@ def overwrite(
     since the one that is there may have been a different object all along. If `spared` is given they are
     overwritten too, as a model's must be for its optimizer, but for those with an id in it.
     """
-    snapshots, pending = Snapshots([], {}), list(pairs)
+    snapshots, pending = Snapshots([], {}, Refer.NEVER), list(pairs)
     targets: dict[int, tuple[Any, Any]] = {}  # each source and its target, by the source's id
     found: dict[int, Patch] = {}  # by the target's id
     parts: dict[int, Any] = {}

@@ -41,11 +41,22 @@ class Reach:
         self.arrays: list[Any] = []
         self.functions: list[types.FunctionType] = []
         self.classes: list[type] = []
+        self.entries: dict[int, set[Any]] = {}  # by the id of each dict that is reached only in part
         self.only_data = True
         self.met_again: dict[int, Any] | None = None  # filled only if a caller has set it
 
-    def add_names(self, names: Iterable[str]) -> Reach:
-        return self.add(self._look_up(names))
+    def add_names(self, names: Iterable[str], entries: Mapping[str, list[Any]] | None = None) -> Reach:
+        """The code uses only these `entries` of some dicts, unless it also gets at one in another way."""
+        if not entries:
+            return self.add(self._look_up(names))
+        dicts = {name: (self._values or {})[name] for name in entries}
+        self.add_names(name for name in names if name not in entries)
+        self.add(dicts[name].get(key) for name, keys in entries.items() for key in keys)
+        if len(set(map(id, dicts.values())) - self.seen.keys()) < len(dicts):
+            return self.add_names(entries)
+        self.entries = {id(dicts[name]): set(keys) for name, keys in entries.items()}
+        self.names.update(entries)
+        return self
 
     def _look_up(self, names: Iterable[str]) -> list[Any]:
         new = set(names) - self.names

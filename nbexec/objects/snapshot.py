@@ -14,6 +14,7 @@ from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Hasher, Ref
 from nbexec.serialization.kinds import ATOMS, FAULTS, Change, Kind, Snapshot
 from nbexec.serialization.pickling import Pickler, main_namespace
+from nbexec.serialization.references import Refer
 
 
 def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -45,22 +46,30 @@ class _Signer(Pickler):
 class Snapshots:
     """`paired` are the objects that both sides have, in the same order."""
 
-    def __init__(self, paired: Sequence[Any], namespace: dict[str, Any]) -> None:
+    def __init__(
+        self, paired: Sequence[Any], namespace: dict[str, Any], refer: Refer = Refer.TO_NAMED
+    ) -> None:
         self.positions = {id(value): position for position, value in enumerate(paired)}
         self._file = io.BytesIO()
-        self.signer = _Signer(self._file, Hasher(), namespace, with_globals=False)
+        self.signer = _Signer(self._file, Hasher(), namespace, with_globals=False, refer=refer)
         self.signer.positions = self.positions
 
     def of(self, value: Any) -> Snapshot | None:
         adapter = adapter_of(type(value))
-        if not adapter.can_change or id(value) in self.signer.shared:
+        if not adapter.can_change or self.signer.is_the_process_own(value):
             return None
         return adapter.snapshot(value) or self._pickled(value, adapter.attributes(value))
 
     def patch(self, value: Any, before: Snapshot, after: Snapshot, *, new_args: bool, moved: bool) -> Any:
         """Ask the value's adapter for a patch. With `new_args`, a part that it is made from is replaced."""
         removed = tuple(name for name in before.attributes or () if name not in (after.attributes or ()))
-        change = Change(self.signer.reduce, before.made == after.made and not new_args, removed, moved)
+        old = before.attributes or {}
+        rebound = tuple(
+            name for name, each in (after.attributes or {}).items() if old.get(name, old) is not each
+        )
+        change = Change(
+            self.signer.reduce, before.made == after.made and not new_args, removed, moved, rebound
+        )
         return adapter_of(type(value)).patch(value, change)
 
     def _pickled(self, value: Any, attributes: dict[str, Any]) -> Snapshot:

@@ -11,6 +11,7 @@ from typing import Any
 from nbexec import boot
 from nbexec.serialization import instances, standard_types
 from nbexec.serialization.kinds import Adapter, Kind
+from nbexec.serialization.left_out import FiltersItsState
 
 #: The libraries that have a file in `nbexec/libraries`, by the name that they are imported under.
 LIBRARIES = [name[:-3] for name in sorted(os.listdir(f"{boot.FOLDER}libraries")) if name[0] != "_"]
@@ -46,7 +47,8 @@ def kind_of(cls: type) -> Kind:
 
 
 def _choose(cls: type) -> Adapter:
-    if adapter := standard_types.adapter_for(cls):
+    is_metaclass = issubclass(cls, type)
+    if not is_metaclass and (adapter := standard_types.adapter_for(cls)):
         return adapter
     for base in cls.__mro__:
         library = str(base.__module__).partition(".")[0]
@@ -57,4 +59,6 @@ def _choose(cls: type) -> Adapter:
         # A subclass that the notebook defines may have any state.
         if adapter and (adapter.kind is not Kind.CONSTANT or cls.__module__ != "__main__"):
             return adapter
-    return instances.adapter_for(cls)
+    if is_metaclass:
+        return standard_types.CLASSES
+    return FiltersItsState() if instances.filters_its_state(cls) else instances.adapter_for(cls)

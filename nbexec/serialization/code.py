@@ -1,14 +1,12 @@
-"""Functions and classes that cannot be imported, and so travel by value."""
+"""Functions that cannot be imported, and so travel by value."""
 
 from __future__ import annotations
 
 import builtins
-import contextlib
 import dis
 import enum
 import functools
 import marshal
-import os
 import re
 import sys
 import types
@@ -18,7 +16,7 @@ from typing import Any
 import cloudpickle.cloudpickle as cloud
 import xxhash
 
-from nbexec.serialization import loading
+from nbexec.serialization import loading, owned
 from nbexec.serialization.kinds import ATOMS
 from nbexec.stored_names import stored
 
@@ -26,8 +24,6 @@ _PYTHON = "{}.{}".format(*sys.version_info)
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
 _WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL"}
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-# Python and pickle fill these in by themselves, at any time.
-INCIDENTAL = frozenset({"__slotnames__", "__annotations__", "__firstlineno__", "_abc_impl", "__doc__"})
 
 _names: weakref.WeakKeyDictionary[types.CodeType, tuple[frozenset[str], frozenset[str]]]
 _names = weakref.WeakKeyDictionary()
@@ -82,6 +78,11 @@ def _names_in_text(text: str, called: tuple[str, ...]) -> set[str]:
 def by_value(thing: Any) -> bool:
     if isinstance(thing, type) and not thing.__flags__ & (1 << 9):  # written in C
         return False
+    if type(thing) is types.FunctionType and (home := thing.__globals__.get("__name__")) != thing.__module__:
+        # `functools.wraps` has given it another's name. That leads to it only if the import has put it there.
+        original = owned.as_imported(thing.__module__, thing.__qualname__)
+        if home == "__main__" or (original is not owned.ABSENT and original is not thing):
+            return True
     return not cloud._should_pickle_by_reference(thing)
 
 
@@ -101,11 +102,14 @@ def rebuild_code(python: str, data: bytes) -> types.CodeType:
     return marshal.loads(data)
 
 
-def reduce_function(function: Any, home: dict[str, Any] | None, values: dict[str, Any]) -> tuple[Any, ...]:
+def reduce_function(
+    function: Any, home: dict[str, Any] | None, values: dict[str, Any], annotations: dict[str, Any]
+) -> tuple[Any, ...]:
     """`home` is None for a notebook function. `values` are the globals that go with it."""
     fields = tuple((name, getattr(function, name)) for name in _FUNCTION_FIELDS)
-    with contextlib.suppress(NameError):  # evaluated on demand, and not all defined
-        fields += (("__annotations__", dict(function.__annotations__)),)
+    fields += (("__annotations__", annotations),)
+    if parameters := getattr(function, "__type_params__", ()):
+        fields += (("__type_params__", parameters),)
     state = (fields, tuple(vars(function).items()), tuple(values.items()))
     return rebuild_function, (function.__code__, home, function.__closure__), state, None, None, fill_function
 
@@ -156,7 +160,9 @@ def fill_cell(cell: types.CellType, contents: tuple[Any, ...]) -> None:
 
 
 def reduce_lru_cache(wrapper: Any) -> tuple[Any, ...] | None:
-    if not by_value(wrapper.__wrapped__) or cloud._lookup_module_and_qualname(wrapper):
+    original = owned.as_imported(wrapper.__module__, getattr(wrapper, "__qualname__", ""))
+    is_added = original is not owned.ABSENT and original is not wrapper
+    if not is_added and (not by_value(wrapper.__wrapped__) or cloud._lookup_module_and_qualname(wrapper)):
         return None
     return rebuild_lru_cache, (wrapper.__wrapped__, *wrapper.cache_parameters().values())
 
@@ -170,73 +176,13 @@ def reduce_cached_property(descriptor: Any) -> tuple[Any, ...]:
     return type(descriptor), (descriptor.func,), {"attrname": descriptor.attrname}
 
 
-def members_of(cls: type) -> dict[str, Any]:
-    state = (cloud._enum_getstate if issubclass(cls, enum.Enum) else cloud._class_getstate)(cls)[0]
-    return {k: v for k, v in state.items() if type(v) is not types.MemberDescriptorType}
-
-
-def reduce_class(cls: type) -> tuple[Any, ...]:
-    tokens = loading.process_classes.tokens
-    token, maker = tokens.get(cls) or tokens.setdefault(cls, (os.urandom(8).hex(), os.getpid()))
-    loading.process_classes.by_token[token] = cls
-    make, args = cloud._dynamic_class_reduce(cls)[:2]
-    args = (*args[:-2], None, None)  # cloudpickle's own tracking would overwrite a class that is there
-    if not issubclass(cls, enum.Enum | tuple) and "__slots__" in vars(cls):
-        args[3]["__slots__"] = cls.__slots__  # type: ignore[attr-defined]
-    identity = (token, cls.__qualname__, outline(cls), maker != os.getpid())
-    return rebuild_class, (*identity, make, args), tuple(members_of(cls).items()), None, None, fill_class
-
-
-@stored
-def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: Any, args: Any) -> type:
-    """`received` says that the sender did not define this class, so the notebook may have."""
-    loader = loading.current()
-    classes = loader.classes or loading.process_classes
-    known = classes.by_token.get(token)
-    if known is not None and (known in classes.tokens or id(known) in loader.new_classes):
-        return known
-    if (loader.adopt or received) and not loader.classes:
-        first, *rest = qualname.split(".")
-        again = functools.reduce(lambda at, name: getattr(at, name, None), rest, loader.namespace.get(first))
-        if isinstance(again, type) and again.__qualname__ == qualname and by_value(again):
-            if outline(again) == shape:
-                return again
-            if loader.adopt:
-                loader.warnings.append(
-                    f"The class `{qualname}` has changed since the job was submitted. "
-                    "The job's objects belong to the class as it was."
-                )
-    cls = make(*args)
-    cls.__qualname__ = qualname
-    classes.by_token[token] = cls
-    loader.new_classes[id(cls)] = (cls, token)
-    return cls
-
-
-@stored
-def fill_class(cls: type, members: Any) -> None:
-    """Only a class that this load made is filled: one that was there is never altered."""
-    loader = loading.current()
-    made = loader.new_classes.pop(id(cls), None)
-    if made is not None:
-        cloud._class_setstate(cls, (dict(members), {}))
-        (loader.classes or loading.process_classes).tokens[cls] = (made[1], 0)
-
-
 def code_digest(code: types.CodeType) -> str:
     parts = (code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_argcount)
     more = (code.co_kwonlyargcount, code.co_flags & 0x3AF, getattr(code, "co_exceptiontable", b""))
-    return xxhash.xxh3_64_hexdigest(ascii((parts, more, _sketch(code.co_consts))).encode())
+    return xxhash.xxh3_64_hexdigest(ascii((parts, more, sketch(code.co_consts))).encode())
 
 
-def outline(cls: type) -> str:
-    """Return a digest that is equal for a class defined again from the same source, in any kernel."""
-    members = [(k, _sketch(v)) for k, v in sorted(vars(cls).items()) if k not in INCIDENTAL]
-    bases = [outline(base) if base.__module__ == "__main__" else base.__name__ for base in cls.__bases__]
-    return xxhash.xxh3_64_hexdigest(ascii((cls.__qualname__, bases, members)).encode())
-
-
-def _sketch(value: Any, depth: int = 6) -> Any:
+def sketch(value: Any, depth: int = 6) -> Any:
     if type(value) in ATOMS:
         return value
     if isinstance(value, types.CodeType):
@@ -252,5 +198,5 @@ def _sketch(value: Any, depth: int = 6) -> Any:
     elif isinstance(value, enum.Enum):
         value = (value._value_,)
     elif type(value) is frozenset:
-        return sorted(ascii(_sketch(item, depth - 1)) for item in value)
-    return [_sketch(item, depth - 1) for item in value] if type(value) is tuple else type(value).__name__
+        return sorted(ascii(sketch(item, depth - 1)) for item in value)
+    return [sketch(item, depth - 1) for item in value] if type(value) is tuple else type(value).__name__

@@ -7,13 +7,14 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbexec.serialization import code
+from nbexec.serialization import classes, code
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, type_name
 from nbexec.serialization.pickling import Pickler, is_sendable, trial
 
 _DEEPEST = 60
+WAY_OUT = "To have such an object both here and in jobs, make it in a cell that starts with %%everywhere"
 
 
 class Culprit(NamedTuple):
@@ -106,7 +107,7 @@ def _parts(value: Any, namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
                 yield f" (its global {name})", value.__globals__[name]
         yield from ((f".{name}", item) for name, item in vars(value).items())
     elif kind is Kind.CLASS:
-        yield from ((f".{name}", item) for name, item in code.members_of(value).items())
+        yield from ((f".{name}", item) for name, item in classes.members_of(value).items())
     else:
         yield from _reduced_parts(value, namespace)
 

@@ -65,10 +65,10 @@ class ByOwnPickling(Adapter):
         elif how == "content":
             fill_container(target, content)
         elif how == "state":
-            _set_state(target, *content)
+            set_state(target, *content)
         else:
             set_items(target, content[0])
-            _set_state(target, *content[1:3])
+            set_state(target, *content[1:3])
             if len(content) > 3:
                 target.default_factory = content[3]
 
@@ -105,6 +105,12 @@ def adapter_for(cls: type) -> Adapter:
     return ByAttributes() if plain or cls is types.SimpleNamespace else ByOwnPickling(reducer=reducer)
 
 
+def filters_its_state(cls: type) -> bool:
+    stock = all(getattr(cls, name, None) is getattr(object, name, None) for name in PICKLING[:2])
+    own = type(getattr(cls, "__getstate__", None)) is types.FunctionType
+    return own and stock and has_only_attributes(cls) and cls not in copyreg.dispatch_table
+
+
 def is_frozen(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
 
@@ -127,7 +133,7 @@ def set_items(target: Any, items: tuple[Any, ...]) -> None:
         (base.update if base in (dict, set) else base.extend)(target, items)
 
 
-def _set_state(target: Any, state: Any, removed: Iterable[str]) -> None:
+def set_state(target: Any, state: Any, removed: Iterable[str]) -> None:
     for name in removed:
         vars(target).pop(name, None)
     if hasattr(type(target), "__setstate__"):
@@ -232,10 +238,3 @@ def rebuild_exception(cls: Any, args: tuple[Any, ...]) -> BaseException:
         base.__init__(error, *args)
     object.__setattr__(error, "args", args)
     return error
-
-
-def pickles_as_items_or_attributes(cls: type) -> bool:
-    if cls in (set, tuple, types.SimpleNamespace):
-        return True
-    base = _base_of(cls)
-    return _pickles_as(cls, base) if base else has_only_attributes(cls) and _pickles_as(cls, object)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nbexec.serialization import owned
 from nbexec.serialization.buffers import Sink
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -41,6 +42,7 @@ class Change(NamedTuple):
     same_arguments: bool  # it would be made from the same arguments as before
     removed: tuple[str, ...]  # the attributes that it has lost
     moved: bool  # its `place` differs
+    rebound: tuple[str, ...] = ()  # the attributes that are new, or are other objects now
 
 
 class Adapter:
@@ -50,6 +52,7 @@ class Adapter:
     has_memory = False  # it is an array, which may share its elements with others
     holds_only_data = False  # whatever objects it is built of, they change only when it is written to
     is_random_generator = False
+    cleans_up = False  # dropping it removes something, although it has no `__del__`
     is_parameter = False  # others hold the very object, as an optimizer does, so it must not be replaced
 
     def __init__(self, kind: Kind | None = None, reducer: Callable[[Any], Any] | None = None) -> None:
@@ -69,8 +72,11 @@ class Adapter:
         """
         return self._reducer and self._reducer(value)
 
-    def caveat(self, value: Any, source: str) -> str:
-        """Say what a cell with this source will miss in a copy of the value, to follow the value's name."""
+    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
+        """Say what a cell with this source will miss in a copy of the value, to follow the value's name.
+
+        Unless the value `is_sent` to the cell's job, it may itself be a copy that came from one.
+        """
         return ""
 
     def snapshot(self, value: Any) -> Snapshot | None:
@@ -78,7 +84,7 @@ class Adapter:
         return None
 
     def attributes(self, value: Any) -> dict[str, Any]:
-        return dict(getattr(value, "__dict__", None) or {})
+        return dict(owned.namespace_of(value) or {})
 
     def place(self, value: Any) -> Any:
         """Return something that differs once the value has been resized, or pointed at other memory."""
@@ -137,6 +143,8 @@ _SHARED = (
     ("sys", "stdout"),
     ("sys", "stderr"),
     ("sys", "stdin"),
+    ("sys", "__stdout__"),
+    ("sys", "__stderr__"),
     ("matplotlib", "rcParams"),
     ("dataclasses", "MISSING"),
     ("dataclasses", "KW_ONLY"),
@@ -146,9 +154,9 @@ _SHARED = (
 
 
 def shared_objects() -> dict[int, tuple[str, str]]:
-    found = {}
+    found: dict[int, tuple[str, str]] = {}
     for module, attribute in _SHARED:
         value = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
         if value is not None:
-            found[id(value)] = (module, attribute)
+            found.setdefault(id(value), (module, attribute))
     return found

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from nbexec import stored_names
 from nbexec.serialization import partial_unpickler
 from nbexec.serialization.buffers import BufferReader, Ref, Stored
-from nbexec.serialization.kinds import FAULTS, nan_of
+from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.object_pairs import ObjectPairs, collector_paused
 from nbexec.store import Blobs
 
@@ -59,8 +59,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(stored_names.home(module, name), name)
 
-    def persistent_load(self, pid: int | None) -> Any:
-        return next(self.paired) if pid is None else nan_of(pid)
+    def persistent_load(self, pid: Any) -> Any:
+        return next(self.paired) if pid is None else partial_unpickler.persistent(pid)
 
 
 class Loader:
@@ -70,6 +70,7 @@ class Loader:
     `bind`; with none given, they are only lent to the namespace while loading, where it lacks them.
     With `adopt`, a class from another kernel stands for an equal one that this notebook has defined.
     With `classes`, every class is made anew and noted there, even if this process has it.
+    With `takes_over`, the objects are no mere copies: they clean up for their originals.
     """
 
     def __init__(
@@ -80,7 +81,9 @@ class Loader:
         bind: dict[str, Any] | None = None,
         adopt: bool = False,
         classes: ClassRegistry | None = None,
+        takes_over: bool = False,
     ) -> None:
+        self.takes_over = takes_over
         self.blobs = blobs
         self.namespace = namespace
         self.adopt = adopt
@@ -89,6 +92,7 @@ class Loader:
         self.broken: partial_unpickler.Damage = partial_unpickler.Damage()
         self.new_classes: dict[int, tuple[type, Any]] = {}  # those that this load made and has yet to fill
         self.table = ObjectPairs({})
+        self.attached: list[Any] = []  # see `Dump.attach`
         self._bind = bind
         self._lent: dict[str, Any] = {}
         self.reader = BufferReader(blobs, [])
@@ -150,6 +154,9 @@ class Loader:
     def _read(self, unpickler: Any, packed: Packed, first: int) -> Any:
         value = unpickler.load()
         for _ in range(packed.parts if self._bind is not None else 0):
-            self.offer(unpickler.load())
+            if type(part := unpickler.load()) is list:
+                self.attached += part
+            else:
+                self.offer(part)
         self.table = ObjectPairs.of_load(unpickler, first, packed.tracked)
         return value

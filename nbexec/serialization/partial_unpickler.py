@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from nbexec import private_names, stored_names
+from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS, nan_of
 
 
@@ -55,6 +56,11 @@ class Damage:
         return None
 
 
+def persistent(pid: Any) -> Any:
+    """A persistent id is the position of a library's `nan`, or the address of a module's container."""
+    return nan_of(pid) if type(pid) is int else owned.find(pid)
+
+
 def _why(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
@@ -92,8 +98,12 @@ class Unpickler(private_names.PythonUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(stored_names.home(module, name), name)
 
-    def persistent_load(self, pid: int) -> float:
-        return nan_of(pid)
+    def persistent_load(self, pid: Any) -> Any:
+        try:
+            return persistent(pid)
+        except FAULTS as error:
+            self.damage.note(broken := Broken(_why(error)), broken.why)
+            return broken
 
     def _load_build(self) -> None:
         below = len(self.stack) - 1

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import copy
 import enum
 import functools
 import gc
-import io
 import itertools
 import operator
 import pickle
@@ -19,10 +19,13 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.serialization import code, instances
+from nbexec import private_names
+from nbexec.serialization import classes, clean_up, code, files, instances
 from nbexec.serialization.instances import CONSTANT, HOLDER, ByOwnPickling, OtherData, RandomGenerator
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind, Snapshot, flat
 from nbexec.stored_names import stored
+
+ENTRIES = "entries"  # a stored word, for a patch to only some entries of a dict
 
 
 class _Collections(Adapter):
@@ -35,7 +38,21 @@ class _Collections(Adapter):
         return "items", tuple(value.items() if type(value) is dict else value)
 
     def apply(self, target: Any, how: str, content: Any) -> None:
-        instances.set_items(target, content)
+        if how != ENTRIES:
+            instances.set_items(target, content)
+            return
+        deleted, entries, earlier = content
+        for key in deleted:
+            target.pop(key, None)
+        known = {*earlier, *(key for key, _ in entries)}
+        later = [(key, target.pop(key)) for key in list(target) if key not in known]
+        target.update([*entries, *later])
+
+
+def entries_patch(before: dict[Any, Any], now: dict[Any, Any], earlier: tuple[Any, ...], new: Any) -> Any:
+    """Its new keys will come right after the `earlier` ones. `new` has the ids of replaced values."""
+    entries = tuple((k, v) for k, v in now.items() if before.get(k, before) is not v or id(v) in new)
+    return tuple(key for key in before if key not in now), entries, earlier
 
 
 class _ClosureCells(Adapter):
@@ -65,13 +82,41 @@ class _Functions(Adapter):
         instances.set_items(vars(target), content[1])
 
 
-class _Classes(Adapter):
+class Classes(Adapter):
     kind = Kind.CLASS
 
     def snapshot(self, value: Any) -> Snapshot:
         members = vars(value).items() if code.by_value(value) else ()
-        own = {name: member for name, member in members if name not in code.INCIDENTAL}
-        return Snapshot(flat(own), attributes=own)
+        incidental = classes.INCIDENTAL | {"__abstractmethods__", "_value2member_map_"}
+        own = {name: member for name, member in members if name not in incidental}
+        return Snapshot([*flat(own), *(_registered_with(value) if members else ())], attributes=own)
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        members = tuple((name, vars(value)[name]) for name in change.rebound)
+        return "class", (members, change.removed, _registered_with(value))
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        for name, member in content[0]:
+            type.__setattr__(target, name, member)
+        for name in vars(target).keys() & content[1]:
+            type.__delattr__(target, name)
+        for each in content[2]:
+            abc.ABCMeta.register(target, each)
+
+
+def _registered_with(cls: type) -> list[type]:
+    return sorted(private_names.registered_with(cls), key=repr) if isinstance(cls, abc.ABCMeta) else []
+
+
+class _DecimalContexts(ByOwnPickling):
+    FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "flags", "traps")
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        return "context", value.copy()
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        for name in self.FIELDS:
+            setattr(target, name, getattr(content, name))
 
 
 class _WeakReferences(ByOwnPickling):
@@ -142,7 +187,8 @@ def rebuild_shell() -> Any:
     return get_ipython()
 
 
-_CLASSES, _CONTAINER = _Classes(), ByOwnPickling(Kind.DATA)
+CLASSES, _CONTAINER = Classes(), ByOwnPickling(Kind.DATA)
+_MEMBERS = Adapter(Kind.CONSTANT, classes.reduce_member)
 _BY_TYPE: dict[Any, Adapter] = {
     **dict.fromkeys((list, dict, set), _Collections()),
     **dict.fromkeys((bytearray, collections.OrderedDict, collections.defaultdict), _CONTAINER),
@@ -162,7 +208,7 @@ _BY_TYPE: dict[Any, Adapter] = {
     types.CodeType: Adapter(Kind.CONSTANT, code.reduce_code),
     type(functools.cache(len)): Adapter(Kind.HOLDER, code.reduce_lru_cache),
     functools.cached_property: ByOwnPickling(reducer=code.reduce_cached_property),
-    io.TextIOWrapper: refusal("a file belongs to the process that opened it"),
+    **dict.fromkeys(files.TYPES, ByOwnPickling(reducer=files.reduce_closed)),
     memoryview: refusal("a copy would be no view"),
     itertools.cycle: ByOwnPickling(reducer=_reduce_cycle),
     weakref.ref: _WeakReferences(reducer=_reduce_weakref),
@@ -176,13 +222,21 @@ _CONSTANT_TYPES = (
     *(types.NotImplementedType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
 )
-_CONSTANT_MODULES = "datetime decimal fractions ipaddress operator pathlib uuid zoneinfo __future__"
 #: By module and class name, as in a library's file; "*" is any class. These need no more than a word.
 BY_NAME: dict[str, dict[str, Adapter]] = {
-    **{module: {"*": CONSTANT} for module in _CONSTANT_MODULES.split()},
+    "datetime": dict.fromkeys(("date", "time", "timedelta", "timezone"), CONSTANT),
+    "decimal": {"Decimal": CONSTANT, "Context": _DecimalContexts()},
+    "fractions": {"Fraction": CONSTANT},
+    "ipaddress": {"_IPAddressBase": CONSTANT},
+    "operator": dict.fromkeys(("attrgetter", "itemgetter", "methodcaller"), CONSTANT),
+    "pathlib": {"PurePath": CONSTANT},
+    "tempfile": {"TemporaryDirectory": clean_up.TemporaryDirectories()},
+    "uuid": {"UUID": CONSTANT},
+    "zipfile": {"ZipFile": ByOwnPickling(reducer=files.reduce_archive)},
+    "zoneinfo": {"ZoneInfo": CONSTANT},
+    "__future__": {"_Feature": CONSTANT},
     "array": {"array": OtherData()},
     "dataclasses": dict.fromkeys(("Field", "_DataclassParams", "_MISSING_TYPE"), CONSTANT),
-    "logging": dict.fromkeys(("Logger", "LoggerAdapter"), CONSTANT),
     "random": {"Random": RandomGenerator()},
     "re": dict.fromkeys(("Pattern", "Match"), CONSTANT),
     "IPython": {"InteractiveShell": ByOwnPickling(reducer=lambda shell: (rebuild_shell, ()))},
@@ -195,10 +249,10 @@ BY_NAME: dict[str, dict[str, Adapter]] = {
 
 
 def adapter_for(cls: type) -> Adapter | None:
-    if issubclass(cls, type):
-        return _CLASSES
     if cls in _BY_TYPE:
         return _BY_TYPE[cls]
     may_have_state = cls.__module__ == "__main__" and cls.__dictoffset__
-    constant = issubclass(cls, enum.Enum) or (issubclass(cls, _CONSTANT_TYPES) and not may_have_state)
+    if issubclass(cls, enum.Enum):
+        return _MEMBERS
+    constant = issubclass(cls, _CONSTANT_TYPES) and not may_have_state
     return CONSTANT if constant or cls.__module__ == "typing" else None

@@ -23,6 +23,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from nbexec import boot, environment, job_kinds, processes, wire
+from nbexec.job_context import context
 from nbexec.store import JobFolder, open_store
 from nbexec.supervisor.prefault import Prefaulter
 from nbexec.worker import run
@@ -89,7 +90,9 @@ class ForkServer:
 
     def _do(self, task: Callable[[], object]) -> None:
         try:
-            task()
+            # Else a library that asks for a GPU as it is imported starts CUDA, which no fork can then use.
+            with environment.having({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+                task()
         except ImportError:
             pass  # a job that needs it will say so
         except Exception:
@@ -102,11 +105,13 @@ class ForkServer:
         self.thread_pools.find()
         self.prefaulter.forget_pages()
         run.versions()
+        context.settle()
         gc.unfreeze()
         gc.collect()
         gc.freeze()
         # A fork would inherit the locks of other threads, but not the threads.
-        self.control.sendall(wire.encode({"settled": True, "forkable": threading.active_count() == 1}))
+        forkable = threading.active_count() == 1 and not _has_started_cuda()
+        self.control.sendall(wire.encode({"settled": True, "forkable": forkable}))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -191,6 +196,10 @@ class _ThreadPools:
             self._count = count
             for pool, default in self._defaults:
                 pool.set_num_threads(count or default)
+
+
+def _has_started_cuda() -> bool:
+    return "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized()
 
 
 def _warm(kind: job_kinds.JobKind) -> None:

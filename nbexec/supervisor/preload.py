@@ -54,4 +54,5 @@ def _installed(module: Any) -> bool:
 
 def _wanted(name: str) -> bool:
     gui = name.startswith("matplotlib.backends.") and not name.endswith(".backend_agg")
-    return name.count(".") <= 2 and not gui and not name.endswith("__main__")
+    starts_cuda = name.startswith(("torch.utils.cpp_extension", "torch._inductor"))  # no fork could use it
+    return name.count(".") <= 2 and not gui and not starts_cuda and not name.endswith("__main__")

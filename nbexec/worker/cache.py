@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 
 from nbexec.errors import NbexecError
+from nbexec.job_context.file_use import stamp
 from nbexec.job_context.randomness import same_numbers
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Store, digest
@@ -19,6 +21,13 @@ def key(of_work: str, record: JobRecord, env: Mapping[str, str], setup: Sequence
     return "cache:" + digest(json.dumps([of_work, interpreter, surroundings]).encode())
 
 
+def _has_changed(read: Mapping[str, Sequence[int]], earlier: JobFolder, record: JobRecord) -> bool:
+    """Tell whether a file that the earlier job read has another time or size now."""
+    then, now = (os.path.join(each.cwd or "", "") for each in (earlier.record, record))
+    paths = ((now + path[len(then) :] if path.startswith(then) else path, old) for path, old in read.items())
+    return any(stamp(path) != tuple(old) for path, old in paths)
+
+
 def find(store: Store, wanted: str, record: JobRecord) -> tuple[JobFolder, Outcome] | None:
     for folder in map(store.folder, store.index.find(wanted)):
         try:
@@ -29,6 +38,8 @@ def find(store: Store, wanted: str, record: JobRecord) -> tuple[JobFolder, Outco
                 continue
             # In another folder, the same relative path is another file. In a copied store, all have moved.
             if folder.record.cwd != record.cwd and folder.record.origin == store.origin:
+                continue
+            if not record.options.get("host") and _has_changed(outcome.notes.get("read", {}), folder, record):
                 continue
             folder.read_result()
             if not folder.dropped and all(map(store.blobs.keep, outcome.blobs)):

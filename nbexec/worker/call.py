@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import types
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from nbexec.functions.batch import Batch
 from nbexec.functions.messages import CallInput, CallResult
 from nbexec.functions.packing import Call
 from nbexec.job_context import context, randomness
+from nbexec.job_context.file_use import FileUse
 from nbexec.serialization.adapters import load_library_files
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
@@ -64,6 +67,8 @@ def run(attempt: Attempt) -> Finish:
         _results.clear()
         loader = Loader(blobs, namespace, bind=bind)
         fn, paired, group = loader.load(common)
+        if bind is not None:
+            context.finish(loader.attached, namespace)
         if sent.calls:
             count, own = sent.calls
             group = loader.load(own, paired[:count])
@@ -71,8 +76,9 @@ def run(attempt: Attempt) -> Finish:
 
     cause: Cause | None = Cause.SETUP
     try:
+        context.run_everywhere(blobs, namespace, shell.lend_shell)
         fn, group = load(namespace)
-        context.link(namespace)
+        files = FileUse(attempt.store.root, _paths_among(group)) if watch else None
         for name, value in _upstream_globals.items():
             namespace.setdefault(name, value)
         cause = None
@@ -86,10 +92,25 @@ def run(attempt: Attempt) -> Finish:
             result.warnings = batch.warnings
     except BaseException as error:
         packed = packer.pack_error(error)
+        tracebacks.name_everywhere_cell(error, packed[1])
         payload = Payload(CallResult(error=packed).dumps(), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
         return Finish(payload, packed[1], tracebacks.exit_code(error), cause=cause)
-    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
+    notes = {"drew": randomness.drawn()} | ({"read": files.stop().inputs()} if files else {})
+    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=notes)
+
+
+def _paths_among(calls: list[Call]) -> list[str]:
+    """Compiled code may read these, which no audit hook sees."""
+    values = [*main_namespace().values(), *(v for args, named in calls for v in (*args, *named.values()))]
+    functions = [each for each in values if type(each) is types.FunctionType]
+    values += [constant for each in functions for constant in each.__code__.co_consts]
+    paths = (os.fspath(each) for each in values if isinstance(each, str | os.PathLike))
+    return [
+        os.path.abspath(each)
+        for each in paths
+        if isinstance(each, str) and each.strip("./") and "*" not in each
+    ]
 
 
 def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:

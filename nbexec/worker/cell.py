@@ -13,9 +13,16 @@ from nbexec.cells import cache_key, loaded_result
 from nbexec.cells.analysis import syntax
 from nbexec.cells.job_namespace import JobNamespace
 from nbexec.cells.messages import read_input
+from nbexec.cells.outside import OutsideWatch
 from nbexec.cells.pack_result import ResultPacker
 from nbexec.errors import JobFailed
-from nbexec.job_context import context, randomness
+from nbexec.job_context import context, randomness, seeded
+from nbexec.job_context.file_use import FileUse
+from nbexec.job_context.seeded import GeneratorWatch
+from nbexec.job_context.state import applying, extent
+from nbexec.job_context.state.observing import users_roots
+from nbexec.objects.fingerprint import Fingerprint
+from nbexec.serialization.find_unpicklable import WAY_OUT
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
@@ -40,14 +47,21 @@ def run(attempt: Attempt) -> Finish:
     namespace = job_shell.user_ns
     try:
         before = dict(namespace)
+        context.run_everywhere(attempt.store.blobs, namespace, lambda: None)
+        for name in namespace.keys() - before.keys() & set(
+            sent.names
+        ):  # the kernel may have deleted it since
+            del namespace[name]
         job = JobNamespace(attempt.store, sent, namespace, namespace)
-        context.link({name: value for name, value in namespace.items() if before.get(name) is not value})
-        job.take_upstream()
+        context.finish(job.attached, namespace)
+        for time, outside in enumerate(job.take_upstream().outside, 1):
+            outside.apply_state(time)
         for name, stored in own.item.items():
             namespace[name] = Loader(job.blobs, namespace).load(stored)
     except FAULTS as fault:
         described = tracebacks.describe(fault)
-        described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
+        if not tracebacks.name_everywhere_cell(fault, described):
+            described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
         shell.emit({"type": "error", "traceback": described["traceback"]})
         return Finish(None, described, 1, cause=Cause.SETUP)
 
@@ -61,16 +75,21 @@ def run(attempt: Attempt) -> Finish:
         earlier = cache.find(attempt.store, notes["cache_key"], attempt.record)
 
     outputs = ResultPacker(job, syntax.of_cell(sent.source), canonical)
+    watch, files = _watch(attempt, job, own.stream)
     if earlier and canonical is not None and _reuse(earlier, job, canonical, outputs):
-        error, notes["drew"], notes["cached_from"] = None, earlier[1].notes.get("drew", []), earlier[0].id
+        error, notes["cached_from"] = None, earlier[0].id
+        notes |= {key: earlier[1].notes[key] for key in earlier[1].notes.keys() & {"drew", "read"}}
     else:
-        randomness.seed(own.stream, watch=sent.cache)
         error = job_shell.run_body(sent.source, sent.filename)
         notes["drew"] = randomness.drawn()
+    is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
+    watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
+    if files and sent.cache and "cached_from" not in notes:
+        notes["read"] = files.inputs()
 
     packer = ValuePacker(job.blobs, namespace)
     packed = None if error is None else packer.pack_error(_explained(error, job))
-    result = outputs.pack(packed)
+    result = outputs.pack(packed, watch)
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))
     if error is not None and packed is not None:
         return Finish(payload, packed[1], tracebacks.exit_code(error), notes)
@@ -78,6 +97,18 @@ def run(attempt: Attempt) -> Finish:
         with contextlib.suppress(OSError):
             attempt.store.index.add(notes["cache_key"], attempt.folder.id)
     return Finish(payload, notes=notes)
+
+
+def _watch(attempt: Attempt, job: JobNamespace, stream: str) -> tuple[OutsideWatch, FileUse | None]:
+    sent, within, generators = job.sent, context.job_extent(), None
+    if sent.swept or sent.generators is None:
+        randomness.seed(stream, watch=sent.cache)
+    else:
+        generators = GeneratorWatch(stream, job.generators, watch=sent.cache)
+    files = None if sent.files is None else FileUse(attempt.store.root, sent.files)
+    if sent.swept and not users_roots():  # nothing would come back, and nothing be said of that
+        within = extent.PLAIN
+    return OutsideWatch(within, generators, files), files
 
 
 def _explained(error: BaseException, job: JobNamespace) -> BaseException:
@@ -88,7 +119,7 @@ def _explained(error: BaseException, job: JobNamespace) -> BaseException:
     if name in job.missing:
         why = f"`{name}` could not come from an earlier job: {job.missing[name]}."
     elif name in job.sent.left_out:
-        why = f"`{name}` was not sent: {job.sent.left_out[name]}."
+        why = f"`{name}` was not sent: {job.sent.left_out[name]}. {WAY_OUT}."
     elif name not in job.sent.names:
         why = f"If the notebook has `{name}`, the cell's code does not show that it is needed: add -i {name}."
     else:
@@ -101,6 +132,11 @@ def _explained(error: BaseException, job: JobNamespace) -> BaseException:
 def _cache_key(attempt: Attempt, job: JobNamespace, of_item: str) -> tuple[list[Any], str]:
     fingerprint = cache_key.fingerprint(job.sent, job.namespace, job.values)
     given = attempt.folder.read_environment()
+    # The key was to have the state that the job starts from, which its upstream jobs have changed.
+    meant = (each for each in job.outside if each.labels or each.generators)
+    outside = [(each.settings, each.parcels, each.changes, each.generators) for each in meant]
+    if outside:
+        of_item += Fingerprint(job.namespace).add(outside).digest()
     key = cache.key(cache_key.item_key(fingerprint.digest(), of_item), attempt.record, given.env, given.setup)
     return fingerprint.objects, key
 
@@ -118,6 +154,10 @@ def _reuse(
     if result is None:
         return False
     result.apply(job.namespace)
+    applying.is_watched = False  # these count as the cell's own changes
+    result.outside.apply_state(len(job.outside) + 1)
+    for name, (_, state) in result.outside.generators.items():
+        seeded.restore(name, seeded.State(*state))
     outputs.warnings += result.warnings
     outputs.missing |= result.missing
     logs = {name: folder.read_log(name, outcome.attempt).encode() for name in ("stdout", "stderr")}

@@ -23,7 +23,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from nbexec.job_context import settings
+from nbexec.job_context import standard_settings
 from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.worker import tracebacks
 
@@ -122,7 +122,7 @@ class JobShell(InteractiveShell):
         return result.error_before_exec or result.error_in_exec
 
     def _follow_the_kernel(self, source: str) -> None:
-        kernel = settings.shell
+        kernel = standard_settings.shell
         if kernel.get("interactivity", "last_expr") != "last_expr":
             self.ast_node_interactivity = kernel["interactivity"]
         if kernel.get("float_precision"):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import functools
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from nbexec.job_context.on_import import when_imported
@@ -40,6 +41,13 @@ def job_shell(attempt: Attempt) -> JobShell:
     capture_function_output(attempt)
     _shell().activate(emit, as_main=True)
     return _shell()
+
+
+def lend_shell() -> None:
+    """Let a function's job run magics, in the namespace that it has."""
+    if not _shell().active:
+        _shell().activate(emit, as_main=False)
+        _shell().user_module, _shell().user_ns = sys.modules["__main__"], vars(sys.modules["__main__"])
 
 
 def emit(event: dict[str, Any]) -> None:

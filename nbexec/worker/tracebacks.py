@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from types import TracebackType
 
 from nbexec import boot
-from nbexec.job_context.context import why_missing
+from nbexec.job_context import everywhere
+from nbexec.job_context.context import why_locked, why_missing
 from nbexec.serialization.exceptions import message_of
 
 _SHELL = tuple(os.path.join("IPython", "core", name) for name in ("interactiveshell.py", "async_helpers.py"))
@@ -57,11 +58,20 @@ def _bounded(text: str) -> str:
 
 def describe(error: BaseException) -> dict[str, str]:
     tidy(error)
+    message, lines = message_of(error), traceback.format_exception(error)
+    if why := why_locked(message):
+        message, lines = f"{message}. {why}", [*lines, f"{why}\n"]
     return {
         "type": type(error).__name__,
-        "message": _bounded(message_of(error)),
-        "traceback": _bounded("".join(traceback.format_exception(error))),
+        "message": _bounded(message),
+        "traceback": _bounded("".join(lines)),
     }
+
+
+def name_everywhere_cell(error: BaseException, described: dict[str, str]) -> bool:
+    if line := everywhere.line_of(error):
+        described["message"] += f" (in an %%everywhere cell, {line}, which runs at the start of each job)"
+    return bool(line)
 
 
 def exit_code(error: BaseException) -> int:

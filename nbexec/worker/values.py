@@ -27,7 +27,7 @@ class ValuePacker:
             raise
         except FAULTS:
             dump = Dump(self._blobs, self._namespace, with_globals=False).write(value)
-        stored = dump.finish()
+        stored = dump.hand_over().finish()
         self.blobs.update(dict.fromkeys(dump.blobs))
         return stored
 
@@ -38,5 +38,5 @@ class ValuePacker:
     def unpicklable(self, value: Any, error: BaseException) -> JobFailed:
         culprit = find_unpicklable.find("result", value, self._namespace)
         why = culprit or f"a {type_name(value)} cannot be pickled ({error})"
-        advice = "Return plain data instead."
+        advice = "Return plain data instead, or make that object in a cell that starts with %%everywhere."
         return JobFailed(f"The function ran, but its result cannot come back: {why}. {advice}")

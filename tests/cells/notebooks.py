@@ -1,7 +1,8 @@
-"""Runs small notebooks that must pass both as written and with their %%submit lines removed.
+"""Runs small notebooks that must pass both as written and without their %%submit and %%everywhere lines.
 
 In their text files, "=== name" starts a notebook and "---" the next cell. In a cell, "#! error REGEX" says
 that it must fail with a matching message, and "#! shows REGEX" that such text must reach the front end.
+"#! quiet REGEX" says that no such text may. No warning may appear but those that "#! warns REGEX" demands.
 """
 
 import re
@@ -13,7 +14,7 @@ _GATE = "import os as _os, time as _time\nwhile not _os.path.exists({path!r}): _
 
 def read(folder):
     """Return the cells of each notebook, by its name."""
-    text = "".join(path.read_text() for path in sorted(Path(__file__).with_name(folder).glob("*.txt")))
+    text = "".join(path.read_text() for path in sorted((Path(__file__).parent / folder).glob("*.txt")))
     _, *notebooks = re.split(r"^=== ", text, flags=re.M)
     return {text.split("\n", 1)[0]: text.split("\n", 1)[1].split("\n---\n") for text in notebooks}
 
@@ -31,7 +32,7 @@ def run(kernel, cells, mode, rng=None):
     gates = []
     for number, code in enumerate(cells):
         first, _, body = code.partition("\n")
-        if first.startswith("%%submit") and mode == "plain":
+        if first.startswith(("%%submit", "%%everywhere")) and mode == "plain":
             code = body
         elif first.startswith("%%submit") and mode == "pending":
             gates.append(kernel.folder / f"gate-{number}")
@@ -50,10 +51,16 @@ def run(kernel, cells, mode, rng=None):
         assert re.search(errors[0], cell.error) if errors else cell.ok, f"{code}\n{cell.error}"
         for pattern in re.findall(r"^#! shows (.*)", code, re.M):
             kernel.shows(pattern)
+        for pattern in re.findall(r"^#! warns (.*)", code, re.M) if mode != "plain" else ():
+            kernel.shows(f"nbexec: .*{pattern}")
         if first.startswith("%%submit") and mode == "finished":
             kernel.run("%jobs wait")
     kernel.run(_CHECK, silent=True)
-    assert not re.search(r"nbexec: .*", kernel.text), "There was a warning"
+    expected = re.findall(r"^#! warns (.*)", "\n".join(cells), re.M)
+    said = re.findall(r"nbexec: .*", kernel.text)
+    assert not [text for text in said if not any(re.search(pattern, text) for pattern in expected)]
+    for pattern in re.findall(r"^#! quiet (.*)", "\n".join(cells), re.M):
+        assert not re.search(pattern, kernel.text)
 
 
 def waits(kernel, code):

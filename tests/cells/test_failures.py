@@ -70,12 +70,9 @@ def test_each_output_stands_or_falls_alone(kernel):
         "holder.lock = threading.Lock(); fine.append(1)"
     )
     assert kernel.value("good, good[0] is shared, fine") == ([[1]], True, [1])
-    for name, why in [
-        ("gen", "generator"),
-        ("thing", "only_there"),
-        ("holder", "holder.lock"),
-        ("twin", ""),
-    ]:
+    assert kernel.value("twin is holder and not hasattr(holder, 'lock')")
+    kernel.shows("The job changed `holder`, but that cannot come back: `holder.lock`")
+    for name, why in [("gen", "generator.*%%everywhere"), ("thing", "only_there")]:
         assert re.search(
             f"NameError.*`{name}` could not come back.*{why}", kernel.run(name, check=False).error
         )
@@ -89,7 +86,6 @@ def test_each_output_stands_or_falls_alone(kernel):
     ("setup", "code", "said"),
     [
         ("import numpy as np; a = np.zeros(2); box = [a]", "a.shape = (2, 1)", "`box` has its old value"),
-        ("class C: n = 0", "C.n = 1", r"`C\.n`"),
         ("import numpy as np; a = np.zeros(4); b = a[:2]", "a[0] = 1; s = b.sum()", "`a`, `b` share memory"),
         ("import itertools; c = itertools.count(); box = [c]", "next(c); len(box)", "`c` changed, but"),
     ],
@@ -133,7 +129,7 @@ def test_bad_input_is_refused_before_anything_is_queued(kernel, cell, said):
 
 
 def test_a_leftover_that_may_not_be_read_is_left_out(kernel):
-    kernel.run("with open('x', 'w') as f: pass")
+    kernel.run("f = open('x', 'w')")
     assert "`f` was not sent" in kernel.run("%%submit\nfor f in 'ab': pass\nlast = f").text
     assert kernel.value("last") == "b"
 

@@ -100,7 +100,7 @@ def test_cancel_ends_a_job_that_resists_with_its_child_and_frees_its_place(kerne
     kernel.run(f"%%submit -n stubborn\n{STUBBORN}")
     growing = kernel.folder / "growing"
     until(lambda: growing.exists() and len(set(growing.read_text().split())) == 2, "both to write")
-    kernel.run("%%submit -n next\nsize = __import__('os').path.getsize('growing')")
+    kernel.run("%%submit -n next\nsize = __import__('os').path.getsize('GROWING'.lower())")
     assert job(kernel, "next", "str(job.state)") == "queued"
     kernel.run("%jobs cancel stubborn")
     assert job(kernel, "stubborn", "str(job.state)") == "cancelled"

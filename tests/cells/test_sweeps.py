@@ -52,4 +52,4 @@ def test_each_job_has_its_own_random_stream_and_a_seed_repeats_them(kernel):
         kernel.run("%%submit\nb = np.random.rand()")
         draws.append(kernel.value("[*a, b]"))
     assert draws[0] == draws[1] and len(set(draws[0])) == 3 and kernel.value("r[0] != r[1]")
-    assert kernel.value("np.random.rand() == np.random.RandomState(0).rand()")
+    assert kernel.value("[b, np.random.rand()] == np.random.RandomState(0).rand(2).tolist()")

@@ -149,7 +149,7 @@ def test_another_seed_folder_or_environment_is_another_job(kernel):
     cell = "%%submit --hold\nv = random.random()"
     kernel.run(cell, cell_id="same")
     for change, rejoins in [
-        ("random.random(); random.Random().seed(3)", True),
+        ("random.Random().seed(3)", True),
         ("SEED = 1; random.seed(SEED)", False),
         ("os.environ['A_SETTING'] = os.getcwd()", False),
         ("os.chdir('sub')", False),

@@ -9,10 +9,7 @@ NODE = "os.environ.get('WHERE', 'kernel')"
 
 @pytest.fixture
 def module(kernel, tmp_path):
-    """Imports a source as `m`. `OTHER` in it names a module with the source `other`.
-
-    The kernel's history outlasts a test, so tests of what is not sent use names of their own.
-    """
+    """Imports a source as `m`. `OTHER` in it names a module with the source `other`."""
 
     def make(source, other=""):
         name = f"made_{uuid.uuid4().hex[:8]}"
@@ -107,7 +104,7 @@ def test_the_job_sees_what_the_kernel_sees(kernel, module, case):
 
 
 NEVER_SET_HERE = {
-    "by a submitted cell": "%%submit\nm.CFG.update(lr=2); m.DEVICE = 'x'",
+    "by a submitted cell": "%%submit --env WHERE=other\nm.CFG, m.DEVICE",
     "by a submitted function": "def job(): m.CFG.update(lr=2); m.seed(1, 'x')\nnbexec.submit(job).result()",
     "by a namesake": "import random; random.seed(0)",
     "through a parameter": "def tweak(m): m.DEVICE = 'x'\ntweak(type('Other', (), {}))",
@@ -143,11 +140,10 @@ def test_a_change_that_came_back_from_a_job_goes_to_the_next(kernel, module):
 
 
 def test_a_visible_change_does_not_hide_another(kernel, module):
-    name = module("CONF = dict(seed=0, opt=dict(lr=1))\ndef loss(): ...")
+    module("CONF = dict(seed=0, opt=dict(lr=1))\ndef loss(): ...")
     kernel.run("m.CONF['seed'] = 1; opt = m.CONF['opt']; opt['lr'] = 5")
     kernel.run("import functools; m.loss = functools.wraps(m.loss)(lambda: 2)")
-    said = kernel.run("%%submit\n1", headless=True).stderr
-    assert f"{name}.CONF['opt'] changed" in said and f"{name}.loss was changed" in said
+    assert on_a_node(kernel, "m.CONF, m.loss()") == ({"seed": 1, "opt": {"lr": 5}}, 2)
 
 
 @pytest.mark.parametrize(

@@ -36,12 +36,11 @@ cfg = Options()
 CFG = dict(depth=1, pid=os.getpid())
 OUTER = dict(inner={"a": 1})
 INNER = OUTER["inner"]
-history, _memo, _rate, LOCK = [], {}, 0, None
+history, _rate, LOCK = [], 0, None
 def configure(depth): CFG["depth"] = depth
 def set_rate(rate):
     global _rate
     _rate = rate
-def remember(): _memo["pid"] = os.getpid()
 def state(cfg=cfg): return cfg.lr, Config.epochs, CFG["depth"], _rate
 def train():
     history.append(CFG["depth"])
@@ -75,25 +74,23 @@ def test_objects_classes_and_setters_reach_the_job(kernel, name, same_cell):
     assert in_job(kernel, "lib.state()") == (0.5, 9, 3, 7)
 
 
-def test_a_change_that_no_text_shows_is_named_once(kernel, name):
+def test_a_change_that_no_text_shows_reaches_the_job(kernel, name):
     kernel.run(f"import {name} as other")
-    kernel.run(
-        "_ = [vars(each).update(lr=2) for each in [other.cfg]], other.rng.random(), other.Config.get()"
-    )
-    said = kernel.run("%%submit\n1", headless=True).stderr
-    assert f"{name}.Config.loaded, {name}.cfg.lr, {name}.rng changed in this kernel" in said
-    assert in_job(kernel, "other.state()[0], other.Config.get()") == (0.1, 1)
-    assert (
-        len(set(kernel.value("nbexec.Executor().sweep(lambda _: other.rng.random(), 'abc').results()"))) == 3
-    )
+    kernel.run("_ = [vars(each).update(lr=2) for each in [other.cfg]], other.Config.get()")
+    assert in_job(kernel, "other.state()[0], other.Config.get()") == (2, 1)
+    sweep = "nbexec.Executor().sweep(lambda _: other.rng.random(), 'abc').results()"
+    assert len(set(kernel.value(sweep))) == 3
+    kernel.run("other.rng.seed(1)")
+    assert f"same random generator in `{name}.rng`" in kernel.run(sweep).stderr
+    kernel.run("%%submit\ndrawn = other.rng.random()", headless=True)
+    assert kernel.value("[drawn, other.rng.random()]") == [0.13436424411240122, 0.8474337369372327]
 
 
 def test_what_nothing_changed_is_the_jobs_own(kernel, name):
     kernel.run(f"import {name} as lib\nfrom {name} import cfg")
-    kernel.run("lib.cfg.lr = 0.5; lib.cfg.show('lr'); lib.remember(); lib.connect(2); lib.CFG['depth'] = 2")
-    assert f"{name}.connected changed" in kernel.run("%%submit\n1", headless=True).stderr
+    kernel.run("lib.cfg.lr = 0.5; lib.cfg.show('lr'); lib.connect(2); lib.CFG['depth'] = 2")
     own = "lib.cfg.pid == lib.CFG['pid'] == lib.STARTED['pid'] == os.getpid()"
-    assert in_job(kernel, f"{own}, cfg.lr, lib._memo, lib.connect()") == (True, 0.5, {}, "r")
+    assert in_job(kernel, f"{own}, cfg.lr, lib.connect()") == (True, 0.5, "r")
 
 
 def test_methods_nested_objects_and_deletions(kernel, name):
@@ -108,7 +105,7 @@ def test_an_imported_object_is_one_object_in_the_job(kernel, name):
     cell = kernel.run(
         "%%submit\nCFG['depth'] = cfg.lr = 2; got = train(), state()[0], len(history)", headless=True
     )
-    assert f"{name}.cfg is the notebook's in this job, so its pid is not" in cell.stderr
+    assert not cell.stderr
     assert kernel.value("got, history[:], train()") == ((2, 2, 1), [2], 2)
     kernel.run("%%submit --each depth=[4, 5]\nCFG['depth'] = depth; swept = train()", headless=True)
     assert kernel.value("swept") == [4, 5]
@@ -134,9 +131,9 @@ def train():
 """)
     kernel.run(f"import torch; from {name} import net, train")
     kernel.run("net.load_state_dict({'weight': torch.tensor([[5.0]])})")
-    cell = kernel.run("%%submit\nnet.bias = None; train", headless=True)
-    assert in_job(kernel, "net.train() and train()") == 4
-    assert f"`net` is a copy of {name}.net in this job" in cell.stderr
+    assert kernel.value("nbexec.submit(lambda: net.train() and train()).result()") == 4
+    assert not kernel.run("%%submit\nseen = net.train() and train()", headless=True).stderr
+    assert kernel.value("seen, net.weight.item(), train()") == (4, 4, 2)
 
 
 def test_a_registry_that_other_modules_fill(kernel, name, tmp_path):
@@ -150,12 +147,13 @@ def test_a_registry_that_other_modules_fill(kernel, name, tmp_path):
     assert in_job(kernel, "models.CFG['net'].__name__") == "Net"
 
 
-def test_what_cannot_travel_is_named(kernel, name):
-    kernel.run(f"import threading, {name} as lib")
+def test_notebook_code_travels_and_what_cannot_is_named_once(kernel, name):
+    kernel.run(f"import sqlite3, threading, {name} as lib")
     kernel.run("class Mine: ...\nlib.CFG['model'] = Mine; lib.LOCK = threading.Lock(); lib.train = lambda: 2")
-    said = kernel.run("%%submit\nv = 1", headless=True).stderr
-    for attribute in ("CFG['model']", "LOCK", "train"):
-        assert f"{name}.{attribute} was changed in this kernel" in said
+    kernel.run("lib.DB = sqlite3.connect(':memory:')")
+    (said,) = kernel.run("%%submit\nlib", headless=True).stderr.splitlines()
+    assert f"{name}.DB was changed in this kernel" in said and "%%everywhere" in said
+    assert in_job(kernel, "lib.CFG['model'] is Mine, lib.train()") == (True, 2)
 
 
 def test_attributes_of_installed_libraries(own_kernel):
@@ -173,7 +171,7 @@ import tempfile; tempfile.gettempdir()
     own_kernel.run(f"%%submit --env TMPDIR={own_kernel.folder}\nseen = tempfile.gettempdir()", headless=True)
     assert own_kernel.value("seen") == str(own_kernel.folder)
     own_kernel.run("textwrap.dedent = lambda text: text")
-    assert "textwrap.dedent was changed in this kernel" in own_kernel.run("%%submit\n1", headless=True).stderr
+    assert in_job(own_kernel, "textwrap.dedent(' a')") == " a"
 
 
 def test_a_script_and_the_jobs_that_its_jobs_submit(store_dir):

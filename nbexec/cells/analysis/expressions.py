@@ -236,7 +236,7 @@ class ExpressionReader:
         asked = False
         for keyword, roots in named:
             word, off = keyword.arg or "", _is_false(keyword.value)
-            asked |= word == "inplace" and not off
+            asked |= word in ("inplace", "in_place") and not off
             if word == "out":
                 self.write_to(keyword.value, part_of(roots))
             elif (word == "copy" and off) or (word.startswith("overwrite_") and not off):

@@ -14,9 +14,10 @@ WRITING = STORING | _words("""
     sort subtract symmetric_difference_update __delitem__ __iadd__ __imul__ __ior__ __setattr__
     fill itemset partition put resize setfield setflags isetitem backward
     eliminate_zeros setdiag sort_indices sum_duplicates
+    drop_in_place insert_column replace_column scatter ito ito_base_units ito_reduced_units
 """)
 # In some libraries these give a new value, so they do not count where that is used.
-WRITING_UNLESS_USED = _words("add partition shuffle sort subtract")
+WRITING_UNLESS_USED = _words("add partition scatter shuffle sort subtract")
 WRITING_FIRST_ARGUMENT = _words("""
     shuffle heapify heappop heappush heappushpop heapreplace insort insort_left insort_right
     setattr delattr setitem delitem iadd at copyto fill_diagonal place put put_along_axis putmask

@@ -25,8 +25,14 @@ def of_tree(tree: ast.Module) -> Usage:
 
 
 @functools.lru_cache(maxsize=256)
+def tree_of(source: str) -> ast.Module:
+    """It is shared, so it must not be changed."""
+    return ipython_syntax.parse(source)
+
+
+@functools.lru_cache(maxsize=256)
 def of_cell(source: str) -> Usage:
-    return of_tree(ipython_syntax.parse(source))
+    return of_tree(tree_of(source))
 
 
 def _outermost(node: ast.AST, owner: str | None = None) -> Iterator[tuple[Function, str | None]]:
@@ -52,7 +58,7 @@ def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> Usage:
 @functools.lru_cache(maxsize=256)
 def of_definitions(source: str) -> Usage:
     """Return what the functions that a cell defines do when they are called later."""
-    return _of_functions(_outermost(ipython_syntax.parse(source)))
+    return _of_functions(_outermost(tree_of(source)))
 
 
 _by_code: weakref.WeakKeyDictionary[types.CodeType, Usage] = weakref.WeakKeyDictionary()
@@ -63,13 +69,14 @@ def of_function(function: types.FunctionType) -> Usage:
     code = function.__code__
     if code not in _by_code:
         owner = (["<locals>", *function.__qualname__.split(".")])[-2]
-        nodes = _nodes("".join(linecache.getlines(code.co_filename)))
-        found = [
-            (n, None if owner == "<locals>" else owner)
-            for n in nodes.get((code.co_name, code.co_firstlineno), ())
-        ]
+        found = [(node, None if owner == "<locals>" else owner) for node in nodes_of(function)]
         _by_code[code] = _of_functions(found) if found else _of_bytecode(code)
     return _by_code[code]
+
+
+def nodes_of(function: types.FunctionType) -> list[Function]:
+    code = function.__code__
+    return _nodes("".join(linecache.getlines(code.co_filename))).get((code.co_name, code.co_firstlineno), [])
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import inspect
 import types
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import effects, known_mutators, syntax
+from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.usage import Usage
 from nbexec.objects.reach import Reach
 from nbexec.serialization.adapters import kind_of
@@ -28,6 +30,10 @@ class Claims:
     holders: dict[int, str] = field(default_factory=dict)  # the name that each object is claimed through
     guesses: set[str] = field(default_factory=set)  # holders that it uses, with no visible write
     open_ended: bool = False  # it may also set names that nothing tells beforehand
+    entries: dict[int, set[Any]] = field(
+        default_factory=dict
+    )  # of the dicts among `objects` that it has in part
+    outside: Footprint = field(default_factory=Footprint)
     _memory: Memory | None = None
 
     @classmethod
@@ -39,6 +45,7 @@ class Claims:
             whole.objects |= each.objects
             whole.holders |= each.holders
             whole.open_ended |= each.open_ended
+            whole.outside.add(each.outside)
         return whole
 
     @property
@@ -61,7 +68,10 @@ class Claims:
     def object_in(self, reach: Reach) -> str | None:
         if not self.objects:
             return None
-        for key in self.objects.keys() & reach.objects.keys():
+        for key, keys in reach.entries.items():
+            if key in self.objects and not self.entries.get(key, keys).isdisjoint(keys):
+                return self.holders[key]
+        for key in self.objects.keys() & (reach.objects.keys() | map(id, reach.classes)):
             return self.holders[key]
         shared = (other for array in reach.arrays for other in self.memory.sharing(array))
         return next((self.holders[id(other)] for other in shared), None)
@@ -90,10 +100,11 @@ class CellInputs(NamedTuple):
     namespace: dict[str, Any]
     definitions: Sequence[Any]  # the notebook's functions and classes that the cell reaches through those
     only_data: bool  # they are known to hold nothing else, which saves a look
+    entries: Mapping[str, list[Any]]  # see `Reach.add_names`
 
 
 def of_cell(usage: Usage, limits: Limits, inputs: CellInputs, upstream: Upstream) -> Claims:
-    values, namespace, definitions, _ = inputs
+    values, namespace, definitions, *_ = inputs
     functions = [each for each in definitions if getattr(each, "__globals__", None) is namespace]
     usages = [usage, *map(syntax.of_function, functions), *upstream.usages]
     claims = Claims({name for each in usages for name in each.writes})
@@ -121,7 +132,7 @@ def of_cell(usage: Usage, limits: Limits, inputs: CellInputs, upstream: Upstream
 def _hold_inputs(
     claims: Claims, usages: list[Usage], limits: Limits, inputs: CellInputs, upstream: Upstream
 ) -> None:
-    values, namespace, definitions, only_data = inputs
+    values, namespace, definitions, only_data, entries = inputs
 
     def is_library(name: str) -> bool:
         value = values.get(name, getattr(builtins, name, _ABSENT))
@@ -148,7 +159,13 @@ def _hold_inputs(
         kind = kind_of(type(value))
         if kind in (Kind.CLASS, Kind.FUNCTION) and not pending:  # not for being passed to what writes
             written = any(name in each.mutated for each in usages)
-        if kind is Kind.CLASS and written:
+        if name in entries and type(value) is dict:
+            whole, value = value, tuple(value.get(key) for key in entries[name])
+            if written or not Reach(namespace).add([value]).only_data:
+                claims.hold(name, _only_itself(whole), guess=not written)
+                claims.entries[id(whole)] = set(entries[name])
+        elif kind is Kind.CLASS and written:
+            claims.hold(name, _only_itself(value), guess=False)
             value = [member for key, member in vars(value).items() if not key.startswith("__")]
         elif (kind is Kind.FUNCTION and not written) or (only_data and not written):
             value = None
@@ -165,10 +182,29 @@ def _hold_inputs(
                 claims.hold(name, Reach(namespace).add(upstream.inputs), guess=False)
     attributes = {name for each in usages for name in each.mutated_attributes}
     for definition in definitions:
+        if isinstance(definition, type) and _sets_own_attributes(definition, namespace):
+            claims.hold(definition.__name__, _only_itself(definition), guess=False)
         for value, written in _state_of(definition, namespace, mutated, attributes):
             reach = Reach(namespace).add([value])
             if written or not reach.only_data:
                 claims.hold(definition.__name__, reach, guess=not written)
+
+
+def _sets_own_attributes(cls: type, namespace: dict[str, Any]) -> bool:
+    """Tell whether a method has a statement such as `Model.count += 1` or `cls.cache = ...`."""
+    methods = (
+        each.__func__ if type(each) in (classmethod, staticmethod) else each for each in vars(cls).values()
+    )
+    own = (each for each in methods if type(each) is types.FunctionType and each.__globals__ is namespace)
+    words = {"cls", "type", "__class__", cls.__name__}
+    likely = (
+        each for each in own if not words.isdisjoint(each.__code__.co_names + each.__code__.co_varnames)
+    )
+    nodes = (node for each in likely for top in syntax.nodes_of(each) for node in ast.walk(top))
+    stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return any(
+        ast.unparse(node.value) in ("cls", cls.__name__, "type(self)", "self.__class__") for node in stores
+    )
 
 
 def _only_itself(value: Any) -> Reach:

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from nbexec.cells.kernel import outside_merge
 from nbexec.cells.kernel.name_table import Failed, Lost, MergePlan, NameTable, Trouble, Use
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import Bindings, LoadedResult
@@ -20,6 +21,7 @@ from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import FAULTS, quoted
+from nbexec.serialization.standard_types import ENTRIES
 
 
 class MergeReport(NamedTuple):
@@ -41,12 +43,13 @@ def merge(table: NameTable, job: Submission, *, failed: bool) -> MergeReport:
     except FAULTS as error:  # or every later cell would run into it again
         table.notice_writes()
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
+    said = [] if job.superseded else outside_merge.take(table, job, plan.result)
     table.commit(plan)
     result, lost = plan.result, plan.bindings.lost
     returned = plan.bindings.values.keys() & result.values.keys() | (
         set() if job.superseded else {*result.changed}
     )
-    warnings = [*result.warnings, *(() if job.superseded else _old_holders(inputs, result, namespace))]
+    warnings = [*result.warnings, *said, *(() if job.superseded else _old_holders(inputs, result, namespace))]
     return MergeReport(
         sorted(returned - lost.keys()), lost, [*dict.fromkeys(warnings)], result.error, not result.unloaded
     )
@@ -105,6 +108,8 @@ def _settle_unclaimed(
     def stands(patch: Patch) -> bool:
         target, adapter = patch.target, adapter_of(type(patch.target))
         users = [use for use in bystanders if id(target) in use.ids]
+        if patch.how == ENTRIES and id(target) in claimed:
+            return True
         # An array can also have been written to through a view.
         if not users and (id(target) in claimed or not adapter.has_memory or adapter.is_parameter):
             return True

@@ -9,13 +9,17 @@ A pending job also claims objects, so a Present name may still have to wait: `bl
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from nbexec.cells.analysis import footprint
+from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import Bindings, LoadedResult
+from nbexec.cells.outside import Outside
 from nbexec.objects.reach import Reach
 
 _ABSENT = object()
@@ -68,6 +72,15 @@ class Use(NamedTuple):
     ids: set[int]
     job: str  # the id of its submission, if it has one
     upstream: frozenset[str]  # the ids of those that it takes results from
+    outside: Footprint
+
+
+class CellReach(Reach):
+    """It also has what the cell may use outside its variables."""
+
+    @functools.cached_property
+    def outside(self) -> Footprint:
+        return Footprint()
 
 
 class MergePlan(NamedTuple):
@@ -78,9 +91,13 @@ class MergePlan(NamedTuple):
     troubles: dict[str, Trouble]
 
 
+def _outside(reach: Reach) -> Footprint:
+    return reach.outside if isinstance(reach, CellReach) else Footprint()
+
+
 def _ids(reach: Reach) -> set[int]:
     bases = (id(base) for array in reach.arrays if (base := getattr(array, "base", None)) is not None)
-    return {*reach.objects, *bases}
+    return {*reach.objects, *reach.entries, *bases, *map(id, reach.classes)}
 
 
 class NameTable:
@@ -95,6 +112,8 @@ class NameTable:
         self._written: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
         self._all_claims: Claims | None = None
+        #: Changes to modules that were merged, with each job's time. Some hold only in a cell's own context.
+        self.arrived: list[tuple[Outside, int]] = []
 
     # What it knows
 
@@ -137,6 +156,9 @@ class NameTable:
     def earlier_runs(self, cell: str | None, run: int) -> list[Submission]:
         return [e for e in (*self._pending, *self._failures) if cell and e.cell == cell and e.run != run]
 
+    def unsettled(self) -> set[str]:
+        return {*self.all_claims.names, *self._troubles}
+
     def uses_since(self, submission: Submission) -> list[Use]:
         return [use for use in self._uses if use.time > submission.time]
 
@@ -152,12 +174,12 @@ class NameTable:
             )
         return self._all_claims
 
-    def reach(self, rerun: str | None = None) -> Reach:
+    def reach(self, rerun: str | None = None) -> CellReach:
         """Begin a search that skips the values which pending jobs are sure to replace.
 
         Here and below, `rerun` is a cell that is being run again, whose earlier jobs do not count.
         """
-        return Reach(self.namespace, self.namespace, lambda name: self.will_set(name, rerun))
+        return CellReach(self.namespace, self.namespace, lambda name: self.will_set(name, rerun))
 
     def will_set(self, name: str, rerun: str | None = None) -> bool:
         others = (each for each in self._pending if not rerun or each.cell != rerun)
@@ -168,14 +190,20 @@ class NameTable:
     def blocks(self, reach: Reach, rerun: str | None = None) -> list[Block]:
         whole = self.all_claims
         if whole.names.isdisjoint(reach.names) and not whole.open_ended and not whole.object_in(reach):
-            return []
+            outside = _outside(reach)
+            if not (
+                whole.outside
+                and (outside.state_in(whole.outside.changes) or any(outside.files_in(whole.outside)))
+            ):
+                return []
         return list(self._blocks(reach, rerun))[::-1]
 
     def _newest_first(self) -> list[Submission]:
         return sorted((*self._pending, *self._failures), key=lambda each: -each.time)
 
     def _blocks(self, reach: Reach, rerun: str | None) -> Iterator[Block]:
-        names = set(reach.names)
+        names, outside = set(reach.names), _outside(reach)
+        reset: set[str] = set()
         for each in self._newest_first():
             if rerun and each.cell == rerun:
                 continue
@@ -192,6 +220,13 @@ class NameTable:
                 yield Block(each, holder, holder in claims.guesses)
             elif unsettled := [name for name in claims.provisional & names if self.may_write(each, name)]:
                 yield Block(each, min(unsettled), True)
+            elif claims.outside:
+                state = (
+                    n for n in outside.state_in(claims.outside.changes) - reset if self.may_write(each, n)
+                )
+                if name := min(state, default=None) or next(outside.files_in(claims.outside), None):
+                    yield Block(each, footprint.shown(name), False)
+            reset |= claims.outside.resets
 
     # Writes
 
@@ -217,8 +252,16 @@ class NameTable:
     def note_use(self, title: str, reach: Reach, job: Submission | None = None) -> None:
         if self._pending:
             ids = (job.id, frozenset(each.id for each in job.upstream)) if job else ("", frozenset())
-            self._uses.append(Use(self._tick(), title, frozenset(reach.names), _ids(reach), *ids))
+            self._uses.append(
+                Use(self._tick(), title, frozenset(reach.names), _ids(reach), *ids, _outside(reach))
+            )
             del self._uses[:-_MOST_USES]
+
+    def note_reads(self, job: Submission, paths: Iterable[str]) -> None:
+        """The job has ended, and was seen to read these files."""
+        for use in self._uses:
+            if use.job == job.id:
+                use.outside.reads.update(paths)
 
     # Jobs
 

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+from collections.abc import Iterable
 from typing import Any
 
-from nbexec.cells.analysis import ipython_syntax, syntax
+from nbexec.cells.analysis import ipython_syntax, keys, outside_use, syntax
+from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.usage import Usage
 from nbexec.cells.kernel.name_table import Lost, NameTable, Pending
 from nbexec.objects.reach import Reach
@@ -32,10 +34,18 @@ class PlainCell:
         except RecursionError:  # too deep to follow, so every word may be a name that it reads
             self.usage = Usage(dict.fromkeys(ipython_syntax.WORD.findall(source), 0))
         self._contested: set[str] = set()
+        self._may_act = table.busy and not outside_use.is_inert(tree)
+        self._outside = Footprint()
 
     def reach(self) -> Reach:
         table, usage = self._table, self.usage
-        reach = table.reach().add_names([*usage.reads, *usage.deletes])
+        reach, unsettled = table.reach(), table.unsettled()
+        entries = (
+            keys.used_by(self._tree, usage, table.namespace, unsettled) if table.all_claims.objects else {}
+        )
+        reach.add_names([*usage.reads, *usage.deletes], entries)
+        if self._may_act:
+            reach.outside = self._outside = outside_use.read(self._tree, table.namespace, reach, unsettled)
         unreported = (usage.indirect | reach.writes) - usage.sure
         bound = unreported & table.all_claims.names & table.namespace.keys()
         reach.names |= {name for name in bound if isinstance(table.state(name), Pending)}
@@ -60,13 +70,15 @@ class PlainCell:
         if self._contested and ast.dump(tree) in self.usage.timed:
             tree.body = self._reporting(tree.body)
 
-    def finish(self, *, succeeded: bool) -> None:
+    def finish(self, *, succeeded: bool, read: Iterable[str] = ()) -> None:
+        """`read` are the files that the cell was seen to open."""
         table = self._table
         for name in self.usage.deletes:
             if table.namespace.get(name) is _PLACEHOLDER:
                 del table.namespace[name]
         table.notice_writes()
-        table.record_writes(self.usage.sure if succeeded else ())
+        table.record_writes({*self.usage.sure, *self._outside.resets} if succeeded else ())
+        self._outside.reads.update(read)
 
     def _reporting(self, block: list[Any]) -> list[ast.stmt]:
         statements = []

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import marshal
+import types
 from collections.abc import Iterable
 from typing import Any
 
 from nbexec.cells import cache_key
-from nbexec.cells.analysis import ipython_syntax, syntax
+from nbexec.cells.analysis import footprint, ipython_syntax, keys, outside_use, syntax
 from nbexec.cells.job_namespace import canonical_table
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import Block, NameTable
 from nbexec.cells.kernel.submissions import AttachedCell, Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
-from nbexec.cells.messages import CellInput, UpstreamJob
+from nbexec.cells.messages import SUBCLASSES, CellInput, UpstreamJob
 from nbexec.errors import StoreError, SubmitError
+from nbexec.job_context import context, seeded
+from nbexec.job_context.randomness import GENERATORS
+from nbexec.job_context.state import extent
+from nbexec.job_context.state.observing import all_classes
+from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.objects.reach import Reach
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.pickling import Dump, is_sendable
+from nbexec.serialization.references import Refer
 from nbexec.store import Blobs
 
 _LONGEST_QUERY = 10_000
@@ -49,9 +57,22 @@ class Plan:
         self.imports = {*usage.modules}
         self.blocks: list[Block] = []
         self.reach: Reach | None = None
+        self.state = Outgoing()
+        self._with_modules, self._only_data = False, False
+        self._definitions: list[Any] = []
+        tree, unsettled = syntax.tree_of(source), table.unsettled() | set(limits.swept)
+        entries = {} if limits.swept or limits.also else keys.used_by(tree, usage, namespace, unsettled)
+        if not (table.busy or table.troubles or entries):
+            return
+        reach = table.reach(rerun)
+        reach.add_names(self.names, entries)
+        self.cell.entries = entries if reach.entries else {}
         if table.busy or table.troubles:
-            self.reach = table.reach(rerun).add_names(self.names)
-            self._find_upstream(self.reach)
+            if not outside_use.is_inert(tree):
+                reach.outside = outside_use.read(tree, namespace, reach, unsettled)
+                reach.outside.uses -= set(map(footprint.of_generator, GENERATORS if limits.swept else ()))
+            self.reach = reach
+            self._find_upstream(reach)
 
     def _find_upstream(self, reach: Reach) -> None:
         table, found = self._table, set(self.cell.upstream)
@@ -70,8 +91,9 @@ class Plan:
         self.cell.follows = {cell for job in found for cell in (job.cell, *job.follows) if cell}
         self.names |= reach.names
 
-    def snapshot(self, blobs: Blobs) -> tuple[CellInput, tuple[str, ...]]:
-        """Return what the job is sent, and the blobs that it needs. This completes `cell`."""
+    def snapshot(self, blobs: Blobs, *, with_modules: bool = False) -> tuple[CellInput, tuple[str, ...]]:
+        """Return what the job is sent, and the blobs that it needs. This completes `cell` and `state`."""
+        self._with_modules = with_modules
         dump = self._dump(blobs)
         while self.reach and (unforeseen := dump.pickler.needed.keys() - self.reach.names):
             before = len(self.cell.upstream)
@@ -81,10 +103,14 @@ class Plan:
         job = self.cell
         job.inputs |= dump.globals
         self.imports |= dump.pickler.imports
+        self.needed = set(dump.pickler.needed)  # by the functions among the inputs
         job.names = self.names = self.names | dump.pickler.needed.keys()
         packed = dump.finish(job.inputs.values())
         job.tables = {INPUT: dump.table}
-        job.work_out_claims(self._namespace, dump.pickler.definitions, only_data=dump.pickler.only_data)
+        job.work_out_claims(self._namespace, self._definitions, only_data=self._only_data)
+        job.extent, is_plain = self.state.extent, self.state.extent == extent.PLAIN
+        job.beside = [each.title for each in self._table.pending[-5:] if each not in job.upstream]
+        files = sorted(job.outside.reads | job.outside.writes)
         sent = CellInput(
             source=job.source,
             packed=packed,
@@ -94,17 +120,25 @@ class Plan:
             left_out=self.left_out,
             out=job.limits.out,
             swept=job.limits.swept,
-            upstream=[_link(other, overruled & self.names) for other, overruled in job.upstream.items()],
+            upstream=[_link(other, overruled, self.names) for other, overruled in job.upstream.items()],
             canonical=None,
+            generators=None if is_plain else seeded.states(),
+            resets=sorted(job.outside.resets),
+            files=files if self.usage.calls else None,
+            entries={name: self._earlier_keys(name) for name in job.entries} or None,
         )
         return sent, dump.blobs
+
+    def _earlier_keys(self, name: str) -> list[Any]:
+        claims = (each.claims(self._namespace) for each in self._table.pending)
+        return [key for each in claims for key in each.entries.get(id(self._namespace[name]), ())]
 
     def content_key(self, sent: CellInput) -> str:
         """Return the cell's key in the cache, and note the order in which an equal cell lists its inputs."""
         inputs = self.cell.tables[INPUT]
         fingerprint = cache_key.fingerprint(sent, self._namespace, self._namespace)
-        keys = {id(value): key for key, value in inputs.objects.items()}
-        sent.canonical = [keys.get(id(value), -1) for value in fingerprint.objects]
+        numbers = {id(value): key for key, value in inputs.objects.items()}
+        sent.canonical = [numbers.get(id(value), -1) for value in fingerprint.objects]
         self.cell.tables |= canonical_table(sent.canonical, inputs)
         return fingerprint.digest()
 
@@ -127,9 +161,11 @@ class Plan:
         ]
         for last_try in (False, True):
             values = self.cell.inputs = self.values()
-            dump = Dump(blobs, self._namespace, with_globals=True, bases=self._linked_arrays())
             try:
-                return dump.write((dict(values), upstream)).write_globals(skip={*values, *self._skipped()})
+                dump = self._write(blobs, values, upstream)
+                if self._lists_subclasses(dump):
+                    dump = self._write(blobs, {SUBCLASSES: _subclasses(self._namespace)} | values, upstream)
+                return self._add_state(dump)
             except StoreError:
                 raise
             except FAULTS as error:
@@ -137,6 +173,34 @@ class Plan:
                     self._leave_out_failures(upstream)
                 why = f"Cannot send the cell's inputs: {type(error).__name__}: {error}"
         raise SubmitError(f"{why}\nNothing was submitted.")
+
+    def _write(self, blobs: Blobs, values: dict[str, Any], upstream: list[Any]) -> Dump:
+        dump = Dump(
+            blobs, self._namespace, with_globals=True, bases=self._linked_arrays(), refer=Refer.TO_NAMED
+        )
+        return dump.write((dict(values), upstream)).write_globals(skip={*values, *self._skipped()})
+
+    def _lists_subclasses(self, dump: Dump) -> bool:
+        functions = (each for each in dump.pickler.definitions if type(each) is types.FunctionType)
+        if "__subclasses__" in self.cell.source or any(
+            b"__subclasses__" in marshal.dumps(e.__code__) for e in functions
+        ):
+            return True
+        return any(map(extent.is_users, extent.packages_in(dump.pickler))) and context.mentions(
+            "__subclasses__"
+        )
+
+    def _add_state(self, dump: Dump) -> Dump:
+        """The code that comes with a module's changes goes with most jobs, so it claims nothing."""
+        self._definitions, self._only_data = list(dump.pickler.definitions), dump.pickler.only_data
+        if self._with_modules:
+            packages = {name.partition(".")[0] for name in self.usage.modules}
+            upstream = extent.joined(each.extent for each in self.cell.upstream)
+            names = self.usage.reads
+            self.state = context.add_state(
+                dump, packages, names, alone=not self.cell.sweep, upstream=upstream
+            )
+        return dump
 
     def _linked_arrays(self) -> Memory | None:
         """What an upstream job writes to an array has to show in the views of it that this one reads."""
@@ -155,7 +219,8 @@ class Plan:
             where = f"by {culprit.needed_by}" if culprit.needed_by else direct
             raise SubmitError(
                 f"Cannot send `{culprit.name}` (read {where}): {culprit}.\n"
-                "Nothing was submitted. Create that object in the cell, or send only the parts that it needs."
+                "Nothing was submitted. Create that object in the cell, or send only the parts that it "
+                f"needs. {find_unpicklable.WAY_OUT}."
             )
         for culprit in find_unpicklable.find_with_globals(values, namespace, skipped):
             self.left_out[culprit.name] = str(culprit)
@@ -165,6 +230,12 @@ class Plan:
                     del objects[key]
 
 
-def _link(other: Submission, overruled: set[str]) -> UpstreamJob:
+def _subclasses(namespace: dict[str, Any]) -> list[type]:
+    own = (cls for cls in all_classes() if cls.__module__ == "__main__" and cls.__bases__ != (object,))
+    return [cls for cls in own if not any(find_unpicklable.find_with_globals({"it": cls}, namespace))]
+
+
+def _link(other: Submission, overruled: set[str], names: set[str]) -> UpstreamJob:
+    overruled = {name for name in overruled if name in names or not name.isidentifier()}
     ids, detached = [folder.id for folder in other.folders()], isinstance(other, AttachedCell)
     return UpstreamJob(ids, other.sweep, detached, other.superseded, sorted(overruled))

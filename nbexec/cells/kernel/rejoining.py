@@ -31,7 +31,7 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
     old, new = (_load(folder, each).take_upstream(skip=pending) for each in (earlier, sent))
     names = sent.names if pending else sent.reads
     was, now = _fingerprint(old, names, pending), _fingerprint(new, names, pending)
-    if was.digest() != now.digest():
+    if was.digest() != now.digest() or (earlier.generators is not None and old.generators != new.generators):
         return None
     originals = {id(copy): live.objects[key] for key, copy in new.tables[INPUT].objects.items()}
     pairs = zip(was.objects, now.objects, strict=True)

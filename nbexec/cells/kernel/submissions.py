@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec import job_kinds
 from nbexec.cells import job_namespace
-from nbexec.cells.analysis import syntax
+from nbexec.cells.analysis import footprint, outside_use, syntax
+from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.kernel import claims
 from nbexec.cells.kernel.claims import Claims, Limits, Upstream
 from nbexec.cells.loaded_result import LoadedResult
+from nbexec.job_context import seeded
+from nbexec.job_context.randomness import GENERATORS
+from nbexec.job_context.state.baseline import Extent
 from nbexec.objects.reach import Reach
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import JobFolder
@@ -33,6 +40,8 @@ class Submission:
     inputs: dict[str, Any] = field(default_factory=dict)  # what the job's names stand for, as far as known
     tables: dict[str, ObjectPairs] = field(default_factory=dict)  # the objects that its result may refer to
     follows: set[str] = field(default_factory=set)  # the cells of the jobs that it takes results from
+    extent: Extent = None  # the packages that it can reach
+    beside: Sequence[str] = ()  # the titles of some pending jobs that it did not wait for
     # Once it is in the table of names, only the table changes the rest.
     upstream: dict[Submission, set[str]] = field(default_factory=dict)  # with the names that were overruled
     time: int = 0  # on the table's clock
@@ -43,6 +52,10 @@ class Submission:
     @property
     def sweep(self) -> bool:
         return bool(self.limits.swept)
+
+    @property
+    def may_use_files(self) -> bool:
+        return bool(syntax.of_cell(self.source).calls)
 
     def claims(self, namespace: dict[str, Any]) -> Claims:
         return Claims() if self.superseded or self._claims is None else self._claims
@@ -83,6 +96,8 @@ class SubmittedCell(Submission):
     """A cell whose inputs are this kernel's objects. Its claims narrow as its upstream jobs end."""
 
     names: set[str] = field(default_factory=set)  # all that it may read
+    entries: dict[str, list[Any]] = field(default_factory=dict)  # see `Reach.add_names`
+    outside: Footprint = field(default_factory=Footprint)
 
     @property
     def reads(self) -> list[str]:
@@ -104,9 +119,34 @@ class SubmittedCell(Submission):
             reach = Reach(namespace, self.inputs).add_names(self.reads)
             reach.add_names(name for each in upstream.usages for name in each.reads).add(upstream.inputs)
             definitions, only_data = [*reach.functions, *reach.classes], False
-        inputs = claims.CellInputs(self.inputs, namespace, definitions, only_data)
+        inputs = claims.CellInputs(self.inputs, namespace, definitions, only_data, self.entries)
         self._claims = claims.of_cell(usage, self.limits, inputs, upstream)
+        self._claims.outside = self._outside_claims(namespace, upstream)
         self.waive(self._waived)
+
+    def _outside_claims(self, namespace: dict[str, Any], upstream: Upstream) -> Footprint:
+        if outside_use.is_inert(tree := syntax.tree_of(self.source)):
+            return Footprint()
+        reach = Reach(namespace, self.inputs).add_names(self.reads)
+        found = self.outside = outside_use.read(tree, self.inputs, reach, self.limits.swept)
+        coming = [each.outside for each in upstream.claims]
+        # Until upstream ends, its values may be anything that its own code drew with.
+        drawn = found.draws.union(
+            *(each.draws for each in coming if not set(self.reads).isdisjoint(upstream.unsettled))
+        )
+        seeds = {*map(footprint.of_generator, seeded.names()), *(n for each in coming for n in each.changes)}
+        generators = set(map(footprint.of_generator, GENERATORS))
+        changes = found.changes | (set(map(footprint.of_generator, drawn)) & seeds)
+        if self.limits.out is not None:
+            changes &= generators
+        for name in self.limits.readonly:
+            if type(module := self.inputs.get(name)) is types.ModuleType:
+                changes.discard(footprint.of_package(module.__name__.partition(".")[0]))
+        changes = set() if self.sweep else changes
+        reads = set(filter(os.path.isfile, found.reads))
+        return dataclasses.replace(
+            found, changes=changes, resets=found.resets & changes, reads=reads, draws=drawn
+        )
 
     def waive(self, taken: Claims) -> None:
         """Give up what a new run of a cell that this one follows has claimed."""

@@ -1,5 +1,4 @@
-"""Makes a job's modules match the kernel's.
+"""Makes a job import the same code as the kernel did.
 
-source: origins -> imported_source, unimported -> frozen -> startup/ imports from the archive
-state:  edits, literals, module_spaces -> module_changes, library_patches -> module_state
+origins -> imported_source, unimported -> frozen -> startup/ imports from the archive
 """

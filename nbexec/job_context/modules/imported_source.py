@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import importlib.machinery
 import importlib.util
@@ -107,7 +108,18 @@ def _cached_code(names: dict[str, Any], source: bytes | None, path: str) -> Vers
 
 def _shape(code: CodeType) -> tuple[Any, ...]:
     constants = tuple(_shape(c) if isinstance(c, CodeType) else _comparable(c) for c in code.co_consts)
-    return code.co_name, code.co_code, code.co_names, code.co_varnames, constants
+    # Autoreload compiles a function alone, and a call of an imported module's function then differs in form.
+    steps = (each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG"))
+    plain = tuple(
+        (each.opname.replace("METHOD", "ATTR").replace("FUNCTION", "ATTR"), _argument(each)) for each in steps
+    )
+    return code.co_name, plain, code.co_varnames, constants
+
+
+def _argument(step: dis.Instruction) -> Any:
+    if step.opcode in (*dis.hasjrel, *dis.hasjabs):
+        return None
+    return step.argval if step.opcode in dis.hasname else step.arg
 
 
 def _comparable(constant: Any) -> Any:

@@ -1,0 +1,72 @@
+"""Takes in what a job changed outside its variables, and says where a cell should have waited for that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from nbexec.cells.analysis import footprint
+from nbexec.cells.kernel.name_table import NameTable, Use
+from nbexec.cells.kernel.submissions import Submission
+from nbexec.cells.loaded_result import LoadedResult
+from nbexec.job_context import seeded
+
+
+def take(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
+    """Call it before the job is committed. Return the warnings."""
+    outside, uses = result.outside, table.uses_since(job)
+    table.note_reads(job, outside.read)
+    others = [use for use in uses if use.job != job.id and job.id not in use.upstream]
+    if outside.changes or outside.parcels or outside.settings:
+        table.arrived.append((outside, job.time))
+    warnings = [*_take_generators(table, job, result, others), *_used_early(table, job, result, others)]
+    if result.error and result.error[1]["type"] == "FileNotFoundError" and job.beside:
+        warnings.append(missing_file(job.beside))
+    return warnings
+
+
+def missing_file(titles: Iterable[str]) -> str:
+    return (
+        f"A file was not found while {', '.join(titles)} had not ended. If that writes the file, run this "
+        "again after `%jobs wait`, or submit it with --after."
+    )
+
+
+def _titles(uses: Iterable[Use]) -> str:
+    return ", ".join(dict.fromkeys(use.title for use in uses))
+
+
+def _take_generators(
+    table: NameTable, job: Submission, result: LoadedResult, others: list[Use]
+) -> Iterator[str]:
+    clashes = []
+    for generator, (before, state) in result.outside.generators.items():
+        name, now = footprint.of_generator(generator), seeded.position(generator)
+        is_reset = name in result.outside.resets
+        if not table.may_write(job, name):  # a later cell has seeded it
+            continue
+        follows = result.outside.follows(generator, now)
+        if follows:
+            seeded.restore(generator, seeded.State(*state))
+            table.record_writes([name] if is_reset else (), job.time)
+        if not follows or (before not in (None, now) and others):
+            clashes.append(footprint.shown(name))
+    if clashes:
+        yield (
+            f"While {job.title} ran, another cell also drew from {' and '.join(clashes)}, so their random "
+            "numbers differ from a plain run's. To get those, submit that job with --wait."
+        )
+
+
+def _used_early(table: NameTable, job: Submission, result: LoadedResult, others: list[Use]) -> Iterator[str]:
+    outside, claimed = result.outside, job.claims(table.namespace).outside.changes
+    for name, label in outside.labels.items():
+        users = (use for use in others if use.outside.state_in({name}))
+        if name not in claimed and table.may_write(job, name) and (titles := _titles(users)):
+            yield (
+                f"{label} was changed by {job.title}, which had not claimed it, and {titles} may have "
+                "used the old value meanwhile. Run that again."
+            )
+    for use in others if outside.written else ():
+        if paths := list(footprint.among(use.outside.reads, outside.written))[:3]:
+            files = ", ".join(f"`{footprint.shown(path)}`" for path in paths)
+            yield f"{files} was written by {job.title}, but {use.title} did not wait. Run that again."

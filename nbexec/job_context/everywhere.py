@@ -1,0 +1,144 @@
+"""Keeps the `%%everywhere` cells that have run here, and runs them again at the start of a job.
+
+What such a cell makes is owned by it, as a module owns its objects. So it travels as an address.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import os
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbexec import environment
+from nbexec.errors import SubmitError
+from nbexec.job_context import seeded, settings
+from nbexec.job_context.state import applying, baseline, imports, outgoing
+from nbexec.job_context.state.differences import Difference
+from nbexec.serialization import owned
+from nbexec.serialization.loading import Loader, install_sources
+from nbexec.serialization.message import Message
+from nbexec.serialization.owned import Origin, Root
+from nbexec.store import Blobs
+
+
+@dataclass
+class EverywhereCell(Message):
+    name: str  # of its root
+    code: str  # as plain Python, with its lines where they are in the cell
+    packed: Sequence[Any]  # its inputs
+    parcels: list[tuple[Any, ...]]
+    settings: dict[str, bytes]
+    generators: dict[str, tuple[str, bytes]]
+    folder: str
+    blobs: list[str]
+    key: str  # of its code and its inputs
+    variables: dict[str, str | None] = field(default_factory=dict)  # of the environment, that it named
+    owns: list[str] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Ran:
+    cell: EverywhereCell
+    store: Blobs
+    sent: list[Difference] = field(default_factory=list)  # the changes to modules that go before it
+    made: list[Difference] = field(default_factory=list)  # those that it made itself
+    cell_id: str | None = None  # the front end's
+
+
+ran: list[Ran] = []
+
+
+def own(cell: EverywhereCell, namespace: dict[str, Any]) -> None:
+    holder = types.ModuleType(cell.name)
+    vars(holder).update({name: namespace[name] for name in cell.owns if name in namespace})
+    root = Root(cell.name, Origin.USER, next(baseline.clock))
+    root.needs = frozenset(cell.needs)
+    baseline.add([(root, holder)])
+    outgoing.note_leaves()
+
+
+def drop(each: Ran) -> None:
+    ran.remove(each)
+    imports.take_back(each.made)
+    if root := owned.roots.pop(each.cell.name, None):
+        baseline.forget(root)
+
+
+def pack(blobs: Blobs) -> list[dict[str, Any]]:
+    for each in ran:
+        for name in (name for name in each.cell.blobs if not blobs.keep(name)):
+            if not each.store.keep(name):
+                raise SubmitError(
+                    f"The inputs of the %%everywhere cell `{title(each.cell)}` are no longer in the store. "
+                    "Run that cell again. Nothing was submitted."
+                )
+            blobs.put(each.store.map(name))
+    return [each.cell.to_dict() for each in ran]
+
+
+def title(cell: EverywhereCell) -> str:
+    return next((line.strip() for line in cell.code.splitlines() if line.strip()), "")[:40]
+
+
+def run_all(
+    stored: Iterable[dict[str, Any]],
+    blobs: Blobs,
+    namespace: dict[str, Any],
+    need_shell: Callable[[], object],
+) -> None:
+    for cell in map(EverywhereCell.from_dict, stored):
+        record = Ran(cell, blobs)
+        if "get_ipython" in cell.code:
+            need_shell()
+        settings.apply(cell.settings)
+        loader = Loader(blobs, namespace, bind=namespace)
+        namespace.update(loader.load(cell.packed)[0])
+        applying.take([change for part in loader.attached for change in part], cell.parcels)
+        with _as_it_was(cell), imports.absorbing(record.made):
+            _run(cell, namespace)
+        own(cell, namespace)
+        ran.append(record)
+
+
+@contextlib.contextmanager
+def _as_it_was(cell: EverywhereCell) -> Iterator[None]:
+    """Afterwards the job has its own folder and environment again, which follow the kernel's later ones."""
+    folder, variables = os.getcwd(), dict(os.environ)
+    with contextlib.suppress(OSError):  # on another machine
+        os.chdir(cell.folder or folder)
+    environment.update(cell.variables)
+    for name, state in cell.generators.items():
+        seeded.restore(name, seeded.State(*state))
+    try:
+        yield
+    finally:
+        seeded.cancel_restores()
+        os.chdir(folder)
+        environment.update(
+            {name: value for name, value in variables.items() if os.environ.get(name) != value}
+        )
+
+
+def _run(cell: EverywhereCell, namespace: dict[str, Any]) -> None:
+    filename = f"<{cell.name.rpartition(' ')[0]}>"
+    install_sources({filename: cell.code})
+    code = compile(cell.code, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    if inspect.iscoroutine(result := eval(code, namespace)):
+        import asyncio
+
+        asyncio.run(result)
+
+
+def line_of(error: BaseException) -> str:
+    """Return the line of an `%%everywhere` cell that raised, if one did."""
+    import traceback
+
+    frames = traceback.extract_tb(error.__traceback__)
+    own = next((each for each in frames if each.filename.startswith(f"<{owned.EVERYWHERE}")), None)
+    return f"line {own.lineno}, `{own.line}`" if own else ""

@@ -1,0 +1,154 @@
+"""Makes the other side's changes here, each as soon as its module has been imported."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from nbexec.job_context.state import baseline, differences, imports, writing
+from nbexec.job_context.state.differences import DELETE, PATCH, SET, Difference
+from nbexec.job_context.state.packing import Change, Parcel
+from nbexec.objects.snapshot import state_digest
+from nbexec.serialization import owned
+from nbexec.serialization.buffers import MemoryBlobs
+from nbexec.serialization.kinds import ATOMS, FAULTS
+from nbexec.serialization.loading import Loader
+from nbexec.serialization.pickling import main_namespace
+
+_LARGEST_FOLLOWED = 16 << 20
+_waiting: list[tuple[Sequence[str], Callable[[], object], Parcel | None]] = []
+_last_set: dict[str, tuple[int, str]] = {}  # the time of the job that set each last, and a sketch
+#: In a job whose cell has begun: what is written is no change of the cell's.
+is_watched = False
+#: In a job: the objects that parcels brought, with a digest. The cell may change them in place.
+brought: list[tuple[Difference, Any]] | None = None
+
+
+def say(text: str) -> None:
+    print(f"nbexec: {text}", file=sys.stderr, flush=True)
+
+
+def once_imported(modules: Sequence[str], action: Callable[[], object], parcel: Parcel | None = None) -> None:
+    """Unlike with `when_imported`, no import is under way by then, so the action can import any module."""
+    if _is_there(modules):
+        action()
+        return
+    _waiting.append((modules, action, parcel))
+    if _after_import not in imports.listeners:
+        imports.listeners.insert(0, _after_import)
+
+
+def _is_there(modules: Sequence[str]) -> bool:
+    return any(name in sys.modules or name.startswith(owned.EVERYWHERE) for name in modules)
+
+
+def _after_import(importer: str | None) -> None:
+    while not importer and (due := next((each for each in _waiting if _is_there(each[0])), None)):
+        _waiting[:] = [each for each in _waiting if each is not due]
+        due[1]()
+
+
+def unopened() -> list[tuple[Any, ...]]:
+    """Return the parcels for modules that this process has not imported. Its own jobs need them too."""
+    return [tuple(parcel) for _, _, parcel in _waiting if parcel]
+
+
+def import_with(package: Sequence[str], module: str) -> None:
+    """Have the import of any of these be followed by that of a module which adds to them."""
+
+    def load() -> None:
+        with contextlib.suppress(*FAULTS):  # whatever needs it will say so
+            importlib.import_module(module)
+
+    once_imported(package, load)
+
+
+def take(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], time: int | None = None) -> None:
+    """With no `time`, they are the kernel's, and hold. A job's give way to what was set after its submit."""
+    for parcel in map(Parcel._make, parcels):
+        once_imported(parcel.modules, functools.partial(_open, parcel, time), parcel)
+    for change in map(Change._make, changes):
+        once_imported([change.module], functools.partial(_make, change, time))
+
+
+def _open(parcel: Parcel, time: int | None) -> None:
+    stored, pieces = pickle.loads(parcel.data)
+    loader = Loader(MemoryBlobs(pieces), main_namespace())
+    for change in map(Change._make, loader.load(stored, tolerant=True)):
+        if why := loader.broken.inside((change.step, change.value), 8):
+            _refuse(change, why)
+        elif (place := _make(change, time)) and brought is not None and change.how == SET:
+            value = change.value
+            if change.is_setting and type(value) not in ATOMS and id(value) not in owned.places:
+                digest = state_digest(value, _LARGEST_FOLLOWED)
+                brought.append((Difference(place, SET, change.step, value, value), digest))
+
+
+def label_of(change: Change) -> str:
+    return owned.spell((change.module, change.path if change.step is None else (*change.path, change.step)))
+
+
+def _refuse(change: Change, why: str) -> None:
+    if change.is_setting:
+        say(f"The change to {label_of(change)} cannot be made here ({why}). Make it under %%everywhere.")
+
+
+def _make(change: Change, time: int | None) -> owned.Place | None:
+    try:
+        target = owned.find((change.module, change.path))
+        if time is not None and not _stands(change, target, time):
+            return None
+        place = owned.places.get(id(target))
+        before = baseline.read(place) if place and is_watched else None
+        _write(change, target, place, onto_baseline=time is None)
+    except FAULTS as error:
+        _refuse(change, f"{type(error).__name__}: {error}")
+        return None
+    if place and before and not place.is_leaf:
+        start = place.start = place.start or baseline.copy(place.baseline)
+        _follow(start, differences.between(place, before, now := baseline.read(place)), now)
+    return place
+
+
+def _follow(start: owned.Contents, changes: Iterable[Difference], now: owned.Contents) -> None:
+    for each in list(changes):
+        if each.step is None:
+            start[1].clear()
+            (start[1].extend if type(start[1]) is list else start[1].update)(now[1])
+            continue
+        entries, key = (start[0], each.step) if type(each.step) is str else (start[1], each.step[0])
+        assert entries is not None
+        if each.how == DELETE:
+            entries.pop(key, None)
+        else:
+            entries[key] = each.value
+
+
+def _write(change: Change, target: Any, place: owned.Place | None, *, onto_baseline: bool) -> None:
+    if change.how == SET and change.step and (add := writing.adder_of((change.module, change.path))):
+        add(change.step[0], change.value)
+        return
+    try:
+        writing.write(target, change.how, change.step, change.value, onto_baseline=onto_baseline)
+    except FAULTS:
+        whole = change.how == PATCH and type(change.value[1]) is type(target)  # an array of another shape
+        if not (whole and place and place.parent):
+            raise
+        writing.write(place.parent.value, SET, place.step, change.value[1])
+
+
+def _stands(change: Change, target: Any, time: int) -> bool:
+    """A later write wins, as it does for a variable."""
+    if change.step is None:
+        return True
+    label, now = label_of(change), writing.sketch(owned.entry(owned.contents_of(target), change.step))
+    last_time, last = _last_set.get(label, (0, None))
+    if last_time > time if last == now else now != change.old:
+        return False
+    _last_set[label] = time, writing.sketch(owned.ABSENT if change.how == DELETE else change.value)
+    return True

@@ -1,0 +1,70 @@
+"""Works out which packages a job can reach, so that a job of plain Python pays nothing for the others."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterable
+
+from nbexec.job_context.state.baseline import Extent, package_of
+from nbexec.serialization import code, owned
+from nbexec.serialization.adapters import library_file
+from nbexec.serialization.owned import Origin
+from nbexec.serialization.pickling import Pickler
+
+PLAIN: Extent = frozenset({"builtins"})
+_OF_PICKLING = {"", "None", "__main__", "builtins", "nbexec", "cloudpickle", "copyreg"}
+# With one of these, code can import anything.
+_NAMES = {"__import__", "__builtins__", "eval", "exec", "get_ipython", "globals"}
+_MODULES = {
+    "importlib",
+    "pickle",
+    "_pickle",
+    "pkgutil",
+    "pydoc",
+    "runpy",
+    "shelve",
+    "sys",
+    "timeit",
+    "unittest",
+}
+
+
+def packages_in(pickler: Pickler) -> set[str]:
+    """Return those of all that it has pickled, or that a function among that imports."""
+    modules = {
+        *pickler.referred,
+        *pickler.imports,
+        *(place.root.name for place in pickler.addressed.values()),
+    }
+    modules.update(cls.__module__ for cls, _, _ in pickler.types.values())
+    functions = (each for each in pickler.definitions if type(each) is types.FunctionType)
+    if any(not _NAMES.isdisjoint(code.global_names(each.__code__)[0]) for each in functions):
+        modules.add("importlib")
+    return set(map(package_of, modules)) - _OF_PICKLING
+
+
+def of(packages: Iterable[str], names: Iterable[str] = ()) -> Extent:
+    """`names` are the globals that the job's own text reads."""
+    packages = set(packages)
+    if not _NAMES.isdisjoint(names) or not _MODULES.isdisjoint(packages):
+        return None
+    others = {name for name in packages if name not in sys.stdlib_module_names or is_users(name)}
+    if not all(getattr(library_file(name), "NEEDS_NO_OTHER", False) for name in others):
+        return None
+    return frozenset({"builtins", owned.STANDARD, *others}) if packages else PLAIN
+
+
+def joined(extents: Iterable[Extent]) -> Extent:
+    whole = PLAIN
+    for each in extents:
+        whole = None if whole is None or each is None else whole | each
+    return whole
+
+
+def is_users(package: str) -> bool:
+    """A module that has not been imported here may be."""
+    root = owned.roots.get(package)
+    if root or package.startswith(owned.EVERYWHERE):
+        return not root or root.origin is Origin.USER
+    return package not in sys.stdlib_module_names and package not in sys.modules

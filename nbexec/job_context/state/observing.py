@@ -1,0 +1,160 @@
+"""Lists every change in this process's modules: since their import, or in a job since its cell began."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbexec import private_names
+from nbexec.job_context.state import applying, baseline, differences, imports
+from nbexec.job_context.state.baseline import Extent
+from nbexec.job_context.state.differences import PATCH, REGISTER, SET, Difference
+from nbexec.objects.snapshot import Snapshots, same, state_digest
+from nbexec.serialization import owned
+from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.kinds import FAULTS, Snapshot
+from nbexec.serialization.owned import Origin, Place, Root
+from nbexec.serialization.pickling import main_namespace, plain_dumps
+from nbexec.serialization.references import Refer
+
+_token: object = None
+_registered: list[Difference] = []
+
+
+def users_roots() -> list[Root]:
+    roots = [root for root in list(owned.roots.values()) if root.origin is Origin.USER]
+    return [root for root in roots if owned.places.get(id(root.places[0].value)) is root.places[0]]
+
+
+def since_import(extent: Extent) -> list[Difference]:
+    if extent is None:
+        for root in users_roots():
+            is_module = not root.name.startswith(owned.EVERYWHERE)
+            if is_module and sys.modules.get(root.name) is not root.places[0].value:
+                baseline.forget(owned.roots.pop(root.name))
+        imports.add_unseen()
+    found: list[Difference] = []
+    for place, now in baseline.changed(extent).items():
+        with contextlib.suppress(*FAULTS):
+            found += differences.between(place, place.baseline, now)
+    return [*found, *(registrations() if extent is None or owned.STANDARD in extent else ())]
+
+
+def all_classes() -> list[type]:
+    """Return every class of this process. A base's subclasses come in the order of their definition."""
+    classes: list[type] = [object]
+    seen: set[int] = set()
+    for cls in classes:
+        below: list[type] = type.__subclasses__(cls)
+        new = [each for each in below if id(each) not in seen]
+        seen.update(map(id, new))
+        classes += new
+    return classes
+
+
+def registrations() -> list[Difference]:
+    """An abstract class keeps those in compiled code. Only the notebook's own classes are looked for."""
+    global _token, _registered
+    if _token != abc.get_cache_token():
+        _token, _registered = abc.get_cache_token(), []
+        for cls in all_classes():
+            if issubclass(type(cls), abc.ABCMeta) and cls.__module__ != "__main__":
+                for each in private_names.registered_with(cls):
+                    if each.__module__ == "__main__":
+                        root = Root(cls.__module__, Origin.STANDARD, 0)
+                        place = Place(cls, root, None, cls.__qualname__, ({}, None))
+                        _registered.append(Difference(place, REGISTER, None, each))
+    return _registered
+
+
+def leaves_of(roots: Iterable[Root]) -> Iterator[Place]:
+    """These are what the user's modules own besides containers and attributes, such as arrays."""
+    for root in roots:
+        leaves = (place for place in root.places if place.is_leaf and type(place.value) is not object)
+        yield from (place for place in leaves if adapter_of(type(place.value)).can_change)
+
+
+class Leaves:
+    def __init__(self) -> None:
+        self._snapshots = Snapshots([], main_namespace(), Refer.NEVER)
+        self._before: dict[Place, tuple[Snapshot, Any, Any]] = {}
+
+    def _look(self, place: Place) -> Snapshot | None:
+        found = self._snapshots.of(place.value)
+        return None if found is None or found.filled == "unpicklable" else found
+
+    def as_it_is(self, place: Place) -> Difference | None:
+        """Return the change that makes the other side's object like this one."""
+        now = self._look(place)
+        return now and self._change(place, now, now, moved=False)
+
+    def _change(self, place: Place, before: Snapshot, now: Snapshot, *, moved: bool) -> Difference | None:
+        if patch := self._snapshots.patch(place.value, before, now, new_args=False, moved=moved):
+            return Difference(place, PATCH, None, patch)
+        if place.parent and place.is_in_place():
+            return Difference(place.parent, SET, place.step, _Copy(place.value), place.value)
+        return None
+
+    def watch(self, roots: Iterable[Root]) -> None:
+        for place in leaves_of(roots):
+            if found := self._look(place):
+                self._before[place] = found, *_facts(place.value)
+
+    def changes(self) -> Iterator[Difference]:
+        for place, (before, *old) in self._before.items():
+            now, (position, digest) = self._look(place) or before, _facts(place.value)
+            is_unchanged = same(before, now) and [position, digest] == old
+            if not is_unchanged and (change := self._change(place, before, now, moved=position != old[0])):
+                yield change
+
+
+def _facts(value: Any) -> tuple[Any, Any]:
+    """A container's snapshot has only the identity of its items."""
+    return adapter_of(type(value)).place(value), isinstance(value, owned.CONTAINERS) and state_digest(value)
+
+
+class _Copy:
+    """It pickles as a copy of a module's object, where that itself would go as its address."""
+
+    __module__ = "builtins"
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (plain_dumps(self._value),)
+
+
+class CellWatch:
+    """Make it in a job, just before the cell runs."""
+
+    def __init__(self, extent: Extent) -> None:
+        self._extent, self._leaves = extent, Leaves()
+        self._watched: set[Root] = set()
+        self._registered = {(each.place.value, each.value) for each in registrations()}
+        for place, now in baseline.changed(extent).items():
+            place.start = now
+        self._watch_leaves()
+        imports.listeners.append(self._watch_leaves)
+        applying.is_watched = True
+
+    def _watch_leaves(self, importer: str | None = None) -> None:
+        new = [] if importer else [root for root in users_roots() if root not in self._watched]
+        self._watched.update(new)
+        self._leaves.watch(new)
+
+    def changes(self) -> list[Difference]:
+        found: list[Difference] = []
+        for place, now in baseline.changed(self._extent).items():
+            with contextlib.suppress(*FAULTS):
+                found += differences.between(place, place.start or place.baseline, now)
+        for change, digest in applying.brought or ():
+            is_there = owned.entry(baseline.read(change.place), change.step or "") is change.value
+            if is_there and digest and state_digest(change.value) != digest:
+                found.append(change)
+        found += [each for each in registrations() if (each.place.value, each.value) not in self._registered]
+        return [*found, *self._leaves.changes()]

@@ -1,0 +1,163 @@
+"""Gathers, at a submit, all that the job must do to its modules to have them as the kernel's are."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbexec.job_context import randomness
+from nbexec.job_context.state import applying, extent, imports, observing, packing, selection
+from nbexec.job_context.state.baseline import Extent, package_of
+from nbexec.job_context.state.differences import DELETE, EXTEND, ITEMS, SET, Difference
+from nbexec.job_context.state.selection import Chosen
+from nbexec.objects.fingerprint import Fingerprint
+from nbexec.objects.snapshot import state_digest
+from nbexec.serialization import find_unpicklable, owned
+from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.owned import ABSENT, Origin, Place, Root
+from nbexec.serialization.pickling import Dump
+from nbexec.store import digest
+
+_told: set[str] = set()
+_first_digests: weakref.WeakKeyDictionary[Root, dict[Place, Any]] = weakref.WeakKeyDictionary()
+_additions: dict[str, tuple[list[Difference], list[str]]] = {}
+
+
+@dataclass
+class Outgoing:
+    extent: Extent = extent.PLAIN
+    parcels: list[tuple[Any, ...]] = field(default_factory=list)
+    additions: list[tuple[list[str], str]] = field(default_factory=list)  # see `applying.import_with`
+    reaches_users: bool = False
+    changes: list[Difference] = field(default_factory=list)
+    fingerprint: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+
+def note_leaves() -> None:
+    """Remember the first state of those that are sent only once they have changed."""
+    for root in observing.users_roots():
+        if root not in _first_digests:
+            leaves = observing.leaves_of([root])
+            lazy = (each for each in leaves if root.name.startswith(owned.EVERYWHERE) or _draws(each))
+            _first_digests[root] = {place: state_digest(place.value) for place in lazy}
+
+
+def _draws(place: Place) -> bool:
+    return adapter_of(type(place.value)).is_random_generator
+
+
+def attach(
+    dump: Dump,
+    within: Extent,
+    packages: Iterable[str],
+    *,
+    alone: bool,
+    again: Iterable[Difference] = (),
+) -> Outgoing:
+    """Call it once the job's values are in `dump`. It adds the changes that must be pickled with them.
+
+    `packages` are those that the job visibly uses. A job that is not `alone` must not repeat others' numbers.
+    `again` are changes that the job will have made already, which may have been undone here since.
+    """
+    imports.start()
+    found = observing.since_import(within)
+    if not found and within == extent.PLAIN:
+        return Outgoing()
+    sent = Outgoing(within, reaches_users=within is None and any(map(extent.is_users, packages)))
+    leaves = _leaves(sent, alone=alone) if sent.reaches_users else []
+    chosen, refused = selection.choose([*_undone(again, found), *found], dump.pickler.addressed)
+    namespace = dump.pickler.namespace
+    for each in [each for each in chosen if each.holds_notebook_code]:
+        if culprit := next(find_unpicklable.find_with_globals({"it": each.change.value}, namespace), None):
+            chosen.remove(each)
+            refused[str(each.change)] = f"it needs {culprit}"
+    objects = {
+        *map(id, namespace.values()),
+        *(dump.pickler.memo.copy() if any(e.ids for e in chosen) else ()),
+    }
+    together, apart = packing.divide([*chosen, *leaves], objects, with_users=sent.reaches_users)
+    if together:
+        dump.attach([packing.as_stored(each.change, is_setting=each.is_setting) for each in together])
+        dump.write_globals()
+    sent.parcels = [*packing.parcels(apart), *(applying.unopened() if within is None else ())]
+    sent.additions = _what_imports_added(within)
+    sent.changes = [each.change for each in chosen]
+    sent.fingerprint = _fingerprint([each for each in (*chosen, *leaves) if each.is_setting], namespace)
+    for label, why in refused.items():
+        if label not in _told:
+            _told.add(label)
+            sent.warnings.append(
+                f"{label} was changed in this kernel, but {why}, so jobs have what {package_of(label)} "
+                "itself sets. Make that change in a cell that starts with %%everywhere."
+            )
+    return sent
+
+
+def _undone(earlier: Iterable[Difference], found: list[Difference]) -> Iterable[Difference]:
+    steps = [(each.place, each.step) for each in found]
+    for change in earlier:
+        if change.step is not None and (change.place, change.step) not in steps:
+            now = owned.entry(owned.contents_of(change.place.value), change.step)
+            yield change._replace(how=DELETE if now is ABSENT else SET, value=now, old=change.value)
+
+
+def _leaves(sent: Outgoing, *, alone: bool) -> list[Chosen]:
+    """The job's own import may make another array, as from random numbers or from a file that has changed."""
+    note_leaves()
+    leaves, found = observing.Leaves(), []
+    for place in observing.leaves_of(observing.users_roots()):
+        first = _first_digests[place.root]
+        if place in first and not (alone and _draws(place)) and state_digest(place.value) == first[place]:
+            continue
+        if change := leaves.as_it_is(place):
+            found.append(change)
+            if _draws(place) and not alone:
+                sent.warnings.append(randomness.copied_generator([str(change)]))
+    return selection.choose(found)[0]
+
+
+def _what_imports_added(within: Extent) -> list[tuple[list[str], str]]:
+    """A module such as `hvplot.pandas` is imported for what it adds to another. So a job imports it too."""
+    for name, effects in list(imports.effects.items()):
+        if name not in _additions or _additions[name][0] is not effects:
+            targets = {each.place.root.name for each in effects if _is_an_addition(each, name)}
+            _additions[name] = effects, sorted(targets)
+    found = [(targets, name) for name, (_, targets) in _additions.items() if targets and name in sys.modules]
+    return found if within is None else [each for each in found if within & set(map(package_of, each[0]))]
+
+
+def _is_an_addition(change: Difference, importer: str) -> bool:
+    try:
+        root = change.place.root
+        if root.origin is Origin.USER or extent.is_users(package_of(importer)):
+            return bool(selection.choose([change])[0])
+        if (
+            root.origin is not Origin.INSTALLED
+            or change.step is None
+            or type(change.value) is types.ModuleType
+        ):
+            return False
+        key = change.step if type(change.step) is str else change.step[0]
+        is_new = change.how == SET and change.old is ABSENT
+        return is_new and type(key) is str and key[:1] != "_" and not selection.is_a_cache(change)
+    except FAULTS:
+        return False
+
+
+def _fingerprint(chosen: list[Chosen], namespace: dict[str, Any]) -> str:
+    whole = ""
+    for change in sorted(
+        (each.change for each in chosen), key=lambda each: (str(each).count("["), str(each))
+    ):
+        value = change.place.value if change.how in (EXTEND, ITEMS) else change.value
+        with contextlib.suppress(*FAULTS):  # it holds a lock or a log file
+            content = "" if value is ABSENT else Fingerprint(namespace).add(value).digest()
+            whole = digest(ascii((whole, str(change), content)).encode())
+    return whole

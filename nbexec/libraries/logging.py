@@ -1,0 +1,70 @@
+"""logging: a handler of any class travels without its lock, and adds to the end of its file."""
+
+from __future__ import annotations
+
+import copyreg
+import logging
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from nbexec.job_context.standard_settings import Setting
+from nbexec.serialization import files
+from nbexec.serialization.instances import CONSTANT, ByOwnPickling
+from nbexec.serialization.kinds import Adapter, Change, Kind
+from nbexec.stored_names import stored
+
+_OF_THE_PROCESS = ("lock", "_closed", "_builtin_open")
+
+
+def _state(handler: Any) -> tuple[tuple[str, Any], ...]:
+    state = {name: value for name, value in vars(handler).items() if name not in _OF_THE_PROCESS}
+    if isinstance(handler, logging.FileHandler):
+        if files.is_log(stream := state.pop("stream", None)):
+            files.share(stream)
+        del state["mode"]
+    elif type(state.get("stream")).__module__.startswith("ipykernel") and state["stream"] is not sys.stdout:
+        state["stream"] = sys.stderr
+    return tuple(state.items())
+
+
+class _Handlers(ByOwnPickling):
+    def children(self, value: Any) -> Iterable[Any]:
+        return [type(value), *(each for name, each in vars(value).items() if name not in ("lock", "stream"))]
+
+    def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
+        return copyreg.__newobj__, (type(value),), _state(value), None, None, fill_handler  # type: ignore[attr-defined]
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+        return "handler", tuple(item for item in _state(value) if item[0] in change.rebound)
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        vars(target).update(content)
+
+
+@stored
+def fill_handler(handler: Any, state: Any) -> None:
+    logging.Handler.__init__(handler)
+    vars(handler).update(state)
+    if isinstance(handler, logging.FileHandler):
+        vars(handler).update(stream=None, mode="a", _builtin_open=open)
+        if not os.path.isdir(os.path.dirname(handler.baseFilename)):  # on another machine
+            handler.baseFilename = os.path.abspath(os.path.basename(handler.baseFilename))
+
+
+class _Loggers(Adapter):
+    """Using a logger claims nothing, but for the notebook's own handlers that its records reach."""
+
+    def children(self, value: Any) -> Iterable[Any]:
+        own = [each for each in value.handlers if type(each).__module__ == "__main__"]
+        return [*own, *filter(None, [value.propagate and value.parent])]
+
+
+ADAPTERS = {"Handler": _Handlers(), "Logger": _Loggers(Kind.HOLDER), "LoggerAdapter": CONSTANT}
+NOT_CARRIED = ("logging._handlerList", "logging.Logger.manager", "logging.lastResort", "logging._srcfile")
+SETTING = Setting(
+    lambda logging: {"disable": logging.root.manager.disable},
+    lambda logging, values: logging.disable(values["disable"]),
+    lambda logging: {"disable": 0},
+)

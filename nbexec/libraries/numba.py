@@ -1,0 +1,23 @@
+"""Numba: a `jitclass` is compiled again on the other side, from the plain class that it was made of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbexec.serialization.kinds import Adapter, Kind
+from nbexec.stored_names import stored
+
+
+def _reduce_jitclass(cls: Any) -> tuple[Any, ...]:
+    return rebuild_jitclass, (cls.__base__, list(cls.class_type.struct.items()))
+
+
+@stored
+def rebuild_jitclass(plain: type, fields: list[tuple[str, Any]]) -> Any:
+    from numba.experimental import jitclass
+
+    return jitclass(plain, fields)
+
+
+ADAPTERS = {"JitClassType": Adapter(Kind.CLASS, _reduce_jitclass)}
+NOT_CARRIED = ("numba.core.", "numba.np.", "numba.cpython.", "numba.experimental.", "numba.typed.")

@@ -1,0 +1,127 @@
+"""Runs an `%%everywhere` cell as a plain one, and records it for later jobs."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from nbexec import environment
+from nbexec.cells import cache_key
+from nbexec.cells.analysis import syntax
+from nbexec.cells.kernel.claims import Limits
+from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.planning import Plan
+from nbexec.errors import SubmitError
+from nbexec.job_context import everywhere, seeded, settings
+from nbexec.job_context.everywhere import EverywhereCell, Ran
+from nbexec.job_context.state import imports
+from nbexec.serialization import find_unpicklable, owned
+from nbexec.store import current_store, digest
+
+_FIRST_LINE = re.compile(r"\s*%%everywhere[ \t]*(#.*)?(\n|$)")
+_MARK = "__nbexec_everywhere__"  # `%reset` takes it from the namespace
+_UNSET = object()
+
+
+def is_one(source: str) -> bool:
+    return bool(_FIRST_LINE.match(source))
+
+
+def strip_magic(lines: list[str]) -> list[str]:
+    """An input transformer. The rest runs as any cell does, with its lines numbered as they are shown."""
+    if not (lines and is_one(lines[0])):
+        return lines
+    return lines[1:] if "".join(lines[1:]).lstrip().startswith("%%") else ["\n", *lines[1:]]
+
+
+class EverywhereCells:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    def before_any_cell(self, cell_id: str | None, source: str) -> None:
+        """A cell that is run again takes the place of its earlier version, also if it has lost the magic."""
+        if not everywhere.ran:
+            return
+        was_reset = _MARK not in self._shell.user_ns
+        for each in list(everywhere.ran):
+            if was_reset or (cell_id and cell_id == each.cell_id and not is_one(source)):
+                everywhere.drop(each)
+
+    def begin(self, cell_id: str | None, source: str) -> Recording:
+        body = source[_FIRST_LINE.match(source).end() :]  # type: ignore[union-attr]
+        if body.lstrip().startswith("%%submit"):
+            raise SubmitError("A cell cannot have both %%everywhere and %%submit. Leave one out.")
+        code = self._shell.transform_cell(source)
+        older = [e for e in everywhere.ran if (cell_id and e.cell_id == cell_id) or e.cell.code == code]
+        position = everywhere.ran.index(older[0]) if older else len(everywhere.ran)
+        taken = {each.cell.name.rpartition(" ")[0] for each in everywhere.ran}
+        names = (f"{owned.EVERYWHERE} {number}" for number in range(1, len(taken) + 2))
+        name = older[0].cell.name.rpartition(" ")[0] if older else next(n for n in names if n not in taken)
+        for each in older:
+            everywhere.drop(each)
+        self._shell.user_ns[_MARK] = self._shell.user_ns_hidden[_MARK] = True
+        return Recording(
+            self._shell.user_global_ns, body, code, f"{name} #{os.urandom(4).hex()}", position, cell_id
+        )
+
+
+class Recording:
+    """It takes the snapshot of the cell's inputs at once. Call `finish` when the cell has run."""
+
+    def __init__(
+        self, namespace: dict[str, Any], body: str, code: str, name: str, position: int, cell_id: str | None
+    ) -> None:
+        self._namespace, self._before, self._usage = namespace, dict(namespace), syntax.of_cell(body)
+        store = current_store()
+        plan = Plan(NameTable(namespace), body, Limits(), None)
+        try:
+            sent, blobs = plan.snapshot(store.blobs, with_modules=True)
+        except SubmitError as error:
+            raise SubmitError(str(error).replace("Nothing was submitted.", "The cell did not run.")) from None
+        for blob in blobs:
+            store.clients.pin(blob)
+        self._inputs, self.warnings = plan.cell.inputs, plan.state.warnings
+        self._changed = {*plan.cell.claims(namespace).holders.values()} - plan.cell.claims(namespace).guesses
+        later = {each.cell.name for each in everywhere.ran[position:]}
+        places = (owned.places.get(id(value)) for value in self._inputs.values())
+        self._position = len(everywhere.ran) if any(p and p.root.name in later for p in places) else position
+        packed, _, bearing = settings.capture(plan.state.extent)
+        drawn = {each: seeded.position(each) for each in plan.cell.outside.draws}
+        key = (
+            cache_key.fingerprint(sent, namespace, namespace).digest(),
+            plan.state.fingerprint,
+            bearing,
+            drawn,
+        )
+        cell = EverywhereCell(
+            name=name,
+            code=code,
+            packed=sent.packed,
+            parcels=plan.state.parcels,
+            settings=packed,
+            generators=seeded.states(unseeded_too=True),
+            folder=os.getcwd(),
+            blobs=list(blobs),
+            key=digest(ascii(key).encode()),
+            needs=sorted({*syntax.of_definitions(body).reads, *plan.needed}),
+        )
+        self._ran = Ran(cell, store.blobs, plan.state.changes, cell_id=cell_id)
+        self._variables = {each: os.environ.get(each) for each in environment.named_in(body)}
+        self._watching = imports.absorbing(self._ran.made)
+        self._watching.__enter__()
+
+    def finish(self, *, succeeded: bool) -> None:
+        self._watching.__exit__(None, None, None)
+        if not succeeded:
+            imports.take_back(self._ran.made)
+            return
+        namespace, cell = self._namespace, self._ran.cell
+        bound = (n for n, v in namespace.items() if self._before.get(n, _UNSET) is not v and type(n) is str)
+        made = {name for name in bound if name[:1] != "_" or name in self._usage.writes}
+        # It may also have put what it made into one of its inputs.
+        holders = {*self._changed, *find_unpicklable.failing(self._inputs, namespace)} & self._inputs.keys()
+        cell.owns = sorted(made | holders)
+        cell.variables = {name: value for name, value in self._variables.items() if value is not None}
+        everywhere.own(cell, namespace)
+        everywhere.ran.insert(self._position, self._ran)

@@ -1,0 +1,58 @@
+"""A closed file travels as a closed file. One that a module keeps open for writing is opened again."""
+
+from __future__ import annotations
+
+import fcntl
+import io
+import os
+import pickle
+from typing import Any
+
+from nbexec.stored_names import stored
+
+TYPES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+
+def reduce_closed(file: Any) -> tuple[Any, ...]:
+    if not file.closed:
+        raise pickle.PicklingError("an open file belongs to the process that opened it")
+    name = getattr(file, "name", "")
+    return rebuild_closed_file, (name, getattr(file, "mode", "r"), getattr(file, "encoding", None))
+
+
+@stored
+def rebuild_closed_file(name: Any, mode: str, encoding: str | None) -> Any:
+    text_mode = f"{mode}".replace("x", "w") if encoding or "b" in f"{mode}" else "rb"
+    with open(os.devnull, text_mode, encoding=encoding) as file:
+        layers: Any = getattr(file, "buffer", file)
+        layers.raw.name = name
+    return file
+
+
+def reduce_archive(archive: Any) -> tuple[Any, ...] | None:
+    """One that is open for reading is opened again by its path."""
+    is_readable = archive.mode == "r" and archive.fp and archive.filename and os.path.isfile(archive.filename)
+    return (type(archive), (os.path.abspath(archive.filename),)) if is_readable else None
+
+
+def is_log(file: Any) -> bool:
+    if type(file) not in TYPES or file.closed or file.readable() or not isinstance(file.name, str):
+        return False
+    return os.path.isfile(file.name) and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))
+
+
+def share(file: Any) -> None:
+    """From now on it writes at the end, so that it overwrites nothing that a job has added."""
+    file.flush()
+    fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
+
+
+def reduce_log(file: Any) -> tuple[Any, ...]:
+    share(file)
+    return rebuild_log_file, (os.path.abspath(file.name), getattr(file, "encoding", None))
+
+
+@stored
+def rebuild_log_file(path: str, encoding: str | None) -> Any:
+    path = path if os.path.isdir(os.path.dirname(path)) else os.path.basename(path)  # on another machine
+    return open(path, "a", buffering=1, encoding=encoding) if encoding else open(path, "ab", buffering=0)

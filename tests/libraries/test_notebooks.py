@@ -1,0 +1,36 @@
+"""Notebooks on the libraries that users bring end with the same values as they do without nbexec."""
+
+import importlib.util
+import os
+import re
+
+import pytest
+
+from tests.cells import notebooks
+from tests.support.kernel import Kernel
+
+NOTEBOOKS = notebooks.read("../libraries/notebooks")
+
+
+def need_libraries(cells):
+    text = "\n".join(cells)
+    written = re.findall(r"(\w+)\.py", text)
+    for name in re.findall(r"^(?:import|from|%load_ext) (\w+)", text, re.M) + re.findall(
+        r"import .*, (\w+) as", text
+    ):
+        if name not in (*written, "autoreload") and not importlib.util.find_spec(name):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}, of the extra `libraries`")
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("mode", os.environ.get("NBEXEC_TEST_MODES", "pending").split())
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_notebook(tmp_path, name, mode):
+    """Each has a kernel of its own, since they change their libraries."""
+    need_libraries(NOTEBOOKS[name])
+    with Kernel(tmp_path, env={"XDG_CONFIG_HOME": str(tmp_path)}) as kernel:
+        try:
+            notebooks.run(kernel, NOTEBOOKS[name], mode)
+        finally:
+            if all(cell.idle for cell in kernel._cells.values()):
+                kernel.reset()

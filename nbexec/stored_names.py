@@ -32,6 +32,7 @@ _TABLE = (
     ("libraries.h5py", "libraries.h5py", "rebuild_hdf5 rebuild_closed_hdf5"),
     ("libraries.numba", "libraries.numba", "rebuild_jitclass"),
     ("libraries.logging", "libraries.logging", "fill_handler"),
+    ("serialization.standard_types", "serialization.standard_types", "rebuild_context_variable"),
     ("serialization.left_out", "serialization.left_out", "fill_left_out"),
     ("serialization.references", "serialization.references", "rebuild_owned fill_shared_namespace"),
     ("transport.failures", "serialization.exceptions", "RemoteTraceback"),

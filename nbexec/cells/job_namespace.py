@@ -6,6 +6,7 @@ The kernel will later merge the same results into the same values, by the same c
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ class JobNamespace:
         *,
         adopt: bool = False,
         classes: ClassRegistry | None = None,
+        take_changes: Callable[[list[Any]], object] = lambda attached: None,
     ) -> None:
         self.store, self.blobs = store, store.blobs
         self.sent = sent
@@ -47,7 +49,7 @@ class JobNamespace:
         self._adopt = adopt
         self._classes = classes
         loader = self.loader(values)
-        inputs, self.upstream = loader.load(sent.packed, tolerant=bool(sent.upstream))
+        inputs, self.upstream = loader.load_inputs(sent.packed, take_changes, tolerant=bool(sent.upstream))
         if loader.broken:
             for name, value in inputs.items():
                 if why := loader.broken.among(Reach(namespace, {}).add([value]).seen):
@@ -64,10 +66,15 @@ class JobNamespace:
     def loader(self, bind: dict[str, Any] | None = None) -> Loader:
         return Loader(self.blobs, self.namespace, bind=bind, adopt=self._adopt, classes=self._classes)
 
+    def _lending(self, values: dict[str, Any]) -> Loader:
+        loader = self.loader()
+        loader.offer(values)
+        return loader
+
     def take_upstream(self, skip: Collection[str] = ()) -> JobNamespace:
         """Apply the results of the jobs that were pending at submit, but for those in `skip`."""
         names = set(self.sent.names)
-        for link, (_, objects) in zip(self.sent.upstream, self.upstream, strict=True):
+        for link, (inputs, objects) in zip(self.sent.upstream, self.upstream, strict=True):
             if link.ids[0] in skip:
                 continue
             folders = [self.store.folder(job_id) for job_id in link.ids]
@@ -76,7 +83,7 @@ class JobNamespace:
                 self.values.update(result.borrowed | self.values)
             else:
                 tables = self.tables | {name: ObjectPairs(table) for name, table in objects.items()}
-                result = _load(folders, tables, self.loader, sweep=link.sweep)
+                result = _load(folders, tables, functools.partial(self._lending, inputs), sweep=link.sweep)
             self.tables |= result.tables
             if not link.superseded:
                 wanted = names - set(link.overruled)

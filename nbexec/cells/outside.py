@@ -10,7 +10,7 @@ from nbexec.cells.analysis import footprint
 from nbexec.job_context import settings
 from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.seeded import GeneratorWatch
-from nbexec.job_context.state import applying, extent, imports, packing, selection
+from nbexec.job_context.state import applying, bookkeeping, extent, imports, packing, selection
 from nbexec.job_context.state.baseline import Extent, package_of
 from nbexec.job_context.state.observing import CellWatch
 from nbexec.job_context.state.selection import Chosen
@@ -101,7 +101,7 @@ class OutsideWatch:
         self.chosen = [each for each in self.chosen if id(each.change.place.value) in ids]
         self.found.settings, self.found.labels, self.warnings = [], {}, []
         users = (each.change for each in dropped if each.change.place.root.origin is Origin.USER)
-        return sorted({str(each) for each in users if not selection.is_a_cache(each)})
+        return sorted({str(each) for each in users if not bookkeeping.is_cached(each)})
 
     def pack(
         self, objects: Callable[[], Container[int]]
@@ -111,7 +111,7 @@ class OutsideWatch:
         together, apart = packing.divide(self.chosen, shared, with_users=True)
         self.found.parcels = packing.parcels(apart)
         for each in self.chosen:
-            if each.is_setting and selection.is_public_or_has_setter(each.change):
+            if each.holds_notebook_code or bookkeeping.is_an_option(each.change):
                 name = footprint.of_package(package_of(each.change.place.root.name))
                 self.found.labels.setdefault(name, quoted([str(each.change)]))
         changes = [packing.as_stored(each.change, is_setting=each.is_setting) for each in together]

@@ -116,6 +116,7 @@ def add_state(
     names: Iterable[str] = (),
     *,
     alone: bool,
+    text: str = "",
     upstream: Extent = extent.PLAIN,
 ) -> Outgoing:
     """Call it once a job's values are in `dump`, and give what it returns to `capture`.
@@ -126,7 +127,7 @@ def add_state(
     within = extent.joined([extent.of(packages, names), upstream])
     again = [change for each in everywhere.ran for change in each.sent]
     with _lock:
-        return outgoing.attach(dump, within, packages, alone=alone, again=again)
+        return outgoing.attach(dump, within, packages, alone=alone, text=text, again=again)
 
 
 def mentions(word: str) -> bool:
@@ -292,9 +293,8 @@ def run_everywhere(blobs: Blobs, namespace: dict[str, Any], need_shell: Callable
         _apply_state(_received, blobs)
 
 
-def finish(attached: Iterable[Sequence[Any]], values: dict[str, Any]) -> None:
-    """Call it once the job's `values` are loaded, with what the Loader found attached to them."""
-    applying.take([change for part in attached for change in part], ())
+def link(values: dict[str, Any]) -> None:
+    """Call it once the job's `values` are loaded."""
     format1.link((_received and _received.links) or (), values)
 
 

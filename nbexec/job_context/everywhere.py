@@ -98,8 +98,8 @@ def run_all(
             need_shell()
         settings.apply(cell.settings)
         loader = Loader(blobs, namespace, bind=namespace)
-        namespace.update(loader.load(cell.packed)[0])
-        applying.take([change for part in loader.attached for change in part], cell.parcels)
+        applying.take((), cell.parcels)
+        namespace.update(loader.load_inputs(cell.packed, applying.take_attached)[0])
         with _as_it_was(cell), imports.absorbing(record.made):
             _run(cell, namespace)
         own(cell, namespace)

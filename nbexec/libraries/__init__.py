@@ -5,7 +5,7 @@ and is the one place that may use that library's private names. It defines any o
 
     ADAPTERS       an Adapter for each class name, or full dotted name; subclasses get the same
     SETTING        how to read the library's settings in the kernel and write them in a job
-    NOT_CARRIED    how the names of the module state that belongs to a process start
+    NOT_CARRIED    a pattern for the full names of the module state that belongs to a process
     REGISTRIES     by the name of a dict that mirrors compiled state: a function that adds an entry to both
     NEEDS_NO_OTHER true if it uses no other installed library, so that a job need not be sent their state
     in_job(module) runs in each job once the library is imported

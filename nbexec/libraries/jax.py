@@ -36,4 +36,4 @@ def _register_pytree(cls: type, entry: Any) -> None:
 ADAPTERS = {"Array": OtherData(), "PRNGKeyArray": OtherData()}
 SETTING = Setting(_read, _write, bears_on_values=lambda key: key != _FROM_VARIABLES)
 REGISTRIES = {"jax._src.tree_util._registry": _register_pytree}
-NOT_CARRIED = ("jax._src.", "jax.config")
+NOT_CARRIED = r"jax\.(_src|config)\."

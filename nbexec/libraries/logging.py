@@ -62,7 +62,7 @@ class _Loggers(Adapter):
 
 
 ADAPTERS = {"Handler": _Handlers(), "Logger": _Loggers(Kind.HOLDER), "LoggerAdapter": CONSTANT}
-NOT_CARRIED = ("logging._handlerList", "logging.Logger.manager", "logging.lastResort", "logging._srcfile")
+NOT_CARRIED = r"logging\.(_handlerList|Logger\.manager|lastResort|_srcfile)"
 SETTING = Setting(
     lambda logging: {"disable": logging.root.manager.disable},
     lambda logging, values: logging.disable(values["disable"]),

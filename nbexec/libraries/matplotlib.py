@@ -44,4 +44,4 @@ def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
 
 
 SETTING = Setting(lambda matplotlib: _style(matplotlib.rcParams), settings.for_each_key(_set_plot), _defaults)
-NOT_CARRIED = ("matplotlib.rcParams", "matplotlib._pylab_helpers", "matplotlib.pyplot", "matplotlib.backends")
+NOT_CARRIED = r"matplotlib\.(rcParams|_pylab_helpers|pyplot|backends|_mathtext)"

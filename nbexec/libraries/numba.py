@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbexec.serialization.instances import CONSTANT
 from nbexec.serialization.kinds import Adapter, Kind
 from nbexec.stored_names import stored
 
@@ -19,5 +20,6 @@ def rebuild_jitclass(plain: type, fields: list[tuple[str, Any]]) -> Any:
     return jitclass(plain, fields)
 
 
-ADAPTERS = {"JitClassType": Adapter(Kind.CLASS, _reduce_jitclass)}
-NOT_CARRIED = ("numba.core.", "numba.np.", "numba.cpython.", "numba.experimental.", "numba.typed.")
+# Calling a compiled function only adds to its compiled versions.
+ADAPTERS = {"JitClassType": Adapter(Kind.CLASS, _reduce_jitclass), "Dispatcher": CONSTANT, "DUFunc": CONSTANT}
+NOT_CARRIED = r"numba\.(core|np|cpython|experimental|typed)\."

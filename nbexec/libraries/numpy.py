@@ -299,11 +299,4 @@ ADAPTERS = {
     **dict.fromkeys(("Generator", "RandomState"), RandomGenerator()),
 }
 SETTING = Setting(_read_settings, _write_settings)
-NOT_CARRIED = (
-    "numpy._core.printoptions",
-    "numpy._core.arrayprint",
-    "numpy.core.arrayprint",
-    "numpy._core._multiarray_umath._extobj",
-    "numpy._core._ufunc_config",
-    "numpy._core.umath",
-)
+NOT_CARRIED = r"numpy\._?core\.(printoptions|arrayprint|_multiarray_umath\._extobj|_ufunc_config|umath)"

@@ -201,4 +201,4 @@ SETTING = Setting(
     lambda pandas: {key: option.defval for key, option in pandas._config.config._registered_options.items()},
     lambda key: key.startswith(("mode.", "future.", "compute.")),
 )
-NOT_CARRIED = ("pandas._config.", "pandas.options", "pandas.io.formats.printing")
+NOT_CARRIED = r"pandas\.(_config\.|options|io\.formats\.printing|plotting\._matplotlib\.converter)"

@@ -22,4 +22,4 @@ SETTING = Setting(
     lambda sklearn: sklearn._config._global_config,
     lambda key: key != "display",
 )
-NOT_CARRIED = ("sklearn._config",)
+NOT_CARRIED = r"sklearn\._config"

@@ -362,13 +362,6 @@ SETTING = Setting(
     lambda key: not key.startswith("print "),
 )
 NOT_CARRIED = (
-    "torch._tensor_str",
-    "torch._GLOBAL_DEVICE_CONTEXT",
-    "torch.utils._device",
-    "torch.utils.hooks",
-    "torch.cuda",
-    "torch.xpu",
-    "torch.mps",
-    "torch.mtia",
-    "torch.distributed.distributed_c10d",
+    r"torch\.(cuda|xpu|mps|mtia|fx|distributed\.distributed_c10d|utils\.(_device|_stats|hooks))\."
+    r"|torch\._(?!(dynamo|inductor)\.config\._config)"
 )

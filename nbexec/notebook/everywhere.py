@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from typing import Any
@@ -15,6 +16,8 @@ from nbexec.cells.kernel.planning import Plan
 from nbexec.errors import SubmitError
 from nbexec.job_context import everywhere, seeded, settings
 from nbexec.job_context.everywhere import EverywhereCell, Ran
+from nbexec.job_context.on_import import when_imported
+from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import imports
 from nbexec.serialization import find_unpicklable, owned
 from nbexec.store import current_store, digest
@@ -108,10 +111,18 @@ class Recording:
         )
         self._ran = Ran(cell, store.blobs, plan.state.changes, cell_id=cell_id)
         self._variables = {each: os.environ.get(each) for each in environment.named_in(body)}
+        self._is_running = True
+        for name in GENERATORS.keys() - cell.generators.keys():
+            when_imported(GENERATORS[name].module, functools.partial(self._note_generator, name))
         self._watching = imports.absorbing(self._ran.made)
         self._watching.__enter__()
 
+    def _note_generator(self, name: str, _module: Any) -> None:
+        if self._is_running and (state := seeded.states(unseeded_too=True).get(name)):
+            self._ran.cell.generators[name] = state
+
     def finish(self, *, succeeded: bool) -> None:
+        self._is_running = False
         self._watching.__exit__(None, None, None)
         if not succeeded:
             imports.take_back(self._ran.made)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import re
@@ -9,12 +10,14 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
+from nbexec.cells.analysis import footprint, outside_use
 from nbexec.cells.kernel.submissions import FunctionValue
 from nbexec.client.group import jobs_of
 from nbexec.client.job import Job
 from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
+from nbexec.job_context.state import earlier
 from nbexec.notebook import attaching, everywhere, magics, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
@@ -24,6 +27,7 @@ from nbexec.store import current_store
 
 _loaded: dict[int, tuple[Session, CellGate]] = {}  # by the shell's id
 _paused: dict[int, Session] = {}
+_noted: list[Any] = []  # the shells that have had the extension
 
 
 def load(shell: Any) -> None:
@@ -48,9 +52,20 @@ def load(shell: Any) -> None:
             print(line)
     except NbexecError as error:
         tell(str(error))
-    seeded.start(maybe_seeded=any("seed" in text for text in shell.user_ns.get("_ih", ())))
+    _note_earlier_cells(shell)
     warm_up()
     load_library_files()
+
+
+def _note_earlier_cells(shell: Any) -> None:
+    """Nothing has watched those, so their text has to tell where to look."""
+    cells = shell.user_ns.get("_ih", ())
+    seeded.start(maybe_seeded=any("seed" in text for text in cells))
+    for text in () if _noted else cells:
+        with contextlib.suppress(SyntaxError, ValueError):
+            changes = outside_use.read(ast.parse(text), shell.user_global_ns, None).changes
+            earlier.suspects.update(map(footprint.shown, changes))
+    _noted.append(shell)
 
 
 def unload(shell: Any) -> None:

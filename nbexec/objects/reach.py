@@ -42,6 +42,9 @@ class Reach:
         self.functions: list[types.FunctionType] = []
         self.classes: list[type] = []
         self.entries: dict[int, set[Any]] = {}  # by the id of each dict that is reached only in part
+        self.outer: dict[
+            int, Any
+        ] = {}  # the tables whose parts are being listed, which may lead back to them
         self.only_data = True
         self.met_again: dict[int, Any] | None = None  # filled only if a caller has set it
 
@@ -110,7 +113,10 @@ class Reach:
             self.arrays.append(value)
         if not adapter.holds_only_data:
             return adapter.children(value)
-        parts = Reach(self._namespace).add(adapter.children(value))
+        parts = Reach(self._namespace)
+        parts.outer = {**self.outer, id(value): value}
+        parts.seen |= parts.outer
+        parts.add(adapter.children(value))
         self.objects |= parts.objects
         self.arrays += parts.arrays
         return ()

@@ -50,7 +50,9 @@ def _choose(cls: type) -> Adapter:
     is_metaclass = issubclass(cls, type)
     if not is_metaclass and (adapter := standard_types.adapter_for(cls)):
         return adapter
-    for base in cls.__mro__:
+    # A Keras layer is also a module of PyTorch's, and may list that base first.
+    packages = list(dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__))
+    for base in sorted(cls.__mro__, key=lambda each: packages.index(str(each.__module__).partition(".")[0])):
         library = str(base.__module__).partition(".")[0]
         named: Mapping[str, Adapter] = getattr(library_file(library), "ADAPTERS", None) or (
             standard_types.BY_NAME.get(library, {})

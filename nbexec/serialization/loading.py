@@ -7,8 +7,9 @@ import io
 import linecache
 import pickle
 import struct
+import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbexec import stored_names
@@ -136,6 +137,26 @@ class Loader:
                     del self.namespace[name]
             self._lent = {}
 
+    def load_inputs(
+        self, stored: Sequence[Any], take: Callable[[list[Any]], object], *, tolerant: bool = False
+    ) -> Any:
+        """`take` applies what is attached. A value may need that to load, as Keras needs its registry."""
+        try:
+            value = self.load(stored, tolerant=tolerant)
+            if not (self.broken and self.attached):
+                take(self.attached)
+                return value
+        except FAULTS:
+            self.new_classes.clear()
+            self.load(stored, tolerant=True)
+            if not self.attached:
+                raise
+        take(self.attached)
+        self.attached, self.broken = [], partial_unpickler.Damage()
+        value = self.load(stored, tolerant=tolerant)
+        take(self.attached)
+        return value
+
     def _buffers(self, packed: Packed) -> Iterator[Any]:
         return map(self.reader.get, packed.buffers)
 
@@ -152,7 +173,8 @@ class Loader:
         return unpickler
 
     def _read(self, unpickler: Any, packed: Packed, first: int) -> Any:
-        value = unpickler.load()
+        # Some objects look for names in their caller's frame as they load, as those of a model formula do.
+        value = types.FunctionType((lambda load: load()).__code__, self.namespace)(unpickler.load)
         for _ in range(packed.parts if self._bind is not None else 0):
             if type(part := unpickler.load()) is list:
                 self.attached += part

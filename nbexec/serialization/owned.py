@@ -57,7 +57,18 @@ class Root:
 class Place:
     """An object, the way to it from its root, and what it held when the import had ended."""
 
-    __slots__ = ("baseline", "changed_at", "depth", "is_named", "parent", "root", "start", "step", "value")
+    __slots__ = (
+        "baseline",
+        "changed_at",
+        "cls",
+        "depth",
+        "is_named",
+        "parent",
+        "root",
+        "start",
+        "step",
+        "value",
+    )
 
     def __init__(self, value: Any, root: Root, parent: Place | None, step: Step, contents: Contents) -> None:
         self.value, self.root, self.parent, self.step, self.baseline = value, root, parent, step, contents
@@ -66,6 +77,7 @@ class Place:
         self.is_named: bool = not parent or (parent.is_named and type(step) is str)
         self.start: Contents | None = None  # in a job: what it held when the cell began, if that differs
         self.changed_at = 0
+        self.cls = type(value)  # as it was
 
     @property
     def is_leaf(self) -> bool:

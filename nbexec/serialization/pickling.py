@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import contextvars
 import copyreg
 import functools
 import io
@@ -157,6 +158,8 @@ class Pickler(cloudpickle.Pickler):
             return new, (cls,), references.address_of(place, hashing=self.sink.hashing), None, None, fill
         if self.reopens and cls in _LOCKS:
             return getattr(threading, _LOCKS[cls]), ()
+        if self.reopens and cls is contextvars.ContextVar:
+            return standard_types.reduce_context_variable(value)
         return files.reduce_log(value) if self.reopens and files.is_log(value) else None
 
     def _reduce_definition(self, value: Any) -> Any:
@@ -327,6 +330,11 @@ class Dump:
             place for place in map(owned.places.__getitem__, met) if type(place.value) in (dict, list, set)
         )
         return any(references.goes_as_address(place, self.refer, bool) for place in containers)
+
+    def mentions(self, word: str) -> bool:
+        """Tell whether this text is in what has been written. Of a large pickle, only the ends count."""
+        with self._file.getbuffer() as view:
+            return word.encode() in bytes(view[:_SMALL_STREAM]) + bytes(view[_SMALL_STREAM:][-_SMALL_STREAM:])
 
     def attach(self, value: Any) -> Dump:
         """Add a value that the Loader gives as `attached`. It may share objects with the rest."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import contextvars
 import copy
 import enum
 import functools
@@ -170,6 +171,24 @@ def rebuild_typed_dict(name: str, fields: dict[str, Any], total: bool) -> Any:
 @stored
 def rebuild_dead_weakref() -> Any:
     return weakref.ref(set())
+
+
+def reduce_context_variable(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
+    def values() -> tuple[Any, ...]:
+        try:
+            return (variable.get(),)
+        except LookupError:
+            return ()
+
+    return rebuild_context_variable, (variable.name, contextvars.Context().run(values), values())
+
+
+@stored
+def rebuild_context_variable(name: str, default: tuple[Any, ...], value: tuple[Any, ...]) -> Any:
+    variable = contextvars.ContextVar(name, default=default[0]) if default else contextvars.ContextVar(name)
+    if value:
+        variable.set(value[0])
+    return variable
 
 
 def _reduce_weak_dict(value: Any) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from nbexec.functions.messages import CallInput, CallResult
 from nbexec.functions.packing import Call
 from nbexec.job_context import context, randomness
 from nbexec.job_context.file_use import FileUse
+from nbexec.job_context.state.applying import take_attached
 from nbexec.serialization.adapters import load_library_files
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
@@ -66,9 +67,7 @@ def run(attempt: Attempt) -> Finish:
     def load(bind: dict[str, Any] | None = None) -> tuple[Any, list[Call]]:
         _results.clear()
         loader = Loader(blobs, namespace, bind=bind)
-        fn, paired, group = loader.load(common)
-        if bind is not None:
-            context.finish(loader.attached, namespace)
+        fn, paired, group = loader.load(common) if bind is None else loader.load_inputs(common, take_attached)
         if sent.calls:
             count, own = sent.calls
             group = loader.load(own, paired[:count])
@@ -78,6 +77,7 @@ def run(attempt: Attempt) -> Finish:
     try:
         context.run_everywhere(blobs, namespace, shell.lend_shell)
         fn, group = load(namespace)
+        context.link(namespace)
         files = FileUse(attempt.store.root, _paths_among(group)) if watch else None
         for name, value in _upstream_globals.items():
             namespace.setdefault(name, value)

@@ -52,8 +52,8 @@ def run(attempt: Attempt) -> Finish:
             sent.names
         ):  # the kernel may have deleted it since
             del namespace[name]
-        job = JobNamespace(attempt.store, sent, namespace, namespace)
-        context.finish(job.attached, namespace)
+        job = JobNamespace(attempt.store, sent, namespace, namespace, take_changes=applying.take_attached)
+        context.link(namespace)
         for time, outside in enumerate(job.take_upstream().outside, 1):
             outside.apply_state(time)
         for name, stored in own.item.items():

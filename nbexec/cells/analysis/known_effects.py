@@ -6,6 +6,7 @@ import inspect
 import itertools
 import re
 import shlex
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -31,8 +32,8 @@ OUTPUT_NAME = _any_of(
 )
 
 _CHANGES_SETTINGS = _any_of(r"""
-    (set|reset|use|enable|disable|(un)?register|configure|add)(_\w+|[A-Z]\w*)? set[a-z]+ update rc rcdefaults
-    filterwarnings simplefilter basicConfig dictConfig fileConfig pandas remove
+    (set|reset|use|enable|disable|(un)?register|configure|add|bind|define)(_\w+|[A-Z]\w*)?
+    set[a-z]+ update rc rcdefaults filterwarnings simplefilter basicConfig dictConfig fileConfig pandas remove
 """)
 _OF_THE_PROCESS = _any_of(
     "set_num_(interop_)?threads set_device set_sharing_strategy setrlimit setp set_trace"
@@ -73,7 +74,7 @@ def drawn_by_call(name: str, function: Any, given: Collection[str], *, has_torch
     is_layer = isinstance(function, type) and any(base.__name__ == "Module" for base in function.__mro__)
     if has_torch and (is_layer or _DRAWS_FROM_TORCH.fullmatch(name)):
         yield "torch"
-    if name in _DRAWS_FROM_NUMPY and function is None:
+    if name in _DRAWS_FROM_NUMPY:
         yield "numpy"
     parameters = _parameters(function) or {}
     shuffles = "shuffle" in given or getattr(parameters.get("shuffle"), "default", True)
@@ -96,7 +97,9 @@ def _defaults_to_none(parameters: Any, name: str) -> bool:
 
 def drawn_by_use(cls: type, attributes: dict[str, Any]) -> Iterator[str]:
     """Yield the generators that an object may draw from once it is called, fitted or iterated over."""
-    if attributes.get("random_state", 0) is None and attributes.get("shuffle", True) is not False:
+    is_unset = attributes.get("random_state", 0) is None and attributes.get("shuffle", True) is not False
+    shared = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", attributes)
+    if is_unset or any(attributes.get(name) is shared for name in ("random_state", "_random_state", "rng")):
         yield "numpy"
     names = " ".join(base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch"))
     rate = attributes.get("dropout")

@@ -165,9 +165,13 @@ def _shared_memory(job: Submission, patches: list[Patch], namespace: dict[str, A
 
 def _old_holders(inputs: dict[str, Any], result: LoadedResult, namespace: dict[str, Any]) -> Iterator[str]:
     """What held a replaced input, and did not go with the job, still has the old object."""
-    replaced = {id(old) for old, _ in result.replaced}
+    replaced = {id(old): new for old, new in result.replaced}
     for name, old in inputs.items():
         if id(old) in replaced:
             variables = ((n, v) for n, v in namespace.items() if n[:1] != "_" and n != "Out")
             if holders := [n for n, v in variables if id(old) in Reach(namespace).add([v]).seen]:
                 yield f"`{name}` could not be updated in place, so {quoted(holders)} has its old value."
+            kept = Reach(namespace).add([replaced[id(old)]]).seen
+            left = Reach(namespace).add([old]).objects.keys() - kept.keys() - replaced.keys()
+            if parts := [n for n, v in namespace.items() if n[:1] != "_" and id(v) in left]:
+                yield f"`{name}` could not be updated in place, so {quoted(parts)} is no longer part of it."

@@ -198,7 +198,7 @@ class Plan:
             upstream = extent.joined(each.extent for each in self.cell.upstream)
             names = self.usage.reads
             self.state = context.add_state(
-                dump, packages, names, alone=not self.cell.sweep, upstream=upstream
+                dump, packages, names, alone=not self.cell.sweep, text=self.cell.source, upstream=upstream
             )
         return dump
 

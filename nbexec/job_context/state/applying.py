@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbexec.job_context.state import baseline, differences, imports, writing
-from nbexec.job_context.state.differences import DELETE, PATCH, SET, Difference
+from nbexec.job_context.state.differences import CLASS, DELETE, PATCH, SET, Difference
 from nbexec.job_context.state.packing import Change, Parcel
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import owned
@@ -22,6 +22,7 @@ from nbexec.serialization.pickling import main_namespace
 
 _LARGEST_FOLLOWED = 16 << 20
 _waiting: list[tuple[Sequence[str], Callable[[], object], Parcel | None]] = []
+_made: dict[tuple[owned.Place, owned.Step | None], Change] = {}  # the kernel's
 _last_set: dict[str, tuple[int, str]] = {}  # the time of the job that set each last, and a sketch
 #: In a job whose cell has begun: what is written is no change of the cell's.
 is_watched = False
@@ -53,6 +54,15 @@ def _after_import(importer: str | None) -> None:
         due[1]()
 
 
+def _make_again(importer: str | None) -> None:
+    """The kernel made its changes after its imports. An import here may undo one, as of a logger's level."""
+    if not importer:
+        undone = [_made.get((each.place, each.step)) for each in imports.last_absorbed]
+        imports.last_absorbed.clear()
+        for change in filter(None, undone):
+            _make(change, None)
+
+
 def unopened() -> list[tuple[Any, ...]]:
     """Return the parcels for modules that this process has not imported. Its own jobs need them too."""
     return [tuple(parcel) for _, _, parcel in _waiting if parcel]
@@ -74,6 +84,11 @@ def take(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], tim
         once_imported(parcel.modules, functools.partial(_open, parcel, time), parcel)
     for change in map(Change._make, changes):
         once_imported([change.module], functools.partial(_make, change, time))
+
+
+def take_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:
+    """Make the kernel's changes that were pickled with a job's values."""
+    take([change for part in attached for change in part], ())
 
 
 def _open(parcel: Parcel, time: int | None) -> None:
@@ -101,6 +116,7 @@ def _refuse(change: Change, why: str) -> None:
 def _make(change: Change, time: int | None) -> owned.Place | None:
     try:
         target = owned.find((change.module, change.path))
+        baseline.add_loggers(lambda name: False)  # finding one may have made it
         if time is not None and not _stands(change, target, time):
             return None
         place = owned.places.get(id(target))
@@ -109,6 +125,10 @@ def _make(change: Change, time: int | None) -> owned.Place | None:
     except FAULTS as error:
         _refuse(change, f"{type(error).__name__}: {error}")
         return None
+    if place and time is None:
+        _made[place, change.step] = change
+        if _make_again not in imports.listeners:
+            imports.listeners.insert(0, _make_again)
     if place and before and not place.is_leaf:
         start = place.start = place.start or baseline.copy(place.baseline)
         _follow(start, differences.between(place, before, now := baseline.read(place)), now)
@@ -117,6 +137,9 @@ def _make(change: Change, time: int | None) -> owned.Place | None:
 
 def _follow(start: owned.Contents, changes: Iterable[Difference], now: owned.Contents) -> None:
     for each in list(changes):
+        if each.step == CLASS:
+            each.place.cls = each.value
+            continue
         if each.step is None:
             start[1].clear()
             (start[1].extend if type(start[1]) is list else start[1].update)(now[1])
@@ -144,8 +167,9 @@ def _write(change: Change, target: Any, place: owned.Place | None, *, onto_basel
 
 def _stands(change: Change, target: Any, time: int) -> bool:
     """A later write wins, as it does for a variable."""
-    if change.step is None:
+    if change.step in (None, CLASS):
         return True
+    assert change.step
     label, now = label_of(change), writing.sketch(owned.entry(owned.contents_of(target), change.step))
     last_time, last = _last_set.get(label, (0, None))
     if last_time > time if last == now else now != change.old:

@@ -156,9 +156,14 @@ def forget(root: Root) -> None:
     """Its addresses can still be followed, but nothing is sent as one, and no change is seen."""
     with lock:
         for place in root.places:
-            if owned.places.get(id(place.value)) is place:
-                del owned.places[id(place.value)]
-                _polled.pop(id(place.value), None)
+            disown(place)
+
+
+def disown(place: Place) -> None:
+    with lock:
+        if owned.places.get(id(place.value)) is place:
+            del owned.places[id(place.value)]
+            _polled.pop(id(place.value), None)
 
 
 def add(modules: Iterable[tuple[Root, Any]]) -> None:
@@ -367,6 +372,9 @@ def _add_loggers(is_an_imports: Callable[[str], bool]) -> None:
 
 def absorb(place: Place, step: Step | None, value: Any) -> None:
     """Make one entry part of the baseline, or with no step all of a list's items."""
+    if step == "__class__":
+        place.cls = value
+        return
     with lock:
         for contents in filter(None, (place.baseline, place.start)):
             if step is None:

@@ -17,6 +17,7 @@ EXTEND = "extend"  # the value is the items that a list has gained at its start,
 ITEMS = "items"  # the value is all of a container's items
 PATCH = "patch"  # the value is what an adapter's `patch` gave
 REGISTER = "register"  # the value is a class that an abstract class now counts as its own
+CLASS = "__class__"  # as a step
 
 
 class Difference(NamedTuple):
@@ -32,6 +33,8 @@ class Difference(NamedTuple):
 
 
 def between(place: Place, old: Contents, new: Contents) -> Iterator[Difference]:
+    if type(place.value) is not place.cls:
+        yield Difference(place, SET, CLASS, type(place.value), place.cls)
     # Another thread or task has no value, which is not to say that it was deleted.
     deletes = not issubclass(type(place.value), contextvars.ContextVar | threading.local)
     for name, value, before in _of_dicts(old[0] or {}, new[0] or {}):

@@ -18,7 +18,10 @@ _STORES = ("STORE_GLOBAL", "STORE_ATTR")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_CONST", "LOAD_METHOD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _PADDING = ("EXTENDED_ARG", "PRECALL", "NOP", "NOT_TAKEN", "PUSH_NULL", "TO_BOOL", "UNARY_NOT")
-_SETTER = re.compile(r"(set|use|enable|disable|config(ure)?|register)(_|[A-Z]|$)")
+_SETTER = re.compile(
+    r"_?(set|use|enable|disable|config(ure)?|register|add|bind|define|update|push|activate|install)(_|[A-Z]|$)"
+    r"|__set(item|attr)__"
+)
 _COMPUTED, _ARGUMENT = object(), object()
 
 
@@ -41,7 +44,7 @@ def _functions(module: str) -> tuple[types.CodeType, ...]:
 
 def forget() -> None:
     """Call it when a module has been reloaded."""
-    for each in (_functions, _writes, is_cache):
+    for each in (_functions, _writes, is_cache, has_adder):
         each.cache_clear()
 
 
@@ -126,6 +129,13 @@ def has_writer(modules: tuple[str, ...], name: str) -> bool:
 def has_setter(modules: tuple[str, ...], name: str) -> bool:
     writes = _writes(modules, name)
     return any(write.value is _ARGUMENT or _SETTER.match(write.code.co_name) for write in writes)
+
+
+@functools.lru_cache(maxsize=4096)
+def has_adder(modules: tuple[str, ...], name: str) -> bool:
+    """Tell whether a function with a name such as `register` or `add_unit` uses this container."""
+    codes = (code for module in modules for code in _functions(module) if name in code.co_names)
+    return any(_SETTER.match(code.co_name) for code in codes)
 
 
 def is_told(modules: tuple[str, ...], name: str) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 from nbexec import private_names
 from nbexec.job_context import on_import
 from nbexec.job_context.modules import origins
-from nbexec.job_context.state import baseline, constants, differences
+from nbexec.job_context.state import baseline, constants, differences, first_use
 from nbexec.job_context.state.baseline import package_of
 from nbexec.job_context.state.differences import Difference
 from nbexec.serialization import owned
@@ -39,6 +39,8 @@ listeners: list[Callable[[str | None], object]] = []
 effects: dict[str, list[Difference]] = {}
 #: Variables of the environment that imports have set.
 variables_set: set[str] = set()
+#: What the latest comparison around an import found.
+last_absorbed: list[Difference] = []
 compares = True  # off while nothing but imports can change a module
 _thread = threading.local()
 _ended: list[tuple[Root, Any]] = []
@@ -111,9 +113,14 @@ def _following(spec: Any) -> Iterator[None]:
     is_standard = package_of(name) in sys.stdlib_module_names
     with contextlib.ExitStack() as around:
         if not importer and not is_standard and compares:
-            around.enter_context(_comparing(name))
+            found: list[Difference] = []
+            around.enter_context(absorbing(found))
+            if is_asked_for():
+                effects[name] = found
         elif not importer:
             baseline.add_loggers(lambda name: not compares)
+        if name in owned.roots:  # it is being reloaded
+            first_use.forget()
         stack.append(name)
         try:
             yield
@@ -131,16 +138,6 @@ def _following(spec: Any) -> Iterator[None]:
         listener(importer)
 
 
-def _comparing(name: str) -> contextlib.AbstractContextManager[None]:
-    if is_asked_for():
-        effects[name] = []
-        return absorbing(effects[name])
-    # A library imports many parts of itself on first use. Comparing everything for each would be slow.
-    package = owned.roots.get(package_of(name))
-    is_part = package and package.origin is Origin.INSTALLED
-    return absorbing([], frozenset([package_of(name)]) if is_part else None)
-
-
 def is_asked_for() -> bool:
     """Tell whether the import statement is the user's, and no library's."""
     frame: Any = sys._getframe()
@@ -155,23 +152,22 @@ def is_asked_for() -> bool:
 
 
 @contextlib.contextmanager
-def absorbing(found: list[Difference], extent: baseline.Extent = None) -> Iterator[None]:
+def absorbing(found: list[Difference]) -> Iterator[None]:
     """What the block does to modules becomes part of their baseline, and is added to `found`."""
-    before, environment = baseline.changed(extent), dict(private_names.raw_environment())
+    before, environment = baseline.changed(), dict(private_names.raw_environment())
     before = {place: baseline.copy(contents) for place, contents in before.items()}
     try:
         yield
     finally:
         new = private_names.raw_environment().items() - environment.items()
         variables_set.update(os.fsdecode(key) for key, _ in new)
-        found += absorb_all(before, extent)
+        found += absorb_all(before)
+        last_absorbed[:] = found
 
 
-def absorb_all(
-    before: dict[owned.Place, owned.Contents] | None = None, extent: baseline.Extent = None
-) -> list[Difference]:
+def absorb_all(before: dict[owned.Place, owned.Contents] | None = None) -> list[Difference]:
     touched, found = [], []
-    for place, now in baseline.changed(extent).items():
+    for place, now in baseline.changed().items():
         old = (before or {}).get(place, place.baseline)
         if not baseline.same(old, now):
             touched.append(place)

@@ -137,7 +137,7 @@ class CellWatch:
         self._watched: set[Root] = set()
         self._registered = {(each.place.value, each.value) for each in registrations()}
         for place, now in baseline.changed(extent).items():
-            place.start = now
+            place.start, place.cls = now, type(place.value)
         self._watch_leaves()
         imports.listeners.append(self._watch_leaves)
         applying.is_watched = True

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import types
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec.job_context import randomness
-from nbexec.job_context.state import applying, extent, imports, observing, packing, selection
+from nbexec.job_context.state import (
+    additions,
+    applying,
+    earlier,
+    extent,
+    imports,
+    observing,
+    packing,
+    selection,
+)
 from nbexec.job_context.state.baseline import Extent, package_of
 from nbexec.job_context.state.differences import DELETE, EXTEND, ITEMS, SET, Difference
 from nbexec.job_context.state.selection import Chosen
@@ -20,13 +27,12 @@ from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import find_unpicklable, owned
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.kinds import FAULTS
-from nbexec.serialization.owned import ABSENT, Origin, Place, Root
+from nbexec.serialization.owned import ABSENT, Place, Root
 from nbexec.serialization.pickling import Dump
 from nbexec.store import digest
 
 _told: set[str] = set()
 _first_digests: weakref.WeakKeyDictionary[Root, dict[Place, Any]] = weakref.WeakKeyDictionary()
-_additions: dict[str, tuple[list[Difference], list[str]]] = {}
 
 
 @dataclass
@@ -59,18 +65,22 @@ def attach(
     packages: Iterable[str],
     *,
     alone: bool,
+    text: str = "",
     again: Iterable[Difference] = (),
 ) -> Outgoing:
     """Call it once the job's values are in `dump`. It adds the changes that must be pickled with them.
 
     `packages` are those that the job visibly uses. A job that is not `alone` must not repeat others' numbers.
-    `again` are changes that the job will have made already, which may have been undone here since.
+    `text` is its own code. `again` are changes that it will have made already, and that may have been
+    undone here since.
     """
     imports.start()
+    warnings = [] if within == extent.PLAIN else earlier.uncover()
     found = observing.since_import(within)
     if not found and within == extent.PLAIN:
         return Outgoing()
     sent = Outgoing(within, reaches_users=within is None and any(map(extent.is_users, packages)))
+    sent.warnings += warnings
     leaves = _leaves(sent, alone=alone) if sent.reaches_users else []
     chosen, refused = selection.choose([*_undone(again, found), *found], dump.pickler.addressed)
     namespace = dump.pickler.namespace
@@ -87,7 +97,7 @@ def attach(
         dump.attach([packing.as_stored(each.change, is_setting=each.is_setting) for each in together])
         dump.write_globals()
     sent.parcels = [*packing.parcels(apart), *(applying.unopened() if within is None else ())]
-    sent.additions = _what_imports_added(within)
+    sent.additions = additions.for_job(within, lambda word: word in text or dump.mentions(word))
     sent.changes = [each.change for each in chosen]
     sent.fingerprint = _fingerprint([each for each in (*chosen, *leaves) if each.is_setting], namespace)
     for label, why in refused.items():
@@ -121,34 +131,6 @@ def _leaves(sent: Outgoing, *, alone: bool) -> list[Chosen]:
             if _draws(place) and not alone:
                 sent.warnings.append(randomness.copied_generator([str(change)]))
     return selection.choose(found)[0]
-
-
-def _what_imports_added(within: Extent) -> list[tuple[list[str], str]]:
-    """A module such as `hvplot.pandas` is imported for what it adds to another. So a job imports it too."""
-    for name, effects in list(imports.effects.items()):
-        if name not in _additions or _additions[name][0] is not effects:
-            targets = {each.place.root.name for each in effects if _is_an_addition(each, name)}
-            _additions[name] = effects, sorted(targets)
-    found = [(targets, name) for name, (_, targets) in _additions.items() if targets and name in sys.modules]
-    return found if within is None else [each for each in found if within & set(map(package_of, each[0]))]
-
-
-def _is_an_addition(change: Difference, importer: str) -> bool:
-    try:
-        root = change.place.root
-        if root.origin is Origin.USER or extent.is_users(package_of(importer)):
-            return bool(selection.choose([change])[0])
-        if (
-            root.origin is not Origin.INSTALLED
-            or change.step is None
-            or type(change.value) is types.ModuleType
-        ):
-            return False
-        key = change.step if type(change.step) is str else change.step[0]
-        is_new = change.how == SET and change.old is ABSENT
-        return is_new and type(key) is str and key[:1] != "_" and not selection.is_a_cache(change)
-    except FAULTS:
-        return False
 
 
 def _fingerprint(chosen: list[Chosen], namespace: dict[str, Any]) -> str:

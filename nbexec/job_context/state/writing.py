@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from nbexec.job_context.state.differences import DELETE, EXTEND, PATCH, REGISTER, SET
+from nbexec.job_context.state.differences import CLASS, DELETE, EXTEND, PATCH, REGISTER, SET
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import adapter_of, library_file
 from nbexec.serialization.instances import set_items
@@ -54,6 +54,8 @@ def _set_attribute(target: Any, name: str, value: Any) -> None:
     cls = type(target)
     if cls is contextvars.ContextVar:
         target.set(value)
+    elif name == CLASS:
+        object.__setattr__(target, name, value)
     elif owned.is_logger(target) and name == "level":
         target.setLevel(value)  # which drops what loggers remember of levels
     elif issubclass(cls, type) or cls in (types.CellType, types.FunctionType) or name in owned.slots_of(cls):

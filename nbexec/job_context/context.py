@@ -201,7 +201,7 @@ def _inline_or_blob(data: bytes, blobs: Blobs) -> bytes | str:
 
 
 def _add_constants(sent: JobContext, blobs: Blobs) -> None:
-    roots = [root for root in observing.users_roots() if root.name in _imports.local]
+    roots = [root for root in baseline.users_roots if root.name in _imports.local]
     packed = {root.name: constants.pack(root, _freezer.source_of) for root in roots}
     sent.constants = {name: _inline_or_blob(data, blobs) for name, data in packed.items() if data}
     now = dict(private_names.raw_environment())
@@ -236,6 +236,7 @@ def warm() -> None:
 
 def settle() -> None:
     """Call it in a fork server that has imported what it was asked to. All that is part of the baseline."""
+    submodules.prepare_loaded()
     imports.add_unseen()
     imports.absorb_all()
     observing.registrations()

@@ -21,6 +21,8 @@ from nbexec.serialization.adapters import library_file
 _RESTORES = {"numpy": re.compile(r"\bset_state\(|set_bit_generator"), "torch": re.compile(r"set_rng_state")}
 _known: set[str] = set()
 _arriving: dict[str, State] = {}  # from a job, for a library that this process has not imported
+#: The position that each was last given by a job.
+restored: dict[str, str] = {}
 
 
 class State(NamedTuple):
@@ -100,7 +102,7 @@ def restore(name: str, state: State) -> None:
             _access(name).load_generator(module, _arriving.pop(name).data)
             _known.add(name)
 
-    _arriving[name] = state
+    _arriving[name], restored[name] = state, state.position
     when_imported(GENERATORS[name].module, load)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from nbexec import environment
 from nbexec.cells import cache_key
 from nbexec.cells.analysis import syntax
+from nbexec.cells.analysis.usage import Usage
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.planning import Plan
@@ -24,6 +25,7 @@ from nbexec.store import current_store, digest
 
 _FIRST_LINE = re.compile(r"\s*%%everywhere[ \t]*(#.*)?(\n|$)")
 _MARK = "__nbexec_everywhere__"  # `%reset` takes it from the namespace
+NOT_BOTH = "A cell cannot have both %%everywhere and %%submit. Leave one out."
 _UNSET = object()
 
 
@@ -36,6 +38,14 @@ def strip_magic(lines: list[str]) -> list[str]:
     if not (lines and is_one(lines[0])):
         return lines
     return lines[1:] if "".join(lines[1:]).lstrip().startswith("%%") else ["\n", *lines[1:]]
+
+
+def _is_version_of(earlier: Ran, cell_id: str | None, code: str, usage: Usage) -> bool:
+    """A front end may give no ids. Then a cell that sets the same variables anew counts as the same cell."""
+    if earlier.cell.code == code or cell_id:
+        return earlier.cell.code == code or earlier.cell_id == cell_id
+    variables = syntax.of_cell(earlier.cell.code).variables
+    return bool(variables) and variables == usage.variables and variables.isdisjoint(usage.reads)
 
 
 class EverywhereCells:
@@ -54,9 +64,9 @@ class EverywhereCells:
     def begin(self, cell_id: str | None, source: str) -> Recording:
         body = source[_FIRST_LINE.match(source).end() :]  # type: ignore[union-attr]
         if body.lstrip().startswith("%%submit"):
-            raise SubmitError("A cell cannot have both %%everywhere and %%submit. Leave one out.")
+            raise SubmitError(NOT_BOTH)
         code = self._shell.transform_cell(source)
-        older = [e for e in everywhere.ran if (cell_id and e.cell_id == cell_id) or e.cell.code == code]
+        older = [each for each in everywhere.ran if _is_version_of(each, cell_id, code, syntax.of_cell(body))]
         position = everywhere.ran.index(older[0]) if older else len(everywhere.ran)
         taken = {each.cell.name.rpartition(" ")[0] for each in everywhere.ran}
         names = (f"{owned.EVERYWHERE} {number}" for number in range(1, len(taken) + 2))

@@ -23,8 +23,8 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.functions import packing
 from nbexec.job_context import randomness
+from nbexec.notebook import everywhere, present, preview, rejoining, waits
 from nbexec.notebook import flags as line_flags
-from nbexec.notebook import present, preview, rejoining, waits
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.sweeps import Items, generator_warnings
@@ -46,6 +46,8 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     if expanded := line_flags.names_expanded(line):
         waits.for_names(session, expanded, rerun)
     flags = line_flags.parse(line, table.namespace)
+    if everywhere.is_one(source):
+        raise SubmitError(everywhere.NOT_BOTH)
     _check_syntax(source)
     options = prepare(config.resolve(flags.options))
     wait = _will_wait(flags, options)
@@ -150,6 +152,7 @@ class _PackedCell:
         self._store = store = current_store()
         items.pack(store.blobs)
         self._plan = plan = _plan(session, source, flags, rerun, items.needed)
+        plan.packages |= items.packages
         self.sent, blobs = plan.snapshot(store.blobs, with_modules=True)
         waits.raise_failures(session, plan.blocks)
         context = packing.capture_context(store.blobs, options, plan.imports, plan.state)

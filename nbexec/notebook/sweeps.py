@@ -12,6 +12,7 @@ from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.submission import MAX_SWEEP_ITEMS
 from nbexec.errors import OptionError, StoreError, SubmitError
 from nbexec.job_context import randomness
+from nbexec.job_context.state import extent
 from nbexec.notebook import waits
 from nbexec.notebook.session import Session
 from nbexec.objects.fingerprint import Fingerprint
@@ -37,6 +38,7 @@ class Items:
         self._namespace = session.table.namespace
         self.values = {name: _evaluate(session, name, text, rerun) for name, text in each.items()}
         self.needed: set[str] = set()  # by the functions among them
+        self.packages: set[str] = set()  # that they are from
         self._stored: list[list[_Packed]] = []
         if len(self) > MAX_SWEEP_ITEMS:
             raise SubmitError(
@@ -61,9 +63,11 @@ class Items:
         except FAULTS as error:
             why = find_unpicklable.find(name, value, self._namespace) or error
             raise SubmitError(
-                f"Cannot send item {position} of --each {name}: {why}.\nNothing was submitted."
+                f"Cannot send item {position} of --each {name}: {why}.\nNothing was submitted. "
+                f"{find_unpicklable.WAY_OUT}."
             ) from None
         self.needed.update(dump.pickler.needed)
+        self.packages |= extent.packages_in(dump.pickler)
         # Their globals are among the cell's inputs, and count there.
         return _Packed(name, dump.finish(), dump.blobs, Fingerprint(self._namespace, {}).add(value).digest())
 

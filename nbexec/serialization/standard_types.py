@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import ast
 import collections
 import contextvars
 import copy
@@ -160,7 +161,7 @@ def _reduce_cycle(cycle: Any) -> Any:
 
 
 def reduce_typed_dict(cls: Any) -> tuple[Any, ...]:
-    return rebuild_typed_dict, (cls.__name__, dict(cls.__annotations__), cls.__total__)
+    return rebuild_typed_dict, (cls.__name__, classes.annotations_of(cls), cls.__total__)
 
 
 @stored
@@ -193,6 +194,23 @@ def rebuild_context_variable(name: str, default: tuple[Any, ...], value: tuple[A
 
 def _reduce_weak_dict(value: Any) -> tuple[Any, ...]:
     return type(value), (), None, None, iter(list(value.items()))
+
+
+def _reduce_forward_reference(value: Any) -> tuple[Any, ...]:
+    """What it has been evaluated to stays, and so do the globals that it holds from Python 3.14."""
+    return functools.partial(type(value), module=value.__forward_module__), (value.__forward_arg__,)
+
+
+def _reduce_alias(value: Any) -> Any:
+    make = functools.partial(type(value), type_params=value.__type_params__)
+    return (make, (value.__name__, value.__value__)) if value.__module__ in ("__main__", None) else None
+
+
+def _reduce_count(count: Any) -> Any:
+    """From Python 3.14 it has no pickling of its own."""
+    if sys.version_info < (3, 14):
+        return None
+    return itertools.count, ast.literal_eval(f"({repr(count).removeprefix('count(').removesuffix(')')},)")
 
 
 def _reduce_new_type(value: Any) -> Any:
@@ -230,6 +248,9 @@ _BY_TYPE: dict[Any, Adapter] = {
     **dict.fromkeys(files.TYPES, ByOwnPickling(reducer=files.reduce_closed)),
     memoryview: refusal("a copy would be no view"),
     itertools.cycle: ByOwnPickling(reducer=_reduce_cycle),
+    itertools.count: ByOwnPickling(reducer=_reduce_count),
+    typing.ForwardRef: Adapter(Kind.CONSTANT, _reduce_forward_reference),
+    getattr(typing, "TypeAliasType", None): Adapter(Kind.CONSTANT, _reduce_alias),
     weakref.ref: _WeakReferences(reducer=_reduce_weakref),
     weakref.WeakKeyDictionary: ByOwnPickling(reducer=_reduce_weak_dict),
     weakref.WeakValueDictionary: ByOwnPickling(reducer=_reduce_weak_dict),

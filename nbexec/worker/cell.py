@@ -19,8 +19,7 @@ from nbexec.errors import JobFailed
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.seeded import GeneratorWatch
-from nbexec.job_context.state import applying, extent
-from nbexec.job_context.state.observing import users_roots
+from nbexec.job_context.state import applying, baseline, extent
 from nbexec.objects.fingerprint import Fingerprint
 from nbexec.serialization.find_unpicklable import WAY_OUT
 from nbexec.serialization.kinds import FAULTS
@@ -106,7 +105,7 @@ def _watch(attempt: Attempt, job: JobNamespace, stream: str) -> tuple[OutsideWat
     else:
         generators = GeneratorWatch(stream, job.generators, watch=sent.cache)
     files = None if sent.files is None else FileUse(attempt.store.root, sent.files)
-    if sent.swept and not users_roots():  # nothing would come back, and nothing be said of that
+    if sent.swept and not baseline.users_roots:  # nothing would come back, and nothing be said of that
         within = extent.PLAIN
     return OutsideWatch(within, generators, files), files
 

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from tests.support.kernel import Kernel
 from tests.support.programs import script
 
 LIB = """
@@ -220,3 +221,27 @@ logging.basicConfig(filename="train.log", level=logging.INFO, format="%(message)
     switches = "torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()"
     assert in_job(own_kernel, f"({switches}, logging.info('epoch'))") == (True, "high", None)
     assert (own_kernel.folder / "train.log").read_text() == "epoch!\n" * 2
+
+
+def test_what_was_changed_before_nbexec_was_loaded(tmp_path):
+    with Kernel(tmp_path, load=False) as kernel:
+        kernel.run("""
+import csv, logging, random, pandas as pd
+from PIL import Image
+from tqdm import tqdm
+Image.MAX_IMAGE_PIXELS = 7; csv.excel.delimiter = ";"; tqdm.pandas(disable=True); random.seed(1)
+logging.getLogger("study").setLevel(10)""")
+        kernel.run("%load_ext nbexec\nimport nbexec")
+        seen = "Image.MAX_IMAGE_PIXELS, csv.excel.delimiter, int(pd.Series([-1]).progress_apply(abs)[0])"
+        assert in_job(kernel, f"{seen}, logging.getLogger('study').level") == (7, ";", 1, 10)
+        kernel.run("%%submit\ndrawn = random.random()")
+        assert kernel.value("drawn") == 0.13436424411240122
+
+
+def test_a_sweeps_changes_to_a_module_are_dropped_with_a_warning(kernel, name):
+    kernel.run(f"import {name} as lib")
+    said = kernel.run(
+        "%%submit --each k=[1,2]\nlib.history.append(k); own = lib.history", headless=True
+    ).stderr
+    assert f"`{name}.history` were dropped" in said
+    assert kernel.value("own, lib.history") == ([[1], [2]], [])

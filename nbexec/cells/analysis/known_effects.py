@@ -95,6 +95,11 @@ def _defaults_to_none(parameters: Any, name: str) -> bool:
     return name in parameters and parameters[name].default is None
 
 
+def template_in(attributes: dict[str, Any]) -> Any:
+    """An ensemble seeds the copies that it makes of its estimator."""
+    return attributes.get("estimator") if "estimator_params" in attributes else None
+
+
 def drawn_by_use(cls: type, attributes: dict[str, Any]) -> Iterator[str]:
     """Yield the generators that an object may draw from once it is called, fitted or iterated over."""
     is_unset = attributes.get("random_state", 0) is None and attributes.get("shuffle", True) is not False

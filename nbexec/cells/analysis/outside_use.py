@@ -72,8 +72,10 @@ class _Reader:
     def note_objects(self, reach: Reach) -> None:
         """A library may call their methods, so what those draw counts. What they save does not."""
         classes = {id(each): each for each in reach.classes}
-        for value in reach.objects.values():
-            if type(attributes := owned.namespace_of(value)) is dict:
+        found = {key: owned.namespace_of(value) for key, value in reach.objects.items()}
+        templates = {id(known.template_in(each)) for each in found.values() if type(each) is dict}
+        for key, value in reach.objects.items():
+            if type(attributes := found[key]) is dict and key not in templates:
                 classes[id(type(value))] = type(value)
                 self._draw(known.drawn_by_use(type(value), attributes))
                 outputs = (

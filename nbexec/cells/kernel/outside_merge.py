@@ -44,11 +44,12 @@ def _take_generators(
         is_reset = name in result.outside.resets
         if not table.may_write(job, name):  # a later cell has seeded it
             continue
+        was_drawn_from = before is not None and now not in (before, seeded.restored.get(generator))
         follows = result.outside.follows(generator, now)
         if follows:
             seeded.restore(generator, seeded.State(*state))
             table.record_writes([name] if is_reset else (), job.time)
-        if not follows or (before not in (None, now) and others):
+        if not follows or (was_drawn_from and others):
             clashes.append(footprint.shown(name))
     if clashes:
         yield (

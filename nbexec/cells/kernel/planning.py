@@ -58,6 +58,7 @@ class Plan:
         self.blocks: list[Block] = []
         self.reach: Reach | None = None
         self.state = Outgoing()
+        self.packages = {name.partition(".")[0] for name in usage.modules}  # besides those of its inputs
         self._with_modules, self._only_data = False, False
         self._definitions: list[Any] = []
         tree, unsettled = syntax.tree_of(source), table.unsettled() | set(limits.swept)
@@ -194,11 +195,15 @@ class Plan:
         """The code that comes with a module's changes goes with most jobs, so it claims nothing."""
         self._definitions, self._only_data = list(dump.pickler.definitions), dump.pickler.only_data
         if self._with_modules:
-            packages = {name.partition(".")[0] for name in self.usage.modules}
             upstream = extent.joined(each.extent for each in self.cell.upstream)
             names = self.usage.reads
             self.state = context.add_state(
-                dump, packages, names, alone=not self.cell.sweep, text=self.cell.source, upstream=upstream
+                dump,
+                self.packages,
+                names,
+                alone=not self.cell.sweep,
+                text=self.cell.source,
+                upstream=upstream,
             )
         return dump
 

@@ -52,6 +52,8 @@ _SKIP, _LEAF, _OPEN, _MACHINERY = range(4)
 
 clock = itertools.count(1)
 lock = threading.RLock()
+#: The user's own modules, and their `%%everywhere` cells.
+users_roots: list[Root] = []
 _batches: list[_Batch] = []
 _polled: dict[int, Place] = {}  # those that have changed, and those that a batch would not show
 _treatments: dict[tuple[int, bool], tuple[type, int]] = {}
@@ -85,8 +87,14 @@ def _holders(place: Place) -> list[Any]:
 
 class _Batch:
     def __init__(self, places: list[Place]) -> None:
-        self.places, self.package = places, places[0].root.package
-        self._holders = [holder for place in places for holder in _holders(place)]
+        self.package = places[0].root.package
+        self.places: list[Place] = []
+        self._holders: list[Any] = []
+        self.add(places)
+
+    def add(self, places: list[Place]) -> None:
+        self.places += places
+        self._holders += [holder for place in places for holder in _holders(place)]
         self._addresses = self._read()
 
     def _read(self) -> bytes:
@@ -148,13 +156,19 @@ def _watch(places: Iterable[Place], *, fresh: bool = False) -> None:
             _polled[id(place.value)] = place
         else:
             quiet.setdefault(place.root.package, []).append(place)
-    for group in quiet.values():
+    for package, group in quiet.items():
+        # Most modules are small, and each batch costs a few calls.
+        last = next((each for each in reversed(_batches[-20:]) if each.package == package), None)
+        if last and len(last.places) < _BATCH // 2 and not last.differs():
+            last.add(group[: _BATCH // 2])
+            del group[: _BATCH // 2]
         _batches.extend(_Batch(group[at : at + _BATCH]) for at in range(0, len(group), _BATCH))
 
 
 def forget(root: Root) -> None:
     """Its addresses can still be followed, but nothing is sent as one, and no change is seen."""
     with lock:
+        users_roots[:] = [each for each in users_roots if each is not root]
         for place in root.places:
             disown(place)
 
@@ -175,6 +189,7 @@ def add(modules: Iterable[tuple[Root, Any]]) -> None:
                 forget(old)
             if id(module) not in owned.places and owned.namespace_of(module) is not None:
                 owned.roots[root.name] = root
+                users_roots.extend([root] if root.origin is Origin.USER else ())
                 level.append(_place(module, root, None, "", owned.contents_of(module)))
         _grow(level)
 

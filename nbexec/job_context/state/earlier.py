@@ -71,6 +71,8 @@ def main(argv: Sequence[str]) -> int:
 
 def uncover() -> list[str]:
     """Put the baselines of those libraries back to what their imports give. Return any warning."""
+    if not suspects:
+        return []
     roots = [root for root in owned.roots.values() if root.predates_us and root.origin is not Origin.USER]
     names = [
         root.name

@@ -43,6 +43,7 @@ variables_set: set[str] = set()
 last_absorbed: list[Difference] = []
 compares = True  # off while nothing but imports can change a module
 _thread = threading.local()
+_modules_seen = 0
 _ended: list[tuple[Root, Any]] = []
 _environment: dict[Any, Any] = {}
 
@@ -59,8 +60,11 @@ def start() -> None:
 
 def add_unseen(*, predate_us: bool = False) -> None:
     """Take the baseline of modules that came before us, or that were put into `sys.modules` by hand."""
+    global _modules_seen
     with baseline.lock:
-        for name, module in sys.modules.copy().items():
+        modules = sys.modules.copy() if len(sys.modules) != _modules_seen else {}
+        _modules_seen = len(modules) or _modules_seen
+        for name, module in modules.items():
             if name not in owned.roots and id(module) not in owned.places and (root := _root(name, module)):
                 root.predates_us = predate_us
                 _ended.append((root, module))

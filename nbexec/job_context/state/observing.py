@@ -25,14 +25,9 @@ _token: object = None
 _registered: list[Difference] = []
 
 
-def users_roots() -> list[Root]:
-    roots = [root for root in list(owned.roots.values()) if root.origin is Origin.USER]
-    return [root for root in roots if owned.places.get(id(root.places[0].value)) is root.places[0]]
-
-
 def since_import(extent: Extent) -> list[Difference]:
     if extent is None:
-        for root in users_roots():
+        for root in list(baseline.users_roots):
             is_module = not root.name.startswith(owned.EVERYWHERE)
             if is_module and sys.modules.get(root.name) is not root.places[0].value:
                 baseline.forget(owned.roots.pop(root.name))
@@ -143,7 +138,7 @@ class CellWatch:
         applying.is_watched = True
 
     def _watch_leaves(self, importer: str | None = None) -> None:
-        new = [] if importer else [root for root in users_roots() if root not in self._watched]
+        new = [] if importer else [root for root in baseline.users_roots if root not in self._watched]
         self._watched.update(new)
         self._leaves.watch(new)
 

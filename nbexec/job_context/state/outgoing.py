@@ -12,6 +12,7 @@ from nbexec.job_context import randomness
 from nbexec.job_context.state import (
     additions,
     applying,
+    baseline,
     earlier,
     extent,
     imports,
@@ -48,7 +49,7 @@ class Outgoing:
 
 def note_leaves() -> None:
     """Remember the first state of those that are sent only once they have changed."""
-    for root in observing.users_roots():
+    for root in baseline.users_roots:
         if root not in _first_digests:
             leaves = observing.leaves_of([root])
             lazy = (each for each in leaves if root.name.startswith(owned.EVERYWHERE) or _draws(each))
@@ -122,7 +123,7 @@ def _leaves(sent: Outgoing, *, alone: bool) -> list[Chosen]:
     """The job's own import may make another array, as from random numbers or from a file that has changed."""
     note_leaves()
     leaves, found = observing.Leaves(), []
-    for place in observing.leaves_of(observing.users_roots()):
+    for place in observing.leaves_of(baseline.users_roots):
         first = _first_digests[place.root]
         if place in first and not (alone and _draws(place)) and state_digest(place.value) == first[place]:
             continue

@@ -1,0 +1,38 @@
+"""What only newer Pythons can write. CI runs these on the newest."""
+
+import sys
+
+import pytest
+
+from tests.cells import notebooks
+
+CASES = {
+    "generics": (
+        (3, 12),
+        "class Box[T]:\n    item: T\ntype Pair[T] = tuple[T, Box[T]]\n"
+        "def first[T](pair: Pair[T]) -> T: return pair[0]",
+        "got = first((1, Box[int]())), Box.__type_params__[0].__name__, Pair.__value__.__origin__",
+        "assert got == (1, 'T', tuple)",
+    ),
+    "annotations that are worked out late": (
+        (3, 14),
+        "import dataclasses, threading, typing\nlock = threading.Lock()\n"
+        "@dataclasses.dataclass\nclass Node:\n    following: Node | None = None\n"
+        "class Row(typing.TypedDict):\n    later: Undefined\ndef odd(x: 'A' | None): return Row(later=x)",
+        "got = Node(Node()), odd(1), typing.get_type_hints(Node)",
+        "assert got == (Node(Node()), {'later': 1}, {'following': Node | None})",
+    ),
+    "iterators that pickle no longer takes": (
+        (3, 10),
+        "import itertools\nids = itertools.count(5, 2); next(ids)",
+        "got = next(ids)",
+        "assert (got, next(ids)) == (7, 9)",
+    ),
+}
+
+
+@pytest.mark.kernel_matrix
+@pytest.mark.parametrize("name", [name for name, (since, *_) in CASES.items() if sys.version_info >= since])
+def test_notebook(kernel, name):
+    _, setup, submitted, check = CASES[name]
+    notebooks.run(kernel, [setup, f"%%submit\n{submitted}", check], "pending")

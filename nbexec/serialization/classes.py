@@ -36,9 +36,10 @@ def annotations_of(thing: Any) -> dict[str, Any]:
         return dict(own) if isinstance(own, dict) else {}
     import annotationlib
 
-    with contextlib.suppress(Exception):
-        return annotationlib.get_annotations(thing)
-    return annotationlib.get_annotations(thing, format=annotationlib.Format.STRING)
+    for form in (annotationlib.Format.VALUE, annotationlib.Format.STRING):
+        with contextlib.suppress(Exception):
+            return annotationlib.get_annotations(thing, format=form)
+    return {}  # asking for them raises in the notebook too
 
 
 def names_in_annotations(thing: Any) -> set[str]:

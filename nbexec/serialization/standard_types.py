@@ -198,11 +198,13 @@ def _reduce_weak_dict(value: Any) -> tuple[Any, ...]:
 
 def _reduce_forward_reference(value: Any) -> tuple[Any, ...]:
     """What it has been evaluated to stays, and so do the globals that it holds from Python 3.14."""
-    return functools.partial(type(value), module=value.__forward_module__), (value.__forward_arg__,)
+    cls: Any = type(value)
+    return functools.partial(cls, module=value.__forward_module__), (value.__forward_arg__,)
 
 
 def _reduce_alias(value: Any) -> Any:
-    make = functools.partial(type(value), type_params=value.__type_params__)
+    cls: Any = type(value)
+    make = functools.partial(cls, type_params=value.__type_params__)
     return (make, (value.__name__, value.__value__)) if value.__module__ in ("__main__", None) else None
 
 

@@ -1,5 +1,7 @@
 """With `%%submit` on any cell, the variables end as they would without it."""
 
+import sys
+
 import pytest
 
 from tests.cells import notebooks
@@ -14,4 +16,6 @@ NOTEBOOKS = notebooks.read("same_as_plain")
 def test_notebook(kernel, name, mode):
     if "torch" in name:
         pytest.importorskip("torch")
+    if sys.version_info >= (3, 14) and "itertools.chain" in "".join(NOTEBOOKS[name]):
+        pytest.skip("from Python 3.14, such an iterator cannot be pickled, and is refused")
     notebooks.run(kernel, NOTEBOOKS[name], mode)

@@ -15,10 +15,10 @@ NOTEBOOKS = notebooks.read("../libraries/notebooks")
 def need_libraries(cells):
     text = "\n".join(cells)
     written = re.findall(r"(\w+)\.py", text)
-    for name in re.findall(r"^(?:import|from|%load_ext) (\w+)", text, re.M) + re.findall(
-        r"import .*, (\w+) as", text
-    ):
-        if name not in (*written, "autoreload") and not importlib.util.find_spec(name):
+    lines = re.findall(r"^(?:import ([\w., ]+)|(?:from|%load_ext) (\w+))", text, re.M)
+    names = {re.match(r" ?(\w+)", part)[1] for line in lines for part in "".join(line).split(",")}
+    for name in names - {*written, "autoreload"}:
+        if not importlib.util.find_spec(name):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}, of the extra `libraries`")
 
 
@@ -28,7 +28,7 @@ def need_libraries(cells):
 def test_notebook(tmp_path, name, mode):
     """Each has a kernel of its own, since they change their libraries."""
     need_libraries(NOTEBOOKS[name])
-    with Kernel(tmp_path, env={"XDG_CONFIG_HOME": str(tmp_path)}) as kernel:
+    with Kernel(tmp_path, env={"XDG_CONFIG_HOME": str(tmp_path), "KERAS_BACKEND": "torch"}) as kernel:
         try:
             notebooks.run(kernel, NOTEBOOKS[name], mode)
         finally:

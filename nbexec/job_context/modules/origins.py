@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import re
-import sysconfig
 from typing import Any
 
 _NEVER = {"nbexec", "nbexec_frozen", "__main__", "__mp_main__", "sitecustomize", "usercustomize"}
@@ -16,7 +15,7 @@ _NEVER = {"nbexec", "nbexec_frozen", "__main__", "__mp_main__", "sitecustomize",
 def installed(folder: str) -> bool:
     if {"site-packages", "dist-packages"} & set(folder.split(os.sep)) or folder.endswith(".egg"):
         return True
-    library = sysconfig.get_path("stdlib")
+    library = os.path.dirname(os.__file__)  # `sysconfig` would import a module, and this runs in imports
     real = os.path.realpath(folder) + os.sep
     return real.startswith(os.path.realpath(library) + os.sep) or bool(re.search(r"python\d+\.zip$", folder))
 

@@ -65,12 +65,14 @@ def leaves(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple
         yield path, value.__name__
         return
     yield f"{path}.__class__", type(value).__qualname__
-    if value is np.random.mtrand._rand:
-        return
     if isinstance(value, np.ndarray) and value.dtype != object and not value.dtype.names:
         yield path, np.array(np.ma.filled(value, 0))
         return
-    if module.startswith(("matplotlib", "mpl_toolkits")):
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        tensor = value.detach().rename(None) if hasattr(value, "rename") else value.detach()
+        gradient = value.grad if value.is_leaf else None
+        parts = [("", np.array(tensor.tolist())), (".dtype", str(value.dtype)), (".grad", gradient)]
+    elif module.startswith(("matplotlib", "mpl_toolkits")):
         parts = [
             (f".{name}()", getattr(value, name)())
             for name in ("get_title", "get_xydata", "get_axes")
@@ -121,7 +123,11 @@ def leaves(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple
 
 def save(shell: Any, path: str) -> None:
     names = [name for name in shell.user_ns if not name.startswith("_") and name not in shell.user_ns_hidden]
-    Path(path).write_bytes(pickle.dumps({name: dict(leaves(shell.user_ns[name], name)) for name in names}))
+    values = {name: shell.user_ns[name] for name in names}
+    values["generators"] = random.random(), sys.modules["numpy"].random.rand()
+    if torch := sys.modules.get("torch"):
+        values["generators"] += (torch.rand(1),)
+    Path(path).write_bytes(pickle.dumps({name: dict(leaves(value, name)) for name, value in values.items()}))
 
 
 # In the tool
@@ -253,7 +259,10 @@ class Runner:
                 return "error", f"in another plain run: {noisy[-1].error}"
         if not found:
             return "equal", run.said
-        silent = {name: paths for name, paths in found.items() if not re.search(rf"\b{name}\b", run.said)}
+        named = (
+            name for name in found if "random numbers" in run.said or re.search(rf"\b{name}\b", run.said)
+        )
+        silent = {name: found[name] for name in found.keys() - set(named)}
         shown = ", ".join(min(paths) for paths in (silent or found).values())
         return ("SILENTLY DIFFERENT" if silent else "different, and said so"), f"{shown}\n{run.said}"
 

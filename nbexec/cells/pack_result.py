@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import types
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from nbexec.errors import StoreError
 from nbexec.objects.diff import ChangeFinder, Changes
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import state_digest
-from nbexec.serialization import find_unpicklable
+from nbexec.serialization import find_unpicklable, owned
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.exceptions import PackedError
@@ -27,6 +28,17 @@ from nbexec.store import Payload
 
 _SHELLS_OWN = frozenset({"_exit_code", "__warningregistry__", "__annotations__", "__builtins__", "__doc__"})
 _UNSET = object()
+
+
+def detached_attributes(values: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
+    """Say which of the values is `vars()` of one of the others. Their copies are two separate things."""
+    dicts = {id(value): name for name, value in values.items() if type(value) is dict}
+    owners = ((name, id(owned.namespace_of(each))) for name, each in others.items() if dicts)
+    return [
+        f"`{dicts[key]}` is vars({name}), but travels as a copy: a change to one will not show in the other."
+        for name, key in owners
+        if key in dicts
+    ]
 
 
 class ResultPacker:
@@ -99,6 +111,7 @@ class ResultPacker:
                     f"`{name}` changed, but a {type_name(value)} cannot be updated in place. It is now a new "
                     "object, also where the job's other inputs held it; anything else holds the old one."
                 )
+        self.warnings += detached_attributes(values, namespace)
         imported = {} if self._swept else self._take_imports(values)
         modules = [name for name in self._usage.modules if name in sys.modules and "." in name]
         result = CellResult(deleted, imported, [] if self._swept else modules, self.warnings, error, [])
@@ -205,6 +218,7 @@ class ResultPacker:
 
     def _dump(self, parts: tuple[Any, ...], paired: list[Any]) -> Dump:
         named = [value for value in parts[0].values() if adapter_of(type(value)).has_memory]
+        named += self._shared_bases(parts[0])
         kept = set(map(id, paired))
         sent = [value for value in self._finder.unmoved_arrays() if id(value) in kept]
         bases = Memory([*sent, *(value for value in named if id(value) not in kept)])
@@ -215,6 +229,16 @@ class ResultPacker:
         )
         # Copies, so that they count as made for the occasion.
         return dump.write(tuple(type(part)(part) for part in parts), reopens=len(parts) > 4)
+
+    def _shared_bases(self, values: dict[str, Any]) -> list[Any]:
+        """Views that overlap must go on doing so, also where their base has no name."""
+        views: dict[int, list[Any]] = collections.defaultdict(list)
+        for array in self._reach(values.values()).arrays if "numpy" in sys.modules else ():
+            if (base := adapter_of(type(array)).base(array)) is not None:
+                views[id(base)].append(array)
+        groups = ((Memory(group), group) for group in views.values() if group[1:])
+        shared = (group[0] for memory, group in groups if any(memory.sharing(each)[1:] for each in group))
+        return [adapter_of(type(each)).base(each) for each in shared]
 
     def _leave_out_failures(
         self,

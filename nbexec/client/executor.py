@@ -220,7 +220,9 @@ def _tasks(
     tasks = []
     for one, size in zip(packed, batches or [1] * len(packed), strict=True):
         upstream = [handle_of(job) for jobs in itertools.islice(each, size) for job in jobs]
-        tasks.append(Task(job_kinds.CALL, one.payload, label, {}, upstream, one.cache_key, one.stream))
+        tasks.append(
+            Task(job_kinds.CALL, one.payload, label, {}, upstream, one.cache_key, one.stream, one.cleaners)
+        )
     return tasks
 
 

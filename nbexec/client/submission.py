@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
 import sys
@@ -38,6 +39,7 @@ class Task:
     needs: Sequence[JobHandle] = ()  # it reads their results
     cache_key: str | None = None  # of code, inputs and frozen modules
     stream: str | None = None  # names its random numbers
+    kept: Sequence[Any] = ()  # objects that must live until the job has ended
 
 
 @dataclass
@@ -127,7 +129,11 @@ def submit(
         for index, draft in enumerate(drafts):
             draft.record.group = {"id": sweep[0], "name": sweep[1], "index": index, "size": len(tasks)}
             draft.record.name = f"{sweep[1]}[{index}]"
-    return start(drafts, options)
+    jobs = start(drafts, options)
+    for job, task in zip(jobs, tasks, strict=True):
+        if task.kept:
+            job.when_ended(functools.partial(len, task.kept))
+    return jobs
 
 
 def submitter(store: Store) -> dict[str, Any]:

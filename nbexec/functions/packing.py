@@ -43,6 +43,7 @@ class PackedCall(NamedTuple):
     payload: Payload
     cache_key: str | None
     stream: str
+    cleaners: list[Any]  # arguments that remove something when they are dropped, so they must outlive the job
 
 
 def capture_context(
@@ -88,13 +89,21 @@ def pack_calls(
         data = CallInput(shared, part.data, stream, first).dumps()
         payload = Payload(data, tuple(dict.fromkeys((*needed, *part.blobs))))
         label = stream if first is None else f"{stream}/{first}"
-        packed.append(PackedCall(payload, keys[number] + job_context.fingerprint if keys else None, label))
+        packed.append(
+            PackedCall(
+                payload,
+                keys[number] + job_context.fingerprint if keys else None,
+                label,
+                [*common.cleaners, *part.cleaners],
+            )
+        )
     return packed
 
 
 class _Part(NamedTuple):
     data: Any
     blobs: tuple[str, ...]
+    cleaners: Sequence[Any] = ()
 
 
 def _dump(
@@ -113,7 +122,7 @@ def _dump(
         for group in groups:
             dump = Dump(blobs, namespace, with_globals=True, paired=list(shared.values()), refer=refer)
             packages |= _packages(dump.write(group))
-            parts.append(_Part((len(shared), dump.finish()), dump.blobs))
+            parts.append(_Part((len(shared), dump.finish()), dump.blobs, dump.pickler.cleaners))
             common.pickler.needed.update(dump.pickler.needed)
             common.pickler.imports |= dump.pickler.imports
             if len(parts) == 1:  # the others are likely to have the same classes
@@ -125,7 +134,7 @@ def _dump(
         names = [name for name, value in common.globals.items() if trial(value, namespace)[0].holds_generator]
         warn(randomness.copied_generator(names))
     state = context.add_state(common, packages | _packages(common), alone=False)
-    return _Part(common.finish(), common.blobs), parts, common.pickler.imports, state
+    return _Part(common.finish(), common.blobs, common.pickler.cleaners), parts, common.pickler.imports, state
 
 
 def _packages(dump: Dump) -> set[str]:

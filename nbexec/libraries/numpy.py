@@ -52,8 +52,13 @@ class _Arrays(Adapter):
     def memory(self, value: Any, *, lasting: bool = False) -> Any:
         return sys.modules["numpy"].asarray(value)
 
+    def base(self, value: Any) -> Any:
+        return value.base if type(value.base) is sys.modules["numpy"].ndarray else None
+
     def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
         plain = self.memory(value) if type(value) is sys.modules["numpy"].memmap else value
+        if type(plain) is sys.modules["numpy"].ndarray and plain.dtype.names and not plain.dtype.hasobject:
+            plain = plain.view(pickle.loads(pickle.dumps(plain.dtype)))  # the paired one has the old names
         return None if change.moved else ("array", Deferred(lambda sink, _: self.reduce(plain, sink, None)))
 
     def apply(self, target: Any, how: str, content: Any) -> None:
@@ -61,12 +66,24 @@ class _Arrays(Adapter):
             target.flags.writeable = True
             _copy_into(self.memory(target), self.memory(content))
             target.flags.writeable = content.flags.writeable
+        if target.dtype.names != content.dtype.names and len(target.dtype) == len(content.dtype):
+            target.dtype.names = content.dtype.names
         if hasattr(target, "__dict__") and type(target) is type(content):
             attributes = dict(vars(content))  # a mask, a unit
             old: Any = vars(target).get("_mask")
             if getattr(old, "ndim", 0) and getattr(attributes.get("_mask"), "shape", ()) == old.shape:
                 old[...] = attributes.pop("_mask")  # views share it
             vars(target).update(attributes)
+
+
+class _Records(Adapter):
+    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
+        is_view = is_sent and value.base is not None and value.dtype.names
+        return (
+            "is one record of an array, and travels as a copy that is no view of that array"
+            if is_view
+            else ""
+        )
 
 
 def objects_in(array: Any) -> list[Any]:
@@ -185,7 +202,7 @@ def rebuild_memmap(data: Any, path: str, offset: int) -> Any:
 
 def reduce_view(value: Any, array: Any, bases: Memory) -> tuple[Any, ...] | None:
     found = bases.base_of(value, array) if array.nbytes else None
-    if found is None or array.dtype.hasobject:
+    if found is None or (array.dtype.hasobject and not array.dtype == found[1].dtype == object):
         return None
     base, memory = found
     offset = layout_of(array).address - layout_of(memory).address
@@ -203,7 +220,8 @@ def rebuild_view(
     memory = memory_of(base, lasting=True)
     axes = sorted(range(memory.ndim), key=lambda axis: -base_strides[axis])
     ordered = memory.transpose(axes)  # in the order that the other side's memory had
-    moved = None if ordered.flags.c_contiguous else _through_gaps(ordered, offset, shape, strides, dtype)
+    is_raw = ordered.flags.c_contiguous and not dtype.hasobject
+    moved = None if is_raw else _through_gaps(ordered, offset, shape, strides, dtype)
     if moved is None:
         flat = numpy.ascontiguousarray(ordered).reshape(-1).view(numpy.uint8)
         view = numpy.ndarray(shape, dtype, flat, offset, strides)
@@ -293,6 +311,7 @@ def start_unseeded(random: Any, number: int) -> None:
 
 NEEDS_NO_OTHER = True
 ADAPTERS = {
+    "void": _Records(Kind.CONSTANT),
     "ndarray": _Arrays(),
     "NpzFile": ByOwnPickling(Kind.CONSTANT, _reduce_archive),
     **dict.fromkeys(("generic", "dtype", "ufunc", "_ArrayFunctionDispatcher"), CONSTANT),

@@ -21,6 +21,7 @@ from nbexec.serialization.buffers import Ref, Sink
 from nbexec.serialization.instances import CONSTANT, OtherData, fill_attributes
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind
 from nbexec.serialization.pickling import picklable
+from nbexec.store import digest
 from nbexec.stored_names import stored
 
 _OWN = {"builtins", "copyreg", "datetime", "numpy", "pandas", "pyarrow"}
@@ -49,6 +50,7 @@ class _Frames(Adapter):
         # The old blocks stay as they are: other frames may share them until one of them is written to.
         target._update_inplace(content)
         target.attrs = content.attrs
+        target.flags.allows_duplicate_labels = content.flags.allows_duplicate_labels
         for name in content._metadata:
             object.__setattr__(target, name, getattr(content, name, None))
         fill_attributes(target, users_attributes(content))
@@ -59,7 +61,13 @@ class _Frames(Adapter):
 
 def _labels(frame: Any) -> str:
     names = [axis.names for axis in frame.axes]
-    return repr((names, frame.attrs, frame.ndim == 1 and frame.name, users_attributes(frame)))
+    floats = (
+        (frame.to_frame() if frame.ndim == 1 else frame).select_dtypes("floating").to_numpy(float, na_value=0)
+    )
+    signs = digest(sys.modules["numpy"].signbit(floats).tobytes())  # -0.0 equals 0.0
+    return repr(
+        (names, signs, frame.flags, frame.attrs, frame.ndim == 1 and frame.name, users_attributes(frame))
+    )
 
 
 class _Indexes(Adapter):

@@ -67,6 +67,9 @@ class _Tensors(Adapter):
     def memory(self, value: Any, *, lasting: bool = False) -> Any:
         return numpy_of(value, lasting=lasting) if is_plain_tensor(value) and value.is_cpu else None
 
+    def base(self, value: Any) -> Any:
+        return None if value.requires_grad else value._base
+
     def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
         if not is_plain_tensor(value):
             return None

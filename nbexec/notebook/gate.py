@@ -16,7 +16,7 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells.analysis import footprint, ipython_syntax, outside_use
+from nbexec.cells.analysis import footprint, ipython_syntax, outside_use, syntax
 from nbexec.cells.kernel import outside_merge
 from nbexec.cells.kernel.name_table import Failed, Lost
 from nbexec.cells.kernel.plain_cell import PlainCell
@@ -29,6 +29,8 @@ from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization.adapters import adapter_of
 from nbexec.store import current_store
+
+_LAST_VALUE = re.compile(r"\b(_\d*|Out)\b")
 
 
 def _rejection(error: BaseException) -> InputRejected:
@@ -64,6 +66,7 @@ class CellGate(ast.NodeTransformer):
         self._session = session
         self._cells: list[_RunningCell] = []
         self._request: Any = None
+        self._was_submitted = False  # the cell before this one
         self._everywhere = everywhere.EverywhereCells(session.shell)
 
     def before_cell(self, info: Any) -> None:
@@ -128,7 +131,10 @@ class CellGate(ast.NodeTransformer):
     def _check(self, cell: _RunningCell, tree: ast.Module) -> None:
         session, table = self._session, self._session.table
         session.collect()
-        if cell.source.lstrip().startswith("%%submit"):
+        follows_job, self._was_submitted = self._was_submitted, cell.source.lstrip().startswith("%%submit")
+        if follows_job and _reads_last_value(cell.source):
+            tell("`_` and `Out` do not get the last value of a submitted cell. Give that value a name.")
+        if self._was_submitted:
             return
         if randomness.has_given_streams() and "(" in cell.source:
             resets = outside_use.read(tree, table.namespace, None).resets
@@ -165,6 +171,15 @@ class CellGate(ast.NodeTransformer):
         elif plain.usage.calls and session.depth == 1 and any(e.may_use_files for e in session.table.pending):
             cell.files = FileUse(current_store().root)
         plain.begin(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
+
+
+def _reads_last_value(source: str) -> bool:
+    if not _LAST_VALUE.search(source):
+        return False
+    try:
+        return any(map(_LAST_VALUE.fullmatch, syntax.of_cell(re.sub(r"\A\s*%%submit.*", "", source)).needed))
+    except SyntaxError:
+        return False
 
 
 def _number(shell: Any) -> int:

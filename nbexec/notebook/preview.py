@@ -9,6 +9,7 @@ from typing import Any
 from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.submissions import Submission
+from nbexec.cells.pack_result import detached_attributes
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
@@ -46,6 +47,8 @@ def notes(plan: Plan) -> list[str]:
     for name in sorted(inputs.keys() & set(_IN_ORDER.findall(source))):
         if isinstance(inputs[name], set | frozenset) and str in set(map(type, inputs[name])):
             lines.append(f"The set `{name}` has another order in the job than here. Use sorted({name}).")
+    if plan.usage.mutated & inputs.keys():
+        lines += detached_attributes(inputs, inputs)
     for name, value in inputs.items():
         if caveat := adapter_of(type(value)).caveat(value, source, is_sent=True):
             lines.append(f"`{name}` {caveat}.")

@@ -94,6 +94,10 @@ class Adapter:
         """Return its elements as a NumPy view. Unless `lasting`, that holds only until user code runs."""
         return None
 
+    def base(self, value: Any) -> Any:
+        """Return the array that it is a view of, or None."""
+        return None
+
     def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
         """Return a stored word and content with which `apply` makes a twin like this value, if it can."""
         return None

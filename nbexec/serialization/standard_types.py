@@ -10,6 +10,7 @@ import copy
 import enum
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import pickle
@@ -22,7 +23,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbexec import private_names
-from nbexec.serialization import classes, clean_up, code, files, instances
+from nbexec.serialization import classes, clean_up, code, files, instances, owned
 from nbexec.serialization.instances import CONSTANT, HOLDER, ByOwnPickling, OtherData, RandomGenerator
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind, Snapshot, flat
 from nbexec.stored_names import stored
@@ -119,6 +120,25 @@ class _DecimalContexts(ByOwnPickling):
     def apply(self, target: Any, how: str, content: Any) -> None:
         for name in self.FIELDS:
             setattr(target, name, getattr(content, name))
+
+
+class _CachedFunctions(Adapter):
+    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
+        """Working a value out again gives the same, unless the one in the cache has been changed since."""
+        parts = [each for each in gc.get_referents(value) if each is not vars(value)]
+        results = (result for each in parts for result in (each.values() if type(each) is dict else [each]))
+        if is_sent and any(
+            type(owned.namespace_of(each)) is dict and not inspect.isroutine(each) for each in results
+        ):
+            return "starts with an empty cache in the job, so it makes the objects in that again"
+        return ""
+
+
+class _Tees(ByOwnPickling):
+    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
+        return (
+            "comes from itertools.tee, and what the job takes from it its twins may miss" if is_sent else ""
+        )
 
 
 class _WeakReferences(ByOwnPickling):
@@ -245,7 +265,8 @@ _BY_TYPE: dict[Any, Adapter] = {
     types.FunctionType: _Functions(),
     types.CellType: _ClosureCells(reducer=code.reduce_cell),
     types.CodeType: Adapter(Kind.CONSTANT, code.reduce_code),
-    type(functools.cache(len)): Adapter(Kind.HOLDER, code.reduce_lru_cache),
+    type(functools.cache(len)): _CachedFunctions(Kind.HOLDER, code.reduce_lru_cache),
+    type(itertools.tee(())[0]): _Tees(),
     functools.cached_property: ByOwnPickling(reducer=code.reduce_cached_property),
     **dict.fromkeys(files.TYPES, ByOwnPickling(reducer=files.reduce_closed)),
     memoryview: refusal("a copy would be no view"),

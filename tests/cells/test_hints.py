@@ -83,3 +83,40 @@ def test_a_cell_does_not_rejoin_once_a_function_has_seeded_anew(kernel, latch):
         kernel.run(f"init({seed})")
         kernel.run(f"%%submit\n{latch}\nr = random.random()", cell_id="draw")
     assert job_count(kernel) == 2
+
+
+@pytest.mark.parametrize(
+    ("setup", "code", "said"),
+    [
+        (
+            "import argparse, functools\nget = functools.cache(argparse.Namespace); get()",
+            "get()",
+            "empty cache",
+        ),
+        ("import itertools; a, b = itertools.tee([1])", "next(a)", "`a` comes from itertools.tee"),
+        ("import numpy as np; row = np.zeros(1, 'i,i')[0]", "row[0] = 1", "`row` is one record"),
+        ("import argparse; a = argparse.Namespace(); d = vars(a)", "d['x'] = 1; a.x", r"`d` is vars\(a\)"),
+        ("import argparse", "a = argparse.Namespace(); d = vars(a)", r"`d` is vars\(a\)"),
+    ],
+)
+def test_what_a_copy_loses_is_said(kernel, setup, code, said):
+    kernel.run(setup)
+    kernel.run(f"%%submit\n{code}")
+    kernel.shows(said)
+
+
+def test_the_last_value_of_a_submitted_cell_is_said_to_be_missing(kernel):
+    kernel.run("1")
+    kernel.run("%%submit\n2")
+    assert "do not get the last value" in kernel.run("x = _").stderr
+    kernel.run("%%submit\n2")
+    assert not kernel.run("for _ in 'ab': x = _").stderr
+
+
+def test_a_reset_also_drops_what_a_pending_job_brings(kernel, latch):
+    kernel.run(f"%%submit\n{latch}\nlate = 1")
+    cell = kernel.start("%reset -f")
+    kernel.shows("Waiting for")
+    latch.open()
+    kernel.finish(cell)
+    assert not kernel.value("'late' in dir()")

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import gzip
 import itertools
 import os
@@ -9,6 +10,7 @@ import signal
 import time
 import types
 import warnings
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -140,3 +142,10 @@ def test_files_left_open_are_whole_when_the_job_is_done(tmp_path):
         == gzip.decompress((tmp_path / "a.gz").read_bytes()).decode()
         == "abc"
     )
+
+
+def test_an_argument_that_cleans_up_lives_until_its_job_has_ended(tmp_path):
+    job = nbexec.Executor(hold=True).submit(lambda d: os.path.isdir(d.name), TemporaryDirectory(dir=tmp_path))
+    gc.collect()
+    job.release()
+    assert job.result()

@@ -38,10 +38,13 @@ def is_inert(tree: ast.AST) -> bool:
 
 
 def read(
-    tree: ast.Module, values: Mapping[str, Any], reach: Reach | None, unknown: Iterable[str] = ()
+    tree: ast.Module, values: Mapping[str, Any], reach: Reach | None, coming: dict[str, Guess] | None = None
 ) -> Footprint:
-    """`values` are the notebook's variables, but for the `unknown` ones. `reach` is what the cell has."""
-    reader = _Reader(values, {name: [] for name in unknown})
+    """`values` are the notebook's variables, and `reach` is what the cell has of them.
+
+    `coming` has guesses for those that pending cells will set. It is left with the cell's own added.
+    """
+    reader = _Reader(values, {} if coming is None else coming)
     with contextlib.suppress(*FAULTS):  # as for a cell that is too deep to follow
         if reach:
             reader.note_packages(reach)
@@ -49,6 +52,14 @@ def read(
         if reach and reader.acts:
             reader.note_objects(reach)
     return reader.found
+
+
+def lasting(guessed: Mapping[str, Guess]) -> dict[str, Guess]:
+    """Return only the guesses that hold no large value."""
+    kinds = (Library, _Defined, str, PurePath, types.ModuleType, types.FunctionType)
+    return {
+        name: [each for each in guess if issubclass(type(each), kinds)] for name, guess in guessed.items()
+    }
 
 
 class _Reader:
@@ -364,7 +375,13 @@ class _Reader:
         self.acts |= name not in known.NAMES_NO_FILE and generator is None
         given = [key for key, guess in named.items() if [*map(type, guess)] != [type(None)]]
         has_torch = footprint.of_package("torch") in self.found.uses or any(map(_is_a_layer, callees))
-        function = library.value or next((each for each in callees if isinstance(each, type)), None)
+        if re.match(r"torch\.nn\.[A-Z]", library.name) and library.value is None:  # a pending cell imports it
+            self._draw(["torch"])
+        function = (
+            library.value
+            if library.value is not None
+            else next((each for each in callees if isinstance(each, type)), None)
+        )
         self._draw(
             [generator] if generator else known.drawn_by_call(name, function, given, has_torch=has_torch)
         )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import footprint
 from nbexec.cells.analysis.footprint import Footprint
+from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import Bindings, LoadedResult
@@ -156,8 +157,14 @@ class NameTable:
     def earlier_runs(self, cell: str | None, run: int) -> list[Submission]:
         return [e for e in (*self._pending, *self._failures) if cell and e.cell == cell and e.run != run]
 
-    def unsettled(self) -> set[str]:
-        return {*self.all_claims.names, *self._troubles}
+    def coming(self, wanted: Iterable[str] | None = None) -> dict[str, Guess]:
+        """Return the names that pending jobs may set, with what their text tells of the values."""
+        claimed = self.all_claims.names if wanted is None else self.all_claims.names.intersection(wanted)
+        found: dict[str, Guess] = {}
+        for each in self._pending if claimed else ():
+            names = each.claims(self.namespace).names & claimed
+            found |= {name: each.guesses.get(name, []) for name in names if self.may_write(each, name)}
+        return found
 
     def uses_since(self, submission: Submission) -> list[Use]:
         return [use for use in self._uses if use.time > submission.time]

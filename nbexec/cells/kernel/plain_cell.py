@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,19 +37,24 @@ class PlainCell:
         self._contested: set[str] = set()
         self._may_act = table.busy and not outside_use.is_inert(tree)
         self._outside = Footprint()
+        self._resets = bool(re.search(r"^\s*%reset(_selective)?\b", source, re.M))
 
     def reach(self) -> Reach:
         table, usage = self._table, self.usage
-        reach, unsettled = table.reach(), table.unsettled()
+        reach, unsettled = table.reach(), set(table.coming(usage.reads))
         entries = (
             keys.used_by(self._tree, usage, table.namespace, unsettled) if table.all_claims.objects else {}
         )
         reach.add_names([*usage.reads, *usage.deletes], entries)
         if self._may_act:
-            reach.outside = self._outside = outside_use.read(self._tree, table.namespace, reach, unsettled)
+            reach.outside = self._outside = outside_use.read(
+                self._tree, table.namespace, reach, {n: [] for n in unsettled}
+            )
         unreported = (usage.indirect | reach.writes) - usage.sure
         bound = unreported & table.all_claims.names & table.namespace.keys()
         reach.names |= {name for name in bound if isinstance(table.state(name), Pending)}
+        if self._resets:  # or a job's variables would arrive after it
+            reach.names |= table.coming().keys()
         return reach
 
     def begin(self, title: str, reach: Reach) -> None:

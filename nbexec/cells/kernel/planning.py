@@ -61,8 +61,9 @@ class Plan:
         self.packages = {name.partition(".")[0] for name in usage.modules}  # besides those of its inputs
         self._with_modules, self._only_data = False, False
         self._definitions: list[Any] = []
-        tree, unsettled = syntax.tree_of(source), table.unsettled() | set(limits.swept)
-        entries = {} if limits.swept or limits.also else keys.used_by(tree, usage, namespace, unsettled)
+        tree, coming = syntax.tree_of(source), table.coming()
+        coming.update((name, []) for name in limits.swept)
+        entries = {} if limits.swept or limits.also else keys.used_by(tree, usage, namespace, set(coming))
         if not (table.busy or table.troubles or entries):
             return
         reach = table.reach(rerun)
@@ -70,7 +71,7 @@ class Plan:
         self.cell.entries = entries if reach.entries else {}
         if table.busy or table.troubles:
             if not outside_use.is_inert(tree):
-                reach.outside = outside_use.read(tree, namespace, reach, unsettled)
+                reach.outside = outside_use.read(tree, namespace, reach, coming)
                 reach.outside.uses -= set(map(footprint.of_generator, GENERATORS if limits.swept else ()))
             self.reach = reach
             self._find_upstream(reach)

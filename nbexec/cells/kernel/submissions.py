@@ -13,6 +13,7 @@ from nbexec import job_kinds
 from nbexec.cells import job_namespace
 from nbexec.cells.analysis import footprint, outside_use, syntax
 from nbexec.cells.analysis.footprint import Footprint
+from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel import claims
 from nbexec.cells.kernel.claims import Claims, Limits, Upstream
 from nbexec.cells.loaded_result import LoadedResult
@@ -41,6 +42,7 @@ class Submission:
     tables: dict[str, ObjectPairs] = field(default_factory=dict)  # the objects that its result may refer to
     follows: set[str] = field(default_factory=set)  # the cells of the jobs that it takes results from
     extent: Extent = None  # the packages that it can reach
+    guesses: dict[str, Guess] = field(default_factory=dict)  # of the values of the names that it sets
     beside: Sequence[str] = ()  # the titles of some pending jobs that it did not wait for
     # Once it is in the table of names, only the table changes the rest.
     upstream: dict[Submission, set[str]] = field(default_factory=dict)  # with the names that were overruled
@@ -125,10 +127,18 @@ class SubmittedCell(Submission):
         self.waive(self._waived)
 
     def _outside_claims(self, namespace: dict[str, Any], upstream: Upstream) -> Footprint:
-        if outside_use.is_inert(tree := syntax.tree_of(self.source)):
+        tree = syntax.tree_of(self.source)
+        guessed: dict[str, Guess] = {}
+        for other, overruled in self.upstream.items():
+            guessed |= {name: guess for name, guess in other.guesses.items() if name not in overruled}
+        guessed |= {name: [] for name in self.limits.swept}
+        is_inert = outside_use.is_inert(tree)
+        reach = None if is_inert else Reach(namespace, self.inputs).add_names(self.reads)
+        found = self.outside = outside_use.read(tree, self.inputs, reach, guessed)
+        own = syntax.of_cell(self.source).writes & guessed.keys()
+        self.guesses = {} if self.sweep else outside_use.lasting({name: guessed[name] for name in own})
+        if is_inert:
             return Footprint()
-        reach = Reach(namespace, self.inputs).add_names(self.reads)
-        found = self.outside = outside_use.read(tree, self.inputs, reach, self.limits.swept)
         coming = [each.outside for each in upstream.claims]
         # Until upstream ends, its values may be anything that its own code drew with.
         drawn = found.draws.union(

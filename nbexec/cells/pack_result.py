@@ -17,10 +17,10 @@ from nbexec.objects.diff import ChangeFinder, Changes
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import find_unpicklable, owned
-from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.exceptions import PackedError
-from nbexec.serialization.kinds import ATOMS, FAULTS, quoted, type_name
+from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, quoted, type_name
 from nbexec.serialization.pickling import Dump
 from nbexec.serialization.references import Refer
 from nbexec.serialization.standard_types import ENTRIES, entries_patch
@@ -61,7 +61,9 @@ class ResultPacker:
         if job.sent.upstream:  # much of what upstream jobs had is out of this one's reach
             reach = Reach(namespace, namespace).add_names(job.sent.names)
             reach.add([job.attached, [each.changes for each in job.outside]])
-            watched = reach.add(namespace[name] for name in self._swept).seen.values()
+            reached = reach.add(namespace[name] for name in self._swept).seen.values()
+            # A search passes over constants, but one such as a pandas Index has a name that can change.
+            watched = [*reached, *(each for each in self._paired if kind_of(type(each)) is Kind.CONSTANT)]
         self._finder = ChangeFinder(self._paired, watched, namespace)
         self._entries = {name: dict(namespace[name]) for name in job.sent.entries or () if name in namespace}
         self._outside: OutsideWatch | None = None

@@ -5,14 +5,16 @@ Seeding leaves a trace in each generator, so the route by which it was done does
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import random
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nbexec.job_context import randomness
+from nbexec.job_context import on_import, randomness
+from nbexec.job_context.modules import submodules
 from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.serialization.adapters import library_file
@@ -106,6 +108,18 @@ def restore(name: str, state: State) -> None:
     when_imported(GENERATORS[name].module, load)
 
 
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Some modules draw or seed as they are imported. Put it around imports that a plain run lacks."""
+    before = {name: state for name, state in states().items() if name not in _arriving}
+    try:
+        yield
+    finally:
+        for name, (at, data) in before.items():
+            if position(name) != at:
+                _access(name).load_generator(sys.modules[GENERATORS[name].module], data)
+
+
 def cancel_restores() -> None:
     _arriving.clear()
 
@@ -124,7 +138,21 @@ class GeneratorWatch:
     def __init__(self, stream: str, states: Mapping[str, Iterable[Any]], *, watch: bool) -> None:
         self._states = {name: State(*state) for name, state in states.items()}
         _known.clear()
+        self._is_repeating = False
+        on_import.around.append(self._importing)
         randomness.seed(stream, watch=watch, start=self._start)
+
+    @contextlib.contextmanager
+    def _importing(self, spec: Any) -> Iterator[None]:
+        if self._is_repeating or not (self._states and submodules.kernel_has(spec.name)):
+            yield
+            return
+        self._is_repeating = True
+        try:
+            with undisturbed():
+                yield
+        finally:
+            self._is_repeating = False
 
     def _start(self, name: str, module: Any, number: int) -> None:
         if name in self._states:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -63,6 +64,15 @@ def _dialects(csv: Any) -> Values:
     return {name: {key: getattr(csv.get_dialect(name), key) for key in keys} for name in own}
 
 
+@functools.cache
+def _system_types(mimetypes: Any) -> dict[str, str]:
+    return mimetypes.MimeTypes(filter(os.path.isfile, mimetypes.knownfiles)).types_map[True]
+
+
+def _added_types(mimetypes: Any) -> Values:
+    return dict(mimetypes.types_map.items() - _system_types(mimetypes).items()) if mimetypes.inited else {}
+
+
 def _shell_state(_: Any) -> dict[str, Any]:
     ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if ipython is None:
@@ -114,6 +124,12 @@ STANDARD: dict[str, tuple[str, Setting]] = {
     "csv dialects": (
         "csv",
         Setting(_dialects, lambda csv, new: [csv.register_dialect(n, **d) for n, d in new.items() if d]),
+    ),
+    "file types": (
+        "mimetypes",
+        Setting(
+            _added_types, lambda m, added: [m.add_type(kind, end) for end, kind in added.items() if kind]
+        ),
     ),
     "timeout": ("socket", switch(lambda s: s.getdefaulttimeout(), lambda s, n: s.setdefaulttimeout(n), None)),
     "locale": (

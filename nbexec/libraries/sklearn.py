@@ -22,4 +22,5 @@ SETTING = Setting(
     lambda sklearn: sklearn._config._global_config,
     lambda key: key != "display",
 )
+SWITCHES = "sklearn.experimental"
 NOT_CARRIED = r"sklearn\._config"

@@ -366,5 +366,6 @@ SETTING = Setting(
 )
 NOT_CARRIED = (
     r"torch\.(cuda|xpu|mps|mtia|fx|distributed\.distributed_c10d|utils\.(_device|_stats|hooks))\."
-    r"|torch\._(?!(dynamo|inductor)\.config\._config)"
+    r"|torch\._((dynamo|inductor)\.(?!config\._config)|C\.|GLOBAL|tensor_str|guards|logging|library|ops)"
+    r"|torch\._(functorch|subclasses|export|decomp|dispatch|higher_order_ops|prims|refs|jit_internal)"
 )

@@ -24,12 +24,14 @@ from nbexec.client import submission
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.file_use import FileUse
+from nbexec.job_context.state import bookkeeping
 from nbexec.notebook import everywhere, waits
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization.adapters import adapter_of
 from nbexec.store import current_store
 
+_ASSIGNMENT = re.compile(r"\.\w+\s*=(?!=)")
 _LAST_VALUE = re.compile(r"\b(_\d*|Out)\b")
 
 
@@ -49,6 +51,7 @@ class _RunningCell:
     def __init__(self, source: str) -> None:
         self.source = source
         self.checked = False
+        self.tree: ast.Module | None = None  # of a plain cell
         self.guarded: PlainCell | None = None
         self.recording: everywhere.Recording | None = None
         self.files: FileUse | None = None
@@ -96,6 +99,8 @@ class CellGate(ast.NodeTransformer):
         if self._cells and (result is None or result.info.raw_cell.strip()):
             cell = self._cells.pop()
             cell.finish(succeeded=result is not None and result.success)
+            if _ASSIGNMENT.search(cell.source) and cell.tree:
+                bookkeeping.assigned |= outside_use.read(cell.tree, table.namespace, None).assigns
             if "_state" in cell.source and not cell.source.lstrip().startswith("%%submit"):
                 seeded.note_code(cell.source)
             error = getattr(result, "error_in_exec", None)
@@ -136,6 +141,7 @@ class CellGate(ast.NodeTransformer):
             tell("`_` and `Out` do not get the last value of a submitted cell. Give that value a name.")
         if self._was_submitted:
             return
+        cell.tree = tree
         if randomness.has_given_streams() and "(" in cell.source:
             resets = outside_use.read(tree, table.namespace, None).resets
             seeded.seeded_again(

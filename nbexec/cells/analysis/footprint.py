@@ -36,6 +36,9 @@ class Footprint:
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     makes: set[str] = field(default_factory=set)  # folders, which several cells may make side by side
+    assigns: set[tuple[int, str]] = field(
+        default_factory=set
+    )  # a library's attributes, after their owner's id
 
     def __bool__(self) -> bool:
         return bool(self.changes or self.reads or self.writes or self.makes)

@@ -32,11 +32,24 @@ class Library(NamedTuple):
 
     name: str  # in full, with dots
     value: Any = None  # if it has been imported
+    is_member: bool = False  # of something that has been
 
 
 def is_users(module: Any) -> bool:
     root = owned.roots.get(module) if type(module) is str else None
     return module == "__main__" or bool(root and root.origin is owned.Origin.USER)
+
+
+def is_unimported(library: Library) -> bool:
+    home = library.name.rpartition(".")[0]
+    is_standard = home.partition(".")[0] in sys.stdlib_module_names
+    return (
+        bool(home)
+        and library.value is None
+        and not is_standard
+        and home not in sys.modules
+        and not library.is_member
+    )
 
 
 def of_value(value: Any) -> Guess:
@@ -84,7 +97,13 @@ def attribute(owner: Any, name: str) -> Guess:
         is_named = type(found) in (types.MethodType, types.BuiltinFunctionType) and owner.name != "random"
         if issubclass(type(found), types.ModuleType) and name != "path" and not is_named:
             return of_value(found)
-        return [Library(f"{owner.name}.{name}", None if found is ABSENT else found)]
+        return [
+            Library(
+                f"{owner.name}.{name}",
+                None if found is ABSENT else found,
+                owner.is_member or owner.value is not None,
+            )
+        ]
     if isinstance(owner, PurePath):
         return [getattr(owner, name)] if name in ("parent", "name", "stem", "suffix") else []
     found = _static(owner, name)

@@ -82,6 +82,16 @@ def drawn_by_call(name: str, function: Any, given: Collection[str], *, has_torch
         yield from ("numpy", "random") if "seed" in parameters else ("numpy",)
 
 
+def drawn_by_unknown(dotted: str, given: Collection[str]) -> Iterator[str]:
+    """The function or class is from a module that only a job has imported so far."""
+    if re.match(r"torch\.nn\.[A-Z]", dotted):
+        yield "torch"
+    elif not dotted.startswith(("torch.", "numpy.", "matplotlib.")) and not any(
+        word in given for word in _OWN_SEED
+    ):
+        yield "numpy"
+
+
 def _parameters(function: Any) -> Any:
     if not isinstance(function, type) and not inspect.isfunction(function):
         return None

@@ -196,6 +196,9 @@ class _Reader:
         elif isinstance(target, ast.Attribute | ast.Subscript):
             keys = self.value(target.slice) if isinstance(target, ast.Subscript) else []
             self._change(target.value, keys, is_reset=True)
+            for owner in self.value(target.value) if isinstance(target, ast.Attribute) else ():
+                if type(owner) is Library:
+                    self.found.assigns.add((id(owner.value), target.attr))  # type: ignore[attr-defined]
 
     def _change(self, node: ast.expr, keys: Guess, *, is_reset: bool = False) -> None:
         """Note a write to the value of this expression, if that is a module or belongs to one."""
@@ -375,8 +378,8 @@ class _Reader:
         self.acts |= name not in known.NAMES_NO_FILE and generator is None
         given = [key for key, guess in named.items() if [*map(type, guess)] != [type(None)]]
         has_torch = footprint.of_package("torch") in self.found.uses or any(map(_is_a_layer, callees))
-        if re.match(r"torch\.nn\.[A-Z]", library.name) and library.value is None:  # a pending cell imports it
-            self._draw(["torch"])
+        if guesses.is_unimported(library):
+            self._draw(known.drawn_by_unknown(library.name, given))
         function = (
             library.value
             if library.value is not None

@@ -5,15 +5,18 @@ Loading and planning change nothing, so an interrupt or an error there leaves th
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbexec.cells.kernel import outside_merge
-from nbexec.cells.kernel.name_table import Failed, Lost, MergePlan, NameTable, Trouble, Use
+from nbexec.cells.kernel.name_table import Failed, Lost, MergePlan, NameTable, Trouble, Use, titles_of
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import Bindings, LoadedResult
+from nbexec.job_context import seeded
+from nbexec.job_context.state import extent
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import Snapshots
@@ -35,7 +38,8 @@ class MergeReport(NamedTuple):
 def merge(table: NameTable, job: Submission, *, failed: bool) -> MergeReport:
     namespace, inputs = table.namespace, job.inputs
     try:
-        result = job.load(namespace) if table.downstream(job) or not job.superseded else LoadedResult()
+        with contextlib.nullcontext() if job.extent == extent.PLAIN else seeded.undisturbed():
+            result = job.load(namespace) if table.downstream(job) or not job.superseded else LoadedResult()
         table.notice_writes()
         plan = plan_merge(table, job, result, failed=failed)
         if not job.superseded and (patched := plan.result.patch_objects()) is not plan.result:
@@ -141,7 +145,7 @@ def _name_of(target: Any, result: LoadedResult, namespace: dict[str, Any]) -> st
 
 
 def _stale_use(job: Submission, what: str, users: Iterable[Use]) -> Iterator[str]:
-    if titles := ", ".join(dict.fromkeys(use.title for use in users)):
+    if titles := titles_of(users):
         yield (
             f"{what} was changed by {job.title}, which had not claimed it, and {titles} used the old value "
             "meanwhile. Run that again."

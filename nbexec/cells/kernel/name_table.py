@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbexec.cells.analysis import footprint
+from nbexec.cells.analysis import footprint, syntax
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
@@ -25,6 +25,7 @@ from nbexec.objects.reach import Reach
 
 _ABSENT = object()
 _MOST_USES = 500
+_MOST_TITLES = 5
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Use(NamedTuple):
     job: str  # the id of its submission, if it has one
     upstream: frozenset[str]  # the ids of those that it takes results from
     outside: Footprint
+
+
+def titles_of(uses: Iterable[Use]) -> str:
+    titles = list(dict.fromkeys(use.title for use in uses))
+    return ", ".join(titles[:_MOST_TITLES]) + f" and {len(titles) - _MOST_TITLES} more" * (
+        len(titles) > _MOST_TITLES
+    )
 
 
 class CellReach(Reach):
@@ -318,7 +326,9 @@ class NameTable:
             other.learn(submission, plan.result)
             for use in self._uses:
                 if use.job == other.id:  # some of what that job uses has only now arrived
-                    use.ids.update(_ids(Reach(self.namespace, other.inputs).add_names(other.reads)))
+                    later = {name for each in other.upstream for name in syntax.of_cell(each.source).sure}
+                    reach = Reach(self.namespace, other.inputs, later.__contains__)
+                    use.ids.update(_ids(reach.add_names(other.reads)))
         del self._pending[submission]
         if plan.failed and not submission.superseded:
             submission.claims(self.namespace)  # they can be worked out only while it has its inputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from nbexec.cells.analysis import footprint
-from nbexec.cells.kernel.name_table import NameTable, Use
+from nbexec.cells.kernel.name_table import NameTable, Use, titles_of
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import LoadedResult
 from nbexec.job_context import seeded
@@ -29,10 +29,6 @@ def missing_file(titles: Iterable[str]) -> str:
         f"A file was not found while {', '.join(titles)} had not ended. If that writes the file, run this "
         "again after `%jobs wait`, or submit it with --after."
     )
-
-
-def _titles(uses: Iterable[Use]) -> str:
-    return ", ".join(dict.fromkeys(use.title for use in uses))
 
 
 def _take_generators(
@@ -62,7 +58,7 @@ def _used_early(table: NameTable, job: Submission, result: LoadedResult, others:
     outside, claimed = result.outside, job.claims(table.namespace).outside.changes
     for name, label in outside.labels.items():
         users = (use for use in others if use.outside.state_in({name}))
-        if name not in claimed and table.may_write(job, name) and (titles := _titles(users)):
+        if name not in claimed and table.may_write(job, name) and (titles := titles_of(users)):
             yield (
                 f"{label} was changed by {job.title}, which had not claimed it, and {titles} may have "
                 "used the old value meanwhile. Run that again."

@@ -43,6 +43,11 @@ def kernel_versions() -> dict[str, str]:
     return _kernel()[1] if _read else {}
 
 
+def kernel_has(name: str) -> bool:
+    parent, _, child = name.rpartition(".")
+    return child in _kernel()[0].get(parent, ()) if parent else name in kernel_versions()
+
+
 def follow(read: Callable[[], bytes]) -> None:
     global _read
     _read = read

@@ -11,6 +11,7 @@ from typing import Any
 from nbexec.job_context.state import bookkeeping, extent, imports, selection
 from nbexec.job_context.state.baseline import Extent, package_of
 from nbexec.job_context.state.differences import SET, Difference
+from nbexec.serialization.adapters import LIBRARIES, library_file
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.owned import ABSENT, Origin
 
@@ -29,6 +30,10 @@ def for_job(within: Extent, mentions: Callable[[str], bool]) -> list[tuple[list[
             targets := sorted({target for target, word in reached if mentions(word)})
         ):
             found.append((targets, name))
+    for library in LIBRARIES if within is None else ():
+        # What a package's modules do to each other in one import is part of their baselines.
+        if library in sys.modules and (package := getattr(library_file(library), "SWITCHES", None)):
+            found += [([library], name) for name in list(sys.modules) if name.startswith(f"{package}.")]
     return found
 
 
@@ -40,9 +45,13 @@ def _additions(change: Difference, importer: str) -> Iterator[_Addition]:
         elif root.origin is Origin.INSTALLED and change.how == SET and change.old is ABSENT and change.step:
             key = change.step if type(change.step) is str else change.step[0]
             is_public = type(key) is str and key[:1] != "_" and not isinstance(change.value, types.ModuleType)
-            if is_public and not bookkeeping.is_never_carried(change) and not bookkeeping.is_cached(change):
+            if is_public and not bookkeeping.is_machinery(change.value) and not bookkeeping.is_cached(change):
                 # A library may look up the importer's code by a name that the job never gives.
-                is_own = type(change.step) is not str and _home(change.value) == package_of(importer)
+                is_own = (
+                    not bookkeeping.is_never_carried(change)
+                    and type(change.step) is not str
+                    and _home(change.value) == package_of(importer)
+                )
                 yield root.name, "" if is_own and root.package != package_of(importer) else key
 
 

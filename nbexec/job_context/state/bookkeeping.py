@@ -31,6 +31,12 @@ _NOT_CARRIED = re.compile(
     r"|.*\.__(warningregistry|builtins|spec|loader|path|cached)__"
 )
 _CACHE = re.compile(r"cache|memo(?!ry)", re.I)
+#: The attributes that a cell's text assigns, each after its owner's id. A change to one is surely meant.
+assigned: set[tuple[int, str]] = set()
+
+
+def is_assigned(change: Difference) -> bool:
+    return type(change.step) is str and (id(change.place.value), change.step) in assigned
 
 
 def is_users(change: Difference) -> bool:
@@ -80,6 +86,8 @@ def _attribute_of(change: Difference) -> tuple[tuple[str, ...], str]:
 
 def has_setter(change: Difference) -> bool:
     """Tell whether the module offers a function to make such a change."""
+    if is_assigned(change):
+        return True
     offers = first_use.has_setter if type(change.step) is str else first_use.has_adder
     return offers(*_attribute_of(change))
 
@@ -173,7 +181,7 @@ def _is_first_use(change: Difference) -> bool:
 def is_cached(change: Difference) -> bool:
     """Tell whether the module has only kept something that it would work out again."""
     place = change.place
-    if writing.adder_of(place.address):
+    if writing.adder_of(place.address) or is_assigned(change):
         return False
     if type(change.step) is str and change.step[:1] == "_" and change.step.lower().endswith("cache"):
         return not is_users(change) or change.old is None
@@ -204,7 +212,8 @@ def needs_a_reason(change: Difference) -> bool:
     if step is None or has_setter(change):
         return False
     if type(step) is not str:
-        return (change.old is ABSENT or change.value is ABSENT) and type(step[0]) is not str
+        is_new = change.old is ABSENT or change.value is ABSENT
+        return is_new and type(step[0]) is not str and is_private(change)
     if step[:1] != "_":
         return False
     if change.old is ABSENT:

@@ -133,9 +133,9 @@ def has_setter(modules: tuple[str, ...], name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def has_adder(modules: tuple[str, ...], name: str) -> bool:
-    """Tell whether a function with a name such as `register` or `add_unit` uses this container."""
+    """Tell whether a function with a name such as `register` uses this container, or one hands it out."""
     codes = (code for module in modules for code in _functions(module) if name in code.co_names)
-    return any(_SETTER.match(code.co_name) for code in codes)
+    return any(_SETTER.match(c.co_name) or (c.co_name[:4] == "get_" and c.co_names == (name,)) for c in codes)
 
 
 def is_told(modules: tuple[str, ...], name: str) -> bool:

@@ -7,6 +7,7 @@ becomes part of their baseline. To tell which changes those are, everything is c
 from __future__ import annotations
 
 import contextlib
+import importlib
 import itertools
 import os
 import sys
@@ -131,6 +132,8 @@ def _following(spec: Any) -> Iterator[None]:
         finally:
             stack.pop()
         root = _root(name, module := sys.modules.get(name))
+        if root and root.origin is Origin.USER:  # not while the lock is held, which another import may await
+            importlib.import_module("nbexec.serialization.adapters")
         with baseline.lock:
             _ended.extend([(root, module)] if root else [])
         importing, is_users = set(map(package_of, stack)), root and root.origin is Origin.USER

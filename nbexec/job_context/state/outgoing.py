@@ -84,6 +84,11 @@ def attach(
     sent.warnings += warnings
     leaves = _leaves(sent, alone=alone) if sent.reaches_users else []
     chosen, refused = selection.choose([*_undone(again, found), *found], dump.pickler.addressed)
+    needed = extent.of(package for each in chosen for package in each.packages)
+    if within is not None and (wider := extent.joined([within, needed])) != within:
+        return attach(
+            dump, wider, packages, alone=alone, text=text, again=again
+        )  # as for a library's handler
     namespace = dump.pickler.namespace
     for each in [each for each in chosen if each.holds_notebook_code]:
         if culprit := next(find_unpicklable.find_with_globals({"it": each.change.value}, namespace), None):

@@ -6,7 +6,7 @@ import types
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nbexec.job_context.state import bookkeeping, first_use
+from nbexec.job_context.state import bookkeeping, extent, first_use
 from nbexec.job_context.state.bookkeeping import is_machinery
 from nbexec.job_context.state.differences import CLASS, DELETE, EXTEND, ITEMS, SET, Difference
 from nbexec.serialization import owned
@@ -25,6 +25,7 @@ class Chosen(NamedTuple):
     ids: set[int]  # of the objects in its value
     holds_notebook_code: bool
     is_setting: bool  # the user means it, so it counts in a cache key, and a clash over it is told
+    packages: frozenset[str] = frozenset()  # that loading it imports
 
 
 class _Contents(NamedTuple):
@@ -32,6 +33,7 @@ class _Contents(NamedTuple):
     has_notebook_code: bool
     has_users_code: bool
     size: int
+    packages: frozenset[str] = frozenset()
 
 
 def choose(
@@ -57,7 +59,9 @@ def choose(
         is_large = contents.size > _LARGEST_PRIVATE and not bookkeeping.is_offered(change)
         if is_needed or not (is_large or bookkeeping.needs_a_reason(change)):
             is_setting = is_meant or (change.place not in whole and bookkeeping.is_setting(change))
-            chosen.append(Chosen(change, contents.ids, contents.has_notebook_code, is_setting))
+            chosen.append(
+                Chosen(change, contents.ids, contents.has_notebook_code, is_setting, contents.packages)
+            )
     for change in failed:
         chosen = [each for each in chosen if not _goes_with(each.change, change, whole)]
     refused = {str(each): _why_not(each) for each in failed if bookkeeping.is_worth_a_word(each)}
@@ -101,9 +105,10 @@ def _look_into(change: Difference) -> _Contents:
     homes = (owned.roots.get(name) for name in pickler.referred)
     has_users_code = any(root and root.origin is Origin.USER for root in homes)
     ids = {key for key, (_, each) in pickler.memo.copy().items() if _can_change(each)}
+    packages = frozenset(extent.packages_in(pickler))
     dump.finish()
     size = sum(memoryview(piece).nbytes for piece in nowhere.pieces)
-    return _Contents(ids, any(map(_is_the_notebooks, pickler.definitions)), has_users_code, size)
+    return _Contents(ids, any(map(_is_the_notebooks, pickler.definitions)), has_users_code, size, packages)
 
 
 def _is_the_notebooks(definition: Any) -> bool:

@@ -198,7 +198,7 @@ class _Reader:
             self._change(target.value, keys, is_reset=True)
             for owner in self.value(target.value) if isinstance(target, ast.Attribute) else ():
                 if type(owner) is Library:
-                    self.found.assigns.add((id(owner.value), target.attr))  # type: ignore[attr-defined]
+                    self.found.assigns.add((id(owner.value), target.attr))  # type: ignore[union-attr]
 
     def _change(self, node: ast.expr, keys: Guess, *, is_reset: bool = False) -> None:
         """Note a write to the value of this expression, if that is a module or belongs to one."""

@@ -112,7 +112,7 @@ class Kernel:
         self._env.pop("PYTEST_CURRENT_TEST", None)  # or ipykernel would not capture file descriptors
         self._launch()
 
-    def _launch(self) -> None:
+    def _launch(self, tries: int = 3) -> None:
         self.manager = KernelManager()
         argv = [self._python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(
@@ -121,7 +121,14 @@ class Kernel:
         self.manager.start_kernel(cwd=str(self.folder), env=self._env)
         self.client = self.manager.blocking_client()
         self.client.start_channels()
-        self.client.wait_for_ready(120)
+        try:
+            self.client.wait_for_ready(120)
+        except RuntimeError:  # another process can take a port between its choice and the kernel's start
+            self.close()
+            if tries == 1:
+                raise
+            self._launch(tries - 1)
+            return
         if self._load:
             self.run("%load_ext nbexec")
 

@@ -193,6 +193,8 @@ def is_cached(change: Difference) -> bool:
 
 def _is_own_wrapper(change: Difference) -> bool:
     """A library wraps its own functions on first use, and does so again in each process."""
+    if change.place.parent and not issubclass(type(change.place.value), type):
+        return False  # an instance, such as a config, may be given any callable
     value = change.value
     value = value.__func__ if type(value) in (classmethod, staticmethod) else value
     is_function = type(value) is types.FunctionType
@@ -205,7 +207,7 @@ def needs_a_reason(change: Difference) -> bool:
     """A library makes these changes for itself. They travel only if the user's own code is in them."""
     place, step = change.place, change.step
     homes = homes_of(place)
-    if type(step) is str and _is_own_wrapper(change):
+    if type(step) is str and _is_own_wrapper(change) and not has_setter(change):
         return True
     if isinstance(place.value, set) and type(step) is not str:  # mostly of what has been done already
         return is_private(change)

@@ -221,7 +221,16 @@ def _tasks(
     for one, size in zip(packed, batches or [1] * len(packed), strict=True):
         upstream = [handle_of(job) for jobs in itertools.islice(each, size) for job in jobs]
         tasks.append(
-            Task(job_kinds.CALL, one.payload, label, {}, upstream, one.cache_key, one.stream, one.cleaners)
+            Task(
+                job_kinds.CALL,
+                one.payload,
+                label,
+                {"plain": True} if one.is_plain else {},
+                upstream,
+                one.cache_key,
+                one.stream,
+                one.cleaners,
+            )
         )
     return tasks
 
@@ -248,7 +257,7 @@ class _Substitution:
     def shallow(self, value: Any) -> Any:
         if isinstance(value, Job):
             self.found.append(value)
-            return ResultOf(value.id)
+            return ResultOf(value.id, is_plain="plain" in handle_of(value).record.meta)
         return [self.shallow(job) for job in value] if isinstance(value, JobGroup) else value
 
     def deep(self, value: Any) -> Any:

@@ -32,8 +32,8 @@ _MOST_SHARED = 256
 class ResultOf:
     """It stands for a job's result, anywhere in the arguments."""
 
-    def __init__(self, job_id: str) -> None:
-        self.job_id = job_id
+    def __init__(self, job_id: str, *, is_plain: bool = False) -> None:
+        self.job_id, self.is_plain = job_id, is_plain
 
     def __reduce__(self) -> tuple[Any, ...]:
         return stored_names.find("nbexec.transport.calls", "rebuild_result"), (self.job_id,)
@@ -44,6 +44,7 @@ class PackedCall(NamedTuple):
     cache_key: str | None
     stream: str
     cleaners: list[Any]  # arguments that remove something when they are dropped, so they must outlive the job
+    is_plain: bool  # it uses nothing but builtins
 
 
 def capture_context(
@@ -95,6 +96,7 @@ def pack_calls(
                 keys[number] + job_context.fingerprint if keys else None,
                 label,
                 [*common.cleaners, *part.cleaners],
+                state.extent == extent.PLAIN,
             )
         )
     return packed
@@ -138,8 +140,12 @@ def _dump(
 
 
 def _packages(dump: Dump) -> set[str]:
-    """Another job's result may be of any library."""
-    return extent.packages_in(dump.pickler) | ({"pickle"} if id(ResultOf) in dump.pickler.types else set())
+    """Another job's result may be of any library, unless that job used none."""
+    packages = extent.packages_in(dump.pickler)
+    if id(ResultOf) in dump.pickler.types:
+        results = (each for _, each in dump.pickler.memo.copy().values() if type(each) is ResultOf)
+        packages.update(() if all(each.is_plain for each in results) else ["pickle"])
+    return packages
 
 
 def _repeated(groups: list[list[Any]]) -> list[Any]:

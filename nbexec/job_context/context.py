@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import pickle
 import re
 import sys
 import threading
@@ -39,7 +40,7 @@ class JobContext(Message):
     parcels: Sequence[tuple[Any, ...]] = ()  # each has its data, or the blob with that
     additions: Sequence[tuple[list[str], str]] = ()  # see `applying.import_with`
     constants: dict[str, bytes | str] | None = None  # by module of the user's
-    variables: dict[str, dict[str, Any]] | None = None  # see `constants.environment_at_import`
+    variables: str | None = None  # a blob, since they may be secret: see `constants.environment_at_import`
     compiled: dict[str, tuple[str, str]] | None = None
     everywhere: Sequence[dict[str, Any]] = ()
     pid: int = 0  # of the kernel
@@ -189,7 +190,7 @@ def capture(
         fingerprint = digest(repr((fingerprint, sorted(file[1:3] for file in shipped))).encode())
     if any(unseen):
         fingerprint = digest(ascii((fingerprint, unseen)).encode())
-    needed = [sent.imports, sent.frozen, *(file.blob for file in shipped)]
+    needed = [sent.imports, sent.frozen, sent.variables, *(file.blob for file in shipped)]
     needed += [*(parcel[2] for parcel in sent.parcels), *(sent.constants or {}).values()]  # type: ignore[list-item]
     needed += [*(blob for blob, _ in (sent.compiled or {}).values()), *(b for c in cells for b in c.blobs)]
     payload = Payload(sent.dumps(), tuple(dict.fromkeys(each for each in needed if type(each) is str)))
@@ -205,11 +206,12 @@ def _add_constants(sent: JobContext, blobs: Blobs) -> None:
     packed = {root.name: constants.pack(root, _freezer.source_of) for root in roots}
     sent.constants = {name: _inline_or_blob(data, blobs) for name, data in packed.items() if data}
     now = dict(private_names.raw_environment())
-    sent.variables = {
+    changed = {
         root.name: variables
         for root in roots
         if not root.predates_us and (variables := constants.environment_at_import(root, now))
     }
+    sent.variables = blobs.put(pickle.dumps(changed, 5)) if changed else None
 
 
 def _this_python() -> str:
@@ -273,7 +275,8 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
     if sent.compiled:
         compiled.Finder(sent.compiled, blobs)
     if sent.variables:
-        on_import.around.insert(0, _environment_at_import)
+        changed = pickle.loads(blobs.read(sent.variables))
+        on_import.around.insert(0, functools.partial(_environment_at_import, changed))
     for name, data in (sent.constants or {}).items():
         constants.received[name] = functools.partial(read_shared, data, blobs)
     if not sent.everywhere:
@@ -311,9 +314,9 @@ def is_elsewhere() -> bool:
 
 
 @contextlib.contextmanager
-def _environment_at_import(spec: Any) -> Iterator[None]:
+def _environment_at_import(by_module: dict[str, dict[str, Any]], spec: Any) -> Iterator[None]:
     """A variable that the job has another value of, as from `--env`, keeps that."""
-    changed = ((_received and _received.variables) or {}).get(spec.name, {})
+    changed = by_module.get(spec.name, {})
     with environment.having({n: then for n, (then, now) in changed.items() if os.environ.get(n) == now}):
         yield
 

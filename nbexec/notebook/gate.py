@@ -137,7 +137,7 @@ class CellGate(ast.NodeTransformer):
         session, table = self._session, self._session.table
         session.collect()
         follows_job, self._was_submitted = self._was_submitted, cell.source.lstrip().startswith("%%submit")
-        if follows_job and _reads_last_value(cell.source):
+        if follows_job and _reads_last_value(cell.source, session):
             tell("`_` and `Out` do not get the last value of a submitted cell. Give that value a name.")
         if self._was_submitted:
             return
@@ -179,13 +179,16 @@ class CellGate(ast.NodeTransformer):
         plain.begin(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
 
 
-def _reads_last_value(source: str) -> bool:
+def _reads_last_value(source: str, session: Session) -> bool:
     if not _LAST_VALUE.search(source):
         return False
     try:
-        return any(map(_LAST_VALUE.fullmatch, syntax.of_cell(re.sub(r"\A\s*%%submit.*", "", source)).needed))
+        needed = syntax.of_cell(re.sub(r"\A\s*%%submit.*", "", source)).needed
     except SyntaxError:
         return False
+    table, of_shell = session.table, session.shell.user_ns_hidden
+    names = (name for name in needed if _LAST_VALUE.fullmatch(name) and not table.is_unsettled(name))
+    return any(table.namespace.get(name) is of_shell.get(name) for name in names)  # else it is a variable
 
 
 def _number(shell: Any) -> int:

@@ -58,7 +58,8 @@ def run(kernel, cells, mode, rng=None):
     kernel.run(_CHECK, silent=True)
     expected = re.findall(r"^#! warns (.*)", "\n".join(cells), re.M)
     said = re.findall(r"nbexec: .*", kernel.text)
-    assert not [text for text in said if not any(re.search(pattern, text) for pattern in expected)]
+    unexpected = [text for text in said if not any(re.search(pattern, text) for pattern in expected)]
+    assert not unexpected, unexpected
     for pattern in re.findall(r"^#! quiet (.*)", "\n".join(cells), re.M):
         assert not re.search(pattern, kernel.text)
 

@@ -22,8 +22,8 @@ def test_they_end_with_equal_variables():
 
 
 def test_the_tool_notices_a_silent_difference(tmp_path):
-    # Module state stays in a job, which is a stated limit.
-    sources = ["import json", "json.mark = 2", "mark = getattr(json, 'mark', 0)"]
+    # State that only compiled code holds stays in a job, which is a stated limit.
+    sources = ["import os", "os.umask(0o027);", "mask = os.umask(0o022)"]
     cells = [{"cell_type": "code", "source": source} for source in sources]
     (tmp_path / "state.ipynb").write_text(json.dumps({"cells": cells}))
     done = compare(tmp_path, "--cells", "1")

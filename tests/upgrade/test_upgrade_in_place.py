@@ -1,5 +1,6 @@
 """The package is replaced on disk while the last release's jobs are queued or running. They still deliver."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -70,16 +71,18 @@ def test_local_jobs_deliver_to_a_new_kernel(tmp_path, installation, gate):
 def test_a_new_kernel_rejoins_an_old_job_and_finds_an_old_result_in_the_cache(tmp_path, installation, gate):
     cached = "nbexec.Executor(cache=True).submit(lambda a, f: checkpoint(a) or Run(a.sum()), grid, frame)"
     inputs = 'grid, frame = np.zeros((2, 3)), pd.DataFrame({"x": [1, 2], "s": ["a", "b"]})'
+    # Changes to a module count in the keys, and the first release found those in another way.
+    data = re.sub(r"(?m)^settings\..*", "", scenario.DATA).replace("0.1", "0.5").replace("[1]}", "[1, 2]}")
     with old_kernel(tmp_path, installation, gate) as kernel:
         kernel.run(inputs)
         first = kernel.value(f"[(job := {cached}).wait(), job.id][1]")
-        kernel.run(scenario.DATA)
+        kernel.run(data)
         scenario.submit(kernel, "changes")
         installation.upgrade()
         kernel.restart(kill=True)
         kernel.run(scenario.DEFINITIONS + inputs)
         assert kernel.value(f"{cached}.as_dict()['cached_from']") == first
-        kernel.run(scenario.DATA)
+        kernel.run(data)
         kernel.run("originals = history, run, grid, frame")
         scenario.submit(kernel, "changes")
         kernel.shows("Rejoined")

@@ -26,7 +26,7 @@ _PROCESS_MODULES = re.compile(
 _PROCESS_TYPES = re.compile(r"(Lock|Pool|Executor|Thread|Semaphore)$|^Token$")
 _NOT_CARRIED = re.compile(
     r"sys\.(?!argv|tracebacklimit)|builtins\.(_+|display|get_ipython|input|exit|quit|open)$|getpass\."
-    r"|os\.environ|copyreg\._|tempfile\._|mimetypes\."
+    r"|(os|posix)\.environ|copyreg\._|tempfile\._|mimetypes\."
     r"|(jaxlib|llvmlite|triton|grpc|mpi4py|multiprocess|loky|joblib\.externals|optree\.registry)\."
     r"|.*\.__(warningregistry|builtins|spec|loader|path|cached)__"
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -16,19 +17,34 @@ class JobKind(NamedTuple):
     result_needs_input: bool = False
     result_is_output: bool = False  # it stores no result, and its logs stand for one
     is_service: bool = False  # it runs other jobs, and has no result to collect
+    item_loader: str = ""  # the function that loads the parameters of a sweep's jobs
 
     def load_result(self, folder: Any, bind: dict[str, Any] | None = None) -> Any:
         """Raises the job's own exception. `bind` gets the globals that the functions in the result need."""
-        module, _, name = self.loader.partition(":")
-        return getattr(importlib.import_module(module), name)(folder, bind) if module else None
+        return _function(self.loader)(folder, bind) if self.loader else None
+
+    def load_items(self, folders: Sequence[Any]) -> list[dict[str, Any]]:
+        return _function(self.item_loader)(folders)
 
 
-CALL = JobKind("call", "nbexec.worker.call", "nbexec.functions.results:load_result", comes_in_numbers=True)
+def _function(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+CALL = JobKind(
+    "call",
+    "nbexec.worker.call",
+    "nbexec.functions.results:load_result",
+    comes_in_numbers=True,
+    item_loader="nbexec.functions.results:load_arguments",
+)
 CELL = JobKind(
     "cell",
     "nbexec.worker.cell",
     "nbexec.cells.results:load_outputs",
     has_variables=True,
+    item_loader="nbexec.cells.results:load_items",
     result_needs_input=True,
 )
 COMMAND = JobKind(

@@ -85,3 +85,8 @@ def dask_clients() -> list[Any]:
 
 def zmq_receiver(stream: Any) -> Any:
     return stream._recv_callback
+
+
+def cell_numbers(shell: Any) -> dict[str, int]:
+    """IPython's tracebacks name a cell by the number that its file name has here."""
+    return shell.compile._filename_map

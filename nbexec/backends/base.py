@@ -110,6 +110,8 @@ class Backend(BaseBackend):
     capabilities: frozenset[Capability] = frozenset()
     #: The module whose `NodeHooks` the shepherd uses, if the scheduler needs any. See `stored_names`.
     node_hooks: str = ""
+    #: Whether a job may outlast its `time` by a minute. If not, it is interrupted early to save its work.
+    leaves_room: bool = False
 
     def submit(self, spec: JobSpec) -> str:
         """Queue the job and return its native id, or raise `SubmitError`."""

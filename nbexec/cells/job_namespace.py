@@ -130,9 +130,8 @@ def _load(
     if not sweep:
         return items[0] or LoadedResult()
     outcomes = [folder.outcome() for folder in folders]
-    return loaded_result.gather(
-        items, [i for i, each in enumerate(outcomes) if not each or each.state != "done"]
-    )
+    states = ((i, each.state.value if each else "failed") for i, each in enumerate(outcomes))
+    return loaded_result.gather(items, {i: state for i, state in states if state != "done"})
 
 
 def load_results(
@@ -162,7 +161,9 @@ def load_detached(folders: Sequence[JobFolder], namespace: dict[str, Any], *, sw
     needed = Reach(namespace, job.values).add(outputs.values()).names & job.values.keys() - outputs.keys()
     own = result.tables | {f"{first.id}/{name}": table for name, table in job.tables.items()}
     warnings, borrowed = [*job.warnings, *result.warnings], {name: job.values[name] for name in needed}
-    applied = dataclasses.replace(result, changed={}, patches=[], replaced=[], missing=lost)
+    applied = dataclasses.replace(
+        result, changed={}, copies=sorted(result.changed), patches=[], replaced=[], missing=lost
+    )
     return dataclasses.replace(applied, values=outputs, warnings=warnings, tables=own, borrowed=borrowed)
 
 

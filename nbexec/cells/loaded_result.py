@@ -61,6 +61,7 @@ class LoadedResult:
         default_factory=dict
     )  # globals for its functions, if no such name exists
     error: PackedError | None = None
+    copies: Sequence[str] = ()  # the inputs that it changed, but that come as new objects among `values`
     unloaded: bool = False  # the store has something that did not load here
 
     def patch_objects(self) -> LoadedResult:
@@ -182,7 +183,8 @@ def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
     loaded.outside.changes = [each for each in loaded.outside.changes or () if not why(each)]
 
 
-def gather(items: Sequence[LoadedResult | None], failed: Sequence[int] = ()) -> LoadedResult:
+def gather(items: Sequence[LoadedResult | None], failed: Mapping[int, str]) -> LoadedResult:
+    """`failed` has the state of each item that did not succeed."""
     whole = LoadedResult()
     for item in filter(None, items):
         whole.values |= dict.fromkeys(item.values)
@@ -197,9 +199,12 @@ def gather(items: Sequence[LoadedResult | None], failed: Sequence[int] = ()) -> 
         whole.values[name] = [item.values.get(name) if item else None for item in items]
         gaps = [position for position, item in enumerate(items) if not item or name not in item.values]
         if gaps or failed:
-            some = ", ".join(map(str, (failed or gaps)[:10]))
+            some = ", ".join(map(str, list(failed or gaps)[:10]))
             if failed:
-                whole.partial[name] = f"item {some} of its sweep failed, so None may stand there"
+                how = " or ".join(sorted(set(failed.values()), reverse=True)).replace(
+                    "cancelled", "was cancelled"
+                )
+                whole.partial[name] = f"item {some} of its sweep {how}, so None may stand there"
             else:
                 whole.warnings.append(f"Item {some} of the sweep did not set `{name}`, so None stands there.")
     return whole

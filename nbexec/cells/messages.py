@@ -52,6 +52,7 @@ class CellInput(Message):
     entries: dict[str, list[Any]] | None = (
         None  # by dict that it has only entries of: the keys before its own
     )
+    number: int | None = None  # as in In[3]
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"upstream": [job.to_dict() for job in self.upstream]}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from nbexec.cells.job_namespace import load_detached
+from nbexec.cells.messages import CellItem
 from nbexec.errors import warn
 from nbexec.serialization.exceptions import load_error
+from nbexec.serialization.loading import Loader
 from nbexec.serialization.pickling import main_namespace
 from nbexec.store import JobFolder
 
@@ -20,3 +23,10 @@ def load_outputs(folder: JobFolder, bind: dict[str, Any] | None = None) -> dict[
     if bind is not None:
         bind.update(result.borrowed)
     return result.values
+
+
+def load_items(folders: Sequence[JobFolder]) -> list[dict[str, Any]]:
+    """Return the values of the swept names in each job."""
+    items = (CellItem.loads(folder.read_input().data).item for folder in folders)
+    blobs, namespace = folders[0].store.blobs, main_namespace()
+    return [{name: Loader(blobs, namespace).load(stored) for name, stored in item.items()} for item in items]

@@ -58,6 +58,8 @@ def _parser() -> argparse.ArgumentParser:
         "--timeout", type=_duration, metavar="TIME", help="give up after this long, as in 30m"
     )
     command("cancel", "end a job, its child processes, and the jobs that wait on it")
+    command("stop", "raise KeyboardInterrupt in a job, so that it keeps its work")
+    command("stack", "print a running job's Python stacks")
     command("hold", "keep a job that has not started from starting")
     command("release", "let a held job start")
     gc = command("gc", "remove jobs that were delivered or cancelled, and say what that freed", job=False)

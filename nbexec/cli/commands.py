@@ -14,7 +14,7 @@ from typing import TextIO
 
 from nbexec import config
 from nbexec.cli import text
-from nbexec.client import control, lookup, search, waiting
+from nbexec.client import control, lookup, questions, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, parse_states
@@ -124,6 +124,23 @@ def cancel(args: Namespace) -> int:
     if not any(job.cancelled() for job in jobs):
         raise NbexecError(f"{args.job!r} had already ended ({jobs[0].state}); there is nothing to cancel.")
     _report(jobs)
+    return 0
+
+
+def stop(args: Namespace) -> int:
+    jobs = _jobs(args)
+    _catch_up(jobs)
+    if all(job.done() for job in jobs):
+        raise NbexecError(f"{args.job!r} had already ended ({jobs[0].state}); there is nothing to stop.")
+    control.stop([*map(handle_of, jobs)])
+    _report(jobs)
+    return 0
+
+
+def stack(args: Namespace) -> int:
+    jobs = _jobs(args)
+    _catch_up(jobs)
+    print(questions.stacks([*map(handle_of, jobs)]))
     return 0
 
 

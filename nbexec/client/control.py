@@ -1,4 +1,4 @@
-"""Cancels, holds and releases jobs, one or many at once."""
+"""Cancels, stops, holds and releases jobs, one or many at once."""
 
 from __future__ import annotations
 
@@ -7,22 +7,27 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from nbexec import job_kinds
 from nbexec.client import waiting
 from nbexec.client.driver import Driver
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
+from nbexec.store import requests
+from nbexec.store.folder import STOPPED
+from nbexec.store.sync import parcels
 
 _CONFIRM_S = 15.0
+_STOP_S = 5.0
 
 
-def request_cancel(jobs: Iterable[JobHandle]) -> None:
+def request_cancel(jobs: Iterable[JobHandle], reason: str = "") -> None:
     """This returns at once. A running job is "cancelling" until its processes are gone."""
     jobs = [job for job in jobs if not job.state.final]
     for job in reversed(jobs):  # from the back, so that none starts in the place of another
         with contextlib.suppress(FileNotFoundError):
-            job.folder.request_cancel()
+            job.folder.request_cancel(reason)
     with watcher.lock:
         for job in jobs:
             watcher.drive(job)
@@ -41,6 +46,53 @@ def cancel(jobs: Sequence[JobHandle]) -> None:
         watcher.refresh(unconfirmed)
     for driver in _by_driver(jobs):
         driver.settle(deadline)
+
+
+def check_reachable(job: JobHandle, verb: str) -> None:
+    """Refuse a request that a job which has started would never see."""
+    if job_kinds.of(job.record).is_service:
+        why = "it is a pilot. Name one of its jobs, or cancel it"
+    elif (reachable := requests.is_reachable(job.folder, job.folder.scan().attempt)) is None:
+        why = "an older nbexec runs it. It can only be cancelled"
+    elif not reachable:
+        why = "it was sent by file transfer, so its node does not see its folder. It can only be cancelled"
+    else:
+        return
+    raise NbexecError(f"Cannot {verb} job {job.record.name!r} ({job.id}): {why}.")
+
+
+def request_stop(jobs: Iterable[JobHandle], *, times: int = 1) -> None:
+    """This returns at once. A job that has not started is cancelled."""
+    jobs = [job for job in jobs if not job.state.final]
+    scans = {job: job.folder.scan() for job in jobs}
+    for job in jobs:
+        if not scans[job].outcome and (scans[job].started or job_kinds.of(job.record).is_service):
+            check_reachable(job, "stop")
+    # Behind `host`, a job may have started unseen. Only the agent there can tell.
+    unsure = {job for job in jobs if "host" in job.record.options and parcels.sent_to(job.folder)}
+    for job in reversed(jobs):
+        with contextlib.suppress(FileNotFoundError):
+            requests.request_stop(job.folder, times)
+    # A worker claims first and looks for a stop second, so one that starts from now on runs no code.
+    request_cancel([job for job in jobs if job not in unsure and not job.folder.scan().started], STOPPED)
+    tell(jobs)
+
+
+def tell(jobs: Iterable[JobHandle]) -> None:
+    with watcher.lock:
+        for job in jobs:
+            watcher.drive(job)
+            if job.driver and not job.state.final:
+                job.driver.tell(job)
+
+
+def stop(jobs: Sequence[JobHandle]) -> bool:
+    """Return whether they have all ended, after a few seconds at most."""
+    request_stop(jobs)
+    has_ended = waiting.block(jobs, _STOP_S)
+    for driver in _by_driver(jobs):
+        driver.settle(time.monotonic() + _STOP_S)
+    return has_ended
 
 
 def hold(job: JobHandle) -> None:

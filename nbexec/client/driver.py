@@ -60,6 +60,9 @@ class Driver:
     def stop(self, job: JobHandle) -> None:
         raise NotImplementedError
 
+    def tell(self, job: JobHandle) -> None:
+        """There is a new request in this running job's folder. A node that shares the folder finds it."""
+
     def trouble_for(self, job: JobHandle) -> str:
         return self.trouble
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, overload
 
-from nbexec.client import control, submission, waiting
+from nbexec.client import control, submission, tables, waiting
 from nbexec.client.handle import JobHandle, handle_of
-from nbexec.client.job import Job, job_for, pickled
+from nbexec.client.job import Job, job_for, open_job, pickled
 from nbexec.client.resubmit import resubmit
 from nbexec.client.views import HasCard
 from nbexec.options import Options
@@ -19,14 +20,39 @@ from nbexec.store import Store
 from nbexec.stored_names import stored
 
 _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionary()
+_replacing = threading.RLock()
 
 
 @stored
 def open_group(group_id: str, name: str, jobs: Sequence[Job]) -> JobGroup:
     """Return this process's one JobGroup for a sweep, so that every holder sees a `retry_failed`."""
     group = _groups.setdefault(group_id, JobGroup(group_id, name))
-    group._jobs[:] = jobs  # noqa: SLF001
+    _put(group, jobs)
     return group
+
+
+def _put(group: JobGroup, jobs: Sequence[Job]) -> list[Job]:
+    """Return the jobs that have taken the places of others."""
+    fresh = [new for old, new in zip(group, jobs, strict=False) if old is not new]
+    group._jobs[:] = jobs  # noqa: SLF001
+    for listener in list(group._retry_listeners) if fresh else ():  # noqa: SLF001
+        listener(fresh)
+    return fresh
+
+
+def catch_up(group: JobGroup) -> bool:
+    """Take the jobs with which another process has replaced failed ones. Return whether there were any."""
+    with _replacing:
+        first = next((job for job in group if job.state is JobState.FAILED), None)
+        if first is None or handle_of(first).folder.replacement() is None:
+            return False
+        return bool(_put(group, [*map(_latest, group)]))
+
+
+def _latest(job: Job) -> Job:
+    while job.state is JobState.FAILED and (newer := handle_of(job).folder.replacement()):
+        job = open_job(newer)
+    return job
 
 
 def submit_group(
@@ -66,6 +92,7 @@ class JobGroup(HasCard, Sequence[Job]):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until every job has ended or time is up, and return whether they all have."""
+        catch_up(self)
         return waiting.block(handles_of(self), timeout)
 
     def results(self, timeout: float | None = None) -> list[Any]:
@@ -84,19 +111,27 @@ class JobGroup(HasCard, Sequence[Job]):
     def cancel(self) -> None:
         control.cancel(handles_of(self))
 
+    def stop(self) -> bool:
+        """Stop the jobs that run, as `Job.stop` does, and cancel the others."""
+        return control.stop(handles_of(self))
+
+    def to_frame(self) -> Any:
+        """Return a pandas frame of each item's parameters, scalar results, state and run time, as of now."""
+        catch_up(self)
+        return tables.frame_of(handles_of(self))
+
     def release(self) -> None:
         """Release the jobs that are held."""
         control.release(handles_of(self))
 
     def retry_failed(self, **options: Any) -> list[Job]:
         """Replace each failed job with a new one, say with more `mem`, and return the new jobs."""
-        failed = {index: job for index, job in enumerate(self._jobs) if job.state is JobState.FAILED}
-        fresh = [*map(job_for, resubmit([*map(handle_of, failed.values())], options, in_place=True))]
-        for index, job in zip(failed, fresh, strict=True):
-            self._jobs[index] = job
-        for listener in list(self._retry_listeners):
-            listener(fresh)
-        return list(fresh)
+        with _replacing:
+            catch_up(self)
+            failed = [job for job in self._jobs if job.state is JobState.FAILED]
+            fresh = resubmit([*map(handle_of, failed)], options, in_place=True)
+            instead = dict(zip(failed, map(job_for, fresh), strict=True))
+            return _put(self, [instead.get(job, job) for job in self._jobs])
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {state}" for state, count in self.counts().items())

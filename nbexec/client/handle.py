@@ -10,6 +10,7 @@ from nbexec import processes
 from nbexec.backends.base import Capability, Status
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Scan
+from nbexec.store.requests import Notice, Phase
 
 if TYPE_CHECKING:
     from nbexec.client.driver import Driver
@@ -26,6 +27,7 @@ class JobHandle:
     state = JobState.WAITING
     reason = ""
     scan = Scan()
+    notice = Notice()
     listener: Callable[[JobState], None] | None = None
     driver: Driver | None = None
     trouble = ""  # why it has no driver
@@ -73,6 +75,10 @@ class JobHandle:
     @property
     def stuck(self) -> bool:
         return bool(self.status and self.status.stuck)
+
+    @property
+    def paused(self) -> bool:
+        return self.notice.phase == Phase.PAUSED
 
     @property
     def progress(self) -> tuple[float, float | None] | None:

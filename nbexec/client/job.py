@@ -13,13 +13,14 @@ from types import TracebackType
 from typing import Any
 
 from nbexec import boot, job_kinds
-from nbexec.client import control, views, waiting
+from nbexec.client import control, questions, views, waiting
 from nbexec.client.callbacks import call_soon
 from nbexec.client.handle import JobHandle
 from nbexec.client.resubmit import resubmit
 from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
 from nbexec.errors import JobFailed, JobLost, JobTimeout, suggest
+from nbexec.serialization.exceptions import blame
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, open_store
 from nbexec.stored_names import stored
@@ -129,6 +130,14 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
         """Return what ran, where, when and with what, ready for JSON."""
         return views.as_dict(self._handle)
 
+    def peek(self, expression: str, timeout: float | None = None) -> Any:
+        """Return a copy of an expression's value in the running job, which goes on."""
+        return questions.peek(self._handle, expression, timeout)
+
+    def stack(self) -> str:
+        """Return the running job's Python stacks as text, also if it hangs in compiled code."""
+        return questions.stack(self._handle)
+
     # Waiting for it
 
     def running(self) -> bool:
@@ -167,7 +176,7 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
                         raise
                     if self.state is JobState.DONE:  # it may load next time, say once a package is installed
                         return None, error, error.__traceback__
-                    self._loaded = None, error, _without_our_frames(error)
+                    self._loaded = None, blame(error, self._folder), _without_our_frames(error)
             return self._loaded
 
     def _mark_collected(self) -> None:
@@ -207,6 +216,13 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
         control.cancel([self._handle])
         return self.cancelled()
 
+    def stop(self) -> bool:
+        """Raise KeyboardInterrupt in the job. A cell's variables come back as they stand.
+
+        Return whether it has ended within five seconds. A job that has not started is cancelled.
+        """
+        return control.stop([self._handle])
+
     def hold(self) -> None:
         """Keep a job that has not started from starting."""
         control.hold(self._handle)
@@ -232,7 +248,8 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
 def _load(job: JobHandle) -> Any:
     kind, outcome = job_kinds.of(job.record), job.outcome
     assert outcome
-    if outcome.state is JobState.DONE or outcome.result or (outcome.error and kind.result_is_output):
+    has_own_error = outcome.result or (outcome.error and kind.result_is_output)
+    if outcome.state is JobState.DONE or (has_own_error and outcome.cause is not Cause.TIMEOUT):
         return kind.load_result(job.folder)
     raise failure_of(job.folder, outcome)
 
@@ -248,7 +265,7 @@ def failure_of(folder: JobFolder, outcome: Outcome) -> JobFailed:
     if outcome.cause is Cause.LOST:
         lines.append("`job.resubmit()` runs it again, or picks up its result if that has arrived since.")
     error = {Cause.TIMEOUT: JobTimeout, Cause.LOST: JobLost}.get(outcome.cause or Cause.EXIT, JobFailed)
-    return error("\n".join(lines))
+    return blame(error("\n".join(lines)), folder)
 
 
 def _without_our_frames(error: BaseException) -> TracebackType | None:

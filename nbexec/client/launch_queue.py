@@ -154,6 +154,8 @@ class LaunchQueue:
             after = [upstream.native_id for upstream in job.upstream if upstream.native_id]
         hold = job.folder.scan().held and Capability.HOLD in self.backend.capabilities
         flags = ["--token", token, *(["--released"] if hold else [])]
+        if self.backend.leaves_room:
+            flags.append("--room")
         if self.backend.node_hooks:
             flags += ["--hooks", self.backend.node_hooks]
         job.folder.set_interrupted(False)

@@ -30,7 +30,10 @@ def resubmit(
         raise OptionError("A pilot cannot be resubmitted. Start a new one with nbexec.Pilot(...).")
     options = submission.prepare(_options(jobs[0].folder, changes))
     drafts = [_draft(job, options, changes, in_place) for job in jobs]
-    return submission.start(drafts, options, jobs[0].folder.store)
+    fresh = submission.start(drafts, options, jobs[0].folder.store)
+    for old, new in reversed(list(zip(jobs, fresh, strict=True))) if in_place else ():
+        old.folder.mark_replaced(new.id)  # the first goes last, since other kernels watch that one
+    return fresh
 
 
 def _options(old: JobFolder, changes: Mapping[str, Any]) -> Options:

@@ -46,6 +46,7 @@ class Facts(NamedTuple):
     trouble: str = ""  # with the backend itself
     last_state: JobState | None = None  # at the look before this one
     last_scan: Scan = Scan()
+    notice: str = ""  # what the running job says of itself
 
 
 class Decision(NamedTuple):
@@ -87,7 +88,7 @@ def _decide_now(facts: Facts) -> Decision:
     if scan.started:
         if status.state is JobState.SUSPENDED:
             return Decision(JobState.SUSPENDED, status.reason)
-        return Decision(JobState.RUNNING, "cancelling" if scan.cancelling else facts.trouble)
+        return Decision(JobState.RUNNING, "cancelling" if scan.cancelling else facts.trouble or facts.notice)
     state, reason = _before_start(facts, status)
     launch = not (scan.submitted or facts.supervised) and _may_launch(facts)
     reason = "; ".join(filter(None, [reason, facts.trouble]))

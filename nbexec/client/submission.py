@@ -40,6 +40,7 @@ class Task:
     cache_key: str | None = None  # of code, inputs and frozen modules
     stream: str | None = None  # names its random numbers
     kept: Sequence[Any] = ()  # objects that must live until the job has ended
+    checkpoint: str | None = None  # an earlier job's, to start from
 
 
 @dataclass
@@ -174,7 +175,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
             stream=task.stream,
             **shared,
         )
-        drafts.append(Draft(record, task.payload))
+        drafts.append(Draft(record, task.payload, checkpoint=task.checkpoint))
         if options.cache and task.cache_key:
             record.cache_key = cache.key(task.cache_key, record, options.env, options.setup)
             # A hit ends at once, which must not be ahead of its release or of the jobs that it follows.

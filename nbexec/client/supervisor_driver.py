@@ -19,7 +19,7 @@ class SupervisorDriver(Driver):
     def __init__(self, backend: SupervisedBackend, lock: threading.RLock, refresh: Refresh) -> None:
         super().__init__(backend, lock, refresh)
         self._adopted: list[JobHandle] = []  # from an earlier client, which may have died before it told
-        self._stopped: list[JobHandle] = []
+        self._stopped: list[JobHandle] = []  # or asked something
 
     def take(self, job: JobHandle, *, new: bool) -> None:
         self._adopted += [] if new else [job]
@@ -28,6 +28,8 @@ class SupervisorDriver(Driver):
     def stop(self, job: JobHandle) -> None:
         self._stopped.append(job)
         self._wake_thread()
+
+    tell = stop
 
     def announces(self, job: JobHandle) -> bool:
         return self.backend.announces(job.folder)

@@ -22,6 +22,11 @@ _WIDTH = 20
 on_tick: list[Callable[[], object]] = []  # called during every wait, on a terminal or not
 
 
+def tick() -> None:
+    for listener in on_tick:
+        listener()
+
+
 def block(
     jobs: Sequence[JobHandle], timeout: float | None, reached: Callable[[JobHandle], bool] = lambda job: False
 ) -> bool:
@@ -42,9 +47,9 @@ def block(
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _SLICE_S
                     bar.tick()
-                    if job.stuck and not warned:
+                    if (job.stuck or (job.paused and timeout is None)) and not warned:
                         warned = True
-                        warn(f"{job.title} is queued, but {job.reason}")
+                        warn(f"{job.title} is {job.state}, but {job.reason}")
     return True
 
 
@@ -68,8 +73,7 @@ class TerminalBar:
         self.erase()
 
     def tick(self) -> None:
-        for listener in on_tick:
-            listener()
+        tick()
         if self._silent or time.monotonic() < self._next:
             return
         self._next = time.monotonic() + _REDRAW_S

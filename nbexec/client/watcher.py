@@ -26,7 +26,7 @@ from nbexec.client.supervisor_driver import SupervisorDriver
 from nbexec.errors import NbexecError
 from nbexec.options import Options
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, Scan, Store
+from nbexec.store import JobFolder, Outcome, Scan, Store, requests
 from nbexec.store.clients import HEARTBEAT_S
 from nbexec.store.dependencies import readiness
 from nbexec.supervisor.base import SupervisedBackend
@@ -185,6 +185,11 @@ class Watcher:
         if scan.outcome is None and (scan.attempt != job.scan.attempt or (job.token and not scan.submitted)):
             job.leave_backend()
         job.scan = scan
+        job.notice = (
+            requests.read_notice(folder, scan.attempt)
+            if scan.noticed and not scan.outcome
+            else requests.Notice()
+        )
         if scan.outcome:
             return
         if scan.submitted and job.native_id is None and (submission := folder.submission(scan.attempt)):
@@ -213,6 +218,7 @@ class Watcher:
             trouble=driver.trouble_for(job) if driver else job.trouble,
             last_state=last_state,
             last_scan=last_scan,
+            notice=job.notice.text,
         )
         if job.gone_since is None or driver is None:
             return facts

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
+import itertools
+import pickle
 import subprocess
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbexec.errors import JobFailed, StoreError, warn
-from nbexec.functions.messages import CallResult
+from nbexec.functions.messages import CallInput, CallResult
 from nbexec.serialization.exceptions import load_error
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
+from nbexec.serialization.message import read_shared
 from nbexec.serialization.pickling import main_namespace
 from nbexec.store import Blobs, JobFolder
 
@@ -65,3 +72,30 @@ def _salvage_batch(folder: JobFolder, result: CallResult) -> list[tuple[bool, An
         for item in loader.load(result.value or (), tolerant=True)
     ]
     return _batch(items, result, folder.store.blobs)
+
+
+def load_arguments(folders: Sequence[JobFolder]) -> list[dict[str, Any]]:
+    """Return the arguments of each job of a sweep, by their parameters' names."""
+    blobs, namespace = folders[0].store.blobs, main_namespace()
+
+    @functools.cache
+    def common(shared: bytes | str) -> Any:
+        return Loader(blobs, namespace).load(pickle.loads(read_shared(shared, blobs))[1])
+
+    rows = []
+    for folder in folders:
+        sent = CallInput.loads(folder.read_input().data)
+        fn, paired, calls = common(sent.shared)
+        if sent.calls:
+            calls = Loader(blobs, namespace).load(sent.calls[1], paired[: sent.calls[0]])
+        rows.append(dict(zip(_parameter_names(fn), calls[0][0], strict=False)) | calls[0][1])
+    return rows
+
+
+def _parameter_names(fn: Any) -> Iterator[str]:
+    names = []
+    with contextlib.suppress(ValueError):  # it is compiled
+        parameters = inspect.signature(fn).parameters.values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    yield from names
+    yield from (f"arg{position}" for position in itertools.count(len(names)))

@@ -19,8 +19,8 @@ from nbexec.errors import SubmitError
 from nbexec.job_context import seeded, settings
 from nbexec.job_context.state import applying, baseline, imports, outgoing
 from nbexec.job_context.state.differences import Difference
-from nbexec.serialization import owned
-from nbexec.serialization.loading import Loader, install_sources
+from nbexec.serialization import cell_sources, owned
+from nbexec.serialization.loading import Loader
 from nbexec.serialization.message import Message
 from nbexec.serialization.owned import Origin, Root
 from nbexec.store import Blobs
@@ -40,6 +40,7 @@ class EverywhereCell(Message):
     variables: dict[str, str | None] = field(default_factory=dict)  # of the environment, that it named
     owns: list[str] = field(default_factory=list)
     needs: list[str] = field(default_factory=list)
+    number: int | None = None  # as in In[3]
 
 
 @dataclass
@@ -127,7 +128,9 @@ def _as_it_was(cell: EverywhereCell) -> Iterator[None]:
 
 def _run(cell: EverywhereCell, namespace: dict[str, Any]) -> None:
     filename = f"<{cell.name.rpartition(' ')[0]}>"
-    install_sources({filename: cell.code})
+    cell_sources.install({filename: cell.code})
+    if cell.number:
+        cell_sources.name(filename, cell.number)
     code = compile(cell.code, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     if inspect.iscoroutine(result := eval(code, namespace)):
         import asyncio

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from nbexec import job_kinds
 from nbexec.cells.kernel.claims import Limits
@@ -11,12 +14,11 @@ from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job
-from nbexec.client.search import listed_id, listed_name
+from nbexec.client.search import listed_id, listed_name, oldest_first
 from nbexec.errors import NbexecError
 from nbexec.notebook import present
 from nbexec.notebook.session import Session
-from nbexec.states import JobState
-from nbexec.store import JobRecord, Store
+from nbexec.store import JobRecord, Store, current_store
 
 _MOST_NAMED = 3
 
@@ -45,6 +47,27 @@ def attach(session: Session, target: Job | JobGroup) -> None:
         session.collect_when_idle()
 
 
+def whereabouts(name: str) -> str:
+    """Say how to get a variable that a job of another kernel has set, if one has."""
+    with contextlib.suppress(NbexecError, OSError):
+        store = current_store()
+        for folder in reversed(oldest_first(store)):
+            record, outcome = folder.record, folder.outcome()
+            is_lost = folder.dropped or (outcome and not outcome.result)
+            if name in record.meta.get("sets", ()) and record.client != store.client_id and not is_lost:
+                job = f"{listed_name(record)!r} of an earlier kernel {'set' if outcome else 'will set'}"
+                return f"The job {job} `{name}`. `%jobs attach {listed_id(record)}` brings it."
+    return ""
+
+
+def show_traceback(usual: Callable[..., None], *args: Any, **options: Any) -> None:
+    """It stands in for the shell's method, and adds to a NameError where the variable is."""
+    error = sys.exc_info()[1]
+    if type(error) is NameError and error.name and (hint := whereabouts(error.name)) not in str(error):
+        error.args = (f"{error}. {hint}",)
+    usual(*args, **options)
+
+
 def mention(store: Store) -> str | None:
     running: dict[str, JobRecord] = {}
     ended: dict[str, JobRecord] = {}
@@ -56,7 +79,7 @@ def mention(store: Store) -> str | None:
             record, outcome = folder.record, folder.outcome()
             if record.client not in alive:
                 alive[record.client] = store.client_alive(record.client)
-            if not alive[record.client] and not (outcome and outcome.state is JobState.CANCELLED):
+            if not alive[record.client] and not (outcome and outcome.is_void):
                 (ended if outcome else running)[listed_id(record)] = record
     ended = {key: record for key, record in ended.items() if key not in running}
     kinds = {"unfinished": running, "never collected": ended}

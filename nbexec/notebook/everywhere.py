@@ -20,6 +20,7 @@ from nbexec.job_context.everywhere import EverywhereCell, Ran
 from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import imports
+from nbexec.notebook.widgets import frontend
 from nbexec.serialization import find_unpicklable, owned
 from nbexec.store import current_store, digest
 
@@ -118,6 +119,7 @@ class Recording:
             blobs=list(blobs),
             key=digest(ascii(key).encode()),
             needs=sorted({*syntax.of_definitions(body).reads, *plan.needed}),
+            number=frontend.cell_number(),
         )
         self._ran = Ran(cell, store.blobs, plan.state.changes, cell_id=cell_id)
         self._variables = {each: os.environ.get(each) for each in environment.named_in(body)}

@@ -18,7 +18,7 @@ from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
 from nbexec.job_context.state import earlier
-from nbexec.notebook import attaching, everywhere, magics, present
+from nbexec.notebook import attaching, debugging, everywhere, magics, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
@@ -46,7 +46,9 @@ def load(shell: Any) -> None:
     shell.events.register("pre_run_cell", gate.before_cell)
     shell.events.register("post_run_cell", gate.after_cell)
     shell.Completer.custom_matchers.append(_complete)
-    present.install(shell, functools.partial(attaching.attach, session))
+    present.install(shell, functools.partial(attaching.attach, session), session)
+    shell.debugger = functools.partial(debugging.debugger, session, shell.debugger)
+    shell.showtraceback = functools.partial(attaching.show_traceback, shell.showtraceback)
     try:
         if line := attaching.mention(current_store()):
             print(line)
@@ -86,6 +88,9 @@ def unload(shell: Any) -> None:
         shell.magics_manager.magics["cell"].pop(magic, None)
     for magic in ("jobs", "%submit"):
         shell.magics_manager.magics["line"].pop(magic, None)
+    for method in ("debugger", "showtraceback"):
+        with contextlib.suppress(AttributeError):  # another extension has put its own in front
+            setattr(shell, method, getattr(shell, method).args[-1])
     present.uninstall(shell)
 
 

@@ -131,9 +131,13 @@ def _expression(braced: str, word: Word, namespace: dict[str, Any]) -> str:
 class Flags:
     options: dict[str, Any] = field(default_factory=dict)  # for the configuration to check
     limits: Limits = field(default_factory=Limits)
-    each: dict[str, str] = field(default_factory=dict)  # name and expression
+    each: dict[tuple[str, ...], str] = field(default_factory=dict)  # names and expression
     wait: bool | None = None
     dry_run: bool = False
+
+    @property
+    def swept(self) -> tuple[str, ...]:
+        return tuple(name for names in self.each for name in names)
 
 
 def _flags_and_values(words: list[Word]) -> Iterator[tuple[str, Word | None]]:
@@ -196,18 +200,25 @@ def parse(line: str, namespace: dict[str, Any]) -> Flags:
         raise OptionError("--wait and --no-wait contradict each other. Keep one.")
     flags.wait = True if "wait" in given else False if "no-wait" in given else None
     for text in given.pop("each", ()):
-        name, equals, expression = (part.strip() for part in text.partition("="))
-        if not equals or not expression or name in flags.each:
-            raise OptionError(f"Bad value for --each: {text!r}. Write a new NAME=EXPRESSION, as in lr=rates.")
-        flags.each[_names("each", [name])[0]] = expression
+        target, equals, expression = (part.strip() for part in text.partition("="))
+        names = _names("each", [_inside_brackets(target)]) if equals else ()
+        if not names or not expression or len({*names} - {*flags.swept}) < len(re.findall(r"\w+", target)):
+            raise OptionError(
+                f"Bad value for --each: {text!r}. Write a new NAME=EXPRESSION, as in lr=rates or a,b=pairs."
+            )
+        flags.each[names] = expression
     if "limit" in given and not flags.each:
         raise OptionError("--limit caps the jobs of a sweep. Add --each, or leave it out.")
     also, out, readonly = (_names(name, given.get(name, [])) for name in _NAME_LISTS)
-    flags.limits = Limits(also, out if "out" in given else None, readonly, tuple(flags.each))
+    flags.limits = Limits(also, out if "out" in given else None, readonly, flags.swept)
     flags.options = {name: texts[-1] for name, texts in given.items() if name in _SINGLE}
     flags.options |= {name: texts for name, texts in given.items() if name in _REPEATED}
     flags.options |= {name: True for name in ("hold", "cache") if name in given}
     return flags
+
+
+def _inside_brackets(text: str) -> str:
+    return text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
 
 
 def _names(flag: str, texts: list[str]) -> tuple[str, ...]:
@@ -215,6 +226,4 @@ def _names(flag: str, texts: list[str]) -> tuple[str, ...]:
     for name in names:
         if not name.isidentifier() or keyword.iskeyword(name):
             raise OptionError(f"Bad value for --{flag}: {name!r} is not the name of a variable.")
-    if flag == "each" and len(names) != 1:
-        raise OptionError("--each takes one name, as in --each lr=rates. Repeat it to sweep a product.")
     return tuple(dict.fromkeys(names))

@@ -9,8 +9,10 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
+import contextvars
 import re
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -29,6 +31,7 @@ from nbexec.notebook import everywhere, waits
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.exceptions import blame, blamed
 from nbexec.store import current_store
 
 _ASSIGNMENT = re.compile(r"\.\w+\s*=(?!=)")
@@ -42,9 +45,10 @@ def _rejection(error: BaseException) -> InputRejected:
         bases: tuple[type, ...] = (type(error), InputRejected)
         text, lines = str(error), error._render_traceback_()
     else:
-        name, bases, error = "KeyboardInterrupt", (InputRejected,), waits.stopped()
+        name, bases = "KeyboardInterrupt", (InputRejected,)
+        error = error if "_render_traceback_" in vars(error) else waits.stopped()
         text, lines = str(error), vars(error)["_render_traceback_"]()
-    return type(name, bases, {"_render_traceback_": lambda self: lines})(text)
+    return blame(type(name, bases, {"_render_traceback_": lambda self: lines})(text), blamed(error))
 
 
 class _RunningCell:
@@ -103,12 +107,14 @@ class CellGate(ast.NodeTransformer):
                 bookkeeping.assigned |= outside_use.read(cell.tree, table.namespace, None).assigns
             if "_state" in cell.source and not cell.source.lstrip().startswith("%%submit"):
                 seeded.note_code(cell.source)
+            if result is not None and not result.success:
+                session.last_error = id(result.error_before_exec or result.error_in_exec), time.time()
             error = getattr(result, "error_in_exec", None)
             if type(error) is NameError and isinstance(state := table.state(str(error.name)), Lost):
                 tell(state.error)
             if isinstance(error, FileNotFoundError) and table.pending and cell.guarded:
                 tell(outside_merge.missing_file(each.title for each in table.pending[-5:]))
-        session.depth = len(self._cells)
+        session.depth, session.context = len(self._cells), contextvars.copy_context()
         session.collect_when_idle()
         context.note_imports()
         submission.warm_up()
@@ -176,7 +182,7 @@ class CellGate(ast.NodeTransformer):
             reach.outside.reads.clear()  # type: ignore[attr-defined]
         elif plain.usage.calls and session.depth == 1 and any(e.may_use_files for e in session.table.pending):
             cell.files = FileUse(current_store().root)
-        plain.begin(f"the cell In[{_number(session.shell)}] `{_first_line(cell.source)}`", reach)
+        plain.begin(f"the cell In[{frontend.cell_number()}] `{_first_line(cell.source)}`", reach)
 
 
 def _reads_last_value(source: str, session: Session) -> bool:
@@ -189,11 +195,6 @@ def _reads_last_value(source: str, session: Session) -> bool:
     table, of_shell = session.table, session.shell.user_ns_hidden
     names = (name for name in needed if _LAST_VALUE.fullmatch(name) and not table.is_unsettled(name))
     return any(table.namespace.get(name) is of_shell.get(name) for name in names)  # else it is a variable
-
-
-def _number(shell: Any) -> int:
-    history = shell.history_manager
-    return len(history.input_hist_raw) - 1 if history else shell.execution_count
 
 
 def _first_line(source: str) -> str:

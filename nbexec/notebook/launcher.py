@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import keyword
+import math
+import sys
 from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any
@@ -35,7 +38,7 @@ def launcher(fn: Callable[..., Any], into: str | None = None, **controls: Any) -
             f"Bad value for 'into': {into!r:.60} is not a variable's name. Write into='result'."
         )
     present.install(frontend.shell())
-    return _Form(fn, into, _arguments(fn, controls)).widget
+    return _Form(fn, into, controls).widget
 
 
 def _parameters(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -58,9 +61,9 @@ def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, An
             control = _control(controls[name], default)
         elif default is inspect.Parameter.empty:
             annotation = named[name].annotation
-            control = _control(_BLANKS.get(getattr(annotation, "__name__", annotation)), default)
+            control = _field(_BLANKS.get(getattr(annotation, "__name__", annotation)))
         else:
-            control = _control(default, default) if isinstance(default, bool | int | float | str) else None
+            control = _field(default)
         if control is None and (name in controls or default is inspect.Parameter.empty):
             raise OptionError(
                 f"No control fits the argument {name!r} of {_name(fn)}. Give a range as {name}=(0, 10), "
@@ -72,11 +75,56 @@ def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, An
     return made
 
 
+def _field(value: Any) -> Any:
+    """A number alone tells no range, so it gets a box to type in."""
+    kinds = {
+        bool: ipywidgets.Checkbox,
+        int: ipywidgets.IntText,
+        float: ipywidgets.FloatText,
+        str: ipywidgets.Text,
+    }
+    # A browser has no infinity, and rounds large integers. Such an argument keeps its default.
+    if isinstance(value, int | float) and not abs(value) < 2**53:
+        return None
+    return next(
+        (
+            make(value=value)
+            for kind, make in kinds.items()
+            if isinstance(value, kind) and not isinstance(value, enum.Enum)
+        ),
+        None,
+    )
+
+
 def _control(hint: Any, default: Any) -> Any:
+    if type(hint) in (int, float):
+        return _field(hint)
     try:
-        return ipywidgets.interactive.widget_from_abbrev(hint, default)
+        control = ipywidgets.interactive.widget_from_abbrev(hint, default)
     except (TypeError, ValueError):
         return None
+    return _on_its_grid(control, hint) if isinstance(hint, tuple) and hasattr(control, "step") else control
+
+
+def _on_its_grid(slider: Any, hint: tuple[Any, ...]) -> Any:
+    """A browser moves a slider to the nearest step. Where that would change its value, a box stands in."""
+    is_float = isinstance(slider, ipywidgets.FloatSlider)
+    if is_float and len(hint) == 2:
+        slider.step, slider.readout_format = (
+            10.0 ** math.floor(math.log10((slider.max - slider.min) / 100)),
+            ".6~g",
+        )
+    steps = (slider.value - slider.min) / slider.step
+    if math.isclose(steps, round(steps), abs_tol=1e-9) and slider.step >= 1e-6:
+        return slider
+    box = ipywidgets.BoundedFloatText if is_float else ipywidgets.BoundedIntText
+    return box(value=slider.value, min=slider.min, max=slider.max)
+
+
+def _latest(fn: Callable[..., Any]) -> Callable[[], Callable[..., Any]]:
+    """Return a way to get the function that its name stands for by then, as a call in a cell would."""
+    home, name = getattr(sys.modules.get(getattr(fn, "__module__", "")), "__dict__", {}), _name(fn)
+    return (lambda: home.get(name, fn)) if home.get(name) is fn else lambda: fn
 
 
 def _name(fn: Callable[..., Any]) -> str:
@@ -84,8 +132,12 @@ def _name(fn: Callable[..., Any]) -> str:
 
 
 class _Form:
-    def __init__(self, fn: Callable[..., Any], into: str | None, arguments: dict[str, Any]) -> None:
-        self._fn, self._into, self._arguments = fn, into, arguments
+    def __init__(self, fn: Callable[..., Any], into: str | None, controls: dict[str, Any]) -> None:
+        self._latest, self._into, self._controls = _latest(fn), into, controls
+        self._arguments: dict[str, Any] = {}
+        self._first_values: dict[str, Any] = {}
+        self._fields = parts.box([], "line")
+        self._take(fn)
         self._default = config.resolve({}).backend
         self._backend = parts.choice("Backend", list(dict.fromkeys([self._default, *backend_names()])))
         self._resources = {key: parts.text(label, hint=hint) for key, (label, hint) in _RESOURCES.items()}
@@ -93,14 +145,29 @@ class _Form:
         self._cards = parts.box([], "column")
         target = markup.muted("result goes to ") + markup.code(into) if into else ""
         title = parts.html(markup.block(markup.row([f"<b>{escape(_name(fn))}</b>", target])))
-        visible = [control for control in arguments.values() if isinstance(control, ipywidgets.DOMWidget)]
         submit = parts.button("Submit", f"Run {_name(fn)} as a job", self._submit, button_style="primary")
         options = parts.box([self._backend, *self._resources.values(), submit], "line")
-        children = [title, parts.box(visible, "line"), options, self._problem, self._cards]
+        children = [title, self._fields, options, self._problem, self._cards]
         self.widget = parts.box(children, "card", "nbexec-launcher")
+
+    def _take(self, fn: Callable[..., Any]) -> None:
+        """Make its controls. Those that the user has changed for an earlier definition stay."""
+        arguments = _arguments(fn, self._controls)
+        for name, control in arguments.items():
+            old = self._arguments.get(name)
+            if old is not None and old.get_interact_value() is not self._first_values[name]:
+                arguments[name] = old
+            else:
+                self._first_values[name] = control.get_interact_value()
+        self._fn, self._arguments = fn, arguments
+        self._fields.children = [
+            each for each in arguments.values() if isinstance(each, ipywidgets.DOMWidget)
+        ]
 
     def _submit(self) -> None:
         try:
+            if self._latest() is not self._fn:
+                self._take(self._latest())
             values = {name: control.get_interact_value() for name, control in self._arguments.items()}
             options = {key: text for key, field in self._resources.items() if (text := field.value.strip())}
             if self._backend.value != self._default:  # else a default profile would lose its other options
@@ -111,9 +178,9 @@ class _Form:
             self._problem.value = markup.block(markup.callout(escape(explain(error)), "failed"))
             return
         self._problem.value = ""
-        shown = (n for n, control in self._arguments.items() if isinstance(control, ipywidgets.DOMWidget))
-        call = ", ".join(f"{name}={values[name]!r:.40}" for name in shown)
+        call = ", ".join(f"{name}={value!r:.40}" for name, value in values.items())
         card = Card(job, [call] if call else [])
+        card.lasting_notes = len(card.notes)
         card.on_resubmit = lambda new_job: self._deliver(new_job, card)
         self._cards.children = (card.widget(), *self._cards.children)
         self._deliver(job, card)

@@ -7,24 +7,26 @@ import functools
 import inspect
 import re
 import sys
+from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from nbexec.client import lookup
-from nbexec.client.group import JobGroup, jobs_of
+from nbexec.client import lookup, questions
+from nbexec.client.group import JobGroup, handles_of, jobs_of
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
 from nbexec.client.search import listed_id, listed_name
 from nbexec.errors import NbexecError, OptionError, suggest
-from nbexec.notebook import attaching, flags, present, submitting, waits
+from nbexec.notebook import attaching, debugging, flags, present, submitting, waits
 from nbexec.notebook.session import Session, title_of
 from nbexec.pilot.pilot import backend_names
 from nbexec.states import JobState
 from nbexec.store import current_store
 
-VERBS = ("wait", "cancel", "hold", "release", "logs", "attach")
+VERBS = ("wait", "cancel", "hold", "release", "logs", "attach", "stop", "peek", "stack", "debug")
 _HELP = ("-h", "--help")
-_OTHER_TOOLS = dict.fromkeys(("kill", "stop", "rm", "abort"), "cancel")
+_OTHER_TOOLS = dict.fromkeys(("kill", "rm", "abort"), "cancel") | {"interrupt": "stop", "pdb": "debug"}
+_NAME_AND_REST = re.compile(r"""("[^"]*"|'[^']*'|\{[^}]*\}|\S+)\s+(.+)""", re.S)
 _LONGEST_LOG = 500_000  # Jupyter's server drops much more than this
 
 
@@ -90,7 +92,8 @@ class JobMagics(Magics):
           --retries N         run again if killed, lost, preempted or out of time
           --cache             reuse an earlier result when code and inputs are equal
           --each lr=rates     one job per item; each new value comes back as a list.
-                              Repeated, it sweeps the product, last flag fastest
+                              Repeated, it sweeps the product, last flag fastest.
+                              --each lr,depth=pairs unpacks each item
           --limit N           at most N jobs of the sweep at once
 
         $name and {expr} expand in each argument, but not in --setup, --each or the body.
@@ -106,19 +109,25 @@ class JobMagics(Magics):
 
     @no_var_expand
     @line_magic
-    def jobs(self, line: str) -> None:
+    def jobs(self, line: str) -> Any:
         """Show the dashboard, or act on a job or sweep, given by name or id.
 
         %jobs                 the dashboard
         %jobs wait            wait for all of this kernel's jobs
         %jobs wait NAME       wait for one, and raise if it did not succeed
+        %jobs stop NAME       interrupt it; a cell's variables come back as they stand
         %jobs cancel NAME     end it, and the jobs that wait for it
+        %jobs peek NAME EXPR  the value of an expression in the running job
+        %jobs stack NAME      where the running job is
+        %jobs debug NAME      the debugger, on its failure or at its breakpoint()
         %jobs hold NAME       keep it from starting
         %jobs release NAME    let it start
         %jobs logs NAME       what it has printed
         %jobs attach NAME     show its card, and bring a cell's variables into this kernel
         """
         session = self._session
+        if line.split()[:1] == ["peek"]:
+            return self._peek(line.strip().removeprefix("peek").strip())
         verb, *words = [flags.expand(word, session.table.namespace) for word in flags.split(line)] or [""]
         if verb in _HELP:
             print(inspect.getdoc(JobMagics.jobs))
@@ -135,8 +144,36 @@ class JobMagics(Magics):
             self._wait_for_all()
         else:
             raise OptionError(f"Say which job, as in `%jobs {verb} NAME`. `%jobs` lists them.")
+        return None
+
+    def _peek(self, line: str) -> Any:
+        """The expression is Python, and goes to the job as it was typed."""
+        if not (parts := _NAME_AND_REST.fullmatch(line)):
+            raise OptionError("Give a job and an expression, as in `%jobs peek NAME losses[-5:]`.")
+        job = lookup.get_job(flags.expand(flags.split(parts[1])[0], self._session.table.namespace))
+        return job.peek(parts[2])
+
+    def _stack(self, target: Job | JobGroup) -> None:
+        print(questions.stacks(handles_of(target)))
+
+    def _debug(self, target: Job | JobGroup) -> None:
+        debugging.debug(self._session.shell, target)
+
+    def _stop(self, target: Job | JobGroup) -> None:
+        title, running = title_of(target), [job for job in jobs_of(target) if not job.done()]
+        if not running:
+            print(f"Nothing to stop: {title} had ended.")
+        elif not target.stop():
+            why = next((job.reason for job in running if not job.done()), "")
+            print(f"Interrupted {title}. It has not ended yet{f': {why}' if why else ''}.")
+        elif any(job.cancelled() for job in running):
+            print(f"Stopped {title}.")
+        else:
+            print(f"Interrupted {title}, which then ended: {running[0].state}.")
 
     def _until_done(self, jobs: list[Job], what: str) -> None:
+        stops = waits.StopWatch()
+        stops.add(map(handle_of, jobs))
         try:
             waits.until_done(jobs, f"This cell waits for {what}", f"Waiting for {what}.")
         except KeyboardInterrupt:
@@ -144,6 +181,7 @@ class JobMagics(Magics):
         for submission in self._session.table.pending:
             self._session.collect(submission)
         self._session.announce()
+        stops.check()
 
     def _wait_for_all(self) -> None:
         table, own = self._session.table, current_store().client_id

@@ -28,10 +28,11 @@ _shell: Any = None
 _between_cells: set[Card] = set()  # these can be updated only while a cell runs
 
 
-def install(shell: Any, attach: Callable[[Any], object] | None = None) -> None:
-    """`attach(job)` claims a cell job's names for this kernel, as after Run again."""
+def install(shell: Any, attach: Callable[[Any], object] | None = None, session: Any = None) -> None:
+    """See `AllCards` for `attach` and `session`."""
     global _shell
-    AllCards.attach = attach or AllCards.attach
+    if attach:
+        AllCards.attach, AllCards.session = attach, session
     if shell is not None and shell is not _shell:
         _shell = shell
         shell.events.register("pre_run_cell", _before_cell)
@@ -42,7 +43,7 @@ def install(shell: Any, attach: Callable[[Any], object] | None = None) -> None:
 
 def uninstall(shell: Any) -> None:
     global _shell
-    AllCards.attach = None
+    AllCards.attach = AllCards.session = None
     if _shell is shell:
         _shell = None
         shell.events.unregister("pre_run_cell", _before_cell)
@@ -51,8 +52,9 @@ def uninstall(shell: Any) -> None:
 
 def show(target: Any, *, notes: Sequence[str] = (), superseded: Any = None, wait: bool = False) -> Card:
     """Show a job, a sweep or a pilot in the running cell. With `wait`, `follow` comes next."""
-    if AllCards.attaching:
-        return AllCards.attaching
+    if card := AllCards.attaching:
+        card.turn_to(target, notes)
+        return card
     install(frontend.shell())
     headless = is_headless()
     as_text = not frontend.has_widgets() or (headless and wait)
@@ -80,7 +82,7 @@ def dashboard(attach: Callable[[Any], object] | None = None) -> None:
         print(listing.text(listing.Listing().look(earlier=True)))
 
 
-def follow(target: Any) -> None:
+def follow(target: Any, at_breakpoint: Callable[[Any], object]) -> None:
     """Wait for the end, giving the job's output to the running cell. Its error is the caller's to raise."""
     card = AllCards.in_cells.get(target.id)
     if card:
@@ -91,9 +93,12 @@ def follow(target: Any) -> None:
             with TerminalBar(handles_of(target)) as bar:
                 while not target.wait(_FOLLOW_S):
                     bar.tick()
+                    for job in target:
+                        if handle_of(job).paused:
+                            at_breakpoint(job)
             emit_items(item for item in Sweep(target).outputs() if item.kind != "error")
         else:
-            _stream(target, card, readers)
+            _stream(target, card, readers, at_breakpoint)
     except BaseException:
         if card:
             card.take_over(readers[-1] if readers else None)
@@ -105,7 +110,9 @@ def follow(target: Any) -> None:
         card.refresh()
 
 
-def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
+def _stream(
+    job: Any, card: Card | None, readers: list[Reader], at_breakpoint: Callable[[Any], object]
+) -> None:
     """The last of `readers` tells how far it got."""
     handle = handle_of(job)
     folder = handle.folder
@@ -116,7 +123,7 @@ def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
     with TerminalBar([handle]) as bar:
         while True:
             final = job.wait(timeout=0 if reader.behind else _FOLLOW_S).final
-            attempt = folder.scan().attempt
+            attempt, is_paused = folder.scan().attempt, handle.paused
             allowed = min(allowed + (time.monotonic() - counted) * _TEXT_PER_S, _TEXT_BURST)
             counted = time.monotonic()
             for piece in reader.read(max(int(allowed / 2), 2000) if limited else None):
@@ -130,6 +137,8 @@ def _stream(job: Any, card: Card | None, readers: list[Reader]) -> None:
                 print(f"nbexec: attempt {reader.attempt} of {job.name}", file=sys.stderr)
             elif final:
                 return
+            elif is_paused:
+                at_breakpoint(job)
             elif not warned and isinstance(card, TextCard) and job.state == "queued" and handle.stuck:
                 warned = True
                 print(f"nbexec: {job.name} is queued, but {job.reason}", file=sys.stderr)

@@ -8,18 +8,27 @@ import contextlib
 import contextvars
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbexec.cells.kernel import merging
 from nbexec.cells.kernel.merging import MergeReport
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.submissions import Submission
-from nbexec.client.group import JobGroup, handles_of, jobs_of, on_retry
+from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retry
+from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job
 from nbexec.notebook import present
 from nbexec.notebook.widgets.plain import TextCard
 from nbexec.states import JobState
 from nbexec.store import JobFolder
+
+_ANY_CELL = "*"  # stands for the name of a job that set none
+
+
+def stopped_among(jobs: Iterable[JobHandle]) -> set[str]:
+    """Return the ids of the jobs whose stops have ended any of these."""
+    return {job.outcome.stopped_job for job in jobs if job.outcome and job.outcome.stopped_job}
 
 
 def title_of(target: Job | JobGroup) -> str:
@@ -33,7 +42,7 @@ def tell(text: str) -> None:
 
 
 class Session:
-    """Other threads only put submissions into the two queues; all else happens on the kernel's thread."""
+    """Other threads only put submissions into the queues; all else happens on the kernel's thread."""
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
@@ -44,9 +53,15 @@ class Session:
         self.depth = 0  # of cells that are running, one inside another
         self.cards: dict[str, Any] = {}  # by the id of each job or sweep that has yet to be merged
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
+        self.last_error = 0, 0.0  # the id of the last exception that ended a cell, and when that was
+        self.again: dict[
+            str, Callable[[dict[str, Any]], object]
+        ] = {}  # by a failed job's id: submits its cell anew
+        self.context = contextvars.Context()  # as the last cell left it
         self.loop: asyncio.AbstractEventLoop | None = None
         self._ended: collections.deque[Submission] = collections.deque()
         self._retried: collections.deque[Submission] = collections.deque()
+        self._chores: collections.deque[Callable[[], object]] = collections.deque()
         self._ready: set[Submission] = set()
         self._failed_sweeps: set[Submission] = set()
         self._uncollected: list[JobFolder] = []
@@ -64,7 +79,7 @@ class Session:
             submission.target, submission.id, submission.title = target, target.id, title_of(target)
             submission.folders = lambda: [job.folder for job in handles_of(target)]
             if isinstance(target, JobGroup):
-                on_retry(target, lambda _: self._retried.append(submission))
+                on_retry(target, lambda _: self._wake_retried(submission))
         self.table.add(submission, in_place_of)
         self._listen(submission)
 
@@ -78,16 +93,29 @@ class Session:
         self._ended.append(submission)
         self.collect_when_idle()
 
+    def _wake_retried(self, submission: Submission) -> None:
+        self._retried.append(submission)
+        self.collect_when_idle()
+
     def collect_when_idle(self) -> None:
-        if self.loop and not self.depth and (self._ended or self._ready):
+        if self.loop and not self.depth and (self._ended or self._ready or self._retried or self._chores):
             with contextlib.suppress(RuntimeError):  # the kernel is shutting down
                 self.loop.call_soon_threadsafe(self._collect_if_idle, context=contextvars.Context())
 
     def _collect_if_idle(self) -> None:
         if not self.depth and self.loop:
             self.collect()
+            while self._chores:
+                self.context.copy().run(self._chores.popleft())
+
+    def between_cells(self, chore: Callable[[], object]) -> None:
+        """A click may come on another thread, and while a cell runs."""
+        self._chores.append(chore)
+        self.collect_when_idle()
 
     def _reopen(self) -> None:
+        for sweep in self._failed_sweeps:
+            catch_up(sweep.target)
         while self._retried:
             submission = self._retried.popleft()
             self._ready.discard(submission)
@@ -122,6 +150,10 @@ class Session:
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
         failed = any(job.state is not JobState.DONE for job in jobs)
         report = reports[submission] = merging.merge(self.table, submission, failed=failed)
+        if not any(job.state is JobState.FAILED for job in jobs):
+            self.again.pop(submission.id, None)
+            if stopped_among(handles_of(submission.target)):  # as after an interrupt, later cells go on
+                self.table.acknowledge([submission])
         may_retry = failed and submission.sweep and not submission.superseded
         card = self.cards[submission.id] if may_retry else self.cards.pop(submission.id)
         if submission.superseded:
@@ -132,7 +164,7 @@ class Session:
             self._failed_sweeps.add(submission)
         if report.whole:
             self._uncollected += submission.folders()
-        self.unseen |= dict.fromkeys(report.returned, submission.target)
+        self.unseen |= dict.fromkeys(report.returned or [f"{_ANY_CELL}{submission.id}"], submission.target)
         card.report(report.returned, report.missing, report.warnings)
         if not isinstance(card, TextCard):  # which has printed them
             self._warnings += report.warnings
@@ -147,6 +179,7 @@ class Session:
             folder.mark_delivered()
 
     def first_use(self, names: set[str]) -> None:
-        for target in {id(t): t for t in map(self.unseen.get, names & self.unseen.keys())}.values():
+        used = (t for name, t in self.unseen.items() if name in names or name.startswith(_ANY_CELL))
+        for target in {id(t): t for t in used}.values():
             self.unseen = {name: other for name, other in self.unseen.items() if other is not target}
             present.replay_if_unseen(target)

@@ -4,10 +4,13 @@ from __future__ import annotations
 import __future__
 
 import ast
+import builtins
 import contextlib
 import dataclasses
+import functools
 import os
 import warnings
+from typing import Any
 
 from nbexec import config, job_kinds
 from nbexec.cells import cache_key
@@ -23,17 +26,18 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.functions import packing
 from nbexec.job_context import randomness
-from nbexec.notebook import everywhere, present, preview, rejoining, waits
+from nbexec.notebook import attaching, debugging, everywhere, present, preview, rejoining, resuming, waits
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
-from nbexec.notebook.session import Session, title_of
+from nbexec.notebook.session import Session, stopped_among, title_of
 from nbexec.notebook.sweeps import Items, generator_warnings
 from nbexec.notebook.waits import showing_progress
 from nbexec.notebook.widgets import frontend
 from nbexec.options import Options
-from nbexec.serialization.exceptions import PackedError, load_error
-from nbexec.states import JobState
-from nbexec.store import Payload, current_store, digest
+from nbexec.serialization import cell_sources
+from nbexec.serialization.exceptions import PackedError, blame, load_error
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Payload, current_store, digest
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
@@ -49,6 +53,22 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     if everywhere.is_one(source):
         raise SubmitError(everywhere.NOT_BOTH)
     _check_syntax(source)
+    _submit(session, source, flags, rerun, frontend.cell_number())
+
+
+def _run_again(
+    session: Session, source: str, flags: Flags, job: Submission, number: int, limits: dict[str, Any]
+) -> None:
+    """Do what running the cell again would do, so that the job has the kernel's present objects."""
+    flags = dataclasses.replace(flags, options={**flags.options, **limits, "hold": False}, wait=False)
+    session.cell, session.run = job.cell, session.run + 1
+    session.table.notice_writes()
+    session.table.acknowledge([job])
+    _submit(session, source, flags, job.cell, number)
+
+
+def _submit(session: Session, source: str, flags: Flags, rerun: str | None, number: int) -> None:
+    table = session.table
     options = prepare(config.resolve(flags.options))
     wait = _will_wait(flags, options)
     _check_names(session, flags, source)
@@ -59,7 +79,7 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     while True:
         with showing_progress() as on_write, current_store().blobs.staging(on_write):
             packed = _PackedCell(session, source, flags, options, items, rerun)
-            submission = packed.submission
+            submission, packed.sent.number = packed.submission, number
             if rejoining.rejoin(session, submission, packed.sent, options):
                 note = f"Rejoined {submission.title}, which has the same code and inputs. No new job."
                 packed.notes.insert(0, note)
@@ -71,6 +91,11 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     older = [each for each in table.earlier_runs(session.cell, session.run) if each.id != submission.id]
     running = next((each.target for each in older if table.is_pending(each) and not each.superseded), None)
     table.supersede(submission)
+    cell_sources.name(packed.sent.filename, number)
+    if not submission.sweep:
+        session.again[submission.id] = functools.partial(
+            _run_again, session, source, flags, submission, number
+        )
     imports = preview.loaded_imports(submission)
     table.namespace.update(imports)
     table.record_writes(list(imports))
@@ -107,7 +132,7 @@ def _will_wait(flags: Flags, options: Options) -> bool:
 
 def _check_names(session: Session, flags: Flags, source: str) -> None:
     table, usage = session.table, syntax.of_cell(source)
-    known = {*table.namespace, *table.all_claims.names, *flags.each}
+    known = {*table.namespace, *table.all_claims.names, *flags.swept}
     for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
         for name in set(names) - known:
             raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")
@@ -167,7 +192,12 @@ class _PackedCell:
         asked = sorted(vars(dataclasses.replace(options, after=after)).items())
         work = (source.strip(), flags.limits, items.digest(), context.fingerprint, asked)
         submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
+        unlimited = [each for each in asked if each[0] not in resuming.LIMITS]
+        self._resume_key = "resume:" + digest(ascii((*work[:3], unlimited, os.getcwd())).encode())
         self.notes = [*context.warnings, *preview.notes(plan)]
+        for name in sorted(plan.usage.needed - session.table.namespace.keys() - vars(builtins).keys()):
+            if not session.table.is_unsettled(name) and name not in flags.swept:
+                self.notes += filter(None, [attaching.whereabouts(name)])
         if submission.sweep and len(items) > 1:
             self.notes += generator_warnings(submission, session.table.namespace)
 
@@ -190,6 +220,11 @@ class _PackedCell:
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
             key = content and cache_key.item_key(content, of_item)
             tasks.append(Task(job_kinds.CELL, payload, _label(submission.source), meta, needs, key, stream))
+        if self._options.time or self._options.mem or session.again:
+            resumed = resuming.find(store, self._resume_key, sent, self._options)
+            self.notes += [resumed.note] if resumed.note else []
+            for task, checkpoint in zip(tasks, resumed.checkpoints, strict=False):
+                task.checkpoint = checkpoint
         target: Job | JobGroup
         if submission.sweep:
             target = submit_group(tasks, self._options)
@@ -200,21 +235,26 @@ class _PackedCell:
             session.table.note_use(title_of(target), self._plan.reach, submission)
         session.take_on(submission, target)
         with contextlib.suppress(OSError):
-            store.index.add(submission.key, jobs_of(target)[0].id)
+            for key in (submission.key, self._resume_key):
+                store.index.add(key, jobs_of(target)[0].id)
 
 
 def _plan(session: Session, source: str, flags: Flags, rerun: str | None, needed: set[str]) -> Plan:
     while True:
         plan = Plan(session.table, source, flags.limits, rerun, needed)
         waits.raise_failures(session, plan.blocks)
-        # A function job's value has no counterpart in a later job, so it has to pass through the kernel.
-        names = [block.name for block in plan.blocks if isinstance(block.submission, FunctionValue)]
+        names = [block.name for block in plan.blocks if _must_end_first(block.submission)]
         if not names:
             break
         waits.for_names(session, names, rerun)
     direct = (plan.reads - plan.usage.reads.keys()) | (plan.usage.needed & plan.reads)
     waits.check_reads(session, direct, plan.names - plan.usage.sure)
     return plan
+
+
+def _must_end_first(submission: Submission) -> bool:
+    """A function's value has no counterpart in a later job. And a stop would cancel a job that followed."""
+    return isinstance(submission, FunctionValue) or bool(waits.being_stopped(handles_of(submission.target)))
 
 
 def _with_own_needs(submission: Submission) -> list[JobHandle]:
@@ -229,7 +269,7 @@ def _follow(session: Session, submission: Submission) -> None:
     waits.refuse_if_held(jobs, "This cell waits for its job")
     try:
         with waits.interruptible():
-            present.follow(submission.target)
+            present.follow(submission.target, _at_breakpoint)
     except KeyboardInterrupt:
         raise waits.stopped() from None
     report = session.collect(submission)[submission]
@@ -238,12 +278,20 @@ def _follow(session: Session, submission: Submission) -> None:
     if all(job.state is JobState.DONE for job in jobs):
         return
     session.table.acknowledge([submission])
-    if report.error and not submission.sweep:
-        _raise_own(report.error)
+    first = handles_of(submission.target)[0]
+    if stopped := stopped_among(handles_of(submission.target)):
+        raise blame(waits.halted(first.folder.store.folder(min(stopped))), first.folder)
+    if report.error and not submission.sweep and first.outcome and first.outcome.cause is not Cause.TIMEOUT:
+        _raise_own(report.error, first.folder)
     raise waits.failure(submission)
 
 
-def _raise_own(packed: PackedError) -> None:
+def _at_breakpoint(job: Job) -> None:
+    if frontend.is_headless() or not debugging.join(job):
+        waits.refuse_if_held([job], "This cell waits for its job")
+
+
+def _raise_own(packed: PackedError, folder: JobFolder) -> None:
     """Raise the cell's exception as a plain cell would, with the job's traceback and none of ours."""
     error = load_error(packed, current_store().blobs)
     is_group = hasattr(error, "exceptions")
@@ -251,4 +299,4 @@ def _raise_own(packed: PackedError) -> None:
         error.__cause__ = None
         with contextlib.suppress(AttributeError):
             vars(error)["_render_traceback_"] = lambda: packed[1]["traceback"].splitlines()
-        raise error
+        raise blame(error, folder)

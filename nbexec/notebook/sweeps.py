@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import syntax
@@ -34,12 +35,12 @@ class _Packed(NamedTuple):
 class Items:
     """With no `--each`, there is one item, which binds nothing."""
 
-    def __init__(self, session: Session, each: dict[str, str], rerun: str | None) -> None:
+    def __init__(self, session: Session, each: dict[tuple[str, ...], str], rerun: str | None) -> None:
         self._namespace = session.table.namespace
-        self.values = {name: _evaluate(session, name, text, rerun) for name, text in each.items()}
+        self.values = {names: _evaluate(session, names, text, rerun) for names, text in each.items()}
         self.needed: set[str] = set()  # by the functions among them
         self.packages: set[str] = set()  # that they are from
-        self._stored: list[list[_Packed]] = []
+        self._stored: list[list[list[_Packed]]] = []  # by flag, item and name
         if len(self) > MAX_SWEEP_ITEMS:
             raise SubmitError(
                 f"A sweep takes at most {MAX_SWEEP_ITEMS:,} items, and this has more. Nothing was submitted. "
@@ -51,8 +52,11 @@ class Items:
 
     def pack(self, blobs: Blobs) -> None:
         self._stored = [
-            [self._pack(name, i, value, blobs) for i, value in enumerate(values)]
-            for name, values in self.values.items()
+            [
+                [self._pack(n, i, v, blobs) for n, v in zip(names, row, strict=True)]
+                for i, row in enumerate(rows)
+            ]
+            for names, rows in self.values.items()
         ]
 
     def _pack(self, name: str, position: int, value: Any, blobs: Blobs) -> _Packed:
@@ -72,16 +76,19 @@ class Items:
         return _Packed(name, dump.finish(), dump.blobs, Fingerprint(self._namespace, {}).add(value).digest())
 
     def digest(self) -> str:
-        return digest(repr([[part.digest for part in parts] for parts in self._stored]).encode())
+        return digest(repr([[part.digest for row in rows for part in row] for rows in self._stored]).encode())
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], list[str], str]]:
-        for parts in itertools.product(*self._stored):
+        for rows in itertools.product(*self._stored):
+            parts = [part for row in rows for part in row]
             blobs = [blob for part in parts for blob in part.blobs]
             yield {part.name: part.data for part in parts}, blobs, "".join(part.digest for part in parts)
 
 
-def _evaluate(session: Session, name: str, expression: str, rerun: str | None) -> list[Any]:
-    flag = f"--each {name}={expression}"
+def _evaluate(
+    session: Session, names: tuple[str, ...], expression: str, rerun: str | None
+) -> list[tuple[Any, ...]]:
+    flag = f"--each {','.join(names)}={expression}"
     try:
         code, reads = compile(expression, "<--each>", "eval"), syntax.of_cell(expression).reads
     except SyntaxError as error:
@@ -94,7 +101,20 @@ def _evaluate(session: Session, name: str, expression: str, rerun: str | None) -
         raise OptionError(f"{flag} gives no items: {type(error).__name__}: {error}.") from None
     if not items:
         raise OptionError(f"{flag} has no items, so there is nothing to run.")
-    return items
+    return [_unpack(flag, len(names), *each) if names[1:] else each[1:] for each in enumerate(items)]
+
+
+def _unpack(flag: str, count: int, position: int, item: Any) -> tuple[Any, ...]:
+    try:
+        parts = tuple(itertools.islice(item, count + 1))
+    except TypeError:
+        parts = (item,)
+    if len(parts) != count or isinstance(item, Mapping | Set):  # those would give keys, or no order
+        raise OptionError(
+            f"{flag} needs {count} values in each item, in a tuple or a list, but item {position} is "
+            f"{reprlib.repr(item)}. Nothing was submitted."
+        )
+    return parts
 
 
 def generator_warnings(submission: Submission, namespace: dict[str, Any]) -> list[str]:

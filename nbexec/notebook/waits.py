@@ -13,16 +13,18 @@ from IPython.display import DisplayHandle, display
 from nbexec.cells.kernel.name_table import Block, Failed, Lost
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.callbacks import call_later
-from nbexec.client.group import jobs_of
-from nbexec.client.handle import handle_of
+from nbexec.client.group import handles_of, jobs_of
+from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.job import Job, failure_of, open_job
 from nbexec.client.search import listed_id
 from nbexec.client.waiting import TerminalBar
 from nbexec.errors import JobFailed, NbexecError
-from nbexec.notebook.session import Session, tell, title_of
+from nbexec.notebook.session import Session, stopped_among, tell, title_of
 from nbexec.notebook.widgets import frontend
 from nbexec.objects.reach import Reach
+from nbexec.serialization.exceptions import blame
 from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder
 from nbexec.units import format_size
 
 _POLL_S = 0.05
@@ -61,11 +63,13 @@ def interruptible() -> Iterator[None]:
 
 
 def refuse_if_held(jobs: Iterable[Job], why: str) -> None:
-    """A job that waits for a held job counts as held."""
-    pending = [job for job in jobs if job.state in (JobState.HELD, JobState.WAITING)]
+    """A job that waits for a held job counts as held, and so does one that is paused at a breakpoint."""
+    pending = [j for j in jobs if j.state in (JobState.HELD, JobState.WAITING) or handle_of(j).paused]
     seen = {job.id for job in pending}
     for job in pending:
         folder = handle_of(job).folder
+        if handle_of(job).paused and not handle_of(job).scan.cancelling:
+            raise JobHeld(f"{why}, but {title_of(job)} is {job.reason}.")
         if job.state is JobState.HELD or (not job.done() and folder.scan().held):
             name = listed_id(folder.record)
             raise JobHeld(f"{why}, but {title_of(job)} is held. Run `%jobs release {name}` first.")
@@ -92,14 +96,50 @@ class Notice:
         else:
             self._handle = display({"text/plain": text}, raw=True, display_id=True)
 
-    def close(self) -> None:
+    def __enter__(self) -> Notice:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """However the wait ends, its line says that it has."""
         if self._handle:
             self.show(self.text.replace("Waiting for", "Waited for", 1).replace(_INTERRUPT, ""))
 
 
+class StopWatch:
+    """A stop halts the cells that were waiting when it was asked for. A cell that comes later goes on."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[JobHandle, None] = {}
+        self._earlier: set[str] = set()
+
+    def add(self, jobs: Iterable[JobHandle]) -> None:
+        new = [job for job in jobs if job not in self._jobs]
+        self._jobs |= dict.fromkeys(new)
+        self._earlier |= stopped_among(new) | being_stopped(new)
+
+    def check(self) -> None:
+        if stopped := stopped_among(self._jobs) - self._earlier:
+            folder = next(iter(self._jobs)).folder.store.folder(min(stopped))
+            raise blame(halted(folder), folder)
+
+
+def being_stopped(jobs: Iterable[JobHandle]) -> set[str]:
+    """Return the ids of the jobs that were asked to stop, among these and those that they wait for."""
+    chain = list(jobs)
+    seen = set(chain)
+    for job in chain:
+        chain += (earlier := [each for each in list(job.upstream) if each not in seen])
+        seen.update(earlier)
+    return {job.id for job in chain if job.scan.stop_asked and not job.ended}
+
+
+def halted(folder: JobFolder) -> KeyboardInterrupt:
+    return stopped(f"Job {folder.record.name!r} ({folder.id}) was stopped, so this cell halts too.")
+
+
 def until_done(jobs: Sequence[Job], why: str, text: str, notice: Notice | None = None) -> None:
-    own, checked = notice or Notice(), -_HELD_CHECK_S
-    with interruptible(), TerminalBar([*map(handle_of, jobs)]) as bar:
+    checked, shown = -_HELD_CHECK_S, contextlib.nullcontext(notice) if notice else Notice()
+    with shown as own, interruptible(), TerminalBar([*map(handle_of, jobs)]) as bar:
         for job in reversed(jobs):
             while not job.done():
                 if time.monotonic() - checked > _HELD_CHECK_S:
@@ -108,8 +148,6 @@ def until_done(jobs: Sequence[Job], why: str, text: str, notice: Notice | None =
                 if not job.wait(timeout=_POLL_S).final:
                     own.show(text + _INTERRUPT)
                     bar.tick()
-    if notice is None:
-        own.close()
 
 
 def for_names(session: Session, names: Collection[str], rerun: str | None = None) -> Reach:
@@ -117,22 +155,24 @@ def for_names(session: Session, names: Collection[str], rerun: str | None = None
 
 
 def for_reach(session: Session, find: Callable[[], Reach], rerun: str | None = None) -> Reach:
-    table, notice = session.table, Notice()
-    while True:
-        reach = find()
-        blocks = table.blocks(reach, rerun)
-        raise_failures(session, blocks)
-        if not blocks:
-            notice.close()
-            return reach
-        for block in blocks:
-            refuse_if_held(jobs_of(block.submission.target), f"This cell needs `{block.name}`")
-        submission, name, guess = blocks[0]
-        text = f"Waiting for {submission.title}, which may {'change' if guess else 'write'} `{name}`."
-        if guess:
-            text += f" If it only reads that, submit it with --readonly {name}."
-        until_done(jobs_of(submission.target), f"This cell needs `{name}`", text, notice)
-        session.collect(submission)
+    stops = StopWatch()
+    with Notice() as notice:
+        while True:
+            reach = find()
+            blocks = session.table.blocks(reach, rerun)
+            raise_failures(session, blocks)
+            if not blocks:
+                return reach
+            for block in blocks:
+                refuse_if_held(jobs_of(block.submission.target), f"This cell needs `{block.name}`")
+                stops.add(handles_of(block.submission.target))
+            submission, name, guess = blocks[0]
+            text = f"Waiting for {submission.title}, which may {'change' if guess else 'write'} `{name}`."
+            if guess:
+                text += f" If it only reads that, submit it with --readonly {name}."
+            until_done(jobs_of(submission.target), f"This cell needs `{name}`", text, notice)
+            session.collect(submission)
+            stops.check()
 
 
 def raise_failures(session: Session, blocks: Sequence[Block]) -> None:
@@ -147,8 +187,10 @@ def failure(submission: Submission, lead: str = "") -> JobFailed:
     jobs = jobs_of(submission.target)
     bad = [job for job in jobs if job.state is not JobState.DONE]
     if submission.sweep:
+        failed = [job for job in bad if job.state is JobState.FAILED]
         advice = f"`nbexec.get_group({submission.target.name!r}).retry_failed()` runs the failed ones again. "
-        lead += f"{len(bad)} of the {len(jobs)} items of {submission.title} did not succeed. {advice}"
+        how = f"did not succeed. {advice}" if failed else "were cancelled. "
+        lead, bad = f"{lead}{len(bad)} of the {len(jobs)} items of {submission.title} {how}", failed or bad
     return explain(bad[0], lead)
 
 
@@ -158,12 +200,12 @@ def explain(job: Job, lead: str = "") -> JobFailed:
     folder, outcome = handle.folder, handle.outcome
     if outcome and job.state is JobState.FAILED:
         error = failure_of(folder, outcome)
-        return type(error)(f"{lead}{error}")
+        return blame(type(error)(f"{lead}{error}"), folder)
     text = f"{lead}The {title_of(job)} was cancelled: {job.reason.rstrip('.')}."
     if outcome and outcome.cause is Cause.UPSTREAM:
         for earlier in map(folder.store.folder, folder.record.after):
             if (ended := earlier.outcome()) and ended.state is JobState.FAILED:
-                return JobFailed(f"{text}\n{failure_of(earlier, ended)}")
+                return blame(JobFailed(f"{text}\n{failure_of(earlier, ended)}"), earlier)
     return JobFailed(text)
 
 

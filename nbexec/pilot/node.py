@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 
 from nbexec import wire
 from nbexec.errors import NbexecError
-from nbexec.pilot import allocation
+from nbexec.pilot import allocation, rules
 from nbexec.pilot.files import PilotFiles
-from nbexec.store import JobFolder
+from nbexec.states import Cause
+from nbexec.store import JobFolder, Outcome
 from nbexec.supervisor.process_pool import ProcessPool
+from nbexec.worker.time_limit import Allocation
 
 _RETIRE_S = 5.0
 _KEEP_FORK_SERVER_S = 10.0  # after the last job of a client that is gone
@@ -31,6 +33,7 @@ class Node:
         self._pool = ProcessPool(
             self._store, self._selector, self._started, self._stopped, variables, self._inheritance.variables
         )
+        self._pool.allocation = self._time_left
         self._free_gpus = allocation.gpus(files.carrier.record)
         self._jobs: dict[str, tuple[JobFolder, int, list[str]]] = {}  # with its attempt and its GPUs
         self._cores_freed: dict[str, asyncio.Event] = {}
@@ -91,6 +94,14 @@ class Node:
         for folder, attempt, _ in list(self._jobs.values()):
             with contextlib.suppress(OSError):
                 folder.mark_stopping(attempt)
+
+    def _time_left(self) -> Allocation | None:
+        carrier = self._files.carrier
+        limit, start = carrier.record.options.get("time"), carrier.start_of(carrier.scan().attempt)
+        if not (limit and start):
+            return None
+        reason = rules.outcome_for_jobs(carrier.record, Outcome.stopped(Cause.TIMEOUT, "")).reason
+        return Allocation(start["time"] + limit - time.time(), limit, reason)
 
     def _started(self, folder: JobFolder) -> None:
         self.report("started", folder.id)

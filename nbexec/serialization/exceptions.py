@@ -7,21 +7,41 @@ import contextlib
 import pickle
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from nbexec.errors import JobFailed
 from nbexec.serialization.instances import rebuild_exception
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.pickling import main_namespace
-from nbexec.store import Blobs
+from nbexec.store import Blobs, JobFolder, open_store
 
 PackedError = tuple[bytes | None, dict[str, str]]  # from `pack`; and its type, message and traceback as text
 _DEEPEST_CAUSE = 10
+_JOB = "_nbexec_job"
+E = TypeVar("E", bound=BaseException)
 
 
 class RemoteTraceback(Exception):
     """The traceback that an exception had in its job. It stands at the end of the chain of causes."""
+
+
+def blame(error: E, folder: JobFolder | None) -> E:
+    """Note the job that an error came from, for `%debug`. An exception's own attributes stay as they are."""
+    if folder:
+        vars(_last_cause(error))[_JOB] = folder.store.root, folder.id
+    return error
+
+
+def blamed(error: BaseException) -> JobFolder | None:
+    found = vars(_last_cause(error)).get(_JOB)
+    return open_store(found[0]).folder(found[1]) if found else None
+
+
+def _last_cause(error: BaseException) -> BaseException:
+    for _ in range(2 * _DEEPEST_CAUSE):
+        error = error if error.__cause__ is None else error.__cause__
+    return error
 
 
 def message_of(error: BaseException) -> str:

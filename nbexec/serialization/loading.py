@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import io
-import linecache
 import pickle
 import struct
 import types
@@ -13,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbexec import stored_names
-from nbexec.serialization import partial_unpickler
+from nbexec.serialization import cell_sources, partial_unpickler
 from nbexec.serialization.buffers import BufferReader, Ref, Stored
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.object_pairs import ObjectPairs, collector_paused
@@ -47,11 +46,6 @@ process_classes = ClassRegistry()
 
 def current() -> Loader:
     return _current.get()
-
-
-def install_sources(sources: dict[str, str]) -> None:
-    for name, text in sources.items():
-        linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -112,7 +106,7 @@ class Loader:
         With `tolerant`, what cannot be loaded becomes a placeholder, noted in `broken`.
         """
         packed = Packed(*stored)
-        install_sources(packed.sources)
+        cell_sources.install(packed.sources)
         self.reader = BufferReader(self.blobs, packed.bundles)
         stream = self.reader.read(packed.stream)
         token = _current.set(self)

@@ -8,7 +8,7 @@ import contextvars
 import copyreg
 import functools
 import io
-import linecache
+import math
 import pickle
 import struct
 import sys
@@ -21,7 +21,17 @@ from typing import Any
 import cloudpickle
 
 from nbexec import stored_names
-from nbexec.serialization import classes, clean_up, code, files, left_out, owned, references, standard_types
+from nbexec.serialization import (
+    cell_sources,
+    classes,
+    clean_up,
+    code,
+    files,
+    left_out,
+    owned,
+    references,
+    standard_types,
+)
 from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import BufferWriter, Counter, MemoryBlobs, Ref, Sink
@@ -194,8 +204,8 @@ class Pickler(cloudpickle.Pickler):
     def _reduce_function(self, function: Any) -> tuple[Any, ...]:
         self.imports.update(code.imports_in(function.__code__))
         filename, home = function.__code__.co_filename, function.__globals__
-        if filename not in self.sources and (entry := linecache.cache.get(filename, ()))[1:2] == (None,):
-            self.sources[filename] = "".join(entry[2])  # type: ignore[misc]  # it has no file, as a cell
+        if filename not in self.sources:
+            self.sources |= cell_sources.of(filename)
         names = sorted(name for name in code.global_names(function.__code__)[0] if is_sendable(name, home))
         hints = classes.annotations_of(function)
         if home is not self.namespace:
@@ -390,18 +400,42 @@ def copy_of(value: Any, kept: Sequence[Any] = (), twins: Sequence[Any] = ()) -> 
     return Loader(blobs, namespace).load(dump.finish(), twins)
 
 
+def to_bytes(value: Any) -> bytes:
+    """Pickle a value with all its buffers, apart from any store."""
+    held = MemoryBlobs([])
+    return pickle.dumps(
+        (Dump(held, main_namespace(), with_globals=False).write(value).finish(), held.pieces), 5
+    )
+
+
+def from_bytes(data: bytes) -> Any:
+    stored, pieces = pickle.loads(data)
+    return Loader(MemoryBlobs(pieces), main_namespace()).load(stored)
+
+
+class TooLarge(Exception):
+    """A trial has reached its limit."""
+
+
 class _Nowhere:
-    size = 0
+    def __init__(self, limit: float = math.inf) -> None:
+        self.size, self._limit = 0, limit
 
     def write(self, data: Any) -> None:
         self.size += memoryview(data).nbytes
+        if self.size > self._limit:
+            raise TooLarge
 
 
 def trial(
-    value: Any, namespace: dict[str, Any], sink: Sink | None = None, paired: Sequence[Any] = ()
+    value: Any,
+    namespace: dict[str, Any],
+    sink: Sink | None = None,
+    paired: Sequence[Any] = (),
+    limit: float = math.inf,
 ) -> tuple[Pickler, int]:
     """Raise if the value cannot be pickled. Otherwise return the pickler and the stream's length."""
-    file = _Nowhere()
+    file = _Nowhere(limit)
     cls = _Thorough if any(name.startswith(owned.EVERYWHERE) for name in owned.roots) else Pickler
     pickler = cls(file, sink or Sink(), namespace, with_globals=False)
     if paired:

@@ -20,7 +20,7 @@ from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.options import Options
 from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
-from nbexec.store import JobRecord, Payload, Store, cleanup, files, open_store
+from nbexec.store import JobRecord, Payload, Store, cleanup, files, open_store, requests
 from nbexec.store.sync import framing, parcels
 from nbexec.store.sync.mirror import Receiver
 from nbexec.threads import start_thread
@@ -28,6 +28,7 @@ from nbexec.threads import start_thread
 _CLEAN_EVERY_S = 3600.0
 _UNUSED_CODE_S = 90 * 86400.0
 _STALLED_S = 60.0
+_REQUESTS = ("cancel", "over", "stops", "questions")
 _ACTIVE = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
 
 
@@ -149,7 +150,7 @@ class Agent:
             parcels.note_follower(folder)
             self.reporter.add(open_job(folder), asked["logs"])
             # A hold that came from outside stays.
-            if asked["held"] != folder.scan().held or asked["cancel"] or asked["over"]:
+            if asked["held"] != folder.scan().held or any(map(asked.get, _REQUESTS)):
                 present.append(asked)
         with contextlib.suppress(NbexecError):  # a failed release shows in the job's state
             self._nudge(present)
@@ -159,6 +160,8 @@ class Agent:
         found = [(open_job(f), asked) for asked in jobs if (f := self.store.folder(asked["id"])).exists()]
         try:
             self._forget([job.id for job, asked in found if asked["over"]])
+            for job, asked in found:
+                self._relay(job, asked)
             control.request_cancel(handle_of(job) for job, asked in found if asked["cancel"])
             live = [(job, asked["held"]) for job, asked in found if not (asked["cancel"] or asked["over"])]
             for job, held in live:
@@ -168,6 +171,13 @@ class Agent:
             control.release(handle_of(job) for job, held in live if not held)
         finally:
             self.reporter.report()
+
+    def _relay(self, job: Job, asked: dict[str, Any]) -> None:
+        handle = handle_of(job)
+        if (more := asked["stops"] - requests.stops(handle.folder)) > 0:
+            with contextlib.suppress(NbexecError):  # the client refuses the same
+                control.request_stop([handle], times=more)
+        self.reporter.relay(job.id, asked["questions"])
 
     def _collect(self, job_id: str, blobs: list[str]) -> None:
         self.reporter.collect(job_id, blobs)

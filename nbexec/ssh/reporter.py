@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from nbexec.client import views
 from nbexec.client.handle import handle_of
@@ -13,7 +14,7 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.ssh.link import HEARTBEAT_S
 from nbexec.states import Cause, JobState
-from nbexec.store import Blobs, Outcome
+from nbexec.store import Blobs, Outcome, requests
 from nbexec.store.sync import framing
 from nbexec.store.sync.mirror import Sender
 from nbexec.threads import start_thread
@@ -30,6 +31,10 @@ class _Followed:
         self.last_told: object = None
         self.retries_told = 0
         self.ending = False
+
+
+def _may_resume(outcome: Outcome) -> bool:
+    return outcome.state is JobState.FAILED or bool(outcome.stopped_job and outcome.started)
 
 
 class Reporter:
@@ -49,6 +54,15 @@ class Reporter:
             self._followed[job.id] = _Followed(job, Sender(handle_of(job).folder, self._out, logs))
             job.add_state_callback(lambda *_: self._wake.set())
             self._wake.set()
+
+    def relay(self, job_id: str, questions: Mapping[str, dict[str, Any]]) -> None:
+        """Put a client's questions in the job's folder, once each. Their answers go back to it."""
+        if (followed := self._followed.get(job_id)) is None:
+            return
+        for token, question in questions.items():
+            if token not in followed.sender.relayed:
+                followed.sender.relayed.add(token)
+                requests.ask(followed.handle.folder, question, token)
 
     def drop(self, job_id: str) -> None:
         self._followed.pop(job_id, None)
@@ -110,7 +124,7 @@ class Reporter:
         folder, blobs = followed.handle.folder, followed.sender.new_blobs(outcome)
         if sum(map(Blobs.size, blobs)) > _SMALL_BYTES:
             self._out.send({"do": "offer", "job": folder.id, "blobs": blobs})
-        elif folder.record.options.get("fetch") or outcome.state is JobState.FAILED:
+        elif folder.record.options.get("fetch") or _may_resume(outcome):
             self._large.put((followed, blobs))
         else:
             followed.sender.send_end(outcome, blobs)
@@ -123,7 +137,7 @@ class Reporter:
             assert outcome
             try:
                 with self._reading(followed):
-                    if outcome.state is JobState.FAILED:
+                    if _may_resume(outcome):
                         followed.sender.send_checkpoint(outcome.attempt)  # for `resubmit`
                     followed.sender.send_end(outcome, blobs)
             except OSError:  # a passing fault of the disk, or the end of the link

@@ -19,7 +19,7 @@ from nbexec.ssh import openssh, upload
 from nbexec.ssh.link import AgentLink
 from nbexec.ssh.login import Login, RemotePython
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome
+from nbexec.store import JobFolder, Outcome, requests
 from nbexec.store.sync import framing, mirror, parcels
 from nbexec.threads import start_thread
 
@@ -312,7 +312,9 @@ def _over(folder: JobFolder) -> bool:
 
 def _wanted_state(folder: JobFolder) -> dict[str, Any]:
     scan = folder.scan()
-    return {"id": folder.id, "held": scan.held, "cancel": scan.cancelling, "over": _over(folder)}
+    wanted = {"id": folder.id, "held": scan.held, "cancel": scan.cancelling, "over": _over(folder)}
+    stops = requests.stops(folder) if scan.stop_asked else 0
+    return wanted | {"stops": stops, "questions": requests.questions(folder) if scan.started else {}}
 
 
 def _batch_key(folder: JobFolder) -> tuple[object, ...]:

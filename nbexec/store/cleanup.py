@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nbexec import job_kinds
-from nbexec.states import JobState
 from nbexec.store import files
 from nbexec.store.blobs import BLOB_NAME, Blobs
 from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RESULT, JobFolder
@@ -62,7 +61,7 @@ class _Survey:
                 needed.update(folder.record.after)
             elif DELIVERED in names:
                 removable.append(_Finished(folder, blobs, max(outcome.ended, _mtime(folder.file(DELIVERED)))))
-            elif uncollected_too or outcome.state is JobState.CANCELLED or kind.is_service:
+            elif uncollected_too or outcome.is_void or kind.is_service:
                 removable.append(_Finished(folder, blobs, outcome.ended))
             else:
                 self.report.uncollected += 1

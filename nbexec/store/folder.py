@@ -34,6 +34,10 @@ _STATUS = "status.json"
 _STOPPING = "stopping"
 HOLD = "hold"
 _CANCEL = "cancel"
+STOP = "stop"
+NOTICE = "notice.json"
+_REPLACED = "replaced"
+STOPPED = "stopped by the user"
 _START = "start.json"
 _SUBMIT = "submit.json"
 _OUTCOME = "outcome.json"
@@ -51,6 +55,8 @@ class Scan(NamedTuple):
     returned: tuple[str, ...] = ()  # tokens of the launches that found the job not ready
     outcome: Outcome | None = None  # only a final one
     empty: bool = False
+    stop_asked: bool = False
+    noticed: bool = False  # there is a notice
 
     @property
     def attempts(self) -> int:
@@ -141,6 +147,8 @@ class JobFolder:
             tuple(name.removeprefix(_RETURNED) for name in names if name.startswith(_RETURNED)),
             outcome,
             not names,
+            STOP in names,
+            f"{attempt}.{NOTICE}" in names,
         )
         if outcome:
             self._final = scan
@@ -159,6 +167,10 @@ class JobFolder:
                 raise  # a passing fault of the disk is no damage
             return Outcome(JobState.FAILED, Cause.LOST, f"{path} is damaged ({error})", attempt=attempt)
 
+    def ended_here_at(self) -> float:
+        """Return when its outcome came into this store. Its own time may be by another clock."""
+        return os.stat(self.file(_OUTCOME, self.scan().attempt)).st_mtime
+
     def late_outcome(self) -> Outcome | None:
         """Return the success, if any, of an attempt that had been given up as lost."""
         return self.outcome_of(self.scan().attempt, _LATE)
@@ -166,6 +178,7 @@ class JobFolder:
     def claim(self, attempt: int, token: str = "") -> dict[str, Any] | None:
         """Begin an attempt in this process. Of all who try, one gets the start record back."""
         start = {**processes.identity(), "time": time.time(), "token": token}
+        start["reachable"] = not self.record.meta.get("transferred")
         return start if files.publish_once(self.file(_START, attempt), files.encode(start)) else None
 
     def unclaim(self, attempt: int) -> None:
@@ -184,15 +197,19 @@ class JobFolder:
         outcome.attempt = attempt
         if outcome.started is None and (start := self.start_of(attempt)):
             outcome.started, outcome.host = start.get("time"), start.get("host")
-        if outcome.peak_memory is None and (usage := self.read_usage(attempt)):
-            outcome.peak_memory = usage.get("peak_memory")
-        if outcome.cause and outcome.cause.retryable and attempt <= self.record.retries:
-            outcome.retry = not self.cancelling
+        if usage := self.read_usage(attempt):  # it has the sum over all the job's processes
+            outcome.peak_memory = max(outcome.peak_memory or 0, usage.get("peak_memory", 0)) or None
+            outcome.cpu_seconds = max(outcome.cpu_seconds or 0, usage.get("cpu_seconds", 0)) or None
+        if outcome.cause and outcome.cause.retryable:
+            outcome.retry = self.may_retry(attempt)
         if result is not None:
             # Result first, outcome second: readers treat the outcome as the commit.
             files.publish(self.file(RESULT, attempt), [result.data])
             outcome.result, outcome.blobs = digest(result.data), list(result.blobs)
         return self.publish_outcome(outcome)
+
+    def may_retry(self, attempt: int) -> bool:
+        return attempt <= self.record.retries and not (self.cancelling or os.path.exists(self.file(STOP)))
 
     def publish_outcome(self, outcome: Outcome) -> bool:
         """Write an outcome as it is. A success that comes after a failure is kept as the late outcome."""
@@ -281,8 +298,12 @@ class JobFolder:
         else:
             cancelled = outcome.state is JobState.CANCELLED
             how = "was cancelled" if cancelled else f"failed: {outcome.reason[:300]}"
+            how = "was stopped" if outcome.stopped_job else how
             first, reason = f"job {name} {how}", f"it waited for job {name}, which {how}"
-        return Outcome(JobState.CANCELLED, Cause.UPSTREAM, reason, notes={"first": first})
+        notes = {"first": first}
+        return Outcome(
+            JobState.CANCELLED, Cause.UPSTREAM, reason, notes=notes, stopped_job=outcome.stopped_job
+        )
 
     def failed_launch(self, exit_code: int | None, said: str = "") -> Outcome:
         """Return the outcome for a command line that ended before the job's code began."""
@@ -300,7 +321,8 @@ class JobFolder:
 
     def cancellation(self) -> Outcome:
         reason = files.read_text(self.file(_CANCEL)) or "cancelled by the user"
-        return Outcome.stopped(Cause.CANCELLED, reason)
+        stopped_job = self.id if reason == STOPPED else None
+        return Outcome(JobState.CANCELLED, Cause.CANCELLED, reason, stopped_job=stopped_job)
 
     @property
     def cancelling(self) -> bool:
@@ -324,6 +346,15 @@ class JobFolder:
         """The result has reached the user, so clean-up may drop it in time."""
         with contextlib.suppress(OSError):  # a read-only or full store only keeps the result longer
             files.append(self.file(DELIVERED))
+
+    def mark_replaced(self, job_id: str) -> None:
+        """That job has taken this one's place in its sweep."""
+        with contextlib.suppress(OSError):
+            files.publish(self.file(_REPLACED), [job_id.encode()])
+
+    def replacement(self) -> JobFolder | None:
+        job_id = files.read_text(self.file(_REPLACED))
+        return other if JOB_ID.fullmatch(job_id) and (other := self.store.folder(job_id)).exists() else None
 
     @property
     def delivered(self) -> bool:
@@ -363,7 +394,7 @@ class JobFolder:
         files.publish_note(self.file("usage.json", attempt), usage)
 
     def read_usage(self, attempt: int | None = None) -> dict[str, Any] | None:
-        """The keys are cpu (in cores), memory and peak_memory (in bytes), and time."""
+        """The keys are cpu (in cores), cpu_seconds, memory and peak_memory (in bytes), and time."""
         return sound(files.read_note(self.file("usage.json", attempt or self.scan().attempt)))
 
     def checkpoint_path(self, attempt: int) -> str:

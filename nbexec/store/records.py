@@ -92,6 +92,13 @@ class Outcome:
     versions: dict[str, str] = field(default_factory=dict)
     result: str | None = None  # the digest of `N.result`
     blobs: list[str] = field(default_factory=list)  # of the result
+    cpu_seconds: float | None = None
+    stopped_job: str | None = None  # a stop ended it: the id of this job, or of one that it waited for
+
+    @property
+    def is_void(self) -> bool:
+        """The job was cancelled, and left nothing to collect."""
+        return self.state is JobState.CANCELLED and self.result is None
 
     @classmethod
     def stopped(cls, cause: Cause, reason: str, exit_code: int | None = None) -> Outcome:
@@ -126,7 +133,7 @@ _OPTIONS = {**dict.fromkeys(("cpus", "mem", "gpus", "retries", "limit"), _NUMBER
 _ERROR = dict.fromkeys(("type", "message", "traceback"), (str,))
 _GROUP = {"id": (str,), "name": (str,), "index": (int,), "size": (int,)}
 _NOTES = {
-    **dict.fromkeys(("time", "done", "cpu", "memory", "peak_memory"), _NUMBER),
+    **dict.fromkeys(("time", "done", "cpu", "cpu_seconds", "memory", "peak_memory"), _NUMBER),
     **dict.fromkeys(("total", "rate", "birth"), (*_NUMBER, type(None))),
     **dict.fromkeys(("token", "native_id", "state"), _TEXT_OR_NONE),
     **dict.fromkeys(("host", "text", "reason", "unit"), (str,)),

@@ -26,7 +26,7 @@ from nbexec import boot, environment, job_kinds, processes, wire
 from nbexec.job_context import context
 from nbexec.store import JobFolder, open_store
 from nbexec.supervisor.prefault import Prefaulter
-from nbexec.worker import run
+from nbexec.worker import interrupts, run
 from nbexec.worker.admission import admit
 
 SOON, SPARE = b"n", b"s"  # a request for a fork says whether it will have time on its hands
@@ -137,6 +137,7 @@ class ForkServer:
 
     def _be_a_job(self, fd: int, spare: bool) -> NoReturn:
         os.setsid()
+        interrupts.defer()
         os.set_inheritable(fd, False)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

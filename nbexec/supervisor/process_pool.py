@@ -20,6 +20,7 @@ from nbexec.store import JobFolder, Outcome, Store, files
 from nbexec.supervisor.fork_server import SOON, SPARE
 from nbexec.worker.launch_script import Launcher
 from nbexec.worker.limits_monitor import LimitsMonitor, anonymous_memory
+from nbexec.worker.time_limit import Allocation
 
 _TICK_S = 0.1
 _ANNOUNCE_S = 0.02  # a job that is over sooner is never reported as running
@@ -76,6 +77,7 @@ class ProcessPool:
         """
         self.store = store
         self.backlog = False  # more jobs are waiting to start
+        self.allocation: Callable[[], Allocation | None] = lambda: None  # a pilot sets it
         self._selector = selector
         self._on_start = on_start
         self._on_stop = on_stop
@@ -257,7 +259,9 @@ class ProcessPool:
             inherited = worker.server.memory if worker.server else 0
             if worker.server and "mem" in folder.record.options:
                 inherited = anonymous_memory(worker.server.process.pid)
-            worker.monitor = LimitsMonitor(folder, worker.attempt, worker.pid, age=age, inherited=inherited)
+            worker.monitor = LimitsMonitor(
+                folder, worker.attempt, worker.pid, age=age, inherited=inherited, allocation=self.allocation
+            )
 
     def _release(self, worker: _Worker) -> None:
         assert worker.folder

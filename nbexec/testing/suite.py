@@ -19,6 +19,8 @@ import pytest
 import nbexec
 from nbexec.backends import Backend
 from nbexec.client import registry
+from nbexec.client.handle import handle_of
+from nbexec.store import requests
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
@@ -186,6 +188,24 @@ class BackendSuite:
     def test_time_limit(self, ex: nbexec.Executor, gate: Gate) -> None:
         with pytest.raises(nbexec.JobTimeout, match="time limit"):
             ex.options(time="2s").submit(gate.block).result(SOON)
+
+    def test_peek_stack_and_stop(self, ex: nbexec.Executor, gate: Gate) -> None:
+        job = ex.options(retries=1).submit(work.count_and_clean_up, gate)
+        follower = ex.submit(repr, job)
+        gate.await_entered()
+        job.wait("running", SOON)
+        if requests.is_reachable(handle_of(job).folder, 1) is False:  # its node has a copy of the job
+            for request in (job.stop, job.stack, lambda: job.peek("steps")):
+                with pytest.raises(nbexec.NbexecError, match="can only be cancelled"):
+                    request()
+            return
+        assert job.peek("steps[-2:]", SOON) == [1, 2]
+        with pytest.raises(IndexError):
+            job.peek("steps[9]", SOON)
+        assert "in count_and_clean_up\n    gate.block()" in job.stack()
+        job.stop()
+        assert (job.wait(timeout=SOON), job.attempts, job.stdout) == ("cancelled", 1, "cleaned up\n")
+        assert follower.wait(timeout=SOON) == "cancelled" and "was stopped" in follower.reason
 
     def test_retries_go_on_from_the_checkpoint(self, ex: nbexec.Executor) -> None:
         killed = ex.options(retries=1).submit(work.die_until, 2)

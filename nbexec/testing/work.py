@@ -83,3 +83,12 @@ def fail_without(variable: str, item: int) -> int:
     if item == 1 and variable not in os.environ:
         raise KeyError(variable)
     return item * 10
+
+
+def count_and_clean_up(gate: Gate) -> None:
+    steps = [0, 1, 2]
+    try:
+        gate.block()
+    finally:
+        steps.clear()
+        print("cleaned up")

@@ -9,6 +9,7 @@ from nbexec import processes
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files, open_store
 from nbexec.store.dependencies import readiness
+from nbexec.store.folder import STOPPED
 
 _DISK_PATIENCE_S = 20.0
 
@@ -48,6 +49,9 @@ def admit(folder: JobFolder, token: str = "", patience: float = 0.0) -> int | No
     if ready and folder.claim(scan.attempt, token):
         # Claim first, look second; `cancel` and `hold` write first and look second.
         now = folder.scan()
+        if now.stop_asked:
+            folder.request_cancel(STOPPED)
+            now = now._replace(cancelling=True)
         if not (now.outcome or now.cancelling or now.held or now.attempt != scan.attempt):
             return scan.attempt
         folder.unclaim(scan.attempt)

@@ -32,7 +32,7 @@ def find(store: Store, wanted: str, record: JobRecord) -> tuple[JobFolder, Outco
     for folder in map(store.folder, store.index.find(wanted)):
         try:
             outcome = folder.outcome()
-            if not outcome or outcome.state is not JobState.DONE:
+            if not outcome or outcome.state is not JobState.DONE or outcome.notes.get("disturbed"):
                 continue
             if not same_numbers(folder.record.stream, record.stream, outcome.notes.get("drew", ())):
                 continue

@@ -17,14 +17,15 @@ from nbexec.job_context import context, randomness
 from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.state.applying import take_attached
 from nbexec.serialization.adapters import load_library_files
+from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.message import read_shared
 from nbexec.serialization.pickling import copy_of, fresh_main, main_namespace, trial
 from nbexec.states import Cause
-from nbexec.store import Payload
+from nbexec.store import Payload, current_store
 from nbexec.stored_names import stored
-from nbexec.worker import job_api, shell, tracebacks
+from nbexec.worker import inspection, interrupts, job_api, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
 
@@ -44,8 +45,11 @@ def warm() -> None:
 @stored
 def rebuild_result(job_id: str) -> Any:
     """Load the result that a `ResultOf` in the arguments stands for."""
+    if Attempt.current is None:  # a client reads a sweep's parameters
+        folder = current_store().folder(job_id)
+        is_done = (outcome := folder.outcome()) and outcome.state == "done"
+        return job_kinds.of(folder.record).load_result(folder, {}) if is_done else None
     if job_id not in _results:
-        assert Attempt.current is not None
         folder = Attempt.current.store.folder(job_id)
         needed: dict[str, Any] = {}
         _results[job_id] = job_kinds.of(folder.record).load_result(folder, needed)
@@ -55,6 +59,7 @@ def rebuild_result(job_id: str) -> Any:
 
 
 def run(attempt: Attempt) -> Finish:
+    inspection.start(attempt)
     blobs = attempt.store.blobs
     sent = CallInput.loads(attempt.folder.read_input().data)
     job_context, common = pickle.loads(read_shared(sent.shared, blobs))
@@ -82,20 +87,24 @@ def run(attempt: Attempt) -> Finish:
         for name, value in _upstream_globals.items():
             namespace.setdefault(name, value)
         cause = None
+        inspection.note_cells()
         if sent.first is None:
             randomness.seed(sent.stream, watch=watch)
-            result = CallResult(_pack(packer, _call(fn, *group[0])))
+            result = CallResult(_pack(packer, interrupts.run(attempt, lambda: _call(fn, *group[0]))))
         else:
             isolated = attempt.record.meta.get("apart")
             batch = Batch(fn, group, load if isolated else None)
-            result = _run_batch(batch, range(sent.first, sent.first + len(group)), sent.stream, packer, watch)
+            items = range(sent.first, sent.first + len(group))
+            done = interrupts.run(attempt, lambda: _run_batch(attempt, batch, items, sent.stream, packer))
+            result = _pack_batch(packer, *done)
             result.warnings = batch.warnings
     except BaseException as error:
         packed = packer.pack_error(error)
         tracebacks.name_everywhere_cell(error, packed[1])
+        frames = packer.pack_frames(error)
         payload = Payload(CallResult(error=packed).dumps(), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
-        return Finish(payload, packed[1], tracebacks.exit_code(error), cause=cause)
+        return Finish(payload, packed[1], tracebacks.exit_code(error), frames, cause)
     notes = {"drew": randomness.drawn()} | ({"read": files.stop().inputs()} if files else {})
     return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=notes)
 
@@ -131,18 +140,26 @@ def _pack(packer: ValuePacker, value: Any) -> tuple[Any, ...]:
         raise packer.unpicklable(value, error) from None
 
 
-def _run_batch(batch: Batch, items: range, stream: str, packer: ValuePacker, watch: bool) -> CallResult:
+def _run_batch(
+    attempt: Attempt, batch: Batch, items: range, stream: str, packer: ValuePacker
+) -> tuple[list[Any], dict[int, PackedError]]:
     values: list[Any] = []
     errors = {}
     for position, item in enumerate(items):
         job_api.item = item
-        randomness.seed(f"{stream}/{item}", watch=watch)
+        randomness.seed(f"{stream}/{item}", watch=attempt.record.cache_key is not None)
         try:
             fn, (args, named) = batch.item(position)
             values.append(batch.keep(_call(fn, args, named)))
         except BaseException as error:
+            if tracebacks.is_interrupt(error) and interrupts.has_come(attempt):
+                raise
             values.append(None)
             errors[position] = packer.pack_error(error)
+    return values, errors
+
+
+def _pack_batch(packer: ValuePacker, values: list[Any], errors: dict[int, PackedError]) -> CallResult:
     try:
         return CallResult(packer.pack(values), errors=errors)
     except StoreError:

@@ -7,12 +7,12 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbexec.cells import cache_key, loaded_result
 from nbexec.cells.analysis import syntax
 from nbexec.cells.job_namespace import JobNamespace
-from nbexec.cells.messages import read_input
+from nbexec.cells.messages import CellInput, read_input
 from nbexec.cells.outside import OutsideWatch
 from nbexec.cells.pack_result import ResultPacker
 from nbexec.errors import JobFailed
@@ -21,15 +21,19 @@ from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.seeded import GeneratorWatch
 from nbexec.job_context.state import applying, baseline, extent
 from nbexec.objects.fingerprint import Fingerprint
+from nbexec.serialization import cell_sources
 from nbexec.serialization.find_unpicklable import WAY_OUT
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, Payload
-from nbexec.worker import cache, shell, tracebacks
+from nbexec.worker import cache, inspection, interrupts, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
+
+if TYPE_CHECKING:
+    from nbexec.worker.interactive import JobShell
 
 
 def warm() -> None:
@@ -39,6 +43,7 @@ def warm() -> None:
 
 
 def run(attempt: Attempt) -> Finish:
+    inspection.start(attempt)
     sent, own = read_input(attempt.folder)
     context.apply(sent.context, attempt.store.blobs)
     job_shell = shell.job_shell(attempt)
@@ -79,7 +84,8 @@ def run(attempt: Attempt) -> Finish:
         error, notes["cached_from"] = None, earlier[0].id
         notes |= {key: earlier[1].notes[key] for key in earlier[1].notes.keys() & {"drew", "read"}}
     else:
-        error = job_shell.run_body(sent.source, sent.filename)
+        error = _run_body(attempt, job_shell, sent)
+        notes |= {"exits": job_shell.exits} if job_shell.exits else {}
         notes["drew"] = randomness.drawn()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
     watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
@@ -89,6 +95,7 @@ def run(attempt: Attempt) -> Finish:
     packer = ValuePacker(job.blobs, namespace)
     packed = None if error is None else packer.pack_error(_explained(error, job))
     result = outputs.pack(packed, watch)
+    notes |= packer.pack_frames(error) if error is not None else {}
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))
     if error is not None and packed is not None:
         return Finish(payload, packed[1], tracebacks.exit_code(error), notes)
@@ -96,6 +103,16 @@ def run(attempt: Attempt) -> Finish:
         with contextlib.suppress(OSError):
             attempt.store.index.add(notes["cache_key"], attempt.folder.id)
     return Finish(payload, notes=notes)
+
+
+def _run_body(attempt: Attempt, job_shell: JobShell, sent: CellInput) -> BaseException | None:
+    if sent.number:
+        cell_sources.name(sent.filename, sent.number)
+    inspection.note_cells()
+    try:
+        return interrupts.run(attempt, lambda: job_shell.run_body(sent.source, sent.filename))
+    except KeyboardInterrupt as error:  # it came just before the cell's code, or just after
+        return error
 
 
 def _watch(attempt: Attempt, job: JobNamespace, stream: str) -> tuple[OutsideWatch, FileUse | None]:

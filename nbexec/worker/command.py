@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
 from nbexec.processes import signal_name
 from nbexec.states import Cause
+from nbexec.worker import interrupts
 from nbexec.worker.attempt import Attempt, Finish
+
+
+def _wait(attempt: Attempt, argv: list[str]) -> int:
+    """The program gets an interrupt too, and decides for itself whether to end."""
+    started: list[subprocess.Popen[bytes]] = []
+
+    def wait() -> int:
+        started.append(subprocess.Popen(argv))
+        while True:
+            with contextlib.suppress(KeyboardInterrupt):
+                return started[0].wait()
+
+    try:
+        return interrupts.run(attempt, wait)
+    except KeyboardInterrupt:
+        return started[0].wait() if started else -signal.SIGINT
 
 
 def run(attempt: Attempt) -> Finish:
     argv = json.loads(attempt.folder.read_input().data)
     try:
-        code = subprocess.call(argv)
+        code = _wait(attempt, argv)
         how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
     except OSError as error:
         # A folder on the PATH that cannot be read gives PermissionError for any name.
@@ -29,4 +48,5 @@ def run(attempt: Attempt) -> Finish:
     if code == 0:
         return Finish()
     failure = {"type": "CalledProcessError", "message": f"{argv[0]} {how}", "traceback": ""}
+    failure |= {"interrupted": "yes"} if interrupts.has_come(attempt) else {}
     return Finish(error=failure, exit_code=code, cause=Cause.SIGNAL if code < 0 else None)

@@ -11,12 +11,14 @@ import atexit
 import base64
 import builtins
 import contextlib
+import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from IPython.core import interactiveshell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
@@ -25,6 +27,7 @@ from traitlets.config import Config
 
 from nbexec.job_context import standard_settings
 from nbexec.libraries.matplotlib import use_job_backend
+from nbexec.serialization import cell_sources
 from nbexec.worker import tracebacks
 
 # The job's widgets have no front end to talk to.
@@ -68,13 +71,21 @@ class _Compiler(CachingCompiler):
         name, self.next_name = self.next_name, None
         return name or super().get_code_name(raw_code, transformed_code, number)
 
+    def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        """The job's own count of cells is not the notebook's."""
+        name = super().cache(transformed_code, number, raw_code)
+        del self._filename_map[name]
+        return name
+
     def format_code_name(self, name: str) -> tuple[str, str] | None:
-        return ("Cell", "%%submit") if super().format_code_name(name) else None
+        cell = cell_sources.label(name)
+        return ("Cell", cell) if cell else None
 
 
 class JobShell(InteractiveShell):
     body = ""
     active = False
+    exits: Sequence[tuple[str, int]] = ()  # the program and the code of each `!` line that failed
     _builtins: dict[str, Any]
     emit: Callable[[dict[str, Any]], None] = staticmethod(lambda event: None)
 
@@ -111,6 +122,21 @@ class JobShell(InteractiveShell):
         self.active, self.emit = True, emit
         InteractiveShell._instance = JobShell._instance = self  # type: ignore[assignment]
         vars(builtins).update(self._builtins, get_ipython=self.get_ipython)
+        interactiveshell.system = functools.partial(self._noting_exit, interactiveshell.system)
+
+    def _noting_exit(self, system: Callable[[str], Any], command: str) -> Any:
+        if code := system(command):
+            # Only the program is named, since the rest may be a secret.
+            program = next((word for word in command.split() if "=" not in word), "")
+            self.exits = [*self.exits[-4:], (program, code)]
+        return code
+
+    def transform_cell(self, raw_cell: str) -> str:
+        """Give the body's lines the numbers that they have in the notebook, below the magic's line."""
+        code = super().transform_cell(raw_cell)
+        if raw_cell is not self.body:
+            return code
+        return "\n" * (1 + raw_cell[: len(raw_cell) - len(raw_cell.lstrip())].count("\n")) + code
 
     def run_body(self, source: str, filename: str | None) -> BaseException | None:
         """Run a cell, and give back what it raised. Its traceback has been shown."""

@@ -5,31 +5,51 @@ from __future__ import annotations
 import contextlib
 import signal
 import time
+from collections.abc import Callable
 
 import psutil
 
-from nbexec import processes
+from nbexec import job_kinds, processes
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome
-from nbexec.units import format_duration, format_size
+from nbexec.units import format_size
+from nbexec.worker.interrupter import Interrupter
 from nbexec.worker.process_tree import ProcessTree
+from nbexec.worker.time_limit import Allocation, TimeLimit
 
 KILL_AFTER_S = 2.0
 _SAMPLE_S = 1.0
+_LAST_CHANCE_S = 3.0  # after a second interrupt, for code that went on after the first
+_LONGEST_SAVE_S = 600.0
 
 
 class LimitsMonitor:
     """Call `tick` a few times a second while the process lives, then `finish`."""
 
     def __init__(
-        self, folder: JobFolder, attempt: int, pid: int, *, age: float = 0.0, inherited: int = 0
+        self,
+        folder: JobFolder,
+        attempt: int,
+        pid: int,
+        *,
+        age: float = 0.0,
+        inherited: int = 0,
+        allocation: Callable[[], Allocation | None] = lambda: None,
     ) -> None:
         """`inherited` is the memory that the process got from its fork server, which is not its doing."""
         self.folder = folder
         self.attempt = attempt
         self.tree = ProcessTree(pid)
         self.verdict: Outcome | None = None
-        self.time_limit = folder.record.options.get("time")
+        # A program or a pilot has no variables to keep, so it gets SIGTERM at its limit.
+        kind = job_kinds.of(folder.record)
+        self._keeps_work = kind.holds_code and not kind.is_service
+        self._limit = TimeLimit(
+            folder.record.options.get("time"), allocation if self._keeps_work else lambda: None
+        )
+        self._interrupter = Interrupter(folder, attempt, self.tree)
+        self._room_ends: float | None = None
+        self._had_last_chance = False
         self.memory_limit = folder.record.options.get("mem")
         self._inherited = inherited
         self._began = time.monotonic() - age
@@ -54,16 +74,38 @@ class LimitsMonitor:
                 self.tree.send(signal.SIGKILL)
         elif self.folder.cancelling:
             self.stop(self.folder.cancellation())
-        elif self.time_limit and self.elapsed >= self.time_limit:
-            self.stop(self.out_of_time())
-        elif now >= self._next_sample:
-            self._sample(now)
-        elif self.memory_limit:
-            self._check_memory()
+        else:
+            self._interrupter.tick()
+            self._check_time(now)
+            if now >= self._next_sample:
+                self._sample(now)
+            elif self.memory_limit:
+                self._check_memory()
 
     def out_of_time(self) -> Outcome:
-        limit = f" of {format_duration(self.time_limit)}" if self.time_limit else ""
-        return Outcome.stopped(Cause.TIMEOUT, f"it reached its time limit{limit}. Ask for more `time`.")
+        return Outcome.stopped(Cause.TIMEOUT, self._limit.reason())
+
+    def _check_time(self, now: float) -> None:
+        if self._room_ends is None:
+            if reason := self._limit.is_up(self.elapsed):
+                self.verdict = Outcome.stopped(Cause.TIMEOUT, reason)
+                self._interrupt(self._limit.room)
+        elif now < self._room_ends:
+            return
+        elif not self._had_last_chance:
+            self._had_last_chance = True
+            self._interrupt(_LAST_CHANCE_S)
+        elif now > self._room_ends + _LONGEST_SAVE_S or not self._interrupter.is_saving:
+            self.stop(self.verdict)
+
+    def _interrupt(self, room: float) -> None:
+        assert self.verdict
+        self._room_ends = time.monotonic() + room
+        with contextlib.suppress(OSError):  # on a full disk, the limit must hold all the same
+            if self._keeps_work and self._interrupter.can_interrupt:
+                self._interrupter.interrupt(self.verdict.reason)
+                return
+        self.stop(self.verdict)
 
     def stop(self, verdict: Outcome | None, signum: int = signal.SIGTERM) -> None:
         if self._kill_at is None:
@@ -108,6 +150,7 @@ class LimitsMonitor:
         self._next_sample = now + max(_SAMPLE_S, 20 * (time.monotonic() - now))
         memory = self._check_memory()
         usage = {"cpu": round(cpu, 2), "memory": memory, "peak_memory": self._peak, "time": time.time()}
+        usage["cpu_seconds"] = round(cpu_seconds, 2)
         self.folder.write_usage(self.attempt, usage)
 
 

@@ -41,6 +41,15 @@ class ProcessTree:
                 if os.getpgid(process.pid) != self.pid:
                     process.send_signal(signum)
 
+    def interrupt(self) -> None:
+        """Send SIGINT as Jupyter does: to those that are in the leader's process group."""
+        with contextlib.suppress(OSError):
+            group = os.getpgid(self.pid)
+            for process in self.members():
+                with contextlib.suppress(psutil.Error, OSError):
+                    if os.getpgid(process.pid) == group:
+                        process.send_signal(signal.SIGINT)
+
     def await_end(self, timeout: float = 1.0) -> None:
         deadline = time.monotonic() + timeout
         while any(map(_running, self._members)) and time.monotonic() < deadline:

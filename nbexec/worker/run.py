@@ -17,7 +17,7 @@ from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, files
 from nbexec.store.root import set_default_root
-from nbexec.worker import job_api
+from nbexec.worker import interrupts, job_api
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
@@ -47,19 +47,20 @@ def execute(folder: JobFolder, number: int) -> int:
     try:
         _enter(attempt)
         finish: Finish = boot.load(job_kinds.of(attempt.record).runner).run(attempt)
-        outcome = _outcome_of(finish)
+        outcome = interrupts.amend(attempt, _outcome_of(finish))
     except BaseException as error:
         finish, outcome = Finish(), _own_failure(error, Cause.SETUP, "")
     if os.getpid() != pid:  # a fork of the job has fallen off the end of its code
         os._exit(0)
     finish_files()
     flush_streams()
-    if folder.stopping(number):
-        return NOT_DONE  # whoever is stopping it knows why
+    if folder.stopping(number) or (outcome.cause is Cause.TIMEOUT and folder.may_retry(number)):
+        return NOT_DONE  # its monitor knows why, and how to have it tried again
     if folder.cancelling:
         finish, outcome = Finish(), folder.cancellation()
     job_api.flush_progress()
     outcome.versions, outcome.peak_memory = versions(), _peak_memory()
+    outcome.cpu_seconds = sum(os.times()[:4])
     try:
         folder.conclude(number, outcome, finish.payload)
     except OSError as error:
@@ -85,7 +86,6 @@ def _enter(attempt: Attempt) -> None:
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     processes.adopt_orphans()
     os.environ[environment.JOB_VARIABLE] = folder.id

@@ -56,13 +56,16 @@ def emit(event: dict[str, Any]) -> None:
 
 
 def capture_function_output(attempt: Attempt) -> None:
-    """Send progress bars, figures and `display` to the job's card, and make `input()` fail."""
+    """Send bars, figures and `display` to the job's card, make `input()` fail, and `breakpoint()` pause."""
     global _attempt
     first, _attempt = _attempt is None, attempt
     if not first:
         return
     builtins.input = _no_input
     when_imported("getpass", lambda module: setattr(module, "getpass", _no_input))
+    sys.breakpointhook = _breakpoint
+    when_imported("pdb", lambda module: setattr(module, "set_trace", _set_trace))
+    when_imported("IPython.core.debugger", lambda module: setattr(module, "set_trace", _set_trace))
     vars(builtins).setdefault("display", _display)
     tqdm_capture.install()
     chosen = os.environ.get("MPLBACKEND", "")
@@ -77,6 +80,18 @@ def _no_input(prompt: object = "", stream: object = None) -> str:
         f"The job asked for input(){asked}, but a job has no keyboard. "
         "Ask in a plain cell first, and use the variable here."
     )
+
+
+def _breakpoint(*_: Any, **__: Any) -> None:
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        _set_trace(sys._getframe(1))
+
+
+def _set_trace(frame: Any = None, **_: Any) -> None:
+    from nbexec.worker import breakpoints
+
+    assert _attempt
+    breakpoints.pause(_attempt, frame or sys._getframe(1))
 
 
 def _display(*objects: Any, **options: Any) -> Any:

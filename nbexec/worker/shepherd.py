@@ -6,6 +6,7 @@ So a crash, a time limit and a cancel are handled on the node, on every backend.
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import select
 import signal
@@ -16,8 +17,9 @@ from typing import TYPE_CHECKING
 from nbexec import processes, stored_names
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome
-from nbexec.worker import run
+from nbexec.worker import interrupts, run
 from nbexec.worker.admission import admit, open_folder
+from nbexec.worker.time_limit import Allocation
 
 if TYPE_CHECKING:
     from nbexec.worker.limits_monitor import LimitsMonitor
@@ -31,6 +33,14 @@ class Hooks:
 
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
+        self._began = time.monotonic()
+
+    def allocation(self) -> Allocation | None:
+        """Say when the scheduler will kill the job. Most count whole minutes, and leave no room beyond."""
+        if not (limit := self.folder.record.options.get("time")):
+            return None
+        whole = math.ceil(limit / 60) * 60
+        return Allocation(whole - (time.monotonic() - self._began), whole)
 
     def explain_stop(self, monitor: LimitsMonitor) -> Outcome | None:
         """Say why the job got SIGTERM from outside. With None, a client will ask the backend."""
@@ -47,23 +57,25 @@ def main(argv: Sequence[str]) -> int:
     --token TEXT    names this launch
     --hooks MODULE
     --released      it was queued held, so a start is a release
+    --room          the scheduler lets it outlast its time limit
     --bare          run in this process; the caller watches it
     """
     folder, following = open_folder(argv[0]), dict(itertools.pairwise(argv[1:]))
     bare = "--bare" in argv[1:]
     run.prepare_streams()
+    interrupts.defer()
     if "--released" in argv[1:]:
         folder.set_held(False)
     attempt = admit(folder, following.get("--token", ""), 0 if bare else _UPSTREAM_PATIENCE_S)
     if attempt is not None:
         if bare:
             run.leave(run.execute(folder, attempt))
-        _supervise(folder, attempt, following.get("--hooks", ""))
+        _supervise(folder, attempt, following.get("--hooks", ""), has_room="--room" in argv[1:])
     outcome = folder.outcome()
     return 0 if outcome and outcome.state is JobState.DONE else run.NOT_DONE
 
 
-def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
+def _supervise(folder: JobFolder, attempt: int, hooks_module: str, *, has_room: bool) -> None:
     stops: list[int] = []
     wake_read, wake_write = os.pipe()
     os.set_blocking(wake_write, False)
@@ -74,7 +86,9 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     # The child stays in this process group, where a scheduler looks for it.
     if (pid := os.fork()) == 0:
         for signum in handled:
-            signal.signal(signum, signal.SIG_DFL)
+            if signum != signal.SIGINT:
+                signal.signal(signum, signal.SIG_DFL)
+        interrupts.defer()
         processes.die_with_parent()
         run.leave(run.execute(folder, attempt))
     signal.set_wakeup_fd(wake_write)
@@ -83,11 +97,12 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     from nbexec.worker.limits_monitor import LimitsMonitor
     from nbexec.worker.process_tree import end_descendants  # only now: the job need not wait for psutil
 
-    monitor = LimitsMonitor(folder, attempt, pid)
+    hooks = (stored_names.find(hooks_module, "NodeHooks") if hooks_module else Hooks)(folder)
+    monitor = LimitsMonitor(folder, attempt, pid, allocation=(lambda: None) if has_room else hooks.allocation)
     monitor.memory_limit = None  # the scheduler's business
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if stops:
-            monitor.stop(None)
+            monitor.stop(monitor.verdict)
         monitor.tick()
         asleep = time.monotonic()
         if select.select([wake_read], [], [], 0.25)[0]:
@@ -101,7 +116,6 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str) -> None:
     outcome: Outcome | None = monitor.finish(exit_code)
     if folder.outcome_of(attempt):
         return
-    hooks = (stored_names.find(hooks_module, "NodeHooks") if hooks_module else Hooks)(folder)
     if stops and not monitor.verdict and not folder.cancelling:
         outcome = hooks.explain_stop(monitor)
     if outcome:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
@@ -10,9 +9,10 @@ from types import TracebackType
 from nbexec import boot
 from nbexec.job_context import everywhere
 from nbexec.job_context.context import why_locked, why_missing
+from nbexec.serialization import cell_sources
 from nbexec.serialization.exceptions import message_of
+from nbexec.worker.stacks import SHELL
 
-_SHELL = tuple(os.path.join("IPython", "core", name) for name in ("interactiveshell.py", "async_helpers.py"))
 _LONGEST_TEXT = 100_000
 
 
@@ -31,7 +31,7 @@ def users_frames(tb: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while tb:
         file = tb.tb_frame.f_code.co_filename
-        if not file.startswith((boot.FOLDER, "<frozen importlib")) and (kept or not file.endswith(_SHELL)):
+        if not file.startswith((boot.FOLDER, "<frozen importlib")) and (kept or not file.endswith(SHELL)):
             kept.append(tb)
         tb = tb.tb_next
     for entry in reversed(kept):
@@ -64,8 +64,14 @@ def describe(error: BaseException) -> dict[str, str]:
     return {
         "type": type(error).__name__,
         "message": _bounded(message),
-        "traceback": _bounded("".join(lines)),
-    }
+        "traceback": _bounded(cell_sources.name_cells_in("".join(lines))),
+    } | ({"interrupted": "yes"} if is_interrupt(error) else {})
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """A library may answer an interrupt with `sys.exit`, as Lightning does, or with an error of its own."""
+    reason = error.__context__ if isinstance(error, SystemExit) else error.__cause__
+    return isinstance(error, KeyboardInterrupt) or isinstance(reason, KeyboardInterrupt)
 
 
 def name_everywhere_cell(error: BaseException, described: dict[str, str]) -> bool:

@@ -6,7 +6,7 @@ import pickle
 from typing import Any
 
 from nbexec.errors import JobFailed, StoreError
-from nbexec.serialization import exceptions, find_unpicklable
+from nbexec.serialization import exceptions, find_unpicklable, frames
 from nbexec.serialization.kinds import FAULTS, type_name
 from nbexec.serialization.pickling import Dump
 from nbexec.store import Blobs
@@ -34,6 +34,17 @@ class ValuePacker:
     def pack_error(self, error: BaseException) -> exceptions.PackedError:
         described = tracebacks.describe(error)
         return exceptions.pack(error, lambda value: pickle.dumps(self.pack(value), 5)), described
+
+    def pack_frames(self, error: BaseException) -> dict[str, str]:
+        """Store the error's frames for a debugger, and return the outcome's note of them."""
+        tracebacks.tidy(error)
+        try:
+            data, needed = frames.pack(error.__traceback__, self._blobs)
+            name = self._blobs.put(data)
+        except FAULTS:  # the result matters more
+            return {}
+        self.blobs.update(dict.fromkeys((name, *needed)))
+        return {"frames": name} if error.__traceback__ else {}
 
     def unpicklable(self, value: Any, error: BaseException) -> JobFailed:
         culprit = find_unpicklable.find("result", value, self._namespace)

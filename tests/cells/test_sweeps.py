@@ -53,3 +53,35 @@ def test_each_job_has_its_own_random_stream_and_a_seed_repeats_them(kernel):
         draws.append(kernel.value("[*a, b]"))
     assert draws[0] == draws[1] and len(set(draws[0])) == 3 and kernel.value("r[0] != r[1]")
     assert kernel.value("[b, np.random.rand()] == np.random.RandomState(0).rand(2).tolist()")
+
+
+def test_items_are_unpacked_and_a_sweep_becomes_a_frame(kernel):
+    kernel.run("import nbexec, numpy as np\npairs = [(0.1, (8, 4)), (0.2, (2,))]")
+    kernel.run("""%%submit --each lr,layers=pairs --each (state, k)=zip('ab', (1, 0)) -n table
+score, curve, name = np.float32(sum(layers) / k), np.ones(3), f"{lr}{state}\"""")
+    kernel.run("group = nbexec.get_group('table'); group.wait(); frame = group.to_frame()")
+    assert kernel.value("frame.drop(columns='run_time').fillna(-1).to_dict('list')") == {
+        "lr": [0.1, 0.1, 0.2, 0.2],
+        "layers": [(8, 4), (8, 4), (2,), (2,)],
+        "state_parameter": ["a", "b", "a", "b"],
+        "k": [1, 0, 1, 0],
+        "score": [12, -1, 2, -1],
+        "name": ["0.1a", -1, "0.2a", -1],
+        "state": ["done", "failed", "done", "failed"],
+    }
+    assert kernel.value("bool((frame.run_time > 0).all())")
+    kernel.run("def fit(rate, data): return {'loss': rate * 2, 'test': {'acc': 1}, 'model': [data]}")
+    kernel.run("group = nbexec.Executor().sweep(fit, [1, 2], [nbexec.submit(abs, -5)] * 2); group.wait()")
+    assert kernel.value("group.to_frame().iloc[1].drop('run_time').to_dict()") == (
+        {"rate": 2, "data": 5, "loss": 4, "test.acc": 1, "state": "done"}
+    )
+
+
+def test_items_that_do_not_unpack_are_refused(kernel):
+    for flag, said in {
+        "a,b=[(1,2),(3,)]": "item 1 is (3,)",
+        "a, b=[1]": "needs 2 values",
+        "a,b=[{'a':1,'b':2}]": "in a tuple or a list",
+        "a,a=[(1,2)]": "Write a new NAME",
+    }.items():
+        assert said in kernel.run(f"%%submit --each {flag}\nc = 1", check=False).error

@@ -226,6 +226,16 @@ class Kernel:
     def click(self, comm_id: str) -> None:
         self.send_to_widget(comm_id, {"method": "custom", "content": {"event": "click"}})
 
+    def converse(self, code: str, *lines: str) -> Cell:
+        """Run a cell, and answer its prompts with these lines."""
+        cell = self.start(code)
+        for line in lines:
+            self.until(lambda: self.client.stdin_channel.msg_ready() or cell.idle, what="a prompt")
+            assert not cell.idle, f"No prompt came for {line!r}:\n{cell.text}"
+            self.client.stdin_channel.get_msg()
+            self.client.input(line)
+        return self.finish(cell)
+
     def interrupt(self) -> None:
         self.manager.interrupt_kernel()
 

@@ -23,6 +23,7 @@ class DaskBackend(Backend):
     capabilities = frozenset({Capability.CANCEL, Capability.ARRAYS})
     options = frozenset({"native"})
     poll_interval = 2.0
+    leaves_room = True
     node_hooks = "nbexec.backends.dask.hooks"
 
     def __init__(self) -> None:

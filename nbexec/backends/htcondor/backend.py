@@ -33,6 +33,7 @@ class HTCondorBackend(Backend):
     capabilities = frozenset({Capability.CANCEL, Capability.HOLD, Capability.ARRAYS})
     options = frozenset({"gpus", "account", "native"})
     parallelism = 32
+    leaves_room = True
 
     def __init__(self) -> None:
         self._launches: dict[str, Launch] = {}

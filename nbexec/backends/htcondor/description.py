@@ -14,7 +14,7 @@ from nbexec.options import Options
 
 JOB_ID = "$(nbexec_job)"
 DEFAULT_MEMORY = 2 << 30  # a pool's own default is often 128 MB, which NumPy alone outgrows
-_TIME_MARGIN_S = 60  # the worker keeps the limit itself; HTCondor's is for a worker that hangs
+_TIME_MARGIN_S = 60  # the worker keeps the limit itself; this is its room to save
 _KEY = re.compile(r"\+?[A-Za-z_][A-Za-z0-9_.]*")
 _OF_AN_OPTION = {
     "requestcpus": "cpus",

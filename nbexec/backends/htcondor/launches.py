@@ -93,6 +93,7 @@ class Transfer(Launch):
             fetch.note_destination(folder, folder.workdir)
         else:  # it still runs in the kernel's folder
             record = dataclasses.replace(record, options={**record.options, "fetch": []})
+        record = dataclasses.replace(record, meta={**record.meta, "transferred": True})
         env = env._replace(kernel={k: v for k, v in env.kernel.items() if k not in ("HOME", "NBEXEC_HOME")})
         flags = spec.argv[spec.argv.index(folder.path) + 1 :]
         arguments = f'set -- "$PWD/store/jobs/{folder.id}" {shlex.join(flags)}\n'

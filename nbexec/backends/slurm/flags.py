@@ -100,7 +100,7 @@ def resources(spec: JobSpec, dependencies: Sequence[str]) -> dict[str, Any]:
         "cpus-per-task": spec.cpus,
         "mem": spec.mem and f"{math.ceil(spec.mem / 2**20)}M",
         "gres": ",".join(map(str, filter(None, gres))) or None,
-        "time": spec.time and math.ceil(spec.time / 60),
+        **_time(spec.time),
         "partition": spec.queue,
         "account": spec.account,
         "hold": spec.hold,
@@ -109,6 +109,23 @@ def resources(spec: JobSpec, dependencies: Sequence[str]) -> dict[str, Any]:
         "kill-on-invalid-dep": "yes" if dependencies else None,
         **native,
     }
+
+
+def _time(limit: float | None) -> dict[str, int]:
+    """Ask for a minute more, as room to save. With `time-min`, Slurm drops that where it does not fit.
+
+    Slurm does not drop it for the limit of a QOS or an account. Such limits are round figures, so a round
+    figure is asked for as it is, and that job is interrupted early.
+    """
+    if not limit:
+        return {}
+    minutes = math.ceil(limit / 60)
+    is_round = minutes % 5 == 0
+    return (
+        {"time": minutes}
+        if is_round or minutes * 60 - limit >= 30
+        else {"time": minutes + 1, "time-min": minutes}
+    )
 
 
 def dependencies(after: Sequence[str]) -> list[str]:

@@ -8,8 +8,10 @@ import signal
 from nbexec.errors import SubmitError
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome
+from nbexec.units import format_duration, parse_duration
 from nbexec.worker.limits_monitor import LimitsMonitor
 from nbexec.worker.shepherd import Hooks
+from nbexec.worker.time_limit import Allocation
 
 # The signal is the same for all of these. Only the line that Slurm adds to the log differs.
 _STOP_LINE = r"\*\*\* JOB \d+ ON \S+ CANCELLED AT [^*\n]*?(?: DUE TO ([A-Z ]+?)(?:,[^*\n]*)?)? \*\*\*"
@@ -33,6 +35,17 @@ class NodeHooks(Hooks):
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         self._id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
 
+    def allocation(self) -> Allocation | None:
+        """Only Slurm knows it: a partition has a default limit, and `setup` has used some of the time."""
+        try:
+            left, whole = map(_seconds, _run("squeue", "-h", "-j", self._id, "-o", "%L %l").split())
+        except SubmitError:
+            return super().allocation()
+        except ValueError:  # UNLIMITED
+            return None
+        reason = f"it reached its time limit of {format_duration(whole)} in Slurm. Ask for more `time`."
+        return Allocation(left, whole, "" if "time" in self.folder.record.options else reason)
+
     def explain_stop(self, monitor: LimitsMonitor) -> Outcome | None:
         return stop_in(self.folder.read_launch_log(_LOG_TAIL).rpartition(_ATTEMPT_OVER)[2])
 
@@ -48,7 +61,7 @@ class NodeHooks(Hooks):
         # The next attempt gets its place first, or a live client would submit it too.
         token = (folder.start_of(attempt) or {}).get("token")
         native_id = (folder.submission(attempt) or {}).get("native_id") or self._id
-        placed = attempt <= folder.record.retries and folder.intend(attempt + 1, token or "")
+        placed = folder.may_retry(attempt) and folder.intend(attempt + 1, token or "")
         if placed:
             folder.note_submitted(attempt + 1, native_id, token=token)
         requeued = folder.conclude(attempt, outcome) and outcome.retry and placed and self._requeue()
@@ -92,13 +105,17 @@ def oom_kills(root: str = "") -> int:
     return max(counts)
 
 
-def _run(*argv: str) -> None:
+def _seconds(text: str) -> float:
+    return parse_duration(text if text.count(":") == 2 else f"0:{text}")
+
+
+def _run(*argv: str) -> str:
     from nbexec.backends import commands
     from nbexec.backends.slurm.queue import clean
 
     env = clean(os.environ)
     env.pop("SLURM_CLUSTERS", None)  # the job is on this node's cluster
-    commands.run(argv, env=env, cwd="/")
+    return commands.run(argv, env=env, cwd="/").stdout
 
 
 def _read(path: str) -> str:

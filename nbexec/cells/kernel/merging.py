@@ -77,6 +77,11 @@ def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed:
     for name in sorted(written - claimed - result.changed.keys()):
         users = [use for use in table.uses_since(job) if name in use.names and job.id not in use.upstream]
         warnings += _stale_use(job, f"`{name}`", users)
+    if copies := [name for name in result.copies if name in bindings.values and name in namespace]:
+        warnings.append(
+            f"The inputs of {job.title} were not this kernel's objects, so its own copy now stands for "
+            f"{quoted(copies)}. Whatever holds the old object keeps that, with your changes to it."
+        )
     borrowed = {name: value for name, value in result.borrowed.items() if name not in namespace}
     troubles: dict[str, Trouble] = {}
     for name in claimed - written if failed else ():

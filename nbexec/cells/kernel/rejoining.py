@@ -5,10 +5,13 @@ from __future__ import annotations
 import builtins
 import dataclasses
 
+from nbexec.cells import loaded_result
 from nbexec.cells.job_namespace import JobNamespace, canonical_table
 from nbexec.cells.loaded_result import INPUT
-from nbexec.cells.messages import CellInput, read_input
+from nbexec.cells.messages import CellInput, CellResult, read_input
+from nbexec.cells.outside import Outside
 from nbexec.objects.fingerprint import Fingerprint
+from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import ClassRegistry
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.serialization.pickling import is_sendable
@@ -41,6 +44,38 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
         for name, table in old.tables.items()
     }
     return tables | canonical_table(earlier.canonical, tables[INPUT])
+
+
+def follows_on(folder: JobFolder, sent: CellInput) -> bool:
+    """Tell whether a cell's inputs are as that earlier job of it found them, or as it left them."""
+    earlier = read_input(folder)[0]
+    if earlier.context_key != sent.context_key and not _changed_modules(folder):
+        return False
+    try:
+        old, new = (_load(folder, each).take_upstream() for each in (earlier, sent))
+        now = _values(new, sent.reads)
+        if _values(old, sent.reads) == now:
+            return True
+        result = (
+            None
+            if sent.swept
+            else loaded_result.load(
+                folder, old.tables | canonical_table(earlier.canonical, old.tables[INPUT]), old.loader()
+            )
+        )
+        return bool(result and result.apply(old.values)) and _values(old, sent.reads) == now
+    except FAULTS:  # inputs that cannot be compared are not known to be equal
+        return False
+
+
+def _changed_modules(folder: JobFolder) -> bool:
+    result = folder.read_result()
+    return bool(result and Outside.from_dict(CellResult.loads(result.data).outside or {}).labels)
+
+
+def _values(job: JobNamespace, names: list[str]) -> str:
+    own = tuple((name, job.values[name]) for name in names if is_sendable(name, job.values))
+    return Fingerprint(job.namespace).add(own).digest()
 
 
 def _load(folder: JobFolder, sent: CellInput) -> JobNamespace:

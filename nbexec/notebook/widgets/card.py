@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbexec import job_kinds
 from nbexec.client import control
-from nbexec.client.group import handles_of, jobs_of, on_retry
+from nbexec.client.group import catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import handle_of
 from nbexec.errors import NbexecError
-from nbexec.notebook.widgets import frontend, markup
+from nbexec.notebook.widgets import fallback, frontend, markup
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
 from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep
 from nbexec.notebook.widgets.summary import Remarks
@@ -25,12 +26,15 @@ if TYPE_CHECKING:
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 _SOONEST_RELOAD_S = 2
+_DOUBLE_CLICK_S = 2
+_OTHER_KERNELS_S = 2  # between two looks for a retry that another kernel has made
 _FINAL_DELAY_S = 0.05  # lets the kernel take the variables first, so that one update says it all
 
 
 class AllCards:
     attach: Callable[[Any], object] | None = None  # claims a cell job's names for this kernel
-    attaching: Card | None = None  # the card that is calling it
+    session: Any = None  # it can submit a failed cell anew
+    attaching: Card | None = None  # the card that is calling one of those
     remarks: ClassVar[dict[str, Remarks]] = {}
     in_cells: ClassVar[dict[str, Card]] = {}  # each job's latest
     ending: ClassVar[set[Card]] = set()  # their end has yet to be confirmed between two cells
@@ -47,6 +51,7 @@ class Card(View):
         self._created = time.monotonic()
         self._tail: list[markup.Bundle] | None = None  # the outputs that were left in the cell
         self.notes = list(notes)
+        self.lasting_notes = 0  # how many of those also hold for a job that runs this one again
         self.streamed = False  # its outputs went straight into the cell
         self.page = frontend.page()
         self.seen = False  # its end has surely reached the page that shows it
@@ -55,6 +60,7 @@ class Card(View):
         self.keeps_items = True  # a sweep's logs can be opened after it has ended
         self.maybe_dropped = False  # its end was sent during a cell, whose output may have crowded it out
         self.resend = False
+        self._stopped_at = -math.inf
 
     def _follow(self, target: Any) -> None:
         self.subject: OneJob | Sweep | Ended = Sweep(target) if is_sweep(target) else OneJob(target)
@@ -65,10 +71,14 @@ class Card(View):
     def _start(self) -> None:
         for job in (self.subject.target, self._older):
             if is_sweep(job):
-                on_retry(job, lambda _: pacer.wake(self))
+                on_retry(job, lambda _: self._on_retry())
             elif job is not None:
                 job.add_state_callback(self._on_state)
         pacer.wake(self, FASTEST_S)
+
+    def _on_retry(self) -> None:
+        self.urgent = True
+        pacer.wake(self)
 
     def _on_state(self, job: Any, state: JobState) -> None:
         if state.final:
@@ -96,6 +106,13 @@ class Card(View):
         notes = "".join(f"<div>{markup.muted(note)}</div>" for note in self._notes())
         return self.subject.html() + notes + self.remarks.html()
 
+    def widget_html(self) -> str:
+        """In a cell, the widget of a job that has ended is seen only if the cell could not be rewritten."""
+        if not (self._place and self._place.slots and self.subject.final):
+            return self.html()
+        hint = f"If the page was reloaded, this is not saved. `%jobs attach {self.key}` puts it in a cell."
+        return f"{self.html()}<div>{markup.muted(hint)}</div>"
+
     def text(self) -> str:
         return "\n".join([self.subject.line(), *self._notes(), *self.remarks.lines()])
 
@@ -106,9 +123,23 @@ class Card(View):
         """Return the widget, with words for a reader who has none."""
         if self._panel is None:
             return self._heading()
-        hint = f"Once it has ended, `%jobs attach {self.subject.name}` brings its output and variables."
+        hint = f"Once it has ended, `%jobs attach {self.key}` brings its output and variables."
         page = markup.framed(f"{self.html()}<div>{markup.muted(hint)}</div>")
         return {**view_of(self._panel.widget), "text/html": page, "text/plain": f"{self.text()}\n{hint}"}, {}
+
+    def _fallback(self, live: markup.Bundle) -> markup.Bundle | None:
+        return fallback.for_widget(live[0]["text/html"]) if self._panel else None
+
+    def _show_live(self) -> int:
+        """The job runs again, so its widget takes the place of its ordinary outputs."""
+        above = 1 + len(self._tail or ())
+        self._tail, self.seen = None, False
+        if self._place is None:
+            return 0
+        sent = self._place.fill([live := self._live()], self._fallback(live))
+        if self._panel:
+            self._panel.cover(above)
+        return sent
 
     def report(self, returned: Sequence[str], missing: Mapping[str, str], warnings: Sequence[str]) -> None:
         frontend.prepare_for_figures(returned)
@@ -140,17 +171,23 @@ class Card(View):
         with self._lock:
             self.streamed = streamed
             AllCards.in_cells[self.key] = self
-            self.keeps_items = self.subject.final
+            self.keeps_items = self.subject.final or self.subject.has_unshown_items
             has_buttons = not self.subject.final or self.subject.failed or self.older
             if live and (has_buttons or is_sweep(self.subject.target)):
                 self._make_panel()
-            self._place = frontend.CellOutputs(self._heading() if self.subject.final else self._live())
+            first = self._heading() if self.subject.final else self._live()
+            self._place = frontend.CellOutputs(first)
             if self.subject.final and not streamed:
                 self._tail = [markup.bundle(item) for item in self.subject.outputs()]
-                self._place.extend([*self._tail, *self._controls()])
+                controls = self._controls()
+                self._place.extend([*self._tail, *controls], room_for_more=bool(controls))
                 self.seen = True
             elif not streamed:
                 self._place.extend()
+            if self._panel:
+                self._place.add_fallback(
+                    self._controls_fallback() if self.subject.final else self._fallback(first)
+                )
             self._start()
 
     def take_over(self, reader: Reader | None) -> None:
@@ -168,23 +205,29 @@ class Card(View):
         controls = self._panel and self._panel.controls()
         return [({**view_of(controls), "text/plain": ""}, {})] if controls else []
 
+    def _controls_fallback(self) -> markup.Bundle | None:
+        controls = self._panel and self._panel.controls()
+        hint = markup.muted(f"With a new kernel, `%jobs attach {self.key}` shows this card's buttons again.")
+        return fallback.for_widget(markup.block(hint)) if controls else None
+
     def refresh(self) -> int:
+        if self.subject.failed and is_sweep(self.subject.target):
+            is_news = catch_up(self.subject.target)
+            if self.finished and not (is_news or self.urgent or self.resend or self.older):
+                return 0
         with self._lock:
             if self._closed:
                 return 0
             self.urgent = False
             self.subject.look()
+            sent = self._show_live() if self.subject.take_news() and self.finished else 0
             if not self.subject.final:
-                sent = 0
                 if self._panel:
                     sent += self._panel.update([] if self.streamed else self.subject.outputs())
-                if self._place and self._tail is not None:  # it runs again
-                    self._tail, self.seen = None, False
-                    sent += self._place.fill([self._live()])
                 return sent
             items = None if self._tail is not None else [] if self.streamed else self.subject.outputs()
             resend, self.resend = self.resend, False
-            sent = self._finish(items, resend)
+            sent += self._finish(items, resend)
             if sent and not resend:
                 self.maybe_dropped = AllCards.cell_running
                 AllCards.ending.add(self)
@@ -215,7 +258,8 @@ class Card(View):
             self._tail = markup.fit(items, room) if room > 0 else []
         if self._panel and not self._place.slots and self._panel.controls():
             return sent  # with nowhere else for its buttons, the widget stays
-        return sent + self._place.fill([self._heading(), *(self._tail or ()), *controls], resend=resend)
+        shown = [self._heading(), *(self._tail or ()), *controls]
+        return sent + self._place.fill(shown, self._controls_fallback(), resend=resend)
 
     @property
     def finished(self) -> bool:
@@ -223,7 +267,9 @@ class Card(View):
 
     def interval(self, live_views: int) -> float | None:
         if self._closed or self.subject.final:
-            return 1 if not self._closed and self.older and is_sweep(self._older) else None
+            may_be_retried = self.subject.failed and is_sweep(self.subject.target)
+            is_followed = may_be_retried or (self.older and is_sweep(self._older))
+            return _OTHER_KERNELS_S if is_followed and not self._closed else None
         if self.subject.busy:
             return max(FASTEST_S, live_views / 50) if self._panel else 1
         # A job says when its state changes, so this only moves its clock.
@@ -254,6 +300,14 @@ class Card(View):
         if (target := self.subject.target) is not None:  # else the click came too late
             control.request_cancel(handles_of(target))
 
+    def stop(self) -> None:
+        """The second half of a double click must not interrupt the code that cleans up after the first."""
+        if (
+            target := self.subject.target
+        ) is not None and time.monotonic() > self._stopped_at + _DOUBLE_CLICK_S:
+            self._stopped_at = time.monotonic()
+            control.request_stop(handles_of(target))
+
     def cancel_older(self) -> None:
         if (older := self._older) is not None:
             control.request_cancel(handles_of(older))
@@ -275,27 +329,38 @@ class Card(View):
         target = self.subject.target
         if not self.subject.failed:
             return  # a second click
+        if again := AllCards.session and AllCards.session.again.get(target.id):
+
+            def submit() -> None:
+                if self.key == target.id:
+                    with attaching(self):
+                        again(options)
+
+            AllCards.session.between_cells(lambda: self.act(submit))
+            return
         if is_sweep(target):
             target.retry_failed(**options)
-            with self._lock:
-                self.subject.look()
-            return
-        job = target.resubmit(**options)
-        with self._lock:
-            if AllCards.in_cells.get(self.key) is self:
-                AllCards.in_cells[job.id] = self
-            self._follow(job)
-            self.notes, self.streamed = [f"Runs job {target.id} again."], False
-            self._created = 0  # its widget has been seen for long
-            self._tail, self.seen = None, False
-            if self._place:
-                self._place.fill([self._live()])
-            self._start()
-        if self.on_resubmit:
-            self.on_resubmit(job)
-        if AllCards.attach and job_kinds.of(handle_of(job).record).has_variables:
+            self.refresh()
+        else:
+            self.turn_to(target := target.resubmit(**options), self.notes[: self.lasting_notes])
+            if self.on_resubmit:
+                self.on_resubmit(target)
+        if AllCards.attach and job_kinds.of(handles_of(target)[0].record).has_variables:
             with attaching(self):
-                AllCards.attach(job)
+                AllCards.attach(target)
+
+    def turn_to(self, target: Any, notes: Sequence[str]) -> None:
+        """Follow the job that runs this card's job again."""
+        with self._lock:
+            if (old := self.key) == target.id:
+                return
+            if AllCards.in_cells.get(old) is self:
+                AllCards.in_cells[target.id] = self
+            self._follow(target)
+            self.notes, self.streamed = [*notes, f"Runs job {old} again."], False
+            self._created = 0  # its widget has been seen for long
+            self._show_live()
+            self._start()
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from html import escape
@@ -10,7 +12,7 @@ from typing import Any
 
 from nbexec.client import control
 from nbexec.client.group import handles_of
-from nbexec.notebook.widgets import frontend, listing, markup, parts, timeline
+from nbexec.notebook.widgets import fallback, frontend, listing, markup, parts, timeline
 from nbexec.notebook.widgets.card import Card, attaching, explain, hold, view_of
 from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.notebook.widgets.pacer import View, pacer
@@ -19,6 +21,7 @@ from nbexec.units import shorten
 
 _PAGE = 15
 _MOST_LIVE = 3
+_STILL_S = 3.0  # after a click on a row, nothing moves, so that a second click finds the same button
 _UNFINISHED = [state.value for state in JobState if not state.final]
 
 _live: list[Dashboard] = []
@@ -36,35 +39,52 @@ class _Row:
     def __init__(self, board: Dashboard, listed: ListedJob) -> None:
         self._board, self._listed = board, listed
         self._buttons: dict[str, Any] = {}
+        self._labels: list[str] = []
+        self._actions: dict[str, Any] = {}
         self._card: Card | None = None
         self._text = parts.html(kind="head")
         self.widget = parts.box([self._text], "row", "nbexec-row")
 
-    def update(self) -> int:
+    def update(self, *, still: bool) -> int:
         listed = self._listed
         can_hold = listed.counts["queued"] + listed.counts["waiting"] and not listed.kind.is_service
         wanted = {
             "Release": listed.counts["held"] and (lambda: control.release(handles_of(listed.target()))),
             "Hold": can_hold and not listed.counts["held"] and (lambda: hold(listed.target())),
-            "Cancel": not listed.ended and listed.cancel,
+            "Cancel": not listed.ended and self._cancel,
             "Attach": self._board.attach and listed.kind.has_variables and self._attach,
             "Close" if self._card else "Open": self._toggle,
         }
         made = len(self._buttons)
-        buttons = [self._button(label, action) for label, action in wanted.items() if action]
+        self._actions = wanted
+        if not (still and self._labels):
+            self._labels = [label for label, action in wanted.items() if action]
+        buttons = [self._button(label) for label in self._labels]
+        sent = sum(
+            parts.put(self._buttons[label], "disabled", not wanted.get(label)) for label in self._labels
+        )
         if "Cancel" in self._buttons:
-            frontend.cancel_while_busy(self._buttons["Cancel"], None if listed.ended else listed.cancel)
+            frontend.cancel_while_busy(self._buttons["Cancel"], None if listed.ended else self._cancel)
         children = (self._text, *buttons, *([self._card.widget()] if self._card else []))
-        sent = parts.put(self._text, "value", markup.block(_row_html(listed)))
+        sent += parts.put(self._text, "value", markup.block(_row_html(listed)))
         return sent + parts.put(self.widget, "children", children) + len(self._buttons) - made
 
-    def _button(self, label: str, action: Any) -> Any:
+    def _button(self, label: str) -> Any:
         if label not in self._buttons:
             tip = f"{label} {self._listed.name}"
             if label == "Attach":
                 tip = "Bring its variables into this kernel"
-            self._buttons[label] = parts.button(label, tip, lambda: self._board.act(action))
+            self._buttons[label] = parts.button(label, tip, lambda: self._click(label))
         return self._buttons[label]
+
+    def _click(self, label: str) -> None:
+        if action := self._actions.get(label):
+            self._board.act(action)
+
+    def _cancel(self) -> None:
+        self._board.still_until = time.monotonic() + _STILL_S
+        self._listed.cancel()
+        pacer.wake(self._board)
 
     def _toggle(self) -> None:
         if self._card:
@@ -98,6 +118,10 @@ class Dashboard(View):
         self._rows: dict[ListedJob, _Row] = {}
         self._shown: list[ListedJob] = []
         self._page = 0
+        self._place: frontend.CellOutputs | None = None
+        self._first: markup.Bundle = {}, {}
+        self._saved_states: list[tuple[str, str]] = []
+        self.still_until = -math.inf
         self._problem = ""
         self._busy = self.retired = False
         self.cell = frontend.cell_id()
@@ -114,7 +138,10 @@ class Dashboard(View):
     def display(self) -> None:
         self.refresh()
         saved = {"text/html": markup.framed(self._snapshot()), "text/plain": listing.text(self._shown)}
-        self._place = frontend.CellOutputs(({**view_of(self.widget), **saved}, {}))
+        with self._lock:
+            self._first = {**view_of(self.widget), **saved}, {}
+            self._place = frontend.CellOutputs(self._first)
+            self._place.add_fallback(fallback.for_widget(self._stopped_html()))
         for other in [board for board in _live if self.cell and board.cell == self.cell]:
             other.retire()
         _live.append(self)
@@ -130,15 +157,17 @@ class Dashboard(View):
         with self._lock:
             _live.remove(self)
             self.retired = True
-            note = f"<div>{markup.muted('This list has stopped. Run %jobs for a live one.')}</div>"
-            self._head.value, self.widget.children = markup.block(self._snapshot() + note), (self._head,)
-            self._place.fill([({"text/html": markup.framed(self._snapshot() + note)}, {})])
+            self._head.value, self.widget.children = self._stopped_html(), (self._head,)
+            if self._place:
+                self._place.fill(
+                    [({"text/html": self._stopped_html(), "text/plain": listing.text(self._shown)}, {})]
+                )
             for row in self._rows.values():
                 row.close()
             self._rows.clear()
 
     def _turn(self, pages: int) -> None:
-        self._page = max(self._page + pages, 0)
+        self._page, self.still_until = max(self._page + pages, 0), -math.inf
 
     def act(self, action: Callable[[], object]) -> None:
         with self._lock:
@@ -160,20 +189,34 @@ class Dashboard(View):
             matching = [job for job in jobs if states == ["all"] or any(job.counts[s] for s in states)]
             self._page = min(self._page, max(len(matching) - 1, 0) // _PAGE)
             first = self._page * _PAGE
-            self._shown = matching[first : first + _PAGE]
+            still = time.monotonic() < self.still_until
+            self._shown = self._shown if still else matching[first : first + _PAGE]
             gone = [self._rows.pop(listed) for listed in list(self._rows) if listed not in self._shown]
             self._rows = {listed: self._rows.get(listed) or _Row(self, listed) for listed in self._shown}
-            sent = sum(row.update() for row in self._rows.values())
+            sent = sum(row.update(still=still) for row in self._rows.values())
             pages = [self._newer] * (first > 0) + [self._older] * (first + _PAGE < len(matching))
             rows = (row.widget for row in self._rows.values())
             children = (self._head, self._state, self._scope, *rows, *pages, self._timeline)
-            sent += parts.put(self._head, "value", markup.block(self._heading(jobs, len(matching))))
+            if not still:  # a longer or shorter heading may take another number of lines
+                sent += parts.put(self._head, "value", markup.block(self._heading(jobs, len(matching))))
             sent += parts.put(self.widget, "children", children)
             drawn = timeline.html(self._shown, self._listing.upstream)
             sent += parts.put(self._timeline, "value", markup.block(drawn))
             for row in gone:
                 row.close()
-            return sent
+            return sent + self._update_fallback()
+
+    def _update_fallback(self) -> int:
+        """It changes only with a row's state, since each change marks the notebook as unsaved."""
+        states = [(listed.key, listed.state) for listed in self._shown]
+        if self._place is None or states == self._saved_states:
+            return 0
+        self._saved_states = states
+        return self._place.fill([self._first], fallback.for_widget(self._stopped_html()))
+
+    def _stopped_html(self) -> str:
+        note = markup.muted("This list has stopped. Run %jobs for a live one.")
+        return markup.framed(f"{self._snapshot()}<div>{note}</div>")
 
     def _heading(self, jobs: list[ListedJob], matching: int) -> str:
         counts = Counter(listed.state for listed in jobs)

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ from nbexec.notebook.widgets.markup import Bundle
 SLOTS = 4
 _EMPTY: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing
 
-_cancels: dict[str, Callable[[], object]] = {}  # by the comm id of a Cancel button
+_cancels: dict[str, Callable[[], object]] = {}  # by the comm id of a Cancel or Stop button
+_early_clicks: Counter[str] = Counter()  # those that were acted on, and that the kernel has yet to deliver
 _intercepting = False
 
 
@@ -53,6 +55,12 @@ def cell_id() -> str | None:
     return (_request().get("metadata") or {}).get("cellId")
 
 
+def cell_number() -> int:
+    """Return the 3 of In[3] for the running cell, or for the last one."""
+    history = shell().history_manager
+    return len(history.input_hist_raw) - 1 if history else shell().execution_count
+
+
 def prepare_for_figures(names: Sequence[str]) -> None:
     """A kernel learns to draw figures when it makes its first. If a job made that one, teach it now."""
     pyplot = sys.modules.get("matplotlib.pyplot")
@@ -65,37 +73,46 @@ def prepare_for_figures(names: Sequence[str]) -> None:
 
 
 class CellOutputs:
-    """A card has one output in its cell for itself, and slots below it for what the job will show."""
+    """A card has one output in its cell for itself, slots for what the job will show, and a fallback."""
 
     def __init__(self, first: Bundle) -> None:
         self._publisher = shell().display_pub
         self._name = f"nbexec-{uuid.uuid4().hex}"
         self._held = [first]
+        self._fallback: Bundle | None = None
         self._publisher.publish(*first, transient={"display_id": f"{self._name}-0"})
 
     @property
     def slots(self) -> int:
         return len(self._held) - 1
 
-    def extend(self, bundles: Sequence[Bundle] = (_EMPTY,) * SLOTS) -> None:
-        """This works only while the card's cell is running."""
-        for bundle in bundles:
+    def extend(self, bundles: Sequence[Bundle] = (), *, room_for_more: bool = True) -> None:
+        """This and `add_fallback` work only while the card's cell is running."""
+        for bundle in (*bundles, *[_EMPTY] * (SLOTS - len(bundles) if room_for_more else 0)):
             self._held.append(bundle)
-            self._send("display_data", self.slots)
+            self._send("display_data", self.slots, bundle)
 
-    def fill(self, bundles: Sequence[Bundle], *, resend: bool = False) -> int:
+    def add_fallback(self, fallback: Bundle | None) -> None:
+        self._fallback = fallback or _EMPTY
+        self._send("display_data", "fallback", self._fallback)
+
+    def fill(self, bundles: Sequence[Bundle], fallback: Bundle | None = None, *, resend: bool = False) -> int:
         """Show these, from the card's own output down, and return the number of messages sent."""
         sent = 0
         for index, held in enumerate(self._held):
             wanted = bundles[index] if index < len(bundles) else _EMPTY
             if wanted != held or (resend and wanted is not _EMPTY):
                 self._held[index] = wanted
-                self._send("update_display_data", index)
+                self._send("update_display_data", index, wanted)
                 sent += 1
+        if self._fallback and self._fallback != (fallback or _EMPTY):
+            self._fallback = fallback or _EMPTY
+            self._send("update_display_data", "fallback", self._fallback)
+            sent += 1
         return sent
 
-    def _send(self, kind: str, index: int) -> None:
-        data, metadata = self._held[index]
+    def _send(self, kind: str, index: int | str, bundle: Bundle) -> None:
+        data, metadata = bundle
         transient = {"display_id": f"{self._name}-{index}"}
         publisher = self._publisher
         if getattr(publisher, "session", None) is None:  # under %%capture
@@ -112,7 +129,7 @@ def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
     """Let a click reach `cancel` even while a cell runs, when the kernel would leave it in the queue.
 
     The click is seen before its signature is checked. So it must name the button's random id, and can do
-    nothing but cancel. The kernel delivers it again later. None takes a button off the list.
+    nothing but cancel or stop. The kernel delivers it again later. None takes a button off the list.
     """
     global _intercepting
     if cancel is None:
@@ -124,6 +141,14 @@ def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
         waiting.on_tick.append(listen)
         with contextlib.suppress(AttributeError):  # another kernel: Interrupt still ends a wait
             _intercept_clicks(kernel())
+
+
+def was_taken_early(button: Any) -> bool:
+    """Call it once for each click that the kernel delivers."""
+    count = _early_clicks.pop(button.model_id, 0)
+    if count > 1:
+        _early_clicks[button.model_id] = count - 1
+    return count > 0
 
 
 def _intercept_clicks(running: Any) -> None:
@@ -138,6 +163,7 @@ def _intercept_clicks(running: Any) -> None:
                     content = json.loads(parts[4].bytes)
                     if content["comm_id"] in _cancels and content["data"]["content"]["event"] == "click":
                         _cancels[content["comm_id"]]()
+                        _early_clicks[content["comm_id"]] += 1
         return deliver(frames)
 
     if deliver is None:

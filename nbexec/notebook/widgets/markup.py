@@ -45,6 +45,7 @@ _ANSI = [
 ]
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _HTML_WILL_DO = {"text/plain", "text/html", "text/latex", *_IMAGES}
+_MARKDOWN_WILL_DO = {"text/plain", "text/markdown", "text/latex"}
 
 
 def block(content_html: str, style: str = "") -> str:
@@ -187,7 +188,7 @@ def fit(items: Sequence[Item], room: int) -> list[Bundle]:
 
     def merges(item: Item) -> bool:
         is_html = "text/html" in item.data and item.data.keys() <= _HTML_WILL_DO
-        return is_html or is_simple(item)
+        return is_html or is_simple(item) or item.data.keys() <= _MARKDOWN_WILL_DO
 
     runs = [[item] for item in items]
     for may_merge in (merges, lambda item: True):
@@ -198,4 +199,24 @@ def fit(items: Sequence[Item], room: int) -> list[Bundle]:
 
 
 def _merged(items: Sequence[Item]) -> Bundle:
-    return {"text/html": "".join(map(item_html, items)), "text/plain": "\n".join(map(item_text, items))}, {}
+    """Markdown may hold HTML and LaTeX, so it serves where HTML alone would show their source."""
+    text = {"text/plain": "\n".join(map(item_text, items))}
+    if any(map(_markdown_of, items)):
+        return {"text/markdown": "\n\n".join(_markdown_of(i) or _html_block(i) for i in items), **text}, {}
+    return {"text/html": "".join(map(item_html, items)), **text}, {}
+
+
+def _markdown_of(item: Item) -> str:
+    return (
+        ""
+        if "text/html" in item.data
+        else str(item.data.get("text/markdown") or item.data.get("text/latex") or "")
+    )
+
+
+def _html_block(item: Item) -> str:
+    """A blank line would end the block, and the signs of mathematics or code would be read as such."""
+    html = item_html(item)
+    if "text/html" in item.data:
+        return re.sub(r"\n\s*\n", "\n", html)
+    return "<div>" + re.sub(r"[\n$\\`]", lambda sign: f"&#{ord(sign[0])};", html) + "</div>"

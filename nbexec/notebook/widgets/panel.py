@@ -32,7 +32,7 @@ class Panel:
     def update(self, items: list[Item] | None) -> int:
         """`items` is None to leave the outputs as they are."""
         made, final = len(self._made), self._card.subject.final
-        sent = parts.put(self._head, "value", markup.block(self._card.html()))
+        sent = parts.put(self._head, "value", markup.block(self._card.widget_html()))
         if items is not None:
             if final and len(items) > _FINAL_ITEMS:
                 items = [Item("display", "", *bundle) for bundle in markup.fit(items, _FINAL_ITEMS)]
@@ -41,6 +41,18 @@ class Panel:
         controls = self.controls()
         children = (self._head, *self._buttons(), *self._outputs.widgets, *([controls] if controls else []))
         return sent + parts.put(self.widget, "children", children) + len(self._made) - made
+
+    def cover(self, outputs: int) -> None:
+        """After a page reload, the controls are all of the card that its cell still updates.
+
+        So they become the whole card, and hide this many outputs above them. Elsewhere they are gone by now.
+        """
+        if controls := self._made.pop("controls", None):
+            mark = f"nbexec-{controls.model_id}"
+            controls.add_class(mark)
+            above = (f".jp-OutputArea-child:has({'+ * ' * n}+ * .{mark})" for n in range(outputs))
+            hidden = parts.html(f"<style>{','.join(above)} {{display: none}}</style>", "unseen")
+            controls.layout, controls.children = parts.layout("column"), (self.widget, hidden)
 
     def _once(self, name: str, make: Callable[[], Any]) -> Any:
         if name not in self._made:
@@ -56,7 +68,7 @@ class Panel:
                 frontend.cancel_while_busy(self._made[label], None)
             return []
         button = self._button(label, tooltip, cancel)
-        frontend.cancel_while_busy(button, cancel)
+        frontend.cancel_while_busy(button, lambda: self._card.act(cancel))
         return [button]
 
     def _buttons(self) -> list[Any]:
@@ -72,18 +84,22 @@ class Panel:
             buttons.append(self._button("Release", "Let it start", card.release))
         elif can_hold and card.refreshed:  # not at first: most jobs start before anyone could click
             buttons.append(self._button("Hold", "Keep it from starting", card.hold))
-        return buttons + self._cancel_button("Cancel", "Stop it", None if subject.final else card.cancel)
+        stop = card.stop if subject.can_stop and card.refreshed else None
+        buttons += self._cancel_button("Stop", "Interrupt it, and keep its variables", stop)
+        return buttons + self._cancel_button("Cancel", "End it now", None if subject.final else card.cancel)
 
     def controls(self) -> Any:
         """Return the controls that are still of use when the job has ended, if there are any."""
         card, subject = self._card, self._card.subject
-        tip = "Stop the job that an earlier run of this cell started"
+        tip = "End the job that an earlier run of this cell started"
         children = self._cancel_button("Cancel earlier run", tip, card.cancel_older if card.older else None)
         if isinstance(subject, Sweep) and len(subject.target) and (card.refreshed or subject.final):
             if not subject.final or subject.failed or card.keeps_items:
                 children += self._item_controls(subject)
             if subject.failed:
-                children += self._resubmit_controls("Retry failed", next(iter(subject.errors.values()))[0][1])
+                children += self._resubmit_controls("Retry failed", subject.first_failed)
+            if self._item and self._item.key != subject.target[self._made["item"].value].id:
+                self._open_item()  # the item has been tried again
             children += [self._item.widget()] if self._item and children else []
         elif isinstance(subject, OneJob) and subject.failed and card.can_run_again:
             children += self._resubmit_controls("Run again", subject.target)
@@ -109,7 +125,7 @@ class Panel:
             typed = {key: self._made[key].value.strip() for key in self._asked}
             self._card.run_again(**{k: text or None for k, text in typed.items() if text != self._asked[k]})
 
-        return [memory, limit, self._button(label, "Submit the same code and inputs again", run)]
+        return [memory, limit, self._button(label, "Submit it again, with these limits", run)]
 
     def _item_controls(self, sweep: Sweep) -> list[Any]:
         if "item" not in self._made:

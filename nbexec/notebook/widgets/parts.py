@@ -11,7 +11,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbexec.notebook.widgets import markup
+from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.transcript import Item
 
 _CARD = {
@@ -35,6 +35,7 @@ _LAYOUTS: dict[str, dict[str, str]] = {
     "head": {"flex": "1 1 260px", "min_width": "0", "margin": "4px 2px 2px"},
     "full": {"flex": "0 0 100%", "width": "100%", "min_width": "0", "margin": "0", "padding": "0 2px"},
     "line": {"flex": "0 0 100%", "flex_flow": "row wrap", "align_items": "center", "min_width": "0"},
+    "unseen": {"display": "none"},
     "column": {"flex_flow": "column", "width": "100%", "min_width": "0"},
     "button": {
         "width": "auto",
@@ -78,7 +79,7 @@ def button(label: str, tooltip: str, action: Callable[[], object], **more: Any) 
     made = widgets.Button(
         description=label, tooltip=tooltip, layout=layout("button"), style=_button_style(), **more
     )
-    made.on_click(lambda _: action())
+    made.on_click(lambda _: frontend.was_taken_early(made) or action())
     return made
 
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 import time
 from collections import Counter
 from html import escape
 from typing import Any
 
 from nbexec.client.group import JobGroup, handles_of
-from nbexec.notebook.widgets import markup
+from nbexec.notebook.widgets import markup, usage
 from nbexec.notebook.widgets.summary import JobView, RateMeter, clock, count
 from nbexec.notebook.widgets.transcript import Item, Transcript
 from nbexec.pilot.pilot import as_seen
 from nbexec.states import JobState
 from nbexec.units import shorten
 
-_MOST_ERRORS = 5
+_MOST_ERRORS = 5  # the others are folded away
+_MOST_FOLDED = 200
+_MOST_REASONS = 3
 _MOST_ITEMS_SHOWN = 20
 _BAR_ORDER = ("done", "failed", "cancelled", "running", "suspended")
 
@@ -34,7 +36,7 @@ class Ended:
     """It keeps a subject's final text but not its job, and so holds no result in memory."""
 
     target: Any = None
-    final, failed, busy = True, False, False
+    final, failed, busy, can_stop, has_unshown_items = True, False, False, False, False
 
     def __init__(self, subject: OneJob | Sweep) -> None:
         self.name: str = subject.name
@@ -43,6 +45,9 @@ class Ended:
 
     def look(self) -> None:
         """Nothing changes any more."""
+
+    def take_news(self) -> bool:
+        return False
 
     def html(self) -> str:
         return self._html
@@ -55,6 +60,8 @@ class Ended:
 
 
 class OneJob:
+    has_unshown_items = False
+
     def __init__(self, job: Any) -> None:
         self.target = as_seen(job)
         self.name: str = job.id
@@ -67,6 +74,13 @@ class OneJob:
             self.view = JobView(self.target)
         if self.view.attempt != self.transcript.reader.attempt:
             self.transcript, self._meter = Transcript(self.view.folder, self.view.attempt), RateMeter()
+
+    def take_news(self) -> bool:
+        return False
+
+    @property
+    def can_stop(self) -> bool:
+        return self.busy and self.view.allocation is None
 
     @property
     def final(self) -> bool:
@@ -109,15 +123,18 @@ class Sweep:
         self._created = min((record.created for record in records), default=0)
         self._end_time = 0.0
         self._first_end: tuple[float, int] | None = None
-        self._kinds: dict[str, tuple[str, str]] = {}  # by job id: its kind of error, and its own words
+        self._jobs = list(group)
+        self._was_retried = False
+        self.has_unshown_items = len(group) > _MOST_ITEMS_SHOWN
         self.counts: Counter[str] = Counter()
-        self.errors: dict[str, list[tuple[int, Any]]] = {}
+        self.errors: dict[str, list[int]] = {}  # the items with each text
+        self._reasons: list[str] = []
         self.look()
 
     def look(self) -> None:
         counts = Counter({str(state): n for state, n in self.target.counts().items() if n})
-        first_failures = (failed[0] for failed in self.errors.values())
-        retried = any(self.target[index] is not job for index, job in first_failures)
+        if retried := bool(self.errors) and self._jobs != list(self.target):
+            self._jobs, self._was_retried, self._end_time = list(self.target), True, 0
         if retried or counts["failed"] != self.counts["failed"]:
             self._group_errors()
         self.counts = counts
@@ -125,19 +142,35 @@ class Sweep:
         self.failed, self.busy = counts["failed"] > 0, counts["running"] > 0
         self.final = self.ended == len(self.target)
         self._end_time = (self._end_time or self._last_end()) if self.final else 0
+        self.can_stop = self.busy
+        self._reasons = self._why_not_running()
+
+    def take_news(self) -> bool:
+        """Tell, once, that items have been tried again."""
+        was_retried, self._was_retried = self._was_retried, False
+        return was_retried
+
+    @property
+    def first_failed(self) -> Any:
+        return self.target[min(items[0] for items in self.errors.values())]
+
+    def _why_not_running(self) -> list[str]:
+        if self.final:
+            fit = None if self.ended > self.counts["done"] else usage.advice(handles_of(self.target))
+            return [fit] if fit else []
+        jobs = (job for job in handles_of(self.target) if job.reason and not job.state.final)
+        reasons = Counter((job.state, job.reason) for job in jobs).most_common(_MOST_REASONS)
+        return [f"{count(n)} {state}: {shorten(reason, 300)}" for (state, reason), n in reasons]
 
     def _last_end(self) -> float:
         jobs = handles_of(self.target)
         return max((job.outcome.ended for job in jobs if job.outcome), default=self._created)
 
     def _group_errors(self) -> None:
-        errors: dict[str, list[tuple[int, Any]]] = {}
+        errors: dict[str, list[int]] = {}
         for index, job in enumerate(self.target):
             if job.state is JobState.FAILED:
-                if job.id not in self._kinds:
-                    words = markup.strip_ansi(job.reason or "failed").partition("\n")[0]
-                    self._kinds[job.id] = re.sub(r"0x[0-9a-f]+|-?\d+(\.\d+)?", "#", words), words
-                errors.setdefault(self._kinds[job.id][0], []).append((index, job))
+                errors.setdefault(markup.strip_ansi(job.reason or "failed"), []).append(index)
         self.errors = errors
 
     def _times(self) -> list[str]:
@@ -154,14 +187,12 @@ class Sweep:
         return words
 
     def _error_lines(self) -> list[tuple[str, str]]:
-        ranked = sorted(self.errors.values(), key=len, reverse=True)
+        ranked = sorted(self.errors.items(), key=lambda each: -len(each[1]))
         lines = []
-        for failed in ranked[:_MOST_ERRORS]:
-            items = ", ".join(str(index) for index, _ in failed[:8]) + (", …" if len(failed) > 8 else "")
-            words = shorten(self._kinds[failed[0][1].id][1], 300)
-            what = f"{count(len(failed))} \N{MULTIPLICATION SIGN} {words}"
-            lines.append((what, f"item{'s' * (len(failed) > 1)} {items}"))
-        if rest := sum(map(len, ranked[_MOST_ERRORS:])):
+        for text, items in ranked[:_MOST_FOLDED]:
+            what = f"{count(len(items))} \N{MULTIPLICATION SIGN} {shorten(' '.join(text.split()), 300)}"
+            lines.append((what, f"item{'s' * (len(items) > 1)} {_ranges(items)}"))
+        if rest := sum(len(items) for _, items in ranked[_MOST_FOLDED:]):
             lines.append((f"{count(rest)} with other errors", ""))
         return lines
 
@@ -172,18 +203,25 @@ class Sweep:
         bar = markup.bar([(s, self.counts[s] / total) for s in _BAR_ORDER], f"{self.ended} of {total} ended")
         legend = [markup.badge(s, f"{count(self.counts[s])} {s}") for s in markup.COLOURS if self.counts[s]]
         errors = [f"{escape(what)} {markup.muted(which)}" for what, which in self._error_lines()]
-        return head + bar + markup.row(legend) + "".join(markup.callout(error, "failed") for error in errors)
+        shown, more = (
+            "".join(markup.callout(e, "failed") for e in part)
+            for part in (errors[:_MOST_ERRORS], errors[_MOST_ERRORS:])
+        )
+        folded = more and f"<details><summary>other errors</summary>{more}</details>"
+        reasons = "".join(f"<div>{escape(reason)}</div>" for reason in self._reasons)
+        return head + bar + markup.row(legend) + reasons + shown + folded
 
     def line(self) -> str:
         counts = ", ".join(f"{self.counts[state]} {state}" for state in markup.COLOURS if self.counts[state])
         errors = "".join(f"\n  {what} ({which})".removesuffix(" ()") for what, which in self._error_lines())
-        return f"{self.name}: sweep of {len(self.target)} on {self._backend}, {counts}{errors}"
+        reasons = "".join(f"\n  {reason}" for reason in self._reasons)
+        return f"{self.name}: sweep of {len(self.target)} on {self._backend}, {counts}{reasons}{errors}"
 
     def outputs(self) -> list[Item]:
         """At the end, return what the first items showed, and one traceback."""
         if not self.final:
             return []
-        first_failed = min((failed[0][0] for failed in self.errors.values()), default=None)
+        first_failed = min((items[0] for items in self.errors.values()), default=None)
         chosen = {*range(min(len(self.target), _MOST_ITEMS_SHOWN)), first_failed} - {None}
         items, error = [], []
         for index in sorted(chosen):  # type: ignore[type-var]
@@ -195,6 +233,12 @@ class Sweep:
         if items and len(self.target) > _MOST_ITEMS_SHOWN:
             items.append(Item("stdout", f"[Only the first {_MOST_ITEMS_SHOWN} items' output is shown]"))
         return _joined(items) + error
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda e: e[1] - e[0])]
+    words = [f"{run[0]} to {run[-1]}" if run[3:] else ", ".join(map(str, run)) for run in runs]
+    return ", ".join(words[:30]) + (", …" if words[30:] else "")
 
 
 def _joined(items: list[Item]) -> list[Item]:

@@ -11,8 +11,9 @@ from typing import Any
 
 from nbexec import job_kinds
 from nbexec.client.handle import handle_of
-from nbexec.notebook.widgets import markup
+from nbexec.notebook.widgets import markup, usage
 from nbexec.states import Cause, JobState
+from nbexec.store.requests import Phase
 from nbexec.units import format_duration, format_size, shorten
 
 _MOST_NAMES = 24
@@ -78,6 +79,10 @@ class JobView:
             self.started, self.host = start.get("time"), start.get("host")
             self.usage = self.folder.read_usage(scan.attempt) or {}
         self.progress = self.folder.read_progress(scan.attempt) if scan.started else None
+        self.needs_attention = handle.notice.phase in (Phase.PAUSED, Phase.UNYIELDING)
+        exits = self.outcome.notes.get("exits", ()) if self.outcome else ()
+        self.afterword = [f"`!{program}` exited with code {code}." for program, code in exits]
+        self.afterword += filter(None, [usage.advice([handle]) if self.outcome else ""])
         self.until = self.outcome.ended if self.outcome else time.time()
 
     @property
@@ -136,6 +141,8 @@ class JobView:
         reason = shorten(markup.strip_ansi(self.reason), 600)
         if self.state is JobState.FAILED or (self.stuck and self.state is JobState.QUEUED):
             rows.append(markup.callout(escape(reason), "failed"))
+        elif self.needs_attention:
+            rows.append(markup.callout(escape(reason)))
         elif reason and self.state is not JobState.DONE:
             rows.append(f"<div>{escape(reason)}</div>")
         if self.progress:
@@ -143,12 +150,13 @@ class JobView:
             rows.append(progress_html({"rate": rate, **self.progress}, self.state))
             if not self.state.final:
                 rows += [progress_html(inner, self.state) for inner in self.progress.get("inner", ())]
-        return "".join(rows)
+        return "".join(rows) + "".join(f"<div>{escape(line)}</div>" for line in self.afterword)
 
     def line(self) -> str:
         words = f"{self.record.name} ({self.record.id}): {self.state}, {', '.join(self.details())}"
         reason = shorten(self.reason.partition("\n")[0], 300)
-        return f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
+        first = f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
+        return "\n  ".join([first, *self.afterword])
 
     def failure_text(self) -> str:
         """Explain a failure that the job could not show by itself."""

@@ -26,9 +26,8 @@ def spans(listed: ListedJob, upstream: Sequence[ListedJob], now: float) -> list[
 def html(jobs: Sequence[ListedJob], upstream_of: Callable[[ListedJob], Sequence[ListedJob]]) -> str:
     if not jobs:
         return ""
-    jobs = sorted(jobs, key=lambda listed: listed.created)
     now = time.time()
-    first, last = jobs[0].created, max(listed.ended or now for listed in jobs)
+    first, last = min(listed.created for listed in jobs), max(listed.ended or now for listed in jobs)
     middle = {listed: row * _ROW + _ROW // 2 for row, listed in enumerate(jobs)}
 
     def share(seconds: float) -> float:

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 import xxhash
 
 from nbexec.errors import StoreError
-from nbexec.states import JobState
-from nbexec.store import files
+from nbexec.store import files, requests
 from nbexec.store.folder import RESULT, JobFolder
 from nbexec.store.records import Outcome
 from nbexec.store.root import Store
@@ -20,8 +19,10 @@ from nbexec.store.sync import fetch
 from nbexec.store.sync.framing import PIECE, Header, Writer
 
 _LOG = re.compile(r"launch\.log|\d+\.(stdout|stderr|events)")
-_NOTE = re.compile(r"\d+\.(start|progress|usage)\.json")
-_FILE = re.compile(r"job\.json|input|\d+\.(result|checkpoint|stdout|stderr|outcome\.json)")
+_NOTE = re.compile(r"\d+\.(start|progress|usage|notice)\.json")
+_FILE = re.compile(
+    r"job\.json|input|\d+\.(result|checkpoint|stdout|stderr|outcome\.json)|" + requests.ANSWER.pattern
+)
 _LOG_PER_LOOK = 8 * PIECE  # so that one loud job does not hold up the others
 
 
@@ -51,6 +52,7 @@ class Sender:
         self.out = out
         self._logs = dict(logs or {})
         self._notes: dict[str, bytes] = {}
+        self.relayed: set[str] = set()  # the tokens of the questions that came from the other side
 
     def send_updates(self, *, whole: bool = False) -> None:
         for name, size in log_sizes(self.folder).items():
@@ -58,14 +60,18 @@ class Sender:
             self._send_log(name, end)
             if end < size:
                 break
-        notes = {}
-        for name in filter(_NOTE.fullmatch, files.names_in(self.folder.path)):
+        notes, names = {}, files.names_in(self.folder.path)
+        for name in filter(_NOTE.fullmatch, names):
             with contextlib.suppress(FileNotFoundError):
                 notes[name] = files.read_private(self.folder.file(name))
         for name in sorted(notes.keys() | self._notes.keys()):
             if notes.get(name) != self._notes.get(name):
                 self.out.send({"do": "note", "job": self.folder.id, "name": name}, notes.get(name, b""))
         self._notes = notes
+        for name in filter(requests.ANSWER.fullmatch, names):
+            if name.removeprefix("answer-") in self.relayed:
+                send_file(self.out, self.folder, name)
+                files.remove(self.folder.file(name))
 
     def _send_log(self, name: str, end: int) -> None:
         if self._logs.get(name, -1) >= end:
@@ -89,7 +95,7 @@ class Sender:
 
     def send_end(self, outcome: Outcome, blobs: Iterable[str]) -> None:
         """Send the end of an attempt, with those of its result's blobs that the other side lacks."""
-        if outcome.started and not outcome.retry and outcome.state is not JobState.CANCELLED:
+        if outcome.started and not outcome.retry and not outcome.is_void:
             self._send_fetched(outcome)
         self.send_updates(whole=True)
         for name in blobs:

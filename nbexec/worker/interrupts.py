@@ -1,0 +1,94 @@
+"""Lets SIGINT reach a job's own code and nothing else, so that a stop never spoils loading or saving."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+from collections.abc import Callable
+from types import FrameType
+from typing import TypeVar
+
+from nbexec.states import Cause, JobState
+from nbexec.store import Outcome, requests
+from nbexec.store.folder import STOPPED
+from nbexec.store.requests import Interrupt, Phase
+from nbexec.worker.attempt import Attempt
+
+T = TypeVar("T")
+
+_running: tuple[Attempt, int] | None = None  # with the id of its process
+_came: Interrupt | None = None  # while the code ran
+has_begun = False
+was_disturbed = False  # by an interrupt or a debugger, so its result is none for the cache
+on_end: list[Callable[[], object]] = []  # called once the code has ended
+
+
+def defer() -> None:
+    """Call it before the attempt is claimed. An interrupt that comes early is found in the folder."""
+    signal.signal(signal.SIGINT, _on_signal)
+
+
+def _on_signal(signum: int, frame: FrameType | None) -> None:
+    if _running and not (frame and frame.f_code is run.__code__):
+        if _running[1] == os.getpid():
+            acknowledge()
+        raise KeyboardInterrupt
+
+
+def is_running() -> bool:
+    return _running is not None
+
+
+def has_own_handler() -> bool:
+    return signal.getsignal(signal.SIGINT) is not _on_signal
+
+
+def acknowledge() -> None:
+    if running := _running:
+        folder, number = running[0].folder, running[0].number
+        if requests.read_notice(folder, number).phase in (Phase.STOPPING, Phase.UNYIELDING):
+            requests.write_notice(folder, number, Phase.INTERRUPTED, "interrupted, and still running")
+
+
+def run(attempt: Attempt, code: Callable[[], T]) -> T:
+    global _running, _came, was_disturbed
+    try:
+        return _enter(attempt, code)
+    finally:
+        _running = None
+        defer()
+        while on_end:
+            on_end.pop()()
+        _came = requests.read_interrupt(attempt.folder, attempt.number)
+        if _came:
+            was_disturbed = True
+            requests.write_notice(
+                attempt.folder, attempt.number, Phase.SAVING, "interrupted: saving its work"
+            )
+
+
+def _enter(attempt: Attempt, code: Callable[[], T]) -> T:
+    global _running, has_begun
+    _running, has_begun = (attempt, os.getpid()), True
+    if requests.read_interrupt(attempt.folder, attempt.number):
+        raise KeyboardInterrupt
+    return code()
+
+
+def has_come(attempt: Attempt) -> bool:
+    return requests.read_interrupt(attempt.folder, attempt.number) is not None
+
+
+def amend(attempt: Attempt, outcome: Outcome) -> Outcome:
+    """Return the outcome as it stands after a stop or a time limit, if one came while the code ran."""
+    if was_disturbed:
+        outcome = dataclasses.replace(outcome, notes={**outcome.notes, "disturbed": True})
+    if _came is None:
+        return outcome
+    if _came.timeout:
+        return dataclasses.replace(outcome, state=JobState.FAILED, cause=Cause.TIMEOUT, reason=_came.timeout)
+    if outcome.error and outcome.error.get("interrupted"):
+        state, cause, job_id = JobState.CANCELLED, Cause.CANCELLED, attempt.folder.id
+        return dataclasses.replace(outcome, state=state, cause=cause, reason=STOPPED, stopped_job=job_id)
+    return outcome

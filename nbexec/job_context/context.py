@@ -16,7 +16,16 @@ from typing import Any, NamedTuple
 from nbexec import environment, private_names
 from nbexec.job_context import everywhere, file_use, format1, on_import, settings, shipping
 from nbexec.job_context.modules import compiled, frozen, origins, submodules, unimported
-from nbexec.job_context.state import applying, baseline, constants, extent, imports, observing, outgoing
+from nbexec.job_context.state import (
+    applying,
+    baseline,
+    constants,
+    extent,
+    hidden,
+    imports,
+    observing,
+    outgoing,
+)
 from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.serialization.message import Message, read_shared
@@ -128,7 +137,9 @@ def add_state(
     within = extent.joined([extent.of(packages, names), upstream])
     again = [change for each in everywhere.ran for change in each.sent]
     with _lock:
-        return outgoing.attach(dump, within, packages, alone=alone, text=text, again=again)
+        sent = outgoing.attach(dump, within, packages, alone=alone, text=text, again=again)
+    sent.warnings += hidden.warnings_for(packages)
+    return sent
 
 
 def mentions(word: str) -> bool:

@@ -99,6 +99,15 @@ def _start_method(multiprocessing: Any) -> str | None:
     return None if method == multiprocessing.get_all_start_methods()[0] else method
 
 
+def _umask(_: Any = None) -> int:
+    """It can be read only by setting it. Meanwhile another thread's new file is private, which is safe."""
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+_FIRST_UMASK = _umask()
+
+
 def _set_path(_: Any, values: Values) -> None:
     sys.path[:] = values["entries"]
 
@@ -131,6 +140,7 @@ STANDARD: dict[str, tuple[str, Setting]] = {
             _added_types, lambda m, added: [m.add_type(kind, end) for end, kind in added.items() if kind]
         ),
     ),
+    "umask": ("os", switch(_umask, lambda _, mask: os.umask(mask), _FIRST_UMASK)),
     "timeout": ("socket", switch(lambda s: s.getdefaulttimeout(), lambda s, n: s.setdefaulttimeout(n), None)),
     "locale": (
         "locale",

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbexec.job_context import settings
 from nbexec.job_context.standard_settings import Setting
+from nbexec.serialization.left_out import FiltersItsState
 
 _JOB_BACKEND = "module://nbexec.worker.figures"
 # Each job has its own way to show figures.
@@ -43,5 +44,16 @@ def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
         matplotlib.rcParams[key] = value
 
 
+class _Callbacks(FiltersItsState):
+    """Matplotlib's pickling drops the callback by which a colorbar follows its image."""
+
+    def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
+        for cid, reference in value.callbacks.get("changed", {}).items():
+            if getattr(reference(), "__name__", "") == "update_normal":
+                value._pickled_cids.add(cid)
+        return super().reduce(value, sink, bases)
+
+
+ADAPTERS = {"CallbackRegistry": _Callbacks()}
 SETTING = Setting(lambda matplotlib: _style(matplotlib.rcParams), settings.for_each_key(_set_plot), _defaults)
 NOT_CARRIED = r"matplotlib\.(rcParams|_pylab_helpers|pyplot|backends|_mathtext)"

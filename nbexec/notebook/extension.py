@@ -17,7 +17,7 @@ from nbexec.client.job import Job
 from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
-from nbexec.job_context.state import earlier
+from nbexec.job_context.state import earlier, hidden
 from nbexec.notebook import attaching, debugging, everywhere, magics, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
@@ -65,8 +65,9 @@ def _note_earlier_cells(shell: Any) -> None:
     seeded.start(maybe_seeded=any("seed" in text for text in cells))
     for text in () if _noted else cells:
         with contextlib.suppress(SyntaxError, ValueError):
-            changes = outside_use.read(ast.parse(text), shell.user_global_ns, None).changes
-            earlier.suspects.update(map(footprint.shown, changes))
+            found = outside_use.read(ast.parse(text), shell.user_global_ns, None)
+            earlier.suspects.update(map(footprint.shown, found.changes))
+            hidden.note(found.hidden)
     _noted.append(shell)
 
 

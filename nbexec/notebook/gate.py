@@ -26,7 +26,7 @@ from nbexec.client import submission
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.file_use import FileUse
-from nbexec.job_context.state import bookkeeping
+from nbexec.job_context.state import bookkeeping, hidden
 from nbexec.notebook import everywhere, waits
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
@@ -105,6 +105,9 @@ class CellGate(ast.NodeTransformer):
             cell.finish(succeeded=result is not None and result.success)
             if _ASSIGNMENT.search(cell.source) and cell.tree:
                 bookkeeping.assigned |= outside_use.read(cell.tree, table.namespace, None).assigns
+            if cell.tree and hidden.MAY_SET.search(cell.source):
+                calls = outside_use.read(cell.tree, table.namespace, None).hidden
+                hidden.note(calls, is_everywhere=everywhere.is_one(cell.source))
             if "_state" in cell.source and not cell.source.lstrip().startswith("%%submit"):
                 seeded.note_code(cell.source)
             if result is not None and not result.success:

@@ -10,6 +10,7 @@ from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.pack_result import detached_attributes
+from nbexec.job_context.state import hidden
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
@@ -43,6 +44,7 @@ def notes(plan: Plan) -> list[str]:
             f"Names reached through {min(plan.usage.invisible)} are not seen, so they may be neither sent "
             "nor waited for. Name those that it reads with -i, and those that it sets with -o."
         )
+    lines += [hidden.warning(call, "it stays in the job") for call in sorted(plan.cell.outside.hidden)]
     source, inputs = plan.cell.source, plan.cell.inputs
     for name in sorted(inputs.keys() & set(_IN_ORDER.findall(source))):
         if isinstance(inputs[name], set | frozenset) and str in set(map(type, inputs[name])):

@@ -1,11 +1,12 @@
 """An adapter for classes whose `__getstate__` leaves attributes out, as they must to be saved in a file.
 
-A job is no file: the object should go on as it would have. So what is left out travels after all if it is one
-of the notebook's variables, or if the class is the user's. The rest stays, and survives an update in place.
+A job is no file: the object should go on as it would have. So what is left out travels after all if it is the
+notebook's variable or code, or if the class is the user's. The rest stays, and survives an update in place.
 """
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -45,12 +46,24 @@ def _is_the_users(cls: type) -> bool:
     return home == "__main__" or (home in owned.roots and owned.roots[home].origin is owned.Origin.USER)
 
 
+def _is_given(value: Any, variables: set[int]) -> bool:
+    """Tell whether it is, or directly holds, a variable or the notebook's code, such as a callback."""
+    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple, set) else ()
+    homes = (
+        getattr(e if callable(e) else type(e), "__module__", None)
+        for e in (value, *itertools.islice(parts, 100))
+    )
+    return id(value) in variables or "__main__" in homes
+
+
 def _travelling(value: Any, left_out: dict[str, Any]) -> dict[str, Any]:
     # A number or a flag may describe a handle, which is not there on the other side.
     wanted = {name: each for name, each in left_out.items() if type(each) not in (int, bool)}
     if wanted and not _is_the_users(type(value)):
         variables = {id(each) for name, each in vars(sys.modules["__main__"]).items() if name[:1] != "_"}
-        wanted = {n: each for n, each in wanted.items() if id(each) in variables and type(each) not in ATOMS}
+        wanted = {
+            n: each for n, each in wanted.items() if type(each) not in ATOMS and _is_given(each, variables)
+        }
     trying = vars(_thread).setdefault("trying", set())
     if not wanted or id(value) in trying:
         return {}

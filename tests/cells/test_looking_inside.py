@@ -33,7 +33,7 @@ def test_peek_gives_copies_of_variables_and_of_the_users_locals(kernel, latch):
         "lock": "`lock` is of type .*lock.*its repr",
         "nothing": "NameError.*once it has set them",
         "1 +": "SyntaxError",
-        "exit(3)": "sys.exit|NameError",
+        "__import__('sys').exit(3)": "JobFailed.*sys.exit",
     }.items():
         assert re.search(said, kernel.run(f"job.peek({expression!r})", check=False).error)
     assert (

@@ -1,4 +1,4 @@
-"""JupyterLab on loopback, in Chromium. The browser tests and docs/screenshot.py share it."""
+"""JupyterLab and Notebook 7 on loopback, in Chromium. The browser tests and docs/screenshot.py share it."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from pathlib import Path
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE_MS = 90_000
+PATIENCE_MS = int(os.environ.get("NBEXEC_TEST_PATIENCE_MS", 90_000))
 _SETTINGS = {
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
+    "@jupyter-notebook/notebook-extension:scroll-output": {"autoScrollOutputs": False},
 }
 
 
@@ -67,6 +68,15 @@ class Notebook:
         self.page.evaluate("window.running.then(() => 0)")
         return output
 
+    def clear(self):
+        self.page.evaluate(
+            """() => {
+                const model = jupyterapp.shell.currentWidget.content.model.sharedModel;
+                model.addCell({cell_type: 'code', metadata: {trusted: true}});
+                model.deleteCellRange(0, model.cells.length - 1);
+            }"""
+        )
+
     def save(self):
         self.command("docmanager:save")
         return nbformat.read(self.path, as_version=4)
@@ -80,20 +90,43 @@ class Notebook:
         self.page.reload()
         self.ready()
 
+    def leave(self):
+        """Close the page, as far as the kernel can tell. `come_back` opens it again."""
+        self._url = self.page.url
+        self.page.goto("about:blank")
+
+    def come_back(self):
+        self.page.goto(self._url)
+        self.ready()
+
+    def reopen_with_a_new_kernel(self):
+        self.save()
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        self.reload()
+
+    def answer(self, area, line):
+        prompt = area.locator("input.jp-Stdin-input")
+        prompt.fill(line)
+        typed = prompt.element_handle()
+        prompt.press("Enter")
+        typed.wait_for_element_state("hidden")
+
 
 class Lab:
     def __init__(self, root, browser, url, token):
         self.root, self._browser, self._url, self._token = root, browser, url, token
 
     @contextlib.contextmanager
-    def notebook(self, name, width=1100, height=900, scale=1):
+    def notebook(self, name, app="lab", width=1100, height=900, scale=1):
         path = self.root / f"{name}.ipynb"
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
         nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), path)
         page = self._browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
         page.set_default_timeout(PATIENCE_MS)
+        page.on("dialog", lambda dialog: dialog.accept())  # about leaving a page with unsaved changes
         try:
-            page.goto(f"{self._url}lab/workspaces/{name}/tree/{path.name}?token={self._token}")
+            place = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
+            page.goto(f"{self._url}{place}/{path.name}?token={self._token}")
             notebook = Notebook(page, path)
             notebook.ready()
             yield notebook
@@ -133,6 +166,7 @@ def serve(folder, env=None, python=sys.executable):
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]

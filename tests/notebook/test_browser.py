@@ -1,42 +1,13 @@
-"""The widgets in JupyterLab, in Chromium."""
+"""The widgets in JupyterLab and Notebook 7, in Chromium."""
 
-import importlib.util
-import os
 import re
 
 import pytest
 
-from tests.notebook.conftest import PRELUDE
+from nbexec.testing.gate import until
+from tests.notebook.browser import button, expect, notebook, server, shared_notebook  # noqa: F401
 
 pytestmark = pytest.mark.browser
-
-# Runs that select other tests must be able to collect this file without playwright.
-MISSING = [package for package in ("playwright", "jupyterlab") if not importlib.util.find_spec(package)]
-if not MISSING:
-    from playwright.sync_api import expect
-
-    from tests.notebook import lab as jupyterlab
-
-
-@pytest.fixture(scope="module")
-def shared_notebook(tmp_path_factory):
-    if MISSING or not jupyterlab.find_chromium():
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"the browser tests need {' and '.join(MISSING) or 'Chromium'}")
-    with jupyterlab.serve(tmp_path_factory.mktemp("lab")) as lab, lab.notebook("cards") as notebook:
-        notebook.run(PRELUDE + "%load_ext nbexec")
-        yield notebook
-        notebook.run("for job in nbexec.jobs(): job.cancel()")
-
-
-@pytest.fixture
-def notebook(shared_notebook, tmp_path):
-    shared_notebook.run(f"os.chdir({str(tmp_path)!r})")
-    return shared_notebook
-
-
-def button(area, label):
-    return area.get_by_role("button", name=label, exact=True)
 
 
 def test_progress_and_output_move_while_another_cell_runs(notebook, resume):
@@ -130,3 +101,189 @@ def test_after_a_reload_the_card_lives_on_and_the_output_reaches_the_file(notebo
     expect(card).to_contain_text("after the reload")
     expect(notebook.run("late")).to_contain_text("after the reload")
     assert "after the reload" in str(notebook.save().cells[-1].outputs)
+
+
+def test_run_again_updates_the_notebooks_own_objects(notebook, resume):
+    notebook.run("class Model: fitted = False\nmodel, log = Model(), {}")
+    card = notebook.run(
+        "%%submit\nmodel.tried = log['tried'] = True\nopen('fixed')\nmodel.fitted = log['end'] = True"
+    )
+    expect(card).to_contain_text("FileNotFoundError")
+    notebook.run("%jobs wait")
+    notebook.run("models = {'m': model}; log['mine'] = 1")
+    resume("fixed")
+    button(card, "Run again").click()
+    expect(card).to_contain_text("came back: log model")
+    said = notebook.run("print(models['m'] is model, models['m'].fitted, sorted(log))")
+    expect(said).to_contain_text("True True ['end', 'mine', 'tried']")
+
+
+def test_the_launcher_keeps_defaults_and_follows_its_function(notebook):
+    signature = "lr=0.01, decay=3e-7, rate=0.0123, width=10, share=0.25, big=float('inf')"
+    notebook.run(f"def train({signature}):\n    return 'old', lr, decay, rate, width, share, big")
+    form = notebook.run(
+        "nbexec.launcher(train, into='got', rate=(0.0001, 0.1), width=(1, 99, 4), share=(0.0, 1.0))"
+    )
+    button(form, "Submit").click()
+    expect(form.locator(".nbexec-card")).to_contain_text(re.compile(r"done.*lr=0.01, decay=3e-07", re.S))
+    expect(notebook.run("got")).to_contain_text("('old', 0.01, 3e-07, 0.0123, 10, 0.25, inf)")
+    form.get_by_label("decay").fill("0.5")
+    form.get_by_label("decay").blur()
+    notebook.run("def train(lr=0.02, decay=0, more='x', **others):\n    return 'new', lr, decay, more")
+    button(form, "Submit").click()
+    expect(form.locator(".nbexec-card").first).to_contain_text(re.compile(r"done.*lr=0.02.*more='x'", re.S))
+    expect(notebook.run("got")).to_contain_text("('new', 0.02, 0.5, 'x')")
+
+
+def test_a_job_that_only_prints_and_ends_while_the_page_is_closed(notebook, resume, tmp_path):
+    card = notebook.run("%%submit\npause('go'); print('only', 'printed')")
+    expect(card).to_contain_text("running")
+    job_id = re.search(r"id (\w{12})", card.inner_text())[1]
+    notebook.save()
+    notebook.leave()
+    resume("go")
+    until((notebook.path.parents[1] / "store/jobs" / job_id / "1.outcome.json").exists)
+    notebook.come_back()
+    expect(card).to_contain_text(re.compile(f"done.*%jobs attach {job_id}.*only printed", re.S))
+    expect(notebook.run("pass")).to_contain_text("only printed")
+    assert "only printed" in str(notebook.save().cells[-1].outputs)
+
+
+def test_many_outputs_with_markdown_and_latex_are_rendered(notebook):
+    card = notebook.run(r"""%%submit
+from IPython.display import HTML, Latex, Markdown, Math
+for n in range(3):
+    print(f"costs $1 and $2 *each* `{n}`\n\n    \\(indented\\)")
+    display(Markdown(f"**bold {n}**"), Math(f"x^{n}"), Latex(f"$y_{n}$"), HTML(f"<u>html\n\n    {n}</u>"))""")
+    expect(card).to_contain_text("done")
+    expect(card.locator(".nbexec-card")).to_have_count(0)
+    expect(card.locator("strong")).to_have_text([f"bold {n}" for n in range(3)])
+    expect(card.locator("mjx-container")).to_have_count(6)
+    expect(card.locator("u")).to_have_text([f"html {n}" for n in range(3)])
+    expect(card.locator("pre")).to_have_text(
+        [f"costs $1 and $2 *each* `{n}` \\(indented\\)" for n in range(3)]
+    )
+
+
+@pytest.mark.parametrize("end", ["success", "failure", "interrupt"])
+def test_a_wait_says_that_it_has_ended(notebook, resume, end):
+    notebook.run(f"%%submit\npause('go'); waited = 1 / {int(end != 'failure')}")
+    waiting = notebook.start("waited")
+    expect(waiting).to_contain_text("Waiting for")
+    notebook.command("notebook:interrupt-kernel") if end == "interrupt" else resume("go")
+    expect(waiting).to_contain_text("Waited for")
+    expect(waiting).not_to_contain_text("Waiting for")
+    resume("go")
+    notebook.run("%jobs wait")
+
+
+def test_a_shell_line_that_fails_leaves_the_job_done_and_shows_its_code(notebook):
+    card = notebook.run("%%submit\n!TOKEN=secret sh -c 'exit 3'\n!true")
+    expect(card).to_contain_text(re.compile("done.*`!sh` exited with code 3", re.S))
+    expect(card).not_to_contain_text("`!true`")
+
+
+FAILING_SWEEP = """%%submit --each n=range(4) -n {}
+print('try', os.path.exists('fixed'), n)
+if n and not os.path.exists('fixed'):
+    raise OSError(f'HTTP {{500 if n == 2 else 404}}')
+square = n * n"""
+
+
+@pytest.mark.parametrize("how", ["log open", "reload", "another kernel"])
+def test_retry_failed_is_followed_by_the_card_the_log_and_the_variables(
+    notebook, server, resume, tmp_path, how
+):
+    card = notebook.run(FAILING_SWEEP.format(name := tmp_path.name))
+    expect(card).to_contain_text(
+        re.compile(r"2 . OSError: HTTP 404 items 1, 3.*1 . OSError: HTTP 500 item 2", re.S)
+    )
+    expect(card.locator(".nbexec-card")).to_have_count(0)
+    if how == "reload":
+        notebook.save()
+        notebook.reload()
+    card.get_by_label("Item").fill("2")
+    card.get_by_label("Item").blur()
+    button(card, "Show log").click()
+    expect(card.locator(".nbexec-controls")).to_contain_text("try False 2")
+    resume("fixed")
+    if how == "another kernel":
+        with server.notebook(name) as other:
+            other.run("%load_ext nbexec")
+            board = other.run("%jobs")
+            board.get_by_label("From").select_option("all kernels")
+            button(row := board.locator(".nbexec-row", has_text=name), "Open").click()
+            button(row, "Retry failed").click()
+            expect(row).to_contain_text("came back: square")
+            expect(other.run("square")).to_contain_text("[0, 1, 4, 9]")
+    else:
+        button(card, "Retry failed").click()
+    expect(card).to_contain_text(
+        re.compile("4 done.*came back: square.*try True 2", re.S), use_inner_text=True
+    )
+    expect(card).not_to_contain_text(re.compile("HTTP|failed|try False 2"), use_inner_text=True)
+    said = notebook.run("square")
+    expect(said).to_contain_text("[0, 1, 4, 9]")
+    expect(said).not_to_contain_text("incomplete")
+
+
+def test_a_cancelled_sweep_is_not_called_failed(notebook):
+    card = notebook.run("%%submit --each n=range(3) --limit 1\nif n: pause('never')\nkept = n")
+    expect(card).to_contain_text(re.compile("1 done.*1 waiting: waits for its turn", re.S))
+    button(card, "Cancel").click()
+    expect(card).to_contain_text("2 cancelled")
+    for said in (card, notebook.run("kept"), notebook.run("kept")):
+        expect(said).to_contain_text("cancelled")
+        expect(said).not_to_contain_text(re.compile(r"\bfailed"))
+
+
+def test_any_log_of_a_large_finished_sweep_can_be_opened(notebook):
+    card = notebook.run("%%submit --each n=range(25)\nprint('this is', n)")
+    expect(card).to_contain_text("25 done")
+    expect(card.locator(".nbexec-card")).to_have_count(0)
+    card.get_by_label("Item").fill("24")
+    card.get_by_label("Item").blur()
+    button(card, "Show log").click()
+    expect(card).to_contain_text("this is 24")
+
+
+def test_the_timeline_follows_the_rows_and_a_double_click_cancels_one_job(notebook):
+    notebook.run("for job in nbexec.jobs(): job.cancel()")
+    notebook.run("held = [nbexec.Executor(name=f'job-{n}', hold=True).submit(int) for n in range(17)]")
+    board = notebook.run("%jobs")
+    rows, labels = board.locator(".nbexec-row b"), board.locator(".nbexec-timeline > div:first-child > div")
+    board.get_by_label("State").select_option("held")
+    for click, numbers in (("", range(16, 1, -1)), ("Older", (1, 0)), ("Newer", range(16, 1, -1))):
+        button(board, click).click() if click else None
+        for names in (rows, labels):
+            expect(names).to_have_text([f"job-{n}" for n in numbers])
+    cancel = button(board.locator(".nbexec-row").first, "Cancel")
+    cancel.hover()
+    for _ in range(2):
+        notebook.page.mouse.down(), notebook.page.mouse.up()
+        expect(board.locator(".nbexec-row").first).to_contain_text(re.compile(r"job-16\s+cancelled"))
+    expect(rows.first).to_have_text("job-15")
+    expect(notebook.run("[job.name for job in held if job.state != 'held']")).to_have_text(
+        re.compile(r"\['job-16'\]")
+    )
+    notebook.run("for job in held: job.cancel()")
+
+
+def test_with_a_new_kernel_saved_widgets_are_readable_and_a_name_error_says_where_to_look(notebook, resume):
+    notebook.run("%%submit -n maker\nleft_behind = 6 * 7")
+    failed = notebook.run("%%submit -n broken\n1 / 0")
+    running = notebook.run("%%submit -n unfinished\npause('go')")
+    expect(button(failed, "Run again")).to_be_visible()
+    board = notebook.run("%jobs")
+    expect(board).to_contain_text(re.compile(r"unfinished\s+running"))
+    notebook.reopen_with_a_new_kernel()
+    expect(board).to_contain_text(re.compile(r"broken\s+failed.*This list has stopped", re.S))
+    expect(failed).to_contain_text(re.compile("ZeroDivisionError.*%jobs attach", re.S))
+    expect(running).to_contain_text(re.compile("unfinished.*%jobs attach", re.S))
+    expect(notebook.page.locator(".jp-Notebook")).not_to_contain_text("Error displaying widget")
+    resume("go")
+    notebook.run("%load_ext nbexec")
+    said = notebook.run("left_behind")
+    expect(said).to_contain_text(re.compile("NameError.*'maker'.*%jobs attach", re.S))
+    notebook.run(re.search(r"%jobs attach \w+", said.inner_text())[0])
+    expect(notebook.run("left_behind")).to_contain_text("42")

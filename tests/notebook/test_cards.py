@@ -227,9 +227,7 @@ if not os.path.exists("fixed"):
     assert n % 2 or n == 4, f"even {n}"
     {}[n] if n == 4 else None
 y = n * n""")
-    card.shows(
-        r"grid +failed.*3 done +3 failed.*2 . AssertionError: even 0 items 0, 2.*1 . KeyError: 4.*Traceback"
-    )
+    card.shows(r"grid +failed.*3 done +3 failed.*even 0 item 0.*even 2 item 2.*1 . KeyError: 4.*Traceback")
     card.set("Item", value=3)
     card.click("Show log")
     card.shows(r"grid\[3\] +done.*item says 3")

@@ -200,3 +200,16 @@ def test_fingerprints_hold_across_processes_and_see_every_change():
     )
     assert first == second
     assert len(set(first)) == 5
+
+
+def test_the_notebooks_callback_travels_though_a_librarys_pickle_drops_it():
+    from nbexec.serialization.pickling import copy_of
+
+    class OfALibrary:
+        def __getstate__(self):
+            return {**vars(self), "hooks": [], "cache": None}
+
+    value = OfALibrary()
+    value.hooks, value.cache = [eval("lambda: 42", vars(sys.modules["__main__"]))], {"warm": 1}
+    copy = copy_of(value)
+    assert ([hook() for hook in copy.hooks], copy.cache) == ([42], None)

@@ -36,6 +36,7 @@ class Footprint:
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     makes: set[str] = field(default_factory=set)  # folders, which several cells may make side by side
+    hidden: set[str] = field(default_factory=set)  # the calls that may set state in compiled code
     assigns: set[tuple[int, str]] = field(
         default_factory=set
     )  # a library's attributes, after their owner's id

@@ -17,6 +17,7 @@ from nbexec.cells.analysis import known_effects as known
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Guess, Library
 from nbexec.job_context.randomness import GENERATORS
+from nbexec.job_context.state import hidden
 from nbexec.objects.reach import Reach
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS
@@ -303,7 +304,7 @@ class _Reader:
         own = [each for each in callees if _is_own(each)]
         results = [result for each in own for result in self._call_own(each, receiver, args, named)]
         if not own or isinstance(own[0], type):
-            self._call_other(name, callees, named, is_statement=is_statement)
+            self._call_other(name, callees, args, named, is_statement=is_statement)
             self._name_files(name, callees, receiver, args, named)
         was_sure, self._is_sure = self._is_sure, False
         for each in (
@@ -368,8 +369,14 @@ class _Reader:
         finally:
             self._local, self._globals = outer
 
-    def _call_other(self, name: str, callees: Guess, named: dict[str, Guess], *, is_statement: bool) -> None:
+    def _call_other(
+        self, name: str, callees: Guess, args: list[Guess], named: dict[str, Guess], *, is_statement: bool
+    ) -> None:
         library = next((each for each in callees if type(each) is Library), Library(""))
+        if is_statement and hidden.is_set_by(
+            library.name, library.value, guesses.texts(args[0]) if args else ()
+        ):
+            self.found.hidden.add(library.name)
         generator = known.generator_of(library.name)
         self._trains |= bool(re.match("train|fit|save", name))
         if (generator and known.SEEDS.fullmatch(name)) or (library.name and known.SEEDS_ALL.fullmatch(name)):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from nbexec.testing.gate import until
 from tests.support.clusters import outcome
 from tests.support.kernel import Kernel
 from tests.support.programs import other_python
@@ -76,3 +77,23 @@ def test_scancel_a_time_limit_and_another_python_end_cells_in_distinct_ways(slur
             assert re.search(pattern, kernel.run(name, check=False).error)
         ends = kernel.value("[(str(job.state), job.as_dict()['cause']) for job in nbexec.jobs()]")
         assert ends == [("cancelled", "cancelled"), ("failed", "timeout"), ("failed", "setup")]
+
+
+def test_slurm_is_asked_for_room_to_save_and_a_job_without_it_is_interrupted_early(slurm, tmp_path):
+    with Kernel(tmp_path) as kernel:
+        kernel.run("import nbexec, time")
+        for limit, asked in (("7m", "8:00"), ("90s", "2:00"), ("1h", "1:00:00")):
+            kernel.run(f"%%submit -b slurm --hold --time {limit}\npass")
+            assert slurm.field(kernel.value("nbexec.jobs()[-1].native_id"), "%l") == asked
+        # It fills its partition's limit, so the minute more must not keep it from starting.
+        slurm.run("scontrol", "create", "PartitionName=short", "Nodes=ALL", "MaxTime=1")
+        try:
+            kernel.run("%%submit -b slurm --queue short --time 1m\nkept = 1; time.sleep(600)")
+            kernel.run("%%submit -b slurm --queue short\nalso = 2; time.sleep(600)")
+            for name in ("kept", "also"):
+                assert re.search("JobTimeout.*time limit of 1m", kernel.run(name, check=False).error)
+            assert kernel.value("kept, also") == (1, 2)
+        finally:
+            slurm.run("scancel", "--me")
+            until(lambda: not slurm.queue())
+            slurm.run("scontrol", "delete", "PartitionName=short")

@@ -1,0 +1,72 @@
+"""No comparison sees state that compiled code holds. So a call that looks to set some is announced."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbexec.serialization.adapters import LIBRARIES
+
+_SETTER = r"_?(set|enable|disable|register|configure|use_)\w*"
+_RUNS_SQL = r"sql|execute(many)?|query"
+#: Only a cell whose text matches this can hold such a call.
+MAY_SET = re.compile(rf"\b({_SETTER}|{_RUNS_SQL})\(")
+_OF_THE_PROCESS = re.compile("thread|cpu|device|trace|seed|rng|sharing", re.I)
+_CHANGES_DATABASE = re.compile(r"\s*(create|insert|update|delete|drop|alter|set|load|attach|pragma)\b", re.I)
+
+_untold: dict[str, str] = {}  # by package: a call that the kernel has made
+
+
+def is_set_by(dotted: str, function: Any, texts: Iterable[str]) -> bool:
+    """Tell it of a library's function that is called as a statement. `texts` are its first argument."""
+    package, name = dotted.partition(".")[0], dotted.rpartition(".")[2]
+    if package in sys.stdlib_module_names or _OF_THE_PROCESS.search(name):
+        return False
+    if re.fullmatch(_RUNS_SQL, name):
+        return _is_compiled(function) and any(map(_CHANGES_DATABASE.match, texts))
+    if not re.fullmatch(_SETTER, name):
+        return False
+    # A library that has a file of its own has had its Python functions looked at.
+    return _is_compiled(function) or (
+        package not in LIBRARIES and any(map(_is_compiled, _setters_in(function)))
+    )
+
+
+def _is_compiled(function: Any) -> bool:
+    is_of_an_object = not isinstance(getattr(function, "__self__", None), types.ModuleType | None)
+    if str(getattr(function, "__module__", "")).partition(".")[0] in sys.stdlib_module_names:
+        return False
+    is_built_in = inspect.isbuiltin(function) and (not is_of_an_object or function.__module__ is not None)
+    return is_built_in or type(function).__name__ in ("cython_function_or_method", "nb_func")
+
+
+def _setters_in(function: Any) -> Iterator[Any]:
+    if inspect.isfunction(function):
+        names, home = function.__code__.co_names, function.__globals__
+        modules = [vars(home[name]) for name in names if inspect.ismodule(home.get(name))]
+        setters = [name for name in names if re.fullmatch(_SETTER, name)]
+        yield from (each.get(name) for each in (home, *modules) for name in setters)
+
+
+def note(calls: Iterable[str], *, is_everywhere: bool = False) -> None:
+    for call in calls:
+        if is_everywhere:
+            _untold.pop(call.partition(".")[0], None)
+        else:
+            _untold[call.partition(".")[0]] = call
+
+
+def warnings_for(packages: Iterable[str]) -> list[str]:
+    """Each is given once, with the first job that uses its package."""
+    return [warning(_untold.pop(each), "the job lacks it") for each in sorted(_untold.keys() & set(packages))]
+
+
+def warning(call: str, so: str) -> str:
+    return (
+        f"What {call}() changes may be held by compiled code, and then {so}. Make that call in a cell that "
+        "starts with %%everywhere."
+    )

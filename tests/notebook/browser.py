@@ -1,0 +1,47 @@
+"""Fixtures for the browser tests. Runs that select other tests can import this without playwright."""
+
+import importlib.util
+import os
+
+import pytest
+
+from tests.notebook.conftest import PRELUDE
+
+MISSING = [name for name in ("playwright", "jupyterlab", "notebook") if not importlib.util.find_spec(name)]
+expect = jupyterlab = None
+if not MISSING:
+    from playwright.sync_api import expect  # noqa: F401
+
+    from tests.notebook import lab as jupyterlab
+
+
+def serve(folder):
+    if MISSING or not jupyterlab.find_chromium():
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"the browser tests need {' and '.join(MISSING) or 'Chromium'}")
+    return jupyterlab.serve(folder)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module", params=["lab", "notebook"])
+def shared_notebook(server, request):
+    with server.notebook(f"cards-{request.param}", request.param) as notebook:
+        notebook.run(PRELUDE + "%load_ext nbexec")
+        yield notebook
+        notebook.run("import nbexec\nfor job in nbexec.jobs(): job.cancel()")
+
+
+@pytest.fixture
+def notebook(shared_notebook, tmp_path):
+    shared_notebook.clear()
+    shared_notebook.run(f"{PRELUDE}os.chdir({str(tmp_path)!r})\n%load_ext nbexec")
+    return shared_notebook
+
+
+def button(area, label):
+    return area.get_by_role("button", name=label, exact=True)

@@ -18,7 +18,7 @@ from nbexec.client.executor import Executor
 from nbexec.errors import OptionError, suggest
 from nbexec.notebook import extension, present
 from nbexec.notebook.widgets import frontend, markup, parts
-from nbexec.notebook.widgets.card import Card, explain
+from nbexec.notebook.widgets.card import AllCards, Card, explain
 from nbexec.pilot.pilot import backend_names
 
 _RESOURCES = {"cpus": ("CPUs", "1"), "mem": ("Memory", "4G"), "gpus": ("GPUs", "0"), "time": ("Time", "2h")}
@@ -109,11 +109,9 @@ def _control(hint: Any, default: Any) -> Any:
 def _on_its_grid(slider: Any, hint: tuple[Any, ...]) -> Any:
     """A browser moves a slider to the nearest step. Where that would change its value, a box stands in."""
     is_float = isinstance(slider, ipywidgets.FloatSlider)
-    if is_float and len(hint) == 2:
-        slider.step, slider.readout_format = (
-            10.0 ** math.floor(math.log10((slider.max - slider.min) / 100)),
-            ".6~g",
-        )
+    if is_float and len(hint) == 2 and 0 < slider.max - slider.min < math.inf:
+        exponent = math.floor(math.log10((slider.max - slider.min) / 100))
+        slider.step, slider.readout_format = 10.0**exponent, f".{max(-exponent, 0)}f"
     steps = (slider.value - slider.min) / slider.step
     if math.isclose(steps, round(steps), abs_tol=1e-9) and slider.step >= 1e-6:
         return slider
@@ -121,10 +119,20 @@ def _on_its_grid(slider: Any, hint: tuple[Any, ...]) -> Any:
     return box(value=slider.value, min=slider.min, max=slider.max)
 
 
+def _value(control: Any) -> Any:
+    """A browser adds up a slider's steps, so 0.0123 comes back as 0.012300000000000002."""
+    value = control.get_interact_value()
+    return float(f"{value:.14g}") if isinstance(control, ipywidgets.FloatSlider) else value
+
+
 def _latest(fn: Callable[..., Any]) -> Callable[[], Callable[..., Any]]:
     """Return a way to get the function that its name stands for by then, as a call in a cell would."""
     home, name = getattr(sys.modules.get(getattr(fn, "__module__", "")), "__dict__", {}), _name(fn)
     return (lambda: home.get(name, fn)) if home.get(name) is fn else lambda: fn
+
+
+def _differs(one: Any, other: Any) -> bool:
+    return one != other if type(one) in (int, float, str) else one is not other
 
 
 def _name(fn: Callable[..., Any]) -> str:
@@ -155,10 +163,10 @@ class _Form:
         arguments = _arguments(fn, self._controls)
         for name, control in arguments.items():
             old = self._arguments.get(name)
-            if old is not None and old.get_interact_value() is not self._first_values[name]:
+            if old is not None and _differs(_value(old), self._first_values[name]):
                 arguments[name] = old
             else:
-                self._first_values[name] = control.get_interact_value()
+                self._first_values[name] = _value(control)
         self._fn, self._arguments = fn, arguments
         self._fields.children = [
             each for each in arguments.values() if isinstance(each, ipywidgets.DOMWidget)
@@ -168,7 +176,7 @@ class _Form:
         try:
             if self._latest() is not self._fn:
                 self._take(self._latest())
-            values = {name: control.get_interact_value() for name, control in self._arguments.items()}
+            values = {name: _value(control) for name, control in self._arguments.items()}
             options = {key: text for key, field in self._resources.items() if (text := field.value.strip())}
             if self._backend.value != self._default:  # else a default profile would lose its other options
                 options["backend"] = self._backend.value
@@ -180,6 +188,7 @@ class _Form:
         self._problem.value = ""
         call = ", ".join(f"{name}={value!r:.40}" for name, value in values.items())
         card = Card(job, [call] if call else [])
+        AllCards.in_cells[job.id] = card
         card.lasting_notes = len(card.notes)
         card.on_resubmit = lambda new_job: self._deliver(new_job, card)
         self._cards.children = (card.widget(), *self._cards.children)

@@ -40,7 +40,8 @@ def shared_notebook(server, request):
 def notebook(shared_notebook, tmp_path):
     shared_notebook.clear()
     shared_notebook.run(f"{PRELUDE}os.chdir({str(tmp_path)!r})\n%load_ext nbexec")
-    return shared_notebook
+    yield shared_notebook
+    print(shared_notebook.page.locator(".jp-Notebook").inner_text())  # pytest shows it after a failure
 
 
 def button(area, label):

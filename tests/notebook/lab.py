@@ -56,7 +56,9 @@ class Notebook:
                 const index = notebook.activeCellIndex = model.cells.length - 1;
                 model.cells[index].setSource(source);
                 await notebook.widgets[index].ready;
-                window.running = jupyterapp.commands.execute('notebook:run-cell');
+                window.ended = undefined;
+                const run = window.latest = jupyterapp.commands.execute('notebook:run-cell');
+                run.then(() => window.ended = run);
                 return index;
             }""",
             source,
@@ -65,7 +67,7 @@ class Notebook:
 
     def run(self, source):
         output = self.start(source)
-        self.page.evaluate("window.running.then(() => 0)")
+        self.page.wait_for_function("window.ended === window.latest")
         return output
 
     def clear(self):

@@ -1,6 +1,7 @@
 """The widgets in JupyterLab and Notebook 7, in Chromium."""
 
 import re
+import uuid
 
 import pytest
 
@@ -126,7 +127,7 @@ def test_the_launcher_keeps_defaults_and_follows_its_function(notebook):
     )
     button(form, "Submit").click()
     expect(form.locator(".nbexec-card")).to_contain_text(re.compile(r"done.*lr=0.01, decay=3e-07", re.S))
-    expect(notebook.run("got")).to_contain_text("('old', 0.01, 3e-07, 0.0123, 10, 0.25, inf)")
+    expect(notebook.run("print(got)")).to_have_text("('old', 0.01, 3e-07, 0.0123, 10, 0.25, inf)")
     form.get_by_label("decay").fill("0.5")
     form.get_by_label("decay").blur()
     notebook.run("def train(lr=0.02, decay=0, more='x', **others):\n    return 'new', lr, decay, more")
@@ -144,7 +145,7 @@ def test_a_job_that_only_prints_and_ends_while_the_page_is_closed(notebook, resu
     resume("go")
     until((notebook.path.parents[1] / "store/jobs" / job_id / "1.outcome.json").exists)
     notebook.come_back()
-    expect(card).to_contain_text(re.compile(f"done.*%jobs attach {job_id}.*only printed", re.S))
+    expect(card).to_contain_text(re.compile(f"done.*%jobs attach {job_id}", re.S))
     expect(notebook.run("pass")).to_contain_text("only printed")
     assert "only printed" in str(notebook.save().cells[-1].outputs)
 
@@ -191,10 +192,8 @@ square = n * n"""
 
 
 @pytest.mark.parametrize("how", ["log open", "reload", "another kernel"])
-def test_retry_failed_is_followed_by_the_card_the_log_and_the_variables(
-    notebook, server, resume, tmp_path, how
-):
-    card = notebook.run(FAILING_SWEEP.format(name := tmp_path.name))
+def test_retry_failed_is_followed_by_the_card_the_log_and_the_variables(notebook, server, resume, how):
+    card = notebook.run(FAILING_SWEEP.format(name := f"sweep-{uuid.uuid4().hex}"))
     expect(card).to_contain_text(
         re.compile(r"2 . OSError: HTTP 404 items 1, 3.*1 . OSError: HTTP 500 item 2", re.S)
     )

@@ -15,9 +15,11 @@ _SCRIPT = """(page => {
   const mend = () => {
     let output = element.closest(".jp-OutputArea-child"), place;
     while (!place && (output = output?.previousElementSibling))
-      place = output.querySelector('[data-mime-type="application/vnd.jupyter.widget-view+json"]');
-    if (place && !place.childElementCount && /^Error/.test(place.textContent)) place.innerHTML = page;
-    if (!place?.childElementCount && tries < 3000) setTimeout(mend, ++tries < 100 ? 100 : 1000);
+      place = output.querySelector(".jupyter-widgets")
+        || (/^Loading widget/.test(output.textContent) && output);
+    const isDead = place && !place.childElementCount && /^Error/.test(place.textContent);
+    if (isDead) place.innerHTML = page;
+    else if ((!place || place === output) && ++tries < 3000) setTimeout(mend, tries < 100 ? 100 : 1000);
   };
   let tries = 0;
   if (typeof element !== "undefined" && element?.closest) mend();

@@ -52,6 +52,8 @@ class Panel:
             controls.add_class(mark)
             above = (f".jp-OutputArea-child:has({'+ * ' * n}+ * .{mark})" for n in range(outputs))
             hidden = parts.html(f"<style>{','.join(above)} {{display: none}}</style>", "unseen")
+            # Two boxes that hold each other, even for a moment, freeze the page.
+            self.widget.children = tuple(child for child in self.widget.children if child is not controls)
             controls.layout, controls.children = parts.layout("column"), (self.widget, hidden)
 
     def _once(self, name: str, make: Callable[[], Any]) -> Any:

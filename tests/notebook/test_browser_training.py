@@ -61,7 +61,7 @@ def test_a_training_cell(notebook):
     card = notebook.run("%%submit\nstep(X[:5, :3], X[:5, :1])")
     expect(card).to_contain_text("shapes cannot be multiplied")
     debugger = notebook.start("%debug")
-    for line in ("p input.shape, self.weight.shape", "up", "p y.shape", "q"):
+    for line in ("p input.shape, self.weight.shape", "up 3", "p y.shape", "q"):
         notebook.answer(debugger, line)
     expect(debugger).to_contain_text(re.compile(r"\[5, 3\].*\[1, 8\].*In\[1\].*\[5, 1\]", re.S))
     notebook.run("%jobs wait")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import json
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, NamedTuple
 
@@ -22,6 +23,9 @@ from nbexec.store import requests
 _QUICKEST_S, _SLOWEST_S = 0.01, 0.25
 _STACK_S = 60.0
 _MOST_STACKS = 8
+
+#: The notebook sets this. Given a job's id and some names, it says where that job has their objects.
+find_aliases: Callable[[str, Iterable[str]], requests.Aliases] | None = None
 
 
 class JobEnded(NbexecError):
@@ -74,8 +78,11 @@ def peek(job: JobHandle, expression: str, timeout: float | None) -> Any:
         raise TypeError(
             f"peek takes an expression as text, as in peek('losses[-5:]'), not {expression!r:.60}."
         )
-    compile(expression := expression.strip(), "<peek>", "eval", dont_inherit=True)
-    value, error = pickle.loads(_ask(job, "peek into", {"do": "peek", "expression": expression}, timeout))
+    tree = ast.parse(expression := expression.strip(), "<peek>", "eval")
+    names = (node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
+    aliases = find_aliases(job.id, names) if find_aliases else {}
+    question = {"do": "peek", "expression": expression, "aliases": aliases}
+    value, error = pickle.loads(_ask(job, "peek into", question, timeout))
     if error:
         raise exceptions.rebuild(error[0], from_bytes, error[1])
     return from_bytes(value)

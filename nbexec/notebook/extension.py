@@ -12,13 +12,14 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 
 from nbexec.cells.analysis import footprint, outside_use
 from nbexec.cells.kernel.submissions import FunctionValue
+from nbexec.client import questions
 from nbexec.client.group import jobs_of
 from nbexec.client.job import Job
 from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
 from nbexec.job_context.state import earlier, hidden
-from nbexec.notebook import attaching, debugging, everywhere, magics, present
+from nbexec.notebook import attaching, debugging, everywhere, magics, peeking, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
@@ -47,6 +48,7 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", gate.after_cell)
     shell.Completer.custom_matchers.append(_complete)
     present.install(shell, functools.partial(attaching.attach, session), session)
+    questions.find_aliases = functools.partial(peeking.aliases, session.table)
     shell.debugger = functools.partial(debugging.debugger, session, shell.debugger)
     shell.showtraceback = functools.partial(attaching.show_traceback, shell.showtraceback)
     try:
@@ -92,6 +94,7 @@ def unload(shell: Any) -> None:
     for method in ("debugger", "showtraceback"):
         with contextlib.suppress(AttributeError):  # another extension has put its own in front
             setattr(shell, method, getattr(shell, method).args[-1])
+    questions.find_aliases = None
     present.uninstall(shell)
 
 

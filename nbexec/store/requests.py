@@ -22,6 +22,10 @@ ANSWER = re.compile(r"answer-[0-9a-f]{16}")
 _INTERRUPT = "interrupt.json"
 
 
+#: For a peek. Each name is a module and an attribute or "", or a table of paired objects and a key in it.
+Aliases = dict[str, tuple[str, str | int]]
+
+
 class Phase(str, Enum):
     STOPPING = "stopping"  # the signal is on its way
     UNYIELDING = "unyielding"  # and has been for long

@@ -69,6 +69,7 @@ def run(attempt: Attempt) -> Finish:
         shell.emit({"type": "error", "traceback": described["traceback"]})
         return Finish(None, described, 1, cause=Cause.SETUP)
 
+    inspection.paired = job.tables
     notes: dict[str, Any] = {}
     canonical, earlier = None, None
     if sent.canonical is not None:

@@ -6,6 +6,7 @@ import _thread
 import builtins
 import contextlib
 import faulthandler
+import importlib
 import os
 import pickle
 import sys
@@ -17,6 +18,7 @@ from nbexec.errors import NbexecError
 from nbexec.job_context.modules import origins
 from nbexec.serialization import exceptions, find_unpicklable
 from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.serialization.pickling import main_namespace, to_bytes
 from nbexec.store import files, requests
 from nbexec.store.folder import STOP
@@ -27,6 +29,7 @@ _TRIES = 5  # the code may change a container while it is being read
 
 _own_threads: set[int] = set()
 _stack_file: int | None = None
+paired: dict[str, ObjectPairs] = {}  # a cell's copies of the kernel's objects
 
 
 def start(attempt: Attempt) -> None:
@@ -62,15 +65,15 @@ def _serve(attempt: Attempt) -> None:
                     )
                 elif question["do"] == "peek" and interrupts.has_begun:
                     taken.add(token)  # it gets a thread, since the expression may never end
-                    _thread.start_new_thread(_peek, (attempt, token, question["expression"]))
+                    _thread.start_new_thread(_peek, (attempt, token, question))
 
 
-def _peek(attempt: Attempt, token: str, expression: str) -> None:
+def _peek(attempt: Attempt, token: str, question: dict[str, Any]) -> None:
     _own_threads.add(_thread.get_ident())
     answer: tuple[bytes | None, exceptions.PackedError | None]
     for tries_left in reversed(range(_TRIES)):
         try:
-            answer = _copy_of(expression), None
+            answer = _copy_of(question["expression"], question["aliases"]), None
         except BaseException as error:
             if tries_left and isinstance(error, RuntimeError) and "during iteration" in str(error):
                 continue
@@ -81,9 +84,13 @@ def _peek(attempt: Attempt, token: str, expression: str) -> None:
     _own_threads.discard(_thread.get_ident())
 
 
-def _copy_of(expression: str) -> bytes:
+def _copy_of(expression: str, aliases: requests.Aliases) -> bytes:
+    variables = _variables()
+    for name in aliases.keys() - variables.keys():
+        with contextlib.suppress(KeyError):
+            variables[name] = _find(*aliases[name])
     try:
-        value = eval(compile(expression, "<peek>", "eval", dont_inherit=True), _variables())
+        value = eval(compile(expression, "<peek>", "eval", dont_inherit=True), variables)
     except NameError as error:
         error.args = (f"{error}. A job has the variables that its code uses, once it has set them.",)
         raise
@@ -93,6 +100,13 @@ def _copy_of(expression: str) -> bytes:
         if culprit := find_unpicklable.find(expression, value, main_namespace()):
             raise NbexecError(f"{culprit}. Peek at a part of it, or at its repr().") from None
         raise
+
+
+def _find(home: str, key: str | int) -> Any:
+    if isinstance(key, int):
+        return paired[home].objects[key]
+    module = importlib.import_module(home)
+    return getattr(module, key) if key else module
 
 
 def _variables() -> dict[str, Any]:

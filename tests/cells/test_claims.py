@@ -8,8 +8,8 @@ from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.planning import Plan
+from nbexec.serialization import cell_sources
 from nbexec.serialization.buffers import MemoryBlobs
-from nbexec.serialization.loading import install_sources
 
 SETUP = """
 import enum, heapq, logging, pathlib, types
@@ -37,7 +37,7 @@ other_name = clear
 
 def plan(source, **limits):
     namespace = {"__name__": "__main__"}
-    install_sources({"<setup>": SETUP})
+    cell_sources.install({"<setup>": SETUP})
     exec(compile(SETUP, "<setup>", "exec"), namespace)
     made = Plan(NameTable(namespace), textwrap.dedent(source), Limits(**limits), None)
     made.snapshot(MemoryBlobs([]))

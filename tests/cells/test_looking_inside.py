@@ -163,3 +163,15 @@ def test_tracebacks_name_cells_and_lines_as_the_notebook_does(kernel):
         assert re.search(pattern, text, re.S) and not re.search("ipykernel_|<cell", text), text
     for code in ("outer(inner)", "nbexec.submit(outer, inner).result()"):
         assert re.search(pattern.partition(".*")[2], kernel.run(code, check=False).error, re.S)
+
+
+def test_peek_knows_the_notebooks_names_for_what_the_job_has(kernel, latch):
+    kernel.run(
+        "import statistics as st; from math import hypot; losses, old = [], [9]; run = {'losses': losses}"
+    )
+    kernel.run(f"%%submit -n train\nrun['losses'] += 3, 4\nopen('in', 'w')\n{latch}\nold = [1]")
+    kernel.until((kernel.folder / "in").exists)
+    assert "(3.5, 5.0)" in kernel.run("%jobs peek train st.mean(losses), hypot(*losses)").text
+    assert "NameError" in kernel.run("%jobs peek train old", check=False).error
+    latch.open()
+    assert kernel.value("old, losses") == ([1], [3, 4])

@@ -18,7 +18,7 @@ from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.messages import CellItem, read_input
 from nbexec.cells.pack_result import ResultPacker
-from nbexec.serialization import loading
+from nbexec.serialization import cell_sources, loading
 from nbexec.states import Cause, JobState
 from nbexec.store import JobRecord, Outcome, Payload
 from nbexec.store.dependencies import readiness
@@ -34,7 +34,7 @@ def new_namespace():
 def execute(source, namespace, tree=None):
     """Run a cell, and return its exception if it has one."""
     filename = f"<cell {next(_numbers) % 1000}>"
-    loading.install_sources({filename: source})
+    cell_sources.install({filename: source})
     try:
         exec(compile(tree or source, filename, "exec"), namespace)
     except Exception as error:

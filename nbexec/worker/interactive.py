@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import base64
 import builtins
@@ -15,10 +16,11 @@ import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from IPython.core import interactiveshell
+from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
@@ -28,7 +30,7 @@ from traitlets.config import Config
 from nbexec.job_context import standard_settings
 from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.serialization import cell_sources
-from nbexec.worker import tracebacks
+from nbexec.worker import stacks, tracebacks
 
 # The job's widgets have no front end to talk to.
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -122,13 +124,14 @@ class JobShell(InteractiveShell):
         self.active, self.emit = True, emit
         InteractiveShell._instance = JobShell._instance = self  # type: ignore[assignment]
         vars(builtins).update(self._builtins, get_ipython=self.get_ipython)
+        self.loop_runner = _run_awaiting
         interactiveshell.system = functools.partial(self._noting_exit, interactiveshell.system)
 
     def _noting_exit(self, system: Callable[[str], Any], command: str) -> Any:
         if code := system(command):
             # Only the program is named, since the rest may be a secret.
             program = next((word for word in command.split() if "=" not in word), "")
-            self.exits = [*self.exits[-4:], (program, code)]
+            self.exits = [*self.exits[-4:], (program + " …" * (command.strip() != program), code)]
         return code
 
     def transform_cell(self, raw_cell: str) -> str:
@@ -202,6 +205,21 @@ class JobShell(InteractiveShell):
 
         use_job_backend(matplotlib)
         return "inline", "inline"
+
+
+def _run_awaiting(cell: Coroutine[Any, Any, Any]) -> Any:
+    """An interrupt cancels what the cell awaits, as in a kernel, so that its `finally` blocks run."""
+    loop, stacks.awaiting = get_asyncio_loop(), cell
+    task = loop.create_task(cell)
+    try:
+        return loop.run_until_complete(task)
+    except KeyboardInterrupt as interrupt:
+        if not task.cancel():
+            raise
+        result = loop.run_until_complete(task)
+        if isinstance(result.error_in_exec, asyncio.CancelledError):
+            result.error_in_exec = interrupt.with_traceback(result.error_in_exec.__traceback__)
+        return result
 
 
 def _grouped(error: BaseException | None) -> bool:

@@ -9,8 +9,9 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
+from typing import Any
 
 from nbexec import boot
 from nbexec.serialization import cell_sources
@@ -21,6 +22,8 @@ _WORKER = os.path.join(boot.FOLDER, "worker", "")
 _ENTRY = os.path.join(_WORKER, "interrupts.py")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _HELD = "Compiled code holds the interpreter's lock, so nothing else runs in the job, and `peek` must wait.\n"
+
+awaiting: Any = None  # the coroutine of a cell that has `await` at its top level
 
 
 def first_of_the_code(files: Sequence[str]) -> int:
@@ -53,7 +56,16 @@ def of_this_process(own_threads: Iterable[int]) -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames, main = sys._current_frames(), threading.main_thread().ident  # noqa: SLF001
     others = sorted(frames.keys() - set(own_threads), key=lambda ident: ident != main)
-    return _text((names.get(i, f"Thread {i:#x}"), traceback.extract_stack(frames[i])) for i in others)
+    threads = [(names.get(i, f"Thread {i:#x}"), list(traceback.extract_stack(frames[i]))) for i in others]
+    return _text([("The cell awaits", list(traceback.StackSummary.extract(_awaited()))), *threads])
+
+
+def _awaited() -> Iterator[tuple[FrameType, int]]:
+    """A coroutine that waits is in no thread's stack."""
+    step = awaiting
+    while (frame := getattr(step, "cr_frame", None)) and not step.cr_running:
+        yield frame, frame.f_lineno
+        step = step.cr_await
 
 
 def header() -> bytes:

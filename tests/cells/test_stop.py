@@ -1,5 +1,6 @@
 """Stopping a cell's job, and its time limit. Both keep its variables."""
 
+import re
 import subprocess
 import sys
 
@@ -150,3 +151,17 @@ def test_more_time_or_memory_resumes_from_the_checkpoint(kernel, between, flags,
     assert kernel.value("first") == first
     assert said in again.text and ("checkpoint" in again.text) == bool(said)
     assert between or not first or kernel.value("losses") == [0, 1, 2, 3]
+
+
+def test_a_cell_that_awaits_shows_where_and_runs_its_finally_blocks(kernel):
+    kernel.run("""%%submit -n awaits
+import asyncio
+asyncio.get_running_loop().call_soon(os.mkdir, 'in')
+try:
+    await asyncio.sleep(600)
+finally:
+    cleaned = await asyncio.sleep(0, True)""")
+    kernel.until((kernel.folder / "in").exists)
+    assert re.search(r"awaits.*\n  Cell In\[\d+\], line 5", kernel.run("%jobs stack awaits").stdout)
+    kernel.run("%jobs stop awaits")
+    assert kernel.value("cleaned, nbexec.get_job('awaits').state.value") == (True, "cancelled")

@@ -180,7 +180,7 @@ def test_a_wait_says_that_it_has_ended(notebook, resume, end):
 
 def test_a_shell_line_that_fails_leaves_the_job_done_and_shows_its_code(notebook):
     card = notebook.run("%%submit\n!TOKEN=secret sh -c 'exit 3'\n!true")
-    expect(card).to_contain_text(re.compile("done.*`!sh` exited with code 3", re.S))
+    expect(card).to_contain_text(re.compile("done.*`!sh …` exited with code 3", re.S))
     expect(card).not_to_contain_text("`!true`")
 
 

@@ -243,6 +243,8 @@ class Runner:
         path = Path(self._arguments.cache or self._folder) / f"{key}.{number}"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
+            if number:
+                self.close(only=False)  # another process has another order for its sets
             run = self.run(cells, set())
             if run.error.startswith("TimeoutError: Waited"):
                 return run

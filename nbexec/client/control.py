@@ -15,7 +15,7 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
 from nbexec.store import requests
-from nbexec.store.folder import STOPPED
+from nbexec.store.requests import STOPPED
 from nbexec.store.sync import parcels
 
 _CONFIRM_S = 15.0

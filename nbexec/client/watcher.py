@@ -187,7 +187,7 @@ class Watcher:
         job.scan = scan
         job.notice = (
             requests.read_notice(folder, scan.attempt)
-            if scan.noticed and not scan.outcome
+            if getattr(scan, "noticed", False) and not scan.outcome  # see rule 9 in docs/architecture.md
             else requests.Notice()
         )
         if scan.outcome:

@@ -29,6 +29,7 @@ from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.state import bookkeeping, hidden
 from nbexec.notebook import everywhere, waits
 from nbexec.notebook.session import Session, tell
+from nbexec.notebook.set_order import SetOrders
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.exceptions import blame, blamed
@@ -74,6 +75,7 @@ class CellGate(ast.NodeTransformer):
         self._cells: list[_RunningCell] = []
         self._request: Any = None
         self._was_submitted = False  # the cell before this one
+        self._set_orders = SetOrders()
         self._everywhere = everywhere.EverywhereCells(session.shell)
 
     def before_cell(self, info: Any) -> None:
@@ -133,6 +135,7 @@ class CellGate(ast.NodeTransformer):
         cell.checked = True
         try:
             self._check(cell, node)
+            self._check_set_orders(cell.source)
         except (NbexecError, KeyboardInterrupt) as error:
             raise _rejection(error) from None
         except Exception:
@@ -169,6 +172,11 @@ class CellGate(ast.NodeTransformer):
                     tell(f"`{name}` {caveat}.")
         if session.unseen:
             session.first_use(set(ipython_syntax.WORD.findall(cell.source)))
+
+    def _check_set_orders(self, source: str) -> None:
+        cell, namespace = self._session.cell or source, self._session.table.namespace
+        for warning in self._set_orders.check(source, cell, namespace, is_job=self._was_submitted):
+            tell(warning)
 
     def _guard(self, cell: _RunningCell, tree: ast.Module) -> None:
         session = self._session

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from typing import Any
 
@@ -11,6 +10,7 @@ from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.pack_result import detached_attributes
 from nbexec.job_context.state import hidden
+from nbexec.notebook import set_order
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
@@ -20,8 +20,6 @@ from nbexec.serialization.buffers import Counter, MemoryBlobs
 from nbexec.serialization.kinds import type_name
 from nbexec.serialization.pickling import trial
 from nbexec.units import format_size
-
-_IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*(\w+)\s*[,)]")
 
 
 def loaded_imports(submission: Submission) -> dict[str, Any]:
@@ -46,9 +44,7 @@ def notes(plan: Plan) -> list[str]:
         )
     lines += [hidden.warning(call, "it stays in the job") for call in sorted(plan.cell.outside.hidden)]
     source, inputs = plan.cell.source, plan.cell.inputs
-    for name in sorted(inputs.keys() & set(_IN_ORDER.findall(source))):
-        if isinstance(inputs[name], set | frozenset) and str in set(map(type, inputs[name])):
-            lines.append(f"The set `{name}` has another order in the job than here. Use sorted({name}).")
+    lines += set_order.of_inputs(source, inputs)
     if plan.usage.mutated & inputs.keys():
         lines += detached_attributes(inputs, inputs)
     for name, value in inputs.items():

@@ -18,6 +18,7 @@ from nbexec.states import Cause, JobState
 from nbexec.store import files
 from nbexec.store.blobs import digest
 from nbexec.store.records import FORMAT, JOB_ID, Environment, JobRecord, Outcome, Payload, sound
+from nbexec.store.requests import NOTICE, STOP, STOPPED
 
 if TYPE_CHECKING:
     from nbexec.store.root import Store
@@ -34,10 +35,7 @@ _STATUS = "status.json"
 _STOPPING = "stopping"
 HOLD = "hold"
 _CANCEL = "cancel"
-STOP = "stop"
-NOTICE = "notice.json"
 _REPLACED = "replaced"
-STOPPED = "stopped by the user"
 _START = "start.json"
 _SUBMIT = "submit.json"
 _OUTCOME = "outcome.json"

@@ -12,11 +12,16 @@ import os
 import re
 from collections.abc import Iterable
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbexec.store import files
-from nbexec.store.folder import NOTICE, STOP, JobFolder
 
+if TYPE_CHECKING:
+    from nbexec.store.folder import JobFolder
+
+STOP = "stop"
+NOTICE = "notice.json"
+STOPPED = "stopped by the user"
 QUESTION = re.compile(r"question-([0-9a-f]{16})")
 ANSWER = re.compile(r"answer-[0-9a-f]{16}")
 _INTERRUPT = "interrupt.json"

@@ -9,7 +9,7 @@ from nbexec import processes
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files, open_store
 from nbexec.store.dependencies import readiness
-from nbexec.store.folder import STOPPED
+from nbexec.store.requests import STOPPED
 
 _DISK_PATIENCE_S = 20.0
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import json
 import os
@@ -19,18 +18,16 @@ from nbexec.worker.attempt import Attempt, Finish
 
 def _wait(attempt: Attempt, argv: list[str]) -> int:
     """The program gets an interrupt too, and decides for itself whether to end."""
-    started: list[subprocess.Popen[bytes]] = []
 
     def wait() -> int:
-        started.append(subprocess.Popen(argv))
-        while True:
-            with contextlib.suppress(KeyboardInterrupt):
-                return started[0].wait()
+        # An exception inside `wait` could lose the program's exit code.
+        signal.signal(signal.SIGINT, lambda *_: interrupts.acknowledge())
+        return subprocess.Popen(argv).wait()
 
     try:
         return interrupts.run(attempt, wait)
     except KeyboardInterrupt:
-        return started[0].wait() if started else -signal.SIGINT
+        return -signal.SIGINT
 
 
 def run(attempt: Attempt) -> Finish:

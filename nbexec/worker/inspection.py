@@ -21,7 +21,7 @@ from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.serialization.pickling import main_namespace, to_bytes
 from nbexec.store import files, requests
-from nbexec.store.folder import STOP
+from nbexec.store.requests import STOP
 from nbexec.worker import interrupts, stacks, tracebacks
 from nbexec.worker.attempt import Attempt
 

@@ -11,8 +11,7 @@ from typing import TypeVar
 
 from nbexec.states import Cause, JobState
 from nbexec.store import Outcome, requests
-from nbexec.store.folder import STOPPED
-from nbexec.store.requests import Interrupt, Phase
+from nbexec.store.requests import STOPPED, Interrupt, Phase
 from nbexec.worker.attempt import Attempt
 
 T = TypeVar("T")

@@ -36,7 +36,7 @@ def test_options(line, options):
 def test_names_and_sweeps():
     parsed = flags.parse("""-i a, b -i c -o x --each s=["a b", '#'] --each "k=range(n)" --no-wait""", {})
     assert (parsed.limits.also, parsed.limits.out, parsed.wait) == (("a", "b", "c"), ("x",), False)
-    assert parsed.each == {"s": """["a b", '#']""", "k": "range(n)"}
+    assert parsed.each == {("s",): """["a b", '#']""", ("k",): "range(n)"}
 
 
 @pytest.mark.parametrize(
@@ -140,3 +140,20 @@ def test_large_arrays_are_writable_on_both_sides_and_openmp_does_not_hang(kernel
     kernel.run("a[0] = b[0] = 5")
     kernel.run("%%submit\ntotal = float(a.sum() + b.sum())")
     assert kernel.value("total, len(p)") == (3 * 10**6 + 7, 20)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "warns"),
+    [
+        ("%%submit\nids = list(set(text))", "back = dict(enumerate(set(text)))", True),
+        ("ids = list(set(text))", "%%submit\nback = dict(enumerate(set(text)))", True),
+        ("%%submit\nchars = set(text); ids = list(chars)", "back = dict(enumerate(chars))", True),
+        ("ids = list(set(text))", "back = dict(enumerate(set(text)))", False),
+        ("%%submit\nids = list(set(numbers))", "back = list(set(numbers))", False),
+        ("%%submit\nids = list(set(text))", "back = list(ids), sorted(set(text))", False),
+    ],
+)
+def test_two_processes_that_number_one_set_of_strings_are_warned(kernel, first, second, warns):
+    kernel.run("text, numbers = 'abcdef', [3, 1, 2]")
+    assert "sorted(" not in kernel.run(first).stderr
+    assert ("the two orders differ" in kernel.run(second).stderr) == warns

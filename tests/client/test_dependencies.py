@@ -1,5 +1,6 @@
 import collections
 from concurrent.futures import CancelledError
+from pathlib import Path
 
 import pytest
 
@@ -49,10 +50,20 @@ def test_a_chain_crosses_backends(upper, lower, gate):
 
 
 def test_a_cancel_runs_down_a_chain_of_thousands(backend):
-    ex = nbexec.Executor(backend=backend)
-    head = last = ex.options(hold=True, name="head").submit(abs, 1)
-    for _ in range(2000):
-        last = ex.submit(abs, last)
+    # This process has hundreds of test modules, and each submit would look at them all.
+    ids = script(f"""
+        import sys
+        sys.path.append({str(Path(__file__).parents[2])!r})
+        from tests.support.minimal import Minimal
+        from nbexec.client import registry
+        registry.register("minimal", Minimal)
+        ex = nbexec.Executor(backend={backend!r})
+        head = last = ex.options(hold=True, name="head").submit(abs, 1)
+        for _ in range(2000):
+            last = ex.submit(abs, last)
+        print(head.id, last.id)
+    """)
+    head, last = map(nbexec.get_job, ids.split())
     assert cli("show", last.id).returncode == 0  # another process follows the whole chain
     head.cancel()
     with pytest.raises(CancelledError, match="'head'"):

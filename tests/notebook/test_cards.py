@@ -198,7 +198,7 @@ def test_two_hundred_cards_keep_to_the_budget_and_all_end(kernel, run):
     def updates():
         return [m for m in kernel.messages if m["msg_type"] == "update_display_data"]
 
-    kernel.until(lambda: len({m["content"]["transient"]["display_id"] for m in updates()}) == 200)
+    kernel.until(lambda: len({m["content"]["transient"]["display_id"] for m in updates()}) == 400)
     kernel.until(lambda: len(re.findall(r"int +cancelled", cards.text)) == 200)
     sent = [m["header"]["date"].timestamp() for m in updates()]
     assert len(sent) <= 70 + 50 * (max(sent) - min(sent))

@@ -209,6 +209,7 @@ def test_the_notebooks_callback_travels_though_a_librarys_pickle_drops_it():
         def __getstate__(self):
             return {**vars(self), "hooks": [], "cache": None}
 
+    OfALibrary.__getstate__.__module__ = "a_library"
     value = OfALibrary()
     value.hooks, value.cache = [eval("lambda: 42", vars(sys.modules["__main__"]))], {"warm": 1}
     copy = copy_of(value)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from IPython.display import DisplayHandle, display
 
+from nbexec import job_kinds
 from nbexec.cells.kernel.name_table import Block, Failed, Lost
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.callbacks import call_later
@@ -200,7 +201,11 @@ def explain(job: Job, lead: str = "") -> JobFailed:
     folder, outcome = handle.folder, handle.outcome
     if outcome and job.state is JobState.FAILED:
         error = failure_of(folder, outcome)
-        return blame(type(error)(f"{lead}{error}"), folder)
+        is_kept = (
+            outcome.cause is Cause.TIMEOUT and outcome.result and job_kinds.of(folder.record).has_variables
+        )
+        kept = "\nIts variables came back as they stood, and the cells that you run now get them."
+        return blame(type(error)(f"{lead}{error}{kept if is_kept else ''}"), folder)
     text = f"{lead}The {title_of(job)} was cancelled: {job.reason.rstrip('.')}."
     if outcome and outcome.cause is Cause.UPSTREAM:
         for earlier in map(folder.store.folder, folder.record.after):

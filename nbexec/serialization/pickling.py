@@ -26,6 +26,7 @@ from nbexec.serialization import (
     classes,
     clean_up,
     code,
+    compiled,
     files,
     left_out,
     owned,
@@ -130,6 +131,8 @@ class Pickler(cloudpickle.Pickler):
         if adapter.kind is Kind.OBJECT and (special := self._reduce_object(value, cls)):
             return special
         if issubclass(cls, types.ModuleType | types.BuiltinFunctionType):
+            if found := self._reduce_compiled(value):
+                return found
             self.referred.add(str(value.__module__ if cls is types.BuiltinFunctionType else value.__name__))
         reduced = adapter.reduce(value, self.sink, self.bases)
         if has_destructor or adapter.cleans_up:
@@ -179,6 +182,8 @@ class Pickler(cloudpickle.Pickler):
         if not code.by_value(value):
             self.referred.add(value.__module__)
             return super().reducer_override(value) if isinstance(value, type) else NotImplemented
+        if found := self._reduce_compiled(value):
+            return found
         module, name = value.__module__, value.__qualname__
         if type(value) is types.FunctionType and "." not in name and owned.as_imported(module, name) is value:
             self.referred.add(module)  # something else has taken its place
@@ -190,6 +195,11 @@ class Pickler(cloudpickle.Pickler):
         if isinstance(value, type):
             return classes.reduce_class(value)
         return self._reduce_function(value)
+
+    def _reduce_compiled(self, value: Any) -> Any:
+        if address := compiled.address_of(value):
+            self.referred.add(address[0])
+        return address and (references.rebuild_owned, address)
 
     def _need_names_of(self, definition: Any) -> None:
         """Plain pickle finds a class by its name, and type hints may be looked up long after."""

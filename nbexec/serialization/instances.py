@@ -199,9 +199,12 @@ def _content_of(value: Any) -> tuple[Any, Any]:
 
 
 def _reduce_container(value: Any) -> Any:
-    if not code.by_value(type(value)) and vars(value) is not value:
+    cls = type(value)
+    fillers = (getattr(cls, name, None) for name in ("__setitem__", "append", "extend"))
+    fills_itself = types.FunctionType in map(type, fillers)
+    if not (fills_itself or code.by_value(cls) or vars(value) is value):
         return None
-    return rebuild_container, (type(value),), _content_of(value), None, None, fill_container
+    return rebuild_container, (cls,), _content_of(value), None, None, fill_container
 
 
 @stored

@@ -214,3 +214,19 @@ def test_the_notebooks_callback_travels_though_a_librarys_pickle_drops_it():
     value.hooks, value.cache = [eval("lambda: 42", vars(sys.modules["__main__"]))], {"warm": 1}
     copy = copy_of(value)
     assert ([hook() for hook in copy.hooks], copy.cache) == ([42], None)
+
+
+class Frozen(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.error = "it is frozen"
+
+    def __setitem__(self, key, value):
+        raise TypeError(self.error)
+
+
+def test_a_librarys_container_is_filled_without_its_own_methods():
+    from nbexec.serialization.pickling import copy_of
+
+    copy = copy_of(Frozen(a=1))
+    assert (type(copy), copy, copy.error) == (Frozen, {"a": 1}, "it is frozen")

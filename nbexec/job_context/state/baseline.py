@@ -220,7 +220,7 @@ def _entries(place: Place) -> Iterator[tuple[Step, Any]]:
                 continue
         elif type(cls) is type and cls in _NEVER:
             continue
-        if type(name) is str and (name[:2] != "__" or (deep and name in _OF_FUNCTIONS)):
+        if type(name) is str and (not name[:2] == name[-2:] == "__" or (deep and name in _OF_FUNCTIONS)):
             yield name, value
     if items and len(items) <= _MOST_ITEMS and (deep or type(place.value) is not tuple):
         for key, value in enumerate(items) if type(items) is list else items.items():

@@ -144,7 +144,7 @@ def is_never_carried(change: Difference) -> bool:
         return any(map(_is_of_the_process, (*value[0], *value[1]) if change.how == EXTEND else value))
     if change.how != SET:
         return is_machinery(change.old) or (change.how == DELETE and _is_code_of(change.old, change))
-    if type(change.step) is str and change.step[:2] == "__" and not callable(value):
+    if type(change.step) is str and change.step[:2] == change.step[-2:] == "__" and not callable(value):
         return change.step not in ("__defaults__", "__kwdefaults__")
     return is_machinery(value) or _is_of_the_process(value) or _is_code_of(value, change)
 

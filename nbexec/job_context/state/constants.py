@@ -46,7 +46,11 @@ def _is_constant(value: Any) -> bool:
 def _constants_of(place: Place) -> Iterator[tuple[Step | None, Any]]:
     attributes, items = place.baseline
     for name, value in (attributes or {}).items():
-        if type(name) is str and (name[:2] != "__" or name == "__defaults__") and _is_constant(value):
+        if (
+            type(name) is str
+            and (not name[:2] == name[-2:] == "__" or name == "__defaults__")
+            and _is_constant(value)
+        ):
             yield name, value
     if items is None or isinstance(place.value, tuple):
         return

@@ -64,8 +64,16 @@ def choose(
             )
     for change in failed:
         chosen = [each for each in chosen if not _goes_with(each.change, change, whole)]
-    refused = {str(each): _why_not(each) for each in failed if bookkeeping.is_worth_a_word(each)}
+    told = (each for each in failed if bookkeeping.is_worth_a_word(each) or _is_in_an_input(each, addressed))
+    refused = {str(each): _why_not(each) for each in told}
     return [*chosen, *_emptied_caches(changes, chosen)], refused
+
+
+def _is_in_an_input(change: Difference, addressed: Container[int]) -> bool:
+    """Tell whether it is a named entry in a table of an object that the job's code is given."""
+    holder, step = change.place.parent, change.step
+    is_named = type(step) is tuple and type(step[0]) is str
+    return bool(is_named and holder and id(holder.value) in addressed and not isinstance(holder.value, type))
 
 
 def _candidates(

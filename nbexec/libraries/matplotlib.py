@@ -45,11 +45,11 @@ def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
 
 
 class _Callbacks(FiltersItsState):
-    """Matplotlib's pickling drops the callback by which a colorbar follows its image."""
+    """Its pickles drop the callbacks by which an image follows its norm, and a colorbar its image."""
 
     def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
         for cid, reference in value.callbacks.get("changed", {}).items():
-            if getattr(reference(), "__name__", "") == "update_normal":
+            if getattr(reference(), "__name__", "") in ("changed", "update_normal"):
                 value._pickled_cids.add(cid)
         return super().reduce(value, sink, bases)
 

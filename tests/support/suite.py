@@ -34,3 +34,6 @@ class SuiteWithKernel(BackendSuite):
             kernel.run("%jobs stop cell")
             assert kernel.value("seen") == [1, 2]
             assert "[1, 2, 1, 2]" in kernel.converse("%debug", "p seen * 2", "q").stdout
+            kernel.run("%%submit --time 15s\nseen.append(3); time.sleep(600)")
+            assert kernel.run("seen", check=False).error.startswith("JobTimeout")
+            assert kernel.value("seen") == [1, 2, 3]

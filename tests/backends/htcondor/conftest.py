@@ -7,6 +7,7 @@ import pytest
 
 import nbexec
 from nbexec.client import control
+from nbexec.client.handle import handle_of
 from tests.support import account
 from tests.support.sites import pool, pool_rig, users_python  # noqa: F401
 
@@ -31,4 +32,4 @@ def ex(pool, python, shared, store_dir, monkeypatch):  # noqa: F811
     monkeypatch.chdir(shared)
     monkeypatch.setenv("NBEXEC_POLL_INTERVAL", "2s")
     yield nbexec.Executor(backend="htcondor", python=python)
-    control.cancel(nbexec.jobs())  # and wait, so that no sandbox is left
+    control.cancel([*map(handle_of, nbexec.jobs())])  # and wait, so that no sandbox is left

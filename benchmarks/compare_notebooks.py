@@ -219,6 +219,8 @@ class Runner:
             kernel.close()
 
     def run(self, cells: list[str], submitted: set[int]) -> Run:
+        if self._arguments.fresh:
+            self.close()  # a first import may draw random numbers
         kernel, start = self._kernel(bool(submitted)), time.monotonic()
         limit = self._arguments.timeout * (20 if submitted else 1)
         seed = SEED + SEED_TORCH * any(re.search("torch|transformers", cell) for cell in cells)
@@ -243,7 +245,7 @@ class Runner:
         path = Path(self._arguments.cache or self._folder) / f"{key}.{number}"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            if number:
+            if number == _EXTRA_RUNS:
                 self.close(only=False)  # another process has another order for its sets
             run = self.run(cells, set())
             if run.error.startswith("TimeoutError: Waited"):
@@ -280,7 +282,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--seed", type=int, default=0, help="chooses the half")
     parser.add_argument("--cache", help="a folder that keeps the plain runs")
-    parser.add_argument("--fresh", action="store_true", help="start new kernels for each notebook")
+    parser.add_argument("--fresh", action="store_true", help="start a new kernel for each run")
     arguments = parser.parse_args(argv)
     verdicts: list[list[str]] = []
     paths = sorted(arguments.folder.rglob("*.ipynb*"), key=lambda path: path.name)
@@ -302,8 +304,6 @@ def main(argv: list[str] | None = None) -> int:
             print(f"{path.name}: all {results[0][0]}; half {results[1][0]}", flush=True)
             for details in dict.fromkeys(details for _, details in results if details):
                 print("    " + details[:1500].replace("\n", "\n    "), flush=True)
-            if arguments.fresh:
-                runner.close()
     good = verdicts.count(["equal", "equal"])
     silent = sum("SILENTLY DIFFERENT" in pair for pair in verdicts)
     print(f"{good} of {len(verdicts)} notebooks end equal both ways; {silent} differ silently.")

@@ -117,7 +117,7 @@ if n:
 @pytest.mark.parametrize("body", [CLEANS_UP, CATCHES], ids=["cleans up", "catches"])
 def test_a_time_limit_keeps_the_variables(kernel, body):
     kernel.run(f"%%submit --time 2s -n limited{body}")
-    assert re.match("JobTimeout.*\nIts variables came back", kernel.run("losses", check=False).error)
+    assert re.match("(?s)JobTimeout.*\nIts variables came back", kernel.run("losses", check=False).error)
     assert kernel.value("runs, step") == ({"a": [0, 1, 2]}, 2)
     assert kernel.value("type(nbexec.get_job('limited').exception()).__name__") == "JobTimeout"
     assert kernel.run(f"%%submit --time 1s --wait{body}", check=False).error.startswith("JobTimeout")

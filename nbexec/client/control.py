@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from nbexec import job_kinds
 from nbexec.client import waiting
@@ -29,10 +29,16 @@ def request_cancel(jobs: Iterable[JobHandle], reason: str = "") -> None:
         with contextlib.suppress(FileNotFoundError):
             job.folder.request_cancel(reason)
     with watcher.lock:
-        for job in jobs:
-            watcher.drive(job)
-            if job.driver and not job.state.final:
-                job.driver.stop(job)
+        for job, driver in _driven(jobs):
+            driver.stop(job)
+
+
+def _driven(jobs: Iterable[JobHandle]) -> Iterator[tuple[JobHandle, Driver]]:
+    """Yield each unfinished job with its driver. The caller holds the watcher's lock."""
+    for job in jobs:
+        watcher.drive(job)
+        if job.driver and not job.state.final:
+            yield job, job.driver
 
 
 def cancel(jobs: Sequence[JobHandle]) -> None:
@@ -80,10 +86,8 @@ def request_stop(jobs: Iterable[JobHandle], *, times: int = 1) -> None:
 
 def tell(jobs: Iterable[JobHandle]) -> None:
     with watcher.lock:
-        for job in jobs:
-            watcher.drive(job)
-            if job.driver and not job.state.final:
-                job.driver.tell(job)
+        for job, driver in _driven(jobs):
+            driver.tell(job)
 
 
 def stop(jobs: Sequence[JobHandle]) -> bool:

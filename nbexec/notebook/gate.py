@@ -105,11 +105,13 @@ class CellGate(ast.NodeTransformer):
         if self._cells and (result is None or result.info.raw_cell.strip()):
             cell = self._cells.pop()
             cell.finish(succeeded=result is not None and result.success)
-            if _ASSIGNMENT.search(cell.source) and cell.tree:
-                bookkeeping.assigned |= outside_use.read(cell.tree, table.namespace, None).assigns
-            if cell.tree and hidden.MAY_SET.search(cell.source):
-                calls = outside_use.read(cell.tree, table.namespace, None).hidden
-                hidden.note(calls, is_everywhere=everywhere.is_one(cell.source))
+            assigns, may_set = _ASSIGNMENT.search(cell.source), hidden.MAY_SET.search(cell.source)
+            if cell.tree and (assigns or may_set):
+                found = outside_use.read(cell.tree, table.namespace, None)
+                if assigns:
+                    bookkeeping.assigned |= found.assigns
+                if may_set:
+                    hidden.note(found.hidden, is_everywhere=everywhere.is_one(cell.source))
             if "_state" in cell.source and not cell.source.lstrip().startswith("%%submit"):
                 seeded.note_code(cell.source)
             if result is not None and not result.success:

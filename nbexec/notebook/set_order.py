@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,12 +10,8 @@ _IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*((?:set\((
 _PLAIN = (str, list, tuple, set, frozenset, dict)
 
 
-def _has_text(values: Any) -> bool:
-    return str in map(type, itertools.islice(values, 100))
-
-
 def _is_set_of_text(value: Any) -> bool:
-    return isinstance(value, set | frozenset) and _has_text(value)
+    return isinstance(value, set | frozenset) and str in map(type, value)
 
 
 def of_inputs(source: str, inputs: Mapping[str, Any]) -> Iterator[str]:
@@ -37,9 +32,9 @@ class SetOrders:
             self._last[text] = cell, is_job
             if other == cell or not (is_job or was_job):
                 continue
-            value = namespace.get(made_from or text)
+            value: Any = namespace.get(made_from or text)
             if made_from:
-                matters = type(value) not in _PLAIN or _has_text(value)
+                matters = type(value) not in _PLAIN or str in map(type, value)
             else:
                 matters = _is_set_of_text(value) and not is_job  # else its card says so
             if matters:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbexec.errors import OptionError
-from nbexec.notebook import flags
+from nbexec.notebook import flags, set_order
 from tests.cells.notebooks import job_count
 from tests.support.properties import seeded
 
@@ -157,3 +157,8 @@ def test_two_processes_that_number_one_set_of_strings_are_warned(kernel, first, 
     kernel.run("text, numbers = 'abcdef', [3, 1, 2]")
     assert "sorted(" not in kernel.run(first).stderr
     assert ("the two orders differ" in kernel.run(second).stderr) == warns
+
+
+def test_one_string_among_many_numbers_gives_a_set_another_order():
+    assert list(set_order.of_inputs("list(labels)", {"labels": {*range(100_000), "other"}}))
+    assert not list(set_order.of_inputs("list(labels)", {"labels": {*range(100_000)}}))

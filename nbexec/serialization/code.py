@@ -78,6 +78,8 @@ def _names_in_text(text: str, called: tuple[str, ...]) -> set[str]:
 def by_value(thing: Any) -> bool:
     if isinstance(thing, type) and not thing.__flags__ & (1 << 9):  # written in C
         return False
+    if thing.__module__ is None:  # it was made by `exec`, and cloudpickle would search every module for it
+        return True
     if type(thing) is types.FunctionType and (home := thing.__globals__.get("__name__")) != thing.__module__:
         # `functools.wraps` has given it another's name. That leads to it only if the import has put it there.
         original = owned.as_imported(thing.__module__, thing.__qualname__)

@@ -16,7 +16,7 @@ from nbexec.serialization import find_unpicklable
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import Hasher
 from nbexec.serialization.loading import Loader
-from nbexec.serialization.pickling import Dump
+from nbexec.serialization.pickling import Dump, copy_of
 from nbexec.store import Store
 
 
@@ -230,3 +230,19 @@ def test_a_librarys_container_is_filled_without_its_own_methods():
 
     copy = copy_of(Frozen(a=1))
     assert (type(copy), copy, copy.error) == (Frozen, {"a": 1}, "it is frozen")
+
+
+def test_a_generated_function_goes_by_value_with_no_search_through_the_modules(monkeypatch):
+    """Schema validators are made this way, by the hundred."""
+    asked, names = [], {}
+
+    class Watched(type(sys)):
+        def __getattr__(self, name):
+            asked.append(name)
+            raise AttributeError(name)
+
+    monkeypatch.setitem(sys.modules, "watched", Watched("watched"))
+    exec("def validate(n): return n + 1", names)
+    assert names["validate"].__module__ is None
+    assert copy_of(names["validate"])(1) == 2
+    assert "validate" not in asked

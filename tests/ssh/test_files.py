@@ -1,6 +1,7 @@
 """What travels to the other machine and back, and what does not."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,8 @@ def test_the_job_cannot_read_our_files_and_gets_only_changed_variables(ex, sshd,
 def test_an_unchanged_array_is_sent_once_with_progress(ex, sshd, capsys):
     array = np.random.default_rng(0).random(3 << 20)
     assert ex.submit(np.sum, array).result(SOON) == array.sum()
-    assert "sending 24 MiB to cluster: 100%" in capsys.readouterr().err
+    # The tests' own modules go with it, and so does what earlier tests have set in libraries.
+    assert re.search(r"sending 24(\.\d)? MiB to cluster: 100%", capsys.readouterr().err)
     there, here = sshd.store / "blobs" / digest(array), Path(current_store().blobs.path(digest(array)))
     inodes = there.stat().st_ino, here.stat().st_ino
     assert (ex.submit(np.copy, array).result(SOON) == array).all()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, SubmitError
     from nbexec.notebook.launcher import launcher
     from nbexec.pilot.pilot import Pilot, get_pilot, pilots
+    from nbexec.resident.resident import get_resident, residents
     from nbexec.states import JobState
     from nbexec.worker.job_api import checkpoint, progress, restore
 
@@ -32,6 +33,7 @@ _HOMES = {
     "client.job": "Job",
     "client.lookup": "get_group get_job jobs",
     "pilot.pilot": "Pilot get_pilot pilots",
+    "resident.resident": "get_resident residents",
     "notebook.launcher": "launcher",
     "states": "JobState",
     "worker.job_api": "checkpoint progress restore",

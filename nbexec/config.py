@@ -41,7 +41,7 @@ _SETTINGS = {
     "keep_for": parse_duration,
     "keep_size": parse_size,
 }
-_PER_JOB = ("name", "after", "hold")
+_PER_JOB = ("name", "after", "hold", "on")
 _PROFILE = {key: parser for key, parser in options.PARSERS.items() if key not in _PER_JOB}
 _DEFAULTS = {**_PROFILE, "wait": options.switch, **_SETTINGS}
 # Defaults that were set together with a backend or a host mean nothing to another one.
@@ -169,8 +169,11 @@ def combine(given: Iterable[Layer], defaults: list[Layer] | None = None) -> Opti
     chosen = next((layer["backend"] for layer in reversed(layers) if layer.get("backend")), "local")
     backend, profile = _expand(chosen, known)
     merged: Layer = {}
+    asked: set[str] = set()
     for position, layer in enumerate(layers):
         named = layer.get("backend")
+        if position >= len(defaults):
+            asked.update(layer, profile if named == chosen else ())
         if named == chosen:
             _overlay(merged, profile)
         elif named and position < len(defaults) and _expand(named, known)[0] != backend:
@@ -178,7 +181,8 @@ def combine(given: Iterable[Layer], defaults: list[Layer] | None = None) -> Opti
             layer = {key: value for key, value in layer.items() if key not in skip}
         _overlay(merged, layer)
     merged["backend"] = backend
-    return Options(**{k: v for k, v in merged.items() if k in options.PARSERS and v is not None})
+    known_values = {k: v for k, v in merged.items() if k in options.PARSERS and v is not None}
+    return Options(**known_values, given=frozenset(asked & known_values.keys()))
 
 
 def _expand(name: str, known: Mapping[str, Layer]) -> tuple[str, Layer]:

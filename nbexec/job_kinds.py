@@ -18,6 +18,12 @@ class JobKind(NamedTuple):
     result_is_output: bool = False  # it stores no result, and its logs stand for one
     is_service: bool = False  # it runs other jobs, and has no result to collect
     item_loader: str = ""  # the function that loads the parameters of a sweep's jobs
+    opener: str = ""  # the function that gives the object which users get for it, if that is no Job
+    keeps_variables: bool = False  # it runs jobs in its own process, and needs time to save before it ends
+    is_errand: bool = False  # nbexec submits it for itself, so lists leave it out
+
+    def open(self, folder: Any) -> Any:
+        return _function(self.opener)(folder)
 
     def load_result(self, folder: Any, bind: dict[str, Any] | None = None) -> Any:
         """Raises the job's own exception. `bind` gets the globals that the functions in the result need."""
@@ -55,8 +61,16 @@ COMMAND = JobKind(
     result_needs_input=True,
     result_is_output=True,
 )
-PILOT = JobKind("pilot", "nbexec.pilot.head", is_service=True)
-_BY_NAME = {kind.name: kind for kind in (CALL, CELL, COMMAND, PILOT)}
+PILOT = JobKind("pilot", "nbexec.pilot.head", is_service=True, opener="nbexec.pilot.pilot:open_pilot")
+RESIDENT = JobKind(
+    "resident",
+    "nbexec.resident.process",
+    is_service=True,
+    opener="nbexec.resident.resident:open_resident",
+    keeps_variables=True,
+)
+FETCH = CELL._replace(name="fetch", is_errand=True)  # a cell with no code, which brings what a resident holds
+_BY_NAME = {kind.name: kind for kind in (CALL, CELL, COMMAND, PILOT, RESIDENT, FETCH)}
 
 
 def of(record: Any) -> JobKind:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import re
@@ -52,10 +53,19 @@ class Options:
     cache: bool = False
     limit: int | None = None
     pilot: str | None = None  # the id of the pilot that `backend` names; filled in at submit
+    on: str | None = None  # a resident's name
+    idle: float | None = None  # seconds, or infinity
+    resident: str | None = None  # the id of the one that `on` names; filled in at submit
+    given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # not from a default
+
+    @property
+    def carrier(self) -> str | None:
+        """This names the job that runs this one, as in pilot:ID, if another does."""
+        return f"pilot:{self.pilot}" if self.pilot else self.resident and f"resident:{self.resident}"
 
     def for_record(self) -> dict[str, Any]:
         """A job's record keeps all that was asked for, but nothing that may be a secret."""
-        elsewhere = ("name", "backend", "env", "setup", "after", "hold")
+        elsewhere = ("name", "backend", "env", "setup", "after", "hold", "idle", "given")
         return {key: value for key, value in vars(self).items() if value and key not in elsewhere}
 
     @classmethod
@@ -113,6 +123,19 @@ def _positive(parse: Callable[[Any], float]) -> Callable[[Any], float]:
     return checked
 
 
+def _name_of(value: Any) -> str:
+    """A pilot or a resident stands for its name."""
+    return _line(value if isinstance(value, str) else getattr(value, "name", value)).strip()
+
+
+def _idle(value: Any) -> float:
+    if str(value).strip().lower() in ("never", "inf"):
+        return math.inf
+    if (seconds := parse_duration(value)) <= 0:
+        raise ValueError(f"{value!r} is not above zero. Write never to set no limit.")
+    return seconds
+
+
 def switch(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -156,9 +179,7 @@ def _after(value: Any) -> tuple[Any, ...]:
 
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "name": _line,
-    "backend": lambda value: _line(
-        value if isinstance(value, str) else getattr(value, "name", value)
-    ).strip(),
+    "backend": _name_of,
     "cpus": _count(1),
     "mem": _positive(parse_size),
     "gpus": _count(0),
@@ -178,6 +199,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "retries": _count(0),
     "cache": switch,
     "limit": _count(1),
+    "on": _name_of,
+    "idle": _idle,
 }
 
 

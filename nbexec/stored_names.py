@@ -51,6 +51,7 @@ _TABLE = (
     ("execution.job", "client.job", "Job _reopen"),
     ("execution.lookup", "client.lookup", "get_group get_job jobs"),
     ("execution.pilot", "pilot.pilot", "Pilot get_pilot pilots _reopen"),
+    ("resident.resident", "resident.resident", "Resident get_resident residents reopen_resident"),
     ("execution.submission", "client.submission", "_UnknownUpstream"),
     ("notebook.widgets.launcher", "notebook.launcher", "launcher"),
     ("worker.inside", "worker.job_api", "checkpoint progress restore"),

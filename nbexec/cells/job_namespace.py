@@ -27,8 +27,26 @@ class Undefined:
     """Stands for a variable that the cell only deletes."""
 
 
-class JobNamespace:
-    """Functions get `namespace` as their globals. The variables go into `values`."""
+class JobInputs:
+    """What a cell's job starts from. Functions get `namespace` as their globals."""
+
+    def __init__(self, store: Store, sent: CellInput, namespace: dict[str, Any]) -> None:
+        self.store, self.blobs = store, store.blobs
+        self.sent = sent
+        self.namespace = namespace
+        self.missing: dict[str, str] = {}
+        self.generators = dict(sent.generators or {})
+
+    def follow_generators(self, outside: Outside, overruled: Collection[str]) -> None:
+        """Go on from where an earlier job left them, which the kernel had not merged at submit."""
+        for name, (_, state) in outside.generators.items():
+            position = self.generators[name][0] if name in self.generators else None
+            if footprint.of_generator(name) not in overruled and outside.follows(name, position):
+                self.generators[name] = state
+
+
+class JobNamespace(JobInputs):
+    """The variables go into `values`."""
 
     def __init__(
         self,
@@ -41,11 +59,8 @@ class JobNamespace:
         classes: ClassRegistry | None = None,
         take_changes: Callable[[list[Any]], object] = lambda attached: None,
     ) -> None:
-        self.store, self.blobs = store, store.blobs
-        self.sent = sent
-        self.namespace = namespace
+        super().__init__(store, sent, namespace)
         self.values = values
-        self.missing: dict[str, str] = {}
         self._adopt = adopt
         self._classes = classes
         loader = self.loader(values)
@@ -60,7 +75,6 @@ class JobNamespace:
         self.warnings = loader.warnings
         self.tables = {INPUT: loader.table}
         self.attached = loader.attached  # the kernel's changes to modules that hold some of the values
-        self.generators = dict(sent.generators or {})
         self.outside: list[Outside] = []  # what upstream jobs changed
 
     def loader(self, bind: dict[str, Any] | None = None) -> Loader:
@@ -91,15 +105,9 @@ class JobNamespace:
                 self.missing = {
                     n: why for n, why in self.missing.items() if n not in bound.names
                 } | bound.lost
-                self._take_outside(result.outside, link.overruled)
+                self.outside.append(result.outside)
+                self.follow_generators(result.outside, link.overruled)
         return self
-
-    def _take_outside(self, outside: Outside, overruled: Collection[str]) -> None:
-        self.outside.append(outside)
-        for name, (_, state) in outside.generators.items():
-            position = self.generators[name][0] if name in self.generators else None
-            if footprint.of_generator(name) not in overruled and outside.follows(name, position):
-                self.generators[name] = state
 
     def paired_objects(self) -> tuple[list[Any], list[tuple[str, list[int]]]]:
         """Return every object that the kernel has a twin of, once, and where it finds each."""
@@ -148,6 +156,8 @@ def load_detached(folders: Sequence[JobFolder], namespace: dict[str, Any], *, sw
     if not any((outcome := folder.outcome()) and outcome.result for folder in folders):
         return LoadedResult()
     sent = read_input(first)[0]
+    if sent.update:  # its inputs are on its resident
+        return load_results(folders, {}, namespace, sweep=sweep)
     try:
         job = JobNamespace(first.store, sent, namespace, {}, adopt=True).take_upstream()
     except FAULTS as error:

@@ -63,6 +63,8 @@ class LoadedResult:
     error: PackedError | None = None
     copies: Sequence[str] = ()  # the inputs that it changed, but that come as new objects among `values`
     unloaded: bool = False  # the store has something that did not load here
+    holdings: dict[str, Any] | None = None  # a resident's
+    stale: Sequence[Any] = ()  # the inputs' objects whose changes stay on a resident
 
     def patch_objects(self) -> LoadedResult:
         """Apply the patches. If some are refused, return a result that warns of their holders."""
@@ -130,6 +132,7 @@ def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = 
         paired=paired,
         tables={folder.id: loader.table},
         error=result.error,
+        holdings=result.holdings,
     )
     for name, source in result.imported.items():
         try:
@@ -146,13 +149,18 @@ def load(folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = 
 
 
 def _paired_objects(result: CellResult, tables: Tables, portable: bool) -> list[Any]:
+    why = (
+        "only its resident and that one's kernel have"
+        if result.holdings
+        else "an earlier job could not bring back"
+    )
     if portable and result.portable:
         objects = tables[CANONICAL].objects
         return [objects.get(position) for position in result.portable]
     paired: list[Any] = []
     for name, keys in result.paired:
         objects = tables[name].objects if name in tables else {}
-        gone = Broken("it refers to a value that an earlier job could not bring back")
+        gone = Broken(f"it refers to a value that {why}")
         paired += [objects.get(key, gone) for key in keys]
     return paired
 
@@ -191,6 +199,7 @@ def gather(items: Sequence[LoadedResult | None], failed: Mapping[int, str]) -> L
         whole.missing |= item.missing
         whole.tables |= item.tables
         whole.unloaded |= item.unloaded
+        whole.holdings = item.holdings
         whole.outside.written += item.outside.written
         whole.warnings += [warning for warning in item.warnings if warning not in whole.warnings]
     for name in whole.missing:

@@ -53,6 +53,7 @@ class CellInput(Message):
         None  # by dict that it has only entries of: the keys before its own
     )
     number: int | None = None  # as in In[3]
+    update: dict[str, Any] | None = None  # for a resident, an Update in place of `packed` and `upstream`
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"upstream": [job.to_dict() for job in self.upstream]}
@@ -90,6 +91,7 @@ class CellResult(Message):
     spoiled: list[int] = field(default_factory=list)  # always empty; a process of format 1 needs the key
     kept: dict[str, str] | None = None  # inputs whose change could not, and why
     outside: dict[str, Any] | None = None  # an Outside
+    holdings: dict[str, Any] | None = None  # from a resident, its Holdings
 
 
 def read_input(folder: JobFolder) -> tuple[CellInput, CellItem]:

@@ -77,6 +77,9 @@ class OutsideWatch:
                 "cell that starts with %%everywhere."
                 for label, why in refused.items()
             ]
+            self._modules.close()
+        if self._settings:
+            self._settings.close()
         for name, key, before, after in self._settings.changes() if self._settings else ():
             stays = name in ("working folder", "sys.path") and is_elsewhere
             if not stays and not (name == "environment" and key in imports.variables_set):

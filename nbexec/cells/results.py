@@ -9,6 +9,7 @@ from nbexec.cells.job_namespace import load_detached
 from nbexec.cells.messages import CellItem
 from nbexec.errors import warn
 from nbexec.serialization.exceptions import load_error
+from nbexec.serialization.kinds import quoted
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.pickling import main_namespace
 from nbexec.store import JobFolder
@@ -20,6 +21,8 @@ def load_outputs(folder: JobFolder, bind: dict[str, Any] | None = None) -> dict[
         raise load_error(result.error, folder.store.blobs)
     for name, why in result.missing.items():
         warn(f"`{name}` could not come back from job {folder.id}: {why}.")
+    if stayed := (result.holdings or {}).get("stayed"):
+        warn(f"{quoted(stayed)} stayed on the resident of job {folder.id}. Read it in a plain cell.")
     if bind is not None:
         bind.update(result.borrowed)
     return result.values

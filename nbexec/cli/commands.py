@@ -18,9 +18,9 @@ from nbexec.client import control, lookup, questions, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, parse_states
+from nbexec.client.lookup import as_seen
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError
-from nbexec.pilot.pilot import as_seen
 from nbexec.states import JobState
 from nbexec.store import cleanup, current_store
 from nbexec.units import format_duration, format_size, shorten

@@ -12,7 +12,7 @@ from typing import Any
 from nbexec import job_kinds
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
-from nbexec.pilot.pilot import as_seen
+from nbexec.client.lookup import as_seen
 from nbexec.units import format_duration, format_size, shorten
 
 _HEADINGS = ("ID", "NAME", "STATE", "BACKEND", "SUBMITTED", "RAN", "REASON")
@@ -43,12 +43,22 @@ def _row(job: Job, now: float) -> tuple[str, ...]:
         started, ended = (handle.folder.start_of(scan.attempt) or {}).get("time"), now
     return (
         record.id,
-        shorten(plain(record.name), _WIDEST_NAME) + (" (pilot)" if job_kinds.of(record).is_service else ""),
+        shorten(plain(record.name), _WIDEST_NAME)
+        + (f" ({record.kind})" if job_kinds.of(record).is_service else ""),
         as_seen(job).state.value,
         plain(record.backend) + (f"@{plain(record.options['host'])}" if "host" in record.options else ""),
         time.strftime("%b %d %H:%M", time.localtime(record.created)),
         format_duration(ended - started) if started else "",
-        plain(as_seen(job).reason or ("from the cache" if record.cached_from else "")),
+        plain(as_seen(job).reason or ("from the cache" if record.cached_from else _holdings(job))),
+    )
+
+
+def _holdings(job: Job) -> str:
+    variables = as_seen(job).variables if job_kinds.of(handle_of(job).record).keeps_variables else {}
+    return (
+        "holds " + ", ".join(f"{name} ({format_size(each['size'])})" for name, each in variables.items())
+        if variables
+        else ""
     )
 
 

@@ -30,7 +30,13 @@ def request_cancel(jobs: Iterable[JobHandle], reason: str = "") -> None:
             job.folder.request_cancel(reason)
     with watcher.lock:
         for job, driver in _driven(jobs):
-            driver.stop(job)
+            if not _saves_first(job):
+                driver.stop(job)
+
+
+def _saves_first(job: JobHandle) -> bool:
+    """A resident finds the request itself. Its scheduler would not leave it the time to save."""
+    return job_kinds.of(job.record).keeps_variables and job.folder.scan().started
 
 
 def _driven(jobs: Iterable[JobHandle]) -> Iterator[tuple[JobHandle, Driver]]:
@@ -44,6 +50,7 @@ def _driven(jobs: Iterable[JobHandle]) -> Iterator[tuple[JobHandle, Driver]]:
 def cancel(jobs: Sequence[JobHandle]) -> None:
     deadline = time.monotonic() + _CONFIRM_S
     request_cancel(jobs)
+    waiting.block([job for job in jobs if _saves_first(job)], None)
     if not waiting.block(jobs, _CONFIRM_S):
         # Its worker will still see the request. The caller must not be left with a maybe.
         unconfirmed = [job for job in jobs if not job.ended]
@@ -57,7 +64,7 @@ def cancel(jobs: Sequence[JobHandle]) -> None:
 def check_reachable(job: JobHandle, verb: str) -> None:
     """Refuse a request that a job which has started would never see."""
     if job_kinds.of(job.record).is_service:
-        why = "it is a pilot. Name one of its jobs, or cancel it"
+        why = f"it is a {job.record.kind}. Name one of its jobs, or cancel it"
     elif (reachable := requests.is_reachable(job.folder, job.folder.scan().attempt)) is None:
         why = "an older nbexec runs it. It can only be cancelled"
     elif not reachable:

@@ -18,7 +18,7 @@ from types import FunctionType, TracebackType
 from typing import Any, NoReturn
 
 from nbexec import config, job_kinds
-from nbexec.client import callbacks, control, submission, waiting
+from nbexec.client import callbacks, control, residents, submission, waiting
 from nbexec.client.group import JobGroup, on_retry, submit_group
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, pickled
@@ -54,6 +54,8 @@ class Executor(concurrent.futures.Executor):
         self._lock = threading.Lock()
         self._open = True
         self._options = submission.prepare(config.combine(self._layers))
+        if self._options.on:
+            residents.check(self._options)
         if self._options.after:  # names mean what they mean now
             self._layers.append({"after": self._options.after})
         if self._options.backend == "local" and not self._options.host:
@@ -78,8 +80,8 @@ class Executor(concurrent.futures.Executor):
         """Submit one job per item or, with several iterables, per tuple of their items, as in `map`."""
         options = self._prepare()
         calls = _calls(iterables, MAX_SWEEP_ITEMS, "A sweep", " Use `map`, which batches items.")
-        with current_store().blobs.staging():
-            group = submit_group(_tasks(fn, calls, options), options, self._limit_key)
+        with current_store().blobs.staging(), residents.visit(options) as visit:
+            group = submit_group(_tasks(fn, calls, visit), visit.start(), self._limit_key)
         self._keep(group)
         on_retry(group, self._keep)
         return group
@@ -103,19 +105,23 @@ class Executor(concurrent.futures.Executor):
         calls = _calls(iterables, MAX_MAP_ITEMS, "`map`", " Split the work.")
         if not calls:
             return iter(())
-        slots = options.limit or watcher.driver(current_store(), options).backend.parallelism
+        slots = (
+            1 if options.on else options.limit or watcher.driver(current_store(), options).backend.parallelism
+        )
         size = chunksize or -(-len(calls) // (_BATCHES_PER_SLOT * slots))
         sizes = [min(size, len(calls) - start) for start in range(0, len(calls), size)]
-        with current_store().blobs.staging():
-            tasks = _tasks(fn, calls, options, sizes)
+        with current_store().blobs.staging(), residents.visit(options) as visit:
+            tasks = _tasks(fn, calls, visit, sizes)
             for task in tasks:
                 task.meta["apart"] = chunksize is None  # the items of a chunk share, as in any pool
-            jobs = submit_group(tasks, options, self._limit_key)
+            jobs = submit_group(tasks, visit.start(), self._limit_key)
         return _values(self._keep(jobs)[::-1], deadline)
 
     def command(self, argv: Sequence[str | os.PathLike[str]] | str) -> Job:
         """Run a program, with no shell. Its result is a CompletedProcess with text, or CalledProcessError."""
         options, words = self._prepare(), _words(argv)
+        if options.on:
+            raise SubmitError("A resident runs cells and functions. Call subprocess.run in one of those.")
         data = json.dumps(words).encode()
         key = digest(json.dumps([words, os.getcwd()]).encode())
         task = Task(job_kinds.COMMAND, Payload(data), os.path.basename(words[0]), cache_key=key)
@@ -161,6 +167,10 @@ class Executor(concurrent.futures.Executor):
         return jobs
 
 
+def resident_of(executor: Executor) -> str | None:
+    return executor._options.on
+
+
 def submit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
     """Run `fn(*args, **kwargs)` as a job, with the defaults from `configure` and the config files."""
     return _submit(fn, (args, kwargs), submission.prepare(config.combine([])), None)
@@ -168,8 +178,8 @@ def submit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job:
 
 def _submit(fn: Callable[..., Any], call: Call, options: Options, limit_key: str | None) -> Job:
     _refuse_options_as_arguments(fn, call[1])
-    with current_store().blobs.staging():
-        return job_for(submission.submit(_tasks(fn, [call], options), options, limit_key)[0])
+    with current_store().blobs.staging(), residents.visit(options) as visit:
+        return job_for(submission.submit(_tasks(fn, [call], visit), visit.start(), limit_key)[0])
 
 
 def _refuse_options_as_arguments(fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
@@ -200,7 +210,7 @@ def _calls(iterables: Sequence[Iterable[Any]], most: int, what: str, advice: str
 
 
 def _tasks(
-    fn: Callable[..., Any], calls: list[Call], options: Options, batches: Sequence[int] | None = None
+    fn: Callable[..., Any], calls: list[Call], visit: residents.Visit, batches: Sequence[int] | None = None
 ) -> list[Task]:
     if not callable(fn):
         raise SubmitError(
@@ -210,11 +220,14 @@ def _tasks(
         return []
     # Searching a large argument for jobs costs more than pickling it, so let the pickler notice them.
     substituted, needs = _substitute(calls, deep=False) if len(calls) == 1 else (calls, [[]] * len(calls))
+    pack = functools.partial(
+        pack_calls, store=current_store(), options=visit.options, batches=batches, known=visit.known
+    )
     pickled.count = 0
-    packed = pack_calls(fn, substituted, current_store(), options, batches=batches)
+    packed = pack(fn, substituted)
     if pickled.count:
         substituted, needs = _substitute(calls, deep=True)
-        packed = pack_calls(fn, substituted, current_store(), options, batches=batches)
+        packed = pack(fn, substituted)
     each = iter(needs)
     label = _label(fn)
     tasks = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from nbexec import job_kinds
 from nbexec.client import search
@@ -13,9 +14,16 @@ from nbexec.errors import UnknownJob, warn
 from nbexec.store import current_store
 
 
+def as_seen(subject: Any) -> Any:
+    """Return the pilot or the resident that a job carries, and anything else as it is."""
+    kind = job_kinds.of(handle_of(subject).record) if isinstance(subject, Job) else None
+    return kind.open(handle_of(subject).folder) if kind and kind.opener else subject
+
+
 def everything(problems: list[str] | None = None) -> list[Job]:
-    """Unlike `jobs`, this includes those that hold pilots' allocations."""
-    return [open_job(folder) for folder in search.oldest_first(current_store(), problems)]
+    """Unlike `jobs`, this includes those that carry pilots and residents."""
+    folders = search.oldest_first(current_store(), problems)
+    return [open_job(folder) for folder in folders if not job_kinds.of(folder.record).is_errand]
 
 
 def jobs(state: str | Iterable[str] | None = None) -> list[Job]:

@@ -13,7 +13,10 @@ from nbexec.errors import OptionError, SubmitError, suggest
 ENTRY_POINT_GROUP = "nbexec.backends"
 _THROUGH_PSIJ = ("pbs", "lsf", "cobalt", "flux")
 _REMOTE = "nbexec.ssh.backend:RemoteBackend"
-_PILOT = "nbexec.pilot.backend:PilotBackend"
+_OF_CARRIERS = {
+    "pilot": "nbexec.pilot.backend:PilotBackend",
+    "resident": "nbexec.resident.backend:ResidentBackend",
+}
 
 _registered: dict[str, type[Backend]] = {}
 
@@ -67,9 +70,9 @@ def _find(name: str) -> type[BaseBackend]:
     return found
 
 
-def create(site: Site, *, pilot: bool = False) -> BaseBackend:
-    """With `pilot`, the site's variant is that pilot's id."""
-    built_in = _PILOT if pilot else _REMOTE if site.host else None
+def create(site: Site, *, is_carrier: bool = False) -> BaseBackend:
+    """A carrier's site is named as in `Options.carrier`."""
+    built_in = _OF_CARRIERS[site.name.partition(":")[0]] if is_carrier else _REMOTE if site.host else None
     backend = pkgutil.resolve_name(built_in)() if built_in else _find(site.name)()
     backend.site = site
     return backend

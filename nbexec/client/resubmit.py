@@ -26,6 +26,13 @@ def resubmit(
         )
     if not jobs:
         return []
+    if job_kinds.of(jobs[0].record).keeps_variables:
+        raise OptionError("A resident cannot be resubmitted. The next job with its name in `on` starts one.")
+    if "resident" in jobs[0].record.options or changes.get("on"):
+        raise OptionError(
+            "A job cannot be resubmitted on a resident, or from one, since it is sent only what is new "
+            "there. Run its cell, or submit its function, again."
+        )
     if job_kinds.of(jobs[0].record).is_service:
         raise OptionError("A pilot cannot be resubmitted. Start a new one with nbexec.Pilot(...).")
     options = submission.prepare(_options(jobs[0].folder, changes))

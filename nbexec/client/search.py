@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
+from nbexec import job_kinds
 from nbexec.client import views
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import StoreError, UnknownJob, suggest
 from nbexec.store import JobFolder, JobRecord, Store, current_store
 from nbexec.store.records import JOB_ID
+
+S = TypeVar("S", bound=views.OfOneJob)
 
 
 class Found(NamedTuple):
@@ -45,6 +49,8 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Found:
     named += [(folder, group["id"]) for folder, group in swept if group["name"] == wanted]
     if named:
         own = [pair for pair in named if pair[0].record.client == store.client_id]
+        # Of the residents of one name, only the newest counts, whoever started it.
+        own = named if any(job_kinds.of(pair[0].record).keeps_variables for pair in own) else own
         folder, group_id = max(own or named, key=lambda pair: pair[0].record.created)
         return group_among(group_id, folders) if group_id else _open(folder, folders)
     for folder in reversed(single):
@@ -60,7 +66,9 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Found:
         raise UnknownJob(
             f"{len(starts)} ids start with {wanted!r}: {', '.join(starts[:5])}. Give more of it."
         )
-    names = [f.record.name for f in single if not f.record.group] + [group["name"] for _, group in swept]
+    names = [f.record.name for f in single if not (f.record.group or job_kinds.of(f.record).is_errand)] + [
+        group["name"] for _, group in swept
+    ]
     latest = ", ".join(map(repr, list(dict.fromkeys(reversed(names)))[:5]))
     hint = suggest(wanted, names, 3) or (f" The latest are: {latest}." if latest else " It has none.")
     hint += where_else(store)
@@ -90,3 +98,17 @@ def group_among(group_id: str, folders: list[JobFolder]) -> Found:
             f"Reach them one by one, as get_job('{name}[{min(items)}]')."
         )
     return Found([watcher.follow(items[index]) for index in range(size)], (group_id, name))
+
+
+def among_services(name: str, oldest_first: Sequence[S], what: str) -> S:
+    """Find a pilot or a resident by id, name (the newest), native id, or a unique start of an id."""
+    wanted, known = str(name).strip(), oldest_first[::-1]
+    exact = (each for key in ("id", "name", "native_id") for each in known if getattr(each, key) == wanted)
+    starting = [each for each in known if wanted and each.id.startswith(wanted)]
+    if found := next(exact, starting[0] if len(starting) == 1 else None):
+        return found
+    names = list(dict.fromkeys(each.name for each in known))
+    hint = suggest(wanted, names) or (
+        f" It has: {', '.join(map(repr, names))}." if names else " It has none."
+    )
+    raise UnknownJob(f"No {what} {wanted!r} in the store {current_store().root}.{hint}")

@@ -88,7 +88,9 @@ def _decide_now(facts: Facts) -> Decision:
     if scan.started:
         if status.state is JobState.SUSPENDED:
             return Decision(JobState.SUSPENDED, status.reason)
-        return Decision(JobState.RUNNING, "cancelling" if scan.cancelling else facts.trouble or facts.notice)
+        if scan.cancelling and not facts.notice.startswith(("cancelling", "ending")):
+            return Decision(JobState.RUNNING, "cancelling")
+        return Decision(JobState.RUNNING, facts.trouble or facts.notice)
     state, reason = _before_start(facts, status)
     launch = not (scan.submitted or facts.supervised) and _may_launch(facts)
     reason = "; ".join(filter(None, [reason, facts.trouble]))

@@ -58,11 +58,15 @@ def prepare(options: Options) -> Options:
     changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
     if not options.host:
         changes.update(_local_paths(options))
+    if options.on:  # see `residents.visit`
+        return dataclasses.replace(options, **changes) if changes else options
+    if "idle" in options.given:
+        raise OptionError("`idle` says when a resident ends. Add --on NAME, or leave it out.")
     if (store, options.backend, options.host) not in watcher.drivers:
         if pilots := store.index.find(f"pilot:{options.backend}"):
             changes["pilot"] = pilots[0]
         elif not registry.is_backend(options.backend):
-            services = (folder for folder in store.folders() if job_kinds.of(folder.record).is_service)
+            services = (each for each in store.folders() if job_kinds.of(each.record) is job_kinds.PILOT)
             pilot_names = [folder.record.name for folder in services if not folder.outcome()]
             raise registry.unknown(options.backend, [*config.profiles(), *pilot_names])
     options = dataclasses.replace(options, **changes) if changes else options

@@ -56,12 +56,12 @@ class Watcher:
         self._hurry_until = 0.0
 
     def driver(self, store: Store, options: Options) -> Driver:
-        name = f"pilot:{options.pilot}" if options.pilot else options.backend
+        name = options.carrier or options.backend
         key = (store, name, options.host)
         if key not in self.drivers:
             config.settings()  # a bad one is for the user to hear of, not for a thread of ours
             site = Site(name, store, options.host, partial(self._changed, store))
-            backend: Any = registry.create(site, pilot=bool(options.pilot))
+            backend: Any = registry.create(site, is_carrier=bool(options.carrier))
             make = SupervisorDriver if isinstance(backend, SupervisedBackend) else SchedulerDriver
             self.drivers.setdefault(key, make(backend, self.lock, self.refresh))
             self._unusable.pop(options.backend, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import itertools
 import pickle
@@ -13,11 +14,13 @@ from nbexec.errors import StoreError, SubmitError, warn
 from nbexec.functions.messages import CallInput
 from nbexec.job_context import context, randomness
 from nbexec.job_context.state import extent
+from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.objects.fingerprint import Fingerprint
 from nbexec.options import Options
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.adapters import kind_of
+from nbexec.serialization.code import global_names
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
 from nbexec.serialization.pickling import Dump, main_namespace, trial
 from nbexec.serialization.references import Refer
@@ -48,17 +51,30 @@ class PackedCall(NamedTuple):
 
 
 def capture_context(
-    blobs: Blobs, options: Options, imports: Iterable[str], state: Outgoing
+    blobs: Blobs, options: Options, imports: Iterable[str], state: Outgoing, known: KnownState | None = None
 ) -> context.Context:
     foreign, remote = bool(options.host or options.python), bool(options.host)
     workdir, ship, imports = options.workdir, options.ship, sorted(imports)
     return context.capture(
-        blobs, workdir=workdir, ship=ship, foreign=foreign, remote=remote, imports=imports, state=state
+        blobs,
+        workdir=workdir,
+        ship=ship,
+        foreign=foreign,
+        remote=remote,
+        imports=imports,
+        state=state,
+        known=known,
     )
 
 
 def pack_calls(
-    fn: Any, calls: Sequence[Call], store: Store, options: Options, *, batches: Sequence[int] | None = None
+    fn: Any,
+    calls: Sequence[Call],
+    store: Store,
+    options: Options,
+    *,
+    batches: Sequence[int] | None = None,
+    known: KnownState | None = None,
 ) -> list[PackedCall]:
     """Pack one job's input for each call or, given the sizes of `batches`, for each batch."""
     stops = list(itertools.accumulate([1] * len(calls) if batches is None else batches))
@@ -66,13 +82,15 @@ def pack_calls(
     groups = [[(tuple(args), dict(named)) for args, named in calls[start:stop]] for start, stop in spans]
     namespace = main_namespace()
     try:
-        common, parts, imports, state = _dump(fn, groups, store.blobs, namespace, batched=batches is not None)
+        common, parts, imports, state = _dump(
+            fn, groups, store.blobs, namespace, known, batched=batches is not None
+        )
         keys = _keys(fn, groups, store, batches is not None) if options.cache else []
     except StoreError:
         raise
     except FAULTS as error:
         raise _refusal(fn, calls, namespace, error) from None
-    job_context = capture_context(store.blobs, options, imports, state)
+    job_context = capture_context(store.blobs, options, imports, state, known)
     for warning in job_context.warnings:
         warn(warning)
     shared: bytes | str = pickle.dumps((job_context.payload.data, common.data), 5)
@@ -109,7 +127,13 @@ class _Part(NamedTuple):
 
 
 def _dump(
-    fn: Any, groups: list[list[Any]], blobs: Blobs, namespace: dict[str, Any], *, batched: bool
+    fn: Any,
+    groups: list[list[Any]],
+    blobs: Blobs,
+    namespace: dict[str, Any],
+    known: KnownState | None,
+    *,
+    batched: bool,
 ) -> tuple[_Part, list[_Part], set[str], Outgoing]:
     """Pickle what all jobs share, and then what each has alone, which refers to that."""
     # The items of a batch must not share an argument, as they would share a module's own object.
@@ -135,8 +159,16 @@ def _dump(
     if common.pickler.holds_generator and len(groups) > 1:
         names = [name for name, value in common.globals.items() if trial(value, namespace)[0].holds_generator]
         warn(randomness.copied_generator(names))
-    state = context.add_state(common, packages | _packages(common), alone=False)
+    # A global that the kernel lacks may be a value that the resident holds, of any library.
+    beyond = None if known and _reads_unbound(common, namespace) else extent.PLAIN
+    state = context.add_state(common, packages | _packages(common), alone=False, upstream=beyond, known=known)
     return _Part(common.finish(), common.blobs, common.pickler.cleaners), parts, common.pickler.imports, state
+
+
+def _reads_unbound(dump: Dump, namespace: dict[str, Any]) -> bool:
+    functions = (each for each in dump.pickler.definitions if getattr(each, "__globals__", None) is namespace)
+    names = {name for each in functions for name in global_names(each.__code__)[0]}
+    return bool(names - namespace.keys() - vars(builtins).keys())
 
 
 def _packages(dump: Dump) -> set[str]:

@@ -27,6 +27,7 @@ from nbexec.job_context.state import (
     outgoing,
 )
 from nbexec.job_context.state.baseline import Extent
+from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.serialization.message import Message, read_shared
 from nbexec.serialization.pickling import Dump
@@ -128,6 +129,7 @@ def add_state(
     alone: bool,
     text: str = "",
     upstream: Extent = extent.PLAIN,
+    known: KnownState | None = None,
 ) -> Outgoing:
     """Call it once a job's values are in `dump`, and give what it returns to `capture`.
 
@@ -137,7 +139,7 @@ def add_state(
     within = extent.joined([extent.of(packages, names), upstream])
     again = [change for each in everywhere.ran for change in each.sent]
     with _lock:
-        sent = outgoing.attach(dump, within, packages, alone=alone, text=text, again=again)
+        sent = outgoing.attach(dump, within, packages, alone=alone, text=text, again=again, known=known)
     sent.warnings += hidden.warnings_for(packages)
     return sent
 
@@ -157,6 +159,7 @@ def capture(
     remote: bool = False,
     imports: Iterable[str] = (),
     state: Outgoing | None = None,
+    known: KnownState | None = None,
 ) -> Context:
     """A `foreign` job has another interpreter, and a `remote` one also has another file system.
 
@@ -187,7 +190,7 @@ def capture(
             frozen=blobs.put(archive) if archive else None,
             shipped=[tuple(file) for file in shipped],
             python=_this_python(),
-            library_settings=packed,
+            library_settings=known.new_settings(packed) if known else packed,
             extent=None if state.extent is None else sorted(state.extent),
             parcels=[(*parcel[:2], _inline_or_blob(parcel[2], blobs)) for parcel in state.parcels],
             additions=state.additions,
@@ -256,11 +259,14 @@ def settle() -> None:
 
 
 def apply(payload_data: bytes, blobs: Blobs) -> None:
+    """A resident calls it for each job. What has not changed since the last one is left as it is."""
     global _received
-    sent = _received = JobContext.loads(payload_data)
-    # The job's own entries stay, since `setup` may have added some, and so may its interpreter.
-    own = [entry for entry in sys.path if entry not in sent.path and os.path.isabs(entry)]
-    sys.path[:] = [*sent.path, *own]
+    last, sent = _received, JobContext.loads(payload_data)
+    _received = sent
+    if not last or last.path != sent.path:
+        # The job's own entries stay, since `setup` may have added some, and so may its interpreter.
+        own = [entry for entry in sys.path if entry not in sent.path and os.path.isabs(entry)]
+        sys.path[:] = [*sent.path, *own]
     # A warm process has listed folders that may have changed since.
     for entry in sys.path:
         finder = sys.path_importer_cache.get(entry)
@@ -271,25 +277,29 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
     if sent.shipped:
         files = [shipping.Shipped(*file) for file in sent.shipped]
         shipping.unpack(files, blobs, remote=sent.remote)
-    frozen.thaw(sent.frozen, blobs)
-    submodules.follow(functools.partial(blobs.read, sent.imports))
-    imports.compares, applying.brought = True, []
-    settings.prepare_libraries()
+    if not last:
+        frozen.thaw(sent.frozen, blobs)
+        imports.compares, applying.brought = True, {}
+        settings.prepare_libraries()
+    if not last or last.imports != sent.imports:
+        submodules.follow(functools.partial(blobs.read, sent.imports))
     if sent.library_settings is None:
         format1.apply_settings(sent.settings or {})
         format1.apply_changes(*(sent.changes or ([], [])), sent.switches or (), blobs)
         return
     if job_extent() != extent.PLAIN or sent.parcels:
         imports.start()
-    if sent.extent is not None:
+    if sent.extent is not None and _unforeseen not in on_import.around:
         on_import.around.append(_unforeseen)
-    if sent.compiled:
+    if sent.compiled and not (last and last.compiled == sent.compiled):
         compiled.Finder(sent.compiled, blobs)
-    if sent.variables:
+    if sent.variables and not (last and last.variables == sent.variables):
         changed = pickle.loads(blobs.read(sent.variables))
         on_import.around.insert(0, functools.partial(_environment_at_import, changed))
     for name, data in (sent.constants or {}).items():
         constants.received[name] = functools.partial(read_shared, data, blobs)
+    if last and last.frozen != sent.frozen:
+        frozen.refresh(sent.frozen, blobs, upgrades=submodules.kernel_has("IPython.extensions.autoreload"))
     if not sent.everywhere:
         _apply_state(sent, blobs)
 
@@ -303,9 +313,12 @@ def _apply_state(sent: JobContext, blobs: Blobs) -> None:
 
 def run_everywhere(blobs: Blobs, namespace: dict[str, Any], need_shell: Callable[[], object]) -> None:
     """Call it after `apply`, and before the job's values are loaded."""
-    if _received and _received.everywhere:
-        everywhere.run_all(_received.everywhere, blobs, namespace, need_shell)
-        _apply_state(_received, blobs)
+    if _received and (_received.everywhere or everywhere.ran):
+        try:
+            everywhere.run_all(_received.everywhere, blobs, namespace, need_shell)
+        finally:  # a resident is sent each change only once
+            if _received.everywhere:
+                _apply_state(_received, blobs)
 
 
 def link(values: dict[str, Any]) -> None:
@@ -336,7 +349,8 @@ def _environment_at_import(by_module: dict[str, dict[str, Any]], spec: Any) -> I
 def _unforeseen(spec: Any) -> Iterator[None]:
     name = spec.name
     is_other = "." not in name and name not in sys.stdlib_module_names and name not in baseline.MACHINERY
-    is_unforeseen = is_other and name not in (job_extent() or ()) and imports.is_asked_for()
+    within = job_extent()
+    is_unforeseen = is_other and within is not None and name not in within and imports.is_asked_for()
     if is_unforeseen and name in submodules.kernel_versions():
         applying.say(
             f"Nothing in the job's code showed that it uses {name}, so it lacks any change that the kernel "

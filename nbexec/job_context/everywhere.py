@@ -93,7 +93,12 @@ def run_all(
     namespace: dict[str, Any],
     need_shell: Callable[[], object],
 ) -> None:
-    for cell in map(EverywhereCell.from_dict, stored):
+    """A resident has run some of them already."""
+    cells = {cell.name: cell for cell in map(EverywhereCell.from_dict, stored)}
+    for each in list(ran):
+        if cells.pop(each.cell.name, None) is None:
+            drop(each)
+    for cell in cells.values():
         record = Ran(cell, blobs)
         if "get_ipython" in cell.code:
             need_shell()

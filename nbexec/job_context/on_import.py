@@ -24,6 +24,11 @@ def when_imported(name: str, hook: Hook) -> None:
         _pending.setdefault(name, []).append(hook)
 
 
+def cancel(name: str, hook: Hook) -> None:
+    if hook in _pending.get(name, ()):
+        _pending[name].remove(hook)
+
+
 def before_next_import(hook: Callable[[], object]) -> None:
     _first.append(hook)
 

@@ -164,5 +164,6 @@ class GeneratorWatch:
     def changes(self, source: str) -> dict[str, tuple[str | None, tuple[str, bytes]]]:
         """Return, for each seeded generator that has moved, its position before and its state now."""
         note_code(source)
+        on_import.around.remove(self._importing)
         before = {name: state.position for name, state in self._states.items()}
         return {name: (before.get(name), now) for name, now in states().items() if now[0] != before.get(name)}

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+from nbexec.job_context import on_import
 from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.standard_settings import STANDARD, Setting, Values
 from nbexec.serialization import owned
@@ -33,7 +34,7 @@ def _find(name: str) -> tuple[str, Setting | None]:
     return STANDARD.get(name) or (name, getattr(library_file(name), "SETTING", None))
 
 
-def _read(name: str) -> Values | None:
+def read(name: str) -> Values | None:
     home = STANDARD[name][0] if name in STANDARD else name
     if (module := sys.modules.get(home)) is None or not (setting := _find(name)[1]):
         return None
@@ -64,7 +65,7 @@ def capture(within: Container[str] | None) -> tuple[dict[str, bytes], list[str],
     """Return the loaded libraries' settings, warnings for those that cannot go, and a part of cache keys."""
     packed, problems, bearing = {}, [], {}
     for name in (*(name for name, (_, each) in STANDARD.items() if each.goes_out), *_libraries(within)):
-        if (values := _read(name)) is None:
+        if (values := read(name)) is None:
             if name in _last_set:  # a job has set it, and this process has not imported that library
                 packed[name] = plain_dumps({key: value for key, (_, value) in _last_set[name].items()})
             continue
@@ -121,18 +122,24 @@ class SettingsWatch:
 
     def __init__(self, within: Container[str] | None) -> None:
         self.before: dict[str, Values | None] = {}
-        for name in (*(name for name, (_, each) in STANDARD.items() if each.comes_back), *_libraries(within)):
-            when_imported(
-                STANDARD[name][0] if name in STANDARD else name, functools.partial(self._note, name)
-            )
+        names = (*(name for name, (_, each) in STANDARD.items() if each.comes_back), *_libraries(within))
+        self._hooks = [
+            (STANDARD[n][0] if n in STANDARD else n, functools.partial(self._note, n)) for n in names
+        ]
+        for module, hook in self._hooks:
+            when_imported(module, hook)
+
+    def close(self) -> None:
+        for module, hook in self._hooks:
+            on_import.cancel(module, hook)
 
     def _note(self, name: str, _module: Any) -> None:
-        self.before[name] = _read(name)
+        self.before[name] = read(name)
 
     def changes(self) -> Iterator[tuple[str, str, Any, Any]]:
         """Yield each setting's name and key, with its values before and after."""
         for name, before in list(self.before.items()):
-            if before is not None and (after := _read(name)) is not None:
+            if before is not None and (after := read(name)) is not None:
                 keys = (key for key in {**before, **after} if not equal(before.get(key), after.get(key)))
                 yield from ((name, key, before.get(key), after.get(key)) for key in keys)
 
@@ -148,6 +155,7 @@ def package_of(name: str) -> str:
 def take_change(name: str, key: str, data: bytes, time: int) -> None:
     """Make a job's change here, unless something else was set after that job's submit at `time`."""
     before, after = pickle.loads(data)
+    _ever_set.setdefault(name, set()).add(key)  # so that a resident hears if it is set back
     last_time, last = _last_set.setdefault(name, {}).get(key, (0, before))
     if last_time <= time or _find(name)[1].accumulates:  # type: ignore[union-attr]
         _last_set[name][key] = time, after
@@ -155,7 +163,7 @@ def take_change(name: str, key: str, data: bytes, time: int) -> None:
 
 
 def _take_change(name: str, key: str, expected: list[Any], after: Any, module: Any) -> None:
-    setting, now, before = _find(name)[1], (_read(name) or {}).get(key), expected[0]
+    setting, now, before = _find(name)[1], (read(name) or {}).get(key), expected[0]
     if setting is None or equal(now, after):
         return
     if setting.accumulates:

@@ -37,6 +37,9 @@ class _Frames(Adapter):
     def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
         return reduce_frame(value, sink)
 
+    def size(self, value: Any) -> int:
+        return sum(int(block.values.nbytes) for block in value._mgr.blocks)
+
     def attributes(self, value: Any) -> dict[str, Any]:
         return {}
 

@@ -45,6 +45,9 @@ class _Tensors(Adapter):
     def children(self, value: Any) -> Iterable[Any]:
         return [type(value), *(state_of_tensor(value) if value.is_leaf else _leaves(value.grad_fn))]
 
+    def size(self, value: Any) -> int:
+        return int(value.nbytes) if is_plain_tensor(value) else 0
+
     def is_data(self, value: Any) -> bool:
         return not value.requires_grad
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from nbexec import job_kinds
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
+from nbexec.client import residents
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job
 from nbexec.client.search import listed_id, listed_name, oldest_first
 from nbexec.errors import NbexecError
-from nbexec.notebook import present
+from nbexec.notebook import fetching, present
 from nbexec.notebook.session import Session
-from nbexec.store import JobRecord, Store, current_store
+from nbexec.options import Options
+from nbexec.serialization.kinds import quoted
+from nbexec.store import JobFolder, JobRecord, Store, current_store
+from nbexec.store.resident_files import ResidentFiles, newest_named
+from nbexec.units import shorten
 
 _MOST_NAMED = 3
 
@@ -27,6 +32,18 @@ def attach(session: Session, target: Job | JobGroup) -> None:
     """Show the card. For a cell, also claim its names, and bring its variables when it has ended."""
     table, first = session.table, handles_of(target)[0].folder
     submission = session.submission_of(target)
+    if job_kinds.of(first.record).keeps_variables:
+        present.show(target, notes=_attach_resident(session, first))
+        return
+    if submission is None and _is_on_lasting_resident(first):
+        only = {*first.record.meta["sets"], *first.record.meta["changes"]}
+        present.show(
+            target,
+            notes=_attach_resident(
+                session, newest_named(first.store, first.record.options["on"]) or first, only
+            ),
+        )
+        return
     if not job_kinds.of(first.record).has_variables:
         present.show(target)
         return
@@ -47,6 +64,39 @@ def attach(session: Session, target: Job | JobGroup) -> None:
         session.collect_when_idle()
 
 
+def _is_on_lasting_resident(folder: JobFolder) -> bool:
+    """Such a cell's variables are best had from there, but for a sweep's, which are only in its results."""
+    record = folder.record
+    if not (job_kinds.of(record).has_variables and "resident" in record.options) or record.group:
+        return False
+    newest = newest_named(folder.store, record.options["on"])
+    return bool(newest and (not newest.outcome() or residents.has_saved(ResidentFiles(newest).last_state())))
+
+
+def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str] | None = None) -> list[str]:
+    """Return a note on the names that it has given."""
+    pairings, name = session.pairings, carrier.record.name
+    with residents.visit(Options(on=name)) as visit:
+        assert isinstance(visit, residents.ResidentVisit)
+        is_current = visit.newest and visit.newest.id == carrier.id
+        if is_current and (visit.is_alive or residents.has_saved(ResidentFiles(carrier).last_state())):
+            pairing = pairings.for_visit(visit)
+            pairing.is_restoring = False
+            pairings.started(pairing, visit)
+            names = pairings.claim(pairing, visit, only)
+            if not visit.is_alive:
+                pairings.follow()
+                if pairings.carrier(pairing) and not pairing.pending():
+                    pairings.bring_home(pairing)
+            elif names:
+                fetching.start(session, pairing, names, only_small=True)
+        else:
+            names = pairings.take_ended(carrier)
+    if session.depth:
+        session.announce()
+    return [f"This kernel now has {shorten(quoted(names), 400)} from the resident {name!r}."] if names else []
+
+
 def whereabouts(name: str) -> str:
     """Say how to get a variable that a job of another kernel has set, if one has."""
     with contextlib.suppress(NbexecError, OSError):
@@ -54,6 +104,14 @@ def whereabouts(name: str) -> str:
         for folder in reversed(oldest_first(store)):
             record, outcome = folder.record, folder.outcome()
             is_lost = folder.dropped or (outcome and not outcome.result)
+            files = ResidentFiles(folder)
+            is_others = (
+                job_kinds.of(record).keeps_variables and not is_lost and files.owner() != store.client_id
+            )
+            if is_others and name in files.names():
+                return f"The resident {record.name!r} has `{name}`. `%jobs attach {record.name}` brings it."
+            if "resident" in record.options:
+                continue
             if name in record.meta.get("sets", ()) and record.client != store.client_id and not is_lost:
                 job = f"{listed_name(record)!r} of an earlier kernel {'set' if outcome else 'will set'}"
                 return f"The job {job} `{name}`. `%jobs attach {listed_id(record)}` brings it."
@@ -72,9 +130,15 @@ def mention(store: Store) -> str | None:
     running: dict[str, JobRecord] = {}
     ended: dict[str, JobRecord] = {}
     alive: dict[str, bool] = {}
+    services: dict[str, str] = {}
     for folder in map(store.folder, store.ids() if store.check() else ()):
         with contextlib.suppress(NbexecError, OSError):
-            if folder.delivered or job_kinds.of(folder.record).is_service or folder.record.parent:
+            kind = job_kinds.of(folder.record)
+            if kind.keeps_variables and not folder.delivered:
+                outcome = folder.outcome()
+                if not outcome or outcome.notes.get("saved"):
+                    services[folder.record.name] = "has saved its variables" if outcome else "is alive"
+            if folder.delivered or kind.is_service or kind.is_errand or folder.record.parent:
                 continue
             record, outcome = folder.record, folder.outcome()
             if record.client not in alive:
@@ -84,12 +148,16 @@ def mention(store: Store) -> str | None:
     ended = {key: record for key, record in ended.items() if key not in running}
     kinds = {"unfinished": running, "never collected": ended}
     counts = [f"{len(found)} {kind}" for kind, found in kinds.items() if found]
+    lines = [
+        f"nbexec: the resident {name!r} {how}. See %jobs attach {name}." for name, how in services.items()
+    ]
     if not counts:
-        return None
+        return "\n".join(lines) or None
     newest = sorted((running | ended).values(), key=lambda record: -record.created)
     named = [f"{listed_name(record)!r} ({listed_id(record)})" for record in newest[:_MOST_NAMED]]
     more = ", ..." if len(newest) > _MOST_NAMED else ""
-    return (
+    lines.append(
         f"nbexec: jobs from earlier kernels, {' and '.join(counts)}: {', '.join(named)}{more}. "
         "See %jobs, or %jobs attach NAME."
     )
+    return "\n".join(lines)

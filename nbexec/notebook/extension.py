@@ -80,7 +80,9 @@ def unload(shell: Any) -> None:
     session, gate = _loaded.pop(id(shell))
     session.loop = None
     session.collect()
-    if not all(job.done() for submission in session.table.pending for job in jobs_of(submission.target)):
+    session.pairings.forget_if_reset()
+    is_over = all(job.done() for submission in session.table.pending for job in jobs_of(submission.target))
+    if not is_over or session.pairings.are_in_use:
         _paused[id(shell)] = session
     shell.input_transformers_cleanup.remove(everywhere.strip_magic)
     shell.ast_transformers.remove(gate)

@@ -15,7 +15,7 @@ from nbexec.config import BUILT_IN_BACKENDS
 from nbexec.errors import OptionError, suggest
 
 _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")
-_SINGLE += ("retries", "limit")  # type: ignore[assignment]
+_SINGLE += ("retries", "limit", "on", "idle")  # type: ignore[assignment]
 _REPEATED = ("env", "setup", "native", "ship", "fetch", "after", "each")
 _NAME_LISTS = ("in", "out", "readonly")
 SWITCHES = ("hold", "cache", "wait", "no-wait", "dry-run")

@@ -10,6 +10,7 @@ import ast
 import asyncio
 import contextlib
 import contextvars
+import functools
 import re
 import threading
 import time
@@ -20,22 +21,25 @@ from IPython.core.error import InputRejected
 
 from nbexec.cells.analysis import footprint, ipython_syntax, outside_use, syntax
 from nbexec.cells.kernel import outside_merge
-from nbexec.cells.kernel.name_table import Failed, Lost
+from nbexec.cells.kernel.name_table import Failed, Held, Lost
 from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
+from nbexec.client.executor import Executor, resident_of
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.state import bookkeeping, hidden
-from nbexec.notebook import everywhere, waits
+from nbexec.notebook import everywhere, fetching, waits
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.set_order import SetOrders
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.exceptions import blame, blamed
+from nbexec.serialization.kinds import quoted
 from nbexec.store import current_store
 
 _ASSIGNMENT = re.compile(r"\.\w+\s*=(?!=)")
+_EXECUTOR_ON = re.compile(r"\b(Executor|options)\([^)]*\bon\s*=")
 _LAST_VALUE = re.compile(r"\b(_\d*|Out)\b")
 
 
@@ -117,8 +121,8 @@ class CellGate(ast.NodeTransformer):
             if result is not None and not result.success:
                 session.last_error = id(result.error_before_exec or result.error_in_exec), time.time()
             error = getattr(result, "error_in_exec", None)
-            if type(error) is NameError and isinstance(state := table.state(str(error.name)), Lost):
-                tell(state.error)
+            if type(error) is NameError and isinstance(state := table.state(str(error.name)), Lost | Held):
+                tell(state.error if isinstance(state, Lost) else fetching.advice(str(error.name), state))
             if isinstance(error, FileNotFoundError) and table.pending and cell.guarded:
                 tell(outside_merge.missing_file(each.title for each in table.pending[-5:]))
         session.depth, session.context = len(self._cells), contextvars.copy_context()
@@ -149,6 +153,7 @@ class CellGate(ast.NodeTransformer):
 
     def _check(self, cell: _RunningCell, tree: ast.Module) -> None:
         session, table = self._session, self._session.table
+        session.pairings.forget_if_reset()
         session.collect()
         follows_job, self._was_submitted = self._was_submitted, cell.source.lstrip().startswith("%%submit")
         if follows_job and _reads_last_value(cell.source, session):
@@ -183,12 +188,17 @@ class CellGate(ast.NodeTransformer):
     def _guard(self, cell: _RunningCell, tree: ast.Module) -> None:
         session = self._session
         plain = PlainCell(session.table, tree, cell.source)
-        reach = waits.for_reach(session, plain.reach)
+        reach = waits.for_reach(session, plain.reach, skip=functools.partial(self._is_for_calls, plain, cell))
         waits.check_reads(session, plain.usage.needed, reach.names)
         if session.table.pending and plain.usage.invisible:
             tell(
                 f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not wait "
                 "for them. If it needs a job's variables, run `%jobs wait` first."
+            )
+        elif plain.usage.invisible and (held := session.table.held().keys() - reach.names):
+            tell(
+                f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not "
+                f"fetch {quoted(sorted(held)[:5])}, which only a resident has. Name what it needs."
             )
         cell.guarded = plain
         if re.search(r"%jobs\s+wait", cell.source):  # it may read a file after that
@@ -196,6 +206,14 @@ class CellGate(ast.NodeTransformer):
         elif plain.usage.calls and session.depth == 1 and any(e.may_use_files for e in session.table.pending):
             cell.files = FileUse(current_store().root)
         plain.begin(f"the cell In[{frontend.cell_number()}] `{_first_line(cell.source)}`", reach)
+
+    def _is_for_calls(self, plain: PlainCell, cell: _RunningCell, holder: Any, name: str | None) -> bool:
+        """A function that the cell gives to a resident finds the held values there."""
+        if name is None or name in plain.usage.reads:
+            return False
+        values = map(self._session.table.namespace.get, plain.usage.reads)
+        named = (resident_of(each) for each in values if type(each) is Executor)
+        return holder.name in named or bool(_EXECUTOR_ON.search(cell.source))
 
 
 def _reads_last_value(source: str, session: Session) -> bool:

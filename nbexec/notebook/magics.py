@@ -11,6 +11,7 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from nbexec import job_kinds
 from nbexec.client import lookup, questions
 from nbexec.client.group import JobGroup, handles_of, jobs_of
 from nbexec.client.handle import handle_of
@@ -20,6 +21,7 @@ from nbexec.errors import NbexecError, OptionError, suggest
 from nbexec.notebook import attaching, debugging, flags, present, submitting, waits
 from nbexec.notebook.session import Session, title_of
 from nbexec.pilot.pilot import backend_names
+from nbexec.resident.resident import Resident, residents
 from nbexec.states import JobState
 from nbexec.store import current_store
 
@@ -77,6 +79,9 @@ class JobMagics(Magics):
           --host ALIAS        another machine, from your ssh config
           --ship PATH         send this file or folder too (may repeat)
           --fetch PATH        copy this back from the other machine (may repeat)
+          --on NAME           run in the resident of that name, a process that stays and
+                              keeps its variables. The first use starts it
+          --idle 30m          with --on: end it after this long with nothing to do, or never
 
         Variables
           -i, --in a,b        send these too: names reached through eval or globals()
@@ -124,6 +129,8 @@ class JobMagics(Magics):
         %jobs release NAME    let it start
         %jobs logs NAME       what it has printed
         %jobs attach NAME     show its card, and bring a cell's variables into this kernel
+
+        `cancel` and `attach` also take a resident's name.
         """
         session = self._session
         if line.split()[:1] == ["peek"]:
@@ -205,7 +212,12 @@ class JobMagics(Magics):
     def _cancel(self, target: Job | JobGroup) -> None:
         title, ended = title_of(target), all(job.done() for job in jobs_of(target))
         target.cancel()
-        print(f"Nothing to cancel: {title} had ended." if ended else f"Cancelled {title}.")
+        if not ended and isinstance(resident := lookup.as_seen(target), Resident):
+            print(f"Released the resident {resident.name!r}: {resident.reason}.")
+            self._session.collect()
+            self._session.announce()
+        else:
+            print(f"Nothing to cancel: {title} had ended." if ended else f"Cancelled {title}.")
 
     def _hold(self, target: Job | JobGroup) -> None:
         jobs = jobs_of(target)
@@ -256,12 +268,14 @@ def completions(line: str) -> list[str] | None:
     flag = flags.FLAGS.get(before[-1])
     if flag == "after":
         return _job_names()
+    if flag == "on":
+        return sorted({each.name for each in residents()})
     if flag == "backend":
         return backend_names()
     return None if flag and flag not in flags.SWITCHES else list(flags.FLAGS)
 
 
 def _job_names() -> list[str]:
-    records = [folder.record for folder in current_store().folders()]
+    records = [each.record for each in current_store().folders() if not job_kinds.of(each.record).is_errand]
     names = {listed_id(record): listed_name(record) for record in records}
     return sorted({name if re.fullmatch(r"[\w.-]+", name) else job_id for job_id, name in names.items()})

@@ -12,6 +12,7 @@ from typing import Any
 
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.submissions import Submission
+from nbexec.cells.resident.messages import PAIRS
 from nbexec.store.requests import Aliases
 
 
@@ -31,5 +32,7 @@ def _places(value: Any, cell: Submission) -> Iterator[tuple[str, str | int]]:
         module, name = str(getattr(value, "__module__", "")), str(getattr(value, "__name__", ""))
         if module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
             yield module, name
-    for name, pairs in cell.tables.items():
+    if cell.holder:
+        yield from ((PAIRS, key) for key in [cell.holder.twins.keys.get(id(value))] if key)
+    for name, pairs in () if cell.holder else cell.tables.items():
         yield from ((name, key) for key, each in pairs.objects.items() if each is value)

@@ -65,6 +65,12 @@ def show(target: Any, *, notes: Sequence[str] = (), superseded: Any = None, wait
     return card
 
 
+def show_resident(carrier: Any) -> None:
+    """A resident costs money, so the cell that starts one shows its card too. A click has no cell."""
+    if frontend.has_widgets() and not is_headless() and not AllCards.attaching:
+        show(carrier)
+
+
 def widget_for(target: Any) -> Any:
     install(frontend.shell())
     return Card(target).widget()

@@ -8,7 +8,7 @@ from typing import Any
 from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.submissions import Submission
-from nbexec.cells.pack_result import detached_attributes
+from nbexec.cells.outputs import detached_attributes
 from nbexec.job_context.state import hidden
 from nbexec.notebook import set_order
 from nbexec.notebook.flags import Flags
@@ -17,7 +17,7 @@ from nbexec.notebook.sweeps import Items
 from nbexec.options import Options
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Counter, MemoryBlobs
-from nbexec.serialization.kinds import type_name
+from nbexec.serialization.kinds import quoted, type_name
 from nbexec.serialization.pickling import trial
 from nbexec.units import format_size
 
@@ -61,7 +61,13 @@ def show(
     plan = Plan(session.table, source, flags.limits, rerun, items.needed)
     plan.snapshot(nowhere)
     what = f"a sweep of {len(items)} jobs" if plan.cell.sweep else "one job"
-    lines = [f"Dry run: nothing was submitted. This would be {what} on {options.backend}.", "Would send:"]
+    where = f"the resident {options.on!r}" if options.on else options.backend
+    lines = [f"Dry run: nothing was submitted. This would be {what} on {where}."]
+    for holder, names, _ in session.table.held_in(plan.reach) if plan.reach else ():
+        if names:
+            verb = "use" if holder.name == options.on else "fetch"
+            lines.append(f"Would {verb} {quoted(names)}, held by {holder.title}.")
+    lines.append("Would send, unless it is there already:" if options.on else "Would send:")
     inputs = sorted(plan.cell.inputs.items())
     rows = [(name, type_name(value), _size(value, namespace)) for name, value in inputs]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -6,6 +6,7 @@ import asyncio
 import collections
 import contextlib
 import contextvars
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -18,7 +19,9 @@ from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job
+from nbexec.client.watcher import watcher
 from nbexec.notebook import present
+from nbexec.notebook.pairings import Pairings
 from nbexec.notebook.widgets.plain import TextCard
 from nbexec.states import JobState
 from nbexec.store import JobFolder
@@ -47,6 +50,7 @@ class Session:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.table = NameTable(shell.user_global_ns)
+        self.pairings = Pairings(shell, self.table, lambda warning: self._warnings.append(warning))
         self.cell: str | None = None  # the id of the running cell
         self.run = 0
         self.thread: threading.Thread | None = None  # that it runs on
@@ -136,10 +140,11 @@ class Session:
             for submission in self.table.pending:
                 if submission in self._ready:
                     self._collect(submission, reports)
-            self._ready.clear()
+            self._ready = {each for each in self._ready if each.holder and self.table.is_pending(each)}
+        self.pairings.follow()
         while self.depth and self.table.arrived:
-            outside, time = self.table.arrived.pop(0)
-            outside.apply_state(time)
+            submission, outside = self.table.arrived.pop(0)
+            submission.apply_outside(outside)
         return reports
 
     def _collect(self, submission: Submission, reports: dict[Submission, MergeReport]) -> None:
@@ -148,13 +153,20 @@ class Session:
             return
         for earlier in list(submission.upstream):
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
+        if submission.holder and not self._collect_earlier(submission, reports):
+            return
         failed = any(job.state is not JobState.DONE for job in jobs)
         report = reports[submission] = merging.merge(self.table, submission, failed=failed)
+        if submission.id not in self.cards:  # a fetch
+            self.table.acknowledge([submission])
+            self._warnings += report.warnings
+            self._uncollected += submission.folders()
+            return
         if not any(job.state is JobState.FAILED for job in jobs):
             self.again.pop(submission.id, None)
             if stopped_among(handles_of(submission.target)):  # as after an interrupt, later cells go on
                 self.table.acknowledge([submission])
-        may_retry = failed and submission.sweep and not submission.superseded
+        may_retry = failed and submission.sweep and not (submission.superseded or submission.holder)
         card = self.cards[submission.id] if may_retry else self.cards.pop(submission.id)
         if submission.superseded:
             note = f"Its cell was run again. `%jobs attach {submission.id}` brings its variables."
@@ -164,10 +176,23 @@ class Session:
             self._failed_sweeps.add(submission)
         if report.whole:
             self._uncollected += submission.folders()
-        self.unseen |= dict.fromkeys(report.returned or [f"{_ANY_CELL}{submission.id}"], submission.target)
-        card.report(report.returned, report.missing, report.warnings)
+        self.unseen |= dict.fromkeys(
+            [*report.returned, *report.stayed] or [f"{_ANY_CELL}{submission.id}"], submission.target
+        )
+        card.report(report.returned, report.missing, report.warnings, report.stayed)
         if not isinstance(card, TextCard):  # which has printed them
             self._warnings += report.warnings
+
+    def _collect_earlier(self, submission: Submission, reports: dict[Submission, MergeReport]) -> bool:
+        """A resident's answers are merged in order. Return whether it is this one's turn."""
+        if not any(job.scan.started for job in handles_of(submission.target)):
+            return True
+        for earlier in itertools.takewhile(lambda each: each is not submission, submission.holder.pending()):
+            watcher.refresh(handles_of(earlier.target))
+            self._collect(earlier, reports)
+            if self.table.is_pending(earlier):
+                return False
+        return True
 
     def announce(self) -> None:
         """Call this only in a cell: the user is here, so what was merged has reached them."""

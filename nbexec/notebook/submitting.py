@@ -10,14 +10,17 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from nbexec import config, job_kinds
 from nbexec.cells import cache_key
 from nbexec.cells.analysis import ipython_syntax, syntax
 from nbexec.cells.kernel.planning import Plan
+from nbexec.cells.kernel.resident_plan import ResidentPlan
 from nbexec.cells.kernel.submissions import AttachedCell, FunctionValue, Submission
 from nbexec.cells.messages import CellItem
+from nbexec.client import residents
 from nbexec.client.group import JobGroup, handles_of, jobs_of, submit_group
 from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job, job_for
@@ -41,6 +44,7 @@ from nbexec.store import JobFolder, Payload, current_store, digest
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
+_NOT_IN_KEYS = ("on", "idle", "resident", "given")  # so that a job of an earlier release is rejoined
 
 
 def submit_cell(session: Session, line: str, source: str) -> None:
@@ -70,6 +74,8 @@ def _run_again(
 def _submit(session: Session, source: str, flags: Flags, rerun: str | None, number: int) -> None:
     table = session.table
     options = prepare(config.resolve(flags.options))
+    if options.on:
+        residents.check(options)
     wait = _will_wait(flags, options)
     _check_names(session, flags, source)
     items = Items(session, flags.each, rerun)
@@ -77,17 +83,30 @@ def _submit(session: Session, source: str, flags: Flags, rerun: str | None, numb
         preview.show(session, source, flags, options, items, rerun)
         return
     while True:
-        with showing_progress() as on_write, current_store().blobs.staging(on_write):
-            packed = _PackedCell(session, source, flags, options, items, rerun)
-            submission, packed.sent.number = packed.submission, number
-            if rejoining.rejoin(session, submission, packed.sent, options):
-                note = f"Rejoined {submission.title}, which has the same code and inputs. No new job."
-                packed.notes.insert(0, note)
-                break
-            if not (repeats := rejoining.repeated_upstream(session, submission)):
-                packed.start()
-                break
-        _await_repeats(session, repeats)
+        with (
+            showing_progress() as on_write,
+            current_store().blobs.staging(on_write),
+            residents.visit(options) as visit,
+        ):
+            packed = _PackedCell(session, source, flags, visit, items, rerun)
+            submission = packed.submission
+            if not (first := packed.wait_first):
+                packed.sent.number = number
+                if not submission.holder and rejoining.rejoin(session, submission, packed.sent, options):
+                    note = f"Rejoined {submission.title}, which has the same code and inputs. No new job."
+                    packed.notes.insert(0, note)
+                    break
+                if submission.holder or not (repeats := rejoining.repeated_upstream(session, submission)):
+                    packed.start()
+                    break
+                first = functools.partial(_await_repeats, session, repeats)
+        try:
+            first()
+        except KeyboardInterrupt as error:
+            is_ours = "_render_traceback_" in vars(error)
+            raise (
+                error if is_ours else waits.stopped("Stopped waiting. This cell was not submitted.")
+            ) from None
     older = [each for each in table.earlier_runs(session.cell, session.run) if each.id != submission.id]
     running = next((each.target for each in older if table.is_pending(each) and not each.superseded), None)
     table.supersede(submission)
@@ -99,6 +118,8 @@ def _submit(session: Session, source: str, flags: Flags, rerun: str | None, numb
     imports = preview.loaded_imports(submission)
     table.namespace.update(imports)
     table.record_writes(list(imports))
+    if packed.starts_resident and (carrier := session.pairings.carrier(submission.holder)):
+        present.show_resident(job_for(carrier))
     card = present.show(submission.target, notes=packed.notes, superseded=running, wait=wait)
     session.cards[submission.id] = card
     if wait:
@@ -153,10 +174,7 @@ def _set_by_functions(session: Session, name: str) -> bool:
 def _await_repeats(session: Session, repeats: list[Submission]) -> None:
     for other in repeats:
         text = f"Waiting for {other.title}, to see if this cell can rejoin its job from an earlier kernel."
-        try:
-            waits.until_done(jobs_of(other.target), "This cell waits", text)
-        except KeyboardInterrupt:
-            raise waits.stopped("Stopped waiting. This cell was not submitted.") from None
+        waits.until_done(jobs_of(other.target), "This cell waits", text)
         session.collect(other)
 
 
@@ -168,35 +186,60 @@ def _label(source: str) -> str:
 
 
 class _PackedCell:
-    """It takes the snapshot at once. Unless an earlier job can be rejoined, `start` makes a job of it."""
+    """It takes the snapshot at once. Unless an earlier job can be rejoined, `start` makes a job of it.
+
+    If the cell needs something that only the kernel can hand on, it has no snapshot, but a `wait_first`.
+    """
+
+    starts_resident = False
 
     def __init__(
-        self, session: Session, source: str, flags: Flags, options: Options, items: Items, rerun: str | None
+        self,
+        session: Session,
+        source: str,
+        flags: Flags,
+        visit: residents.Visit,
+        items: Items,
+        rerun: str | None,
     ) -> None:
-        self._session, self._options, self._items = session, options, items
+        options = visit.options
+        self._session, self._visit, self._options, self._items = session, visit, options, items
         self._store = store = current_store()
         items.pack(store.blobs)
-        self._plan = plan = _plan(session, source, flags, rerun, items.needed)
+        if isinstance(visit, residents.ResidentVisit):
+            pairing = session.pairings.for_visit(visit)
+            plan: Plan = ResidentPlan(pairing, visit.known, source, flags.limits, rerun, items.needed)
+        else:
+            plan = Plan(session.table, source, flags.limits, rerun, items.needed)
+        self._plan, self.submission = plan, plan.cell
+        self.wait_first = _obstacle(session, plan)
+        if self.wait_first:
+            return
+        direct = (plan.reads - plan.usage.reads.keys()) | (plan.usage.needed & plan.reads)
+        waits.check_reads(session, direct, plan.names - plan.usage.sure, plan.cell.holder)
         plan.packages |= items.packages
         self.sent, blobs = plan.snapshot(store.blobs, with_modules=True)
-        waits.raise_failures(session, plan.blocks)
-        context = packing.capture_context(store.blobs, options, plan.imports, plan.state)
+        self.wait_first = _obstacle(session, plan)  # pickling may have found more that it reads
+        if self.wait_first:
+            return
+        context = packing.capture_context(store.blobs, options, plan.imports, plan.state, visit.known)
         self._blobs = (*context.payload.blobs, *blobs)
         self.sent.context, self.sent.context_key = context.payload.data, context.fingerprint
         self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES
         self.sent.filename = f"<cell {digest(source.encode(errors='replace'))[:12]}>"
-        submission = self.submission = plan.cell
+        submission = plan.cell
         submission.cell, submission.run = session.cell, session.run
         # Names of jobs are compared, not ids, since those are the same after a restart.
         after = tuple(job.record.name for job in options.after)
-        asked = sorted(vars(dataclasses.replace(options, after=after)).items())
+        fields = vars(dataclasses.replace(options, after=after)).items()
+        asked = sorted(each for each in fields if each[0] not in _NOT_IN_KEYS)
         work = (source.strip(), flags.limits, items.digest(), context.fingerprint, asked)
         submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
         unlimited = [each for each in asked if each[0] not in resuming.LIMITS]
         self._resume_key = "resume:" + digest(ascii((*work[:3], unlimited, os.getcwd())).encode())
         self.notes = [*context.warnings, *preview.notes(plan)]
         for name in sorted(plan.usage.needed - session.table.namespace.keys() - vars(builtins).keys()):
-            if not session.table.is_unsettled(name) and name not in flags.swept:
+            if not session.table.is_unsettled(name) and name not in flags.swept and not submission.holder:
                 self.notes += filter(None, [attaching.whereabouts(name)])
         if submission.sweep and len(items) > 1:
             self.notes += generator_warnings(submission, session.table.namespace)
@@ -220,41 +263,49 @@ class _PackedCell:
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
             key = content and cache_key.item_key(content, of_item)
             tasks.append(Task(job_kinds.CELL, payload, _label(submission.source), meta, needs, key, stream))
-        if self._options.time or self._options.mem or session.again:
+        if (self._options.time or self._options.mem or session.again) and not submission.holder:
             resumed = resuming.find(store, self._resume_key, sent, self._options)
             self.notes += [resumed.note] if resumed.note else []
             for task, checkpoint in zip(tasks, resumed.checkpoints, strict=False):
                 task.checkpoint = checkpoint
         target: Job | JobGroup
+        self.starts_resident = isinstance(self._visit, residents.ResidentVisit) and not self._visit.is_alive
+        options = self._visit.start()
+        if isinstance(self._visit, residents.ResidentVisit):
+            session.pairings.started(submission.holder, self._visit)
         if submission.sweep:
-            target = submit_group(tasks, self._options)
+            target = submit_group(tasks, options)
         else:
-            target = job_for(submit(tasks, prepare(self._options))[0])
+            target = job_for(submit(tasks, prepare(options))[0])
+        if isinstance(self._plan, ResidentPlan):
+            self._plan.commit()
         if self._plan.reach:
             submission.id = target.id
             session.table.note_use(title_of(target), self._plan.reach, submission)
         session.take_on(submission, target)
         with contextlib.suppress(OSError):
-            for key in (submission.key, self._resume_key):
+            for key in () if submission.holder else (submission.key, self._resume_key):
                 store.index.add(key, jobs_of(target)[0].id)
 
 
-def _plan(session: Session, source: str, flags: Flags, rerun: str | None, needed: set[str]) -> Plan:
-    while True:
-        plan = Plan(session.table, source, flags.limits, rerun, needed)
-        waits.raise_failures(session, plan.blocks)
-        names = [block.name for block in plan.blocks if _must_end_first(block.submission)]
-        if not names:
-            break
-        waits.for_names(session, names, rerun)
-    direct = (plan.reads - plan.usage.reads.keys()) | (plan.usage.needed & plan.reads)
-    waits.check_reads(session, direct, plan.names - plan.usage.sure)
-    return plan
+def _obstacle(session: Session, plan: Plan) -> Callable[[], object] | None:
+    """Return the wait that must come before the submit, if there is one."""
+    waits.raise_failures(session, plan.blocks)
+    home = plan.cell.holder
+    if blocks := [block for block in plan.blocks if _must_end_first(block.submission, home)]:
+        return functools.partial(waits.for_first, session, blocks, waits.StopWatch())
+    wanted = plan.reach and waits.next_fetch(session, plan.reach, lambda holder, _: holder is home)
+    return functools.partial(waits.fetch, session, wanted) if wanted else None
 
 
-def _must_end_first(submission: Submission) -> bool:
-    """A function's value has no counterpart in a later job. And a stop would cancel a job that followed."""
-    return isinstance(submission, FunctionValue) or bool(waits.being_stopped(handles_of(submission.target)))
+def _must_end_first(submission: Submission, home: Any) -> bool:
+    """A job takes a result directly only from a cell of its own home, which a stop has not cut short."""
+    is_apart = submission.holder is not home or (home is not None and submission.sweep)
+    return (
+        is_apart
+        or isinstance(submission, FunctionValue)
+        or bool(waits.being_stopped(handles_of(submission.target)))
+    )
 
 
 def _with_own_needs(submission: Submission) -> list[JobHandle]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 from IPython.display import DisplayHandle, display
 
 from nbexec import job_kinds
-from nbexec.cells.kernel.name_table import Block, Failed, Lost
+from nbexec.cells.kernel.name_table import Block, Failed, Held, Lost, Wanted
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.callbacks import call_later
 from nbexec.client.group import handles_of, jobs_of
@@ -20,17 +22,22 @@ from nbexec.client.job import Job, failure_of, open_job
 from nbexec.client.search import listed_id
 from nbexec.client.waiting import TerminalBar
 from nbexec.errors import JobFailed, NbexecError
+from nbexec.notebook import fetching
 from nbexec.notebook.session import Session, stopped_among, tell, title_of
 from nbexec.notebook.widgets import frontend
 from nbexec.objects.reach import Reach
 from nbexec.serialization.exceptions import blame
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder
+from nbexec.store.resident_files import ResidentFiles
 from nbexec.units import format_size
 
 _POLL_S = 0.05
 _HELD_CHECK_S = 1.0
 _INTERRUPT = " Interrupt to stop waiting; the job goes on."
+
+#: Given a holder and a held name, or None for its stale objects, it tells that the code does without.
+Skip = Callable[[Any, str | None], bool]
 
 
 class JobHeld(NbexecError):
@@ -65,6 +72,7 @@ def interruptible() -> Iterator[None]:
 
 def refuse_if_held(jobs: Iterable[Job], why: str) -> None:
     """A job that waits for a held job counts as held, and so does one that is paused at a breakpoint."""
+    jobs = [*(jobs := list(jobs)), *_first_in_queues(jobs)]
     pending = [j for j in jobs if j.state in (JobState.HELD, JobState.WAITING) or handle_of(j).paused]
     seen = {job.id for job in pending}
     for job in pending:
@@ -77,6 +85,15 @@ def refuse_if_held(jobs: Iterable[Job], why: str) -> None:
         earlier = [] if job.done() else [job_id for job_id in folder.record.after if job_id not in seen]
         seen.update(earlier)
         pending += [open_job(folder.store.folder(job_id)) for job_id in earlier]
+
+
+def _first_in_queues(jobs: Iterable[Job]) -> Iterator[Job]:
+    """On a resident, each job waits for those before it."""
+    folders = (handle_of(job).folder for job in jobs if job.state is JobState.QUEUED)
+    for store, carrier in {(each.store, each.record.options.get("resident")) for each in folders}:
+        for job_id in list(ResidentFiles(store.folder(carrier)).queued())[:1] if carrier else ():
+            with contextlib.suppress(NbexecError):
+                yield open_job(store.folder(job_id))
 
 
 class Notice:
@@ -138,7 +155,9 @@ def halted(folder: JobFolder) -> KeyboardInterrupt:
     return stopped(f"Job {folder.record.name!r} ({folder.id}) was stopped, so this cell halts too.")
 
 
-def until_done(jobs: Sequence[Job], why: str, text: str, notice: Notice | None = None) -> None:
+def until_done(
+    jobs: Sequence[Job], why: str, text: str | Callable[[], str], notice: Notice | None = None
+) -> None:
     checked, shown = -_HELD_CHECK_S, contextlib.nullcontext(notice) if notice else Notice()
     with shown as own, interruptible(), TerminalBar([*map(handle_of, jobs)]) as bar:
         for job in reversed(jobs):
@@ -147,15 +166,59 @@ def until_done(jobs: Sequence[Job], why: str, text: str, notice: Notice | None =
                     refuse_if_held(jobs, why)
                     checked = time.monotonic()
                 if not job.wait(timeout=_POLL_S).final:
-                    own.show(text + _INTERRUPT)
+                    own.show((text() if callable(text) else text) + _INTERRUPT)
                     bar.tick()
+
+
+def _nothing(holder: Any, name: str | None) -> bool:
+    return False
+
+
+def next_fetch(session: Session, reach: Reach, skip: Skip) -> Wanted | None:
+    """Return some of what the code needs from residents, as long as there is any that can come."""
+    table = session.table
+    for holder, names, stale in table.held_in(reach) if table.holders else ():
+        held = table.held(holder)
+        names = [n for n in names if not skip(holder, n) and not fetching.why_it_stays(held[n], n)]
+        wanted = Wanted(holder, names, [] if skip(holder, None) else stale)
+        if why := fetching.refusal(session, wanted):
+            raise MissingVariable(why)
+        if wanted.names or wanted.stale:
+            return wanted
+    return None
+
+
+def fetch(session: Session, wanted: Wanted, notice: Notice | None = None) -> None:
+    pairing, what = wanted.holder, fetching.describe(session, wanted)
+    errand = fetching.start(session, pairing, wanted.names, wanted.stale)
+    with contextlib.nullcontext(notice) if notice else Notice() as shown:
+        for each in [errand] if errand else pairing.pending():
+            jobs = jobs_of(each.target)
+            until_done(jobs, f"This cell needs {what}", functools.partial(_fetch_text, what, jobs[0]), shown)
+            session.collect(each)
+    session.pairings.follow()
+    carrier = session.pairings.carrier(pairing)
+    if errand and errand.target.state is not JobState.DONE:
+        session.table.acknowledge([errand])
+        if carrier and not (carrier.folder.outcome() or ResidentFiles(carrier.folder).is_ending):
+            raise explain(errand.target, f"This cell needs {what}, and did not run. ")
+    elif not errand and carrier and carrier.state.final:
+        session.pairings.bring_home(pairing)
+
+
+def _fetch_text(what: str, job: Job) -> str:
+    written = job.progress
+    state = f"{format_size(int(written[0]))} written" if written else job.reason
+    return f"Waiting for {what}{state and f': {state}'}."
 
 
 def for_names(session: Session, names: Collection[str], rerun: str | None = None) -> Reach:
     return for_reach(session, lambda: session.table.reach(rerun).add_names(names), rerun)
 
 
-def for_reach(session: Session, find: Callable[[], Reach], rerun: str | None = None) -> Reach:
+def for_reach(
+    session: Session, find: Callable[[], Reach], rerun: str | None = None, *, skip: Skip = _nothing
+) -> Reach:
     stops = StopWatch()
     with Notice() as notice:
         while True:
@@ -163,17 +226,26 @@ def for_reach(session: Session, find: Callable[[], Reach], rerun: str | None = N
             blocks = session.table.blocks(reach, rerun)
             raise_failures(session, blocks)
             if not blocks:
-                return reach
-            for block in blocks:
-                refuse_if_held(jobs_of(block.submission.target), f"This cell needs `{block.name}`")
-                stops.add(handles_of(block.submission.target))
-            submission, name, guess = blocks[0]
-            text = f"Waiting for {submission.title}, which may {'change' if guess else 'write'} `{name}`."
-            if guess:
-                text += f" If it only reads that, submit it with --readonly {name}."
-            until_done(jobs_of(submission.target), f"This cell needs `{name}`", text, notice)
-            session.collect(submission)
-            stops.check()
+                if not (wanted := next_fetch(session, reach, skip)):
+                    return reach
+                fetch(session, wanted, notice)
+            else:
+                for_first(session, blocks, stops, notice)
+
+
+def for_first(
+    session: Session, blocks: Sequence[Block], stops: StopWatch, notice: Notice | None = None
+) -> None:
+    for block in blocks:
+        refuse_if_held(jobs_of(block.submission.target), f"This cell needs `{block.name}`")
+        stops.add(handles_of(block.submission.target))
+    submission, name, guess = blocks[0]
+    text = f"Waiting for {submission.title}, which may {'change' if guess else 'write'} `{name}`."
+    if guess:
+        text += f" If it only reads that, submit it with --readonly {name}."
+    until_done(jobs_of(submission.target), f"This cell needs `{name}`", text, notice)
+    session.collect(submission)
+    stops.check()
 
 
 def raise_failures(session: Session, blocks: Sequence[Block]) -> None:
@@ -214,14 +286,21 @@ def explain(job: Job, lead: str = "") -> JobFailed:
     return JobFailed(text)
 
 
-def check_reads(session: Session, direct: Collection[str], reached: Collection[str]) -> None:
+def check_reads(
+    session: Session, direct: Collection[str], reached: Collection[str], home: Any = None
+) -> None:
+    """`home` is the pairing with the resident that the code will run on."""
     table = session.table
     states = {name: table.state(name) for name in sorted(table.troubles) if name in direct or name in reached}
     for name, state in states.items():
         if isinstance(state, Lost) and name in direct:
             raise MissingVariable(state.error)
+        if isinstance(state, Held) and name in direct and state.holder is not home:
+            raise MissingVariable(fetching.advice(name, state))
     for name, state in states.items():
-        if isinstance(state, Failed):
+        if isinstance(state, Held) and state.failed:
+            tell(f"{state.failed.warning} This is an older value.")
+        elif isinstance(state, Failed):
             tell(state.warning + " This is an older value." * (state.never_set and name in table.namespace))
 
 

@@ -29,20 +29,24 @@ class ChangeFinder:
     """Make it before the code runs. It follows the `watched` objects, and the paired ones in them."""
 
     def __init__(self, paired: Sequence[Any], watched: Iterable[Any], namespace: dict[str, Any]) -> None:
-        self._paired = paired
+        self._paired: Iterable[Any] = paired
         self._snapshots = Snapshots(paired, namespace)
         self._before: dict[int, tuple[Any, Snapshot]] = {}
         self._places: dict[int, tuple[Any, Any]] = {}  # of arrays, with the layout of their memory
         pending = list(watched)
         while pending:
             value = pending.pop()
-            if id(value) in self._before or id(value) not in self._snapshots.positions:
-                continue
-            if (state := self._snapshots.of(value)) is not None:
-                self._before[id(value)] = (value, state)
-                pending += state.met
-                if (adapter := adapter_of(type(value))).has_memory:
-                    self._places[id(value)] = adapter.place(value), _layout(value)
+            if id(value) not in self._before and id(value) in self._snapshots.positions:
+                pending += self._note(value)
+
+    def _note(self, value: Any) -> Sequence[Any]:
+        """Take its state as the one to compare with. Return the paired objects that this stops at."""
+        if (state := self._snapshots.of(value)) is None:
+            return ()
+        self._before[id(value)] = (value, state)
+        if (adapter := adapter_of(type(value))).has_memory:
+            self._places[id(value)] = adapter.place(value), _layout(value)
+        return state.met
 
     def _moved(self, value: Any) -> bool:
         return id(value) in self._places and self._places[id(value)][0] != adapter_of(type(value)).place(
@@ -56,13 +60,17 @@ class ChangeFinder:
 
     def changes(self, *, in_place: bool) -> Changes:
         """Unless `in_place`, a changed object is replaced, and so is everything that holds it."""
-        changes, now = Changes(), {}
-        pending: list[Any] = []
-        for key, (value, before) in self._before.items():
-            now[key] = after = self._snapshots.of(value) or before
-            if self._moved(value) or not (same(before, after) or self._restless(value, before, after)):
-                pending.append(value)
-        holders = None
+        now: dict[int, Snapshot] = {}
+        changed = [value for value, _ in self._before.values() if self._differs(value, now)]
+        return self._describe(changed, now, in_place=in_place)
+
+    def _differs(self, value: Any, now: dict[int, Snapshot]) -> bool:
+        before = self._before[id(value)][1]
+        now[id(value)] = after = self._snapshots.of(value) or before
+        return self._moved(value) or not (same(before, after) or self._restless(value, before, after))
+
+    def _describe(self, pending: list[Any], now: dict[int, Snapshot], *, in_place: bool) -> Changes:
+        changes, holders = Changes(), None
         while pending:
             value = pending.pop()
             key = id(value)
@@ -92,9 +100,10 @@ class ChangeFinder:
         new_args = any(id(part) in changes.replaced for part in after.met[: after.in_args])
         described = self._snapshots.patch(value, before, after, new_args=new_args, moved=self._moved(value))
         position = self._snapshots.positions[id(value)]
-        return described and Patch(
-            position, described[0], described[1], self._snapshots.signature(value, before)
-        )
+        return described and Patch(position, described[0], described[1], self._signature(value, before))
+
+    def _signature(self, value: Any, before: Snapshot) -> str:
+        return self._snapshots.signature(value, before)
 
     def _holders(self, now: dict[int, Snapshot]) -> dict[int, list[Any]]:
         holders = collections.defaultdict(list)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from nbexec.serialization import code
 from nbexec.serialization.adapters import adapter_of
@@ -16,6 +17,17 @@ from nbexec.serialization.kinds import ATOMS, Adapter, Kind, shared_objects
 _PACKAGES = "IPython.core ipykernel comm.base_comm zmq tornado asyncio logging nbexec _pytest"
 _MACHINERY = tuple(f"{package}." for package in _PACKAGES.split())
 _MANY = 64
+
+R = TypeVar("R", bound="Reach")
+
+
+@dataclass(eq=False)
+class StandIn:
+    """It takes the place of a value that another process holds, and has what that value leads to here."""
+
+    held_objects: list[Any]
+    read_globals: Sequence[str] = ()  # by the functions in it
+    written_globals: Sequence[str] = ()
 
 
 class Reach:
@@ -48,7 +60,7 @@ class Reach:
         self.only_data = True
         self.met_again: dict[int, Any] | None = None  # filled only if a caller has set it
 
-    def add_names(self, names: Iterable[str], entries: Mapping[str, list[Any]] | None = None) -> Reach:
+    def add_names(self: R, names: Iterable[str], entries: Mapping[str, list[Any]] | None = None) -> R:
         """The code uses only these `entries` of some dicts, unless it also gets at one in another way."""
         if not entries:
             return self.add(self._look_up(names))
@@ -67,7 +79,7 @@ class Reach:
         values = self._values or {}
         return [values[name] for name in new if name in values and not self._hidden(name)]
 
-    def add(self, values: Iterable[Any]) -> Reach:
+    def add(self: R, values: Iterable[Any]) -> R:
         # Level by level, so that a million scalars are sorted out by C code.
         level = list(values)
         while level:
@@ -98,6 +110,10 @@ class Reach:
                 return ()
             self.classes.append(value)
             return [*vars(value).values(), *value.__bases__, cls]
+        if cls is StandIn:
+            self.only_data = False
+            self.writes.update(value.written_globals)
+            return [*value.held_objects, *self._look_up(value.read_globals)]
         if kind is Kind.OBJECT:
             if self._shared is None:
                 self._shared = shared_objects()

@@ -44,12 +44,12 @@ class _Signer(Pickler):
 
 
 class Snapshots:
-    """`paired` are the objects that both sides have, in the same order."""
+    """`paired` are the objects that both sides have, in the same order, or their positions by their ids."""
 
     def __init__(
-        self, paired: Sequence[Any], namespace: dict[str, Any], refer: Refer = Refer.TO_NAMED
+        self, paired: Sequence[Any] | dict[int, int], namespace: dict[str, Any], refer: Refer = Refer.TO_NAMED
     ) -> None:
-        self.positions = {id(value): position for position, value in enumerate(paired)}
+        self.positions = paired if isinstance(paired, dict) else {id(v): at for at, v in enumerate(paired)}
         self._file = io.BytesIO()
         self.signer = _Signer(self._file, Hasher(), namespace, with_globals=False, refer=refer)
         self.signer.positions = self.positions

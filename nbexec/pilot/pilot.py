@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from nbexec import config, job_kinds
-from nbexec.client import callbacks, registry, submission, waiting
+from nbexec.client import callbacks, registry, search, submission, waiting
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.job import Job, job_for, open_job, parse_states
 from nbexec.client.supervisor_driver import SupervisorDriver
 from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
-from nbexec.errors import UnknownJob, suggest
 from nbexec.options import Options
 from nbexec.pilot import pilot_options, staging
 from nbexec.pilot.files import PilotFiles
@@ -222,7 +221,7 @@ def _is_held(job: JobHandle) -> bool:
     return False
 
 
-def _open(folder: JobFolder) -> Pilot:
+def open_pilot(folder: JobFolder) -> Pilot:
     with watcher.lock:
         if (pilot := _pilots.get(folder.path)) is None:
             pilot = Pilot.__new__(Pilot)
@@ -234,34 +233,24 @@ def _open(folder: JobFolder) -> Pilot:
 def _reopen(root: str, pilot_id: str) -> Pilot:
     store = open_store(root)
     store.check()
-    return _open(store.folder(pilot_id))
-
-
-def as_seen(subject: Any) -> Any:
-    is_carrier = isinstance(subject, Job) and job_kinds.of(handle_of(subject).record).is_service
-    return _open(handle_of(subject).folder) if is_carrier else subject
+    return open_pilot(store.folder(pilot_id))
 
 
 def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:
     """List the store's pilots, oldest first, including those of earlier kernels."""
     wanted = None if state is None else parse_states(state)
-    carriers = [folder for folder in current_store().folders() if job_kinds.of(folder.record).is_service]
-    found = map(_open, sorted(carriers, key=lambda folder: folder.record.created))
+    carriers = [
+        folder for folder in current_store().folders() if job_kinds.of(folder.record) is job_kinds.PILOT
+    ]
+    found = map(open_pilot, sorted(carriers, key=lambda folder: folder.record.created))
     return [pilot for pilot in found if wanted is None or pilot.state in wanted]
 
 
 def get_pilot(name: str) -> Pilot:
     """Find a pilot by id, name (the newest), native id, or a unique start of an id."""
-    wanted, known = str(name).strip(), pilots()[::-1]
-    exact = (pilot for key in ("id", "name", "native_id") for pilot in known if getattr(pilot, key) == wanted)
-    starting = [pilot for pilot in known if wanted and pilot.id.startswith(wanted)]
-    if found := next(exact, starting[0] if len(starting) == 1 else None):
-        found._warm_up()
-        return found
-    names = list(dict.fromkeys(pilot.name for pilot in known))
-    listing = f" It has: {', '.join(map(repr, names))}." if names else " It has none."
-    hint = suggest(wanted, names) or listing
-    raise UnknownJob(f"No pilot {wanted!r} in the store {current_store().root}.{hint}")
+    pilot = search.among_services(name, pilots(), "pilot")
+    pilot._warm_up()
+    return pilot
 
 
 def backend_names() -> list[str]:

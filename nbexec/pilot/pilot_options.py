@@ -41,6 +41,8 @@ def _carrier_options(given: Mapping[str, Any], meta: Mapping[str, Any]) -> Optio
     for key in _OF_JOBS_ONLY:
         if given.get(key):
             raise OptionError(f"A pilot cannot have {key!r}. Give it to the jobs that run in the pilot.")
+    if given.get("on") or given.get("idle"):
+        raise OptionError("`on` and `idle` are a resident's options. A pilot has `name` and `idle_timeout`.")
     defaults = {key: getattr(Options(), key) for key in _OF_JOBS_ONLY}
     asked = dataclasses.replace(config.combine([dict(given)]), **defaults)
     if asked.host:

@@ -146,6 +146,10 @@ class BufferReader:
         return mapping
 
 
+def mapped_blobs() -> list[str]:
+    return sorted({name for _, name in list(_mappings.values())})
+
+
 def _address(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 

@@ -186,6 +186,8 @@ def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: A
     classes = loader.classes or loading.process_classes
     known = classes.by_token.get(token)
     if known is not None and (known in classes.tokens or id(known) in loader.new_classes):
+        if loader.refills(known, shape):
+            loader.new_classes[id(known)] = (known, token)
         return known
     if (loader.adopt or received) and not loader.classes:
         first, *rest = qualname.split(".")
@@ -207,7 +209,7 @@ def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: A
 
 @stored
 def fill_class(cls: type, members: Any) -> None:
-    """Only a class that this load made is filled: one that was there is never altered."""
+    """A class that was there before this load is never altered, unless the loader `refills` it."""
     loader = loading.current()
     made = loader.new_classes.pop(id(cls), None)
     if made is not None:

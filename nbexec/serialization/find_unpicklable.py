@@ -14,7 +14,10 @@ from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, type_name
 from nbexec.serialization.pickling import Pickler, is_sendable, trial
 
 _DEEPEST = 60
-WAY_OUT = "To have such an object both here and in jobs, make it in a cell that starts with %%everywhere"
+WAY_OUT = (
+    "To have such an object both here and in jobs, make it in a cell that starts with %%everywhere. "
+    "To make it once and go on using it there, submit those cells with --on NAME"
+)
 
 
 class Culprit(NamedTuple):

@@ -65,6 +65,12 @@ class Adapter:
     def is_data(self, value: Any) -> bool:
         return self.kind is not Kind.OBJECT
 
+    def size(self, value: Any) -> int:
+        """Return about how many bytes it takes without its `children`."""
+        if self.has_memory or self.holds_only_data:
+            return int(getattr(value, "nbytes", 0))
+        return sys.getsizeof(value) if type(value).__module__ == "builtins" else 0
+
     def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
         """Return what `__reduce__` should, or None to leave that to the value.
 

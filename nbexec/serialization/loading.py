@@ -79,6 +79,8 @@ class Loader:
         takes_over: bool = False,
     ) -> None:
         self.takes_over = takes_over
+        #: Given a class that this process has already and the outline of the one sent, says to fill it anew.
+        self.refills: Callable[[type, str], bool] = lambda cls, outline: False
         self.blobs = blobs
         self.namespace = namespace
         self.adopt = adopt
@@ -132,22 +134,27 @@ class Loader:
             self._lent = {}
 
     def load_inputs(
-        self, stored: Sequence[Any], take: Callable[[list[Any]], object], *, tolerant: bool = False
+        self,
+        stored: Sequence[Any],
+        take: Callable[[list[Any]], object],
+        paired: Sequence[Any] = (),
+        *,
+        tolerant: bool = False,
     ) -> Any:
         """`take` applies what is attached. A value may need that to load, as Keras needs its registry."""
         try:
-            value = self.load(stored, tolerant=tolerant)
+            value = self.load(stored, paired, tolerant=tolerant)
             if not (self.broken and self.attached):
                 take(self.attached)
                 return value
         except FAULTS:
             self.new_classes.clear()
-            self.load(stored, tolerant=True)
+            self.load(stored, paired, tolerant=True)
             if not self.attached:
                 raise
         take(self.attached)
         self.attached, self.broken = [], partial_unpickler.Damage()
-        value = self.load(stored, tolerant=tolerant)
+        value = self.load(stored, paired, tolerant=tolerant)
         take(self.attached)
         return value
 

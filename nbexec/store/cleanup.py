@@ -12,6 +12,8 @@ from nbexec import job_kinds
 from nbexec.store import files
 from nbexec.store.blobs import BLOB_NAME, Blobs
 from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RESULT, JobFolder
+from nbexec.store.records import Outcome
+from nbexec.store.resident_files import HOLDINGS, ResidentFiles
 from nbexec.store.root import Store
 
 _STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way
@@ -38,6 +40,13 @@ class _Finished:
     used: float  # when it ended or was delivered
 
 
+def _has_nothing_to_collect(folder: JobFolder, outcome: Outcome) -> bool:
+    if job_kinds.of(folder.record).is_service:
+        return not outcome.notes.get("saved")
+    # A resident reads the input of a cancelled job too, and then marks that job as delivered.
+    return outcome.is_void and "resident" not in folder.record.options
+
+
 class _Survey:
     def __init__(self, store: Store, *, uncollected_too: bool = False) -> None:
         self.store = store
@@ -52,16 +61,17 @@ class _Survey:
         for folder in store.folders(problems):
             if os.path.islink(folder.path):
                 continue
-            kind = job_kinds.of(folder.record)
             outcome, names = folder.outcome(), files.names_in(folder.path)
             blobs = set() if DROPPED in names else folder.blobs()
+            if outcome is None and HOLDINGS in names:  # what a resident has mapped
+                blobs.update((ResidentFiles(folder).holdings() or {}).get("blobs", ()))
             self.references.update(blobs)
             if outcome is None:
                 self.report.unfinished += 1
-                needed.update(folder.record.after)
+                needed.update([*folder.record.after, folder.record.meta.get("restores", "")])
             elif DELIVERED in names:
                 removable.append(_Finished(folder, blobs, max(outcome.ended, _mtime(folder.file(DELIVERED)))))
-            elif uncollected_too or outcome.is_void or kind.is_service:
+            elif uncollected_too or _has_nothing_to_collect(folder, outcome):
                 removable.append(_Finished(folder, blobs, outcome.ended))
             else:
                 self.report.uncollected += 1

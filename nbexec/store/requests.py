@@ -37,6 +37,8 @@ class Phase(str, Enum):
     INTERRUPTED = "interrupted"  # the code has got it
     SAVING = "saving"  # the code has ended, after an interrupt
     PAUSED = "paused"  # at a breakpoint
+    DOOMED = "doomed"  # it does not yield, so its resident is about to be ended
+    ENDING = "ending"  # a resident takes no more jobs
 
 
 class Notice(NamedTuple):
@@ -53,7 +55,7 @@ class Interrupt(NamedTuple):
 
 def look_interval(folder: JobFolder) -> float:
     """Return the seconds between two looks for requests. A cluster's disk serves thousands of jobs."""
-    return 0.1 if folder.record.backend == "local" else 1.0
+    return 0.1 if folder.record.backend == "local" or "resident" in folder.record.options else 1.0
 
 
 def is_reachable(folder: JobFolder, attempt: int) -> bool | None:

@@ -15,7 +15,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from nbexec import processes
+from nbexec import job_kinds, processes
 from nbexec.store import JobFolder
 from nbexec.store.dependencies import readiness
 
@@ -138,8 +138,11 @@ class JobQueue:
         if self._has_room:
             return self._has_room(job.folder)
         # A job that has submitted jobs of its own is probably waiting for them, and must leave them room.
-        working = [other for job_id, other in self.running.items() if not self._children[job_id]]
-        if len(working) >= ALWAYS_RUN and sum(other.cpus for other in working) + job.cpus > self.cpus:
+        # A resident is idle for most of its life, and takes no place.
+        counted = (each for each in self.running.values() if not _is_resident(each))
+        working = [each for each in counted if not self._children[each.folder.id]]
+        is_full = len(working) >= ALWAYS_RUN and sum(other.cpus for other in working) + job.cpus > self.cpus
+        if is_full and not _is_resident(job):
             return False
         if wanted := job.folder.record.options.get("gpus"):
             taken = {gpu for other in self.running.values() for gpu in other.gpus}
@@ -180,6 +183,10 @@ class JobQueue:
                     ended.append(job.folder)
             self._dependents.pop(folder.id, None)
             self._unsettled.pop(folder.id, None)
+
+
+def _is_resident(job: QueuedJob) -> bool:
+    return job_kinds.of(job.folder.record).keeps_variables
 
 
 def visible_gpus(environ: Mapping[str, str]) -> list[str]:

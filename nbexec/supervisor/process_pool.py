@@ -20,6 +20,7 @@ from nbexec.store import JobFolder, Outcome, Store, files
 from nbexec.supervisor.fork_server import SOON, SPARE
 from nbexec.worker.launch_script import Launcher
 from nbexec.worker.limits_monitor import LimitsMonitor, anonymous_memory
+from nbexec.worker.resident_monitor import monitor_for
 from nbexec.worker.time_limit import Allocation
 
 _TICK_S = 0.1
@@ -259,7 +260,7 @@ class ProcessPool:
             inherited = worker.server.memory if worker.server else 0
             if worker.server and "mem" in folder.record.options:
                 inherited = anonymous_memory(worker.server.process.pid)
-            worker.monitor = LimitsMonitor(
+            worker.monitor = monitor_for(
                 folder, worker.attempt, worker.pid, age=age, inherited=inherited, allocation=self.allocation
             )
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec.states import Cause
-from nbexec.store import JobFolder, Payload, files
+from nbexec.store import JobFolder, Outcome, Payload, files
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _ARCHIVES = ("gzip", "bz2", "lzma", "zipfile", "tarfile")  # these are whole only once closed
@@ -28,6 +28,7 @@ class Finish:
     exit_code: int = 0
     notes: dict[str, Any] = field(default_factory=dict)
     cause: Cause | None = None  # of the error, if it is not an exception of the code
+    outcome: Outcome | None = None  # a resident gives its own, and has a result even if it was cancelled
 
 
 class Attempt:

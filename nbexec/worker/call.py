@@ -23,7 +23,7 @@ from nbexec.serialization.loading import Loader
 from nbexec.serialization.message import read_shared
 from nbexec.serialization.pickling import copy_of, fresh_main, main_namespace, trial
 from nbexec.states import Cause
-from nbexec.store import Payload, current_store
+from nbexec.store import Blobs, Payload, current_store
 from nbexec.stored_names import stored
 from nbexec.worker import inspection, interrupts, job_api, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
@@ -58,21 +58,49 @@ def rebuild_result(job_id: str) -> Any:
     return _results[job_id]
 
 
-def run(attempt: Attempt) -> Finish:
-    inspection.start(attempt)
+class Globals:
+    """The namespace that a function runs in. A job has a fresh one, and a resident has its own."""
+
+    def __init__(self, namespace: dict[str, Any], blobs: Blobs) -> None:
+        self.namespace, self.blobs = namespace, blobs
+
+    def run_everywhere(self) -> None:
+        context.run_everywhere(self.blobs, self.namespace, shell.lend_shell)
+
+    def load(self, packed: Sequence[Any]) -> tuple[Loader, Any]:
+        """Load the call, and bind the globals that came with it."""
+        loader = Loader(self.blobs, self.namespace, bind=self.namespace)
+        return loader, loader.load_inputs(packed, take_attached)
+
+
+def read(attempt: Attempt) -> tuple[CallInput, Sequence[Any]]:
+    """Apply the job's context. Return its input, and the packed part that it shares with other jobs."""
     blobs = attempt.store.blobs
     sent = CallInput.loads(attempt.folder.read_input().data)
     job_context, common = pickle.loads(read_shared(sent.shared, blobs))
     context.apply(job_context, blobs)
+    return sent, common
+
+
+def run(attempt: Attempt) -> Finish:
+    inspection.start(attempt)
+    sent, common = read(attempt)
     shell.capture_function_output(attempt)
-    namespace = fresh_main()
+    return run_in(Globals(fresh_main(), attempt.store.blobs), attempt, sent, common)
+
+
+def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[Any]) -> Finish:
+    blobs, namespace = home.blobs, home.namespace
     packer = ValuePacker(blobs, namespace)
     watch = attempt.record.cache_key is not None
 
-    def load(bind: dict[str, Any] | None = None) -> tuple[Any, list[Call]]:
+    def load(*, is_first: bool = False) -> tuple[Any, list[Call]]:
         _results.clear()
-        loader = Loader(blobs, namespace, bind=bind)
-        fn, paired, group = loader.load(common) if bind is None else loader.load_inputs(common, take_attached)
+        if is_first:
+            loader, (fn, paired, group) = home.load(common)
+        else:
+            loader = Loader(blobs, namespace)
+            fn, paired, group = loader.load(common)
         if sent.calls:
             count, own = sent.calls
             group = loader.load(own, paired[:count])
@@ -80,12 +108,12 @@ def run(attempt: Attempt) -> Finish:
 
     cause: Cause | None = Cause.SETUP
     try:
-        context.run_everywhere(blobs, namespace, shell.lend_shell)
-        fn, group = load(namespace)
+        home.run_everywhere()
+        fn, group = load(is_first=True)
         context.link(namespace)
         files = FileUse(attempt.store.root, _paths_among(group)) if watch else None
-        for name, value in _upstream_globals.items():
-            namespace.setdefault(name, value)
+        while _upstream_globals:
+            namespace.setdefault(*_upstream_globals.popitem())
         cause = None
         inspection.note_cells()
         if sent.first is None:
@@ -105,6 +133,9 @@ def run(attempt: Attempt) -> Finish:
         payload = Payload(CallResult(error=packed).dumps(), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
         return Finish(payload, packed[1], tracebacks.exit_code(error), frames, cause)
+    finally:
+        _results.clear()
+        job_api.item = None
     notes = {"drew": randomness.drawn()} | ({"read": files.stop().inputs()} if files else {})
     return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=notes)
 

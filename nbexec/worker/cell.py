@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbexec.cells import cache_key, loaded_result
 from nbexec.cells.analysis import syntax
-from nbexec.cells.job_namespace import JobNamespace
+from nbexec.cells.job_namespace import JobInputs, JobNamespace
 from nbexec.cells.messages import CellInput, read_input
 from nbexec.cells.outside import OutsideWatch
 from nbexec.cells.pack_result import ResultPacker
@@ -63,11 +63,7 @@ def run(attempt: Attempt) -> Finish:
         for name, stored in own.item.items():
             namespace[name] = Loader(job.blobs, namespace).load(stored)
     except FAULTS as fault:
-        described = tracebacks.describe(fault)
-        if not tracebacks.name_everywhere_cell(fault, described):
-            described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
-        shell.emit({"type": "error", "traceback": described["traceback"]})
-        return Finish(None, described, 1, cause=Cause.SETUP)
+        return not_loaded(fault)
 
     inspection.paired = job.tables
     notes: dict[str, Any] = {}
@@ -80,12 +76,12 @@ def run(attempt: Attempt) -> Finish:
         earlier = cache.find(attempt.store, notes["cache_key"], attempt.record)
 
     outputs = ResultPacker(job, syntax.of_cell(sent.source), canonical)
-    watch, files = _watch(attempt, job, own.stream)
+    watch, files = watch_outside(attempt, job, own.stream)
     if earlier and canonical is not None and _reuse(earlier, job, canonical, outputs):
         error, notes["cached_from"] = None, earlier[0].id
         notes |= {key: earlier[1].notes[key] for key in earlier[1].notes.keys() & {"drew", "read"}}
     else:
-        error = _run_body(attempt, job_shell, sent)
+        error = run_body(attempt, job_shell, sent)
         notes |= {"exits": job_shell.exits} if job_shell.exits else {}
         notes["drew"] = randomness.drawn()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
@@ -94,7 +90,7 @@ def run(attempt: Attempt) -> Finish:
         notes["read"] = files.inputs()
 
     packer = ValuePacker(job.blobs, namespace)
-    packed = None if error is None else packer.pack_error(_explained(error, job))
+    packed = None if error is None else packer.pack_error(explained(error, job))
     result = outputs.pack(packed, watch)
     notes |= packer.pack_frames(error) if error is not None else {}
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))
@@ -106,7 +102,15 @@ def run(attempt: Attempt) -> Finish:
     return Finish(payload, notes=notes)
 
 
-def _run_body(attempt: Attempt, job_shell: JobShell, sent: CellInput) -> BaseException | None:
+def not_loaded(fault: BaseException) -> Finish:
+    described = tracebacks.describe(fault)
+    if not tracebacks.name_everywhere_cell(fault, described):
+        described["message"] = f"The cell's inputs cannot be loaded in the job: {described['message']}"
+    shell.emit({"type": "error", "traceback": described["traceback"]})
+    return Finish(None, described, 1, cause=Cause.SETUP)
+
+
+def run_body(attempt: Attempt, job_shell: JobShell, sent: CellInput) -> BaseException | None:
     if sent.number:
         cell_sources.name(sent.filename, sent.number)
     inspection.note_cells()
@@ -116,7 +120,7 @@ def _run_body(attempt: Attempt, job_shell: JobShell, sent: CellInput) -> BaseExc
         return error
 
 
-def _watch(attempt: Attempt, job: JobNamespace, stream: str) -> tuple[OutsideWatch, FileUse | None]:
+def watch_outside(attempt: Attempt, job: JobInputs, stream: str) -> tuple[OutsideWatch, FileUse | None]:
     sent, within, generators = job.sent, context.job_extent(), None
     if sent.swept or sent.generators is None:
         randomness.seed(stream, watch=sent.cache)
@@ -128,7 +132,7 @@ def _watch(attempt: Attempt, job: JobNamespace, stream: str) -> tuple[OutsideWat
     return OutsideWatch(within, generators, files), files
 
 
-def _explained(error: BaseException, job: JobNamespace) -> BaseException:
+def explained(error: BaseException, job: JobInputs) -> BaseException:
     """A name that the notebook has but the job lacks needs a word on why."""
     name = getattr(error, "name", None) if isinstance(error, NameError) else None
     if not name:

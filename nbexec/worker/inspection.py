@@ -6,12 +6,14 @@ import _thread
 import builtins
 import contextlib
 import faulthandler
+import functools
 import importlib
 import os
 import pickle
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from nbexec.errors import NbexecError
@@ -33,11 +35,19 @@ paired: dict[str, ObjectPairs] = {}  # a cell's copies of the kernel's objects
 
 
 def start(attempt: Attempt) -> None:
+    """A resident calls it for each job."""
     global _stack_file
-    _stack_file = files.open_append(requests.stack_path(attempt.folder, attempt.number))
+    earlier, _stack_file = _stack_file, files.open_append(requests.stack_path(attempt.folder, attempt.number))
     faulthandler.register(stacks.SIGNAL, _stack_file, all_threads=True)
-    # Unlike one of `threading`, this thread is in no list that the job's code may count or join.
-    _own_threads.add(_thread.start_new_thread(_serve, (attempt,)))
+    if earlier is None:
+        start_unlisted_thread(functools.partial(_serve, requests.look_interval(attempt.folder)))
+    else:
+        os.close(earlier)
+
+
+def start_unlisted_thread(target: Callable[[], object]) -> None:
+    """Unlike one of `threading`, it is in no list that the job's code may count or join."""
+    _own_threads.add(_thread.start_new_thread(target, ()))
 
 
 def note_cells() -> None:
@@ -47,11 +57,13 @@ def note_cells() -> None:
             os.write(_stack_file, stacks.header())
 
 
-def _serve(attempt: Attempt) -> None:
+def _serve(pause: float) -> None:
     taken: set[str] = set()
-    sleep, pause = time.sleep, requests.look_interval(attempt.folder)
+    sleep = time.sleep
     while True:
         sleep(pause)
+        if (attempt := Attempt.current) is None:
+            continue
         with contextlib.suppress(OSError, NbexecError):  # the disk may be away for a while
             names = files.names_in(attempt.folder.path)
             if STOP in names and interrupts.has_own_handler():

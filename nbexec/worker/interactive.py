@@ -144,6 +144,7 @@ class JobShell(InteractiveShell):
     def run_body(self, source: str, filename: str | None) -> BaseException | None:
         """Run a cell, and give back what it raised. Its traceback has been shown."""
         self._follow_the_kernel(source)
+        self.exits = ()
         self.body, self.compile.next_name = source, filename  # type: ignore[attr-defined]
         result = self.run_cell(source, store_history=False)
         if figures := sys.modules.get("nbexec.worker.figures"):

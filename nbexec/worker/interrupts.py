@@ -35,6 +35,12 @@ def _on_signal(signum: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt
 
 
+def reset() -> None:
+    """A resident calls it before each job."""
+    global _came, has_begun, was_disturbed
+    _came, has_begun, was_disturbed = None, False, False
+
+
 def is_running() -> bool:
     return _running is not None
 

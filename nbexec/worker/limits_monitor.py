@@ -20,7 +20,7 @@ from nbexec.worker.time_limit import Allocation, TimeLimit
 KILL_AFTER_S = 2.0
 _SAMPLE_S = 1.0
 _LAST_CHANCE_S = 3.0  # after a second interrupt, for code that went on after the first
-_LONGEST_SAVE_S = 600.0
+LONGEST_SAVE_S = 600.0
 
 
 class LimitsMonitor:
@@ -44,9 +44,8 @@ class LimitsMonitor:
         # A program or a pilot has no variables to keep, so it gets SIGTERM at its limit.
         kind = job_kinds.of(folder.record)
         self._keeps_work = kind.holds_code and not kind.is_service
-        self._limit = TimeLimit(
-            folder.record.options.get("time"), allocation if self._keeps_work else lambda: None
-        )
+        saves = self._keeps_work or kind.keeps_variables
+        self._limit = TimeLimit(folder.record.options.get("time"), allocation if saves else lambda: None)
         self._interrupter = Interrupter(folder, attempt, self.tree)
         self._room_ends: float | None = None
         self._had_last_chance = False
@@ -72,15 +71,24 @@ class LimitsMonitor:
         if self._kill_at is not None:
             if now >= self._kill_at:
                 self.tree.send(signal.SIGKILL)
-        elif self.folder.cancelling:
-            self.stop(self.folder.cancellation())
-        else:
-            self._interrupter.tick()
-            self._check_time(now)
+        elif self._follow_requests(now):
             if now >= self._next_sample:
                 self._sample(now)
             elif self.memory_limit:
                 self._check_memory()
+
+    def _follow_requests(self, now: float) -> bool:
+        """Act on a cancel, a stop or the time limit. Return whether the process may go on for now."""
+        if self.folder.cancelling:
+            self.stop(self.folder.cancellation())
+            return False
+        self._interrupter.tick()
+        self._check_time(now)
+        return True
+
+    def on_termination(self) -> None:
+        """A scheduler has sent SIGTERM."""
+        self.stop(self.verdict)
 
     def out_of_time(self) -> Outcome:
         return Outcome.stopped(Cause.TIMEOUT, self._limit.reason())
@@ -95,7 +103,7 @@ class LimitsMonitor:
         elif not self._had_last_chance:
             self._had_last_chance = True
             self._interrupt(_LAST_CHANCE_S)
-        elif now > self._room_ends + _LONGEST_SAVE_S or not self._interrupter.is_saving:
+        elif now > self._room_ends + LONGEST_SAVE_S or not self._interrupter.is_saving:
             self.stop(self.verdict)
 
     def _interrupt(self, room: float) -> None:

@@ -15,7 +15,7 @@ import nbexec
 from nbexec import boot, environment, job_kinds, private_names, processes
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, files
+from nbexec.store import JobFolder, Outcome, Payload, files
 from nbexec.store.root import set_default_root
 from nbexec.worker import interrupts, job_api
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
@@ -47,26 +47,31 @@ def execute(folder: JobFolder, number: int) -> int:
     try:
         _enter(attempt)
         finish: Finish = boot.load(job_kinds.of(attempt.record).runner).run(attempt)
-        outcome = interrupts.amend(attempt, _outcome_of(finish))
+        outcome = finish.outcome or outcome_of(attempt, finish)
     except BaseException as error:
-        finish, outcome = Finish(), _own_failure(error, Cause.SETUP, "")
+        finish, outcome = Finish(), own_failure(error)
     if os.getpid() != pid:  # a fork of the job has fallen off the end of its code
         os._exit(0)
     finish_files()
     flush_streams()
     if folder.stopping(number) or (outcome.cause is Cause.TIMEOUT and folder.may_retry(number)):
         return NOT_DONE  # its monitor knows why, and how to have it tried again
-    if folder.cancelling:
+    if folder.cancelling and not finish.outcome:
         finish, outcome = Finish(), folder.cancellation()
     job_api.flush_progress()
-    outcome.versions, outcome.peak_memory = versions(), _peak_memory()
-    outcome.cpu_seconds = sum(os.times()[:4])
+    outcome.peak_memory, outcome.cpu_seconds = _peak_memory(), sum(os.times()[:4])
+    return 0 if conclude(attempt, outcome, finish.payload) and outcome.state is JobState.DONE else NOT_DONE
+
+
+def conclude(attempt: Attempt, outcome: Outcome, payload: Payload | None) -> bool:
+    """Return whether this outcome stands, with its result."""
+    outcome.versions = versions()
     try:
-        folder.conclude(number, outcome, finish.payload)
+        return attempt.folder.conclude(attempt.number, outcome, payload)
     except OSError as error:
-        outcome = _own_failure(error, Cause.EXCEPTION, "its result could not be stored: ")
-        folder.conclude(number, outcome)
-    return 0 if outcome.state is JobState.DONE else NOT_DONE
+        failure = own_failure(error, Cause.EXCEPTION, "its result could not be stored: ")
+        attempt.folder.conclude(attempt.number, failure)
+        return False
 
 
 def leave(code: int) -> NoReturn:
@@ -77,12 +82,16 @@ def leave(code: int) -> NoReturn:
     os._exit(code)
 
 
-def _enter(attempt: Attempt) -> None:
-    folder = attempt.folder
+def write_to_logs(attempt: Attempt) -> None:
     for fd, stream in enumerate(("stdout", "stderr"), 1):
-        log = files.open_append(folder.log_path(stream, attempt.number))
+        log = files.open_append(attempt.folder.log_path(stream, attempt.number))
         os.dup2(log, fd)
         os.close(log)
+
+
+def _enter(attempt: Attempt) -> None:
+    folder = attempt.folder
+    write_to_logs(attempt)
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)
@@ -126,7 +135,11 @@ def prepare_streams() -> None:
     faulthandler.enable(all_threads=False)
 
 
-def _outcome_of(finish: Finish) -> Outcome:
+def outcome_of(attempt: Attempt, finish: Finish) -> Outcome:
+    return interrupts.amend(attempt, _as_the_code_ended(finish))
+
+
+def _as_the_code_ended(finish: Finish) -> Outcome:
     if finish.error is None:
         return Outcome(JobState.DONE, exit_code=finish.exit_code, notes=finish.notes)
     kind, message = finish.error["type"], finish.error["message"].strip()
@@ -136,7 +149,7 @@ def _outcome_of(finish: Finish) -> Outcome:
     return Outcome(JobState.FAILED, cause, reason, code, finish.error, finish.notes)
 
 
-def _own_failure(error: BaseException, cause: Cause, lead: str) -> Outcome:
+def own_failure(error: BaseException, cause: Cause = Cause.SETUP, lead: str = "") -> Outcome:
     if isinstance(error, NbexecError):
         return Outcome.stopped(cause, lead + str(error), 1)
     with contextlib.suppress(OSError):

@@ -94,15 +94,15 @@ def _supervise(folder: JobFolder, attempt: int, hooks_module: str, *, has_room: 
     signal.set_wakeup_fd(wake_write)
     for signum in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warnings are for the job's own code
         signal.signal(signum, lambda got, _: os.kill(pid, got))
-    from nbexec.worker.limits_monitor import LimitsMonitor
     from nbexec.worker.process_tree import end_descendants  # only now: the job need not wait for psutil
+    from nbexec.worker.resident_monitor import monitor_for
 
     hooks = (stored_names.find(hooks_module, "NodeHooks") if hooks_module else Hooks)(folder)
-    monitor = LimitsMonitor(folder, attempt, pid, allocation=(lambda: None) if has_room else hooks.allocation)
+    monitor = monitor_for(folder, attempt, pid, allocation=(lambda: None) if has_room else hooks.allocation)
     monitor.memory_limit = None  # the scheduler's business
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if stops:
-            monitor.stop(monitor.verdict)
+            monitor.on_termination()
         monitor.tick()
         asleep = time.monotonic()
         if select.select([wake_read], [], [], 0.25)[0]:

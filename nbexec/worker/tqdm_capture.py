@@ -35,6 +35,10 @@ def install() -> None:
     when_imported("tqdm.notebook", _patch_widget_bar)
 
 
+def forget_bars() -> None:
+    _open.clear()
+
+
 def _patch_text_bar(module: Any) -> None:
     bar_class = module.tqdm
     start, display, close = bar_class.__init__, bar_class.display, bar_class.close

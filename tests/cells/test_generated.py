@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from nbexec.cells.resident import measuring
 from nbexec.states import Cause
 from nbexec.store import Store
 from tests.cells import generator, notebooks
@@ -39,13 +40,14 @@ def plain(cells):
     return picture(namespace)
 
 
-def check_in_one_process(store, seed):
+def check_in_one_process(store, seed, homes=()):
     rng, notebook, jobs = random.Random(seed), Notebook(store), {}
     cells, story = generator.generate(rng, failures=True), [f"seed {seed}"]
     for number, cell in enumerate(cells):
         if rng.random() < 0.6 and number:
-            story.append(f"%%submit  # {number}\n{cell}")
-            jobs[notebook.submit(cell)] = number
+            on = rng.choice(homes) if homes else None
+            story.append(f"%%submit {f'--on {on}' if on else ''} # {number}\n{cell}")
+            jobs[notebook.submit(cell, on)] = number
         else:
             story.append(cell)
             notebook.run(cell)
@@ -58,6 +60,8 @@ def check_in_one_process(store, seed):
     # A job that waited for one that failed never ran, and the user is told so.
     cancelled = [number for job, number in jobs.items() if notebook.end(job).cause is Cause.UPSTREAM]
     expected = plain(cell for number, cell in enumerate(cells) if number not in cancelled)
+    if homes:
+        notebook.run("".join(f"{name}\n" for name in [*notebook.table.held(), *notebook.namespace]))
     got = picture(notebook.namespace)
     differing = {name: (got.get(name), expected.get(name)) for name in got | expected}
     story.append(str({name: pair for name, pair in differing.items() if pair[0] != pair[1]}))
@@ -68,6 +72,16 @@ def check_in_one_process(store, seed):
 def test_in_one_process(tmp_path, first):
     for seed in range(first, first + AT_ONCE):
         check_in_one_process(Store(tmp_path / "store"), seed)
+
+
+@pytest.mark.parametrize("first", range(FIRST, FIRST + (STOP - FIRST) // 2, AT_ONCE))
+def test_with_residents_in_one_process(tmp_path, monkeypatch, first):
+    """The limit for a small value varies, so that all values stay there, or some, or none."""
+    for seed in range(first, first + AT_ONCE):
+        monkeypatch.setattr(measuring, "SMALL", [0, 150, 400, 1 << 20][seed % 4])
+        check_in_one_process(
+            Store(tmp_path / "store"), seed, [["a"], ["a", "a", None], ["a", "b", None]][seed % 3]
+        )
 
 
 @pytest.mark.parametrize("seed", range(60))

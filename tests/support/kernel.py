@@ -27,7 +27,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _OUTPUTS = ("stream", "display_data", "update_display_data", "execute_result", "error")
 _RESET = """\
 import nbexec as _nbexec, os as _os
-for _job in _nbexec.jobs():
+for _job in (*_nbexec.residents(), *_nbexec.jobs()):
     _job.cancel()
 _os.chdir({folder!r})
 get_ipython().run_line_magic("unload_ext", "nbexec")

@@ -1,7 +1,8 @@
 """Plans, runs and merges cells in this process, with no kernel, client or worker.
 
 Only the job's process is a stand-in: it is a second namespace with classes of its own. The store, the
-pickles, the table of names and the merge are the real ones. A job ends when the test says so.
+pickles, the table of names and the merge are the real ones. A job ends when the test says so. A
+resident is such a namespace that stays.
 """
 
 import ast
@@ -14,10 +15,15 @@ from nbexec.cells.job_namespace import JobNamespace
 from nbexec.cells.kernel import merging
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.cells.kernel.planning import Plan
+from nbexec.cells.kernel.resident_plan import FetchPlan, ResidentPlan
 from nbexec.cells.messages import CellItem, read_input
 from nbexec.cells.pack_result import ResultPacker
+from nbexec.cells.resident.messages import Update
+from nbexec.cells.resident.namespace import ResidentNamespace
+from nbexec.cells.resident.packing import ResidentPacker
 from nbexec.serialization import cell_sources, loading
 from nbexec.states import Cause, JobState
 from nbexec.store import JobRecord, Outcome, Payload
@@ -42,6 +48,28 @@ def execute(source, namespace, tree=None):
     return None
 
 
+def _run(folder, job, pack):
+    error = execute(job.sent.source, job.namespace)
+    packed = error and ValuePacker(job.blobs, job.namespace).pack_error(error)
+    outcome = Outcome(JobState.FAILED, Cause.EXCEPTION) if error else Outcome(JobState.DONE)
+    folder.conclude(1, outcome, pack(packed))
+
+
+class _Resident:
+    def __init__(self, store):
+        self._variables, self._classes = ResidentNamespace(store, new_namespace()), loading.ClassRegistry()
+
+    def work(self, folder):
+        with mock.patch.object(loading, "process_classes", self._classes):
+            sent = read_input(folder)[0]
+            update = Update.from_dict(sent.update)
+            self._variables.take(update, lambda attached: None)
+            if not folder.outcome():
+                job = self._variables.inputs(sent, update)
+                packer = ResidentPacker(self._variables, job, update, syntax.of_cell(sent.source))
+                _run(folder, job, lambda error: Payload(packer.pack(error)[0].dumps()))
+
+
 class Notebook:
     def __init__(self, store):
         store.prepare()
@@ -50,16 +78,31 @@ class Notebook:
         self.table = NameTable(self.namespace)
         self.warnings = []
         self.waited_for = []
+        self._pairings, self._residents = {}, {}
 
-    def submit(self, source, **limits):
-        self._wait(lambda: Plan(self.table, source, Limits(**limits), None).blocks, for_jobs=False)
-        plan = Plan(self.table, source, Limits(**limits), None)
-        sent, blobs = plan.snapshot(self.store.blobs)
+    def submit(self, source, on=None, **limits):
+        if on and on not in self._pairings:
+            self._pairings[on] = Pairing(self.table, on)
+            self._residents[self._pairings[on]] = _Resident(self.store)
+        home = self._pairings.get(on)
+
+        def make_plan():
+            if home:
+                return ResidentPlan(home, None, source, Limits(**limits), None)
+            return Plan(self.table, source, Limits(**limits), None)
+
+        self._wait(lambda: make_plan().reach, lambda job: job.holder is not home, home)
+        plan = make_plan()
+        return self._start(plan, *plan.snapshot(self.store.blobs))
+
+    def _start(self, plan, sent, blobs):
         cell, after = plan.cell, [each.id for each in plan.cell.upstream]
         record = JobRecord(self.store.new_id(), "cell", "cell", "none", 1.0, after=after, needs=after)
         folder = self.store.create(record, Payload(CellItem(sent.dumps(), {}, "", "").dumps(), blobs))
-        cell.id, cell.title, cell.folders = folder.id, f"the job `{source}`", lambda: [folder]
-        if plan.reach:
+        cell.id, cell.title, cell.folders = folder.id, f"the job `{sent.source}`", lambda: [folder]
+        if cell.holder:
+            plan.commit()
+        if getattr(plan, "reach", None):
             self.table.note_use(cell.title, plan.reach, cell)
         self.table.add(cell)
         self.table.check()
@@ -69,21 +112,27 @@ class Notebook:
         """Run a plain cell. If it meets a job's failure, run it again, as its user would."""
         tree = ast.parse(source)
         cell = PlainCell(self.table, tree, source)
-        self._wait(lambda: self.table.blocks(cell.reach()), for_jobs=True)
+        self._wait(cell.reach, lambda job: True)
         cell.begin(f"the cell `{source}`", cell.reach())
         error = execute(source, self.namespace, tree)
         cell.finish(succeeded=error is None)
         self.table.check()
         return error
 
-    def _wait(self, find_blocks, *, for_jobs):
-        while True:
-            blocking = [block.submission for block in find_blocks()]
+    def _wait(self, find_reach, must_end, home=None):
+        while reach := find_reach():
+            blocking = [block.submission for block in self.table.blocks(reach)]
             if failed := [each for each in blocking if each in self.table.failures]:
                 self.table.acknowledge(failed)
-            elif blocking and for_jobs:
-                self.waited_for.append(blocking[0])
-                self.merge(blocking[0])
+            elif first := next(filter(must_end, blocking), None):
+                self.waited_for.append(first)
+                self.merge(first)
+            elif wanted := next(
+                (each for each in self.table.held_in(reach) if each.holder is not home), None
+            ):
+                plan = FetchPlan(wanted.holder, self.store.blobs, wanted.names, wanted.stale)
+                self.merge(self._start(plan, plan.sent, plan.blobs))
+                assert not self.table.held(wanted.holder).keys() & set(wanted.names), "it cannot be fetched"
             else:
                 return
 
@@ -91,30 +140,32 @@ class Notebook:
         """Run the job, after those that it waits for, and return its outcome. Nothing is merged."""
         (folder,) = cell.folders()
         if not folder.outcome():
-            for upstream in cell.upstream:
-                self.end(upstream)
+            for earlier in self._before(cell):
+                self.end(earlier)
             verdicts = (readiness(self.store.folder(job_id)) for job_id in folder.record.after)
             if broken := next((verdict for verdict in verdicts if verdict is not True), None):
                 folder.conclude(1, broken)
-            else:
+            if cell.holder:
+                self._residents[cell.holder].work(folder)
+            elif not broken:
                 self._work(folder)
         return folder.outcome()
+
+    def _before(self, cell):
+        queue = cell.holder.pending() if cell.holder else [cell]
+        return [*queue[: queue.index(cell)], *cell.upstream]
 
     def _work(self, folder):
         with mock.patch.object(loading, "process_classes", loading.ClassRegistry()):
             sent, namespace = read_input(folder)[0], new_namespace()
             job = JobNamespace(self.store, sent, namespace, namespace).take_upstream()
-            packer = ResultPacker(job, syntax.of_cell(sent.source), None)
-            error = execute(sent.source, namespace)
-            packed = error and ValuePacker(self.store.blobs, namespace).pack_error(error)
-            outcome = Outcome(JobState.FAILED, Cause.EXCEPTION) if error else Outcome(JobState.DONE)
-            folder.conclude(1, outcome, packer.pack(packed))
+            _run(folder, job, ResultPacker(job, syntax.of_cell(sent.source), None).pack)
 
     def merge(self, cell):
         failed = self.end(cell).state is not JobState.DONE
-        for upstream in list(cell.upstream):
-            if self.table.is_pending(upstream):
-                self.merge(upstream)
+        for earlier in self._before(cell):
+            if self.table.is_pending(earlier):
+                self.merge(earlier)
         report = merging.merge(self.table, cell, failed=failed)
         self.warnings += report.warnings
         self.table.check()

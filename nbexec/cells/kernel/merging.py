@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbexec.cells.kernel import outside_merge
-from nbexec.cells.kernel.name_table import Failed, Lost, MergePlan, NameTable, Trouble, Use, titles_of
+from nbexec.cells.kernel.name_table import Failed, Held, Lost, MergePlan, NameTable, Trouble, Use, titles_of
+from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.job_context import seeded
@@ -21,7 +22,7 @@ from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import Snapshots
 from nbexec.serialization.adapters import adapter_of
-from nbexec.serialization.array_overlap import Memory
+from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.serialization.standard_types import ENTRIES
@@ -33,6 +34,7 @@ class MergeReport(NamedTuple):
     warnings: list[str]
     error: PackedError | None  # the cell's own exception
     whole: bool  # else the store has the only copy of something
+    stayed: list[str]  # on its resident
 
 
 def merge(table: NameTable, job: Submission, *, failed: bool) -> MergeReport:
@@ -48,15 +50,18 @@ def merge(table: NameTable, job: Submission, *, failed: bool) -> MergeReport:
         table.notice_writes()
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
     said = [] if job.superseded else outside_merge.take(table, job, plan.result)
+    if isinstance(job, ResidentCell):
+        plan = job.settle(plan)
     table.commit(plan)
     result, lost = plan.result, plan.bindings.lost
     returned = plan.bindings.values.keys() & result.values.keys() | (
         set() if job.superseded else {*result.changed}
     )
     warnings = [*result.warnings, *said, *(() if job.superseded else _old_holders(inputs, result, namespace))]
-    return MergeReport(
-        sorted(returned - lost.keys()), lost, [*dict.fromkeys(warnings)], result.error, not result.unloaded
-    )
+    stayed = {*plan.bindings.names, *result.changed} & job.holder.names_there() if job.holder else set()
+    returned -= {*lost, *stayed}
+    warnings = [*dict.fromkeys(warnings)]
+    return MergeReport(sorted(returned), lost, warnings, result.error, not result.unloaded, sorted(stayed))
 
 
 def plan_merge(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergePlan:
@@ -85,8 +90,11 @@ def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed:
     borrowed = {name: value for name, value in result.borrowed.items() if name not in namespace}
     troubles: dict[str, Trouble] = {}
     for name in claimed - written if failed else ():
-        if table.may_write(job, name) and not isinstance(table.troubles.get(name), Lost):
-            troubles[name] = Failed(f"`{name}` was never set by {job.title}, which did not succeed.", True)
+        if table.may_write(job, name) and not isinstance(earlier := table.troubles.get(name), Lost):
+            never = Failed(f"`{name}` was never set by {job.title}, which did not succeed.", True)
+            troubles[name] = (
+                dataclasses.replace(earlier, failed=never) if isinstance(earlier, Held) else never
+            )
     for name in result.partial.keys() & written:
         troubles[name] = Failed(f"`{name}` is incomplete: {result.partial[name]}.")
     for name, why in bindings.lost.items():
@@ -125,7 +133,7 @@ def _settle_unclaimed(
         if adapter.is_up_to_date(target, patch.content):
             return False
         name = _name_of(target, result, namespace)
-        if (now := snapshots().of(target)) and snapshots().signature(target, now) != patch.before:
+        if job.finds_changed(patch, snapshots):
             given = ", ".join(use.title for use in uses if job.id in use.upstream)
             warnings.append(
                 f"{name} was changed both by {job.title} and in the notebook while that ran. "
@@ -139,6 +147,9 @@ def _settle_unclaimed(
     for old, _ in result.replaced:
         if users := [use for use in bystanders if id(old) in use.ids]:
             warnings += _stale_use(job, _name_of(old, result, namespace), users)
+    for stale in result.stale:
+        if users := [use for use in bystanders if id(stale) in use.ids]:
+            warnings += _stale_use(job, _name_of(stale, result, namespace), users)
     return standing, warnings
 
 
@@ -164,7 +175,9 @@ def _shared_memory(job: Submission, patches: list[Patch], namespace: dict[str, A
     reaches = {name: Reach(namespace).add([value]) for name, value in job.inputs.items()}
     memory = Memory({id(array): array for reach in reaches.values() for array in reach.arrays}.values())
     for target in targets:
-        if len(sharing := memory.sharing(target)) > 1:
+        sharing = memory.sharing(target)
+        # On a resident, a view of another input is a view too.
+        if sum(not (job.holder and memory.base_of(each, memory_of(each))) for each in sharing) > 1:
             names = (name for name, reach in reaches.items() if any(id(a) in reach.objects for a in sharing))
             yield (
                 f"The arrays in {quoted(names)} share memory here, but were separate in {job.title}, "

@@ -1,18 +1,21 @@
 """The state of every name in the notebook. Only this table changes one, and only on the kernel's thread.
 
-    Present --a job claims it--> Pending --the job's result is committed--> Present, Failed or Lost
+    Present --a job claims it--> Pending --the job's result is committed--> Present, Failed, Lost or Held
+    Held --its value is fetched--> Present
     any state --a cell writes it--> Present
 
-A pending job also claims objects, so a Present name may still have to wait: `blocks` tells both.
+A pending job also claims objects, so a Present name may still have to wait: `blocks` tells both. Likewise a
+resident may have a newer state of a Present name's objects: `held_in` tells both.
 """
 
 from __future__ import annotations
 
 import builtins
+import collections
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nbexec.cells.analysis import footprint, syntax
 from nbexec.cells.analysis.footprint import Footprint
@@ -21,7 +24,7 @@ from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.cells.outside import Outside
-from nbexec.objects.reach import Reach
+from nbexec.objects.reach import Reach, StandIn
 
 _ABSENT = object()
 _MOST_USES = 500
@@ -55,8 +58,37 @@ class Lost:
     error: str
 
 
-#: What a merge can leave a name in, besides Present. A value that is held elsewhere would be another.
-Trouble = Failed | Lost
+class Holder(Protocol):
+    """Another process, which has values and changes to objects that the kernel lacks."""
+
+    @property
+    def has_stale(self) -> bool: ...
+
+    def stand_in(self, name: str) -> StandIn: ...
+
+    def stale_in(self, reach: Reach) -> list[Any]:
+        """Return the objects there that it has a newer state of."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """Only a resident has the value, so the name is unbound, and reading it fetches that."""
+
+    holder: Holder
+    why: str = ""  # the kernel cannot have it, if that is known
+    failed: Failed | None = None  # what it will be once it has been fetched
+
+
+#: What a merge can leave a name in, besides Present.
+Trouble = Failed | Lost | Held
+
+
+class Wanted(NamedTuple):
+    """What some code needs of one holder."""
+
+    holder: Any
+    names: list[str]
+    stale: list[Any]
 
 
 class Block(NamedTuple):
@@ -91,6 +123,8 @@ class CellReach(Reach):
     def outside(self) -> Footprint:
         return Footprint()
 
+    wanted: list[Wanted] | None = None  # set it if the code needs the values of only a part
+
 
 class MergePlan(NamedTuple):
     submission: Submission
@@ -98,6 +132,7 @@ class MergePlan(NamedTuple):
     result: LoadedResult  # with only the patches that stand, and all warnings
     bindings: Bindings
     troubles: dict[str, Trouble]
+    fetched: Mapping[str, Any] = {}  # the values of Held names, which count as no write
 
 
 def _outside(reach: Reach) -> Footprint:
@@ -121,8 +156,9 @@ class NameTable:
         self._written: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
         self._all_claims: Claims | None = None
-        #: Changes to modules that were merged, with each job's time. Some hold only in a cell's own context.
-        self.arrived: list[tuple[Outside, int]] = []
+        #: Changes to modules that were merged, with their jobs. Some hold only in a cell's own context.
+        self.arrived: list[tuple[Submission, Outside]] = []
+        self.holders: list[Holder] = []
 
     # What it knows
 
@@ -142,7 +178,31 @@ class NameTable:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending or self._failures)
+        return bool(self._pending or self._failures) or self.holds
+
+    @property
+    def holds(self) -> bool:
+        """Tell whether any value, or any object's latest state, is elsewhere."""
+        return bool(self.holders) and (bool(self.held()) or any(each.has_stale for each in self.holders))
+
+    def held(self, holder: Holder | None = None) -> dict[str, Held]:
+        found = ((name, each) for name, each in self._troubles.items() if type(each) is Held)
+        return {name: each for name, each in found if holder in (None, each.holder)}
+
+    def held_in(self, reach: Reach) -> list[Wanted]:
+        """`reach` comes from this table."""
+        if isinstance(reach, CellReach) and reach.wanted is not None:
+            return reach.wanted
+        found = []
+        for holder in self.holders:
+            names = [
+                n
+                for n in sorted(reach.names & self.held(holder).keys())
+                if id(holder.stand_in(n)) in reach.seen
+            ]
+            if (stale := holder.stale_in(reach)) or names:
+                found.append(Wanted(holder, names, stale))
+        return found
 
     def is_pending(self, submission: Submission) -> bool:
         return submission in self._pending
@@ -163,7 +223,12 @@ class NameTable:
         return {name for name, time in self._written.items() if time > submission.time}
 
     def earlier_runs(self, cell: str | None, run: int) -> list[Submission]:
-        return [e for e in (*self._pending, *self._failures) if cell and e.cell == cell and e.run != run]
+        return [e for e in (*self._pending, *self._failures) if self._gives_way(e, cell) and e.run != run]
+
+    def _gives_way(self, submission: Submission, rerun: str | None) -> bool:
+        """What a cell does on a resident cannot be taken back, so a new run of it comes after the old one."""
+        is_under_way = submission.holder is not None and submission in self._pending
+        return bool(rerun) and submission.cell == rerun and not is_under_way
 
     def coming(self, wanted: Iterable[str] | None = None) -> dict[str, Guess]:
         """Return the names that pending jobs may set, with what their text tells of the values."""
@@ -194,10 +259,14 @@ class NameTable:
 
         Here and below, `rerun` is a cell that is being run again, whose earlier jobs do not count.
         """
-        return CellReach(self.namespace, self.namespace, lambda name: self.will_set(name, rerun))
+        stand_ins = (
+            {name: each.holder.stand_in(name) for name, each in self.held().items()} if self.holders else {}
+        )
+        values = collections.ChainMap(stand_ins, self.namespace) if stand_ins else self.namespace
+        return CellReach(self.namespace, values, lambda name: self.will_set(name, rerun))
 
     def will_set(self, name: str, rerun: str | None = None) -> bool:
-        others = (each for each in self._pending if not rerun or each.cell != rerun)
+        others = (each for each in self._pending if not self._gives_way(each, rerun))
         return name in self.all_claims.sure and any(
             name in each.claims(self.namespace).sure and self.may_write(each, name) for each in others
         )
@@ -220,7 +289,7 @@ class NameTable:
         names, outside = set(reach.names), _outside(reach)
         reset: set[str] = set()
         for each in self._newest_first():
-            if rerun and each.cell == rerun:
+            if self._gives_way(each, rerun):
                 continue
             claims = each.claims(self.namespace)
             written = sorted(name for name in claims.names & names if self.may_write(each, name))
@@ -266,7 +335,10 @@ class NameTable:
 
     def note_use(self, title: str, reach: Reach, job: Submission | None = None) -> None:
         if self._pending:
-            ids = (job.id, frozenset(each.id for each in job.upstream)) if job else ("", frozenset())
+            earlier = (
+                e for e in self._pending if job and (e in job.upstream or (e.holder or e) is job.holder)
+            )
+            ids = job.id if job else "", frozenset(each.id for each in earlier)
             self._uses.append(
                 Use(self._tick(), title, frozenset(reach.names), _ids(reach), *ids, _outside(reach))
             )
@@ -277,6 +349,22 @@ class NameTable:
         for use in self._uses:
             if use.job == job.id:
                 use.outside.reads.update(paths)
+
+    def mark(self, troubles: Mapping[str, Trouble]) -> None:
+        """This counts as no write, so a pending job may still set these names."""
+        for name, trouble in troubles.items():
+            if not isinstance(trouble, Failed):
+                self.namespace.pop(name, None)
+            self._troubles[name] = trouble
+            self._watched[name] = self.namespace.get(name, _ABSENT)
+
+    def deliver(self, values: Mapping[str, Any]) -> None:
+        """Give Held names their values."""
+        for name, value in values.items():
+            held = self._troubles.pop(name)
+            self.namespace[name] = self._watched[name] = value
+            if isinstance(held, Held) and held.failed:
+                self._troubles[name] = held.failed
 
     # Jobs
 
@@ -320,8 +408,8 @@ class NameTable:
         """Bind the names as planned. The plan's patches have been applied."""
         submission = plan.submission
         self.record_writes(plan.bindings.write_to(self.namespace).names, submission.time)
-        self._troubles |= plan.troubles
-        self.watch(plan.troubles)
+        self.deliver(plan.fetched)
+        self.mark(plan.troubles)
         for other in self.downstream(submission):
             other.learn(submission, plan.result)
             for use in self._uses:
@@ -361,4 +449,6 @@ class NameTable:
         for name in {*self._troubles, *(n for each in everyone for n in each.claims(self.namespace).names)}:
             assert name in self._watched, f"a write to `{name}` would go unseen"
             bound = name in self.namespace
-            assert not (bound and isinstance(self._troubles.get(name), Lost)), f"`{name}` is lost, yet bound"
+            assert not (bound and isinstance(self._troubles.get(name), Lost | Held)), (
+                f"`{name}` is elsewhere, yet bound"
+            )

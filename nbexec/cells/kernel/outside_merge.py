@@ -17,7 +17,7 @@ def take(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
     table.note_reads(job, outside.read)
     others = [use for use in uses if use.job != job.id and job.id not in use.upstream]
     if outside.changes or outside.parcels or outside.settings:
-        table.arrived.append((outside, job.time))
+        table.arrived.append((job, outside))
     warnings = [*_take_generators(table, job, result, others), *_used_early(table, job, result, others)]
     if result.error and result.error[1]["type"] == "FileNotFoundError" and job.beside:
         warnings.append(missing_file(job.beside))

@@ -16,7 +16,7 @@ from typing import Any
 from nbexec.cells.analysis import ipython_syntax, keys, outside_use, syntax
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.usage import Usage
-from nbexec.cells.kernel.name_table import Lost, NameTable, Pending
+from nbexec.cells.kernel.name_table import Held, Lost, NameTable, Pending
 from nbexec.objects.reach import Reach
 
 _REPORTS = "__nbexec_written__"  # among the builtins, so that the notebook's namespace stays as it is
@@ -38,14 +38,22 @@ class PlainCell:
         self._may_act = table.busy and not outside_use.is_inert(tree)
         self._outside = Footprint()
         self._resets = bool(re.search(r"^\s*%reset(_selective)?\b", source, re.M))
+        self._selects = self._resets and "%reset_selective" in source
+        self._placeholders: list[str] = []
 
     def reach(self) -> Reach:
         table, usage = self._table, self.usage
         reach, unsettled = table.reach(), set(table.coming(usage.reads))
         entries = (
-            keys.used_by(self._tree, usage, table.namespace, unsettled) if table.all_claims.objects else {}
+            keys.used_by(self._tree, usage, table.namespace, unsettled)
+            if table.all_claims.objects and not table.holds
+            else {}
         )
-        reach.add_names([*usage.reads, *usage.deletes], entries)
+        reach.add_names(usage.reads if table.holders else [*usage.reads, *usage.deletes], entries)
+        if table.holders:
+            reach.add_names(table.held() if self._selects else ())
+            reach.wanted = table.held_in(reach)  # a value that is only deleted need not be fetched
+            reach.add_names(usage.deletes)
         if self._may_act:
             reach.outside = self._outside = outside_use.read(
                 self._tree, table.namespace, reach, {n: [] for n in unsettled}
@@ -61,8 +69,9 @@ class PlainCell:
         table, usage = self._table, self.usage
         table.note_use(title, reach)
         for name in usage.deletes:
-            if isinstance(table.state(name), Lost):  # so that deleting it works as it would have
+            if isinstance(table.state(name), Lost | Held):  # so that deleting it works as it would have
                 table.namespace.setdefault(name, _PLACEHOLDER)
+                self._placeholders.append(name)
         table.watch(usage.writes if table.pending else ())
         self._contested = {name for name in usage.writes if table.is_unsettled(name)}
         if self._contested:
@@ -79,9 +88,11 @@ class PlainCell:
     def finish(self, *, succeeded: bool, read: Iterable[str] = ()) -> None:
         """`read` are the files that the cell was seen to open."""
         table = self._table
-        for name in self.usage.deletes:
+        for name in self._placeholders:
             if table.namespace.get(name) is _PLACEHOLDER:
                 del table.namespace[name]
+            else:
+                table.record_writes([name])
         table.notice_writes()
         table.record_writes({*self.usage.sure, *self._outside.resets} if succeeded else ())
         self._outside.reads.update(read)

@@ -19,6 +19,8 @@ from nbexec.errors import StoreError, SubmitError
 from nbexec.job_context import context, seeded
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import extent
+from nbexec.job_context.state.baseline import Extent
+from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.observing import all_classes
 from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.objects.reach import Reach
@@ -35,6 +37,8 @@ _LONGEST_QUERY = 10_000
 class Plan:
     """`rerun` is the cell's id, if it has older jobs: the new one does not wait for those."""
 
+    known: KnownState | None = None
+
     def __init__(
         self, table: NameTable, source: str, limits: Limits, rerun: str | None, needed: Iterable[str] = ()
     ) -> None:
@@ -42,7 +46,7 @@ class Plan:
         self._namespace = namespace = table.namespace
         self._rerun = rerun
         self.usage = usage = syntax.of_cell(source)
-        self.cell = SubmittedCell(source, limits)
+        self.cell = self._new_cell(source, limits)
         self._optional = usage.guessed - {*limits.also, *needed}
         self.reads = {*usage.reads, *limits.also, *needed} - set(limits.swept)
         if usage.queries:  # the query may be in a variable
@@ -63,7 +67,8 @@ class Plan:
         self._definitions: list[Any] = []
         tree, coming = syntax.tree_of(source), table.coming()
         coming.update((name, []) for name in limits.swept)
-        entries = {} if limits.swept or limits.also else keys.used_by(tree, usage, namespace, set(coming))
+        is_whole = limits.swept or limits.also or self.cell.holder or table.holds
+        entries = {} if is_whole else keys.used_by(tree, usage, namespace, set(coming))
         if not (table.busy or table.troubles or entries):
             return
         reach = table.reach(rerun)
@@ -75,6 +80,9 @@ class Plan:
                 reach.outside.uses -= set(map(footprint.of_generator, GENERATORS if limits.swept else ()))
             self.reach = reach
             self._find_upstream(reach)
+
+    def _new_cell(self, source: str, limits: Limits) -> SubmittedCell:
+        return SubmittedCell(source, limits)
 
     def _find_upstream(self, reach: Reach) -> None:
         table, found = self._table, set(self.cell.upstream)
@@ -196,7 +204,6 @@ class Plan:
         """The code that comes with a module's changes goes with most jobs, so it claims nothing."""
         self._definitions, self._only_data = list(dump.pickler.definitions), dump.pickler.only_data
         if self._with_modules:
-            upstream = extent.joined(each.extent for each in self.cell.upstream)
             names = self.usage.reads
             self.state = context.add_state(
                 dump,
@@ -204,9 +211,14 @@ class Plan:
                 names,
                 alone=not self.cell.sweep,
                 text=self.cell.source,
-                upstream=upstream,
+                upstream=self._extent_beyond(),
+                known=self.known,
             )
         return dump
+
+    def _extent_beyond(self) -> Extent:
+        """Return the packages that it can reach through values which the kernel does not have."""
+        return extent.joined(each.extent for each in self.cell.upstream)
 
     def _linked_arrays(self) -> Memory | None:
         """What an upstream job writes to an array has to show in the views of it that this one reads."""

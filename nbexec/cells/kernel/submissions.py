@@ -17,10 +17,13 @@ from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel import claims
 from nbexec.cells.kernel.claims import Claims, Limits, Upstream
 from nbexec.cells.loaded_result import LoadedResult
+from nbexec.cells.outside import Outside
 from nbexec.job_context import seeded
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state.baseline import Extent
+from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
+from nbexec.objects.snapshot import Snapshots
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import JobFolder
 
@@ -44,6 +47,7 @@ class Submission:
     extent: Extent = None  # the packages that it can reach
     guesses: dict[str, Guess] = field(default_factory=dict)  # of the values of the names that it sets
     beside: Sequence[str] = ()  # the titles of some pending jobs that it did not wait for
+    holder: Any = None  # the pairing with its resident, if it runs on one
     # Once it is in the table of names, only the table changes the rest.
     upstream: dict[Submission, set[str]] = field(default_factory=dict)  # with the names that were overruled
     time: int = 0  # on the table's clock
@@ -64,6 +68,14 @@ class Submission:
 
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
         raise NotImplementedError
+
+    def finds_changed(self, patch: Patch, snapshots: Callable[[], Snapshots]) -> bool:
+        """Tell whether the kernel's object is no longer as the job found its twin."""
+        now = snapshots().of(patch.target)
+        return bool(now and snapshots().signature(patch.target, now) != patch.before)
+
+    def apply_outside(self, outside: Outside) -> None:
+        outside.apply_state(self.time)
 
     def release_values(self, *, keep_claims: bool) -> None:
         self.inputs, self.tables, self.upstream = {}, {}, {}
@@ -128,7 +140,7 @@ class SubmittedCell(Submission):
 
     def _outside_claims(self, namespace: dict[str, Any], upstream: Upstream) -> Footprint:
         tree = syntax.tree_of(self.source)
-        guessed: dict[str, Guess] = {}
+        guessed = self._held_guesses()
         for other, overruled in self.upstream.items():
             guessed |= {name: guess for name, guess in other.guesses.items() if name not in overruled}
         guessed |= {name: [] for name in self.limits.swept}
@@ -157,6 +169,9 @@ class SubmittedCell(Submission):
         return dataclasses.replace(
             found, changes=changes, resets=found.resets & changes, reads=reads, draws=drawn
         )
+
+    def _held_guesses(self) -> dict[str, Guess]:
+        return {}
 
     def waive(self, taken: Claims) -> None:
         """Give up what a new run of a cell that this one follows has claimed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import pickle
 import sys
@@ -13,6 +14,8 @@ from nbexec.job_context.modules.imported_source import Imported, look
 from nbexec.job_context.modules.origins import attributes
 from nbexec.job_context.modules.startup import nbexec_frozen
 from nbexec.store import Blobs, digest
+
+_versions: dict[str, Any] = {}  # in a job: each module's code, as the kernel had imported it
 
 
 class Freezer:
@@ -90,6 +93,28 @@ def _fingerprint(content: dict[str, Any]) -> str:
 
 def thaw(archive: str | None, blobs: Blobs) -> None:
     """Import the frozen modules from now on, in this job and in its Python subprocesses."""
+    for name in _install(archive, blobs):
+        sys.modules.pop(name, None)
+
+
+def refresh(archive: str | None, blobs: Blobs, *, upgrades: bool) -> None:
+    """In a resident: reload the modules that the kernel has reloaded since the last job.
+
+    With `upgrades`, old objects get the new code, as `%autoreload` has done for the kernel's.
+    """
+    before = dict(_versions)
+    for name in _install(archive, blobs):
+        if name in sys.modules and before.get(name, _versions[name]) != _versions[name]:
+            reload = (
+                importlib.import_module("IPython.extensions.autoreload").superreload
+                if upgrades
+                else importlib.reload
+            )
+            reload(sys.modules[name])
+
+
+def _install(archive: str | None, blobs: Blobs) -> list[str]:
+    """Return the names of the modules that the kernel had imported."""
     startup = os.path.dirname(nbexec_frozen.__file__)
     if os.environ.pop(nbexec_frozen.VARIABLE, None):  # from the job that submitted this one
         others = [p for p in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
@@ -97,10 +122,10 @@ def thaw(archive: str | None, blobs: Blobs) -> None:
             os.environ["PYTHONPATH"] = os.pathsep.join(others)
     sys.meta_path[:] = [finder for finder in sys.meta_path if not hasattr(finder, "nbexec_finder")]
     if archive is None:
-        return
+        return []
     finder = nbexec_frozen.Finder(blobs.read(archive), in_job=True)
     finder.install()
-    for name in finder.names:
-        sys.modules.pop(name, None)
     os.environ[nbexec_frozen.VARIABLE] = blobs.path(archive)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
+    _versions.update((name, finder.version_of(name)) for name in finder.names)
+    return finder.names

@@ -51,6 +51,7 @@ def kernel_has(name: str) -> bool:
 def follow(read: Callable[[], bytes]) -> None:
     global _read
     _read = read
+    _kernel.cache_clear()
     prepare_loaded()
     on_import.before_next_import(_await_the_rest)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbexec.job_context.state import baseline, differences, imports, writing
-from nbexec.job_context.state.differences import CLASS, DELETE, PATCH, SET, Difference
+from nbexec.job_context.state.differences import CLASS, DELETE, PATCH, RESET, SET, Difference
 from nbexec.job_context.state.packing import Change, Parcel
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import owned
@@ -27,7 +27,7 @@ _last_set: dict[str, tuple[int, str]] = {}  # the time of the job that set each 
 #: In a job whose cell has begun: what is written is no change of the cell's.
 is_watched = False
 #: In a job: the objects that parcels brought, with a digest. The cell may change them in place.
-brought: list[tuple[Difference, Any]] | None = None
+brought: dict[tuple[owned.Place, owned.Step | None], tuple[Difference, Any]] | None = None
 
 
 def say(text: str) -> None:
@@ -97,11 +97,14 @@ def _open(parcel: Parcel, time: int | None) -> None:
     for change in map(Change._make, loader.load(stored, tolerant=True)):
         if why := loader.broken.inside((change.step, change.value), 8):
             _refuse(change, why)
-        elif (place := _make(change, time)) and brought is not None and change.how == SET:
-            value = change.value
-            if change.is_setting and type(value) not in ATOMS and id(value) not in owned.places:
-                digest = state_digest(value, _LARGEST_FOLLOWED)
-                brought.append((Difference(place, SET, change.step, value, value), digest))
+        elif (place := _make(change, time)) and change.how == SET and change.is_setting:
+            follow(Difference(place, SET, change.step, change.value, change.value))
+
+
+def follow(change: Difference) -> None:
+    """From now on, a change within the object that this one has put into a module is seen too."""
+    if brought is not None and type(change.value) not in ATOMS and id(change.value) not in owned.places:
+        brought[change.place, change.step] = change, state_digest(change.value, _LARGEST_FOLLOWED)
 
 
 def label_of(change: Change) -> str:
@@ -153,6 +156,10 @@ def _follow(start: owned.Contents, changes: Iterable[Difference], now: owned.Con
 
 
 def _write(change: Change, target: Any, place: owned.Place | None, *, onto_baseline: bool) -> None:
+    if change.how == RESET:
+        if place:
+            writing.reset(place, change.step)
+        return
     if change.how == SET and change.step and (add := writing.adder_of((change.module, change.path))):
         add(change.step[0], change.value)
         return

@@ -17,6 +17,7 @@ EXTEND = "extend"  # the value is the items that a list has gained at its start,
 ITEMS = "items"  # the value is all of a container's items
 PATCH = "patch"  # the value is what an adapter's `patch` gave
 REGISTER = "register"  # the value is a class that an abstract class now counts as its own
+RESET = "reset"  # to what the import left there
 CLASS = "__class__"  # as a step
 
 

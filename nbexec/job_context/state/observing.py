@@ -147,9 +147,13 @@ class CellWatch:
         for place, now in baseline.changed(self._extent).items():
             with contextlib.suppress(*FAULTS):
                 found += differences.between(place, place.start or place.baseline, now)
-        for change, digest in applying.brought or ():
+        for change, digest in (applying.brought or {}).values():
             is_there = owned.entry(baseline.read(change.place), change.step or "") is change.value
             if is_there and digest and state_digest(change.value) != digest:
                 found.append(change)
         found += [each for each in registrations() if (each.place.value, each.value) not in self._registered]
         return [*found, *self._leaves.changes()]
+
+    def close(self) -> None:
+        imports.listeners.remove(self._watch_leaves)
+        applying.is_watched = False

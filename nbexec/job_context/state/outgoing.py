@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,14 +22,16 @@ from nbexec.job_context.state import (
 )
 from nbexec.job_context.state.baseline import Extent, package_of
 from nbexec.job_context.state.differences import DELETE, EXTEND, ITEMS, SET, Difference
+from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.selection import Chosen
 from nbexec.objects.fingerprint import Fingerprint
+from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import find_unpicklable, owned
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.owned import ABSENT, Place, Root
-from nbexec.serialization.pickling import Dump
+from nbexec.serialization.pickling import Dump, is_sendable
 from nbexec.store import digest
 
 _told: set[str] = set()
@@ -43,6 +45,8 @@ class Outgoing:
     additions: list[tuple[list[str], str]] = field(default_factory=list)  # see `applying.import_with`
     reaches_users: bool = False
     changes: list[Difference] = field(default_factory=list)
+    attached: list[tuple[Any, ...]] = field(default_factory=list)  # those that go with the job's values
+    ids: set[int] = field(default_factory=set)  # for a resident: of the objects in all the changes
     fingerprint: str = ""
     warnings: list[str] = field(default_factory=list)
 
@@ -68,27 +72,27 @@ def attach(
     alone: bool,
     text: str = "",
     again: Iterable[Difference] = (),
+    known: KnownState | None = None,
 ) -> Outgoing:
     """Call it once the job's values are in `dump`. It adds the changes that must be pickled with them.
 
     `packages` are those that the job visibly uses. A job that is not `alone` must not repeat others' numbers.
     `text` is its own code. `again` are changes that it will have made already, and that may have been
-    undone here since.
+    undone here since. A resident is sent only what is not `known` there.
     """
     imports.start()
     warnings = [] if within == extent.PLAIN else earlier.uncover()
     found = observing.since_import(within)
-    if not found and within == extent.PLAIN:
+    if not found and within == extent.PLAIN and not (known and known.has_builtins):
         return Outgoing()
     sent = Outgoing(within, reaches_users=within is None and any(map(extent.is_users, packages)))
     sent.warnings += warnings
-    leaves = _leaves(sent, alone=alone) if sent.reaches_users else []
+    leaves = _leaves(sent, known.leaves if known else (), alone=alone) if sent.reaches_users else []
     chosen, refused = selection.choose([*_undone(again, found), *found], dump.pickler.addressed)
     needed = extent.of(package for each in chosen for package in each.packages)
     if within is not None and (wider := extent.joined([within, needed])) != within:
-        return attach(
-            dump, wider, packages, alone=alone, text=text, again=again
-        )  # as for a library's handler
+        # As for a library's handler on a standard logger.
+        return attach(dump, wider, packages, alone=alone, text=text, again=again, known=known)
     namespace = dump.pickler.namespace
     for each in [each for each in chosen if each.holds_notebook_code]:
         if culprit := next(find_unpicklable.find_with_globals({"it": each.change.value}, namespace), None):
@@ -98,14 +102,23 @@ def attach(
         *map(id, namespace.values()),
         *(dump.pickler.memo.copy() if any(e.ids for e in chosen) else ()),
     }
-    together, apart = packing.divide([*chosen, *leaves], objects, with_users=sent.reaches_users)
+    going, unopened = [*chosen, *leaves], applying.unopened() if within is None else []
+    if known:
+        sent.ids = {key for each in going for key in each.ids}
+        if with_code := [each.change.value for each in going if each.holds_notebook_code]:
+            # The resident may have that code already, and still lack its globals.
+            dump.pickler.needed |= dict.fromkeys(sorted(_globals_of(with_code, namespace)))
+            dump.write_globals()
+        going, unopened = known.news(going, found, within), known.new_parcels(unopened)
+    together, apart = packing.divide(going, objects, with_users=sent.reaches_users)
     if together:
-        dump.attach([packing.as_stored(each.change, is_setting=each.is_setting) for each in together])
-        dump.write_globals()
-    sent.parcels = [*packing.parcels(apart), *(applying.unopened() if within is None else ())]
+        sent.attached = [packing.as_stored(each.change, is_setting=each.is_setting) for each in together]
+        dump.attach(sent.attached).write_globals()
+    sent.parcels = [*packing.parcels(apart), *unopened]
     sent.additions = additions.for_job(within, lambda word: word in text or dump.mentions(word))
     sent.changes = [each.change for each in chosen]
-    sent.fingerprint = _fingerprint([each for each in (*chosen, *leaves) if each.is_setting], namespace)
+    if not known:
+        sent.fingerprint = _fingerprint([each for each in (*chosen, *leaves) if each.is_setting], namespace)
     for label, why in refused.items():
         if label not in _told:
             _told.add(label)
@@ -116,6 +129,10 @@ def attach(
     return sent
 
 
+def _globals_of(values: list[Any], namespace: dict[str, Any]) -> set[str]:
+    return {name for name in Reach(namespace, {}).add(values).names if is_sendable(name, namespace)}
+
+
 def _undone(earlier: Iterable[Difference], found: list[Difference]) -> Iterable[Difference]:
     steps = [(each.place, each.step) for each in found]
     for change in earlier:
@@ -124,13 +141,18 @@ def _undone(earlier: Iterable[Difference], found: list[Difference]) -> Iterable[
             yield change._replace(how=DELETE if now is ABSENT else SET, value=now, old=change.value)
 
 
-def _leaves(sent: Outgoing, *, alone: bool) -> list[Chosen]:
+def all_chosen() -> list[Chosen]:
+    return [*selection.choose(observing.since_import(None))[0], *_leaves(Outgoing(), (), alone=True)]
+
+
+def _leaves(sent: Outgoing, always: Container[Place], *, alone: bool) -> list[Chosen]:
     """The job's own import may make another array, as from random numbers or from a file that has changed."""
     note_leaves()
     leaves, found = observing.Leaves(), []
     for place in observing.leaves_of(baseline.users_roots):
         first = _first_digests[place.root]
-        if place in first and not (alone and _draws(place)) and state_digest(place.value) == first[place]:
+        may_stay = place in first and place not in always and not (alone and _draws(place))
+        if may_stay and state_digest(place.value) == first[place]:
             continue
         if change := leaves.as_it_is(place):
             found.append(change)

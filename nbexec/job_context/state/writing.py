@@ -50,6 +50,14 @@ def write(target: Any, how: str, step: Step | None, value: Any, *, onto_baseline
         set_items(target, value)
 
 
+def reset(place: owned.Place, step: Step | None) -> None:
+    if step is None:
+        items = place.baseline[1]
+        set_items(place.value, tuple(items.items() if isinstance(place.value, dict) else items))
+    elif step != CLASS:
+        write(place.value, SET, step, owned.entry(place.baseline, step))
+
+
 def _set_attribute(target: Any, name: str, value: Any) -> None:
     cls = type(target)
     if cls is contextvars.ContextVar:

@@ -141,9 +141,15 @@ class Card(View):
             self._panel.cover(above)
         return sent
 
-    def report(self, returned: Sequence[str], missing: Mapping[str, str], warnings: Sequence[str]) -> None:
+    def report(
+        self,
+        returned: Sequence[str],
+        missing: Mapping[str, str],
+        warnings: Sequence[str],
+        stayed: Sequence[str] = (),
+    ) -> None:
         frontend.prepare_for_figures(returned)
-        self.remarks.update(returned, missing, warnings)
+        self.remarks.update(returned, missing, warnings, stayed)
         for card in list(self.remarks.cards):
             card.urgent = True
             AllCards.ending.add(card)

@@ -48,11 +48,13 @@ class _Row:
     def update(self, *, still: bool) -> int:
         listed = self._listed
         can_hold = listed.counts["queued"] + listed.counts["waiting"] and not listed.kind.is_service
+        is_resident = listed.kind.keeps_variables
         wanted = {
-            "Release": listed.counts["held"] and (lambda: control.release(handles_of(listed.target()))),
+            "Release": (self._cancel if is_resident and not listed.ended else None)
+            or (listed.counts["held"] and (lambda: control.release(handles_of(listed.target())))),
             "Hold": can_hold and not listed.counts["held"] and (lambda: hold(listed.target())),
-            "Cancel": not listed.ended and self._cancel,
-            "Attach": self._board.attach and listed.kind.has_variables and self._attach,
+            "Cancel": not (listed.ended or is_resident) and self._cancel,
+            "Attach": self._board.attach and (listed.kind.has_variables or is_resident) and self._attach,
             "Close" if self._card else "Open": self._toggle,
         }
         made = len(self._buttons)
@@ -74,6 +76,8 @@ class _Row:
             tip = f"{label} {self._listed.name}"
             if label == "Attach":
                 tip = "Bring its variables into this kernel"
+            elif label == "Release" and self._listed.kind.keeps_variables:
+                tip = "Save its variables, and end it"
             self._buttons[label] = parts.button(label, tip, lambda: self._click(label))
         return self._buttons[label]
 

@@ -13,11 +13,11 @@ from nbexec.client import control, lookup, search
 from nbexec.client.group import handles_of
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, open_job
+from nbexec.client.lookup import as_seen
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import markup
 from nbexec.notebook.widgets.subjects import overall_state
 from nbexec.notebook.widgets.summary import JobView, count
-from nbexec.pilot.pilot import as_seen
 from nbexec.store import JobFolder, Outcome, current_store
 from nbexec.units import shorten
 
@@ -74,7 +74,7 @@ class ListedJob:
 
     @property
     def holds_allocation(self) -> bool:
-        """A pilot that has not ended is always listed, since it costs whoever started it."""
+        """A pilot or a resident that has not ended is always listed, since it costs whoever started it."""
         return self.kind.is_service and self._folders[0].outcome() is None
 
     @property
@@ -103,7 +103,11 @@ class ListedJob:
                 done, total = map((view.progress or {}).get, ("done", "total"))
                 share = [f"{int(100 * (done or 0) / total)}%"] if total and not view.state.final else []
                 reason = shorten(markup.strip_ansi(view.reason).partition("\n")[0], 100)
-                self._words = [*["pilot"] * self.kind.is_service, *share, *view.details()]
+                self._words = [*[self.kind.name] * self.kind.is_service, *share, *view.details()]
+                if held := [name for name, _ in view.variables()]:
+                    self._words.append(
+                        f"{'saved' if view.state.final else 'holds'} {shorten(', '.join(held), 80)}"
+                    )
                 self._words += [reason] if reason and view.state != "done" else []
         return self._words
 
@@ -122,8 +126,9 @@ class Listing:
                 self._add(self._store.folder(job_id))
         for job_id in self._keys.keys() - ids:
             self._listed.pop(self._keys.pop(job_id), None)
-        jobs = [job for job in self._listed.values() if job.mine or earlier or job.holds_allocation]
-        self.earlier = len(self._listed) - len(jobs)
+        listable = [job for job in self._listed.values() if not job.kind.is_errand]
+        jobs = [job for job in listable if job.mine or earlier or job.holds_allocation]
+        self.earlier = len(listable) - len(jobs)
         for listed in jobs:
             listed.look()
         return sorted(jobs, key=lambda listed: (not listed.mine, -listed.created))

@@ -76,6 +76,10 @@ class Panel:
     def _buttons(self) -> list[Any]:
         card, subject = self._card, self._card.subject
         buttons = []
+        if isinstance(subject, OneJob) and subject.view.resident:
+            return self._cancel_button(
+                "Release", "Save its variables, and end it", None if subject.final else card.cancel
+            )
         if isinstance(subject, Sweep):
             held, can_hold = subject.counts["held"], subject.counts["queued"] + subject.counts["waiting"]
         elif isinstance(subject, OneJob):

@@ -55,10 +55,16 @@ class TextCard(Card):
             self.seen = True
             self.refresh()
 
-    def report(self, returned: Sequence[str], missing: Mapping[str, str], warnings: Sequence[str]) -> None:
+    def report(
+        self,
+        returned: Sequence[str],
+        missing: Mapping[str, str],
+        warnings: Sequence[str],
+        stayed: Sequence[str] = (),
+    ) -> None:
         frontend.prepare_for_figures(returned)
         known = self.remarks.troubles()
-        self.remarks.update(returned, missing, warnings)
+        self.remarks.update(returned, missing, warnings, stayed)
         _warn(line for line in self.remarks.troubles() if line not in known)
 
 

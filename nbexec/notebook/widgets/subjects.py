@@ -9,10 +9,10 @@ from html import escape
 from typing import Any
 
 from nbexec.client.group import JobGroup, handles_of
+from nbexec.client.lookup import as_seen
 from nbexec.notebook.widgets import markup, usage
 from nbexec.notebook.widgets.summary import JobView, RateMeter, clock, count
 from nbexec.notebook.widgets.transcript import Item, Transcript
-from nbexec.pilot.pilot import as_seen
 from nbexec.states import JobState
 from nbexec.units import shorten
 
@@ -80,7 +80,7 @@ class OneJob:
 
     @property
     def can_stop(self) -> bool:
-        return self.busy and self.view.allocation is None
+        return self.busy and not self.view.kind.is_service
 
     @property
     def final(self) -> bool:

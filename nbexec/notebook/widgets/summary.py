@@ -29,21 +29,30 @@ class Remarks:
     """Remarks are what the kernel knows of a job and its folder does not."""
 
     returned: Sequence[str] = ()
+    stayed: Sequence[str] = ()  # on its resident
     missing: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     problem: str = ""  # what went wrong with the last click
     cards: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # those that show them
 
-    def update(self, returned: Sequence[str], missing: Mapping[str, str], warnings: Sequence[str]) -> None:
+    def update(
+        self,
+        returned: Sequence[str],
+        missing: Mapping[str, str],
+        warnings: Sequence[str],
+        stayed: Sequence[str],
+    ) -> None:
         self.returned, self.missing, self.warnings = list(returned), dict(missing), list(warnings)
+        self.stayed = list(stayed)
+
+    def _names(self) -> dict[str, Sequence[str]]:
+        lists = {"came back": self.returned, "stayed on the resident": self.stayed}
+        return {words: names for words, names in lists.items() if names}
 
     def html(self) -> str:
         rows = []
-        if self.returned:
-            names = " ".join(map(markup.code, self.returned[:_MOST_NAMES]))
-            more = len(self.returned) - _MOST_NAMES
-            rest = markup.muted(f" and {more} more") if more > 0 else ""
-            rows.append(f"<div>{markup.muted('came back:')} {names}{rest}</div>")
+        for words, names in self._names().items():
+            rows.append(_name_row(words, [*map(markup.code, names)]))
         rows += [
             markup.callout(f"{markup.code(name)} did not come back: {escape(why)}")
             for name, why in self.missing.items()
@@ -55,12 +64,17 @@ class Remarks:
         return [f"{name} did not come back: {why}" for name, why in self.missing.items()] + [*self.warnings]
 
     def lines(self) -> list[str]:
-        returned = [f"came back: {', '.join(self.returned)}"] if self.returned else []
-        return [*returned, *self.troubles()]
+        return [*(f"{words}: {', '.join(names)}" for words, names in self._names().items()), *self.troubles()]
+
+
+def _name_row(words: str, parts: Sequence[str]) -> str:
+    more = len(parts) - _MOST_NAMES
+    rest = markup.muted(f" and {more} more") if more > 0 else ""
+    return f"<div>{markup.muted(f'{words}:')} {' '.join(parts[:_MOST_NAMES])}{rest}</div>"
 
 
 class JobView:
-    """A view is one look at a job or a pilot. It asks no scheduler, and does not hold the job's result."""
+    """A view is one look at a job, a pilot or a resident. It asks no scheduler, and holds no result."""
 
     def __init__(self, subject: Any) -> None:
         handle = handle_of(subject)
@@ -68,7 +82,9 @@ class JobView:
         self.state = JobState(subject.state)
         self.reason: str = subject.reason or ""
         self.native_id: str | None = subject.native_id
-        self.allocation = subject.resources if job_kinds.of(self.record).is_service else None
+        self.kind = job_kinds.of(self.record)
+        self.allocation = subject.resources if self.kind is job_kinds.PILOT else None
+        self.resident: dict[str, Any] | None = subject.as_dict() if self.kind.keeps_variables else None
         scan = self.folder.scan()
         self.attempt = scan.attempt
         self.outcome = scan.outcome if self.state.final else None
@@ -79,7 +95,7 @@ class JobView:
             self.started, self.host = start.get("time"), start.get("host")
             self.usage = self.folder.read_usage(scan.attempt) or {}
         self.progress = self.folder.read_progress(scan.attempt) if scan.started else None
-        self.needs_attention = handle.notice.phase in (Phase.PAUSED, Phase.UNYIELDING)
+        self.needs_attention = handle.notice.phase in (Phase.PAUSED, Phase.UNYIELDING, Phase.DOOMED)
         exits = self.outcome.notes.get("exits", ()) if self.outcome else ()
         self.afterword = [f"`!{program}` exited with code {code}." for program, code in exits]
         self.afterword += filter(None, [usage.advice([handle]) if self.outcome else ""])
@@ -88,7 +104,7 @@ class JobView:
     @property
     def can_hold(self) -> bool:
         idle = self.state in (JobState.WAITING, JobState.QUEUED)
-        return idle and self.attempt == 1 and self.allocation is None
+        return idle and self.attempt == 1 and not self.kind.is_service
 
     def times(self) -> list[str]:
         if self.record.cached_from:
@@ -107,12 +123,16 @@ class JobView:
         where = f"{self.record.backend} {self.native_id or ''}".strip()
         if self.record.id in (self.native_id or ""):
             where = self.record.backend
-        on_a_node = self.record.backend != "local" and not self.allocation
+        on_a_node = self.resident or (
+            self.record.backend != "local" and not self.allocation and "resident" not in options
+        )
         if host := options.get("host") or (on_a_node and self.host):
             where += f" on {host}"
         words = [*self.times(), where]
         if self.allocation is not None:
             return words + self._pilot_details(self.allocation)
+        if self.resident and not self.state.final:
+            words += self._resident_details(self.resident)
         if self.attempt > 1:
             words.append(f"attempt {self.attempt} of {self.record.retries + 1}")
         if self.usage.get("cpu") is not None:
@@ -123,6 +143,21 @@ class JobView:
         if self.outcome and self.outcome.peak_memory and not self.record.cached_from:
             words.append(f"peak {format_size(self.outcome.peak_memory)}")
         return words
+
+    @staticmethod
+    def _resident_details(facts: Mapping[str, Any]) -> list[str]:
+        left, idle, limit = facts["time_left"], facts["idle"], facts["idle_timeout"]
+        words = [] if left is None else [f"{clock(left)} left"]
+        if idle is not None:
+            words.append(f"idle for {clock(idle)}" + (f" of {format_duration(limit)}" if limit else ""))
+        return words
+
+    def variables(self) -> list[tuple[str, str]]:
+        """Return what a resident holds or has saved: each name, with its type and size."""
+        found = self.resident["variables"].items() if self.resident else ()
+        return [
+            (name, f"{each['type'].rpartition('.')[2]}, {format_size(each['size'])}") for name, each in found
+        ]
 
     def _pilot_details(self, got: Mapping[str, Any]) -> list[str]:
         words = [str(self.record.meta.get("engine", ""))]
@@ -135,7 +170,7 @@ class JobView:
         return words
 
     def html(self, meter: RateMeter) -> str:
-        kind = "" if self.allocation is None else markup.muted("pilot")
+        kind = markup.muted(self.kind.name) if self.kind.is_service else ""
         details = markup.muted(" · ".join([*self.details(), f"id {self.record.id}"]))
         rows = [markup.heading(self.record.name, kind, markup.badge(self.state.value), details)]
         reason = shorten(markup.strip_ansi(self.reason), 600)
@@ -143,8 +178,12 @@ class JobView:
             rows.append(markup.callout(escape(reason), "failed"))
         elif self.needs_attention:
             rows.append(markup.callout(escape(reason)))
-        elif reason and self.state is not JobState.DONE:
+        elif reason and (self.state is not JobState.DONE or self.resident):
             rows.append(f"<div>{escape(reason)}</div>")
+        if variables := [
+            f"{markup.code(name)} {markup.muted(f'({about})')}" for name, about in self.variables()
+        ]:
+            rows.append(_name_row("saved" if self.state.final else "holds", variables))
         if self.progress:
             rate = meter.rate(self.progress, self.started)
             rows.append(progress_html({"rate": rate, **self.progress}, self.state))
@@ -156,7 +195,14 @@ class JobView:
         words = f"{self.record.name} ({self.record.id}): {self.state}, {', '.join(self.details())}"
         reason = shorten(self.reason.partition("\n")[0], 300)
         first = f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
-        return "\n  ".join([first, *self.afterword])
+        held = ", ".join(f"{name} ({about})" for name, about in self.variables())
+        return "\n  ".join(
+            [
+                first,
+                *filter(None, [held and f"{'saved' if self.state.final else 'holds'}: {held}"]),
+                *self.afterword,
+            ]
+        )
 
     def failure_text(self) -> str:
         """Explain a failure that the job could not show by itself."""

@@ -28,7 +28,12 @@ def advice(jobs: Sequence[JobHandle]) -> str:
     asked = record.options
     # A job that went on from a checkpoint did only a part of the work.
     is_part = any(each.attempt > 1 for each in outcomes) or jobs[0].folder.last_checkpoint(0)
-    if record.backend in ("local", "dask") or "pilot" in asked or job_kinds.of(record).is_service or is_part:
+    if (
+        record.backend in ("local", "dask")
+        or asked.keys() & {"pilot", "resident"}
+        or job_kinds.of(record).is_service
+        or is_part
+    ):
         return ""
     seconds = [max(each.ended - (each.started or 0), 0.001) for each in outcomes]
     work = [each.cpu_seconds or 0 for each in outcomes]

@@ -75,6 +75,9 @@ class Finder:
         self._started = time.time()
         self.names = list(self._archive["modules"])
 
+    def version_of(self, name: str) -> Any:
+        return self._archive["imported"].get(name) or self._files.get(self._archive["modules"][name][0])
+
     def install(self) -> None:
         sys.meta_path.insert(sys.meta_path.index(PathFinder) if PathFinder in sys.meta_path else 0, self)
 

@@ -1,0 +1,151 @@
+"""The kernel's record of a cell, or a fetch, on a resident. Its result is an answer in their pairing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbexec.cells import job_namespace
+from nbexec.cells.analysis.guesses import Guess
+from nbexec.cells.kernel.claims import Claims
+from nbexec.cells.kernel.name_table import Held, Lost, MergePlan
+from nbexec.cells.kernel.pairing import Pairing
+from nbexec.cells.kernel.submissions import SubmittedCell
+from nbexec.cells.loaded_result import LoadedResult
+from nbexec.cells.outside import Outside
+from nbexec.cells.resident.messages import PAIRS, Holdings
+from nbexec.job_context.state import outgoing
+from nbexec.job_context.state.known import KnownState
+from nbexec.objects.patches import Patch
+from nbexec.objects.reach import Reach, StandIn
+from nbexec.objects.snapshot import Snapshots
+from nbexec.objects.twins import first_key
+from nbexec.serialization.object_pairs import ObjectPairs
+
+WITHIN_STALE = "<within stale objects>"  # among the inputs
+
+
+@dataclass(eq=False)
+class ResidentCell(SubmittedCell):
+    number: int = 0  # of its update
+    known: KnownState | None = None
+    is_fetch: bool = False
+    _holdings: Holdings | None = None
+    _fetched: LoadedResult = field(default_factory=LoadedResult)
+
+    @property
+    def pairing(self) -> Pairing:
+        return self.holder  # type: ignore[no-any-return]
+
+    def work_out_claims(
+        self, namespace: dict[str, Any], definitions: Sequence[Any] | None = None, *, only_data: bool = False
+    ) -> None:
+        if self.is_fetch:
+            self._claims = Claims()
+            return
+        held = self.names & self.pairing.table.held(self.pairing).keys() - self.inputs.keys()
+        self.inputs |= {name: self.pairing.stand_in(name) for name in held}
+        stand_ins = [each for each in self.inputs.values() if type(each) is StandIn]
+        super().work_out_claims(namespace, definitions, only_data=only_data and not stand_ins)
+        assert self._claims
+        if not self.sweep and self.limits.out is None:
+            self._claims.names.update(name for each in stand_ins for name in each.written_globals)
+            if (within := self.inputs.get(WITHIN_STALE)) and (names := self._claims.holders.values()):
+                self._claims.hold(min(names), Reach(namespace).add([within]), guess=True)
+
+    def _held_guesses(self) -> dict[str, Guess]:
+        held = (name for name, each in self.inputs.items() if type(each) is StandIn)
+        return {name: self.pairing.guesses.get(name, []) for name in held}
+
+    def finds_changed(self, patch: Patch, snapshots: Callable[[], Snapshots]) -> bool:
+        return self.pairing.twins.differs(patch.target) or self.pairing.was_patched(patch.target, self.number)
+
+    def apply_outside(self, outside: Outside) -> None:
+        if self.known:
+            self.known.note_own(outside.parcels, outside.settings)
+        is_followed = self.known and (outside.changes or outside.parcels)
+        with (
+            self.known.following(outgoing.all_chosen)
+            if self.known and is_followed
+            else contextlib.nullcontext()
+        ):
+            super().apply_outside(outside)
+
+    def load(self, namespace: dict[str, Any]) -> LoadedResult:
+        tables = {PAIRS: ObjectPairs(self.pairing.twins.objects)}
+        result = job_namespace.load_results(self.folders(), tables, namespace, sweep=self.sweep)
+        if result.holdings is None:
+            return result
+        holdings = self._holdings = Holdings.from_dict(result.holdings)
+        fetched = set(holdings.fetched)
+        self._fetched = LoadedResult(
+            {name: result.values.pop(name) for name in fetched & result.values.keys()},
+            sorted(fetched.intersection(result.deleted)),
+            missing={name: result.missing.pop(name) for name in fetched & result.missing.keys()},
+        )
+        result.deleted = [*(name for name in result.deleted if name not in fetched), *holdings.stayed]
+        result.stale = self.pairing.newly_stale(holdings)
+        return result
+
+    def settle(self, plan: MergePlan) -> MergePlan:
+        """Call it once the patches are applied. Return the plan with the names that are held or fetched."""
+        pairing, result, holdings = self.pairing, plan.result, self._holdings
+        if holdings is None or result.holdings is None:
+            pairing.note_names({}, self.claims(pairing.table.namespace).names, {})
+            return self._after_refusal(plan)
+        self._pair(result)
+        values, bindings, table = result.values, plan.bindings, pairing.table
+        held = table.held(pairing)
+        fetched = {name: value for name, value in self._fetched.values.items() if name in held}
+        standing = {} if self.sweep else {n: v for n, v in values.items() if n in bindings.values}
+        unsure = {*values, *result.deleted, *result.missing, *holdings.fetched} - {*standing, *fetched}
+        pairing.note_names(standing | fetched, unsure, {id(old): new for old, new in result.replaced})
+        pairing.take_holdings(holdings)
+        pairing.guesses |= self.guesses
+        troubles = dict(plan.troubles)
+        troubles |= {name: Held(pairing) for name in holdings.stayed if name in bindings.deleted}
+        # What cannot be loaded here is still there.
+        unloadable = {} if self.sweep else {n: why for n, why in bindings.lost.items() if n in result.missing}
+        unloadable |= {name: why for name, why in self._fetched.missing.items() if name in held}
+        troubles |= {name: Held(pairing, why) for name, why in unloadable.items()}
+        for name in held.keys() & self._fetched.deleted:
+            troubles[name] = Lost(f"`{name}` is no longer on {pairing.title}.")
+        self._fetched = LoadedResult()
+        return plan._replace(troubles=troubles, fetched=fetched)
+
+    def _pair(self, result: LoadedResult) -> None:
+        pairing, twins = self.pairing, self.pairing.twins
+        if self.sweep:  # its lists are the kernel's own
+            return
+        first, new = first_key(self.number, is_answer=True), next(iter(result.tables.values())).objects
+        if result.unloaded:
+            loaded = [
+                *result.values.values(),
+                *self._fetched.values.values(),
+                *(p.content for p in result.patches),
+            ]
+            sound = (
+                Reach(pairing.table.namespace, {}).add([*loaded, *(each for _, each in result.replaced)]).seen
+            )
+            pairing.forget([first + key for key, each in new.items() if id(each) not in sound])
+            new = {key: each for key, each in new.items() if id(each) in sound}
+        for old, _ in result.replaced:
+            twins.unpair(old)
+        twins.add(first, new, (patch.target for patch in result.patches))
+
+    def _after_refusal(self, plan: MergePlan) -> MergePlan:
+        pairing, outcome = self.pairing, self.folders()[0].outcome()
+        if not (outcome and "refusal" in outcome.notes and pairing.awaits(self.number)):
+            return plan
+        refusal, why = Holdings.from_dict(outcome.notes["refusal"]), "its save could not be loaded there"
+        if self.known:
+            self.known.distrust()
+        lost = pairing.lose_pairs(refusal.unpaired, why) if pairing.roll_back(refusal) else pairing.close(why)
+        warnings = [
+            *plan.result.warnings,
+            *(f"`{name}` was lost with {pairing.title}: {why}." for name in lost),
+        ]
+        return plan._replace(result=dataclasses.replace(plan.result, warnings=warnings))

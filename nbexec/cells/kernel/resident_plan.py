@@ -1,0 +1,126 @@
+"""Plans a cell for a resident as for any job, and then sends only what the resident lacks of that."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from nbexec.cells.kernel.claims import Limits
+from nbexec.cells.kernel.pairing import Pairing, Prepared
+from nbexec.cells.kernel.planning import Plan
+from nbexec.cells.kernel.resident_cell import WITHIN_STALE, ResidentCell
+from nbexec.cells.loaded_result import INPUT
+from nbexec.cells.messages import SUBCLASSES, CellInput
+from nbexec.errors import StoreError
+from nbexec.job_context.state.baseline import Extent
+from nbexec.job_context.state.known import KnownState
+from nbexec.objects.reach import Reach, StandIn
+from nbexec.serialization.buffers import MemoryBlobs
+from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.pickling import Dump
+from nbexec.store import Blobs
+
+
+class ResidentPlan(Plan):
+    """Call `commit` once the job has been submitted."""
+
+    cell: ResidentCell
+
+    def __init__(
+        self,
+        pairing: Pairing,
+        known: KnownState | None,
+        source: str,
+        limits: Limits,
+        rerun: str | None,
+        needed: Iterable[str] = (),
+    ) -> None:
+        self._pairing, self.known = pairing, known
+        self._subclasses: dict[str, Any] = {}
+        self._within_stale: dict[str, StandIn] = {}
+        self._prepared: Prepared | None = None
+        pairing.forget_unused()
+        super().__init__(pairing.table, source, limits, rerun, needed)
+        if self.reach and pairing.stale_in(self.reach):
+            self._within_stale[WITHIN_STALE] = pairing.within_stale()
+            self._find_upstream(self.reach.add(self._within_stale.values()))
+
+    def _new_cell(self, source: str, limits: Limits) -> ResidentCell:
+        return ResidentCell(source, limits, holder=self._pairing, known=self.known)
+
+    def _stand_ins(self) -> dict[str, StandIn]:
+        held = self.names.intersection(self._table.held(self._pairing)) - self._skipped()
+        return {name: self._pairing.stand_in(name) for name in sorted(held)} | self._within_stale
+
+    def values(self) -> dict[str, Any]:
+        return super().values() | self._stand_ins()
+
+    def _write(self, blobs: Blobs, values: dict[str, Any], upstream: list[Any]) -> Dump:
+        self._subclasses = {name: each for name, each in values.items() if name == SUBCLASSES}
+        return super()._write(blobs, values, upstream)
+
+    def _extent_beyond(self) -> Extent:
+        # A save may need any module of the user's.
+        return None if self._stand_ins() or self._pairing.is_restoring else super()._extent_beyond()
+
+    def snapshot(self, blobs: Blobs, *, with_modules: bool = False) -> tuple[CellInput, tuple[str, ...]]:
+        """The first pickle only lists what the cell can reach. It copies no array."""
+        sent, _ = super().snapshot(MemoryBlobs([]), with_modules=with_modules)
+        cell, pairing, keys = self.cell, self._pairing, self._pairing.twins.keys
+        cell.follows = set()
+        values = {name: each for name, each in cell.inputs.items() if type(each) is not StandIn}
+        of_modules = (pairing.twins.objects[keys[each]] for each in self.state.ids if each in keys)
+        reached = [*cell.tables[INPUT].objects.values(), *of_modules]
+        # What a held value leads to is known only as of the last answer.
+        held = self._stand_ins().keys()
+        is_unsure = bool(held) and bool(pairing.pending() or held - {WITHIN_STALE, *pairing.held})
+        self._prepared = prepared = pairing.prepare(
+            blobs,
+            self._subclasses | values,
+            reached,
+            self.state.attached,
+            reaches_all=bool(cell.upstream) or is_unsure,
+        )
+        cell.number = prepared.update.number
+        self.state.warnings += prepared.warnings
+        update = prepared.update.to_dict()
+        return dataclasses.replace(sent, packed=(), upstream=[], update=update), prepared.written.blobs
+
+    def commit(self) -> None:
+        assert self._prepared
+        self._pairing.commit(self._prepared)
+        self._pairing.is_restoring, self._prepared = False, None
+
+
+class FetchPlan:
+    """It asks for some held values, and for the changes to some stale objects."""
+
+    def __init__(
+        self,
+        pairing: Pairing,
+        blobs: Blobs,
+        names: Sequence[str],
+        stale: Sequence[Any],
+        *,
+        only_small: bool = False,
+    ) -> None:
+        self._pairing = pairing
+        # A view that has gone ahead of its base may have been written to since.
+        parts = Reach(pairing.table.namespace, {}).add(map(pairing.stand_in, names))
+        try:
+            self._prepared = pairing.prepare(blobs, {}, parts.arrays)
+        except StoreError:
+            raise
+        except FAULTS:
+            self._prepared = pairing.prepare(blobs, {}, ())
+        keys = [pairing.twins.keys[id(each)] for each in stale]
+        update = dataclasses.replace(
+            self._prepared.update, wanted=names, wanted_keys=keys, only_small=only_small
+        )
+        self.cell = ResidentCell(holder=pairing, number=update.number, is_fetch=True)
+        self.sent = CellInput("", (), [], [], (), {}, None, (), [], None, update=update.to_dict())
+        self.blobs = self._prepared.written.blobs
+
+    def commit(self) -> None:
+        self._pairing.commit(self._prepared)

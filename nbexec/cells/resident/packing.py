@@ -1,0 +1,275 @@
+"""Packs the result of a cell on a resident. What is large, or cannot be pickled, stays there."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.job_namespace import JobInputs
+from nbexec.cells.messages import CellResult
+from nbexec.cells.outputs import Outputs
+from nbexec.cells.outside import OutsideWatch
+from nbexec.cells.resident import measuring
+from nbexec.cells.resident.measuring import Unpaired
+from nbexec.cells.resident.messages import PAIRS, HeldValue, Holdings, Update
+from nbexec.cells.resident.namespace import ResidentNamespace
+from nbexec.errors import StoreError
+from nbexec.objects.diff import Changes
+from nbexec.objects.twins import Written, first_key
+from nbexec.serialization import find_unpicklable
+from nbexec.serialization.exceptions import PackedError
+from nbexec.serialization.kinds import ATOMS, FAULTS, quoted
+from nbexec.serialization.pickling import Dump
+
+
+class _Identity(NamedTuple):
+    """It stands for a held value, which a cell must be able to free before it loads another."""
+
+    id: int
+
+
+class ResidentPacker(Outputs):
+    """Make it just before the cell runs, and call `pack` after. Call `undo` if the result is not stored."""
+
+    def __init__(self, resident: ResidentNamespace, job: JobInputs, update: Update, usage: Usage) -> None:
+        super().__init__(job, usage)
+        self._resident, self._twins, self._update = resident, resident.twins, update
+        if self._out is None and not self._swept:
+            self._before |= {name: _Identity(id(self._namespace[name])) for name in resident.held}
+        self._reaches_all = update.reaches_all or not resident.of_functions.isdisjoint(job.sent.names)
+        self._uses_held = self._reaches_all or not resident.held.keys().isdisjoint(job.sent.names)
+        self._uses_held |= not resident.stale.keys().isdisjoint(resident.reached)
+        self._staying: dict[str, str] = {}  # with why each cannot be pickled
+        self._stale: dict[int, str] = {}  # likewise, by id
+        self._set: list[str] = []
+        self._states_before = self._twins.states_of(())
+        self._new_keys: list[int] = []
+        self._paired: list[Any] = []
+        self.warnings, resident.warnings = resident.warnings, []
+
+    def _rebound(self) -> dict[str, Any]:
+        same = {
+            n
+            for n, old in self._before.items()
+            if type(old) is _Identity and old.id == id(self._namespace.get(n))
+        }
+        return {name: value for name, value in super()._rebound().items() if name not in same}
+
+    def pack(
+        self, error: PackedError | None, outside: OutsideWatch | None = None
+    ) -> tuple[CellResult, tuple[str, ...]]:
+        """Return the result, and the blobs that it needs."""
+        resident, twins, self._outside = self._resident, self._twins, outside
+        rebound, deleted = self._rebound(), self._deleted()
+        self._set = [*rebound, *deleted]
+        self._paired = self._within_reach()
+        stale = set(map(id, resident.stale_objects()))
+        changes = twins.changes_among(self._paired, skip=stale)
+        changed = self._changed(rebound, changes.ids)
+        values = rebound | self._surely_set(error)
+        if self._swept:
+            values, deleted = self._of_sweep(values, {}), []
+            self._stale = dict.fromkeys(changes.ids, "")
+            if changed:
+                self.warnings.append(
+                    f"The items ran in turn on the same objects, so each saw the earlier ones' changes to "
+                    f"{quoted(changed)}. Those changes stay."
+                )
+        else:
+            if self._out is not None:
+                values = {name: value for name, value in values.items() if name in self._out}
+                deleted = [name for name in deleted if name in self._out]
+            self._hold_large_changes(changes, changed.values())
+        result = self._result(values, changed, deleted, changes, error)
+        written = {*values, *deleted, *result.imported} if not self._swept else set()
+        if not self._swept:
+            self._staying = {
+                n: why for n, v in values.items() if (why := self._why_it_stays(n, v)) is not None
+            }
+        fetched = self._add_wanted(values, result, changes)
+        blobs = self._store(result, values, changed, changes)
+        self._restore(name for name in self._set if name not in written)
+        holdings = self._settle(written, fetched, changed)
+        result.holdings, result.missing = holdings.to_dict(), self.missing
+        return result, blobs
+
+    def _within_reach(self) -> list[Any]:
+        objects = self._twins.objects
+        keys = objects if self._reaches_all else self._resident.reached
+        found = {id(objects[key]): objects[key] for key in keys if key in objects}
+        return [value for key, value in found.items() if key in self._twins.keys]
+
+    # What stays
+
+    def _why_it_stays(self, name: str, value: Any) -> str | None:
+        """Return None if it comes back, and no words if it is only large."""
+        if type(value) in ATOMS:
+            return None if sys.getsizeof(value) <= measuring.SMALL else ""
+        found = Unpaired(self._namespace, self._twins.keys).add([value])
+        is_small = found.size <= measuring.SMALL and measuring.is_small(value, self._namespace, found.paired)
+        if is_small is None:
+            return str(find_unpicklable.find(name, value, self._namespace, found.paired) or "")
+        return None if is_small else ""
+
+    def _hold_large_changes(self, changes: Changes, inputs: Iterable[Any]) -> None:
+        """Those of one input come back together or not at all."""
+        if not changes.ids or self._are_small(changes, changes.ids):
+            return
+        groups = [changes.ids & {id(each), *self._reach([each]).seen} for each in inputs]
+        groups.append(changes.ids.difference(*groups))
+        going = [group for group in groups if self._are_small(changes, group)]
+        self._stale = dict.fromkeys(changes.ids.difference(*going), "")
+
+    def _are_small(self, changes: Changes, ids: Collection[int]) -> bool:
+        objects, keys = self._twins.objects, self._twins.keys
+        targets = [objects[keys[key]] for key in ids]
+        if Unpaired(self._namespace, keys, ids).add(targets).size > measuring.SMALL:
+            return False
+        paired = [each for each in self._paired if id(each) not in changes.replaced]
+        return bool(measuring.is_small([self._content(changes, key) for key in ids], self._namespace, paired))
+
+    @staticmethod
+    def _content(changes: Changes, key: int) -> Any:
+        return changes.replaced[key] if key in changes.replaced else changes.patches[key].content
+
+    def _add_wanted(self, values: dict[str, Any], result: CellResult, changes: Changes) -> list[str]:
+        """Add what a fetch asks for, and return its names."""
+        update, twins, namespace = self._update, self._twins, self._namespace
+        if not update.is_fetch:
+            return []
+        result.deleted += [name for name in update.wanted if name not in self._resident.names]
+        for name in set(update.wanted) - set(result.deleted):
+            values[name] = namespace[name]
+            if update.only_small and (why := self._why_it_stays(name, namespace[name])) is not None:
+                self._staying[name] = why
+        wanted = [twins.objects[key] for key in update.wanted_keys if key in self._resident.stale]
+        others = set(map(id, self._resident.stale_objects())) - set(map(id, wanted))
+        going = [value for name, value in values.items() if name not in self._staying]
+        views = twins.make_views(Unpaired(namespace, twins.keys).add(going).arrays, others)
+        more = twins.changes_among((), skip=others, known=[*wanted, *views])
+        self._paired += [*wanted, *Unpaired(namespace, twins.keys, more.ids).add([*going, *wanted]).paired]
+        changes.patches |= more.patches
+        changes.replaced |= more.replaced
+        return list(update.wanted)
+
+    # What goes
+
+    def _store(
+        self, result: CellResult, values: dict[str, Any], changed: dict[str, Any], changes: Changes
+    ) -> tuple[str, ...]:
+        of_modules: list[Any] = []
+        if self._outside:
+            held = lambda: {*self._twins.keys, *self._reach(values.values()).seen}  # noqa: E731
+            of_modules, result.outside = self._outside.pack(held)
+        try:
+            written = self._write(values, changed, changes, of_modules)
+        except StoreError:
+            raise
+        except FAULTS:
+            self._hold_failures(values, changes)
+            written = self._write(values, changed, changes, of_modules)
+        result.packed, result.paired = written.packed, [(PAIRS, written.seeds)]
+        return written.blobs
+
+    def _write(
+        self, values: dict[str, Any], changed: dict[str, Any], changes: Changes, of_modules: list[Any]
+    ) -> Written:
+        twins = self._twins
+        for key in self._stale:
+            changes.patches.pop(key, None)
+            changes.replaced.pop(key, None)
+        going = {name: value for name, value in values.items() if name not in self._staying}
+        inputs = {n: v for n, v in changed.items() if id(v) in twins.keys and id(v) not in changes.replaced}
+        targets = [twins.objects[twins.keys[key]] for key in changes.ids]
+        is_trivial = not (targets or inputs or of_modules) and set(map(type, going.values())) <= ATOMS
+        likely = [] if is_trivial else self._paired
+        new = (
+            []
+            if is_trivial
+            else Unpaired(self._namespace, twins.keys, changes.ids).add([*going.values(), *targets]).arrays
+        )
+        arrays = [each for each in twins.unmoved_arrays() if id(each) not in changes.replaced] if new else []
+        if self._update.wanted:  # views of these may have gone ahead
+            arrays += [each for each in new if id(each) not in twins.keys]
+
+        def dump(paired: list[Any], patches: list[tuple[Any, ...]], replaced: dict[int, Any]) -> Dump:
+            parts = (going, inputs, patches, replaced, *([of_modules] if of_modules else ()))
+            return self._dump(parts, paired, arrays).hand_over()
+
+        written = twins.write(dump, changes, likely, list(going.values()))
+        if not self._swept:  # the lists of a sweep are the kernel's own
+            first = first_key(self._update.number, is_answer=True)
+            self._states_before = twins.states_of([*map(id, targets)])
+            for each in targets:
+                self._resident.stale.pop(twins.keys[id(each)], None)
+            self._new_keys = [first + key for key in written.new]
+            twins.add(first, written.new, targets)
+        return written
+
+    def _hold_failures(self, values: dict[str, Any], changes: Changes) -> None:
+        """Each value and each change goes or stays alone."""
+        namespace, keys = self._namespace, self._twins.keys
+        paired = [v for v in self._twins.objects.values() if id(v) in keys and id(v) not in changes.replaced]
+        paired = list({id(each): each for each in paired}.values())
+        contents = {key: self._content(changes, key) for key in changes.ids}
+        for key in find_unpicklable.failing(contents, namespace, paired):
+            target = self._twins.objects[keys[key]]
+            culprit = find_unpicklable.find(type(target).__name__, target, namespace)
+            self._stale[key] = str(culprit or "a part of it cannot be pickled")
+        paired += [value for key, value in changes.replaced.items() if key in self._stale]
+        for name, value in list(values.items()):
+            if name not in self._staying and (
+                culprit := find_unpicklable.find(name, value, namespace, paired)
+            ):
+                if self._swept:
+                    self.missing[name] = str(culprit)
+                    del values[name]
+                else:
+                    self._staying[name] = str(culprit)
+
+    # Afterwards
+
+    def _restore(self, names: Iterable[str]) -> None:
+        """The kernel will not hear of these, so here too they are as they were."""
+        for name in list(names):
+            if name not in self._before:
+                self._namespace.pop(name, None)
+            elif type(self._before[name]) is not _Identity:
+                self._namespace[name] = self._before[name]
+            elif name not in self._namespace:
+                self._resident.unbind([name])
+
+    def _settle(self, written: set[str], fetched: list[str], changed: dict[str, Any]) -> Holdings:
+        resident, keys = self._resident, self._twins.keys
+        resident.unbind(written - self._namespace.keys())
+        resident.names |= written & self._namespace.keys()
+        resident.note_written(written, self._outside.found if self._outside else None)
+        if self._uses_held and self._sent.source:  # it may have made them fit to be pickled
+            resident.held |= {
+                n: each._replace(why="") for n, each in resident.held.items() if n in self._sent.names
+            }
+            resident.stale = dict.fromkeys(resident.stale, "")
+        for name in (*written, *fetched):
+            resident.release(name)
+        resident.held |= {name: HeldValue(why=why) for name, why in self._staying.items()}
+        resident.stale |= {keys[key]: why for key, why in self._stale.items()}
+        stale = set(map(id, resident.stale_objects()))
+        resident.stale_names -= written
+        resident.stale_names |= {n for n, v in changed.items() if stale and self._reaches(v, stale)}
+        if self._uses_held or self._staying or self._stale or fetched:
+            resident.measure_all([*self._sent.names, *self._staying])
+        holdings = resident.holdings()
+        holdings.stayed = sorted(self._staying.keys() & written)
+        holdings.fetched = [name for name in fetched if name not in self._staying]
+        return holdings
+
+    def undo(self) -> None:
+        """The kernel will not get the result. The names are as before, and the changes are found again."""
+        resident = self._resident
+        self._twins.forget(self._new_keys)
+        self._states_before()
+        resident.unbind(name for name in self._set if name not in self._before)
+        self._restore(self._set)
+        resident.forget_written(self._set)

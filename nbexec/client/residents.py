@@ -1,0 +1,239 @@
+"""Finds the resident that a job is for, checks the options against it, and starts one if none is alive."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from nbexec import environment, job_kinds
+from nbexec.client import submission, waiting
+from nbexec.client.handle import JobHandle
+from nbexec.client.watcher import watcher
+from nbexec.errors import OptionError, SubmitError
+from nbexec.job_context import everywhere, settings
+from nbexec.job_context.state.known import KnownState
+from nbexec.options import Options
+from nbexec.store import JobFolder, Payload, current_store
+from nbexec.store.resident_files import ResidentFiles, newest_named
+from nbexec.units import format_duration, format_size
+
+IDLE_S = 1800.0
+_OF_THE_RESIDENT = ("backend", "cpus", "mem", "gpus", "time", "queue", "account", "env", "setup", "native")
+_OF_THE_RESIDENT += ("python", "workdir", "idle")  # type: ignore[assignment]
+_REFUSED = {
+    "cache": "a cell there depends on the resident's variables, which no key covers",
+    "retries": "a second try would not start from the same variables",
+    "host": "a resident must share a disk with the notebook",
+}
+_LOOK_S = 0.05
+
+_lock = threading.RLock()
+
+
+@dataclasses.dataclass
+class _Contact:
+    """What this process knows of a living resident that it uses."""
+
+    handle: JobHandle
+    options: Options
+    known: KnownState
+
+
+_contacts: dict[tuple[str, str], _Contact] = {}  # by store and name
+
+
+class Visit:
+    """Pack a job with `options` and `known`, and submit it with what `start` returns."""
+
+    known: KnownState | None = None
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def start(self) -> Options:
+        return self.options
+
+
+class ResidentVisit(Visit):
+    def __init__(self, asked: Options) -> None:
+        check(asked)
+        self._asked, self._store = asked, current_store()
+        self.name = name = str(asked.on)
+        self._key = self._store.root, name
+        contact = _contacts.get(self._key)
+        newest = contact.handle.folder if contact else newest_named(self._store, name)
+        if contact and not _is_open(contact.handle):
+            del _contacts[self._key]
+            contact, newest = None, newest_named(self._store, name)
+        if not contact and newest and not newest.outcome() and _is_open(handle := watcher.follow(newest)):
+            contact = _contacts[self._key] = _take_over(handle)
+        self._contact = contact
+        #: The living resident, or else the last one of its name.
+        self.newest = newest
+        if contact:
+            _compare(asked, contact)
+        self._has_started = False
+
+    @functools.cached_property
+    def _own(self) -> Options:
+        return self._contact.options if self._contact else self._options_to_start_with()
+
+    @functools.cached_property
+    def options(self) -> Options:  # type: ignore[override]
+        return dataclasses.replace(self._own, ship=self._asked.ship)
+
+    @functools.cached_property
+    def known(self) -> KnownState:  # type: ignore[override]
+        known = self._contact.known if self._contact else _known_at_start(self._own)
+        known.begin([each.cell.name for each in everywhere.ran])
+        return known
+
+    def close(self) -> None:
+        if self._has_started and "known" in vars(self):
+            self.known.commit()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._contact is not None
+
+    def _options_to_start_with(self) -> Options:
+        asked, own = self._asked, {key: getattr(self._asked, key) for key in _OF_THE_RESIDENT}
+        if self.newest and "backend" not in asked.given:
+            earlier = _options_of(self.newest)
+            own = {key: value if key in asked.given else getattr(earlier, key) for key, value in own.items()}
+        elif asked.host:
+            raise OptionError(f"The default `host` cannot hold for --on: {_REFUSED['host']}. Name a backend.")
+        options = submission.prepare(Options(name=self.name, **own))
+        if options.pilot or options.backend == "dask":
+            raise OptionError(
+                f"A resident cannot run in {options.backend!r}. Nothing was submitted. Choose from: local, "
+                "slurm, htcondor, psij:EXECUTOR."
+            )
+        return options
+
+    def start(self) -> Options:
+        if self._contact is None:
+            idle = self._own.idle or IDLE_S
+            meta: dict[str, Any] = {"idle": None if idle == math.inf else idle}
+            if self.newest and has_saved(source := ResidentFiles(self.newest).last_state()):
+                meta["restores"] = source.id
+            task = submission.Task(job_kinds.RESIDENT, Payload(b""), "resident", meta)
+            (handle,) = submission.submit([task], self._own)
+            files = ResidentFiles(handle.folder)
+            files.set_owner(self._store.client_id)
+            files.take_name()
+            self._contact = _contacts[self._key] = _Contact(handle, _options_of(handle.folder), self.known)
+            self.newest = handle.folder
+        asked, self._has_started = self._asked, True
+        return Options(
+            name=asked.name,
+            backend=f"resident:{self.name}",
+            after=asked.after,
+            hold=asked.hold,
+            workdir=self._own.workdir,
+            on=self.name,
+            resident=self._contact.handle.id,
+        )
+
+
+@contextlib.contextmanager
+def visit(options: Options) -> Iterator[Visit]:
+    """Pack and submit inside the block. One thread at a time does, since each job builds on the last."""
+    if not options.on:
+        yield Visit(options)
+        return
+    with _lock:
+        found = ResidentVisit(options)
+        yield found
+        found.close()
+
+
+def check(options: Options) -> None:
+    for key, why in _REFUSED.items():
+        if key in options.given and getattr(options, key):
+            raise OptionError(f"--on and --{key} do not go together: {why}. Nothing was submitted.")
+
+
+def has_saved(carrier: JobFolder) -> bool:
+    return bool((outcome := carrier.outcome()) and outcome.result and not carrier.dropped)
+
+
+def _is_open(carrier: JobHandle) -> bool:
+    """Tell whether it will take a job. If it is ending, wait until it has saved its variables."""
+    files = ResidentFiles(carrier.folder)
+    with contextlib.suppress(FileNotFoundError):
+        files.knock()
+    while not carrier.state.final and (files.is_ending or carrier.worker_is_dead()):
+        waiting.block([carrier], _LOOK_S)
+    watcher.refresh([carrier])
+    return not carrier.state.final
+
+
+def _take_over(carrier: JobHandle) -> _Contact:
+    folder, files = carrier.folder, ResidentFiles(carrier.folder)
+    owner = files.owner()
+    if owner != folder.store.client_id and owner and folder.store.client_alive(owner):
+        raise SubmitError(
+            f"The resident {folder.record.name!r} is in use by another kernel or script, which is still "
+            "alive. Nothing was submitted. Shut that one down, or choose another name."
+        )
+    files.set_owner(folder.store.client_id)
+    options = _options_of(folder)
+    return _Contact(carrier, options, _known_at_start(options, folder))
+
+
+def _known_at_start(options: Options, carrier: JobFolder | None = None) -> KnownState:
+    """Without a `carrier`, the resident is about to start from this process's surroundings."""
+    surroundings = {name: settings.read(name) or {} for name in ("environment", "working folder")}
+    if carrier:
+        surroundings = {"environment": environment.of_the_user(carrier.read_environment().kernel)}
+        surroundings["working folder"] = {}
+    if options.workdir:
+        del surroundings["working folder"]
+    threads = environment.THREAD_VARIABLES if options.cpus else ()
+    return KnownState(surroundings, {"environment": [*options.env, *threads, *environment.OF_THE_NODE]})
+
+
+def _options_of(carrier: JobFolder) -> Options:
+    record, kept = carrier.record, carrier.read_environment()
+    idle = record.meta["idle"] or math.inf
+    return Options.from_record(
+        record.backend, record.options, env=kept.env, setup=tuple(kept.setup), idle=idle
+    )
+
+
+def _compare(asked: Options, contact: _Contact) -> None:
+    pairs = ((key, getattr(asked, key), getattr(contact.options, key)) for key in _OF_THE_RESIDENT)
+    differing = [
+        _difference(key, new, old)
+        for key, new, old in pairs
+        if key in asked.given and (new or None) != (old or None)
+    ]
+    if differing:
+        name = contact.handle.record.name
+        raise OptionError(
+            f"The resident {name!r} is alive, and its options differ: {'; '.join(differing)}. Nothing was "
+            f"submitted. Leave those out, or choose another name, or end it with `%jobs cancel {name}`: the "
+            "next one takes its variables."
+        )
+
+
+def _difference(key: str, new: Any, old: Any) -> str:
+    def shown(value: Any) -> str:
+        if not value or value == math.inf:
+            return "never" if value else "none"
+        return (
+            format_size(value)
+            if key == "mem"
+            else format_duration(value)
+            if key in ("time", "idle")
+            else str(value)
+        )
+
+    # Those two may hold secrets.
+    return f"--{key}" if key in ("env", "setup") else f"--{key} is {shown(old)} there, not {shown(new)}"

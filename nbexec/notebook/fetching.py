@@ -1,0 +1,88 @@
+"""Brings what a resident holds into the kernel, for a cell that needs it or for `%jobs attach`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbexec import job_kinds
+from nbexec.cells.kernel.name_table import Held, Wanted
+from nbexec.cells.kernel.pairing import Pairing
+from nbexec.cells.kernel.resident_cell import ResidentCell
+from nbexec.cells.kernel.resident_plan import FetchPlan
+from nbexec.cells.messages import CellItem
+from nbexec.client import residents
+from nbexec.client.job import job_for
+from nbexec.client.submission import Task, submit
+from nbexec.notebook.session import Session
+from nbexec.objects.reach import Reach
+from nbexec.options import Options
+from nbexec.serialization.kinds import quoted, type_name
+from nbexec.store import Payload, current_store
+from nbexec.units import format_size
+
+
+def start(
+    session: Session,
+    pairing: Pairing,
+    names: Sequence[str],
+    stale: Sequence[Any] = (),
+    *,
+    only_small: bool = False,
+) -> ResidentCell | None:
+    """Return the fetch to wait for, or None if the resident has ended."""
+    carrier = session.pairings.carrier(pairing)
+    if carrier is None or carrier.state.final:
+        return None
+    blobs = current_store().blobs
+    with blobs.staging(), residents.visit(Options(on=pairing.name)) as visit:
+        assert isinstance(visit, residents.ResidentVisit)
+        if not (visit.is_alive and visit.newest and visit.newest.id == carrier.id):
+            return None
+        plan = FetchPlan(pairing, blobs, names, stale, only_small=only_small)
+        payload = Payload(CellItem(plan.sent.dumps(), {}, "", "").dumps(), plan.blobs)
+        (handle,) = submit([Task(job_kinds.FETCH, payload, "fetch")], visit.start())
+        plan.commit()
+    session.take_on(plan.cell, job_for(handle))
+    return plan.cell
+
+
+def why_it_stays(held: Held, name: str) -> str:
+    """Say why a held value cannot be had in the kernel, if that is known."""
+    pairing: Any = held.holder
+    return str(held.why or (name in pairing.held and pairing.held[name].why) or "")
+
+
+def advice(name: str, held: Held) -> str:
+    pairing: Any = held.holder
+    if why := why_it_stays(held, name):
+        return f"`{name}` is on {pairing.title}, and cannot come here: {why}. {_use_there(pairing)}"
+    return f"`{name}` is on {pairing.title}. A cell that names it fetches it."
+
+
+def refusal(session: Session, wanted: Wanted) -> str:
+    """Say so if the code needs an object whose changes cannot come back."""
+    pairing = wanted.holder
+    for value in wanted.stale:
+        if why := pairing.why_stale(value):
+            what = quoted(_holders(session, [value])) or f"a {type_name(value)}"
+            where = f"The latest state of {what} is on {pairing.title}"
+            return f"{where}, and cannot come here: {why}. {_use_there(pairing)}"
+    return ""
+
+
+def _use_there(pairing: Pairing) -> str:
+    return f"Use it in a cell that starts with `%%submit --on {pairing.name}`."
+
+
+def _holders(session: Session, values: Sequence[Any]) -> list[str]:
+    namespace, ids = session.table.namespace, set(map(id, values))
+    names = {name for each in session.table.holders for name in each.names_there()} & namespace.keys()  # type: ignore[attr-defined]
+    return [n for n in sorted(names) if not ids.isdisjoint(Reach(namespace, {}).add([namespace[n]]).seen)]
+
+
+def describe(session: Session, wanted: Wanted) -> str:
+    pairing = wanted.holder
+    names = quoted([*wanted.names, *_holders(session, wanted.stale)][:5]) or "some changed objects"
+    size = sum(pairing.held[name].size for name in wanted.names if name in pairing.held)
+    return f"{names}{f' ({format_size(size)})' if size and not wanted.stale else ''} from {pairing.title}"

@@ -1,0 +1,205 @@
+"""Keeps this kernel's pairings in step with their residents: as one starts, ends, or is taken over."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from nbexec import job_kinds
+from nbexec.cells.kernel import merging
+from nbexec.cells.kernel.name_table import Lost, NameTable
+from nbexec.cells.kernel.pairing import Pairing
+from nbexec.cells.kernel.resident_cell import ResidentCell
+from nbexec.cells.resident import saving
+from nbexec.client.handle import JobHandle
+from nbexec.client.residents import ResidentVisit, has_saved
+from nbexec.client.watcher import watcher
+from nbexec.errors import NbexecError
+from nbexec.serialization.kinds import FAULTS, quoted
+from nbexec.store import JobFolder
+from nbexec.store.resident_files import ResidentFiles
+
+_MARK = "__nbexec_residents__"  # `%reset` takes it from the namespace
+_DEFINITIONS = (types.ModuleType, types.FunctionType, type)
+
+
+class Pairings:
+    def __init__(self, shell: Any, table: NameTable, warn: Callable[[str], object]) -> None:
+        self._shell, self._table, self._warn = shell, table, warn
+        self._was_reset = False  # and no resident has been used since
+        self._by_name: dict[str, Pairing] = {}
+        self._carriers: dict[Pairing, JobHandle] = {}
+        self._noted: set[tuple[str, str]] = set()  # the pairings and carriers whose ends have been taken in
+        self._known: dict[str, set[str]] = {}  # by resident: the names that an earlier pairing of ours had
+
+    @property
+    def are_in_use(self) -> bool:
+        is_alive = any(not carrier.state.final for carrier in self._carriers.values())
+        return is_alive or (self._table.holds and not self._was_reset)
+
+    def carrier(self, pairing: Pairing) -> JobHandle | None:
+        return self._carriers.get(pairing)
+
+    def for_visit(self, visit: ResidentVisit) -> Pairing:
+        """Return the pairing that the visit's job goes on with. Call `started` once that is submitted."""
+        self._was_reset = False
+        self.follow()
+        pairing = self._by_name.get(visit.name)
+        carrier = self._carriers.get(pairing) if pairing else None
+        if pairing and carrier and not (visit.newest and visit.newest.id == carrier.id):
+            self.bring_home(pairing)  # another kernel has used the name since
+        elif pairing and pairing in self._table.holders and not carrier:  # nothing was submitted to it
+            self._close(pairing, "")
+        if (pairing := self._by_name.get(visit.name)) is None or pairing not in self._table.holders:
+            pairing = self._by_name[visit.name] = Pairing(self._table, visit.name)
+            self._shell.user_ns[_MARK] = self._shell.user_ns_hidden[_MARK] = True
+            if visit.newest and (visit.is_alive or has_saved(ResidentFiles(visit.newest).last_state())):
+                names, table = _names_of(visit.newest), self._table
+                taken = {*self._known.get(visit.name, ()), *table.namespace}
+                pairing.take_over(names, [n for n in names - taken if not table.is_unsettled(n)])
+                self._carriers[pairing] = watcher.follow(visit.newest)
+        pairing.is_restoring |= not visit.is_alive and visit.newest is not None
+        return pairing
+
+    def started(self, pairing: Pairing, visit: ResidentVisit) -> None:
+        assert visit.newest
+        self._carriers[pairing] = watcher.follow(visit.newest)
+
+    def claim(self, pairing: Pairing, visit: ResidentVisit, only: Collection[str] | None) -> list[str]:
+        """Have the resident's values stand for its names, but for those that this kernel has given it."""
+        assert visit.newest
+        namespace, there = self._table.namespace, _names_of(visit.newest)
+        names = there - pairing.settled_names() - self._known.get(visit.name, set())
+        names &= there if only is None else set(only)
+        held = sorted(name for name in names if not isinstance(namespace.get(name), _DEFINITIONS))
+        self._table.record_writes(held)
+        pairing.take_over(there, held)
+        return held
+
+    def take_ended(self, carrier: JobFolder) -> list[str]:
+        """Bind what a resident held that no pairing goes on from. Return the names that have values."""
+        table, outcome = self._table, carrier.outcome()
+        assert outcome
+        if not outcome.result:
+            held = (ResidentFiles(carrier).holdings() or {}).get(
+                "variables", {}
+            ).keys() - table.namespace.keys()
+            lead, why = f"was lost with the resident {carrier.record.name!r}", outcome.reason.rstrip(".")
+            table.mark({name: Lost(f"`{name}` {lead}: {why}.") for name in held})
+            return []
+        saved = saving.read(carrier)[1]
+        loaded = saving.load(carrier, saved, table.namespace, takes_over=True)
+        names = loaded.values.keys() & outcome.notes["saved"]
+        table.namespace.update({name: loaded.values[name] for name in names})
+        table.record_writes(names)
+        return sorted(names)
+
+    def forget_if_reset(self) -> None:
+        if self._table.holders and _MARK not in self._shell.user_ns:
+            self._table.record_writes(list(self._table.held()))
+            self._was_reset = True
+            self._shell.user_ns[_MARK] = self._shell.user_ns_hidden[_MARK] = True
+
+    # Ends
+
+    def follow(self) -> None:
+        """Take in the end of each resident whose jobs have all been merged."""
+        for pairing, carrier in list(self._carriers.items()):
+            if pairing not in self._table.holders:
+                self._drop(pairing)
+            elif carrier.state.final and not pairing.pending():
+                self._follow_end(pairing, carrier.folder)
+
+    def _follow_end(self, pairing: Pairing, carrier: JobFolder) -> None:
+        source = ResidentFiles(carrier).last_state()
+        if (pairing.id, carrier.id) not in self._noted:
+            self._noted.add((pairing.id, carrier.id))
+            if not self._take_save(pairing, source):
+                return
+        if successor := _successor(source, carrier):  # a function has started it
+            self._carriers[pairing] = watcher.follow(successor)
+            self.follow()
+
+    def _take_save(self, pairing: Pairing, source: JobFolder) -> bool:
+        outcome = source.outcome()
+        why = outcome.reason.rstrip(".") if outcome else "it is gone from the store"
+        if outcome and outcome.result:
+            try:
+                holdings, saved = saving.read(source)
+                if pairing.roll_back(holdings):
+                    is_ours = holdings.pairing == pairing.id
+                    notes = outcome.notes | ({} if is_ours else {"unpaired": ()})
+                    if lost := pairing.take_save(holdings, saved.states if is_ours else (), notes):
+                        self._warn(f"Lost with {pairing.title}, which could not save them: {quoted(lost)}.")
+                    return True
+            except NbexecError as error:
+                why = str(error).rstrip(".")
+        self._close(pairing, why)
+        return False
+
+    def _close(self, pairing: Pairing, why: str) -> None:
+        if lost := pairing.close(why):
+            self._warn(f"Lost with {pairing.title}, since {why}: {quoted(lost)}.")
+        self._drop(pairing)
+
+    def _drop(self, pairing: Pairing) -> None:
+        self._known.setdefault(pairing.name, set()).update(pairing.knows())
+        self._carriers.pop(pairing, None)
+        if self._by_name.get(pairing.name) is pairing:
+            del self._by_name[pairing.name]
+
+    def bring_home(self, pairing: Pairing) -> None:
+        """Load all that a resident saved when it ended. That is the end of the pairing."""
+        source, table = ResidentFiles(self._carriers[pairing].folder).last_state(), self._table
+        why = "its save does not have that"
+        try:
+            holdings, saved = saving.read(source)
+            if holdings.pairing == pairing.id:
+                answer = ResidentCell(
+                    holder=pairing, number=holdings.applied + 1, is_fetch=True, title=pairing.title
+                )
+                answer.folders = lambda: [source]
+                table.add(answer)
+                report = merging.merge(table, answer, failed=False)
+                warnings, is_whole = report.warnings, report.whole
+            else:
+                loaded = saving.load(source, saved, table.namespace, takes_over=True)
+                held = table.held(pairing)
+                table.deliver({name: value for name, value in loaded.values.items() if name in held})
+                unloadable = {n: reason for n, reason in loaded.missing.items() if n in held}
+                table.mark(
+                    {n: Lost(f"`{n}` cannot be loaded here ({reason}).") for n, reason in unloadable.items()}
+                )
+                warnings, is_whole = loaded.warnings, not loaded.missing
+            if is_whole:
+                source.mark_delivered()
+        except FAULTS as error:
+            warnings, why = [], f"its save cannot be loaded here ({type(error).__name__}: {error})"
+        for warning in warnings:
+            self._warn(warning)
+        for name, each in table.held(pairing).items():
+            if each.why:  # a resident may yet load it
+                table.mark({name: Lost(f"`{name}` is in the save of {pairing.title}, but {each.why}.")})
+        self._close(pairing, why)
+
+
+def _names_of(carrier: JobFolder) -> set[str]:
+    files = ResidentFiles(carrier)
+    names = files.names()
+    for folder in map(carrier.store.folder, () if carrier.outcome() else files.queued()):
+        with contextlib.suppress(NbexecError):
+            if job_kinds.of(folder.record).has_variables:
+                names.update(folder.record.meta.get("sets", ()))
+    return {name for name in names if name.isidentifier()}
+
+
+def _successor(source: JobFolder, carrier: JobFolder) -> JobFolder | None:
+    """Return the resident that this process has started from that one's save, if there is one."""
+    store = source.store
+    ids: Sequence[str] = store.index.find(f"resident:{carrier.record.name}")
+    for folder in map(store.folder, ids[: ids.index(carrier.id)][::-1] if carrier.id in ids else ()):
+        if folder.exists() and folder.record.meta.get("restores") == source.id:
+            return folder if folder.record.client == store.client_id else None
+    return None

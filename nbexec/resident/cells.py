@@ -1,0 +1,117 @@
+"""Runs a cell, or a fetch, in a resident's namespace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nbexec.cells.analysis import syntax
+from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.job_namespace import JobInputs
+from nbexec.cells.messages import CellInput, read_input
+from nbexec.cells.resident.messages import PAIRS, Update
+from nbexec.cells.resident.namespace import ResidentNamespace
+from nbexec.cells.resident.packing import ResidentPacker
+from nbexec.job_context import context
+from nbexec.job_context.state import applying
+from nbexec.job_context.state.differences import SET
+from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.loading import Loader
+from nbexec.serialization.object_pairs import ObjectPairs
+from nbexec.store import Payload
+from nbexec.worker import cell, inspection, job_api, shell, tracebacks
+from nbexec.worker.attempt import Attempt, Finish
+from nbexec.worker.values import ValuePacker
+
+Undo = Callable[[], object] | None
+
+
+def catch_up(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> None:
+    _take(read_input(attempt.folder)[0], resident, restore)
+
+
+def run_everywhere(resident: ResidentNamespace) -> None:
+    """What those cells make stays theirs. The names are the kernel's to bind, as for any other value."""
+    namespace = resident.namespace
+    before = dict(namespace)
+    try:
+        context.run_everywhere(resident.store.blobs, namespace, lambda: None)
+    finally:
+        for name in namespace.keys() - before.keys():
+            del namespace[name]
+        namespace.update(before)
+
+
+def _take(sent: CellInput, resident: ResidentNamespace, restore: Callable[[], None]) -> Update:
+    update = Update.from_dict(sent.update or {})
+    if sent.context:
+        context.apply(sent.context, resident.store.blobs)
+        run_everywhere(resident)
+    restore()
+    resident.take(update, applying.take_attached)
+    return update
+
+
+def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> tuple[Finish, Undo]:
+    """Also return what to call if the result cannot be stored."""
+    sent, own = read_input(attempt.folder)
+    try:
+        update = _take(sent, resident, restore)
+    except FAULTS as fault:
+        finish = cell.not_loaded(fault)
+        finish.notes["refusal"] = resident.refusal().to_dict()
+        return finish, None
+    job = resident.inputs(sent, update)
+    if update.is_fetch:
+        return _fetch(resident, job, update)
+    namespace, job_shell = resident.namespace, shell.job_shell(attempt)
+    job_shell.compile.flags |= sent.futures
+    try:
+        items = {name: Loader(job.blobs, namespace).load(stored) for name, stored in own.item.items()}
+    except FAULTS as fault:
+        return cell.not_loaded(fault), None
+    hidden = {name: namespace[name] for name in items if name in namespace}
+    namespace.update(items)
+    inspection.paired = {PAIRS: ObjectPairs(resident.twins.objects)}
+    outputs = ResidentPacker(resident, job, update, syntax.of_cell(sent.source))
+    try:
+        return _run(attempt, job, outputs, own.stream), outputs.undo
+    except BaseException:
+        outputs.undo()
+        raise
+    finally:
+        for name in items:
+            namespace.pop(name, None)
+        namespace.update(hidden)
+
+
+def _run(attempt: Attempt, job: JobInputs, outputs: ResidentPacker, stream: str) -> Finish:
+    sent, job_shell = job.sent, shell.job_shell(attempt)
+    watch, _ = cell.watch_outside(attempt, job, stream)
+    error = cell.run_body(attempt, job_shell, sent)
+    notes: dict[str, Any] = {"exits": job_shell.exits} if job_shell.exits else {}
+    is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
+    watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
+    for each in watch.chosen:
+        if each.change.how == SET and each.is_setting:
+            applying.follow(each.change._replace(old=each.change.value))
+    packer = ValuePacker(job.blobs, job.namespace)
+    packed = None if error is None else packer.pack_error(cell.explained(error, job))
+    result, blobs = outputs.pack(packed, watch)
+    notes |= packer.pack_frames(error) if error is not None else {}
+    payload = Payload(result.dumps(), tuple(dict.fromkeys((*blobs, *packer.blobs))))
+    if error is None or packed is None:
+        return Finish(payload, notes=notes)
+    return Finish(payload, packed[1], tracebacks.exit_code(error), notes)
+
+
+def _fetch(resident: ResidentNamespace, job: JobInputs, update: Update) -> tuple[Finish, Undo]:
+    outputs, written = ResidentPacker(resident, job, update, Usage()), 0
+
+    def wrote(length: int) -> None:
+        nonlocal written
+        job_api.progress(written := written + length)
+
+    with job.blobs.staging(wrote):
+        result, blobs = outputs.pack(None)
+    return Finish(Payload(result.dumps(), blobs)), outputs.undo

@@ -1,0 +1,224 @@
+"""The runner of a resident: it takes its jobs in order, and saves its variables when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from nbexec import environment, job_kinds
+from nbexec.cells.resident import saving
+from nbexec.cells.resident.namespace import ResidentNamespace
+from nbexec.errors import NbexecError
+from nbexec.resident import calls, cells
+from nbexec.resident.doorbell import Door
+from nbexec.serialization.buffers import mapped_blobs
+from nbexec.serialization.kinds import FAULTS, quoted
+from nbexec.states import Cause, JobState
+from nbexec.store import JobFolder, Outcome, requests
+from nbexec.store.requests import Phase
+from nbexec.store.resident_files import ResidentFiles
+from nbexec.units import format_duration
+from nbexec.worker import inspection, interrupts, job_api, shell, tqdm_capture
+from nbexec.worker import run as attempts
+from nbexec.worker.admission import admit
+from nbexec.worker.attempt import Attempt, Finish, flush_streams
+
+_LOOK_S = 0.1
+_QUIET_S = 0.02  # a job that comes sooner finds no note of idleness in between
+
+
+def run(attempt: Attempt) -> Finish:
+    if attempt.record.meta.get("transferred"):
+        raise NbexecError(
+            "a resident needs a disk that its node shares with the notebook, and this one was sent by file "
+            "transfer. Put the notebook or NBEXEC_HOME on a shared disk, or leave out --on"
+        )
+    return _Process(attempt).serve()
+
+
+class _Process:
+    def __init__(self, own: Attempt) -> None:
+        self._own, self._pid = own, os.getpid()
+        self._files = ResidentFiles(own.folder)
+        self._is_terminated = False
+        self._catch_termination()
+        self._door = Door(self._files)
+        self._variables = ResidentNamespace(own.store, shell.job_shell(own).user_ns)
+        self._restores: str | None = own.record.meta.get("restores")
+        self._published: dict[str, Any] | None = None
+        self._taken: set[str] = set()
+        self._idle_since, self._knocks = time.monotonic(), self._files.knocks()
+
+    def _catch_termination(self) -> None:
+        """A scheduler sends SIGTERM to every process. The monitor then asks this one to end."""
+
+        def note(*_: object) -> None:
+            self._is_terminated = True
+
+        def restore_default() -> None:
+            if signal.getsignal(signal.SIGTERM) is note:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+        signal.signal(signal.SIGTERM, note)
+        os.register_at_fork(after_in_child=restore_default)
+
+    def serve(self) -> Finish:
+        is_noted_idle = False
+        while not (ending := self._ending()):
+            if self._take_jobs():
+                self._idle_since, is_noted_idle = time.monotonic(), False
+                self._door.wait(_QUIET_S)
+                continue
+            if not is_noted_idle:
+                self._files.set_activity(idle_since=time.time())
+                is_noted_idle = True
+            if ending := self._idle_ending():
+                break
+            self._door.wait(_LOOK_S)
+        return self._end(ending)
+
+    # Ending
+
+    def _ending(self) -> Outcome | None:
+        folder = self._own.folder
+        if not ((asked := requests.read_interrupt(folder, self._own.number)) or self._is_terminated):
+            return None
+        if folder.cancelling:
+            return folder.cancellation()
+        if asked and asked.timeout:
+            return Outcome(JobState.DONE, reason=asked.timeout)
+        return Outcome.stopped(Cause.CANCELLED, "it was told to end from outside nbexec")
+
+    def _idle_ending(self) -> Outcome | None:
+        limit = self._own.record.meta.get("idle") or math.inf
+        if time.monotonic() - self._idle_since < limit:
+            return None
+        folder, number = self._own.folder, self._own.number
+        if (knocks := self._files.knocks()) == self._knocks:
+            requests.write_notice(folder, number, Phase.ENDING, "ending")
+            if (knocks := self._files.knocks()) == self._knocks and not self._files.queued():
+                return Outcome(JobState.DONE, reason=f"it was idle for {format_duration(limit)}")
+            requests.clear_notice(folder, number)
+        self._idle_since, self._knocks = time.monotonic(), knocks
+        return None
+
+    def _end(self, outcome: Outcome) -> Finish:
+        folder = self._own.folder
+        requests.write_notice(folder, self._own.number, Phase.ENDING, "ending: saving its variables")
+        self._files.set_activity()
+        left = f"its resident {folder.record.name!r} ended first: {outcome.reason}"
+        for job in map(folder.store.folder, self._files.queued()):
+            with contextlib.suppress(OSError):
+                job.conclude(1, Outcome.stopped(Cause.CANCELLED, left))
+                job.mark_delivered()
+        if self._published is None:  # it never took what it was to start from
+            return Finish(outcome=outcome)
+        payload, outcome.notes = saving.save(self._variables)
+        if saved := outcome.notes["saved"]:
+            outcome.reason += f". It saved {quoted(saved)}"
+        if unsaved := outcome.notes["unsaved"]:
+            outcome.reason += f". It could not save {quoted(unsaved)}"
+        return Finish(payload, outcome=outcome)
+
+    # Jobs
+
+    def _take_jobs(self) -> bool:
+        """Return whether it has taken any. A job that is held, or that waits, holds up the later ones."""
+        has_taken = False
+        for job_id, entry in self._files.queued().items():
+            if has_taken and self._ending():
+                break
+            if job_id not in self._taken and not self._take(self._own.store.folder(job_id)):
+                break
+            self._taken.add(job_id)
+            self._files.dequeue(entry)
+            has_taken = True
+        if has_taken:
+            self._knocks = self._files.knocks()
+        return has_taken
+
+    def _take(self, folder: JobFolder) -> bool:
+        try:
+            runner = cells if job_kinds.of(folder.record).has_variables else calls
+        except NbexecError:  # its submit was taken back
+            return True
+        if admit(folder) is not None:
+            self._run(Attempt(folder, 1), runner)
+        elif not (outcome := folder.outcome()):
+            return not folder.exists()
+        elif not outcome.started:
+            # Later jobs were sent only what this one was not.
+            with contextlib.suppress(*FAULTS):
+                runner.catch_up(Attempt(folder, 1), self._variables, self._restore)
+            self._publish()
+            folder.mark_delivered()
+        return True
+
+    def _run(self, attempt: Attempt, runner: Any) -> None:
+        folder, undo = attempt.folder, None
+        Attempt.current = attempt
+        interrupts.reset()
+        self._files.set_activity(job=folder.id)
+        try:
+            self._enter(attempt)
+            finish, undo = runner.run(attempt, self._variables, self._restore)
+            outcome = attempts.outcome_of(attempt, finish)
+        except BaseException as error:
+            finish, outcome = Finish(), attempts.own_failure(error)
+        if os.getpid() != self._pid:  # a fork of the job has fallen off the end of its code
+            os._exit(0)
+        flush_streams()
+        job_api.flush_progress()
+        if outcome.stopped_job and not requests.stops(folder):
+            outcome.stopped_job = None
+            outcome.reason = folder.cancellation().reason if folder.cancelling else "its resident was ending"
+        self._publish()
+        with contextlib.suppress(OSError):  # its folder is gone
+            if attempts.conclude(attempt, outcome, finish.payload):
+                undo = None
+        self._door.announce(folder.id)
+        if undo:
+            undo()
+        self._leave()
+
+    def _enter(self, attempt: Attempt) -> None:
+        attempts.write_to_logs(attempt)
+        os.environ[environment.JOB_VARIABLE] = attempt.folder.id
+        inspection.start(attempt)
+        shell.capture_function_output(attempt)
+
+    def _leave(self) -> None:
+        """What the job's threads print from now on goes to the resident's own logs."""
+        Attempt.current = None
+        shell.capture_function_output(self._own)
+        with contextlib.suppress(OSError):
+            attempts.write_to_logs(self._own)
+        tqdm_capture.forget_bars()
+        for name in ("last_exc", "last_type", "last_value", "last_traceback"):  # they keep its frames alive
+            vars(sys).pop(name, None)
+
+    def _restore(self) -> None:
+        """It waits for the first job's context, since the values may be of the user's own modules."""
+        if self._restores:
+            earlier, self._restores = self._own.store.folder(self._restores), None
+            if saving.restore(self._variables, earlier):
+                earlier.mark_delivered()
+
+    def _publish(self) -> None:
+        if self._restores:
+            return
+        variables = self._variables
+        facts = {
+            "names": sorted(variables.names),
+            "variables": variables.variables(),
+            "blobs": mapped_blobs(),
+        }
+        if facts != self._published:
+            with contextlib.suppress(OSError):
+                self._files.set_holdings(facts)
+            self._published = facts

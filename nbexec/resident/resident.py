@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nbexec import job_kinds
+from nbexec.client import search
+from nbexec.client.handle import handle_of
+from nbexec.client.job import Job, open_job, parse_states
+from nbexec.client.views import OfOneJob
+from nbexec.client.watcher import watcher
+from nbexec.states import JobState
+from nbexec.store import JobFolder, current_store, open_store
+from nbexec.store.resident_files import ResidentFiles
+from nbexec.stored_names import stored
+
+_residents: weakref.WeakValueDictionary[str, Resident] = weakref.WeakValueDictionary()
+
+
+class Resident(OfOneJob):
+    """A resident is a process that stays, and runs the cells and functions whose `on` is its name."""
+
+    def __init__(self, carrier: Job) -> None:
+        self._carrier, self._handle = carrier, handle_of(carrier)
+        self._folder = self._handle.folder
+        self._files = ResidentFiles(self._folder)
+
+    @property
+    def state(self) -> JobState:
+        return self._carrier.state
+
+    @property
+    def reason(self) -> str:
+        return self._carrier.reason
+
+    @property
+    def variables(self) -> dict[str, dict[str, Any]]:
+        """Give the `type` and `size` of each value that only it has, or that it saved when it ended."""
+        source = self._files.last_state()
+        if outcome := source.outcome():
+            return dict(outcome.notes.get("saved", {}))
+        return dict((self._files.holdings() or {}).get("variables", {}))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return a job's facts, with its variables, and its idle time and time left in seconds."""
+        record, is_running = self._folder.record, self.state is JobState.RUNNING
+        start, since = self._folder.start_of(1), self._files.activity().get("idle_since")
+        limit = record.options.get("time")
+        return {
+            **self._carrier.as_dict(),
+            "idle_timeout": record.meta.get("idle"),
+            "idle": max(time.time() - since, 0) if since and is_running else None,
+            "time_left": max(start["time"] + limit - time.time(), 0)
+            if limit and start and is_running
+            else None,
+            "variables": self.variables,
+        }
+
+    def wait(self, state: str | Iterable[str] | None = None, timeout: float | None = None) -> JobState:
+        """Return the state once it is, or has been, one of those asked for, or is final, or time is up."""
+        return self._carrier.wait(state, timeout)
+
+    def cancel(self) -> bool:
+        """End it, once it has saved what it holds. Return False if it had ended otherwise."""
+        return self._carrier.cancel()
+
+    def add_state_callback(self, fn: Callable[[Job, JobState], object]) -> None:
+        self._carrier.add_state_callback(fn)
+
+    def remove_state_callback(self, fn: Callable[[Job, JobState], object]) -> None:
+        self._carrier.remove_state_callback(fn)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen_resident, (self._folder.store.root, self.id)
+
+
+def open_resident(folder: JobFolder) -> Resident:
+    with watcher.lock:
+        if (resident := _residents.get(folder.path)) is None:
+            resident = _residents[folder.path] = Resident(open_job(folder))
+        return resident
+
+
+@stored
+def reopen_resident(root: str, resident_id: str) -> Resident:
+    store = open_store(root)
+    store.check()
+    return open_resident(store.folder(resident_id))
+
+
+def residents(state: str | Iterable[str] | None = None) -> list[Resident]:
+    """List the store's residents, oldest first, including those of earlier kernels."""
+    wanted = None if state is None else parse_states(state)
+    carriers = [each for each in current_store().folders() if job_kinds.of(each.record).keeps_variables]
+    found = map(open_resident, sorted(carriers, key=lambda folder: folder.record.created))
+    return [resident for resident in found if wanted is None or resident.state in wanted]
+
+
+def get_resident(name: str) -> Resident:
+    """Find a resident by id, name (the newest), native id, or a unique start of an id."""
+    return search.among_services(name, residents(), "resident")

@@ -1,0 +1,111 @@
+"""The files in a resident's folder: its queue, what it says of itself, and who is using it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from nbexec.store import files, requests
+from nbexec.store.records import JOB_ID
+
+if TYPE_CHECKING:
+    from nbexec.store.folder import JobFolder
+    from nbexec.store.root import Store
+
+HOLDINGS = "holdings.json"
+
+
+def newest_named(store: Store, name: str) -> JobFolder | None:
+    """A copy of a store has the folders of residents that serve only the original."""
+    for folder in map(store.folder, store.index.find(f"resident:{name}")):
+        if folder.exists() and (folder.record.origin == store.origin or folder.outcome()):
+            return folder
+    return None
+
+
+class ResidentFiles:
+    def __init__(self, carrier: JobFolder) -> None:
+        self.carrier = carrier
+        self._queue = carrier.file("queue")
+
+    def take_name(self) -> None:
+        self.carrier.store.index.add(f"resident:{self.carrier.record.name}", self.carrier.id)
+
+    # Each unfinished job has an empty file, whose name gives the order.
+
+    def enqueue(self, job: JobFolder) -> None:
+        try:
+            files.append(self._entry(job))
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self._queue, 0o700)
+            files.append(self._entry(job))
+
+    def _entry(self, job: JobFolder) -> str:
+        return f"{self._queue}/{job.record.created:020.6f}-{job.id}"
+
+    def queued(self) -> dict[str, str]:
+        """Return the name of each entry by its job's id, oldest first."""
+        names = sorted(files.names_in(self._queue))
+        return {job_id: name for name in names if JOB_ID.fullmatch(job_id := name.partition("-")[2])}
+
+    def dequeue(self, entry: str) -> None:
+        files.remove(f"{self._queue}/{entry}")
+
+    # From a client
+
+    def owner(self) -> str:
+        return files.read_text(self.carrier.file("owner"))
+
+    def set_owner(self, client: str) -> None:
+        files.publish(self.carrier.file("owner"), [client.encode()])
+
+    def knock(self) -> None:
+        """A client knocks, and then looks if the resident is ending. The resident does the reverse."""
+        files.append(self.carrier.file("knocks"), b".")
+
+    def knocks(self) -> int:
+        return len(files.read_text(self.carrier.file("knocks")))
+
+    @property
+    def is_ending(self) -> bool:
+        return self.carrier.cancelling or requests.read_notice(self.carrier, 1).phase == requests.Phase.ENDING
+
+    # From the resident
+
+    def set_activity(self, **facts: Any) -> None:
+        """The key is `job`, with the id of the one that is running, or else `idle_since`."""
+        files.publish_note(self.carrier.file("activity.json"), facts)
+
+    def activity(self) -> dict[str, Any]:
+        return files.read_note(self.carrier.file("activity.json")) or {}
+
+    def set_holdings(self, facts: dict[str, Any]) -> None:
+        files.publish(self.carrier.file(HOLDINGS), [files.encode(facts)])
+
+    def holdings(self) -> dict[str, Any] | None:
+        """The keys are `names`, `variables` and `blobs`. There are none until it has what it starts from."""
+        return files.read_note(self.carrier.file(HOLDINGS))
+
+    def set_contact(self, host: str, port: int, key: bytes) -> None:
+        contact = {"host": host, "port": port, "key": key.hex()}
+        files.publish(self.carrier.file("contact.json"), [files.encode(contact)])
+
+    def contact(self) -> tuple[tuple[str, int], bytes] | None:
+        note = files.read_note(self.carrier.file("contact.json"))
+        return ((note["host"], note["port"]), bytes.fromhex(note["key"])) if note else None
+
+    def names(self) -> set[str]:
+        """Return the variables that it has, or saved, or starts from."""
+        source = self.last_state()
+        if (outcome := source.outcome()) and outcome.result:
+            return set() if source.dropped else set(outcome.notes["names"])
+        return set((self.holdings() or {}).get("names", ()))
+
+    def last_state(self) -> JobFolder:
+        """Return the resident that last had the values: one that never took them leaves its forerunner's."""
+        earlier = self.carrier.record.meta.get("restores")
+        if earlier and self.holdings() is None and (folder := self.carrier.store.folder(earlier)).exists():
+            return folder
+        return self.carrier

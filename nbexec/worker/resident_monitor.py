@@ -1,0 +1,99 @@
+"""Watches a resident from outside. It interrupts the job there, and ends the process only if that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from typing import Any
+
+from nbexec import job_kinds
+from nbexec.errors import NbexecError
+from nbexec.serialization.kinds import quoted
+from nbexec.states import Cause
+from nbexec.store import JobFolder, Outcome, requests
+from nbexec.store.requests import Interrupt, Phase
+from nbexec.store.resident_files import ResidentFiles
+from nbexec.worker.interrupter import Interrupter
+from nbexec.worker.limits_monitor import LONGEST_SAVE_S, LimitsMonitor
+
+_WARN_S = 3.0  # after a job's interrupt, as are the next two
+_CANCEL_PATIENCE_S = 12.0  # a client waits 15 s for a cancel to hold
+_ENDING_PATIENCE_S = 60.0
+_MOST_EARLY_S = 300.0
+_TIME_IS_UP = "its resident reached its time limit. Ask for more `time` when you start the next one."
+
+
+def monitor_for(folder: JobFolder, attempt: int, pid: int, **more: Any) -> LimitsMonitor:
+    cls = ResidentMonitor if job_kinds.of(folder.record).keeps_variables else LimitsMonitor
+    return cls(folder, attempt, pid, **more)
+
+
+class _RunningJob:
+    def __init__(self, folder: JobFolder, monitor: LimitsMonitor) -> None:
+        self.folder, self.interrupter = folder, Interrupter(folder, 1, monitor.tree)
+        self.interrupted: float | None = None  # for its cancel, or for the resident's end
+        self.was_warned = False
+
+
+class ResidentMonitor(LimitsMonitor):
+    """A resident is asked to end through its own interrupt file, which it reads between two jobs."""
+
+    _job: _RunningJob | None = None
+    _asked: float | None = None
+    _is_out_of_time = _is_terminated = False
+
+    def on_termination(self) -> None:
+        self._is_terminated = True
+
+    def _follow_requests(self, now: float) -> bool:
+        with contextlib.suppress(OSError, NbexecError):  # the next tick tries again
+            if self._asked is None:
+                self._ask_to_end(now)
+            self._follow_job(now)
+        if self._asked is not None and now > self._asked + _ENDING_PATIENCE_S + LONGEST_SAVE_S:
+            self.stop(
+                Outcome.stopped(Cause.TIMEOUT, "it took too long to save its variables"), signal.SIGKILL
+            )
+        return True
+
+    def _ask_to_end(self, now: float) -> None:
+        early = min(self.folder.record.options.get("time", 0) / 10, _MOST_EARLY_S)
+        self._is_out_of_time = bool(self._limit.is_up(self.elapsed + early))
+        if self._is_out_of_time or self._is_terminated or self.folder.cancelling:
+            reason = "it was about to reach its time limit" * self._is_out_of_time
+            requests.write_notice(self.folder, self.attempt, Phase.ENDING, "ending")
+            requests.write_interrupt(self.folder, self.attempt, Interrupt(timeout=reason))
+            self._asked = now
+
+    def _follow_job(self, now: float) -> None:
+        job_id = ResidentFiles(self.folder).activity().get("job")
+        if job_id != (self._job and self._job.folder.id):
+            self._job = _RunningJob(self.folder.store.folder(job_id), self) if job_id else None
+        if (job := self._job) is None or job.folder.outcome():
+            return
+        is_cancelled = job.folder.cancelling
+        if job.interrupted is None:
+            job.interrupter.tick()
+            is_spared = job_kinds.of(job.folder.record).is_errand  # it has no code to interrupt
+            if (is_cancelled or self._asked is not None) and not is_spared:
+                job.interrupted = now
+                job.interrupter.interrupt(_TIME_IS_UP * self._is_out_of_time)
+        elif not job.interrupter.is_saving:
+            self._insist(
+                job, now - job.interrupted, _CANCEL_PATIENCE_S if is_cancelled else _ENDING_PATIENCE_S
+            )
+
+    def _insist(self, job: _RunningJob, waited: float, patience: float) -> None:
+        if waited > patience:
+            title = f"job {job.folder.record.name!r} ({job.folder.id})"
+            reason = f"its process had to be ended, since {title} did not yield to an interrupt"
+            self.stop(Outcome.stopped(Cause.CANCELLED, reason), signal.SIGKILL)
+        elif waited > _WARN_S and not job.was_warned:
+            job.was_warned = True
+            job.interrupter.interrupt()
+            held = (ResidentFiles(self.folder).holdings() or {}).get("variables")
+            text = (
+                f"cancelling: it has not yielded to the interrupt. In {patience - _WARN_S:.0f} s "
+                f"the resident's process is ended{f', and with it {quoted(held)}' if held else ''}"
+            )
+            requests.write_notice(job.folder, 1, Phase.DOOMED, text)

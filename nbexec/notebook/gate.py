@@ -207,9 +207,9 @@ class CellGate(ast.NodeTransformer):
             cell.files = FileUse(current_store().root)
         plain.begin(f"the cell In[{frontend.cell_number()}] `{_first_line(cell.source)}`", reach)
 
-    def _is_for_calls(self, plain: PlainCell, cell: _RunningCell, holder: Any, name: str | None) -> bool:
+    def _is_for_calls(self, plain: PlainCell, cell: _RunningCell, holder: Any, name: str) -> bool:
         """A function that the cell gives to a resident finds the held values there."""
-        if name is None or name in plain.usage.reads:
+        if name in plain.usage.reads:
             return False
         values = map(self._session.table.namespace.get, plain.usage.reads)
         named = (resident_of(each) for each in values if type(each) is Executor)

@@ -18,7 +18,7 @@ from nbexec.cells import cache_key
 from nbexec.cells.analysis import ipython_syntax, syntax
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.resident_plan import ResidentPlan
-from nbexec.cells.kernel.submissions import AttachedCell, FunctionValue, Submission
+from nbexec.cells.kernel.submissions import AttachedCell, Submission
 from nbexec.cells.messages import CellItem
 from nbexec.client import residents
 from nbexec.client.group import JobGroup, handles_of, jobs_of, submit_group
@@ -291,21 +291,15 @@ class _PackedCell:
 def _obstacle(session: Session, plan: Plan) -> Callable[[], object] | None:
     """Return the wait that must come before the submit, if there is one."""
     waits.raise_failures(session, plan.blocks)
-    home = plan.cell.holder
-    if blocks := [block for block in plan.blocks if _must_end_first(block.submission, home)]:
+    if blocks := [block for block in plan.blocks if _must_end_first(plan, block.submission)]:
         return functools.partial(waits.for_first, session, blocks, waits.StopWatch())
-    wanted = plan.reach and waits.next_fetch(session, plan.reach, lambda holder, _: holder is home)
+    wanted = waits.next_fetch(session, plan.wanted())
     return functools.partial(waits.fetch, session, wanted) if wanted else None
 
 
-def _must_end_first(submission: Submission, home: Any) -> bool:
-    """A job takes a result directly only from a cell of its own home, which a stop has not cut short."""
-    is_apart = submission.holder is not home or (home is not None and submission.sweep)
-    return (
-        is_apart
-        or isinstance(submission, FunctionValue)
-        or bool(waits.being_stopped(handles_of(submission.target)))
-    )
+def _must_end_first(plan: Plan, submission: Submission) -> bool:
+    """A stop would cancel a job that followed."""
+    return plan.must_end_first(submission) or bool(waits.being_stopped(handles_of(submission.target)))
 
 
 def _with_own_needs(submission: Submission) -> list[JobHandle]:

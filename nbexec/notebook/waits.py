@@ -36,8 +36,12 @@ _POLL_S = 0.05
 _HELD_CHECK_S = 1.0
 _INTERRUPT = " Interrupt to stop waiting; the job goes on."
 
-#: Given a holder and a held name, or None for its stale objects, it tells that the code does without.
-Skip = Callable[[Any, str | None], bool]
+#: Given a holder and a held name, it tells whether the code can do without that value here.
+Skip = Callable[[Any, str], bool]
+
+
+def _nothing(holder: Any, name: str) -> bool:
+    return False
 
 
 class JobHeld(NbexecError):
@@ -170,17 +174,12 @@ def until_done(
                     bar.tick()
 
 
-def _nothing(holder: Any, name: str | None) -> bool:
-    return False
-
-
-def next_fetch(session: Session, reach: Reach, skip: Skip) -> Wanted | None:
+def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing) -> Wanted | None:
     """Return some of what the code needs from residents, as long as there is any that can come."""
-    table = session.table
-    for holder, names, stale in table.held_in(reach) if table.holders else ():
-        held = table.held(holder)
+    for holder, names, stale in needs:
+        held = session.table.held(holder)
         names = [n for n in names if not skip(holder, n) and not fetching.why_it_stays(held[n], n)]
-        wanted = Wanted(holder, names, [] if skip(holder, None) else stale)
+        wanted = Wanted(holder, names, stale)
         if why := fetching.refusal(session, wanted):
             raise MissingVariable(why)
         if wanted.names or wanted.stale:
@@ -226,7 +225,7 @@ def for_reach(
             blocks = session.table.blocks(reach, rerun)
             raise_failures(session, blocks)
             if not blocks:
-                if not (wanted := next_fetch(session, reach, skip)):
+                if not (wanted := next_fetch(session, session.table.held_in(reach), skip)):
                     return reach
                 fetch(session, wanted, notice)
             else:

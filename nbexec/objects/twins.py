@@ -111,6 +111,9 @@ class Twins(ChangeFinder):
     def _patch(self, value: Any, after: Snapshot | None, changes: Changes) -> Any:
         return super()._patch(value, after or self._snapshots.of(value), changes)
 
+    def _moved(self, value: Any) -> bool:
+        return self._places.get(id(value), [None])[0] is _ELSEWHERE or super()._moved(value)
+
     def _signature(self, value: Any, before: Snapshot) -> str:
         return ""  # the kernel has the state itself to compare with
 

@@ -3,12 +3,21 @@
 In their text files, "=== name" starts a notebook and "---" the next cell. In a cell, "#! error REGEX" says
 that it must fail with a matching message, and "#! shows REGEX" that such text must reach the front end.
 "#! quiet REGEX" says that no such text may. No warning may appear but those that "#! warns REGEX" demands.
+"#! fresh" marks a notebook that tests a limit of fresh jobs, which a resident does not have.
 """
 
+import os
+import random
 import re
 from pathlib import Path
 
+import pytest
+
 _CHECK = "get_ipython().magics_manager.registry['JobMagics']._session.table.check()"
+_NOTHING_IS_SMALL = """\
+__import__("nbexec").Executor(on={!r}).submit(
+    exec, "import nbexec.cells.resident.measuring as m; m.SMALL = 0", {{}}
+).result()"""
 _GATE = "import os as _os, time as _time\nwhile not _os.path.exists({path!r}): _time.sleep(0.01)\n"
 
 
@@ -22,6 +31,24 @@ def read(folder):
 def blocked(path):
     """Lines that keep a job running until the file exists."""
     return _GATE.format(path=str(path))
+
+
+def on_residents(cells, rng=None, *, all_stay=False):
+    """Put `--on` on each submitted cell. With `rng`, each is left plain, or fresh, or put on one of two.
+
+    With `all_stay`, no value or change counts as small there.
+    """
+    name = f"r{os.urandom(4).hex()}"
+    marked = [_NOTHING_IS_SMALL.format(name)] * all_stay
+    for code in cells:
+        first, _, body = code.partition("\n")
+        if first.startswith("%%submit") and not re.search("--cache|--retries", first):
+            # A cell whose flags or warnings matter stays a job.
+            is_free = first == "%%submit" and not any("#! " in each for each in cells)
+            home = rng.choice([name, name, f"{name}b", "", *["plain"] * is_free]) if rng else name
+            code = body if home == "plain" else code.replace("%%submit", f"%%submit --on {home}", bool(home))
+        marked.append(code)
+    return marked
 
 
 def run(kernel, cells, mode, rng=None):
@@ -43,7 +70,8 @@ def run(kernel, cells, mode, rng=None):
         cell = kernel.start(code)
         kernel.until(lambda cell=cell: cell.idle or "Waiting for" in cell.text, 120, code)
         if not cell.idle:
-            assert not first.startswith("%%submit") or "--each" in first, f"This blocked:\n{code}"
+            may_wait = "--each" in first or any("%%submit --on" in each for each in cells[: number + 1])
+            assert not first.startswith("%%submit") or may_wait, f"This blocked:\n{code}"
             while gates:
                 gates.pop().touch()
         kernel.finish(cell)
@@ -62,6 +90,19 @@ def run(kernel, cells, mode, rng=None):
     assert not unexpected, unexpected
     for pattern in re.findall(r"^#! quiet (.*)", "\n".join(cells), re.M):
         assert not re.search(pattern, kernel.text)
+
+
+def run_in_mode(kernel, cells, mode, seed):
+    """Besides those of `run`, there are the modes "resident", "held" and "mixed", as in `on_residents`."""
+    if mode in ("resident", "held", "mixed"):
+        if any("#! fresh" in code for code in cells):
+            pytest.skip("it tests a limit of fresh jobs")
+        rng = random.Random(f"{seed}{os.environ.get('NBEXEC_TEST_SEEDS')}") if mode == "mixed" else None
+        cells = on_residents(cells, rng, all_stay=mode == "held")
+        print("\n---\n".join(cells))
+        run(kernel, cells, "pending", rng)
+    else:
+        run(kernel, cells, mode)
 
 
 def waits(kernel, code):

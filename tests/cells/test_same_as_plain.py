@@ -10,7 +10,15 @@ NOTEBOOKS = notebooks.read("same_as_plain")
 
 
 @pytest.mark.parametrize(
-    "mode", ["plain", pytest.param("pending", marks=pytest.mark.kernel_matrix), "finished"]
+    "mode",
+    [
+        "plain",
+        pytest.param("pending", marks=pytest.mark.kernel_matrix),
+        "finished",
+        "resident",
+        "held",
+        "mixed",
+    ],
 )
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_notebook(kernel, name, mode):
@@ -18,4 +26,4 @@ def test_notebook(kernel, name, mode):
         pytest.importorskip("torch")
     if sys.version_info >= (3, 14) and "itertools.chain" in "".join(NOTEBOOKS[name]):
         pytest.skip("from Python 3.14, such an iterator cannot be pickled, and is refused")
-    notebooks.run(kernel, NOTEBOOKS[name], mode)
+    notebooks.run_in_mode(kernel, NOTEBOOKS[name], mode, name)

@@ -30,7 +30,7 @@ def test_notebook(tmp_path, name, mode):
     need_libraries(NOTEBOOKS[name])
     with Kernel(tmp_path, env={"XDG_CONFIG_HOME": str(tmp_path), "KERAS_BACKEND": "torch"}) as kernel:
         try:
-            notebooks.run(kernel, NOTEBOOKS[name], mode)
+            notebooks.run_in_mode(kernel, NOTEBOOKS[name], mode, name)
         finally:
             if all(cell.idle for cell in kernel._cells.values()):
                 kernel.reset()

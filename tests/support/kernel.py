@@ -30,8 +30,8 @@ import nbexec as _nbexec, os as _os
 for _job in (*_nbexec.residents(), *_nbexec.jobs()):
     _job.cancel()
 _os.chdir({folder!r})
-get_ipython().run_line_magic("unload_ext", "nbexec")
 get_ipython().reset(new_session=False)
+get_ipython().run_line_magic("unload_ext", "nbexec")
 get_ipython().run_line_magic("load_ext", "nbexec")
 """
 

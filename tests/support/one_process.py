@@ -86,14 +86,11 @@ class Notebook:
             self._residents[self._pairings[on]] = _Resident(self.store)
         home = self._pairings.get(on)
 
-        def make_plan():
-            if home:
-                return ResidentPlan(home, None, source, Limits(**limits), None)
-            return Plan(self.table, source, Limits(**limits), None)
-
-        self._wait(lambda: make_plan().reach, lambda job: job.holder is not home, home)
-        plan = make_plan()
-        return self._start(plan, *plan.snapshot(self.store.blobs))
+        while True:
+            arguments = source, Limits(**limits), None
+            plan = ResidentPlan(home, None, *arguments) if home else Plan(self.table, *arguments)
+            if not self._wait(plan.blocks, plan.must_end_first, plan.wanted):
+                return self._start(plan, *plan.snapshot(self.store.blobs))
 
     def _start(self, plan, sent, blobs):
         cell, after = plan.cell, [each.id for each in plan.cell.upstream]
@@ -112,29 +109,29 @@ class Notebook:
         """Run a plain cell. If it meets a job's failure, run it again, as its user would."""
         tree = ast.parse(source)
         cell = PlainCell(self.table, tree, source)
-        self._wait(cell.reach, lambda job: True)
+        while self._wait(self.table.blocks(cell.reach()), bool, lambda: self.table.held_in(cell.reach())):
+            pass
         cell.begin(f"the cell `{source}`", cell.reach())
         error = execute(source, self.namespace, tree)
         cell.finish(succeeded=error is None)
         self.table.check()
         return error
 
-    def _wait(self, find_reach, must_end, home=None):
-        while reach := find_reach():
-            blocking = [block.submission for block in self.table.blocks(reach)]
-            if failed := [each for each in blocking if each in self.table.failures]:
-                self.table.acknowledge(failed)
-            elif first := next(filter(must_end, blocking), None):
-                self.waited_for.append(first)
-                self.merge(first)
-            elif wanted := next(
-                (each for each in self.table.held_in(reach) if each.holder is not home), None
-            ):
-                plan = FetchPlan(wanted.holder, self.store.blobs, wanted.names, wanted.stale)
-                self.merge(self._start(plan, plan.sent, plan.blobs))
-                assert not self.table.held(wanted.holder).keys() & set(wanted.names), "it cannot be fetched"
-            else:
-                return
+    def _wait(self, blocks, must_end_first, find_wanted):
+        """Return whether there was anything to wait for."""
+        blocking = [block.submission for block in blocks]
+        if failed := [each for each in blocking if each in self.table.failures]:
+            self.table.acknowledge(failed)
+        elif first := next(filter(must_end_first, blocking), None):
+            self.waited_for.append(first)
+            self.merge(first)
+        elif wanted := next(iter(find_wanted()), None):
+            plan = FetchPlan(wanted.holder, self.store.blobs, wanted.names, wanted.stale)
+            self.merge(self._start(plan, plan.sent, plan.blobs))
+            assert not self.table.held(wanted.holder).keys() & set(wanted.names), "it cannot be fetched"
+        else:
+            return False
+        return True
 
     def end(self, cell):
         """Run the job, after those that it waits for, and return its outcome. Nothing is merged."""

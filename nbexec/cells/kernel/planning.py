@@ -11,8 +11,8 @@ from nbexec.cells import cache_key
 from nbexec.cells.analysis import footprint, ipython_syntax, keys, outside_use, syntax
 from nbexec.cells.job_namespace import canonical_table
 from nbexec.cells.kernel.claims import Limits
-from nbexec.cells.kernel.name_table import Block, NameTable
-from nbexec.cells.kernel.submissions import AttachedCell, Submission, SubmittedCell
+from nbexec.cells.kernel.name_table import Block, NameTable, Wanted
+from nbexec.cells.kernel.submissions import AttachedCell, FunctionValue, Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import SUBCLASSES, CellInput, UpstreamJob
 from nbexec.errors import StoreError, SubmitError
@@ -84,6 +84,14 @@ class Plan:
     def _new_cell(self, source: str, limits: Limits) -> SubmittedCell:
         return SubmittedCell(source, limits)
 
+    def must_end_first(self, submission: Submission) -> bool:
+        """Tell whether this cell can have that job's result only through the kernel."""
+        return submission.holder is not None or isinstance(submission, FunctionValue)
+
+    def wanted(self) -> list[Wanted]:
+        """Return what must be fetched from residents before the cell is submitted."""
+        return self._table.held_in(self.reach) if self.reach else []
+
     def _find_upstream(self, reach: Reach) -> None:
         table, found = self._table, set(self.cell.upstream)
         while True:
@@ -154,9 +162,12 @@ class Plan:
 
     def values(self) -> dict[str, Any]:
         names = self.names - self._skipped()
-        if not self.cell.upstream:  # else a function from there may read it first
+        if not self._has_unseen_code():  # else that may read it first
             names -= self.usage.deletes - self.reads
         return {name: self._namespace[name] for name in sorted(names) if is_sendable(name, self._namespace)}
+
+    def _has_unseen_code(self) -> bool:
+        return bool(self.cell.upstream)
 
     def _skipped(self) -> set[str]:
         coming = {

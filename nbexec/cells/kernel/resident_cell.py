@@ -53,6 +53,8 @@ class ResidentCell(SubmittedCell):
         assert self._claims
         if not self.sweep and self.limits.out is None:
             self._claims.names.update(name for each in stand_ins for name in each.written_globals)
+            for name in {n for each in stand_ins for n in each.read_globals} - set(self.limits.readonly):
+                self._claims.hold(name, Reach(namespace, self.inputs).add_names([name]), guess=True)
             if (within := self.inputs.get(WITHIN_STALE)) and (names := self._claims.holders.values()):
                 self._claims.hold(min(names), Reach(namespace).add([within]), guess=True)
 

@@ -7,15 +7,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbexec.cells.kernel.claims import Limits
+from nbexec.cells.kernel.name_table import Wanted
 from nbexec.cells.kernel.pairing import Pairing, Prepared
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.resident_cell import WITHIN_STALE, ResidentCell
+from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import SUBCLASSES, CellInput
 from nbexec.errors import StoreError
 from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.known import KnownState
 from nbexec.objects.reach import Reach, StandIn
+from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.buffers import MemoryBlobs
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.pickling import Dump
@@ -49,12 +52,40 @@ class ResidentPlan(Plan):
     def _new_cell(self, source: str, limits: Limits) -> ResidentCell:
         return ResidentCell(source, limits, holder=self._pairing, known=self.known)
 
+    def must_end_first(self, submission: Submission) -> bool:
+        if submission.holder is not self._pairing or submission.sweep:
+            return True
+        return bool(self._separate(submission.claims(self._namespace).memory))
+
+    def wanted(self) -> list[Wanted]:
+        found = []
+        for each in super().wanted():
+            if each.holder is not self._pairing:
+                found.append(each)
+            elif stale := self._separate(Memory(each.stale)):
+                found.append(Wanted(each.holder, [], stale))
+        return found
+
+    def _separate(self, written: Memory) -> list[Any]:
+        """Return the written arrays that share memory with an input here, but not on the resident."""
+        arrays = self.reach.arrays if self.reach and written else ()
+        pairs = [(each, other) for each in arrays for other in written.sharing(each) if other is not each]
+        paired = Memory(self._pairing.twins.arrays() if pairs else ())
+
+        def base(array: Any) -> Any:
+            return (paired.base_of(array, memory_of(array)) or [array])[0]
+
+        return [other for each, other in pairs if base(each) is not base(other)]
+
     def _stand_ins(self) -> dict[str, StandIn]:
         held = self.names.intersection(self._table.held(self._pairing)) - self._skipped()
         return {name: self._pairing.stand_in(name) for name in sorted(held)} | self._within_stale
 
     def values(self) -> dict[str, Any]:
         return super().values() | self._stand_ins()
+
+    def _has_unseen_code(self) -> bool:
+        return bool(self._stand_ins()) or super()._has_unseen_code()
 
     def _write(self, blobs: Blobs, values: dict[str, Any], upstream: list[Any]) -> Dump:
         self._subclasses = {name: each for name, each in values.items() if name == SUBCLASSES}

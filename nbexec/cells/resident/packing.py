@@ -17,6 +17,7 @@ from nbexec.cells.resident.messages import PAIRS, HeldValue, Holdings, Update
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.errors import StoreError
 from nbexec.objects.diff import Changes
+from nbexec.objects.reach import Reach
 from nbexec.objects.twins import Written, first_key
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.exceptions import PackedError
@@ -120,7 +121,12 @@ class ResidentPacker(Outputs):
         groups = [changes.ids & {id(each), *self._reach([each]).seen} for each in inputs]
         groups.append(changes.ids.difference(*groups))
         going = [group for group in groups if self._are_small(changes, group)]
-        self._stale = dict.fromkeys(changes.ids.difference(*going), "")
+        # The kernel could not tell that code needs what its search passes over, such as a pandas Index.
+        objects, keys = self._twins.objects, self._twins.keys
+        staying = [objects[keys[key]] for key in changes.ids.difference(*going)]
+        found = Reach(self._namespace, {}).add(staying)
+        findable = {*found.objects, *map(id, found.classes), *map(id, found.functions)}
+        self._stale = {id(each): "" for each in staying if id(each) in findable}
 
     def _are_small(self, changes: Changes, ids: Collection[int]) -> bool:
         objects, keys = self._twins.objects, self._twins.keys

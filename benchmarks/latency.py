@@ -6,7 +6,7 @@ from benchmarks.notebook import cells, notebook, using
 from benchmarks.table import Row
 
 _SUBMITTED = ["%%submit\ny = x + 1", "assert y == 2"]
-_PARALLEL = [
+PARALLEL = [
     "engine.push({'x': x}, block=True);",
     "%%px --targets 0\ny = x + 1",
     "y = engine.pull('y', block=True); assert y == 2",
@@ -31,7 +31,7 @@ def measure() -> list[Row]:
                 if tool == "nbexec":
                     sweep = kernel.value(f"timed(lambda: ex.sweep(inc, range({_SWEEP})).results())") / _SWEEP
                 if tool == "ipyparallel":
-                    parallel = cells(kernel, _PARALLEL, 60)
+                    parallel = cells(kernel, PARALLEL, 60)
         spins = [_SPIN.format(name) for name in "ab"]
         in_place = cells(kernel, [*spins, "assert a == b"])
         side_by_side = cells(kernel, [*(f"%%submit\n{spin}" for spin in spins), "assert a == b"])

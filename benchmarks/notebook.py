@@ -41,6 +41,13 @@ many = lambda fn, items: list(ex.map(fn, items))
 """,
         "ex.shutdown()",
     ),
+    "a resident": (
+        """
+ex = nbexec.Executor(on="r")
+call = send = lambda fn, arg: ex.submit(fn, arg).result()
+""",
+        "nbexec.get_resident('r').cancel()",
+    ),
     "loky": (
         """
 import loky

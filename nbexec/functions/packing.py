@@ -154,6 +154,8 @@ def _dump(
             if len(parts) == 1:  # the others are likely to have the same classes
                 shared.update((id(each), each) for each in dump.pickler.definitions if isinstance(each, type))
         common.write((fn, list(shared.values()), None))
+    if known:
+        common.pickler.needed.update(dict.fromkeys(_written_globals(common, namespace)))
     common.refer = Refer.TO_NAMED
     common.write_globals()
     if common.pickler.holds_generator and len(groups) > 1:
@@ -165,9 +167,20 @@ def _dump(
     return _Part(common.finish(), common.blobs, common.pickler.cleaners), parts, common.pickler.imports, state
 
 
+def _own_code(dump: Dump, namespace: dict[str, Any]) -> list[Any]:
+    return [e.__code__ for e in dump.pickler.definitions if getattr(e, "__globals__", None) is namespace]
+
+
+def _written_globals(dump: Dump, namespace: dict[str, Any]) -> list[str]:
+    """A resident keeps a function's value for a global only as long as the caller's stays the same."""
+    names = {name for code in _own_code(dump, namespace) for name in global_names(code)[1]} & namespace.keys()
+    return sorted(
+        names.difference(find_unpicklable.failing({name: namespace[name] for name in names}, namespace))
+    )
+
+
 def _reads_unbound(dump: Dump, namespace: dict[str, Any]) -> bool:
-    functions = (each for each in dump.pickler.definitions if getattr(each, "__globals__", None) is namespace)
-    names = {name for each in functions for name in global_names(each.__code__)[0]}
+    names = {name for code in _own_code(dump, namespace) for name in global_names(code)[0]}
     return bool(names - namespace.keys() - vars(builtins).keys())
 
 

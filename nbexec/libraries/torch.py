@@ -45,6 +45,9 @@ class _Tensors(Adapter):
     def children(self, value: Any) -> Iterable[Any]:
         return [type(value), *(state_of_tensor(value) if value.is_leaf else _leaves(value.grad_fn))]
 
+    def leaves_children_behind(self, value: Any) -> bool:
+        return not value.is_leaf
+
     def size(self, value: Any) -> int:
         return int(value.nbytes) if is_plain_tensor(value) else 0
 
@@ -96,6 +99,13 @@ class _Tensors(Adapter):
             target.requires_grad_(new.requires_grad)
         vars(target).clear()
         fill_tensor(target, state)
+
+
+class _Scripts(FiltersItsState):
+    """A TorchScript module keeps its tensors in compiled code, and may share them with an ordinary one."""
+
+    def children(self, value: Any) -> Iterable[Any]:
+        return [*super().children(value), *value.parameters(), *value.buffers()]
 
 
 def _leaves(node: Any) -> list[Any]:
@@ -359,6 +369,7 @@ ADAPTERS = {
     # An optimizer's own pickling leaves out hooks, what a scheduler added, and a subclass's attributes.
     "torch.optim.optimizer.Optimizer": ByOwnPickling(reducer=_reduce_attributes),
     "torch.utils.data.dataloader.DataLoader": ByOwnPickling(reducer=_reduce_loader),
+    "torch.jit._script.ScriptModule": _Scripts(reducer=_reduce_module),
     "torch.nn.modules.module.Module": FiltersItsState(reducer=_reduce_module),
 }
 SETTING = Setting(

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ast
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbexec import job_kinds
-from nbexec.cells.kernel.name_table import Held, Wanted
+from nbexec.cells.kernel.name_table import Held, NameTable, Wanted
 from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.resident_plan import FetchPlan
 from nbexec.cells.messages import CellItem
 from nbexec.client import residents
+from nbexec.client.executor import Executor, resident_of
 from nbexec.client.job import job_for
 from nbexec.client.submission import Task, submit
 from nbexec.notebook.session import Session
@@ -20,6 +23,8 @@ from nbexec.options import Options
 from nbexec.serialization.kinds import quoted, type_name
 from nbexec.store import Payload, current_store
 from nbexec.units import format_size
+
+_EXECUTOR_ON = re.compile(r"\b(Executor|options)\([^)]*\bon\s*=")
 
 
 def start(
@@ -45,6 +50,25 @@ def start(
         plan.commit()
     session.take_on(plan.cell, job_for(handle))
     return plan.cell
+
+
+def only_for_calls(table: NameTable, tree: ast.Module, source: str) -> set[str]:
+    """Return the held names that can stay, since the cell only gives functions to their resident."""
+    if not (held := table.held()):
+        return set()
+    direct = set(_names_outside_functions(tree))
+    named = {resident_of(each) for each in map(table.namespace.get, direct) if type(each) is Executor}
+    is_any = bool(_EXECUTOR_ON.search(source))
+    return {name for name, each in held.items() if is_any or each.holder.name in named} - direct
+
+
+def _names_outside_functions(tree: ast.AST) -> Iterator[str]:
+    pending = [tree]
+    while pending:
+        if isinstance(node := pending.pop(), ast.Name):
+            yield node.id
+        is_function = isinstance(node, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef)
+        pending += [node.args] if is_function else ast.iter_child_nodes(node)  # type: ignore[attr-defined]
 
 
 def why_it_stays(held: Held, name: str) -> str:
@@ -77,7 +101,7 @@ def _use_there(pairing: Pairing) -> str:
 
 def _holders(session: Session, values: Sequence[Any]) -> list[str]:
     namespace, ids = session.table.namespace, set(map(id, values))
-    names = {name for each in session.table.holders for name in each.names_there()} & namespace.keys()  # type: ignore[attr-defined]
+    names = {name for each in session.table.holders for name in each.names_there()} & namespace.keys()
     return [n for n in sorted(names) if not ids.isdisjoint(Reach(namespace, {}).add([namespace[n]]).seen)]
 
 

@@ -24,7 +24,6 @@ from nbexec.cells.kernel import outside_merge
 from nbexec.cells.kernel.name_table import Failed, Held, Lost
 from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
-from nbexec.client.executor import Executor, resident_of
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.file_use import FileUse
@@ -39,7 +38,6 @@ from nbexec.serialization.kinds import quoted
 from nbexec.store import current_store
 
 _ASSIGNMENT = re.compile(r"\.\w+\s*=(?!=)")
-_EXECUTOR_ON = re.compile(r"\b(Executor|options)\([^)]*\bon\s*=")
 _LAST_VALUE = re.compile(r"\b(_\d*|Out)\b")
 
 
@@ -188,8 +186,9 @@ class CellGate(ast.NodeTransformer):
     def _guard(self, cell: _RunningCell, tree: ast.Module) -> None:
         session = self._session
         plain = PlainCell(session.table, tree, cell.source)
-        reach = waits.for_reach(session, plain.reach, skip=functools.partial(self._is_for_calls, plain, cell))
-        waits.check_reads(session, plain.usage.needed, reach.names)
+        left_there = functools.partial(fetching.only_for_calls, session.table, tree, cell.source)
+        reach = waits.for_reach(session, plain.reach, skip=lambda name: name in left_there())
+        waits.check_reads(session, plain.usage.needed - left_there(), reach.names)
         if session.table.pending and plain.usage.invisible:
             tell(
                 f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not wait "
@@ -206,14 +205,6 @@ class CellGate(ast.NodeTransformer):
         elif plain.usage.calls and session.depth == 1 and any(e.may_use_files for e in session.table.pending):
             cell.files = FileUse(current_store().root)
         plain.begin(f"the cell In[{frontend.cell_number()}] `{_first_line(cell.source)}`", reach)
-
-    def _is_for_calls(self, plain: PlainCell, cell: _RunningCell, holder: Any, name: str) -> bool:
-        """A function that the cell gives to a resident finds the held values there."""
-        if name in plain.usage.reads:
-            return False
-        values = map(self._session.table.namespace.get, plain.usage.reads)
-        named = (resident_of(each) for each in values if type(each) is Executor)
-        return holder.name in named or bool(_EXECUTOR_ON.search(cell.source))
 
 
 def _reads_last_value(source: str, session: Session) -> bool:

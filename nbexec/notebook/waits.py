@@ -36,11 +36,11 @@ _POLL_S = 0.05
 _HELD_CHECK_S = 1.0
 _INTERRUPT = " Interrupt to stop waiting; the job goes on."
 
-#: Given a holder and a held name, it tells whether the code can do without that value here.
-Skip = Callable[[Any, str], bool]
+#: Given a held name, it tells whether the code can do without that value here.
+Skip = Callable[[str], bool]
 
 
-def _nothing(holder: Any, name: str) -> bool:
+def _nothing(name: str) -> bool:
     return False
 
 
@@ -178,7 +178,7 @@ def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing)
     """Return some of what the code needs from residents, as long as there is any that can come."""
     for holder, names, stale in needs:
         held = session.table.held(holder)
-        names = [n for n in names if not skip(holder, n) and not fetching.why_it_stays(held[n], n)]
+        names = [n for n in names if not skip(n) and not fetching.why_it_stays(held[n], n)]
         wanted = Wanted(holder, names, stale)
         if why := fetching.refusal(session, wanted):
             raise MissingVariable(why)

@@ -65,6 +65,10 @@ class Adapter:
     def is_data(self, value: Any) -> bool:
         return self.kind is not Kind.OBJECT
 
+    def leaves_children_behind(self, value: Any) -> bool:
+        """Tell whether a copy of it lacks some of its `children`."""
+        return False
+
     def size(self, value: Any) -> int:
         """Return about how many bytes it takes without its `children`."""
         if self.has_memory or self.holds_only_data:

@@ -45,13 +45,14 @@ def test_pipeline_survives_a_restart(kernel):
 
 def test_the_run_script_lists_the_notebooks_for_a_wrong_name():
     done = subprocess.run([ROOT / "notebooks/run", "swep"], capture_output=True, text=True)
-    assert done.returncode == 2 and "pilot pipeline quickstart slurm sweep" in done.stderr
+    assert done.returncode == 2 and "pilot pipeline quickstart resident slurm sweep" in done.stderr
 
 
 def test_only_the_intended_names_are_public():
     assert " ".join(nbexec.__all__) == (
         "Executor Job JobFailed JobGroup JobLost JobState JobTimeout NbexecError Pilot SubmitError "
-        "checkpoint configure get_group get_job get_pilot jobs launcher pilots progress restore submit"
+        "checkpoint configure get_group get_job get_pilot get_resident jobs launcher pilots progress "
+        "residents restore submit"
     )
     assert " ".join(backends.__all__) == "Backend Capability Cause JobSpec QueueFull Status Unreachable"
     assert all(getattr(nbexec, name) for name in nbexec.__all__)

@@ -61,6 +61,10 @@ class Lost:
 class Holder(Protocol):
     """Another process, which has values and changes to objects that the kernel lacks."""
 
+    name: str
+
+    def names_there(self) -> set[str]: ...
+
     @property
     def has_stale(self) -> bool: ...
 

@@ -55,7 +55,8 @@ class Pairing:
         self.is_restoring = False  # the next job is the first on a resident that starts from a save
         self._stale: dict[int, str] = {}  # by key, with why the change cannot be pickled
         self._stale_names: Sequence[str] = ()
-        self._within_stale = HeldValue()
+        self._deeper: Sequence[int] = ()
+        self._within = HeldValue()
         self._in_modules: list[int] = []  # the keys of stale objects that any code may get at
         self._bound: dict[str, Any] = {}  # what each name stands for there, once all that was sent is applied
         self._settled: set[str] = set()
@@ -76,6 +77,10 @@ class Pairing:
     def has_stale(self) -> bool:
         return bool(self._stale)
 
+    @property
+    def has_deeper(self) -> bool:
+        return bool(self._deeper)
+
     def names_there(self) -> set[str]:
         return {*self.table.held(self), *self._stale_names}
 
@@ -86,8 +91,14 @@ class Pairing:
             self._stand_ins[name] = self._stand_in_for(self.held.get(name) or HeldValue(reads=unknown))
         return self._stand_ins[name]
 
-    def within_stale(self) -> StandIn:
-        return self._stand_in_for(self._within_stale)
+    def leads_further(self, reach: Reach) -> bool:
+        """Tell whether some of these objects hold more on the resident than here."""
+        return bool(self.stale_in(reach)) or any(
+            id(each) in reach.seen for each in self._objects(self._deeper)
+        )
+
+    def within(self) -> StandIn:
+        return self._stand_in_for(self._within)
 
     def _stand_in_for(self, value: HeldValue) -> StandIn:
         return StandIn([self._everything, *self._objects(value.keys)], value.reads, value.writes)
@@ -143,6 +154,13 @@ class Pairing:
         changes = twins.changes_among(objects.values(), skip=stale, known=twins.make_views(arrays, stale))
         unmerged = {each.number: sorted(table.overruled(each)) for each in self.pending()}
         unsure = {name for names in unmerged.values() for name in names if name.isidentifier()}
+        # Else a cell that binds the same object again would not be seen to overrule that job.
+        unsure.update(
+            n
+            for e in table.pending
+            if e.holder is not self or e.sweep
+            for n in e.claims(table.namespace).names
+        )
 
         def has(name: str, value: Any) -> bool:
             is_bound = self._bound.get(name, _UNSURE) is value
@@ -267,7 +285,8 @@ class Pairing:
     def take_holdings(self, holdings: Holdings) -> None:
         self._acknowledge(holdings.applied)
         self.held = {name: HeldValue(*each) for name, each in holdings.held.items()}
-        self._stale_names, self._within_stale = holdings.stale_names, HeldValue(*holdings.within_stale)
+        self._deeper = holdings.deeper
+        self._stale_names, self._within = holdings.stale_names, HeldValue(*holdings.within)
         self._set_stale({key: why for key, why in holdings.stale.items() if key in self.twins.objects})
         self._stand_ins = {}
         self._stand_ins = {name: self.stand_in(name) for name in self.held}  # they keep their objects paired

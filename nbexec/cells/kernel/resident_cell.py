@@ -25,7 +25,7 @@ from nbexec.objects.snapshot import Snapshots
 from nbexec.objects.twins import first_key
 from nbexec.serialization.object_pairs import ObjectPairs
 
-WITHIN_STALE = "<within stale objects>"  # among the inputs
+WITHIN = "<within>"  # among the inputs: what some of them lead to only on the resident
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class ResidentCell(SubmittedCell):
             self._claims.names.update(name for each in stand_ins for name in each.written_globals)
             for name in {n for each in stand_ins for n in each.read_globals} - set(self.limits.readonly):
                 self._claims.hold(name, Reach(namespace, self.inputs).add_names([name]), guess=True)
-            if (within := self.inputs.get(WITHIN_STALE)) and (names := self._claims.holders.values()):
+            if (within := self.inputs.get(WITHIN)) and (names := self._claims.holders.values()):
                 self._claims.hold(min(names), Reach(namespace).add([within]), guess=True)
 
     def _held_guesses(self) -> dict[str, Guess]:

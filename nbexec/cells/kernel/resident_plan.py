@@ -10,7 +10,7 @@ from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import Wanted
 from nbexec.cells.kernel.pairing import Pairing, Prepared
 from nbexec.cells.kernel.planning import Plan
-from nbexec.cells.kernel.resident_cell import WITHIN_STALE, ResidentCell
+from nbexec.cells.kernel.resident_cell import WITHIN, ResidentCell
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import SUBCLASSES, CellInput
@@ -41,13 +41,15 @@ class ResidentPlan(Plan):
     ) -> None:
         self._pairing, self.known = pairing, known
         self._subclasses: dict[str, Any] = {}
-        self._within_stale: dict[str, StandIn] = {}
+        self._within: dict[str, StandIn] = {}
         self._prepared: Prepared | None = None
         pairing.forget_unused()
         super().__init__(pairing.table, source, limits, rerun, needed)
-        if self.reach and pairing.stale_in(self.reach):
-            self._within_stale[WITHIN_STALE] = pairing.within_stale()
-            self._find_upstream(self.reach.add(self._within_stale.values()))
+        if pairing.has_deeper and not self.reach:
+            self.reach = pairing.table.reach(rerun).add_names(self.names)
+        if self.reach and pairing.leads_further(self.reach):
+            self._within[WITHIN] = pairing.within()
+            self._find_upstream(self.reach.add(self._within.values()))
 
     def _new_cell(self, source: str, limits: Limits) -> ResidentCell:
         return ResidentCell(source, limits, holder=self._pairing, known=self.known)
@@ -79,7 +81,7 @@ class ResidentPlan(Plan):
 
     def _stand_ins(self) -> dict[str, StandIn]:
         held = self.names.intersection(self._table.held(self._pairing)) - self._skipped()
-        return {name: self._pairing.stand_in(name) for name in sorted(held)} | self._within_stale
+        return {name: self._pairing.stand_in(name) for name in sorted(held)} | self._within
 
     def values(self) -> dict[str, Any]:
         return super().values() | self._stand_ins()
@@ -105,7 +107,7 @@ class ResidentPlan(Plan):
         reached = [*cell.tables[INPUT].objects.values(), *of_modules]
         # What a held value leads to is known only as of the last answer.
         held = self._stand_ins().keys()
-        is_unsure = bool(held) and bool(pairing.pending() or held - {WITHIN_STALE, *pairing.held})
+        is_unsure = bool(held) and bool(pairing.pending() or held - {WITHIN, *pairing.held})
         self._prepared = prepared = pairing.prepare(
             blobs,
             self._subclasses | values,

@@ -59,7 +59,8 @@ class Holdings(Message):
     # The pairs whose changes stay, so that the kernel's objects are stale. Each has why it cannot be sent.
     stale: dict[int, str] = field(default_factory=dict)
     stale_names: Sequence[str] = ()  # the inputs that hold them
-    within_stale: tuple[Any, ...] = ()  # a HeldValue of all that they hold now
+    deeper: Sequence[int] = ()  # other pairs that lead to more here than in the kernel, as through a graph
+    within: tuple[Any, ...] = ()  # a HeldValue of all that the stale and the deeper ones hold here
     saved: dict[str, Any] | None = None  # a Saved, in the result of the resident itself
 
 

@@ -38,7 +38,8 @@ class ResidentNamespace:
         self.applied = self._followed = 0
         self.stale: dict[int, str] = {}  # by key: the pairs whose changes stay, and why they cannot be sent
         self.stale_names: set[str] = set()
-        self.within_stale = HeldValue()
+        self.deeper: set[int] = set()  # see `Holdings`
+        self.within = HeldValue()
         self.reached: list[int] = []  # the keys of the pairs that the last update's cell can reach
         self.unpaired: list[int] = []
         self._written: dict[str, int] = {}  # by which update's cell, until the kernel has merged that
@@ -147,8 +148,10 @@ class ResidentNamespace:
             keys, reads = {k for each in alike for k in each.keys}, {n for each in alike for n in each.reads}
             self.held[name] = self.held[name]._replace(keys=sorted(keys), reads=sorted(reads))
         stale = {id(value): value for value in self.stale_objects()}
-        found = Unpaired(self.namespace, self.twins.keys, stale).add(stale.values())
-        self.within_stale = found.describe(None, Memory(()))
+        self.deeper &= self.twins.objects.keys()
+        through = stale | {id(self.twins.objects[key]): self.twins.objects[key] for key in self.deeper}
+        found = Unpaired(self.namespace, self.twins.keys, through).add(through.values())
+        self.within = found.describe(None, Memory(()))
         self.stale_names &= self.names - self.held.keys() if stale else set()
 
     def stale_objects(self) -> list[Any]:
@@ -161,7 +164,8 @@ class ResidentNamespace:
             held={name: tuple(each) for name, each in self.held.items() if name not in self.of_functions},
             stale=dict(self.stale),
             stale_names=sorted(self.stale_names),
-            within_stale=tuple(self.within_stale),
+            deeper=sorted(self.deeper),
+            within=tuple(self.within),
         )
 
     def refusal(self) -> Holdings:

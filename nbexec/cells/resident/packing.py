@@ -20,6 +20,7 @@ from nbexec.objects.diff import Changes
 from nbexec.objects.reach import Reach
 from nbexec.objects.twins import Written, first_key
 from nbexec.serialization import find_unpicklable
+from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import ATOMS, FAULTS, quoted
 from nbexec.serialization.pickling import Dump
@@ -39,9 +40,11 @@ class ResidentPacker(Outputs):
         self._resident, self._twins, self._update = resident, resident.twins, update
         if self._out is None and not self._swept:
             self._before |= {name: _Identity(id(self._namespace[name])) for name in resident.held}
-        self._reaches_all = update.reaches_all or not resident.of_functions.isdisjoint(job.sent.names)
+        # Nothing tells what a value that cannot be pickled, or that no kernel knows, may lead to.
+        opaque = {*resident.of_functions, *(name for name, each in resident.held.items() if each.why)}
+        self._reaches_all = update.reaches_all or not opaque.isdisjoint(job.sent.names)
         self._uses_held = self._reaches_all or not resident.held.keys().isdisjoint(job.sent.names)
-        self._uses_held |= not resident.stale.keys().isdisjoint(resident.reached)
+        self._uses_held |= not {*resident.stale, *resident.deeper}.isdisjoint(resident.reached)
         self._staying: dict[str, str] = {}  # with why each cannot be pickled
         self._stale: dict[int, str] = {}  # likewise, by id
         self._set: list[str] = []
@@ -212,6 +215,10 @@ class ResidentPacker(Outputs):
                 self._resident.stale.pop(twins.keys[id(each)], None)
             self._new_keys = [first + key for key in written.new]
             twins.add(first, written.new, targets)
+            went = (*written.new.values(), *targets)
+            if deeper := [each for each in went if adapter_of(type(each)).leaves_children_behind(each)]:
+                self._resident.deeper.update(twins.keys[id(each)] for each in deeper)
+                self._uses_held = True
         return written
 
     def _hold_failures(self, values: dict[str, Any], changes: Changes) -> None:
@@ -253,9 +260,10 @@ class ResidentPacker(Outputs):
         resident.names |= written & self._namespace.keys()
         resident.note_written(written, self._outside.found if self._outside else None)
         if self._uses_held and self._sent.source:  # it may have made them fit to be pickled
-            resident.held |= {
-                n: each._replace(why="") for n, each in resident.held.items() if n in self._sent.names
-            }
+            for name in resident.held.keys() & set(self._sent.names):
+                if resident.held[name].why:
+                    why = self._why_it_stays(name, self._namespace[name]) if name in self._namespace else ""
+                    resident.held[name] = resident.held[name]._replace(why=why or "")
             resident.stale = dict.fromkeys(resident.stale, "")
         for name in (*written, *fetched):
             resident.release(name)

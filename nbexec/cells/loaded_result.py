@@ -64,6 +64,7 @@ class LoadedResult:
     copies: Sequence[str] = ()  # the inputs that it changed, but that come as new objects among `values`
     unloaded: bool = False  # the store has something that did not load here
     holdings: dict[str, Any] | None = None  # a resident's
+    unpatched: Sequence[tuple[Any, str]] = ()  # the objects whose changes did not load, and why
     stale: Sequence[Any] = ()  # the inputs' objects whose changes stay on a resident
 
     def patch_objects(self) -> LoadedResult:
@@ -72,13 +73,17 @@ class LoadedResult:
         if not (refused := patches.apply(self.patches, brought)):
             return self
         warnings = [
-            f"The job changed `{name}`, but a part of that cannot be done here ({type(error).__name__}: "
+            f"The job changed {what}, but a part of that cannot be done here ({type(error).__name__}: "
             f"{error}). That part is as it was."
             for target, error in refused
-            for name, value in self.changed.items()
-            if id(target) in Reach({}).add([value]).seen
+            for what in self._holders(target) or [f"a {type(target).__name__}"]
         ]
         return dataclasses.replace(self, warnings=[*self.warnings, *warnings])
+
+    def _holders(self, target: Any) -> list[str]:
+        return [
+            f"`{name}`" for name, value in self.changed.items() if id(target) in Reach({}).add([value]).seen
+        ]
 
     def keep_as_they_were(self, kept: Mapping[str, tuple[Any, str]]) -> None:
         """The changes to these inputs, each given with the reason, cannot come back whole. So none does."""
@@ -185,7 +190,8 @@ def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
     kept = {
         name: (value, f"it cannot be loaded here ({reason})") for name, value, reason in reasons if reason
     }
-    loaded.keep_as_they_were(kept)
+    loaded.unpatched = [(target, f"it cannot be loaded here ({reason})") for target, reason in lost if reason]
+    loaded.keep_as_they_were({} if loaded.holdings else kept)  # a resident still has those changes
     for change in [each for each in loaded.outside.changes or () if why(each)]:
         loaded.warnings.append(f"The job's change to {change[0]} cannot be loaded here ({why(change)}).")
     loaded.outside.changes = [each for each in loaded.outside.changes or () if not why(each)]

@@ -102,6 +102,7 @@ def _use_there(pairing: Pairing) -> str:
 def _holders(session: Session, values: Sequence[Any]) -> list[str]:
     namespace, ids = session.table.namespace, set(map(id, values))
     names = {name for each in session.table.holders for name in each.names_there()} & namespace.keys()
+    names |= {name for name, value in namespace.items() if id(value) in ids and name[:1] != "_"}
     return [n for n in sorted(names) if not ids.isdisjoint(Reach(namespace, {}).add([namespace[n]]).seen)]
 
 

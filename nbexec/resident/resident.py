@@ -15,6 +15,7 @@ from nbexec.states import JobState
 from nbexec.store import JobFolder, current_store, open_store
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.stored_names import stored
+from nbexec.worker.time_limit import time_to_save
 
 _residents: weakref.WeakValueDictionary[str, Resident] = weakref.WeakValueDictionary()
 
@@ -48,13 +49,12 @@ class Resident(OfOneJob):
         record, is_running = self._folder.record, self.state is JobState.RUNNING
         start, since = self._folder.start_of(1), self._files.activity().get("idle_since")
         limit = record.options.get("time")
+        ends = start["time"] + limit - time_to_save(limit) if limit and start else None
         return {
             **self._carrier.as_dict(),
             "idle_timeout": record.meta.get("idle"),
             "idle": max(time.time() - since, 0) if since and is_running else None,
-            "time_left": max(start["time"] + limit - time.time(), 0)
-            if limit and start and is_running
-            else None,
+            "time_left": max(ends - time.time(), 0) if ends and is_running else None,
             "variables": self.variables,
         }
 

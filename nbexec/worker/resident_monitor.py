@@ -15,11 +15,11 @@ from nbexec.store.requests import Interrupt, Phase
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.worker.interrupter import Interrupter
 from nbexec.worker.limits_monitor import LONGEST_SAVE_S, LimitsMonitor
+from nbexec.worker.time_limit import time_to_save
 
 _WARN_S = 3.0  # after a job's interrupt, as are the next two
 _CANCEL_PATIENCE_S = 12.0  # a client waits 15 s for a cancel to hold
 _ENDING_PATIENCE_S = 60.0
-_MOST_EARLY_S = 300.0
 _TIME_IS_UP = "its resident reached its time limit. Ask for more `time` when you start the next one."
 
 
@@ -57,7 +57,7 @@ class ResidentMonitor(LimitsMonitor):
         return True
 
     def _ask_to_end(self, now: float) -> None:
-        early = min(self.folder.record.options.get("time", 0) / 10, _MOST_EARLY_S)
+        early = time_to_save(self.folder.record.options.get("time", 0))
         self._is_out_of_time = bool(self._limit.is_up(self.elapsed + early))
         if self._is_out_of_time or self._is_terminated or self.folder.cancelling:
             reason = "it was about to reach its time limit" * self._is_out_of_time

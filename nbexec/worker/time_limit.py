@@ -10,7 +10,13 @@ from nbexec.units import format_duration
 
 ROOM_S = 60.0  # the most that a scheduler is asked for, and the most that a job is interrupted early
 _LEAST_ROOM_S = 10.0
+_LONGEST_TO_SAVE_S = 300.0
 _FIRST_ASKED_S = 3.0  # a shorter job costs the scheduler no query
+
+
+def time_to_save(limit: float) -> float:
+    """Return how long before its time limit a resident begins to end."""
+    return min(limit / 10, _LONGEST_TO_SAVE_S)
 
 
 class Allocation(NamedTuple):

@@ -293,7 +293,7 @@ def test_it_is_visible(kernel):
     assert re.search(r"<i> x +running .*resident.*left.*holds big, mine, numbers", kernel.run("%jobs").text)
     assert re.search(r"<i> x \(resident\) +running .*holds big \(78[\d.]+ KiB\)", cli(kernel, "ls"))
     facts = json.loads(cli(kernel, "show", "--json", kernel.value("on")))
-    assert facts["variables"]["big"]["size"] >= 800_000 and 7000 < facts["time_left"] < 7200
+    assert facts["variables"]["big"]["size"] >= 800_000 and 6800 < facts["time_left"] < 6900
     kernel.click(next(key for key, state in kernel.widgets.items() if state.get("description") == "Release"))
     assert kernel.value("str(resident().wait()), float(big[1])") == ("cancelled", 1)
 

@@ -257,6 +257,22 @@ def test_a_value_that_cannot_be_loaded_here_stays_there(kernel, on):
     assert kernel.value("name, fine") == ("Fussy", 1)
 
 
+@pytest.mark.parametrize("rest", ["1", BIG])
+def test_a_change_that_cannot_be_loaded_here_stays_there(kernel, on, rest):
+    kernel.run("class Fussy:\n  def __reduce__(self): return int, ('no',)\nbox = {'a': 1}")
+    kernel.run(f"{ON}\nbox.update(fussy=Fussy(), rest={rest})")
+    assert re.search(f"`box`.*cannot be loaded here.*--on {on}", kernel.run("box", check=False).error)
+    kernel.run(f"{ON}\nkeys = list(box); del box['fussy']")
+    assert kernel.value("keys, list(box)") == (["a", "fussy", "rest"], ["a", "rest"])
+
+
+def test_a_fetch_brings_what_a_function_did_to_the_kernels_object_in_a_held_value(kernel):
+    kernel.run("history = []")
+    kernel.run(f"{ON}\nmodel = {{'history': history, 'weights': {BIG}}}")
+    kernel.run("nbexec.Executor(on=on).submit(lambda: model['history'].append(1)).result()")
+    assert kernel.value("model['history'], model['history'] is history") == ([1], True)
+
+
 def test_a_dry_run_says_what_stays(kernel, on):
     kernel.run(f"{ON} --wait\nbig = {BIG}")
     assert f"Would use `big`, held by the resident '{on}'" in kernel.run(f"{ON} --dry-run\nbig").stdout

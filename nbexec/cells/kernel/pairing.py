@@ -54,6 +54,7 @@ class Pairing:
         self.guesses: dict[str, Guess] = {}  # of those
         self.is_restoring = False  # the next job is the first on a resident that starts from a save
         self._stale: dict[int, str] = {}  # by key, with why the change cannot be pickled
+        self._unloadable: dict[int, str] = {}  # those among them whose changes came, but did not load
         self._stale_names: Sequence[str] = ()
         self._deeper: Sequence[int] = ()
         self._within = HeldValue()
@@ -282,12 +283,23 @@ class Pairing:
         self._bound |= {**values, **dict.fromkeys(unsure, _UNSURE)}
         self._settled.update(values, unsure)
 
+    def note_patches(self, applied: Iterable[Any], failed: Iterable[tuple[Any, str]]) -> None:
+        keys = self.twins.keys
+        for each in applied if self._unloadable else ():
+            self._unloadable.pop(keys.get(id(each), 0), None)
+        self._unloadable |= {keys[id(each)]: why for each, why in failed if id(each) in keys}
+        self._set_stale(
+            self._stale | {k: why for k, why in self._unloadable.items() if k in self.twins.objects}
+        )
+
     def take_holdings(self, holdings: Holdings) -> None:
         self._acknowledge(holdings.applied)
         self.held = {name: HeldValue(*each) for name, each in holdings.held.items()}
         self._deeper = holdings.deeper
         self._stale_names, self._within = holdings.stale_names, HeldValue(*holdings.within)
-        self._set_stale({key: why for key, why in holdings.stale.items() if key in self.twins.objects})
+        self._unloadable = {key: why for key, why in self._unloadable.items() if key not in holdings.stale}
+        stale = holdings.stale | self._unloadable
+        self._set_stale({key: why for key, why in stale.items() if key in self.twins.objects})
         self._stand_ins = {}
         self._stand_ins = {name: self.stand_in(name) for name in self.held}  # they keep their objects paired
 

@@ -33,6 +33,8 @@ class ResidentCell(SubmittedCell):
     number: int = 0  # of its update
     known: KnownState | None = None
     is_fetch: bool = False
+    wanted: Sequence[str] = ()  # by a fetch, as are the next
+    wanted_stale: Sequence[Any] = ()
     _holdings: Holdings | None = None
     _fetched: LoadedResult = field(default_factory=LoadedResult)
 
@@ -76,6 +78,10 @@ class ResidentCell(SubmittedCell):
         ):
             super().apply_outside(outside)
 
+    def release_values(self, *, keep_claims: bool) -> None:
+        self.wanted_stale = ()
+        super().release_values(keep_claims=keep_claims)
+
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
         tables = {PAIRS: ObjectPairs(self.pairing.twins.objects)}
         result = job_namespace.load_results(self.folders(), tables, namespace, sweep=self.sweep)
@@ -97,7 +103,7 @@ class ResidentCell(SubmittedCell):
         pairing, result, holdings = self.pairing, plan.result, self._holdings
         if holdings is None or result.holdings is None:
             pairing.note_names({}, self.claims(pairing.table.namespace).names, {})
-            return self._after_refusal(plan)
+            return self._after_failure_to_load(plan) if result.unloaded else self._after_refusal(plan)
         self._pair(result)
         values, bindings, table = result.values, plan.bindings, pairing.table
         held = table.held(pairing)
@@ -136,7 +142,15 @@ class ResidentCell(SubmittedCell):
             new = {key: each for key, each in new.items() if id(each) in sound}
         for old, _ in result.replaced:
             twins.unpair(old)
-        twins.add(first, new, (patch.target for patch in result.patches))
+        twins.add(first, new, patched := [patch.target for patch in result.patches])
+        pairing.note_patches(patched, result.unpatched)
+
+    def _after_failure_to_load(self, plan: MergePlan) -> MergePlan:
+        """Asking again for what a fetch wanted would end in the same way."""
+        why, pairing = plan.result.warnings[0].rstrip("."), self.pairing
+        pairing.note_patches((), [(each, why) for each in self.wanted_stale])
+        held = pairing.table.held(pairing).keys() & self.wanted
+        return plan._replace(troubles=plan.troubles | {name: Held(pairing, why) for name in held})
 
     def _after_refusal(self, plan: MergePlan) -> MergePlan:
         pairing, outcome = self.pairing, self.folders()[0].outcome()

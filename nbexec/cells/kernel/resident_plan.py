@@ -151,7 +151,9 @@ class FetchPlan:
         update = dataclasses.replace(
             self._prepared.update, wanted=names, wanted_keys=keys, only_small=only_small
         )
-        self.cell = ResidentCell(holder=pairing, number=update.number, is_fetch=True)
+        self.cell = ResidentCell(
+            holder=pairing, number=update.number, is_fetch=True, wanted=names, wanted_stale=stale
+        )
         self.sent = CellInput("", (), [], [], (), {}, None, (), [], None, update=update.to_dict())
         self.blobs = self._prepared.written.blobs
 

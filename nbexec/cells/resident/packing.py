@@ -157,7 +157,9 @@ class ResidentPacker(Outputs):
         others = set(map(id, self._resident.stale_objects())) - set(map(id, wanted))
         going = [value for name, value in values.items() if name not in self._staying]
         views = twins.make_views(Unpaired(namespace, twins.keys).add(going).arrays, others)
-        more = twins.changes_among((), skip=others, known=[*wanted, *views])
+        # A function or a thread may have changed a pair that only these lead to.
+        behind = Reach(namespace, {}).add([*going, *wanted]).objects.values()
+        more = twins.changes_among(behind, skip=others, known=[*wanted, *views])
         self._paired += [*wanted, *Unpaired(namespace, twins.keys, more.ids).add([*going, *wanted]).paired]
         changes.patches |= more.patches
         changes.replaced |= more.replaced

@@ -31,6 +31,7 @@ _REFUSED = {
     "host": "a resident must share a disk with the notebook",
 }
 _LOOK_S = 0.05
+_ASK_BACKEND_S = 10.0
 
 _lock = threading.RLock()
 
@@ -70,7 +71,7 @@ class ResidentVisit(Visit):
         if contact and not _is_open(contact.handle):
             del _contacts[self._key]
             contact, newest = None, newest_named(self._store, name)
-        if not contact and newest and not newest.outcome() and _is_open(handle := watcher.follow(newest)):
+        if not contact and newest and not newest.outcome() and _is_open(handle := _follow(newest)):
             contact = _contacts[self._key] = _take_over(handle)
         self._contact = contact
         #: The living resident, or else the last one of its name.
@@ -163,14 +164,23 @@ def has_saved(carrier: JobFolder) -> bool:
     return bool((outcome := carrier.outcome()) and outcome.result and not carrier.dropped)
 
 
+def _follow(carrier: JobFolder) -> JobHandle:
+    """It may have died while no client was there to see that."""
+    handle = watcher.follow(carrier)
+    watcher.settle(_ASK_BACKEND_S)
+    if handle.worker_is_dead():
+        waiting.block([handle], _ASK_BACKEND_S)
+    return handle
+
+
 def _is_open(carrier: JobHandle) -> bool:
     """Tell whether it will take a job. If it is ending, wait until it has saved its variables."""
     files = ResidentFiles(carrier.folder)
     with contextlib.suppress(FileNotFoundError):
         files.knock()
-    while not carrier.state.final and (files.is_ending or carrier.worker_is_dead()):
+    while not carrier.state.final and files.is_ending:
+        watcher.refresh([carrier])
         waiting.block([carrier], _LOOK_S)
-    watcher.refresh([carrier])
     return not carrier.state.final
 
 

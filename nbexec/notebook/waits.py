@@ -199,7 +199,7 @@ def fetch(session: Session, wanted: Wanted, notice: Notice | None = None) -> Non
     carrier = session.pairings.carrier(pairing)
     if errand and errand.target.state is not JobState.DONE:
         session.table.acknowledge([errand])
-        if carrier and not (carrier.folder.outcome() or ResidentFiles(carrier.folder).is_ending):
+        if carrier and not ResidentFiles(carrier.folder).is_ending:
             raise explain(errand.target, f"This cell needs {what}, and did not run. ")
     elif not errand and carrier and carrier.state.final:
         session.pairings.bring_home(pairing)

@@ -18,6 +18,7 @@ TEMPORARY_SUFFIX = ".tmp"
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
+_NOTE_LENGTH = 64
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Chunk = bytes | memoryview
@@ -162,6 +163,16 @@ def publish_note(path: str, value: Any) -> None:
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+def overwrite_note(path: str, value: Any) -> None:
+    """Write a short note that changes often. On ext4, a rename over a file waits for the disk."""
+    with contextlib.suppress(OSError):
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            os.write(fd, encode(value).ljust(_NOTE_LENGTH))
+        finally:
+            os.close(fd)
 
 
 @contextlib.contextmanager

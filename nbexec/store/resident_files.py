@@ -70,13 +70,16 @@ class ResidentFiles:
 
     @property
     def is_ending(self) -> bool:
-        return self.carrier.cancelling or requests.read_notice(self.carrier, 1).phase == requests.Phase.ENDING
+        """This also holds once it has ended."""
+        scan = self.carrier.scan()
+        is_noted = scan.noticed and requests.read_notice(self.carrier, 1).phase == requests.Phase.ENDING
+        return bool(scan.outcome or scan.cancelling or scan.empty or is_noted)
 
     # From the resident
 
     def set_activity(self, **facts: Any) -> None:
         """The key is `job`, with the id of the one that is running, or else `idle_since`."""
-        files.publish_note(self.carrier.file("activity.json"), facts)
+        files.overwrite_note(self.carrier.file("activity.json"), facts)
 
     def activity(self) -> dict[str, Any]:
         return files.read_note(self.carrier.file("activity.json")) or {}

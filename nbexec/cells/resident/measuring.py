@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import types
 from collections.abc import Container, Iterable, Sequence
@@ -16,6 +17,7 @@ from nbexec.serialization.kinds import FAULTS, Adapter, type_name
 from nbexec.serialization.pickling import TooLarge, trial
 
 SMALL = 256 << 10
+_CONTAINERS = (collections.OrderedDict, dict, set, list)
 
 
 class Unpaired(Reach):
@@ -32,11 +34,16 @@ class Unpaired(Reach):
         if id(value) in self._keys and id(value) not in self._through:
             self.paired.append(value)
             return ()
+        if type(value) in _CONTAINERS and not value:  # a model's layers have thousands of those
+            self.size += sys.getsizeof(value)
+            return ()
         if type(value) is types.FrameType and value.f_back is None:  # a generator's, in Python 3.10
             self.names |= code.global_names(value.f_code)[0] if value.f_globals is self._namespace else set()
             return list(value.f_locals.values())
         parts = list(super()._open(value, adapter))
-        self.size += adapter.size(value) + sum(len(each) for each in parts if type(each) in (str, bytes))
+        self.size += adapter.size(value) + sum(
+            [len(each) for each in parts if type(each) is str or type(each) is bytes]
+        )
         return parts
 
     def describe(self, value: Any, paired_arrays: Memory, why: str = "") -> HeldValue:

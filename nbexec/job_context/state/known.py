@@ -11,6 +11,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from nbexec import private_names
 from nbexec.job_context import settings
 from nbexec.job_context.standard_settings import Values
 from nbexec.job_context.state.baseline import Extent
@@ -60,6 +61,7 @@ class KnownState:
         self._packed: dict[str, bytes] = {}
         self._parcels: set[bytes] = set()
         self._everywhere: list[str] = []
+        self._looked: dict[Any, Any] | None = None  # the environment, as the last job was sent it
         self._next: dict[str, Any] = {}
 
     def begin(self, everywhere: list[str]) -> None:
@@ -77,6 +79,7 @@ class KnownState:
 
     def commit(self) -> None:
         self._changes = self._next.get("changes", self._changes)
+        self._looked = self._next.get("looked", self._looked)
         self._parcels.update(self._next.get("parcels", ()))
         self._packed |= self._next.get("packed", {})
         for name, values in self._next.get("settings", {}).items():
@@ -118,7 +121,10 @@ class KnownState:
     def new_settings(self, packed: dict[str, bytes]) -> dict[str, bytes]:
         self._next["packed"] = packed = {n: data for n, data in packed.items() if self._packed.get(n) != data}
         now = {name: pickle.loads(data) for name, data in packed.items()}
+        looked = self._next["looked"] = dict(private_names.raw_environment())
         for name, fixed in self._surroundings.items():
+            if name == "environment" and looked == self._looked:
+                continue
             values = dict.fromkeys(self._settings[name]) | (settings.read(name) or self._settings[name])
             now[name] = {key: value for key, value in values.items() if key not in fixed}
         new = self._next["settings"] = {}
@@ -136,6 +142,7 @@ class KnownState:
         for name, key, data in changed:
             with contextlib.suppress(*FAULTS):
                 self._packed.pop(name, None)
+                self._looked = None
                 self._settings.setdefault(name, {})[key] = pickle.loads(data)[1]
 
     @contextlib.contextmanager

@@ -44,6 +44,7 @@ from nbexec.store import JobFolder, Payload, current_store, digest
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
+_QUICK_S = 0.005  # a cell on a resident may end sooner than its card's widgets are made, and then needs none
 _NOT_IN_KEYS = ("on", "idle", "resident", "given")  # so that a job of an earlier release is rejoined
 
 
@@ -120,6 +121,8 @@ def _submit(session: Session, source: str, flags: Flags, rerun: str | None, numb
     table.record_writes(list(imports))
     if packed.starts_resident and (carrier := session.pairings.carrier(submission.holder)):
         present.show_resident(job_for(carrier))
+    elif submission.holder and not submission.sweep and len(submission.holder.pending()) == 1:
+        submission.target.wait(timeout=_QUICK_S)
     card = present.show(submission.target, notes=packed.notes, superseded=running, wait=wait)
     session.cards[submission.id] = card
     if wait:

@@ -84,12 +84,14 @@ def test_with_residents_in_one_process(tmp_path, monkeypatch, first):
         )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_in_a_kernel(kernel, seed):
     rng = random.Random(seed)
     cells = generator.generate(rng)
     # IPython reads a cell of one line that starts with `quit` as a call.
     marked = [f"%%submit\n{cell}" if rng.random() < 0.6 else f"{cell}\npass" for cell in cells]
+    if seed >= 60:
+        marked = notebooks.on_residents(marked, rng)
     print("\n---\n".join(marked))
     notebooks.run(kernel, [*marked, "%jobs wait", generator.PICTURE], "pending", rng)
     assert kernel.value(generator.SHOW) == plain(cells)

@@ -31,6 +31,25 @@ def running(job, gate):
     return job
 
 
+def test_a_resident_needs_a_shared_disk(pool, python, shared, tmp_path):
+    with Kernel(shared, env={"NBEXEC_HOME": str(tmp_path / "store")}) as kernel:
+        kernel.run(f"import nbexec, os, numpy as np\nnbexec.configure(python={python!r})")
+        first = "%%submit --on r -b htcondor --wait\nbig = np.ones(10**6); pid = os.getpid()"
+        if not os.geteuid():  # so it goes by file transfer
+            assert "a resident needs a disk that its node shares" in kernel.run(first, check=False).error
+            return
+        kernel.run(first)
+        kernel.run("%%submit --on r\nbig += 1; where = pid == os.getpid(), '_CONDOR_JOB_AD' in os.environ")
+        assert kernel.value("where") == (True, True)
+        native_id = kernel.value("nbexec.get_resident('r').native_id")
+        assert "It saved `big`" in kernel.run("%jobs cancel r").stdout
+        pool.await_gone(native_id)
+        kernel.run("%%submit --on r\nbig += 1; same = pid == os.getpid()")
+        assert kernel.value("same") is False
+        pool.run("condor_rm", kernel.value("nbexec.get_resident('r').native_id"))
+        assert kernel.value("str(nbexec.get_resident('r').wait()), float(big[0])") == ("cancelled", 3)
+
+
 def test_a_notebook(pool, python, shared, tmp_path):
     (shared / "helper.py").write_text("def double(x):\n    return 2 * x\n")
     with Kernel(shared, env={"NBEXEC_HOME": str(tmp_path / "store")}) as kernel:

@@ -102,6 +102,11 @@ class ResidentVisit(Visit):
     def is_alive(self) -> bool:
         return self._contact is not None
 
+    @property
+    def goes_on(self) -> bool:
+        """Tell whether the job will find the variables of `newest`: alive, or in its save."""
+        return self.is_alive or bool(self.newest and save_of(self.newest))
+
     def _options_to_start_with(self) -> Options:
         asked, own = self._asked, {key: getattr(self._asked, key) for key in _OF_THE_RESIDENT}
         if self.newest and "backend" not in asked.given:
@@ -121,7 +126,7 @@ class ResidentVisit(Visit):
         if self._contact is None:
             idle = self._own.idle or IDLE_S
             meta: dict[str, Any] = {"idle": None if idle == math.inf else idle}
-            if self.newest and has_saved(source := ResidentFiles(self.newest).last_state()):
+            if source := self.newest and save_of(self.newest):
                 meta["restores"] = source.id
             task = submission.Task(job_kinds.RESIDENT, Payload(b""), "resident", meta)
             (handle,) = submission.submit([task], self._own)
@@ -160,8 +165,10 @@ def check(options: Options) -> None:
             raise OptionError(f"--on and --{key} do not go together: {why}. Nothing was submitted.")
 
 
-def has_saved(carrier: JobFolder) -> bool:
-    return bool((outcome := carrier.outcome()) and outcome.result and not carrier.dropped)
+def save_of(carrier: JobFolder) -> JobFolder | None:
+    """Return the folder with the variables of a resident that has ended, if they were saved."""
+    source = ResidentFiles(carrier).last_state()
+    return source if (outcome := source.outcome()) and outcome.result and not source.dropped else None
 
 
 def _follow(carrier: JobFolder) -> JobHandle:

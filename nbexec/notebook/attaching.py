@@ -70,7 +70,7 @@ def _is_on_lasting_resident(folder: JobFolder) -> bool:
     if not (job_kinds.of(record).has_variables and "resident" in record.options) or record.group:
         return False
     newest = newest_named(folder.store, record.options["on"])
-    return bool(newest and (not newest.outcome() or residents.has_saved(ResidentFiles(newest).last_state())))
+    return bool(newest and (not newest.outcome() or residents.save_of(newest)))
 
 
 def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str] | None = None) -> list[str]:
@@ -79,7 +79,7 @@ def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str]
     with residents.visit(Options(on=name)) as visit:
         assert isinstance(visit, residents.ResidentVisit)
         is_current = visit.newest and visit.newest.id == carrier.id
-        if is_current and (visit.is_alive or residents.has_saved(ResidentFiles(carrier).last_state())):
+        if is_current and visit.goes_on:
             pairing = pairings.for_visit(visit)
             pairing.is_restoring = False
             pairings.started(pairing, visit)

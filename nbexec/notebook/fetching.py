@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbexec import job_kinds
-from nbexec.cells.kernel.name_table import Held, NameTable, Wanted
+from nbexec.cells.kernel.name_states import Held, Wanted
+from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.resident_plan import FetchPlan

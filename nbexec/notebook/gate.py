@@ -21,7 +21,7 @@ from IPython.core.error import InputRejected
 
 from nbexec.cells.analysis import footprint, ipython_syntax, outside_use, syntax
 from nbexec.cells.kernel import outside_merge
-from nbexec.cells.kernel.name_table import Failed, Held, Lost
+from nbexec.cells.kernel.name_states import Failed, Held, Lost
 from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
 from nbexec.errors import NbexecError

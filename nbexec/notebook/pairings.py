@@ -9,12 +9,13 @@ from typing import Any
 
 from nbexec import job_kinds
 from nbexec.cells.kernel import merging
-from nbexec.cells.kernel.name_table import Lost, NameTable
+from nbexec.cells.kernel.name_states import Lost
+from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.resident import saving
 from nbexec.client.handle import JobHandle
-from nbexec.client.residents import ResidentVisit, has_saved
+from nbexec.client.residents import ResidentVisit
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.serialization.kinds import FAULTS, quoted
@@ -50,12 +51,12 @@ class Pairings:
         carrier = self._carriers.get(pairing) if pairing else None
         if pairing and carrier and not (visit.newest and visit.newest.id == carrier.id):
             self.bring_home(pairing)  # another kernel has used the name since
-        elif pairing and pairing in self._table.holders and not carrier:  # nothing was submitted to it
-            self._close(pairing, "")
+        elif pairing and pairing in self._table.holders and not (carrier and visit.goes_on):
+            self._close(pairing, "its save is no longer in the store")  # or nothing was submitted to it
         if (pairing := self._by_name.get(visit.name)) is None or pairing not in self._table.holders:
             pairing = self._by_name[visit.name] = Pairing(self._table, visit.name)
             self._shell.user_ns[_MARK] = self._shell.user_ns_hidden[_MARK] = True
-            if visit.newest and (visit.is_alive or has_saved(ResidentFiles(visit.newest).last_state())):
+            if visit.newest and visit.goes_on:
                 names, table = _names_of(visit.newest), self._table
                 taken = {*self._known.get(visit.name, ()), *table.namespace}
                 pairing.take_over(names, [n for n in names - taken if not table.is_unsettled(n)])
@@ -71,7 +72,7 @@ class Pairings:
         """Have the resident's values stand for its names, but for those that this kernel has given it."""
         assert visit.newest
         namespace, there = self._table.namespace, _names_of(visit.newest)
-        names = there - pairing.settled_names() - self._known.get(visit.name, set())
+        names = there - pairing.settled - self._known.get(visit.name, set())
         names &= there if only is None else set(only)
         held = sorted(name for name in names if not isinstance(namespace.get(name), _DEFINITIONS))
         self._table.record_writes(held)
@@ -145,7 +146,7 @@ class Pairings:
         self._drop(pairing)
 
     def _drop(self, pairing: Pairing) -> None:
-        self._known.setdefault(pairing.name, set()).update(pairing.knows())
+        self._known.setdefault(pairing.name, set()).update(pairing.names(), pairing.settled)
         self._carriers.pop(pairing, None)
         if self._by_name.get(pairing.name) is pairing:
             del self._by_name[pairing.name]

@@ -12,10 +12,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nbexec import config
 from nbexec.cells.kernel import merging
 from nbexec.cells.kernel.merging import MergeReport
 from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.submissions import Submission
+from nbexec.client import waiting
 from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job
@@ -157,7 +160,7 @@ class Session:
             return
         failed = any(job.state is not JobState.DONE for job in jobs)
         report = reports[submission] = merging.merge(self.table, submission, failed=failed)
-        if submission.id not in self.cards:  # a fetch
+        if isinstance(submission, ResidentCell) and submission.is_fetch:
             self.table.acknowledge([submission])
             self._warnings += report.warnings
             self._uncollected += submission.folders()
@@ -188,7 +191,9 @@ class Session:
         if not any(job.scan.started for job in handles_of(submission.target)):
             return True
         for earlier in itertools.takewhile(lambda each: each is not submission, submission.holder.pending()):
+            # It has ended too, but a shared disk may show that later.
             watcher.refresh(handles_of(earlier.target))
+            waiting.block(handles_of(earlier.target), config.Settings.grace)
             self._collect(earlier, reports)
             if self.table.is_pending(earlier):
                 return False

@@ -13,7 +13,8 @@ from typing import Any
 from IPython.display import DisplayHandle, display
 
 from nbexec import job_kinds
-from nbexec.cells.kernel.name_table import Block, Failed, Held, Lost, Wanted
+from nbexec.cells.kernel.name_states import Failed, Held, Lost, Wanted
+from nbexec.cells.kernel.name_table import Block
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.callbacks import call_later
 from nbexec.client.group import handles_of, jobs_of

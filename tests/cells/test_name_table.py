@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from nbexec.cells.kernel import merging
-from nbexec.cells.kernel.name_table import Failed, Lost, Pending, Present
+from nbexec.cells.kernel.name_states import Failed, Lost, Pending, Present
 from nbexec.store import Store
 from tests.support.one_process import Notebook
 

@@ -246,6 +246,16 @@ def test_clean_up_spares_a_save_and_the_blobs_of_a_living_one(own_kernel):
     assert kernel.value("total") == 1999999
 
 
+def test_it_starts_afresh_if_clean_up_has_taken_a_save_that_held_nothing_of_its_own(own_kernel):
+    kernel = own_kernel
+    kernel.run("log = [1]")
+    kernel.run(f"{ON} --wait\nlog.append(2)")
+    kernel.run("%jobs cancel $on")
+    cli(kernel, "gc", "--older-than", "0s")
+    kernel.run(f"{ON}\nlog.append(3)")
+    assert kernel.value("log") == [1, 2, 3]
+
+
 def test_options_that_differ_are_named(kernel):
     kernel.run(f"{ON} --cpus 1 --time 1h --env A=secret\nx = 1")
     error = kernel.run(f"{ON} --cpus 2 --time 60m --idle never --env A=other\ny = 1", check=False).error

@@ -273,6 +273,15 @@ def test_a_fetch_brings_what_a_function_did_to_the_kernels_object_in_a_held_valu
     assert kernel.value("model['history'], model['history'] is history") == ([1], True)
 
 
+@pytest.mark.parametrize("use", ["eval(name)", "globals()[name]", "look_up(name)"])
+def test_a_name_that_is_reached_out_of_sight_is_up_to_date(kernel, use):
+    kernel.run("log, name = [1], 'lo' + 'g'\ndef look_up(name): return globals()[name]")
+    kernel.run(f"{ON} --wait\nlen(log)")
+    kernel.run("log.append(2)")
+    kernel.run(f"{ON} --wait\n{use}.append(3)")
+    assert kernel.value("log") == [1, 2, 3]
+
+
 def test_a_dry_run_says_what_stays(kernel, on):
     kernel.run(f"{ON} --wait\nbig = {BIG}")
     assert f"Would use `big`, held by the resident '{on}'" in kernel.run(f"{ON} --dry-run\nbig").stdout

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbexec.cells.kernel import outside_merge
-from nbexec.cells.kernel.name_table import Failed, Held, Lost, MergePlan, NameTable, Trouble, Use, titles_of
+from nbexec.cells.kernel.name_states import Failed, Held, Lost, Trouble
+from nbexec.cells.kernel.name_table import MergePlan, NameTable, Use, titles_of
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import Bindings, LoadedResult

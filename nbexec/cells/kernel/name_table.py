@@ -14,85 +14,21 @@ import builtins
 import collections
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import footprint, syntax
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
+from nbexec.cells.kernel.name_states import Failed, Held, Holder, Lost, Pending, Present, Trouble, Wanted
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.cells.outside import Outside
-from nbexec.objects.reach import Reach, StandIn
+from nbexec.objects.reach import Reach
 
 _ABSENT = object()
 _MOST_USES = 500
 _MOST_TITLES = 5
-
-
-@dataclass(frozen=True)
-class Present:
-    """The namespace has the name's latest value, or rightly has none."""
-
-
-@dataclass(frozen=True)
-class Pending:
-    """A job that has not been merged may set the name."""
-
-    submission: Submission
-
-
-@dataclass(frozen=True)
-class Failed:
-    """A job that had claimed the name did not succeed, and no cell has written it since."""
-
-    warning: str
-    never_set: bool = False  # so any value that it has is an older one
-
-
-@dataclass(frozen=True)
-class Lost:
-    """The job's value could not come back, so the name is unbound, and reading it raises."""
-
-    error: str
-
-
-class Holder(Protocol):
-    """Another process, which has values and changes to objects that the kernel lacks."""
-
-    name: str
-
-    def names_there(self) -> set[str]: ...
-
-    @property
-    def has_stale(self) -> bool: ...
-
-    def stand_in(self, name: str) -> StandIn: ...
-
-    def stale_in(self, reach: Reach) -> list[Any]:
-        """Return the objects there that it has a newer state of."""
-
-
-@dataclass(frozen=True)
-class Held:
-    """Only a resident has the value, so the name is unbound, and reading it fetches that."""
-
-    holder: Holder
-    why: str = ""  # the kernel cannot have it, if that is known
-    failed: Failed | None = None  # what it will be once it has been fetched
-
-
-#: What a merge can leave a name in, besides Present.
-Trouble = Failed | Lost | Held
-
-
-class Wanted(NamedTuple):
-    """What some code needs of one holder."""
-
-    holder: Any
-    names: list[str]
-    stale: list[Any]
 
 
 class Block(NamedTuple):

@@ -1,4 +1,4 @@
-"""The kernel's end of its pairing with a resident: what that has of the notebook, and what only that has.
+"""The kernel's end of its pairing with a resident. It sends what that lacks of the notebook.
 
 Each job for the resident takes an update along, and each result is an answer. Both are applied in order.
 """
@@ -6,15 +6,14 @@ Each job for the resident takes an update along, and each result is an answer. B
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbexec.cells.analysis.guesses import Guess
-from nbexec.cells.kernel.name_table import Failed, Held, Lost, NameTable, Trouble
-from nbexec.cells.resident.messages import HeldValue, Holdings, Update
-from nbexec.job_context.state import outgoing
-from nbexec.objects.reach import Reach, StandIn
-from nbexec.objects.twins import Twins, Written, first_key
+from nbexec.cells.kernel.held_values import HeldValues
+from nbexec.cells.kernel.name_states import Held
+from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.resident.messages import Holdings, Update
+from nbexec.objects.twins import Written, first_key
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.kinds import ATOMS
@@ -45,87 +44,20 @@ class _Sent(NamedTuple):
     undo: Callable[[], None]
 
 
-class Pairing:
+class Pairing(HeldValues):
     def __init__(self, table: NameTable, name: str) -> None:
-        self.name, self.title = name, f"the resident {name!r}"
+        super().__init__(table, name)
         self.id = os.urandom(6).hex()
-        self.table, self.twins = table, Twins(table.namespace)
-        self.held: dict[str, HeldValue] = {}  # as the last answer had them
-        self.guesses: dict[str, Guess] = {}  # of those
         self.is_restoring = False  # the next job is the first on a resident that starts from a save
-        self._stale: dict[int, str] = {}  # by key, with why the change cannot be pickled
-        self._unloadable: dict[int, str] = {}  # those among them whose changes came, but did not load
-        self._stale_names: Sequence[str] = ()
-        self._deeper: Sequence[int] = ()
-        self._within = HeldValue()
-        self._in_modules: list[int] = []  # the keys of stale objects that any code may get at
+        self.settled: set[str] = set()  # the names whose values have come from this kernel or gone to it
         self._bound: dict[str, Any] = {}  # what each name stands for there, once all that was sent is applied
-        self._settled: set[str] = set()
         self._number = self._follows = self._acknowledged = 0
         self._unanswered: list[_Sent] = []
         self._forgotten: set[int] = set()
         self._dropped = 0  # how many updates have let go of an object since the last search
-        self._stand_ins: dict[str, StandIn] = {}
-        self._stale_memory: Memory | None = None
-        self._everything: list[
-            Any
-        ] = []  # it is in every stand-in, since any two held values may share a part
-        table.holders.append(self)
 
-    # What only the resident has
-
-    @property
-    def has_stale(self) -> bool:
-        return bool(self._stale)
-
-    @property
-    def has_deeper(self) -> bool:
-        return bool(self._deeper)
-
-    def names_there(self) -> set[str]:
-        return {*self.table.held(self), *self._stale_names}
-
-    def stand_in(self, name: str) -> StandIn:
-        if name not in self._stand_ins:
-            # Nothing is known yet of a value from an earlier kernel, so it may use any name.
-            unknown = () if name in self.held else sorted(self._bound.keys() - self.table.held(self).keys())
-            self._stand_ins[name] = self._stand_in_for(self.held.get(name) or HeldValue(reads=unknown))
-        return self._stand_ins[name]
-
-    def leads_further(self, reach: Reach) -> bool:
-        """Tell whether some of these objects hold more on the resident than here."""
-        return bool(self.stale_in(reach)) or any(
-            id(each) in reach.seen for each in self._objects(self._deeper)
-        )
-
-    def within(self) -> StandIn:
-        return self._stand_in_for(self._within)
-
-    def _stand_in_for(self, value: HeldValue) -> StandIn:
-        return StandIn([self._everything, *self._objects(value.keys)], value.reads, value.writes)
-
-    def _objects(self, keys: Iterable[int]) -> list[Any]:
-        return [self.twins.objects[key] for key in keys if key in self.twins.objects]
-
-    def stale_in(self, reach: Reach) -> list[Any]:
-        if not self._stale:
-            return []
-        stale = self._objects(self._stale)
-        if self._stale_memory is None:
-            self._stale_memory = Memory(stale)
-        found = [each for each in stale if id(each) in reach.seen] + self._objects(self._in_modules)
-        found += [each for array in reach.arrays for each in self._stale_memory.sharing(array)]
-        return list({id(each): each for each in found}.values())
-
-    def why_stale(self, value: Any) -> str:
-        return self._stale.get(self.twins.keys.get(id(value), 0), "")
-
-    def knows(self) -> set[str]:
-        return {*self._bound, *self._settled}
-
-    def settled_names(self) -> set[str]:
-        """Return those whose values have come from this kernel or gone to it."""
-        return set(self._settled)
+    def names(self) -> set[str]:
+        return set(self._bound)
 
     def take_over(self, names: Collection[str], held: Iterable[str]) -> None:
         """The resident has these `names` from an earlier pairing. Its values stand for the `held` ones."""
@@ -145,42 +77,19 @@ class Pairing:
         reaches_all: bool = False,
     ) -> Prepared:
         """`values` are the job's variables, and `reached` is all that it can get at from those."""
-        twins, table = self.twins, self.table
-        objects = {id(each): each for each in reached}
-        stale = set(map(id, self._objects(self._stale)))
+        twins, namespace = self.twins, self.table.namespace
+        objects, stale = {id(each): each for each in reached}, set(map(id, self._objects(self._stale)))
         arrays = [each for each in objects.values() if _has_memory(each)]
-        if arrays and (paired := twins.arrays()):
-            memory = Memory(paired)
-            objects |= {id(each): each for array in arrays for each in memory.sharing(array)}
+        memory = Memory(twins.arrays() if arrays else ())
+        objects |= {id(each): each for array in arrays for each in memory.sharing(array)}
         changes = twins.changes_among(objects.values(), skip=stale, known=twins.make_views(arrays, stale))
-        unmerged = {each.number: sorted(table.overruled(each)) for each in self.pending()}
-        unsure = {name for names in unmerged.values() for name in names if name.isidentifier()}
-        # Else a cell that binds the same object again would not be seen to overrule that job.
-        unsure.update(
-            n
-            for e in table.pending
-            if e.holder is not self or e.sweep
-            for n in e.claims(table.namespace).names
-        )
-
-        def has(name: str, value: Any) -> bool:
-            is_bound = self._bound.get(name, _UNSURE) is value
-            return is_bound and name not in unsure and id(value) not in changes.replaced
-
-        held = table.held(self)
-        bound = {name: value for name, value in values.items() if not has(name, value)}
-        others = {*self._bound, *unsure} - values.keys() - held.keys()
-        unbound = [name for name in others if not has(name, table.namespace.get(name, _ABSENT))]
         changed_ids, patched = changes.ids, self._targets(changes.ids)
-        new = (each for each in arrays if id(each) not in twins.keys or id(each) in changes.replaced)
-        needs_bases = arrays and (bound or changed_ids)
-        unmoved = (e for e in twins.unmoved_arrays() if id(e) not in changes.replaced) if needs_bases else ()
-        bases = Memory([*unmoved, *new]) if needs_bases else None
+        unmerged = {each.number: sorted(self.table.overruled(each)) for each in self.pending()}
+        bound, unbound = self._rebindings(values, unmerged, changes.replaced)
+        bases = self._bases(arrays, changes.replaced) if arrays and (bound or changed_ids) else None
 
         def dump(seeds: list[Any], patches: list[tuple[Any, ...]], replaced: dict[int, Any]) -> Dump:
-            made = Dump(
-                blobs, table.namespace, with_globals=True, paired=seeds, bases=bases, refer=Refer.TO_NAMED
-            )
+            made = Dump(blobs, namespace, with_globals=True, paired=seeds, bases=bases, refer=Refer.TO_NAMED)
             made.write((dict(bound), list(patches), dict(replaced)))
             return made.attach(list(attached)) if attached else made
 
@@ -188,18 +97,44 @@ class Pairing:
         written = twins.write(dump, changes, objects.values(), list(bound.values()))
         self._number += 1  # also if it is given up, since the resident may have taken it by then
         update = Update(
-            self.id,
-            self._number,
-            self._follows,
-            written.seeds,
-            written.packed,
-            sorted(unbound),
-            sorted(self._forgotten),
-            sorted(held),
-            unmerged,
-            reaches_all,
+            pairing=self.id,
+            number=self._number,
+            follows=self._follows,
+            seeds=written.seeds,
+            packed=written.packed,
+            unbound=unbound,
+            forgotten=sorted(self._forgotten),
+            held=sorted(self.table.held(self)),
+            unmerged=unmerged,
+            reaches_all=reaches_all,
         )
         return Prepared(update, written, bound, patched, changed_ids, warnings)
+
+    def _rebindings(
+        self, values: Mapping[str, Any], unmerged: Mapping[int, list[str]], replaced: Container[int]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Return those of `values` that the resident must bind, and the other names that it must unbind."""
+        table = self.table
+        unsure = {name for names in unmerged.values() for name in names if name.isidentifier()}
+        # Else a cell that binds the same object again would not be seen to overrule a job elsewhere.
+        for other in table.pending:
+            if other.holder is not self or other.sweep:
+                unsure |= other.claims(table.namespace).names
+
+        def has(name: str, value: Any) -> bool:
+            return (
+                self._bound.get(name, _UNSURE) is value and name not in unsure and id(value) not in replaced
+            )
+
+        others = {*self._bound, *unsure} - values.keys() - table.held(self).keys()
+        unbound = sorted(name for name in others if not has(name, table.namespace.get(name, _ABSENT)))
+        return {name: value for name, value in values.items() if not has(name, value)}, unbound
+
+    def _bases(self, arrays: Iterable[Any], replaced: Container[int]) -> Memory:
+        """A view goes as a view if its base is there already, or goes along."""
+        there = (each for each in self.twins.unmoved_arrays() if id(each) not in replaced)
+        going = (each for each in arrays if id(each) not in self.twins.keys or id(each) in replaced)
+        return Memory([*there, *going])
 
     def _targets(self, ids: Iterable[int]) -> list[Any]:
         return [self.twins.objects[self.twins.keys[each]] for each in ids]
@@ -215,10 +150,8 @@ class Pairing:
 
     def commit(self, prepared: Prepared) -> None:
         update, twins = prepared.update, self.twins
-        first, restore_states = (
-            first_key(update.number, is_answer=False),
-            twins.states_of(prepared.changed_ids),
-        )
+        first = first_key(update.number, is_answer=False)
+        restore_states = twins.states_of(prepared.changed_ids)
         keys, names = [first + key for key in prepared.written.new], [*prepared.bound, *update.unbound]
         forgotten = update.forgotten
 
@@ -233,7 +166,7 @@ class Pairing:
         for name in update.unbound:
             self._bound.pop(name, None)
         self._bound |= {name: value for name, value in prepared.bound.items() if name.isidentifier()}
-        self._settled.update(names)
+        self.settled.update(names)
         self._forgotten.difference_update(forgotten)
         self._unanswered.append(_Sent(update.number, update.follows, prepared.changed_ids, undo))
         self._follows = update.number
@@ -263,14 +196,12 @@ class Pairing:
             self.forget(self.twins.unused())
 
     def forget(self, keys: Collection[int]) -> None:
-        self.twins.forget(keys)
+        gone = set(map(id, self._objects(keys)))
+        self._bound |= {name: _UNSURE for name, value in self._bound.items() if id(value) in gone}
         self._forgotten.update(keys)
-        self._set_stale({key: why for key, why in self._stale.items() if key in self.twins.objects})
+        super().forget(keys)
 
     # Answers
-
-    def newly_stale(self, holdings: Holdings) -> list[Any]:
-        return self._objects(holdings.stale.keys() - self._stale.keys())
 
     def note_names(
         self, values: Mapping[str, Any], unsure: Iterable[str], replaced: Mapping[int, Any]
@@ -281,35 +212,11 @@ class Pairing:
         if replaced:
             self._bound = {name: replaced.get(id(value), value) for name, value in self._bound.items()}
         self._bound |= {**values, **dict.fromkeys(unsure, _UNSURE)}
-        self._settled.update(values, unsure)
-
-    def note_patches(self, applied: Iterable[Any], failed: Iterable[tuple[Any, str]]) -> None:
-        keys = self.twins.keys
-        for each in applied if self._unloadable else ():
-            self._unloadable.pop(keys.get(id(each), 0), None)
-        self._unloadable |= {keys[id(each)]: why for each, why in failed if id(each) in keys}
-        self._set_stale(
-            self._stale | {k: why for k, why in self._unloadable.items() if k in self.twins.objects}
-        )
+        self.settled.update(values, unsure)
 
     def take_holdings(self, holdings: Holdings) -> None:
         self._acknowledge(holdings.applied)
-        self.held = {name: HeldValue(*each) for name, each in holdings.held.items()}
-        self._deeper = holdings.deeper
-        self._stale_names, self._within = holdings.stale_names, HeldValue(*holdings.within)
-        self._unloadable = {key: why for key, why in self._unloadable.items() if key not in holdings.stale}
-        stale = holdings.stale | self._unloadable
-        self._set_stale({key: why for key, why in stale.items() if key in self.twins.objects})
-        self._stand_ins = {}
-        self._stand_ins = {name: self.stand_in(name) for name in self.held}  # they keep their objects paired
-
-    def _set_stale(self, stale: dict[int, str]) -> None:
-        if stale.keys() - self._stale.keys():
-            ids = {key for each in outgoing.all_chosen() for key in each.ids}
-            self._in_modules = [key for key in stale if id(self.twins.objects[key]) in ids]
-        self._in_modules = [key for key in self._in_modules if key in stale and not stale[key]]
-        self._stale, self._stale_memory = stale, None
-        self._stale_names = self._stale_names if stale else ()
+        super().take_holdings(holdings)
 
     def _acknowledge(self, applied: int) -> None:
         self._unanswered = [each for each in self._unanswered if each.number > applied]
@@ -333,52 +240,14 @@ class Pairing:
     def awaits(self, number: int) -> bool:
         return any(each.number == number for each in self._unanswered)
 
-    # Losses
-
     def take_save(self, holdings: Holdings, stale: Iterable[int], notes: Mapping[str, Any]) -> list[str]:
         """The resident has ended. Return the names that are lost, since it could not save them."""
-        self._set_stale(
-            self._stale | {key: self._stale.get(key, "") for key in stale if key in self.twins.objects}
-        )
+        self._set_stale(dict.fromkeys(stale, "") | self._stale)
         self._stale_names = holdings.stale_names if holdings.pairing == self.id else ()
-        unsaved, held = notes["unsaved"], self.table.held(self)
-        lost = self.lose(
-            {name: f"it cannot be pickled: {why}" for name, why in unsaved.items() if name in held}
-        )
+        unsaved = notes["unsaved"].keys() & self.table.held(self).keys()
+        lost = self.lose({name: f"it cannot be pickled: {notes['unsaved'][name]}" for name in unsaved})
         lost += self.lose_pairs(notes["unpaired"], "it cannot be pickled")
         self._bound |= dict.fromkeys(self._bound.keys() - {*notes["names"]}, _UNSURE)
-        return lost
-
-    def lose(self, reasons: Mapping[str, str]) -> list[str]:
-        self.table.mark({n: Lost(f"`{n}` was lost with {self.title}: {why}.") for n, why in reasons.items()})
-        return sorted(reasons)
-
-    def lose_pairs(self, keys: Collection[int], why: str) -> list[str]:
-        """The resident no longer has these. Return the names whose latest values went with them."""
-        stale = {id(each): each for each in self._objects(self._stale.keys() & set(keys))}
-        memory, namespace = Memory(stale.values()), self.table.namespace
-        troubles: dict[str, Trouble] = {}
-        for name, value in list(namespace.items()) if stale else ():
-            reach = Reach(namespace, {}).add([value] if name[:1] != "_" and name != "Out" else ())
-            if stale.keys().isdisjoint(reach.seen) and not any(map(memory.sharing, reach.arrays)):
-                continue
-            if name in self._stale_names or id(value) in stale:
-                troubles[name] = Lost(f"The latest `{name}` was lost with {self.title}: {why}.")
-            else:
-                troubles[name] = Failed(
-                    f"A part of `{name}` is out of date: its changes were lost with {self.title}."
-                )
-        self.table.mark(troubles)
-        gone = set(map(id, self._objects(keys)))
-        self._bound |= {name: _UNSURE for name, value in self._bound.items() if id(value) in gone}
-        self.forget(keys)
-        return sorted(name for name, each in troubles.items() if isinstance(each, Lost))
-
-    def close(self, why: str) -> list[str]:
-        """Return the names that are lost."""
-        lost = self.lose(dict.fromkeys(self.table.held(self), why))
-        lost += self.lose_pairs(list(self._stale), why)
-        self.table.holders.remove(self)
         return lost
 
 

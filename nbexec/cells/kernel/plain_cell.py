@@ -16,7 +16,8 @@ from typing import Any
 from nbexec.cells.analysis import ipython_syntax, keys, outside_use, syntax
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.usage import Usage
-from nbexec.cells.kernel.name_table import Held, Lost, NameTable, Pending
+from nbexec.cells.kernel.name_states import Held, Lost, Pending
+from nbexec.cells.kernel.name_table import NameTable
 from nbexec.objects.reach import Reach
 
 _REPORTS = "__nbexec_written__"  # among the builtins, so that the notebook's namespace stays as it is

@@ -11,7 +11,8 @@ from nbexec.cells import cache_key
 from nbexec.cells.analysis import footprint, ipython_syntax, keys, outside_use, syntax
 from nbexec.cells.job_namespace import canonical_table
 from nbexec.cells.kernel.claims import Limits
-from nbexec.cells.kernel.name_table import Block, NameTable, Wanted
+from nbexec.cells.kernel.name_states import Wanted
+from nbexec.cells.kernel.name_table import Block, NameTable
 from nbexec.cells.kernel.submissions import AttachedCell, FunctionValue, Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import SUBCLASSES, CellInput, UpstreamJob

@@ -11,7 +11,8 @@ from typing import Any
 from nbexec.cells import job_namespace
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
-from nbexec.cells.kernel.name_table import Held, Lost, MergePlan
+from nbexec.cells.kernel.name_states import Held, Lost
+from nbexec.cells.kernel.name_table import MergePlan
 from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.submissions import SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult

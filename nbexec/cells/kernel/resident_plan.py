@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from nbexec.cells.kernel.claims import Limits
-from nbexec.cells.kernel.name_table import Wanted
+from nbexec.cells.kernel.name_states import Wanted
 from nbexec.cells.kernel.pairing import Pairing, Prepared
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.resident_cell import WITHIN, ResidentCell
@@ -20,9 +20,12 @@ from nbexec.job_context.state.known import KnownState
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.buffers import MemoryBlobs
+from nbexec.serialization.code import global_names
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.pickling import Dump
 from nbexec.store import Blobs
+
+_OUT_OF_SIGHT = {"eval", "exec", "globals"}
 
 
 class ResidentPlan(Plan):
@@ -45,10 +48,23 @@ class ResidentPlan(Plan):
         self._prepared: Prepared | None = None
         pairing.forget_unused()
         super().__init__(pairing.table, source, limits, rerun, needed)
-        if pairing.has_deeper and not self.reach:
-            self.reach = pairing.table.reach(rerun).add_names(self.names)
-        if self.reach and pairing.leads_further(self.reach):
-            self._within[WITHIN] = pairing.within()
+        self._sees_all = False
+        if self.usage.invisible:
+            self._see_all()
+        elif self.reach or pairing.has_deeper:
+            self._widen(())
+
+    def _see_all(self) -> None:
+        """Through `eval` or `globals`, code finds any name that is there. So each must be up to date."""
+        self._sees_all = True
+        self._widen(self._pairing.names() & {*self._namespace, *self._table.held(self._pairing)})
+
+    def _widen(self, names: Collection[str]) -> None:
+        if names or not self.reach:
+            self.reach = self.reach or self._table.reach(self._rerun).add_names(self.names)
+            self._find_upstream(self.reach.add_names(names))
+        if self._pairing.leads_further(self.reach):
+            self._within[WITHIN] = self._pairing.within()
             self._find_upstream(self.reach.add(self._within.values()))
 
     def _new_cell(self, source: str, limits: Limits) -> ResidentCell:
@@ -100,6 +116,14 @@ class ResidentPlan(Plan):
     def snapshot(self, blobs: Blobs, *, with_modules: bool = False) -> tuple[CellInput, tuple[str, ...]]:
         """The first pickle only lists what the cell can reach. It copies no array."""
         sent, _ = super().snapshot(MemoryBlobs([]), with_modules=with_modules)
+        functions = (
+            each for each in self._definitions if getattr(each, "__globals__", None) is self._namespace
+        )
+        if not self._sees_all and any(
+            _OUT_OF_SIGHT & {*global_names(each.__code__)[0]} for each in functions
+        ):
+            self._see_all()
+            sent, _ = super().snapshot(MemoryBlobs([]), with_modules=with_modules)
         cell, pairing, keys = self.cell, self._pairing, self._pairing.twins.keys
         cell.follows = set()
         values = {name: each for name, each in cell.inputs.items() if type(each) is not StandIn}

@@ -1,0 +1,73 @@
+"""The states that a name of the notebook can be in. Only `NameTable` changes one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from nbexec.cells.kernel.submissions import Submission
+from nbexec.objects.reach import Reach, StandIn
+
+
+@dataclass(frozen=True)
+class Present:
+    """The namespace has the name's latest value, or rightly has none."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A job that has not been merged may set the name."""
+
+    submission: Submission
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A job that had claimed the name did not succeed, and no cell has written it since."""
+
+    warning: str
+    never_set: bool = False  # so any value that it has is an older one
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The job's value could not come back, so the name is unbound, and reading it raises."""
+
+    error: str
+
+
+class Holder(Protocol):
+    """Another process, which has values and changes to objects that the kernel lacks."""
+
+    name: str
+
+    def names_there(self) -> set[str]: ...
+
+    @property
+    def has_stale(self) -> bool: ...
+
+    def stand_in(self, name: str) -> StandIn: ...
+
+    def stale_in(self, reach: Reach) -> list[Any]:
+        """Return the objects there that it has a newer state of."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """Only a resident has the value, so the name is unbound, and reading it fetches that."""
+
+    holder: Holder
+    why: str = ""  # the kernel cannot have it, if that is known
+    failed: Failed | None = None  # what it will be once it has been fetched
+
+
+#: What a merge can leave a name in, besides Present.
+Trouble = Failed | Lost | Held
+
+
+class Wanted(NamedTuple):
+    """What some code needs of one holder."""
+
+    holder: Any
+    names: list[str]
+    stale: list[Any]

@@ -1,0 +1,184 @@
+"""Takes the snapshot of a submitted cell, and makes a job of it."""
+
+from __future__ import annotations
+import __future__
+
+import builtins
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+
+from nbexec import job_kinds
+from nbexec.cells import cache_key
+from nbexec.cells.kernel.claims import Limits
+from nbexec.cells.kernel.planning import Plan
+from nbexec.cells.kernel.resident_plan import ResidentPlan
+from nbexec.cells.kernel.submissions import AttachedCell, Submission
+from nbexec.cells.messages import CellItem
+from nbexec.client import residents
+from nbexec.client.group import JobGroup, handles_of, jobs_of, submit_group
+from nbexec.client.handle import JobHandle
+from nbexec.client.job import Job, job_for
+from nbexec.client.submission import Task, prepare, submit
+from nbexec.client.watcher import watcher
+from nbexec.functions import packing
+from nbexec.job_context import randomness
+from nbexec.notebook import attaching, preview, resuming, waits
+from nbexec.notebook.flags import Flags
+from nbexec.notebook.session import Session, title_of
+from nbexec.notebook.sweeps import Items, generator_warnings
+from nbexec.options import Options
+from nbexec.store import Payload, current_store, digest
+
+_FUTURES = __future__.annotations.compiler_flag
+_LONGEST_LABEL = 40
+_NOT_IN_KEYS = ("on", "idle", "resident", "given")  # so that a job of an earlier release is rejoined
+
+
+def _label(source: str) -> str:
+    lines = [line.strip() for line in source.splitlines() if line.strip()]
+    telling = (line for line in lines if not line.startswith(("import ", "from ", "#", "%")))
+    label = " ".join(next(telling, lines[0] if lines else "cell").split())
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+
+
+class PackedCell:
+    """It takes the snapshot at once, unless it must `wait_first`. Then `start` makes a job of it."""
+
+    def __init__(
+        self,
+        session: Session,
+        source: str,
+        flags: Flags,
+        visit: residents.Visit,
+        items: Items,
+        rerun: str | None,
+    ) -> None:
+        options = visit.options
+        self._session, self._visit, self._options, self._items = session, visit, options, items
+        self._store = store = current_store()
+        items.pack(store.blobs)
+        self._plan = plan = self._make_plan(source, flags.limits, rerun, items.needed)
+        self.submission = plan.cell
+        self.wait_first = _obstacle(session, plan)
+        if self.wait_first:
+            return
+        direct = (plan.reads - plan.usage.reads.keys()) | (plan.usage.needed & plan.reads)
+        waits.check_reads(session, direct, plan.names - plan.usage.sure, plan.cell.holder)
+        plan.packages |= items.packages
+        self.sent, blobs = plan.snapshot(store.blobs, with_modules=True)
+        self.wait_first = _obstacle(session, plan)  # pickling may have found more that it reads
+        if self.wait_first:
+            return
+        context = packing.capture_context(store.blobs, options, plan.imports, plan.state, visit.known)
+        self._blobs = (*context.payload.blobs, *blobs)
+        self.sent.context, self.sent.context_key = context.payload.data, context.fingerprint
+        self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES
+        self.sent.filename = f"<cell {digest(source.encode(errors='replace'))[:12]}>"
+        submission = plan.cell
+        submission.cell, submission.run = session.cell, session.run
+        # Names of jobs are compared, not ids, since those are the same after a restart.
+        after = tuple(job.record.name for job in options.after)
+        fields = vars(dataclasses.replace(options, after=after)).items()
+        asked = sorted(each for each in fields if each[0] not in _NOT_IN_KEYS)
+        work = (source.strip(), flags.limits, items.digest(), context.fingerprint, asked)
+        submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
+        unlimited = [each for each in asked if each[0] not in resuming.LIMITS]
+        self._resume_key = "resume:" + digest(ascii((*work[:3], unlimited, os.getcwd())).encode())
+        self.notes = [*context.warnings, *preview.notes(plan)]
+        for name in sorted(plan.usage.needed - session.table.namespace.keys() - vars(builtins).keys()):
+            if not session.table.is_unsettled(name) and name not in flags.swept and not submission.holder:
+                self.notes += filter(None, [attaching.whereabouts(name)])
+        if submission.sweep and len(items) > 1:
+            self.notes += generator_warnings(submission, session.table.namespace)
+
+    def _make_plan(self, source: str, limits: Limits, rerun: str | None, needed: set[str]) -> Plan:
+        return Plan(self._session.table, source, limits, rerun, needed)
+
+    def start(self) -> None:
+        session, submission = self._session, self.submission
+        target = self._submit(self._tasks())
+        if self._plan.reach:
+            submission.id = target.id
+            session.table.note_use(title_of(target), self._plan.reach, submission)
+        session.take_on(submission, target)
+
+    def _tasks(self) -> list[Task]:
+        session, store, submission, sent = self._session, self._store, self.submission, self.sent
+        content = self._plan.content_key(sent) if self._options.cache and not submission.upstream else None
+        shared: bytes | str = sent.dumps()
+        blobs = self._blobs
+        if submission.sweep:
+            shared = store.blobs.put(shared)
+            blobs += (shared,)
+        claims = submission.claims(session.table.namespace)
+        meta = {"cell": submission.cell, "swept": list(submission.limits.swept), "sets": sorted(claims.names)}
+        meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
+        needs = [job for other in submission.upstream for job in _with_own_needs(other)]
+        tasks = []
+        streams = randomness.next_streams(len(self._items), () if submission.sweep else sent.generators or ())
+        for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
+            data = CellItem(shared, item, of_item, stream).dumps()
+            payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
+            key = content and cache_key.item_key(content, of_item)
+            tasks.append(Task(job_kinds.CELL, payload, _label(submission.source), meta, needs, key, stream))
+        return tasks
+
+    def _submit(self, tasks: list[Task]) -> Job | JobGroup:
+        resumed = resuming.find(self._store, self._resume_key, self.sent, self._options)
+        self.notes += [resumed.note] if resumed.note else []
+        for task, checkpoint in zip(tasks, resumed.checkpoints, strict=False):
+            task.checkpoint = checkpoint
+        target = self._hand_over(tasks, self._options)
+        with contextlib.suppress(OSError):
+            for key in (self.submission.key, self._resume_key):
+                self._store.index.add(key, jobs_of(target)[0].id)
+        return target
+
+    def _hand_over(self, tasks: list[Task], options: Options) -> Job | JobGroup:
+        if self.submission.sweep:
+            return submit_group(tasks, options)
+        return job_for(submit(tasks, prepare(options))[0])
+
+
+class PackedForResident(PackedCell):
+    """Such a cell is never rejoined or resumed, since it builds on the cells before it."""
+
+    _visit: residents.ResidentVisit
+    _plan: ResidentPlan
+    starts_resident = False
+
+    def _make_plan(self, source: str, limits: Limits, rerun: str | None, needed: set[str]) -> Plan:
+        pairing = self._session.pairings.for_visit(self._visit)
+        return ResidentPlan(pairing, self._visit.known, source, limits, rerun, needed)
+
+    def _submit(self, tasks: list[Task]) -> Job | JobGroup:
+        self.starts_resident = not self._visit.is_alive
+        options = self._visit.start()
+        self._session.pairings.started(self.submission.holder, self._visit)
+        target = self._hand_over(tasks, options)
+        self._plan.commit()
+        return target
+
+
+def _obstacle(session: Session, plan: Plan) -> Callable[[], object] | None:
+    """Return the wait that must come before the submit, if there is one."""
+    waits.raise_failures(session, plan.blocks)
+    if blocks := [block for block in plan.blocks if _must_end_first(plan, block.submission)]:
+        return functools.partial(waits.for_first, session, blocks, waits.StopWatch())
+    wanted = waits.next_fetch(session, plan.wanted())
+    return functools.partial(waits.fetch, session, wanted) if wanted else None
+
+
+def _must_end_first(plan: Plan, submission: Submission) -> bool:
+    """A stop would cancel a job that followed."""
+    return plan.must_end_first(submission) or bool(waits.being_stopped(handles_of(submission.target)))
+
+
+def _with_own_needs(submission: Submission) -> list[JobHandle]:
+    """The result of a job from another kernel is rebuilt from its own upstream jobs."""
+    jobs = handles_of(submission.target)
+    needs = jobs[0].record.needs if isinstance(submission, AttachedCell) else ()
+    return [*(watcher.follow(jobs[0].folder.store.folder(job_id)) for job_id in needs), *jobs]

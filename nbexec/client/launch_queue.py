@@ -178,6 +178,8 @@ class LaunchQueue:
     def recover(self, jobs: Iterable[JobHandle]) -> None:
         """Find the jobs whose submitter died between saving its intent and noting the native id."""
         for job in jobs:
+            if job.scan.started and (job.native_id or not job.scan.submitted):
+                self._follow_claimant(job)
             if job.native_id or not job.scan.submitted:
                 continue
             with self.launching:
@@ -195,6 +197,20 @@ class LaunchQueue:
                     lost = Outcome.stopped(Cause.LOST, "its worker died with no result")
                     job.folder.conclude(attempt, lost)
             self._refresh([job])
+
+    def _follow_claimant(self, job: JobHandle) -> None:
+        """A launch that got no answer may be in the queue after all, and win over a later one."""
+        attempt = job.scan.attempt
+        token = (job.folder.start_of(attempt) or {}).get("token")
+        if (
+            token
+            and token != job.token
+            and (native_id := self.backend.find(job.id)) not in (None, job.native_id)
+        ):
+            job.folder.note_submitted(attempt, str(native_id), token=token)
+            with self._lock:
+                job.leave_backend()
+                self._refresh([job])
 
 
 def _alike(first: JobHandle, job: JobHandle) -> bool:

@@ -87,11 +87,12 @@ class Blobs:
             )
         path = self.path(name)
         try:
-            files.publish(path, self._chunks(view))
+            # On NFS, to replace a file that another host has mapped kills the process there.
+            is_new = files.publish_unless(path, self._chunks(view), lambda: self.keep(name))
         except OSError as error:
             raise files.unwritable(self.folder, error) from None
         staged = getattr(self._thread, "staged", None)
-        if staged is not None:
+        if staged is not None and is_new:
             staged[path] = os.stat(path).st_mtime_ns
         return name
 

@@ -153,6 +153,22 @@ def publish(path: str, chunks: Iterable[Chunk]) -> None:
         raise
 
 
+def publish_unless(path: str, chunks: Iterable[Chunk], is_there: Callable[[], bool]) -> bool:
+    """Publish a file that others may be writing too. Return False if one did so first, and that one stays."""
+    temporary = _stage(path, chunks)
+    try:
+        _retry_while_full(os.link, temporary, path)
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, *_NO_LINKS):
+            raise
+        if is_there():
+            return False
+        _retry_while_full(os.replace, temporary, path)
+    finally:
+        remove(temporary)
+    return True
+
+
 def publish_note(path: str, value: Any) -> None:
     """Publish JSON that is not worth waiting or failing for."""
     temporary = f"{path}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"

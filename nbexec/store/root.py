@@ -93,7 +93,8 @@ class Store:
         # NBEXEC_HOME may name a folder with other things in it: leave its mode, and its git status, alone.
         only_ours = {*os.listdir(self.root)} <= {*_PARTS, ".gitignore"}
         if only_ours and not files.trusted():
-            os.chmod(self.root, 0o700)
+            # Where quota goes by group, its files must get the group of the project's folder.
+            os.chmod(self.root, 0o700 | os.stat(self.root).st_mode & stat.S_ISGID)
         for part in _PARTS:
             os.makedirs(f"{self.root}/{part}", 0o700, exist_ok=True)
         for folder in [self.root] if only_ours else [f"{self.root}/{part}" for part in _PARTS]:

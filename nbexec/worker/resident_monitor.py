@@ -20,6 +20,7 @@ from nbexec.worker.time_limit import time_to_save
 _WARN_S = 3.0  # after a job's interrupt, as are the next two
 _CANCEL_PATIENCE_S = 12.0  # a client waits 15 s for a cancel to hold
 _ENDING_PATIENCE_S = 60.0
+_LINGER_S = 5.0  # for its exit handlers
 _TIME_IS_UP = "its resident reached its time limit. Ask for more `time` when you start the next one."
 
 
@@ -40,6 +41,7 @@ class ResidentMonitor(LimitsMonitor):
 
     _job: _RunningJob | None = None
     _asked: float | None = None
+    _ended: float | None = None
     _is_out_of_time = _is_terminated = False
 
     def on_termination(self) -> None:
@@ -50,7 +52,11 @@ class ResidentMonitor(LimitsMonitor):
             if self._asked is None:
                 self._ask_to_end(now)
             self._follow_job(now)
-        if self._asked is not None and now > self._asked + _ENDING_PATIENCE_S + LONGEST_SAVE_S:
+        if self._ended is None and self.folder.outcome():
+            self._ended = now
+        if self._ended is not None and now > self._ended + _LINGER_S:  # an exit handler hangs
+            self.stop(None, signal.SIGKILL)
+        elif self._asked is not None and now > self._asked + _ENDING_PATIENCE_S + LONGEST_SAVE_S:
             self.stop(
                 Outcome.stopped(Cause.TIMEOUT, "it took too long to save its variables"), signal.SIGKILL
             )

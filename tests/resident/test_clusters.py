@@ -50,6 +50,13 @@ def test_scancel_leaves_it_the_time_to_save(kernel, slurm):
 
 
 @pytest.mark.slurm
+def test_an_exit_handler_that_never_ends_does_not_keep_the_allocation(kernel, slurm):
+    kernel.run(f"{ON} -b slurm --idle 1s\nimport atexit; atexit.register(time.sleep, 600)")
+    assert kernel.value("str(resident().wait())") == "done"
+    kernel.until(lambda: not slurm.queue())
+
+
+@pytest.mark.slurm
 def test_a_cell_says_that_its_resident_is_queued_and_ends_with_it(kernel):
     kernel.run(f"{ON} -b slurm --native begin=now+1hour -n early\nx = 1")
     kernel.shows("waits for its resident to start: .*")

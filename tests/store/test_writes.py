@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.store import current_store
+from nbexec.store import Store, current_store
 from nbexec.testing.gate import until
 from tests.support.programs import gone, supervisor
 
@@ -121,3 +121,22 @@ def test_a_write_that_fails_makes_the_supervisor_miss_no_other_jobs_end(store_di
     finally:
         if not gone(paused):
             paused.kill()
+
+
+def test_a_blob_that_another_writer_finished_first_is_not_replaced(tmp_path):
+    ours, theirs, data, inodes = Store(tmp_path).blobs, Store(tmp_path).blobs, os.urandom(1000), []
+    with ours.staging(lambda length: inodes.append(os.stat(theirs.path(theirs.put(data))).st_ino)):
+        path = ours.path(ours.put(data))
+    assert inodes == [os.stat(path).st_ino]
+    os.truncate(path, 10)
+    assert ours.read(ours.put(data)) == data
+    assert not [name for name in os.listdir(ours.folder) if name.endswith(".tmp")]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to any group")
+def test_the_store_keeps_the_group_of_a_projects_folder(tmp_path):
+    os.chown(tmp_path, -1, 4242)
+    tmp_path.chmod(0o2770)
+    blobs = Store(tmp_path / "store").blobs
+    info = os.stat(blobs.path(blobs.put(b"value")))
+    assert (info.st_gid, info.st_mode & 0o777) == (4242, 0o600)

@@ -142,9 +142,8 @@ def status(word: str, reason: str = "", exit_code: int | None = None) -> Status:
 
 def squeue_rows(stdout: str, cluster: str = "") -> dict[Id, Row]:
     rows: dict[Id, Row] = {}
-    for ids, word, waited, reason, workdir in _lines(stdout, len(SQUEUE_FIELDS)):
-        raw = _number(waited)  # a wait status
-        row = Row(status(word.strip(), reason.strip(), _exit_code(raw >> 8, raw & 0x7F)), workdir)
+    for ids, word, ending, reason, workdir in _lines(stdout, len(SQUEUE_FIELDS)):
+        row = Row(status(word.strip(), reason.strip(), _exit_code(ending)), workdir)
         _add(rows, ids, cluster, row)
     return rows
 
@@ -153,8 +152,7 @@ def sacct_rows(stdout: str, cluster: str = "") -> dict[Id, Row]:
     """Keep only the jobs that have ended: accounting lags, and may show a job as running for ever."""
     rows: dict[Id, Row] = {}
     for ids, words, ending, workdir in _lines(stdout, len(SACCT_FIELDS)):
-        code, _, signum = ending.partition(":")
-        found = status(words.strip().partition(" ")[0], "", _exit_code(_number(code), _number(signum)))
+        found = status(words.strip().partition(" ")[0], "", _exit_code(ending))
         if found.state and found.state.final:
             _add(rows, ids, cluster, Row(found, workdir))
     return rows
@@ -175,5 +173,10 @@ def _number(text: str) -> int:
     return int(text) if re.fullmatch(r"\s*[0-9]{1,10}\s*", text) else 0
 
 
-def _exit_code(code: int, signum: int) -> int:
+def _exit_code(ending: str) -> int:
+    """Slurm writes `code:signal`. Before 23.02, squeue wrote a wait status."""
+    first, colon, second = ending.partition(":")
+    code, signum = (
+        (_number(first), _number(second)) if colon else (_number(first) >> 8, _number(first) & 0x7F)
+    )
     return -signum if signum else code

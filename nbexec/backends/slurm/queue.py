@@ -133,9 +133,11 @@ class Queue:
     def find(self, job_id: str, *, fresh: bool = False) -> str | None:
         """A job is known by the folder that Slurm starts it in. One listing serves a whole sweep."""
         if fresh or time.monotonic() - self._listing[0] > _LISTING_KEEPS_S:
+            # A job may have been queued twice. The copy that runs comes last, and so wins.
+            rows = sorted(_squeue("--me").items(), key=lambda each: each[1].status.state is JobState.RUNNING)
             found = {
                 folder.id: str(one)
-                for one, row in _squeue("--me").items()
+                for one, row in rows
                 if not (row.status.state and row.status.state.final)
                 if (folder := self._folder(one, row.workdir))
             }

@@ -153,6 +153,8 @@ def test_the_queue_and_accounting_agree_on_an_exit(code, signum):
     (queued,) = parse_output.squeue_rows(line("5", "FAILED", str(code << 8 | signum), "None", "/w")).values()
     (accounted,) = parse_output.sacct_rows(line("5", "FAILED", f"{code}:{signum}", "/w")).values()
     assert queued.status.exit_code == accounted.status.exit_code == (-signum or code)
+    (since_23_02,) = parse_output.squeue_rows(line("5", "FAILED", f"{code}:{signum}", "None", "/w")).values()
+    assert since_23_02.status == queued.status
 
 
 @seeded

@@ -216,6 +216,30 @@ def test_a_submit_whose_answer_is_lost_is_not_repeated(ex, spy, slurm):
     assert sorted(held) == sorted(j.native_id for j in (job, *group)) and spy.calls("sbatch") == 2
 
 
+def test_a_job_that_was_queued_twice_is_followed_in_the_copy_that_runs(ex, spy, slurm, gate, monkeypatch):
+    monkeypatch.setenv("NBEXEC_GRACE", "1s")
+    timed_out = 'echo "Socket timed out on send/recv operation" >&2; exit 1'
+    # The first sbatch gets through unseen. That copy starts while the second sbatch is under way.
+    first = f"{spy.folder}/first"
+    spy.fault(
+        "sbatch",
+        f'[ -e {first} ] || {{ "$real" --hold "$@" >{first}; {timed_out}; }}\n'
+        f"scontrol release $(cat {first}); until ls {gate.folder}/entered-* >&2; do sleep 0.1; done",
+    )
+    spy.fault("squeue", timed_out)
+    earlier = nbexec.Executor(hold=True).submit(int)  # so that the submit is made in the background
+    job = ex.options(after=earlier).submit(gate.block, 7)
+    earlier.release()
+    gate.await_entered()
+    until(lambda: job.native_id, "the second copy")
+    spy.fault("squeue")
+    (running,) = until(lambda: len(found := slurm.queue()) == 1 and found, "the second copy to end")
+    spy.await_calls("squeue", 8)
+    assert (job.state, job.native_id, spy.calls("sbatch")) == ("running", running, 2)
+    gate.open()
+    assert job.result(SOON) == 7
+
+
 def test_a_submit_that_hangs_gives_up(ex, spy, monkeypatch):
     ex.options(hold=True).submit(abs, 1)
     monkeypatch.setattr(commands, "TIMEOUT_S", 1.0)

@@ -52,11 +52,18 @@ class Outside(Message):
 class OutsideWatch:
     """Make it in a job, just before the cell runs. Then call `stop`, and `pack`."""
 
-    def __init__(self, within: Extent, generators: GeneratorWatch | None, files: FileUse | None) -> None:
+    def __init__(
+        self,
+        within: Extent,
+        generators: GeneratorWatch | None,
+        files: FileUse | None,
+        *,
+        has_starts: bool = False,
+    ) -> None:
         self._generators, self._files = generators, files
         is_plain = within == extent.PLAIN
         self._settings = None if is_plain else settings.SettingsWatch(within)
-        self._modules = None if is_plain else CellWatch(within)
+        self._modules = None if is_plain else CellWatch(within, has_starts=has_starts)
         self.found = Outside()
         self.chosen: list[Chosen] = []
         self.warnings: list[str] = []

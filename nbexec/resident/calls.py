@@ -27,6 +27,7 @@ _ABSENT = object()
 class _LentGlobals(call.Globals):
     def __init__(self, resident: ResidentNamespace, restore: Callable[[], None]) -> None:
         super().__init__(resident.namespace, resident.store.blobs)
+        cells.forget_look()
         self._resident, self._restore = resident, restore
         self._ids: dict[str, int] | None = None
         self._hidden: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from nbexec.cells.resident.messages import PAIRS, Update
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.cells.resident.packing import ResidentPacker
 from nbexec.job_context import context
-from nbexec.job_context.state import applying
+from nbexec.job_context.state import applying, observing
 from nbexec.job_context.state.differences import SET
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
@@ -26,7 +26,25 @@ from nbexec.worker.values import ValuePacker
 Undo = Callable[[], object] | None
 
 
+class _Ahead:
+    """A cell that uses a library begins with a look at all modules. An idle resident takes that ahead."""
+
+    context = b""  # of the last job, if that was such a cell
+    is_taken = False
+
+
+def look_ahead() -> None:
+    if _Ahead.context and not _Ahead.is_taken:
+        observing.note_starts(None)
+        _Ahead.is_taken = True
+
+
+def forget_look() -> None:
+    _Ahead.context, _Ahead.is_taken = b"", False
+
+
 def catch_up(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> None:
+    forget_look()
     _take(read_input(attempt.folder)[0], resident, restore)
 
 
@@ -55,6 +73,8 @@ def _take(sent: CellInput, resident: ResidentNamespace, restore: Callable[[], No
 def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> tuple[Finish, Undo]:
     """Also return what to call if the result cannot be stored."""
     sent, own = read_input(attempt.folder)
+    has_starts = _Ahead.is_taken and sent.context == _Ahead.context and not own.item
+    forget_look()
     try:
         update = _take(sent, resident, restore)
     except FAULTS as fault:
@@ -75,7 +95,9 @@ def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], Non
     inspection.paired = {PAIRS: ObjectPairs(resident.twins.objects)}
     outputs = ResidentPacker(resident, job, update, syntax.of_cell(sent.source))
     try:
-        return _run(attempt, job, outputs, own.stream), outputs.undo
+        finish = _run(attempt, job, outputs, own.stream, has_starts=has_starts and resident.took_only_atoms)
+        _Ahead.context = sent.context if context.job_extent() is None else b""
+        return finish, outputs.undo
     except BaseException:
         outputs.undo()
         raise
@@ -85,9 +107,11 @@ def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], Non
         namespace.update(hidden)
 
 
-def _run(attempt: Attempt, job: JobInputs, outputs: ResidentPacker, stream: str) -> Finish:
+def _run(
+    attempt: Attempt, job: JobInputs, outputs: ResidentPacker, stream: str, *, has_starts: bool
+) -> Finish:
     sent, job_shell = job.sent, shell.job_shell(attempt)
-    watch, _ = cell.watch_outside(attempt, job, stream)
+    watch, _ = cell.watch_outside(attempt, job, stream, has_starts=has_starts)
     error = cell.run_body(attempt, job_shell, sent)
     notes: dict[str, Any] = {"exits": job_shell.exits} if job_shell.exits else {}
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options

@@ -76,6 +76,7 @@ class _Process:
                 continue
             if not is_noted_idle:
                 self._files.set_activity(idle_since=time.time())
+                cells.look_ahead()
                 is_noted_idle = True
             if ending := self._idle_ending():
                 break

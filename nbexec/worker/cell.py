@@ -120,7 +120,9 @@ def run_body(attempt: Attempt, job_shell: JobShell, sent: CellInput) -> BaseExce
         return error
 
 
-def watch_outside(attempt: Attempt, job: JobInputs, stream: str) -> tuple[OutsideWatch, FileUse | None]:
+def watch_outside(
+    attempt: Attempt, job: JobInputs, stream: str, *, has_starts: bool = False
+) -> tuple[OutsideWatch, FileUse | None]:
     sent, within, generators = job.sent, context.job_extent(), None
     if sent.swept or sent.generators is None:
         randomness.seed(stream, watch=sent.cache)
@@ -129,7 +131,7 @@ def watch_outside(attempt: Attempt, job: JobInputs, stream: str) -> tuple[Outsid
     files = None if sent.files is None else FileUse(attempt.store.root, sent.files)
     if sent.swept and not baseline.users_roots:  # nothing would come back, and nothing be said of that
         within = extent.PLAIN
-    return OutsideWatch(within, generators, files), files
+    return OutsideWatch(within, generators, files, has_starts=has_starts), files
 
 
 def explained(error: BaseException, job: JobInputs) -> BaseException:

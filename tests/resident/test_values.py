@@ -239,6 +239,17 @@ def test_a_change_to_a_module_is_not_undone_by_the_echo_of_an_earlier_one(own_ke
     assert kernel.value("seen, state.step") == (2, 2)
 
 
+def test_each_of_many_like_cells_brings_back_its_own_change_to_a_module_and_no_other(own_kernel):
+    kernel = own_kernel
+    (kernel.folder / "state.py").write_text("steps = []\nmode = 0")
+    kernel.run("import state")
+    for n in range(5):
+        kernel.run(f"state.mode = {n // 3}")
+        kernel.run(f"{ON} --wait\nstate.steps.append(state.mode)")
+        kernel.until(lambda: kernel.value("resident().as_dict()['idle']"))
+    assert kernel.value("state.steps, state.mode") == ([0, 0, 0, 1, 1], 1) and "nbexec: " not in kernel.text
+
+
 def test_an_input_that_cannot_be_loaded_there_fails_only_its_own_cell(kernel):
     kernel.run(f"{ON} --wait\nbig = {BIG}")
     kernel.run("class Fussy:\n  def __reduce__(self): return int, ('no',)\nfussy, log = Fussy(), [1]")

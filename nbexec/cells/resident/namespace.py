@@ -15,7 +15,7 @@ from nbexec.objects import patches
 from nbexec.objects.patches import Patch
 from nbexec.objects.twins import Twins, first_key
 from nbexec.serialization.array_overlap import Memory
-from nbexec.serialization.kinds import type_name
+from nbexec.serialization.kinds import ATOMS, type_name
 from nbexec.serialization.loading import Loader
 from nbexec.store import Store
 
@@ -30,6 +30,7 @@ class ResidentNamespace:
         self.of_functions: set[str] = set()  # the held names that a function has set, which no kernel knows
         self.warnings: list[str] = []
         self._long: set[str] = set()
+        self.took_only_atoms = False  # with the last update, so no library's code ran for it
         self._subclasses: Any = None  # a base does not keep them alive
         self.pair_with("")
 
@@ -66,6 +67,7 @@ class ResidentNamespace:
         loader = Loader(self.store.blobs, self.namespace, bind={})
         loader.refills = lambda cls, _: id(cls) not in twins.keys
         values, changes, _ = loader.load_inputs(update.packed, take_changes, paired)
+        self.took_only_atoms = not (changes or loader.attached) and set(map(type, values.values())) <= ATOMS
         made = [Patch(paired[position], *rest) for position, *rest in changes]
         self.warnings += loader.warnings
         for target, error in patches.apply(made, loader.table.objects.values()):

@@ -124,15 +124,21 @@ class _Copy:
         return pickle.loads, (plain_dumps(self._value),)
 
 
-class CellWatch:
-    """Make it in a job, just before the cell runs."""
+def note_starts(extent: Extent) -> None:
+    """What has changed by now is not the next cell's doing."""
+    for place, now in baseline.changed(extent).items():
+        place.start, place.cls = now, type(place.value)
 
-    def __init__(self, extent: Extent) -> None:
+
+class CellWatch:
+    """Make it in a job, just before the cell runs. Unless it `has_starts` already, it notes them."""
+
+    def __init__(self, extent: Extent, *, has_starts: bool = False) -> None:
         self._extent, self._leaves = extent, Leaves()
         self._watched: set[Root] = set()
         self._registered = {(each.place.value, each.value) for each in registrations()}
-        for place, now in baseline.changed(extent).items():
-            place.start, place.cls = now, type(place.value)
+        if not has_starts:
+            note_starts(extent)
         self._watch_leaves()
         imports.listeners.append(self._watch_leaves)
         applying.is_watched = True

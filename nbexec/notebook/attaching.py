@@ -35,14 +35,9 @@ def attach(session: Session, target: Job | JobGroup) -> None:
     if job_kinds.of(first.record).keeps_variables:
         present.show(target, notes=_attach_resident(session, first))
         return
-    if submission is None and _is_on_lasting_resident(first):
+    if submission is None and (carrier := _lasting_resident(first)):
         only = {*first.record.meta["sets"], *first.record.meta["changes"]}
-        present.show(
-            target,
-            notes=_attach_resident(
-                session, newest_named(first.store, first.record.options["on"]) or first, only
-            ),
-        )
+        present.show(target, notes=_attach_resident(session, carrier, only))
         return
     if not job_kinds.of(first.record).has_variables:
         present.show(target)
@@ -64,13 +59,13 @@ def attach(session: Session, target: Job | JobGroup) -> None:
         session.collect_when_idle()
 
 
-def _is_on_lasting_resident(folder: JobFolder) -> bool:
-    """Such a cell's variables are best had from there, but for a sweep's, which are only in its results."""
+def _lasting_resident(folder: JobFolder) -> JobFolder | None:
+    """A cell's variables are best had from its resident, but a sweep's are only in its results."""
     record = folder.record
     if not (job_kinds.of(record).has_variables and "resident" in record.options) or record.group:
-        return False
+        return None
     newest = newest_named(folder.store, record.options["on"])
-    return bool(newest and (not newest.outcome() or residents.save_of(newest)))
+    return newest if newest and (not newest.outcome() or residents.save_of(newest)) else None
 
 
 def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str] | None = None) -> list[str]:
@@ -81,14 +76,10 @@ def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str]
         is_current = visit.newest and visit.newest.id == carrier.id
         if is_current and visit.goes_on:
             pairing = pairings.for_visit(visit)
-            pairing.is_restoring = False
             pairings.started(pairing, visit)
             names = pairings.claim(pairing, visit, only)
-            if not visit.is_alive:
-                pairings.follow()
-                if pairings.carrier(pairing) and not pairing.pending():
-                    pairings.bring_home(pairing)
-            elif names:
+            pairings.follow()
+            if names:
                 fetching.start(session, pairing, names, only_small=True)
         else:
             names = pairings.take_ended(carrier)

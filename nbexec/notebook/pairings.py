@@ -33,6 +33,7 @@ class Pairings:
         self._by_name: dict[str, Pairing] = {}
         self._carriers: dict[Pairing, JobHandle] = {}
         self._noted: set[tuple[str, str]] = set()  # the pairings and carriers whose ends have been taken in
+        self._left: dict[str, dict[str, Lost]] = {}  # by resident: the saved names that did not load here
         self._known: dict[str, set[str]] = {}  # by resident: the names that an earlier pairing of ours had
 
     @property
@@ -59,7 +60,10 @@ class Pairings:
             if visit.newest and visit.goes_on:
                 names, table = _names_of(visit.newest), self._table
                 taken = {*self._known.get(visit.name, ()), *table.namespace}
-                pairing.take_over(names, [n for n in names - taken if not table.is_unsettled(n)])
+                left = [
+                    n for n, lost in self._left.get(visit.name, {}).items() if table.troubles.get(n) is lost
+                ]
+                pairing.take_over(names, [*left, *(n for n in names - taken if not table.is_unsettled(n))])
                 self._carriers[pairing] = watcher.follow(visit.newest)
         pairing.is_restoring |= not visit.is_alive and visit.newest is not None
         return pairing
@@ -84,9 +88,8 @@ class Pairings:
         table, outcome = self._table, carrier.outcome()
         assert outcome
         if not outcome.result:
-            held = (ResidentFiles(carrier).holdings() or {}).get(
-                "variables", {}
-            ).keys() - table.namespace.keys()
+            holdings = ResidentFiles(carrier).holdings() or {}
+            held = set(holdings.get("variables", ())) - table.namespace.keys()
             lead, why = f"was lost with the resident {carrier.record.name!r}", outcome.reason.rstrip(".")
             table.mark({name: Lost(f"`{name}` {lead}: {why}.") for name in held})
             return []
@@ -153,37 +156,46 @@ class Pairings:
 
     def bring_home(self, pairing: Pairing) -> None:
         """Load all that a resident saved when it ended. That is the end of the pairing."""
-        source, table = ResidentFiles(self._carriers[pairing].folder).last_state(), self._table
-        why = "its save does not have that"
+        source = ResidentFiles(self._carriers[pairing].folder).last_state()
         try:
-            holdings, saved = saving.read(source)
-            if holdings.pairing == pairing.id:
-                answer = ResidentCell(
-                    holder=pairing, number=holdings.applied + 1, is_fetch=True, title=pairing.title
-                )
-                answer.folders = lambda: [source]
-                table.add(answer)
-                report = merging.merge(table, answer, failed=False)
-                warnings, is_whole = report.warnings, report.whole
-            else:
-                loaded = saving.load(source, saved, table.namespace, takes_over=True)
-                held = table.held(pairing)
-                table.deliver({name: value for name, value in loaded.values.items() if name in held})
-                unloadable = {n: reason for n, reason in loaded.missing.items() if n in held}
-                table.mark(
-                    {n: Lost(f"`{n}` cannot be loaded here ({reason}).") for n, reason in unloadable.items()}
-                )
-                warnings, is_whole = loaded.warnings, not loaded.missing
-            if is_whole:
-                source.mark_delivered()
+            unloadable = self._load_save(pairing, source)
         except FAULTS as error:
-            warnings, why = [], f"its save cannot be loaded here ({type(error).__name__}: {error})"
+            why = f"its save cannot be loaded here ({type(error).__name__}: {error})"
+            unloadable = dict.fromkeys(self._table.held(pairing), why)
+        advice = f"Use it in a cell that starts with `%%submit --on {pairing.name}`."
+        left = {
+            n: Lost(f"`{n}` is in the save of {pairing.title}, but {why}. {advice}")
+            for n, why in unloadable.items()
+        }
+        self._left[pairing.name] = left
+        self._table.mark(left)
+        self._close(pairing, "that could not be loaded from its save")
+
+    def _load_save(self, pairing: Pairing, source: JobFolder) -> dict[str, str]:
+        """Return the held names that cannot be loaded here, and why."""
+        table, (holdings, saved) = self._table, saving.read(source)
+        if holdings.pairing == pairing.id:
+            number, names = holdings.applied + 1, list(table.held(pairing))
+            answer = ResidentCell(
+                holder=pairing, number=number, is_fetch=True, wanted=names, title=pairing.title
+            )
+            answer.folders = lambda: [source]
+            table.add(answer)
+            report = merging.merge(table, answer, failed=False)
+            warnings, is_whole = report.warnings, report.whole
+            unloadable = {name: each.why for name, each in table.held(pairing).items() if each.why}
+        else:
+            loaded, held = saving.load(source, saved, table.namespace, takes_over=True), table.held(pairing)
+            table.deliver({name: value for name, value in loaded.values.items() if name in held})
+            warnings, is_whole = loaded.warnings, not loaded.missing
+            unloadable = {
+                n: f"it cannot be loaded here ({why})" for n, why in loaded.missing.items() if n in held
+            }
         for warning in warnings:
             self._warn(warning)
-        for name, each in table.held(pairing).items():
-            if each.why:  # a resident may yet load it
-                table.mark({name: Lost(f"`{name}` is in the save of {pairing.title}, but {each.why}.")})
-        self._close(pairing, why)
+        if is_whole:
+            source.mark_delivered()
+        return unloadable
 
 
 def _names_of(carrier: JobFolder) -> set[str]:

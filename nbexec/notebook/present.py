@@ -17,6 +17,7 @@ from nbexec.notebook.widgets.pacer import pacer
 from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
 from nbexec.notebook.widgets.subjects import Sweep, is_sweep
 from nbexec.notebook.widgets.transcript import Reader
+from nbexec.units import format_duration
 
 _FOLLOW_S = 0.1
 _TEXT_PER_S = 200_000  # Jupyter's server drops text beyond a megabyte a second, over three seconds
@@ -65,10 +66,14 @@ def show(target: Any, *, notes: Sequence[str] = (), superseded: Any = None, wait
     return card
 
 
-def show_resident(carrier: Any) -> None:
-    """A resident costs money, so the cell that starts one shows its card too. A click has no cell."""
+def show_resident(carrier: Any) -> list[str]:
+    """A resident costs money, so the cell that starts one shows its card too, or else gets a note."""
     if frontend.has_widgets() and not is_headless() and not AllCards.attaching:
         show(carrier)
+        return []
+    idle = handle_of(carrier).record.meta["idle"]
+    when = f"after {format_duration(idle)} idle, or " if idle else ""
+    return [f"It started the resident {carrier.name!r}, which ends {when}on `%jobs cancel {carrier.name}`."]
 
 
 def widget_for(target: Any) -> Any:

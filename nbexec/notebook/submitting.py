@@ -84,7 +84,7 @@ def _submit(session: Session, source: str, flags: Flags, rerun: str | None, numb
     table.record_writes(list(imports))
     is_first = isinstance(packed, PackedForResident) and packed.starts_resident
     if is_first and (carrier := session.pairings.carrier(submission.holder)):
-        present.show_resident(job_for(carrier))
+        packed.notes += present.show_resident(job_for(carrier))
     elif submission.holder and not submission.sweep and len(submission.holder.pending()) == 1:
         submission.target.wait(timeout=_QUICK_S)
     card = present.show(submission.target, notes=packed.notes, superseded=running, wait=wait)

@@ -13,7 +13,7 @@ from typing import Any
 from nbexec import environment, job_kinds
 from nbexec.cells.resident import saving
 from nbexec.cells.resident.namespace import ResidentNamespace
-from nbexec.errors import NbexecError
+from nbexec.errors import NbexecError, StoreError
 from nbexec.resident import calls, cells
 from nbexec.resident.doorbell import Door
 from nbexec.serialization.buffers import mapped_blobs
@@ -78,8 +78,8 @@ class _Process:
                 self._files.set_activity(idle_since=time.time())
                 cells.look_ahead()
                 is_noted_idle = True
-            if ending := self._idle_ending():
-                break
+            if (idle := self._idle_ending()) and (finish := self._end_if_saved(idle)):
+                return finish
             self._door.wait(_LOOK_S)
         return self._end(ending)
 
@@ -107,6 +107,16 @@ class _Process:
             requests.clear_notice(folder, number)
         self._idle_since, self._knocks = time.monotonic(), knocks
         return None
+
+    def _end_if_saved(self, outcome: Outcome) -> Finish | None:
+        """Being idle is no reason to lose its variables, as on a full disk."""
+        try:
+            return self._end(outcome)
+        except StoreError as error:
+            text = f"it stays although it is idle, since it cannot save its variables: {error}"
+            requests.write_notice(self._own.folder, self._own.number, Phase.STAYING, text)
+            self._idle_since = time.monotonic()
+            return None
 
     def _end(self, outcome: Outcome) -> Finish:
         folder = self._own.folder

@@ -38,6 +38,7 @@ class Phase(str, Enum):
     SAVING = "saving"  # the code has ended, after an interrupt
     PAUSED = "paused"  # at a breakpoint
     DOOMED = "doomed"  # it does not yield, so its resident is about to be ended
+    STAYING = "staying"  # an idle resident could not save its variables
     ENDING = "ending"  # a resident takes no more jobs
 
 

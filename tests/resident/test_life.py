@@ -138,6 +138,27 @@ def test_an_end_loses_only_what_cannot_be_saved(kernel, end, next_use):
     assert kernel.value("float(big[1]), float(mine[1])") == (1, 2)
 
 
+def test_an_idle_one_stays_while_its_variables_do_not_fit_on_the_disk(kernel):
+    full = "import shutil, types; shutil.disk_usage = lambda path: types.SimpleNamespace(free=0)"
+    kernel.run(f"nbexec.Executor(on=on, idle='1s').submit(exec, {full!r}, {{}})")
+    kernel.run(f"{ON}\nlarge = np.ones(5 * 10**6)")
+    kernel.until(lambda: "cannot save its variables" in kernel.value("resident().reason"))
+    kernel.run(f"{ON}\ntotal = float(large.sum()); del large")
+    assert kernel.value("total, str(resident().wait())") == (5e6, "done")
+
+
+def test_a_saved_value_that_only_a_resident_can_load_outlasts_a_read_of_another(kernel, on):
+    kernel.run(
+        'class Fussy:\n  def __reduce__(self): return eval, (\'__import__("os").environ["ONLY_THERE"]\',)'
+    )
+    kernel.run(f"{ON} --env ONLY_THERE=yes --wait\nfussy, big = [Fussy(), {BIG}], {BIG}")
+    kernel.run("%jobs cancel $on")
+    assert kernel.value("float(big[1])") == 1
+    assert re.search(f"`fussy` is in the save.*--on {on}", kernel.run("fussy", check=False).error)
+    kernel.run(f"{ON}\nfirst = fussy[0]")
+    assert kernel.value("first") == "yes"
+
+
 def test_it_is_not_idle_while_a_cell_runs(kernel):
     kernel.run(f"{ON} --idle 0.3s\ntime.sleep(1); pid = os.getpid()")
     kernel.run(f"{ON}\nsame = pid == os.getpid()")
@@ -306,6 +327,12 @@ def test_it_is_visible(kernel):
     assert facts["variables"]["big"]["size"] >= 800_000 and 6800 < facts["time_left"] < 6900
     kernel.click(next(key for key, state in kernel.widgets.items() if state.get("description") == "Release"))
     assert kernel.value("str(resident().wait()), float(big[1])") == ("cancelled", 1)
+
+
+def test_a_run_with_no_user_says_that_it_has_started_one(kernel, on):
+    cell = kernel.run(f"{ON}\nbig = {BIG}", headless=True)
+    assert f"started the resident '{on}', which ends after 30m idle" in cell.text
+    assert kernel.value("float(big[1])", headless=True) == 1
 
 
 def test_residents_take_no_place_from_local_jobs(kernel):

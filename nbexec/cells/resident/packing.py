@@ -43,7 +43,8 @@ class ResidentPacker(Outputs):
         # Nothing tells what a value that cannot be pickled, or that no kernel knows, may lead to.
         opaque = {*resident.of_functions, *(name for name, each in resident.held.items() if each.why)}
         self._reaches_all = update.reaches_all or not opaque.isdisjoint(job.sent.names)
-        self._uses_held = self._reaches_all or not resident.held.keys().isdisjoint(job.sent.names)
+        self._named = {*job.sent.names, *usage.writes}  # a new value may get the id of the one before
+        self._uses_held = self._reaches_all or not resident.held.keys().isdisjoint(self._named)
         self._uses_held |= not {*resident.stale, *resident.deeper}.isdisjoint(resident.reached)
         self._staying: dict[str, str] = {}  # with why each cannot be pickled
         self._stale: dict[int, str] = {}  # likewise, by id
@@ -275,7 +276,7 @@ class ResidentPacker(Outputs):
         resident.stale_names -= written
         resident.stale_names |= {n for n, v in changed.items() if stale and self._reaches(v, stale)}
         if self._uses_held or self._staying or self._stale or fetched:
-            resident.measure_all([*self._sent.names, *self._staying])
+            resident.measure_all({*self._named, *self._staying})
         holdings = resident.holdings()
         holdings.stayed = sorted(self._staying.keys() & written)
         holdings.fetched = [name for name in fetched if name not in self._staying]

@@ -95,7 +95,12 @@ class JobView:
             self.started, self.host = start.get("time"), start.get("host")
             self.usage = self.folder.read_usage(scan.attempt) or {}
         self.progress = self.folder.read_progress(scan.attempt) if scan.started else None
-        self.needs_attention = handle.notice.phase in (Phase.PAUSED, Phase.UNYIELDING, Phase.DOOMED)
+        self.needs_attention = handle.notice.phase in (
+            Phase.PAUSED,
+            Phase.UNYIELDING,
+            Phase.DOOMED,
+            Phase.STAYING,
+        )
         exits = self.outcome.notes.get("exits", ()) if self.outcome else ()
         self.afterword = [f"`!{program}` exited with code {code}." for program, code in exits]
         self.afterword += filter(None, [usage.advice([handle]) if self.outcome else ""])

@@ -96,9 +96,23 @@ def reduce(thing: Any) -> tuple[Any, ...] | None:
     return (find, key) if find(*key) is thing else None
 
 
+@functools.cache
+def _renew_options() -> None:
+    """A job that was running during an upgrade submits with today's client, which needs today's options."""
+    if "execution.job" not in vars(sys.modules["nbexec"])["_HOMES"]:  # only the first release has that
+        return
+    if options := sys.modules.get("nbexec.options"):
+        importlib.reload(options)
+    if config := sys.modules.get("nbexec.config"):
+        configured = vars(config)["_configured"]
+        vars(importlib.reload(config))["_configured"].update(configured)
+
+
 def _attribute(module: str, name: str) -> Any:
     if (module, name) not in HOMES:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    if module.startswith("nbexec.execution."):
+        _renew_options()
     return find(module, name)
 
 

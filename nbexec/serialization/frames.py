@@ -27,7 +27,18 @@ LIMIT = 64 << 20
 _PATIENCE_S = 5.0
 _AT_EACH_END = 40  # frames, of a deep recursion
 _SHELLS_OWN = {"In", "Out", "exit", "quit", "get_ipython", "open", "_", "_ih", "_oh", "_dh"}
-_SHORT = reprlib.Repr()
+
+
+class _Short(reprlib.Repr):
+    def repr_bytes(self, value: bytes | bytearray, level: int) -> str:
+        """reprlib would spell out all of it before it cuts the text."""
+        room = self.maxother
+        return self.repr_instance(value if len(value) <= 2 * room else value[:room] + value[-room:], level)
+
+    repr_bytearray = repr_bytes
+
+
+_SHORT = _Short()
 _SHORT.maxother = _SHORT.maxstring = 400
 
 
@@ -79,6 +90,8 @@ class _Values:
         return self.places[id(value)]
 
     def _why_not(self, value: Any) -> str:
+        if type(value) in (int, float, bool, type(None)):
+            return ""
         if time.monotonic() > self._deadline:
             return "packing the frames took too long"
         buffers = Counter()

@@ -14,14 +14,17 @@ from tests.upgrade.archives import unpack_source
 RELEASE = "4b74432"
 # Each of these calls makes the old process import a part of nbexec that it has not needed so far.
 RUNNING = """\
-def late(gate):
+def late(gate, configured=False):
+    import os
+    if configured: nbexec.configure(env={"ONES": "3"})
     gate.block()
     import matplotlib.pyplot as plt
     nbexec.progress(1, 2)
     nbexec.checkpoint({"array": np.arange(3), "run": Run(0.5)})
     state = nbexec.restore()
     plt.plot([1]); plt.show(); display("shown")
-    return state["array"].tolist(), state["run"].loss, nbexec.submit(lambda: np.ones(2)).result().tolist()
+    inner = nbexec.submit(lambda: np.ones(int(os.environ.get("ONES", 2))))
+    return state["array"].tolist(), state["run"].loss, inner.result().tolist()
 """
 LATE = ([0, 1, 2], 0.5, [1, 1])
 
@@ -52,7 +55,7 @@ def old_kernel(tmp_path, installation, gate):
 
 def test_local_jobs_deliver_to_a_new_kernel(tmp_path, installation, gate):
     with old_kernel(tmp_path, installation, gate) as kernel:
-        kernel.run("first = nbexec.Executor(name='function').submit(late, gate)")
+        kernel.run("first = nbexec.Executor(name='function').submit(late, gate, True)")
         kernel.run("%%submit -n running\nvalue = late(gate)")
         kernel.run("%%submit -n fresh --env A=1\narray = np.array(value[0]) + 1")
         kernel.run("%%submit -n forked\ntotal = int(array.sum())")
@@ -65,7 +68,8 @@ def test_local_jobs_deliver_to_a_new_kernel(tmp_path, installation, gate):
         gate.open()
         kernel.run("import nbexec\n%jobs attach running\n%jobs attach forked")
         assert kernel.value("value, total") == (LATE, 6)
-        assert kernel.value("[nbexec.get_job(name).result() for name in ('function', 'call')]") == [LATE, 6]
+        results = kernel.value("[nbexec.get_job(name).result() for name in ('function', 'call')]")
+        assert results == [(*LATE[:2], [1, 1, 1]), 6]
 
 
 def test_a_new_kernel_rejoins_an_old_job_and_finds_an_old_result_in_the_cache(tmp_path, installation, gate):

@@ -8,6 +8,7 @@ import nbexec
 from nbexec import config
 from nbexec.client import control
 from nbexec.client.watcher import watcher
+from nbexec.supervisor import preload
 from nbexec.testing.gate import Gate
 from tests.support.rigs import slurm, slurm_rig  # noqa: F401
 
@@ -23,6 +24,8 @@ def store_dir(tmp_path, monkeypatch):
     monkeypatch.delenv("NBEXEC_BACKEND", raising=False)
     monkeypatch.setattr(config, "_configured", {})
     monkeypatch.setattr(config, "_first_project_file", None)
+    # Each store has a fork server, which would import every library that any test has loaded here.
+    monkeypatch.setattr(preload, "_FORK_SAFE", ("numpy",))
     yield tmp_path / "store"
     with contextlib.suppress(nbexec.NbexecError):
         control.request_cancel(

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cells.notebooks import job_count
 from tests.support.kernel import Kernel
+from tests.support.rigs import need_torch
 
 
 def test_changes_to_the_items_of_a_sweep_are_not_dropped_silently(kernel):
@@ -37,7 +38,7 @@ def test_the_order_of_a_set_of_strings(kernel, cell, noted):
 
 
 def test_a_gradient_through_a_tensor_that_left_its_graph_behind(kernel):
-    pytest.importorskip("torch")
+    need_torch()
     kernel.run("import torch; w = torch.ones(2, requires_grad=True); feat = w * 3")
     cell = kernel.run("%%submit\ng = torch.autograd.grad((feat * w).sum(), w)", headless=True)
     assert "`feat` goes without its autograd graph" in cell.stderr

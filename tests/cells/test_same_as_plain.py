@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.cells import notebooks
+from tests.support.rigs import need_torch
 
 NOTEBOOKS = notebooks.read("same_as_plain")
 
@@ -23,7 +24,7 @@ NOTEBOOKS = notebooks.read("same_as_plain")
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_notebook(kernel, name, mode):
     if "torch" in name:
-        pytest.importorskip("torch")
+        need_torch()
     if sys.version_info >= (3, 14) and "itertools.chain" in "".join(NOTEBOOKS[name]):
         pytest.skip("from Python 3.14, such an iterator cannot be pickled, and is refused")
     notebooks.run_in_mode(kernel, NOTEBOOKS[name], mode, name)

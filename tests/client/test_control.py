@@ -47,9 +47,10 @@ def test_cancelling_jobs_that_wait_under_a_limit_stalls_none(backend, gate):
     assert group[3].result(60) == 3
 
 
-def test_memory_is_watched_and_the_template_is_not_counted(gate):
+def test_memory_is_watched_and_the_template_is_not_counted(gate, monkeypatch):
     import pandas  # noqa: F401  (makes the template large)
 
+    monkeypatch.setattr("nbexec.supervisor.preload._FORK_SAFE", ("numpy", "pandas"))
     assert nbexec.Executor(mem="30M").submit(lambda: __import__("time").sleep(0.7)).result() is None
     job = nbexec.Executor(mem="100M").submit(lambda: gate.block(b"x" * (300 << 20)))
     with pytest.raises(nbexec.JobFailed, match="over its limit of 100 MiB"):

@@ -4,6 +4,8 @@ import uuid
 
 import pytest
 
+from tests.support.rigs import need_torch
+
 NODE = "os.environ.get('WHERE', 'kernel')"
 
 
@@ -155,7 +157,7 @@ def test_importing_wakes_no_lazy_object(kernel, module, base):
 
 
 def test_a_named_layer_stays_in_its_model_and_frozen(kernel, module):
-    pytest.importorskip("torch")
+    need_torch()
     module("""
 import torch
 head = torch.nn.Linear(1, 1, bias=False)

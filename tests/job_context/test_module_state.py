@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.kernel import Kernel
 from tests.support.programs import script
+from tests.support.rigs import need_torch
 
 LIB = """
 import dataclasses, os, random
@@ -121,7 +122,7 @@ def test_a_value_that_was_only_displayed_stays(kernel, name):
 
 
 def test_a_modules_model_stays_with_its_optimizer(kernel, name, tmp_path):
-    pytest.importorskip("torch")
+    need_torch()
     (tmp_path / f"{name}.py").write_text("""
 import torch
 net = torch.nn.Linear(1, 1, bias=False)
@@ -213,7 +214,7 @@ def test_the_cache_sees_the_surroundings(kernel, name, setup, change, expression
 
 
 def test_pytorchs_switches_and_log_files_follow(own_kernel):
-    pytest.importorskip("torch")
+    need_torch()
     own_kernel.run("""
 import logging, torch
 torch.use_deterministic_algorithms(True); torch.set_float32_matmul_precision("high")

@@ -1,10 +1,12 @@
 """No GPU runs here. A job stands in for one with a GPU by recording "cuda:0" as its tensors' device."""
 
-import pytest
-
-pytest.importorskip("torch")
-
 from tests.support.kernels import own_kernel, prelude  # noqa: F401
+from tests.support.rigs import need_torch
+
+
+def setup_module():
+    need_torch()
+
 
 RECORD = """\
 def on_gpu(*tensors):

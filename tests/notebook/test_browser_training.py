@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.notebook.browser import button, expect, serve
+from tests.support.rigs import need_torch
 
 pytestmark = pytest.mark.browser
 
@@ -33,7 +34,7 @@ for epoch in tqdm(range(10**6)):
 
 @pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slurm)])
 def notebook(request, tmp_path):
-    pytest.importorskip("torch")
+    need_torch()
     if request.param == "slurm":
         request.getfixturevalue("slurm")
     with serve(tmp_path) as lab, lab.notebook("training") as notebook:

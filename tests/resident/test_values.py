@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.cells.notebooks import waits
+from tests.support.rigs import need_torch
 
 ON = "%%submit --on $on"
 BIG = "np.arange(100_000.0)"
@@ -118,7 +119,7 @@ def test_a_large_value_that_turns_out_not_to_pickle_and_a_change_that_does_not(k
 
 
 def test_an_autograd_graph_lasts_from_cell_to_cell(kernel):
-    pytest.importorskip("torch")
+    need_torch()
     kernel.run("import torch\nw = torch.ones(3, requires_grad=True)")
     kernel.run(f"{ON}\nloss = (w * w).sum()")
     assert kernel.value("loss.item()") == 3
@@ -131,7 +132,7 @@ def test_an_autograd_graph_lasts_from_cell_to_cell(kernel):
 
 
 def test_a_compiled_model_shares_its_weights_with_the_kernels(kernel):
-    pytest.importorskip("torch")
+    need_torch()
     kernel.run("import torch\nnet = torch.nn.Linear(1, 1, bias=False)")
     kernel.run(f"{ON} --wait\nscripted = torch.jit.script(net)")
     kernel.run("net.weight.data.fill_(2)")

@@ -26,11 +26,20 @@ from jupyter_client.kernelspec import KernelSpec
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _OUTPUTS = ("stream", "display_data", "update_display_data", "execute_result", "error")
 _RESET = """\
-import nbexec as _nbexec, os as _os
-for _job in (*_nbexec.residents(), *_nbexec.jobs()):
-    _job.cancel()
-_os.chdir({folder!r})
+def _cancel_new_jobs(seen):
+    from nbexec import job_kinds, store
+    from nbexec.client import job, lookup
+    here = store.current_store()
+    new = [store.JobFolder(here, each) for each in (here.ids() if here.check() else ()) if each not in seen]
+    seen.update(folder.id for folder in new)
+    kinds = {{folder: job_kinds.of(folder.record) for folder in new if folder.exists()}}
+    for folder in sorted(kinds, key=lambda each: (not kinds[each].is_service, each.record.created)):
+        if not kinds[folder].is_errand:
+            lookup.as_seen(job.open_job(folder)).cancel()
+_cancel_new_jobs(vars(get_ipython()).setdefault("jobs_of_earlier_tests", set()))
+__import__("os").chdir({folder!r})
 get_ipython().reset(new_session=False)
+__import__("gc").freeze()  # or each reset would walk all the libraries again
 get_ipython().run_line_magic("unload_ext", "nbexec")
 get_ipython().run_line_magic("load_ext", "nbexec")
 """

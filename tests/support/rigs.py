@@ -1,6 +1,7 @@
 """Real services for tests. The fixtures here work in every test folder."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import signal
@@ -23,6 +24,12 @@ def require(condition, why):
         if os.environ.get("CI", "").lower() in ("true", "1"):
             pytest.fail(f"CI must not skip this: {why}", pytrace=False)
         pytest.skip(why)
+
+
+def need_torch():
+    """Importing it here would take seconds, and only kernels use it."""
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
 
 
 def installed(*programs):

@@ -11,6 +11,7 @@ from nbexec.store import Environment, current_store
 from nbexec.testing.gate import PATIENCE_S as SOON
 from tests.support.kernel import Kernel
 from tests.support.programs import cli
+from tests.support.rigs import need_torch
 from tests.upgrade import scenario
 from tests.upgrade.archives import same_python, unpack_store
 
@@ -89,6 +90,6 @@ def test_held_and_dependent_cells_run_and_merge(kernel):
 
 
 def test_a_torch_cell_merges(kernel):
-    pytest.importorskip("torch")
+    need_torch()
     kernel.run("%jobs attach torch")
     kernel.run(scenario.TORCH_ARRIVED)

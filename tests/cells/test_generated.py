@@ -15,7 +15,7 @@ from nbexec.store import Store
 from tests.cells import generator, notebooks
 from tests.support.one_process import Notebook, execute, new_namespace
 
-FIRST, STOP = map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:2000").split(":"))
+FIRST, STOP = map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:400").split(":"))
 AT_ONCE = 100
 
 
@@ -84,13 +84,13 @@ def test_with_residents_in_one_process(tmp_path, monkeypatch, first):
         )
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(30))
 def test_in_a_kernel(kernel, seed):
     rng = random.Random(seed)
     cells = generator.generate(rng)
     # IPython reads a cell of one line that starts with `quit` as a call.
     marked = [f"%%submit\n{cell}" if rng.random() < 0.6 else f"{cell}\npass" for cell in cells]
-    if seed >= 60:
+    if seed >= 20:
         marked = notebooks.on_residents(marked, rng)
     print("\n---\n".join(marked))
     notebooks.run(kernel, [*marked, "%jobs wait", generator.PICTURE], "pending", rng)

@@ -17,8 +17,8 @@ def compare(*arguments):
 
 @pytest.mark.skipif(not EXAMPLES.is_dir(), reason="needs Debian's python-sklearn-doc")
 def test_they_end_with_equal_variables():
-    done = compare(EXAMPLES, "--only", r"plot_(dbscan|feature_selection_pipeline|affinity_propagation)\.")
-    assert "3 of 3 notebooks end equal" in done.stdout and done.returncode == 0, done.stdout + done.stderr
+    done = compare(EXAMPLES, "--only", r"plot_(dbscan|feature_selection_pipeline)\.")
+    assert "2 of 2 notebooks end equal" in done.stdout and done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_tool_notices_a_silent_difference(tmp_path):

@@ -191,6 +191,7 @@ if n and not os.path.exists('fixed'):
 square = n * n"""
 
 
+@pytest.mark.parametrize("shared_notebook", ["lab"], indirect=True)  # slow, and the same in Notebook
 @pytest.mark.parametrize("how", ["log open", "reload", "another kernel"])
 def test_retry_failed_is_followed_by_the_card_the_log_and_the_variables(notebook, server, resume, how):
     card = notebook.run(FAILING_SWEEP.format(name := f"sweep-{uuid.uuid4().hex}"))

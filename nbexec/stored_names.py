@@ -31,6 +31,7 @@ _TABLE = (
     ("serialization.files", "serialization.files", "rebuild_closed_file rebuild_log_file"),
     ("libraries.h5py", "libraries.h5py", "rebuild_hdf5 rebuild_closed_hdf5"),
     ("libraries.numba", "libraries.numba", "rebuild_jitclass"),
+    ("libraries.statsmodels", "libraries.statsmodels", "fill_model_data"),
     ("libraries.logging", "libraries.logging", "fill_handler"),
     ("serialization.standard_types", "serialization.standard_types", "rebuild_context_variable"),
     ("serialization.left_out", "serialization.left_out", "fill_left_out"),

@@ -1,0 +1,54 @@
+"""statsmodels: a model evaluates its formula again as it loads, so what the formula names goes with it."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import Any
+
+from nbexec.serialization.kinds import Change
+from nbexec.serialization.left_out import FiltersItsState
+from nbexec.serialization.pickling import main_namespace
+from nbexec.stored_names import stored
+
+
+def _named_by_formula(data: Any) -> dict[str, Any]:
+    """patsy keeps the right side's values as they were when the model was made. The notebook has the rest."""
+    notebook = main_namespace()
+    called = re.findall(r"(?<![\w.])(\w+)(?:\.\w+)*\(", data.formula)
+    named = {name: notebook[name] for name in called if name in notebook}
+    spec = vars(data).get("model_spec") or vars(data).get("design_info")
+    for factor in getattr(spec, "factor_infos", {}).values():
+        for namespace in getattr(factor.state.get("eval_env"), "_namespaces", ()):
+            named |= namespace
+    return named
+
+
+@stored
+def fill_model_data(data: Any, content: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    """`__setstate__` looks for the names in the frames of its callers, up to four of them."""
+    state, named = content
+    call = types.FunctionType((lambda f, *args: f(*args)).__code__, main_namespace() | named)
+    call(call, call, call, data.__setstate__, state)
+
+
+class _ModelData(FiltersItsState):
+    def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
+        if not isinstance(vars(value).get("formula"), str):
+            return super().reduce(value, sink, bases)
+        make, arguments, state, *_ = value.__reduce_ex__(5)
+        return make, arguments, (state, _named_by_formula(value)), None, None, fill_model_data
+
+    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+        if not isinstance(vars(value).get("formula"), str):
+            return super().patch(value, change)
+        return "formula", change.reduce(value)[2]
+
+    def apply(self, target: Any, how: str, content: Any) -> None:
+        if how == "formula":
+            fill_model_data(target, content)
+        else:
+            super().apply(target, how, content)
+
+
+ADAPTERS = {"ModelData": _ModelData()}

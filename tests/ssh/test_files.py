@@ -84,16 +84,20 @@ def test_a_pickler_for_a_class_that_is_only_here_draws_no_word(ex, monkeypatch):
 
 
 @pytest.mark.dask
-def test_the_picklers_that_dask_installs_here_draw_no_word_where_there_is_no_dask(ex):
-    pickling_support = pytest.importorskip("tblib.pickling_support")
-    before = dict(copyreg.dispatch_table)
-    try:
-        pickling_support.install()  # as `import distributed` does
-        job = ex.submit(lambda: len(copyreg.dispatch_table))
-    finally:
-        copyreg.dispatch_table.clear()
-        copyreg.dispatch_table.update(before)
-    assert job.result(SOON) and "dispatch_table" not in job.stderr
+def test_the_picklers_that_dask_installs_here_draw_no_word_where_there_is_no_dask(laptop):
+    laptop.run("import distributed, copy\njob = far.submit(lambda: ValueError in copy.dispatch_table)")
+    assert laptop.value("ValueError in copy.dispatch_table, job.result(), job.stderr") == (True, False, "")
+
+
+@pytest.mark.dask
+def test_the_users_picklers_travel_or_draw_one_word(laptop):
+    laptop.run(
+        "import copy, tblib.pickling_support\ntblib.pickling_support.install()\n"
+        "jobs = [ex.submit(lambda: ValueError in copy.dispatch_table) for ex in (nbexec, far)]"
+    )
+    assert laptop.value("[job.result() for job in jobs]") == [True, False]
+    (said,) = laptop.value("jobs[1].stderr").splitlines()
+    assert "copyreg.dispatch_table" in said and "more like it" in said and "tblib" in said
 
 
 def test_a_fetched_file_that_cannot_be_placed_is_kept(ex):

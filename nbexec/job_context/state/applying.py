@@ -94,13 +94,16 @@ def take_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:
 def _open(parcel: Parcel, time: int | None) -> None:
     stored, pieces = pickle.loads(parcel.data)
     loader = Loader(MemoryBlobs(pieces), main_namespace())
+    refused: dict[str, list[Change]] = {}
     for change in map(Change._make, loader.load(stored, tolerant=True)):
         if change.module == "copyreg" and loader.broken.inside(change.step, 8):
             continue  # it says how to pickle a class that does not exist here
         if why := loader.broken.inside((change.step, change.value), 8):
-            _refuse(change, why)
+            refused.setdefault(why, []).append(change)
         elif (place := _make(change, time)) and change.how == SET and change.is_setting:
             follow(Difference(place, SET, change.step, change.value, change.value))
+    for why, changes in refused.items():
+        _refuse(changes, why)
 
 
 def follow(change: Difference) -> None:
@@ -113,9 +116,10 @@ def label_of(change: Change) -> str:
     return owned.spell((change.module, change.path if change.step is None else (*change.path, change.step)))
 
 
-def _refuse(change: Change, why: str) -> None:
-    if change.is_setting:
-        say(f"The change to {label_of(change)} cannot be made here ({why}). Make it under %%everywhere.")
+def _refuse(changes: Iterable[Change], why: str) -> None:
+    if labels := [label_of(change) for change in changes if change.is_setting]:
+        more = f", and {len(labels) - 1} more like it," if labels[1:] else ""
+        say(f"The change to {labels[0]}{more} cannot be made here ({why}). Make it under %%everywhere.")
 
 
 def _make(change: Change, time: int | None) -> owned.Place | None:
@@ -128,7 +132,7 @@ def _make(change: Change, time: int | None) -> owned.Place | None:
         before = baseline.read(place) if place and is_watched else None
         _write(change, target, place, onto_baseline=time is None)
     except FAULTS as error:
-        _refuse(change, f"{type(error).__name__}: {error}")
+        _refuse([change], f"{type(error).__name__}: {error}")
         return None
     if place and time is None:
         _made[place, change.step] = change

@@ -28,7 +28,7 @@ MACHINERY = frozenset(
     ipykernel ipywidgets comm Comm traitlets jupyter_client jupyter_core zmq tornado nest_asyncio
     debugpy pydevd _pydevd_bundle _pydev_bundle _pydevd_frame_eval pydev_ipython pydevd_file_utils jedi parso
     prompt_toolkit pygments stack_data executing matplotlib_inline pytest _pytest pluggy xdist execnet
-    hypothesis coverage distributed tblib setuptools nest_asyncio2 pkg_resources _distutils_hack
+    hypothesis coverage distributed setuptools nest_asyncio2 pkg_resources _distutils_hack
     """.split()  # noqa: SIM905
 )
 _DEEPEST = {Origin.INSTALLED: 4, Origin.USER: 14}

@@ -45,8 +45,6 @@ def is_users(change: Difference) -> bool:
 
 
 def is_machinery(value: Any) -> bool:
-    if type(value) is functools.partial:
-        value = value.func
     if type(value) is types.MethodType:
         value = value.__self__
     home = value.__globals__.get("__name__") if type(value) is types.FunctionType else type(value).__module__

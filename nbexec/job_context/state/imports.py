@@ -33,6 +33,8 @@ _OF_THE_PROCESS = frozenset(
     typing_extensions uuid warnings weakref zipimport zoneinfo opcode ast
     """.split()  # noqa: SIM905
 )
+# These are not watched themselves, but their imports change modules that are, such as `copyreg`.
+_CHANGES_OTHERS = ("distributed",)
 
 #: Each is called when the baseline of new modules has been taken, with the module that is importing them.
 listeners: list[Callable[[str | None], object]] = []
@@ -111,7 +113,7 @@ def _take_baselines(importing: Container[str] = ()) -> None:
 @contextlib.contextmanager
 def _following(spec: Any) -> Iterator[None]:
     name, stack = spec.name, vars(_thread).setdefault("stack", [])
-    if not _is_watched(name):
+    if not _is_watched(name) and name not in _CHANGES_OTHERS:
         yield
         return
     importer = stack[-1] if stack else None

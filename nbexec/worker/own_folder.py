@@ -34,7 +34,8 @@ def _prepare(folder: JobFolder) -> None:
         for name in sent.folders if remote else ():
             os.makedirs(name, exist_ok=True)
         for name, source in sent.from_there.items() if remote else ():
-            _copy(source, name)
+            brought = os.path.join(folder.store.root, outputs.BROUGHT, name)
+            _copy(brought if meta.get("transferred") else source, name)
         if remote and is_own:
             _inherit(folder, sent.named)
             files.publish_note(folder.file(outputs.GIVEN), outputs.stamps("."))
@@ -67,11 +68,11 @@ def _inherit(folder: JobFolder, named: list[str]) -> None:
             continue
         for name in removed:
             files.remove(name)
-        asked = set(fetch.matching(named, written))
+        given = fetch.passed_on(written, named)
         for name, stamp in written.items():
             if not stamp:
                 os.makedirs(name, exist_ok=True)
-            elif stamp[0] <= outputs.LARGE or name in asked:
+            elif name in given:
                 _copy(os.path.join(root, name), name)
             else:
                 files.remove(name)  # the version that an earlier job wrote

@@ -107,3 +107,29 @@ def test_files_pass_along_a_chain_on_htcondor_and_come_home(pool, sshd, store_di
     last.result(SOON)
     assert (Path("made.txt").read_text(), Path("empty/seen.txt").read_text()) == ("made", "made False")
     assert Path("log.txt").read_text() == "before\nhere\nfirst\nsecond\n"
+
+
+@pytest.mark.htcondor
+@pytest.mark.parametrize("writer_has_ended", [False, True])
+def test_a_large_file_goes_to_the_htcondor_job_that_names_it(pool, sshd, store_dir, writer_has_ended):
+    def write():
+        Path("wanted.bin").write_bytes(bytes(20 << 20))
+        Path("other.bin").write_bytes(bytes(60 << 20))
+
+    def read(_):
+        on_the_node = Path(os.environ["_CONDOR_SCRATCH_DIR"]).rglob("*")
+        large = {path.name for path in on_the_node if path.stat().st_size > 16 << 20}
+        return len(Path("wanted.bin").read_bytes()), large
+
+    native = {"should_transfer_files": "YES"}
+    ex = nbexec.Executor(backend="htcondor", host="cluster", setup=f". {pool.folder}/env", native=native)
+    writer = ex.options(hold=True).submit(write)
+    if writer_has_ended:
+        writer.release()
+        writer.result(SOON)
+    reader = ex.submit(read, writer)
+    if not writer_has_ended:
+        writer.release()
+    assert reader.result(SOON) == (20 << 20, {"wanted.bin"})
+    until(lambda: pool.run("condor_history", reader.native_id, "-af", "RequestDisk"), "the job's history")
+    assert int(pool.run("condor_history", reader.native_id, "-af", "RequestDisk")) >> 10 == 1024 + 3 * 20

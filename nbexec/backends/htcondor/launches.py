@@ -9,10 +9,12 @@ import shlex
 import shutil
 import threading
 
+from nbexec import user_files
 from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
+from nbexec.job_context import shipping
 from nbexec.states import JobState
-from nbexec.store import Blobs, JobFolder, files
+from nbexec.store import JobFolder, files
 from nbexec.store.sync import fetch, framing, outputs, parcels
 from nbexec.store.sync.mirror import Receiver
 from nbexec.worker import launch_script
@@ -103,6 +105,8 @@ class Transfer(Launch):
         files.publish(folder.file(_NOTE), [files.encode({"name": self.name, "outside": self.outside})])
         os.mkdir(self.sandbox, 0o700)
         parcels.export(folder, record, f"{self.sandbox}/store", link=owner is None)
+        sent = shipping.Manifest.read(store.blobs, record.meta.get("files"))
+        parcels.export_files(folder, f"{self.sandbox}/store", sent.named, sent.from_there)
         files.write_new(f"{self.sandbox}/run.sh", [os.fsencode(script)])
         code = store.blobs.path(store.blobs.put(parcels.source_archive()))
         parcels.link_or_copy(code, f"{self.sandbox}/code.tar.gz", link=owner is None)
@@ -113,7 +117,7 @@ class Transfer(Launch):
 
     def commands(self) -> dict[str, str]:
         sandbox = description.literal(self._sandbox_of("\0")).replace("\0", description.JOB_ID)
-        inputs = sum(map(Blobs.size, files.names_in(f"{self.sandbox}/store/blobs")))
+        inputs = sum(map(os.path.getsize, user_files.under(f"{self.sandbox}/store")))
         return {
             "should_transfer_files": "YES",
             "when_to_transfer_output": "ON_EXIT",

@@ -82,6 +82,12 @@ def matching(patterns: Iterable[str], paths: Iterable[str]) -> list[str]:
     return list(filter(is_named, paths))
 
 
+def passed_on(written: outputs.Stamps, named: Iterable[str]) -> set[str]:
+    """Return the files that a later job is given: the small ones, and those that it names."""
+    sizes = {name: stamp[0] for name, stamp in written.items() if stamp}
+    return {*(name for name, size in sizes.items() if size <= outputs.LARGE), *matching(named, sizes)}
+
+
 def _is_within(path: str, pattern: str) -> bool:
     parts, wanted = path.split("/"), pattern.split("/")
     if "**" in wanted:

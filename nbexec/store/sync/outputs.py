@@ -23,6 +23,7 @@ GIVEN = "given.json"  # the stamps before the job's code began
 WRITTEN = "written.json"  # a resident notes this, since its next job writes in the same folder
 LOOKED_FOR = "looked-for"
 APPENDED = "appended"
+BROUGHT = "brought"  # in a node's own store: the files that ended jobs left on the machine that sent it
 ONLY_COPIES = "only-copies"  # the job's folder has files that are nowhere else
 _MOST_BYTES, _MOST_FILES = 256 << 20, 2000  # that come home unasked
 _MOST_LISTED, _MOST_MATCHES = 20_000, 5000

@@ -17,7 +17,7 @@ from nbexec.store import files
 from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord
-from nbexec.store.sync import outputs
+from nbexec.store.sync import fetch, outputs
 
 _SENT = "sent"
 _FOLLOWER = "follower"
@@ -105,13 +105,25 @@ def export(folder: JobFolder, record: JobRecord, root: str, *, link: bool) -> No
     for name in {name for parcel in parcels for name in parcel.blobs}:
         folder.store.blobs.bring(name)
         put(folder.store.blobs.path(name), f"{root}/blobs/{name}")
-    for earlier in outputs.inherited(folder):
-        _export_files(earlier, root)
     ready = dataclasses.replace(record, after=[])
     files.write_new(f"{root}/jobs/{folder.id}/{RECORD}", [files.encode(vars(ready))])
 
 
-def _export_files(job: JobFolder, root: str) -> None:
+def export_files(folder: JobFolder, root: str, named: list[str], left: dict[str, str]) -> None:
+    """Add what earlier jobs wrote to that store. `left` has the source of each ended job's file."""
+    for earlier in outputs.inherited(folder):
+        _export_changes(earlier, root, named)
+    for name, source in left.items():
+        with contextlib.suppress(FileNotFoundError):  # the job fails, and names it
+            _export_file(source, f"{root}/{outputs.BROUGHT}/{name}")
+
+
+def _export_file(source: str, target: str) -> None:
+    os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
+    shutil.copy(source, target)
+
+
+def _export_changes(job: JobFolder, root: str, named: list[str]) -> None:
     """Lay out what this job wrote and removed in its own folder, for a job that starts from that."""
     written, removed = outputs.changes(job)
     if not (written or removed):
@@ -122,9 +134,8 @@ def _export_files(job: JobFolder, root: str) -> None:
             files.copy(each.file(RECORD), record)
     note = files.encode({"written": written, "removed": removed})
     files.write_new(f"{root}/jobs/{job.id}/{outputs.WRITTEN}", [note])
-    for name in (name for name, stamp in written.items() if stamp):
-        os.makedirs(os.path.dirname(target := f"{root}/jobs/{home.id}/work/{name}"), 0o700, exist_ok=True)
-        shutil.copy(os.path.join(home.workdir, name), target)
+    for name in fetch.passed_on(written, named):
+        _export_file(os.path.join(home.workdir, name), f"{root}/jobs/{home.id}/work/{name}")
 
 
 def note_sent(folder: JobFolder, place: str) -> None:

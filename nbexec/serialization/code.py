@@ -88,6 +88,12 @@ def by_value(thing: Any) -> bool:
     return not cloud._should_pickle_by_reference(thing)
 
 
+def is_rebuilder(thing: Any) -> bool:
+    """Tell whether pickling itself calls it to load a value, so that it is no sign of what a job uses."""
+    is_inner = thing.__name__.startswith("_") or thing.__name__.endswith("subimport")
+    return is_inner and thing.__module__ in ("copyreg", cloud.__name__)
+
+
 @stored
 def rebuild_attribute(module: str, name: str) -> Any:
     return getattr(__import__(module, fromlist=[name]), name)

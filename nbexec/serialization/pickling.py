@@ -112,7 +112,7 @@ class Pickler(cloudpickle.Pickler):
             self.types[id(cls)] = cls, adapter_of(cls), clean_up.has_destructor(cls)
         _, adapter, has_destructor = self.types[id(cls)]
         if adapter.kind is Kind.FUNCTION or adapter.kind is Kind.CLASS:
-            return stored_names.reduce(value) or self._reduce_definition(value)
+            return self._reduce_definition(value)
         self.only_data = self.only_data and adapter.is_data(value)
         self.holds_generator |= adapter.is_random_generator
         if adapter.kind is Kind.OBJECT and (special := self._reduce_object(value, cls)):
@@ -163,11 +163,15 @@ class Pickler(cloudpickle.Pickler):
         return files.reduce_log(value) if self.reopens and files.is_log(value) else None
 
     def _reduce_definition(self, value: Any) -> Any:
+        if by_stored_name := stored_names.reduce(value):
+            self.referred.add(value.__module__)
+            return by_stored_name
         if isinstance(value, type) and (special := adapter_of(type(value)).reduce(value, self.sink, None)):
             self._need_names_of(value)
             return special
         if not code.by_value(value):
-            self.referred.add(value.__module__)
+            if not code.is_rebuilder(value):
+                self.referred.add(value.__module__)
             return super().reducer_override(value) if isinstance(value, type) else NotImplemented
         if found := self._reduce_compiled(value):
             return found

@@ -13,7 +13,7 @@ from nbexec.serialization.owned import Origin
 from nbexec.serialization.pickling import Pickler
 
 PLAIN: Extent = frozenset({"builtins"})
-_OF_PICKLING = {"", "None", "__main__", "builtins", "nbexec", "cloudpickle", "copyreg"}
+_OF_PICKLING = {"", "None", "__main__", "builtins", "nbexec"}
 # With one of these, code can import anything.
 _NAMES = {"__import__", "__builtins__", "eval", "exec", "get_ipython", "globals"}
 _MODULES = {
@@ -41,6 +41,8 @@ def packages_in(pickler: Pickler) -> set[str]:
     functions = (each for each in pickler.definitions if type(each) is types.FunctionType)
     if any(not _NAMES.isdisjoint(code.global_names(each.__code__)[0]) for each in functions):
         modules.add("importlib")
+    if any(name == "nbexec" or str(name).startswith("nbexec.client.") for name in modules):
+        modules.add("pickle")  # it can load other jobs' results, which may be of any library
     return set(map(package_of, modules)) - _OF_PICKLING
 
 

@@ -33,6 +33,7 @@ JOBS = int(os.environ.get("NBEXEC_SOAK_JOBS", 1000))
 SEED = int(os.environ.get("NBEXEC_SOAK_SEED", 1))
 STALLED_S = 120
 ON_SLURM = 25  # one job in so many
+AHEAD = 100  # the jobs that may be submitted past the newest that the test has seen start
 
 CLIENT = """
 import os, psutil, random, sys, threading, time, nbexec
@@ -50,6 +51,8 @@ for number in range(count):
     plan = random.Random(f"{seed}/{number}")
     upstream = [known[str(n)] for n in plan.sample(range(number - number % 10, number), min(number % 10, 2))]
     backend = "slurm" if on_slurm and number % on_slurm == 3 else "local"
+    while number >= os.path.getsize(f"{runs}.allowed"):
+        time.sleep(0.01)
     while str(number) not in known:
         try:
             ex = nbexec.Executor(name=str(number), backend=backend, retries=number % 3)
@@ -124,11 +127,18 @@ def soak(runs, disk, rig):
     chance, store = random.Random(SEED), current_store()
     command = [sys.executable, "-Wignore", "-c", CLIENT, str(JOBS), str(SEED), runs, str(ON_SLURM)]
     faults = ["client", "supervisor", "worker", "worker", "disk", "controller"]
+    (allowed := Path(f"{runs}.allowed")).touch()
     dealt, clients, mended = set(), [subprocess.Popen(command)], [time.monotonic()]
 
     victims = []
 
+    def allow_more():
+        """Or the client could finish while one slow fault is dealt, and leave no work for the others."""
+        newest = max(map(int, runs.read_text().split()), default=0)
+        os.truncate(allowed, newest + AHEAD)  # the file's size is the limit, so it is never half written
+
     def kill_a_worker():
+        allow_more()
         victim = next((job_id for job_id, pid in workers(store) if killed(pid)), None)
         victims.extend(filter(None, [victim]))
         return victim
@@ -137,6 +147,7 @@ def soak(runs, disk, rig):
         return len(runs.read_text().split())
 
     def reached(mark):
+        allow_more()
         if started() >= mark or clients[-1].poll() is not None:
             return True
         if time.monotonic() > mended[-1] + 2:
@@ -161,7 +172,7 @@ def soak(runs, disk, rig):
                 time.sleep(1.0)  # the length of the fault
 
     try:
-        # Faults follow the work done, not the clock, so a slow machine gets as many.
+        # Faults follow the work done, not the clock, so a slow machine and a fast one both get each kind.
         for fault in [f for _ in range(max(3, JOBS // 400)) for f in chance.sample(faults, len(faults))]:
             until(functools.partial(reached, started() + chance.randint(10, 35)), "progress", STALLED_S)
             if started() > 0.8 * JOBS:
@@ -177,7 +188,7 @@ def soak(runs, disk, rig):
         ) from None
     finally:
         clients[-1].kill()
-    assert clients[-1].wait() == 0 and dealt == set(faults)
+    assert clients[-1].wait() == 0 and dealt == set(faults) and victims
     return victims
 
 

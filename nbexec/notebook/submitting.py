@@ -186,7 +186,7 @@ def _await_repeats(session: Session, repeats: list[Submission]) -> None:
 
 def _follow(session: Session, submission: Submission) -> None:
     jobs = jobs_of(submission.target)
-    waits.refuse_if_held(jobs, "This cell waits for its job")
+    waits.refuse_if_held(jobs, "This cell waits for its job", may_pause={job.id for job in jobs})
     try:
         with waits.interruptible():
             present.follow(submission.target, _at_breakpoint)

@@ -75,14 +75,17 @@ def interruptible() -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def refuse_if_held(jobs: Iterable[Job], why: str) -> None:
-    """A job that waits for a held job counts as held, and so does one that is paused at a breakpoint."""
+def refuse_if_held(jobs: Iterable[Job], why: str, *, may_pause: Collection[str] = ()) -> None:
+    """A job that waits for a held job counts as held, and so does one that is paused at a breakpoint.
+
+    `may_pause` has the ids of the jobs whose breakpoints the caller deals with itself.
+    """
     jobs = [*(jobs := list(jobs)), *_first_in_queues(jobs)]
     pending = [j for j in jobs if j.state in (JobState.HELD, JobState.WAITING) or handle_of(j).paused]
     seen = {job.id for job in pending}
     for job in pending:
         folder = handle_of(job).folder
-        if handle_of(job).paused and not handle_of(job).scan.cancelling:
+        if handle_of(job).paused and not handle_of(job).scan.cancelling and job.id not in may_pause:
             raise JobHeld(f"{why}, but {title_of(job)} is {job.reason}.")
         if job.state is JobState.HELD or (not job.done() and folder.scan().held):
             name = listed_id(folder.record)

@@ -148,6 +148,21 @@ def test_with_wait_a_breakpoint_gives_its_prompt_in_the_cell(kernel):
     kernel.run("%%submit --wait --env PYTHONBREAKPOINT=0\nbreakpoint()")
 
 
+def test_with_wait_a_job_that_pauses_before_the_cell_follows_it_is_joined_too(own_kernel):
+    own_kernel.run("""
+from nbexec.notebook import submitting
+from nbexec.testing.gate import until
+def late(session, submission, follow=submitting._follow):
+    until(lambda: "paused" in submission.target.reason)
+    follow(session, submission)
+submitting._follow = late
+""")
+    code = "%%submit --wait\nx = 6\nbreakpoint()\ny = x"
+    assert "42" in own_kernel.converse(code, "p x * 7", "c").stdout
+    assert own_kernel.value("y") == 6
+    assert "paused" in own_kernel.run(code, headless=True, check=False).error
+
+
 def test_tracebacks_name_cells_and_lines_as_the_notebook_does(kernel):
     helper = kernel.run("def outer(f):\n    return f()")
     maker = kernel.run("%%submit\n\ndef inner():\n    raise ValueError('deep')")

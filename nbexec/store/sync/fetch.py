@@ -4,13 +4,14 @@ import contextlib
 import filecmp
 import glob
 import itertools
+import json
 import os
 import shutil
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from nbexec import user_files
+from nbexec import file_versions, user_files
 from nbexec.errors import StoreError
 from nbexec.store import files
 from nbexec.store.blobs import digest
@@ -132,7 +133,8 @@ def place(
     source, record = staging_path(folder, name), folder.record
     try:
         target = target_of(folder, name)
-        last, is_users = _last_placed(folder, target), was_changed_here(folder, target)
+        last = _last_placed(folder, target)
+        is_users = not _began_with(folder, name, target, last)
         appends = added_from is not None and added_from <= (user_files.describe(target) or [0])[0]
         sweep = None if appends else (record.group or {}).get("id")
         if sweep and sweep == last.sweep and _differ(source, target):
@@ -160,6 +162,17 @@ def place(
     return path
 
 
+def _began_with(folder: JobFolder, name: str, target: str, last: _Placed) -> bool:
+    """Tell whether the file here is absent, or as it was sent, or as a job has put it here since."""
+    if not (now := user_files.describe(target)) or (
+        last.stamp == now and now[1] > folder.record.created * 1e9
+    ):
+        return True
+    listing = folder.record.meta.get("files", {}).get("list")
+    sent = json.loads(folder.store.blobs.read(listing))["files"] if listing else []
+    return [name, file_versions.digest_of_start(target, now[0])] in (each[1:3] for each in sent)
+
+
 def _differ(source: str, target: str) -> bool:
     return os.path.exists(target) and not filecmp.cmp(source, target, shallow=False)
 
@@ -173,10 +186,12 @@ def _beside(folder: JobFolder, name: str) -> str:
 
 def _replace(source: str, path: str, mode: int, *, keeps_copy: bool) -> None:
     """The staged file may be the only copy, so it is moved back after an error."""
+    path = os.path.realpath(path)
+    mode = (user_files.describe(path) or [0, 0, mode & 0o755 | 0o600])[2]
     partial = f"{path}.{os.urandom(4).hex()}.part"
     try:
         (shutil.copyfile if keeps_copy else shutil.move)(source, partial)
-        os.chmod(partial, mode & 0o755 | 0o600)
+        os.chmod(partial, mode & 0o7777)
         os.replace(partial, path)
     except OSError:
         with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from nbexec.ranks import joining, launching, liveness
 from nbexec.ranks.member import LINGER_S
 from nbexec.ranks.relay import Relay
 from nbexec.states import Cause, JobState
-from nbexec.store import Outcome, files, ranks, requests
+from nbexec.store import Outcome, files, rank_checkpoints, ranks, requests
 from nbexec.store.attempt_files import LEFT, OUTCOME, OVER, START
 from nbexec.store.requests import NOTICE, Phase
 from nbexec.threads import start_thread
@@ -82,7 +82,7 @@ class _Team:
         return any(end.state is not JobState.DONE for end in self.ends.values())
 
     def follow(self) -> None:
-        began, next_relay = time.monotonic(), 0.0
+        began, next_relay, next_trim = time.monotonic(), 0.0, 0.0
         while True:
             now = time.monotonic()
             with contextlib.suppress(OSError):  # the disk may be away for a while
@@ -94,10 +94,15 @@ class _Team:
                     next_relay = now + self._interval / 4
                     with contextlib.suppress(NbexecError):
                         self._relay.tick(noticed, set(self.ends))
+                if now >= next_trim:
+                    next_trim = now + self._interval
+                    rank_checkpoints.trim(self._job.file("ranks", self._attempt))
             # A short job is seen to end at once, and a large one does not keep the disk busy.
             pause = min(0.01 + (now - began) / 200, self._interval / 2)
             time.sleep(max(pause, 4 * (time.monotonic() - now)) if self._give_up_at == math.inf else 0.05)
         self._check_nodes_now()
+        with contextlib.suppress(OSError):
+            rank_checkpoints.trim(self._job.file("ranks", self._attempt))
 
     def _look(self) -> list[ranks.RankFolder]:
         """Take in what the ranks have written. Return those that have a notice."""

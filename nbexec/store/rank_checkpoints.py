@@ -1,7 +1,8 @@
-"""Ranks must all go on from the same step, though one may have died just before it saved that step.
+"""Ranks must all go on from the same step, though some may be ahead of the others when one dies.
 
-So each numbers its checkpoints, and keeps the last two. Once the attempt is over, those that belong together
-become the job's one checkpoint: a tar file with a member for each rank that saves.
+So each numbers its checkpoints, and the leader removes those that can no longer be needed. Once the attempt
+is over, the last ones that belong together become the job's one checkpoint: a tar file with a member for each
+rank that saves.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ from typing import IO
 from nbexec.store import files
 
 _NUMBERED = re.compile(r"(\d+)\.checkpoint")
+_MOST_AHEAD = 8  # how many checkpoints a rank keeps that the others have not caught up with
 
 
 def next_path(rank_folder: str) -> str:
-    """Call it before a rank saves. The older of its two is removed only by `prune`, after that."""
+    """Return where a rank is to save its next checkpoint."""
     return f"{rank_folder}/{max(_numbers(rank_folder), default=0) + 1}.checkpoint"
 
 
@@ -35,21 +37,42 @@ def _numbers(rank_folder: str) -> set[int]:
     return {int(match[1]) for match in map(_NUMBERED.fullmatch, files.names_in(rank_folder)) if match}
 
 
+def _saved(ranks_folder: str) -> dict[str, set[int]]:
+    """Return the numbers of the checkpoints, for each rank that has any."""
+    ranks = files.names_in(ranks_folder)
+    return {rank: found for rank in ranks if (found := _numbers(f"{ranks_folder}/{rank}"))}
+
+
+def _last_common(saved: dict[str, set[int]]) -> int:
+    """Return the last number that all these ranks have, or 0."""
+    if not saved:
+        return 0
+    return max(set.intersection(*saved.values()), default=0)
+
+
+def trim(ranks_folder: str) -> None:
+    """Remove all but each rank's last two, the last one that all have, and a few that may become that."""
+    saved = _saved(ranks_folder)
+    common = _last_common(saved)
+    for rank, numbers in saved.items():
+        ahead = sorted(number for number in numbers if number > common)
+        for number in numbers - {common, *sorted(numbers)[-2:], *ahead[-_MOST_AHEAD:]}:
+            files.remove(f"{ranks_folder}/{rank}/{number}.checkpoint")
+
+
 def bundle(ranks_folder: str, path: str, earlier: str | None) -> bool:
-    """Return False, and write nothing, if the `earlier` checkpoint is still the last whole one."""
-    saved = {
-        rank: found for rank in files.names_in(ranks_folder) if (found := _numbers(f"{ranks_folder}/{rank}"))
-    }
-    ranks = set(files.names_in(ranks_folder))
-    if not saved or (earlier and not ranks.intersection(_members(earlier)) <= saved.keys()):
+    """Write the last step that all ranks have saved, and return whether there is one.
+
+    If rank 0 alone saves, here and in the `earlier` checkpoint, its step counts for all.
+    """
+    saved, needed = _saved(ranks_folder), set(files.names_in(ranks_folder))
+    if saved.keys() == {"0"} and not (earlier and needed.intersection(_members(earlier)) - {"0"}):
+        needed = {"0"}
+    if saved.keys() != needed or not (common := _last_common(saved)):
         return False
-    # Ranks that are further apart than one step do not wait for each other, so each takes its latest.
-    common = set.intersection(*saved.values())
     with files.publishing(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
-        for rank, numbers in saved.items():
-            with open(
-                files.open_private(f"{ranks_folder}/{rank}/{max(common or numbers)}.checkpoint"), "rb"
-            ) as one:
+        for rank in saved:
+            with open(files.open_private(f"{ranks_folder}/{rank}/{common}.checkpoint"), "rb") as one:
                 archive.addfile(archive.gettarinfo(arcname=rank, fileobj=one), one)
     for rank in saved:
         prune(f"{ranks_folder}/{rank}", keep=0)

@@ -92,7 +92,6 @@ def checkpoint(state: Any) -> None:
             checkpoints.save(folder.checkpoint_path(attempt.number), item, state)
         else:
             checkpoints.save(rank_checkpoints.next_path(folder.path), item, state)
-            rank_checkpoints.prune(folder.path)
 
 
 @stored

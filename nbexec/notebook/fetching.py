@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbexec import job_kinds
+from nbexec.cells.kernel import interrupts
 from nbexec.cells.kernel.name_states import Held, Wanted
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.pairing import Pairing
@@ -41,15 +43,17 @@ def start(
     if carrier is None or carrier.state.final:
         return None
     blobs = current_store().blobs
-    with blobs.staging(), residents.visit(Options(on=pairing.name)) as visit:
+    with contextlib.ExitStack() as rest, blobs.staging(), residents.visit(Options(on=pairing.name)) as visit:
         assert isinstance(visit, residents.ResidentVisit)
         if not (visit.is_alive and visit.newest and visit.newest.id == carrier.id):
             return None
         plan = FetchPlan(pairing, blobs, names, stale, only_small=only_small)
         payload = Payload(CellItem(plan.sent.dumps(), {}, "", "").dumps(), plan.blobs)
+        # The resident gives each change once, so a fetch that it may have seen must be merged.
+        rest.enter_context(interrupts.deferred())
         (handle,) = submit([Task(job_kinds.FETCH, payload, "fetch")], visit.start())
         plan.commit()
-    session.take_on(plan.cell, job_for(handle))
+        session.take_on(plan.cell, job_for(handle))
     return plan.cell
 
 

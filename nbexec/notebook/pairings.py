@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbexec import job_kinds
-from nbexec.cells.kernel import merging
+from nbexec.cells.kernel import interrupts, merging
 from nbexec.cells.kernel.name_states import Lost
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.pairing import Pairing
@@ -80,8 +80,9 @@ class Pairings:
         names = there - pairing.settled - self._known.get(visit.name, set())
         names &= there if only is None else set(only)
         held = sorted(name for name in names if not isinstance(namespace.get(name), _DEFINITIONS))
-        self._table.record_writes(held)
-        pairing.take_over(there, held)
+        with interrupts.deferred():
+            self._table.record_writes(held)
+            pairing.take_over(there, held)
         return held
 
     def take_ended(self, carrier: JobFolder) -> list[str]:
@@ -116,7 +117,8 @@ class Pairings:
             if pairing not in self._table.holders:
                 self._drop(pairing)
             elif carrier.state.final and not pairing.pending():
-                self._follow_end(pairing, carrier.folder)
+                with interrupts.deferred():
+                    self._follow_end(pairing, carrier.folder)
 
     def _follow_end(self, pairing: Pairing, carrier: JobFolder) -> None:
         source = ResidentFiles(carrier).last_state()
@@ -160,6 +162,10 @@ class Pairings:
         """Load all that a resident saved when it ended. That is the end of the pairing."""
         source = ResidentFiles(self._carriers[pairing].folder).last_state()
         downloads.values([source], f"What {pairing.title} saved")
+        with interrupts.deferred():
+            self._end_with_save(pairing, source)
+
+    def _end_with_save(self, pairing: Pairing, source: JobFolder) -> None:
         try:
             unloadable = self._load_save(pairing, source)
         except FAULTS as error:

@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbexec import config
-from nbexec.cells.kernel import merging
+from nbexec.cells.kernel import interrupts, merging
 from nbexec.cells.kernel.merging import MergeReport
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.submissions import Submission
+from nbexec.cells.loaded_result import LoadedResult
 from nbexec.client import remarks, waiting
 from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import JobHandle
@@ -133,11 +134,12 @@ class Session:
 
     def collect(self, ended: Submission | None = None) -> dict[Submission, MergeReport]:
         """Merge the results that have arrived. `ended` is known to have, though no thread has said so yet."""
-        self._reopen()
-        if ended:
-            self._ended.append(ended)
-        while self._ended:
-            self._listen(self._ended.popleft())
+        with interrupts.deferred():
+            self._reopen()
+            if ended:
+                self._ended.append(ended)
+            while self._ended:
+                self._listen(self._ended.popleft())
         reports: dict[Submission, MergeReport] = {}
         if self._ready:
             for submission in self.table.pending:
@@ -148,8 +150,9 @@ class Session:
                 self._uncollected += dropped.folders()
         self.pairings.follow()
         while self.depth and self.table.arrived:
-            submission, outside = self.table.arrived.pop(0)
-            submission.apply_outside(outside)
+            with interrupts.deferred():
+                submission, outside = self.table.arrived.pop(0)
+                submission.apply_outside(outside)
         return reports
 
     def _collect(self, submission: Submission, reports: dict[Submission, MergeReport]) -> None:
@@ -162,8 +165,16 @@ class Session:
             return
         if submission.holder and not self._collect_earlier(submission, reports):
             return
+        result = merging.load(self.table, submission)
+        with interrupts.deferred():
+            self._merge(submission, result, reports)
+
+    def _merge(
+        self, submission: Submission, result: LoadedResult, reports: dict[Submission, MergeReport]
+    ) -> None:
+        jobs = jobs_of(submission.target)
         failed = any(job.state is not JobState.DONE for job in jobs) and not submission.is_remainder
-        report = reports[submission] = merging.merge(self.table, submission, failed=failed)
+        report = reports[submission] = merging.apply(self.table, submission, result, failed=failed)
         self._ready.update(each for each in self.table.pending if each.is_remainder)
         if submission.is_remainder:
             self._warnings += report.warnings

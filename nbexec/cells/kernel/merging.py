@@ -1,6 +1,7 @@
 """Merges a finished job's result into the kernel: load it, plan, patch the objects, and commit the names.
 
-Loading and planning change nothing, so an interrupt or an error there leaves the notebook as it was.
+Loading changes nothing, so an interrupt or an error there leaves the notebook as it was. The other steps
+hold only together, so an interrupt has to wait for their end.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nbexec.cells.kernel import outside_merge
+from nbexec.cells.kernel import interrupts, outside_merge
 from nbexec.cells.kernel.name_states import Failed, Held, Lost, Trouble
 from nbexec.cells.kernel.name_table import MergePlan, NameTable, Use, titles_of
 from nbexec.cells.kernel.remainders import Remainder
@@ -40,15 +41,31 @@ class MergeReport(NamedTuple):
 
 
 def merge(table: NameTable, job: Submission, *, failed: bool) -> MergeReport:
-    namespace, inputs = table.namespace, job.inputs
+    result = load(table, job)
+    with interrupts.deferred():
+        return apply(table, job, result, failed=failed)
+
+
+def load(table: NameTable, job: Submission) -> LoadedResult:
+    """Load the job's result, or else make one that says why it cannot be loaded."""
+    if job.superseded and not table.downstream(job):
+        return LoadedResult()
     try:
         with contextlib.nullcontext() if job.extent == extent.PLAIN else seeded.undisturbed():
-            result = job.load(namespace) if table.downstream(job) or not job.superseded else LoadedResult()
+            return job.load(table.namespace)
+    except FAULTS as error:  # or every later cell would run into it again
+        return _unloadable(job, error, table.namespace)
+
+
+def apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergeReport:
+    """Patch the objects and commit the names. Call it with interrupts deferred."""
+    namespace, inputs = table.namespace, job.inputs
+    try:
         table.notice_writes()
         plan = plan_merge(table, job, result, failed=failed)
         if not job.superseded and (patched := plan.result.patch_objects()) is not plan.result:
             plan = _plan_names(table, job, patched, failed)
-    except FAULTS as error:  # or every later cell would run into it again
+    except FAULTS as error:
         table.notice_writes()
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
     said = [] if job.superseded else outside_merge.take(table, job, plan.result)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbexec import environment, job_kinds
-from nbexec.client import remote_inputs, submission, waiting
+from nbexec.client import remote_inputs, resident_names, submission, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import OptionError, SubmitError
@@ -19,7 +19,7 @@ from nbexec.job_context import everywhere, settings
 from nbexec.job_context.state.known import KnownState
 from nbexec.options import Options
 from nbexec.store import JobFolder, Payload, current_store
-from nbexec.store.resident_files import ResidentFiles, newest_named
+from nbexec.store.resident_files import ResidentFiles
 from nbexec.units import format_duration, format_size
 
 IDLE_S = 1800.0
@@ -68,14 +68,19 @@ class ResidentVisit(Visit):
         self.name = name = str(asked.on)
         self._key = self._store.root, name
         contact = _contacts.get(self._key)
-        newest = contact.handle.folder if contact else newest_named(self._store, name)
+        newest = contact.handle.folder if contact else resident_names.own(self._store, name)
         if contact and not _is_open(contact.handle):
             del _contacts[self._key]
-            contact, newest = None, newest_named(self._store, name)
+            contact, newest = None, resident_names.own(self._store, name)
         if not contact and newest and not newest.outcome() and _is_open(handle := _follow(newest)):
             contact = _contacts[self._key] = _take_over(handle)
+        elif not contact and newest and resident_names.is_in_use(newest):  # it has just ended
+            newest = None
+        elif not contact and newest:
+            with contextlib.suppress(OSError):  # its save can be read from a full disk too
+                resident_names.take(newest)
         self._contact = contact
-        #: The living resident, or else the last one of its name.
+        #: The living resident, or else this notebook's last one of its name.
         self.newest = newest
         if contact:
             _compare(asked, contact)
@@ -126,13 +131,13 @@ class ResidentVisit(Visit):
         if self._contact is None:
             idle = self._own.idle or IDLE_S
             meta: dict[str, Any] = {"idle": None if idle == math.inf else idle}
+            meta["line"] = resident_names.line_of(self.newest) if self.newest else self._store.new_id()
             if source := self.newest and save_of(self.newest):
                 meta["restores"] = source.id
             task = submission.Task(job_kinds.RESIDENT, Payload(b""), "resident", meta)
             (handle,) = submission.submit([task], self._own)
-            files = ResidentFiles(handle.folder)
-            files.set_owner(self._store.client_id)
-            files.take_name()
+            resident_names.take(handle.folder)
+            ResidentFiles(handle.folder).take_name()
             self._contact = _contacts[self._key] = _Contact(handle, _options_of(handle.folder), self.known)
             self.newest = handle.folder
         asked, self._has_started = self._asked, True
@@ -196,17 +201,26 @@ def _is_open(carrier: JobHandle) -> bool:
     return not carrier.state.final
 
 
-def _take_over(carrier: JobHandle) -> _Contact:
-    folder, files = carrier.folder, ResidentFiles(carrier.folder)
-    owner = files.owner()
-    if owner != folder.store.client_id and owner and folder.store.client_alive(owner):
+def adopt(carrier: JobFolder) -> None:
+    """Make a living resident this notebook's, whichever one started it."""
+    name = carrier.record.name
+    if resident_names.is_in_use(carrier):
         raise SubmitError(
-            f"The resident {folder.record.name!r} is in use by another kernel or script, which is still "
+            f"The resident {name!r} is in use by another kernel or script, which is still "
             "alive. Nothing was submitted. Shut that one down, or choose another name."
         )
-    files.set_owner(folder.store.client_id)
-    options = _options_of(folder)
-    return _Contact(carrier, options, _known_at_start(options, folder))
+    if (own := resident_names.own(carrier.store, name)) and own.id != carrier.id:
+        raise SubmitError(
+            f"This notebook has its own resident {name!r}, so it cannot take over {carrier.id} too. "
+            f"End that one with `%jobs cancel {carrier.id}`, and then attach it to get what it saved."
+        )
+    resident_names.take(carrier)
+
+
+def _take_over(carrier: JobHandle) -> _Contact:
+    adopt(carrier.folder)
+    options = _options_of(carrier.folder)
+    return _Contact(carrier, options, _known_at_start(options, carrier.folder))
 
 
 def _known_at_start(options: Options, carrier: JobFolder | None = None) -> KnownState:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from nbexec import job_kinds
-from nbexec.client import views
+from nbexec.client import resident_names, views
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import StoreError, UnknownJob, suggest
@@ -49,9 +49,9 @@ def find(name_or_id: str, *, sweeps_only: bool = False) -> Found:
     named += [(folder, group["id"]) for folder, group in swept if group["name"] == wanted]
     if named:
         own = [pair for pair in named if pair[0].record.client == store.client_id]
-        # Of the residents of one name, only the newest counts, whoever started it.
-        own = named if any(job_kinds.of(pair[0].record).keeps_variables for pair in own) else own
         folder, group_id = max(own or named, key=lambda pair: pair[0].record.created)
+        if job_kinds.of(folder.record).keeps_variables:
+            folder = resident_names.meant(store, wanted) or folder
         return group_among(group_id, folders) if group_id else _open(folder, folders)
     for folder in reversed(single):
         if views.native_id_of(folder) == wanted:

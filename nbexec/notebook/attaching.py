@@ -12,7 +12,7 @@ from nbexec import job_kinds
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
-from nbexec.client import residents
+from nbexec.client import resident_names, residents
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job
 from nbexec.client.search import listed_id, listed_name, oldest_first
@@ -22,7 +22,7 @@ from nbexec.notebook.session import Session
 from nbexec.options import Options
 from nbexec.serialization.kinds import quoted
 from nbexec.store import JobFolder, JobRecord, Store, current_store
-from nbexec.store.resident_files import ResidentFiles, newest_named
+from nbexec.store.resident_files import ResidentFiles
 from nbexec.units import shorten
 
 _MOST_NAMED = 3
@@ -64,13 +64,20 @@ def _lasting_resident(folder: JobFolder) -> JobFolder | None:
     record = folder.record
     if not (job_kinds.of(record).has_variables and "resident" in record.options) or record.group:
         return None
-    newest = newest_named(folder.store, record.options["on"])
+    if not (carrier := folder.store.folder(record.options["resident"])).exists():
+        newest = resident_names.own(folder.store, record.options["on"])
+    else:
+        lasts = resident_names.last_of_each_line(folder.store, record.options["on"])
+        line = resident_names.line_of(carrier)
+        newest = next((each for each in lasts if resident_names.line_of(each) == line), None)
     return newest if newest and (not newest.outcome() or residents.save_of(newest)) else None
 
 
 def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str] | None = None) -> list[str]:
     """Return a note on the names that it has given."""
     pairings, name = session.pairings, carrier.record.name
+    if not carrier.outcome():
+        residents.adopt(carrier)
     with residents.visit(Options(on=name)) as visit:
         assert isinstance(visit, residents.ResidentVisit)
         is_current = visit.newest and visit.newest.id == carrier.id
@@ -95,12 +102,11 @@ def whereabouts(name: str) -> str:
         for folder in reversed(oldest_first(store)):
             record, outcome = folder.record, folder.outcome()
             is_lost = folder.dropped or (outcome and not outcome.result)
-            files = ResidentFiles(folder)
-            is_others = (
-                job_kinds.of(record).keeps_variables and not is_lost and files.owner() != store.client_id
-            )
-            if is_others and name in files.names():
-                return f"The resident {record.name!r} has `{name}`. `%jobs attach {record.name}` brings it."
+            is_others = job_kinds.of(record).keeps_variables and not resident_names.is_mine(folder)
+            if is_others and not is_lost and name in ResidentFiles(folder).names():
+                own = resident_names.own(store, record.name)
+                key = record.name if own and own.id == record.id else record.id
+                return f"The resident {record.name!r} has `{name}`. `%jobs attach {key}` brings it."
             if "resident" in record.options:
                 continue
             if name in record.meta.get("sets", ()) and record.client != store.client_id and not is_lost:
@@ -125,7 +131,7 @@ def mention(store: Store) -> str | None:
     for folder in map(store.folder, store.ids() if store.check() else ()):
         with contextlib.suppress(NbexecError, OSError):
             kind = job_kinds.of(folder.record)
-            if kind.keeps_variables and not folder.delivered:
+            if kind.keeps_variables and not folder.delivered and resident_names.is_of_this_notebook(folder):
                 outcome = folder.outcome()
                 if not outcome or outcome.notes.get("saved"):
                     services[folder.record.name] = "has saved its variables" if outcome else "is alive"

@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbexec.client import lookup, search
+from nbexec.client import lookup, resident_names, search
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, open_job
 from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
 from nbexec.states import JobState
-from nbexec.store import JobFolder, open_store
+from nbexec.store import JobFolder, current_store, open_store
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.stored_names import stored
 from nbexec.worker.time_limit import time_to_save
@@ -95,5 +95,7 @@ def residents(state: str | Iterable[str] | None = None) -> list[Resident]:
 
 
 def get_resident(name: str) -> Resident:
-    """Find a resident by id, name (the newest), native id, or a unique start of an id."""
+    """Find a resident by id, name (this notebook's, or else the newest), native id, or start of an id."""
+    if (store := current_store()).check() and (folder := resident_names.meant(store, str(name).strip())):
+        return open_resident(folder)
     return search.among_services(name, residents(), "resident")

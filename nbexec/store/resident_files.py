@@ -11,17 +11,8 @@ from nbexec.store.records import JOB_ID
 
 if TYPE_CHECKING:
     from nbexec.store.folder import JobFolder
-    from nbexec.store.root import Store
 
 HOLDINGS = "holdings.json"
-
-
-def newest_named(store: Store, name: str) -> JobFolder | None:
-    """A copy of a store has the folders of residents that serve only the original."""
-    for folder in map(store.folder, store.index.find(f"resident:{name}")):
-        if folder.exists() and (folder.record.origin == store.origin or folder.outcome()):
-            return folder
-    return None
 
 
 class ResidentFiles:

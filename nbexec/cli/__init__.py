@@ -58,7 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     command("wait", "wait for a job; exit 0 only if it is done")(
         "--timeout", type=_duration, metavar="TIME", help="give up after this long, as in 30m"
     )
-    command("cancel", "end a job, its child processes, and the jobs that wait on it")
+    command("cancel", "end a job, its child processes, and the jobs that wait on it")(
+        "--force", action="store_true", help="end a resident even if it cannot save its variables"
+    )
     command("stop", "raise KeyboardInterrupt in a job, so that it keeps its work")
     command("stack", "print a running job's Python stacks")
     command("fetch", "copy files from the folder of a job on another machine")(

@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TextIO
 
-from nbexec import config
+from nbexec import config, job_kinds
 from nbexec.cli import listing, text
 from nbexec.client import control, lookup, questions, rank_logs, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
@@ -123,10 +123,10 @@ def wait(args: Namespace) -> int:
 
 def cancel(args: Namespace) -> int:
     jobs = _jobs(args)
-    if len(jobs) == 1:
+    if len(jobs) == 1 and not job_kinds.of(handle_of(jobs[0]).record).keeps_variables:
         as_seen(jobs[0]).cancel()
     else:
-        control.cancel([*map(handle_of, jobs)])
+        control.cancel([*map(handle_of, jobs)], force=args.force)
     if not any(job.cancelled() for job in jobs):
         raise NbexecError(f"{args.job!r} had already ended ({jobs[0].state}); there is nothing to cancel.")
     _report(jobs)

@@ -16,6 +16,7 @@ from nbexec.errors import NbexecError, StoreError
 from nbexec.states import JobState
 from nbexec.store import files, requests
 from nbexec.store.requests import STOPPED
+from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import parcels
 
 _CONFIRM_S = 15.0
@@ -52,10 +53,24 @@ def _driven(jobs: Iterable[JobHandle]) -> Iterator[tuple[JobHandle, Driver]]:
             yield job, job.driver
 
 
-def cancel(jobs: Sequence[JobHandle]) -> None:
+def _has_refused(resident: JobHandle) -> bool:
+    scan = resident.folder.scan()
+    return not (resident.ended or scan.outcome or scan.empty or scan.cancelling or scan.stop_asked)
+
+
+def cancel(jobs: Sequence[JobHandle], *, force: bool = False) -> None:
+    """End them. Without `force`, a resident that cannot save its variables stays, and this raises."""
     deadline = time.monotonic() + _CONFIRM_S
+    for job in jobs:
+        if force and not job.state.final and job_kinds.of(job.record).keeps_variables:
+            ResidentFiles(job.folder).force()
     request_cancel(jobs)
-    waiting.block([job for job in jobs if _saves_first(job)], None)
+    residents = [job for job in jobs if _saves_first(job)]
+    waiting.block(residents, None, _has_refused)
+    for job in filter(_has_refused, residents):
+        watcher.refresh([job])
+        why = requests.read_notice(job.folder, 1).text or "it stays, since it cannot save its variables."
+        raise StoreError(f"The resident {job.record.name!r} was not released: {why}")
     if not waiting.block(jobs, _CONFIRM_S):
         # Its worker will still see the request. The caller must not be left with a maybe.
         unconfirmed = [job for job in jobs if not (job.ended or job.ends_only_there)]
@@ -86,11 +101,12 @@ def check_reachable(job: JobHandle, verb: str) -> None:
 
 
 def request_stop(jobs: Iterable[JobHandle], *, times: int = 1) -> None:
-    """This returns at once. A job that has not started is cancelled."""
+    """This returns at once. A job that has not started is cancelled. For a resident, it forces a cancel."""
     jobs = [job for job in jobs if not job.state.final]
     scans = {job: job.folder.scan() for job in jobs}
     for job in jobs:
-        if not scans[job].outcome and (scans[job].started or job_kinds.of(job.record).is_service):
+        kind = job_kinds.of(job.record)
+        if not (scans[job].outcome or kind.keeps_variables) and (scans[job].started or kind.is_service):
             check_reachable(job, "stop")
     # Behind `host`, a job may have started unseen. Only the agent there can tell.
     unsure = {job for job in jobs if "host" in job.record.options and parcels.sent_to(job.folder)}
@@ -110,6 +126,9 @@ def tell(jobs: Iterable[JobHandle]) -> None:
 
 def stop(jobs: Sequence[JobHandle]) -> bool:
     """Return whether they have all ended, after a few seconds at most."""
+    for job in jobs:
+        if job_kinds.of(job.record).keeps_variables and not job.folder.outcome():
+            check_reachable(job, "stop")
     request_stop(jobs)
     has_ended = waiting.block(jobs, _STOP_S)
     for driver in _by_driver(jobs):

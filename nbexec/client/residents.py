@@ -187,15 +187,13 @@ def _follow(carrier: JobFolder) -> JobHandle:
 
 
 def _is_open(carrier: JobHandle) -> bool:
-    """Tell whether it will take a job. If it is ending, wait until it has saved its variables."""
+    """Tell whether it will take a job. If it is ending, wait until it has ended or stays."""
     files = ResidentFiles(carrier.folder)
     with contextlib.suppress(FileNotFoundError):
         files.knock()
     backend: Any = carrier.driver and carrier.driver.backend
-    is_ending_there = (
-        "host" in carrier.record.options and not carrier.state.final and backend.knock(carrier.folder)
-    )
-    while not carrier.state.final and (is_ending_there or files.is_ending):
+    is_far = "host" in carrier.record.options
+    while not carrier.state.final and ((is_far and backend.knock(carrier.folder)) or files.is_ending):
         watcher.refresh([carrier])
         waiting.block([carrier], _LOOK_S)
     return not carrier.state.final

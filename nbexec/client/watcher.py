@@ -29,6 +29,7 @@ from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, Scan, Store, requests
 from nbexec.store.clients import HEARTBEAT_S
 from nbexec.store.dependencies import readiness
+from nbexec.store.resident_files import ResidentFiles
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.threads import start_thread
 
@@ -197,6 +198,8 @@ class Watcher:
             if getattr(scan, "noticed", False) and not scan.outcome  # see rule 9 in docs/architecture.md
             else requests.Notice()
         )
+        if job.notice.phase == "staying" and "host" in job.record.options:
+            ResidentFiles(folder).follow_refusal()
         if scan.outcome:
             return
         if scan.submitted and job.native_id is None and (submission := folder.submission(scan.attempt)):

@@ -8,18 +8,19 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from nbexec import environment, job_kinds
 from nbexec.cells.resident import saving
 from nbexec.cells.resident.namespace import ResidentNamespace
-from nbexec.errors import NbexecError, StoreError
+from nbexec.errors import NbexecError
 from nbexec.resident import calls, cells
 from nbexec.resident.doorbell import Door
 from nbexec.serialization.buffers import mapped_blobs
 from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, requests
+from nbexec.store import JobFolder, Outcome, files, requests
 from nbexec.store.requests import Phase
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.units import format_duration
@@ -54,6 +55,8 @@ class _Process:
         self._published: dict[str, Any] | None = None
         self._taken: set[str] = set()
         self._idle_since, self._knocks = time.monotonic(), self._files.knocks()
+        self._refusals = 0
+        self._files.reserve_room()
 
     def _catch_termination(self) -> None:
         """A scheduler sends SIGTERM to every process. The monitor then asks this one to end."""
@@ -71,6 +74,10 @@ class _Process:
     def serve(self) -> Finish:
         is_noted_idle = False
         while not (ending := self._ending()):
+            if self._own.folder.cancelling:
+                if finish := self._release():
+                    return finish
+                is_noted_idle = False
             if self._take_jobs():
                 self._idle_since, is_noted_idle = time.monotonic(), False
                 self._door.wait(_QUIET_S)
@@ -79,14 +86,19 @@ class _Process:
                 self._files.set_activity(idle_since=time.time())
                 cells.look_ahead()
                 is_noted_idle = True
-            if (idle := self._idle_ending()) and (finish := self._end_if_saved(idle)):
-                return finish
+            if idle := self._idle_ending():
+                try:
+                    return self._try_to_end(idle)
+                except FAULTS as error:
+                    self._stay(f"it stays although it is idle, since it cannot save its variables: {error}")
+                    is_noted_idle = False
             self._door.wait(_LOOK_S)
         return self._end(ending)
 
     # Ending
 
     def _ending(self) -> Outcome | None:
+        """Return its outcome if it has to end, whether or not it can save its variables."""
         folder = self._own.folder
         if not ((asked := requests.read_interrupt(folder, self._own.number)) or self._is_terminated):
             return None
@@ -109,18 +121,43 @@ class _Process:
         self._idle_since, self._knocks = time.monotonic(), knocks
         return None
 
-    def _end_if_saved(self, outcome: Outcome) -> Finish | None:
-        """Being idle is no reason to lose its variables, as on a full disk."""
-        try:
-            return self._end(outcome)
-        except StoreError as error:
-            text = f"it stays although it is idle, since it cannot save its variables: {error}"
-            requests.write_notice(self._own.folder, self._own.number, Phase.STAYING, text)
-            self._idle_since = time.monotonic()
-            return None
-
-    def _end(self, outcome: Outcome) -> Finish:
+    def _release(self) -> Finish | None:
+        """End it on a cancel. Return None if it stays, since it cannot save its variables."""
         folder = self._own.folder
+        outcome = folder.cancellation()
+        try:
+            return self._try_to_end(outcome)
+        except FAULTS as error:
+            why = str(error).rstrip(".")
+        if not self._files.is_forced:
+            self._refusals += 1
+            self._stay(
+                f"it stays, since it cannot save its variables: {why}. To end it and lose them, call "
+                f"`nbexec.get_resident({folder.record.name!r}).cancel(force=True)`."
+            )
+            folder.withdraw_cancel()
+        if not self._files.is_forced:  # a client forces first, and cancels second
+            return None
+        self._files.free_room()
+        outcome.reason += f". It could not save its variables: {why}"
+        return Finish(outcome=outcome)
+
+    def _try_to_end(self, outcome: Outcome) -> Finish:
+        """Save its variables, or else raise and leave them as they are."""
+        with files.impatient():
+            return self._end(outcome, self._files.check_room)
+
+    def _stay(self, why: str) -> None:
+        folder, number = self._own.folder, self._own.number
+        requests.clear_notice(folder, number)
+        requests.write_notice(folder, number, Phase.STAYING, why, refusals=self._refusals)
+        with files.impatient():
+            self._files.reserve_room()
+        self._idle_since = time.monotonic()
+
+    def _end(self, outcome: Outcome, check: Callable[[bytes], object] = len) -> Finish:
+        folder = self._own.folder
+        self._files.free_room()
         requests.write_notice(folder, self._own.number, Phase.ENDING, "ending: saving its variables")
         self._files.set_activity()
         left = f"its resident {folder.record.name!r} ended first: {outcome.reason}"
@@ -130,7 +167,7 @@ class _Process:
                 job.mark_delivered()
         if self._published is None:  # it never took what it was to start from
             return Finish(outcome=outcome)
-        payload, outcome.notes = saving.save(self._variables)
+        payload, outcome.notes = saving.save(self._variables, check)
         if saved := outcome.notes["saved"]:
             outcome.reason += f". It saved {quoted(saved)}"
         if unsaved := outcome.notes["unsaved"]:
@@ -143,7 +180,7 @@ class _Process:
         """Return whether it has taken any. A job that is held, or that waits, holds up the later ones."""
         has_taken = False
         for job_id, entry in self._files.queued().items():
-            if has_taken and self._ending():
+            if has_taken and (self._ending() or self._own.folder.cancelling):
                 break
             if job_id not in self._taken and not self._take(self._own.store.folder(job_id)):
                 break

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbexec.client import lookup, resident_names, search
+from nbexec.client import control, lookup, resident_names, search
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, open_job
 from nbexec.client.views import OfOneJob
@@ -61,9 +61,13 @@ class Resident(OfOneJob):
         """Return the state once it is, or has been, one of those asked for, or is final, or time is up."""
         return self._carrier.wait(state, timeout)
 
-    def cancel(self) -> bool:
-        """End it, once it has saved what it holds. Return False if it had ended otherwise."""
-        return self._carrier.cancel()
+    def cancel(self, *, force: bool = False) -> bool:
+        """End it, once it has saved what it holds. Return False if it had ended otherwise.
+
+        If it cannot save, as on a full disk, it stays and this raises. With `force`, it ends all the same.
+        """
+        control.cancel([self._handle], force=force)
+        return self._carrier.cancelled()
 
     def add_state_callback(self, fn: Callable[[Job, JobState], object]) -> None:
         self._carrier.add_state_callback(fn)

@@ -47,6 +47,17 @@ def _retry_while_full(call: Callable[..., T], *args: Any) -> T:
         time.sleep(0.2)
 
 
+@contextlib.contextmanager
+def impatient() -> Iterator[None]:
+    """Have the block's writes fail at once on a full disk."""
+    global patience_s
+    usual, patience_s = patience_s, float
+    try:
+        yield
+    finally:
+        patience_s = usual
+
+
 def trusted() -> bool:
     return os.environ.get(TRUST_VARIABLE, "").lower() in ("1", "true", "yes")
 

@@ -339,6 +339,10 @@ class JobFolder:
         """Write this before looking for a start; a worker claims before it looks for this."""
         files.publish_once(self.file(_CANCEL), reason.encode(errors="replace"))
 
+    def withdraw_cancel(self) -> None:
+        """Take back the request. Only a resident may turn one down."""
+        files.remove(self.file(_CANCEL))
+
     def cancellation(self) -> Outcome:
         reason = files.read_text(self.file(_CANCEL)) or "cancelled by the user"
         stopped_job = self.id if reason == STOPPED else None

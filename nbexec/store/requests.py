@@ -39,7 +39,7 @@ class Phase(str, Enum):
     SAVING = "saving"  # the code has ended, after an interrupt
     PAUSED = "paused"  # at a breakpoint
     DOOMED = "doomed"  # it does not yield, so its resident is about to be ended
-    STAYING = "staying"  # an idle resident could not save its variables
+    STAYING = "staying"  # a resident that was idle or released could not save its variables
     ENDING = "ending"  # a resident takes no more jobs
 
 
@@ -82,8 +82,8 @@ def read_interrupt(folder: JobFolder, attempt: int) -> Interrupt | None:
     return Interrupt(note.get("stops", 0), note.get("timeout", "")) if note else None
 
 
-def write_notice(folder: JobFolder, attempt: int, phase: Phase, text: str) -> None:
-    files.publish_note(folder.file(NOTICE, attempt), {"phase": phase.value, "text": text})
+def write_notice(folder: JobFolder, attempt: int, phase: Phase, text: str, **facts: Any) -> None:
+    files.publish_note(folder.file(NOTICE, attempt), {"phase": phase.value, "text": text, **facts})
 
 
 def read_notice(folder: JobFolder, attempt: int) -> Notice:

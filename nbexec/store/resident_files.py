@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nbexec.store.folder import JobFolder
 
 HOLDINGS = "holdings.json"
+_RESERVE_BYTES = 1 << 16
 
 
 class ResidentFiles:
@@ -66,7 +67,45 @@ class ResidentFiles:
         is_noted = scan.noticed and requests.read_notice(self.carrier, 1).phase == requests.Phase.ENDING
         return bool(scan.outcome or scan.cancelling or scan.empty or is_noted)
 
+    def follow_refusal(self) -> None:
+        """Behind `host`: withdraw this folder's cancel too, once the resident has turned down its own."""
+        notice = files.read_note(self.carrier.file(requests.NOTICE, 1)) or {}
+        refusals, path = notice.get("refusals", 0), self.carrier.file("refusals")
+        if (new := refusals - len(files.read_text(path))) > 0:
+            if not self.is_forced:
+                self.carrier.withdraw_cancel()
+            files.append(path, b"." * new)
+
+    def force(self) -> None:
+        """Have the next cancel end it, even if it cannot save its variables."""
+        try:
+            requests.request_stop(self.carrier)
+        except OSError:
+            if not self.is_forced:  # on a full disk, an empty file will do
+                raise
+
+    @property
+    def is_forced(self) -> bool:
+        return self.carrier.scan().stop_asked
+
     # From the resident
+
+    def reserve_room(self) -> None:
+        """Set aside a few blocks, so that it can still say what has happened when the disk is full."""
+        with contextlib.suppress(OSError):
+            files.write_new(self.carrier.file("reserve"), [os.urandom(_RESERVE_BYTES)])
+
+    def free_room(self) -> None:
+        files.remove(self.carrier.file("reserve"))
+
+    def check_room(self, result: bytes) -> None:
+        """Raise unless this result, and an outcome after it, can be written now."""
+        path = self.carrier.file(f"trial{files.TEMPORARY_SUFFIX}")
+        try:
+            files.write_new(path, [result, bytes(_RESERVE_BYTES // 4)])
+        except OSError as error:
+            raise files.unwritable(self.carrier.path, error) from None
+        files.remove(path)
 
     def set_activity(self, **facts: Any) -> None:
         """The key is `job`, with the id of the one that is running, or else `idle_since`."""

@@ -37,19 +37,22 @@ class _RunningJob:
 
 
 class ResidentMonitor(LimitsMonitor):
-    """A resident is asked to end through its own interrupt file, which it reads between two jobs."""
+    """Between two jobs, a resident reads its interrupt file, which ends it, and looks for a cancel.
+
+    It withdraws a cancel if it cannot save its variables.
+    """
 
     _job: _RunningJob | None = None
     _asked: float | None = None
     _ended: float | None = None
-    _is_out_of_time = _is_terminated = False
+    _is_out_of_time = _is_terminated = _must_end = False
 
     def on_termination(self) -> None:
         self._is_terminated = True
 
     def _follow_requests(self, now: float) -> bool:
         with contextlib.suppress(OSError, NbexecError):  # the next tick tries again
-            if self._asked is None:
+            if not self._must_end:
                 self._ask_to_end(now)
             self._follow_job(now)
         if self._ended is None and self.folder.outcome():
@@ -65,11 +68,19 @@ class ResidentMonitor(LimitsMonitor):
     def _ask_to_end(self, now: float) -> None:
         early = time_to_save(self.folder.record.options.get("time", 0))
         self._is_out_of_time = bool(self._limit.is_up(self.elapsed + early))
-        if self._is_out_of_time or self._is_terminated or self.folder.cancelling:
+        is_released = self.folder.cancelling
+        is_older = "line" not in self.folder.record.meta  # so it reads only its interrupt file
+        if not (self._is_out_of_time or self._is_terminated or is_released):
+            self._asked = None
+            return
+        if self._asked is None:
+            ResidentFiles(self.folder).free_room()
+        if self._is_out_of_time or self._is_terminated or is_older:
             reason = "it was about to reach its time limit" * self._is_out_of_time
             requests.write_notice(self.folder, self.attempt, Phase.ENDING, "ending")
             requests.write_interrupt(self.folder, self.attempt, Interrupt(timeout=reason))
-            self._asked = now
+            self._must_end = True
+        self._asked = self._asked or now
 
     def _follow_job(self, now: float) -> None:
         job_id = ResidentFiles(self.folder).activity().get("job")
@@ -83,8 +94,8 @@ class ResidentMonitor(LimitsMonitor):
             job.interrupter.tick()
             is_spared = job_kinds.of(job.folder.record).is_errand  # it has no code to interrupt
             if (is_cancelled or self._asked is not None) and not is_spared:
-                job.interrupted = now
                 job.interrupter.interrupt(_TIME_IS_UP * self._is_out_of_time)
+                job.interrupted = now
         elif not job.interrupter.is_saving:
             self._insist(
                 job, now - job.interrupted, _CANCEL_PATIENCE_S if is_cancelled else _ENDING_PATIENCE_S

@@ -68,3 +68,29 @@ def test_a_pilot_on_slurm(sshd, slurm, store_dir, shared, gate):
     until(lambda: not slurm.queue(), "an empty queue")
     with pytest.raises(nbexec.SubmitError, match="has ended"):
         ex.submit(int)
+
+
+def test_a_resident_that_cannot_save_stays_until_it_is_forced(laptop):
+    full = "import shutil, types; shutil.disk_usage = lambda path: types.SimpleNamespace(free=0)"
+    laptop.run(f"far.options(on='gpu').submit(exec, {full!r}, {{}}).result()")
+    laptop.run("%%submit --on gpu --wait\nbig = np.ones(5 << 20); pid = os.getpid()")
+    for _ in range(2):
+        assert "cannot save its variables" in laptop.run("%jobs cancel gpu", check=False).error
+        laptop.run("%%submit --on gpu\nseen = float(big[0]), pid == os.getpid()")
+        assert laptop.value("seen") == (1, True)
+    assert laptop.value("nbexec.get_resident('gpu').cancel(force=True)")
+    assert "`big` was lost" in laptop.run("big", check=False).error
+
+
+def test_a_resident_has_a_new_kernels_code_and_environment(laptop, tmp_path):
+    cell = "%%submit --on gpu --host cluster\nseen = helper.f(), os.environ.get('MODE'), os.getpid()"
+    (tmp_path / "helper.py").write_text("def f(): return 1")
+    laptop.run("import helper; os.environ['MODE'] = 'a'")
+    laptop.run(cell)
+    *first, pid = laptop.value("seen")
+    (tmp_path / "helper.py").write_text("def f(): return 22")
+    laptop.restart(kill=True)
+    laptop.run("import helper, os")
+    laptop.run(cell)
+    assert (first, laptop.value("seen")) == ([1, "a"], (22, None, pid))
+    laptop.run("%jobs cancel gpu")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from nbexec.cells.job_namespace import JobInputs, Undefined
@@ -46,6 +48,17 @@ class ResidentNamespace:
         self._written: dict[str, int] = {}  # by which update's cell, until the kernel has merged that
         self._outsides: dict[int, Outside] = {}
         self.held = {name: each._replace(keys=()) for name, each in self.held.items()}
+
+    @contextlib.contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        """If the block raises, put back the record of what only this process has."""
+        fields = ("held", "of_functions", "stale", "stale_names", "deeper", "within", "warnings")
+        before = {name: copy.copy(getattr(self, name)) for name in fields}
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            raise
 
     def take(self, update: Update, take_changes: Callable[[list[Any]], object]) -> None:
         """If it raises, no object has changed, and the kernel will send all that again."""

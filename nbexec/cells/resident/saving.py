@@ -6,6 +6,7 @@ for the kernel that it was paired with. The other stands alone, for any other pr
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbexec.cells.analysis.usage import Usage
@@ -33,8 +34,16 @@ class Loaded(NamedTuple):
     warnings: list[str]
 
 
-def save(resident: ResidentNamespace) -> tuple[Payload, dict[str, Any]]:
-    """Return the resident's own result, and the notes of its outcome."""
+def save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tuple[Payload, dict[str, Any]]:
+    """Return the resident's own result, and the notes of its outcome.
+
+    `check` is given the result's data. If that or the save raises, the resident and the store are as before.
+    """
+    with resident.store.blobs.staging(), resident.restored_on_error():
+        return _save(resident, check)
+
+
+def _save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tuple[Payload, dict[str, Any]]:
     namespace, twins = resident.namespace, resident.twins
     _find_all_changes(resident)
     values = {name: namespace[name] for name in sorted(resident.names) if name in namespace}
@@ -60,10 +69,16 @@ def save(resident: ResidentNamespace) -> tuple[Payload, dict[str, Any]]:
         "unpaired": sorted(twins.objects.keys() - pairs.keys()),
     }
     stale_names = sorted(resident.stale_names)
-    result, blobs = _fetch_everything(resident, held, list(states))
-    assert result.holdings
-    result.holdings |= {"saved": saved.to_dict(), "stale_names": stale_names}
-    return Payload(result.dumps(), tuple(dict.fromkeys((*dump.blobs, *blobs)))), notes
+    packer = _fetch_of_everything(resident, held, list(states))
+    try:
+        result, blobs = packer.pack(None)
+        assert result.holdings
+        result.holdings |= {"saved": saved.to_dict(), "stale_names": stale_names}
+        check(data := result.dumps())
+    except BaseException:
+        packer.undo()
+        raise
+    return Payload(data, tuple(dict.fromkeys((*dump.blobs, *blobs)))), notes
 
 
 def _find_all_changes(resident: ResidentNamespace) -> None:
@@ -87,15 +102,11 @@ def _dump(resident: ResidentNamespace, values: dict[str, Any], pairs: dict[int, 
     return dump.write((values, pairs)).hand_over()
 
 
-def _fetch_everything(
-    resident: ResidentNamespace, names: list[str], keys: list[int]
-) -> tuple[CellResult, tuple[str, ...]]:
+def _fetch_of_everything(resident: ResidentNamespace, names: list[str], keys: list[int]) -> ResidentPacker:
     number = resident.applied + 1
     update = Update(resident.pairing, number, 0, [], (), [], [], [], {}, True, names, keys)
     sent = CellInput("", (), [], [], (), {}, None, (), [], None)
-    return ResidentPacker(
-        resident, JobInputs(resident.store, sent, resident.namespace), update, Usage()
-    ).pack(None)
+    return ResidentPacker(resident, JobInputs(resident.store, sent, resident.namespace), update, Usage())
 
 
 def read(folder: JobFolder) -> tuple[Holdings, Saved]:

@@ -313,6 +313,14 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
         _apply_state(sent, blobs)
 
 
+def forget_kernel() -> None:
+    """In a resident that another kernel takes over: have `apply` keep none of the last one's modules."""
+    on_import.around[:] = [e for e in on_import.around if getattr(e, "func", 0) is not _environment_at_import]
+    constants.received.clear()
+    if _received:
+        _received.frozen = _received.variables = ""
+
+
 def _apply_state(sent: JobContext, blobs: Blobs) -> None:
     for package, module in sent.additions:
         applying.import_with(package, module)

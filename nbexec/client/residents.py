@@ -85,7 +85,7 @@ class ResidentVisit(Visit):
         if contact:
             _compare(asked, contact)
         self._has_started = False
-        self.meta = remote_inputs.queued_on(newest if contact else None)
+        self.meta = {"kernel": self._store.client_id, **remote_inputs.queued_on(newest if contact else None)}
 
     @functools.cached_property
     def _own(self) -> Options:

@@ -19,6 +19,7 @@ from nbexec.serialization.pickling import plain_dumps
 _last: dict[str, tuple[Values, bytes, str, Values]] = {}  # its values, pickle, problem and bearing on values
 _ever_set: dict[str, set[str]] = {}
 _last_set: dict[str, dict[str, tuple[int, Any]]] = {}  # by a job: the time of its submit, and the value
+_waiting: list[tuple[str, on_import.Hook]] = []  # in a job: the writes that wait for an import
 
 
 def for_each_key(write: Callable[[Any, str, Any], object]) -> Callable[[Any, Values], None]:
@@ -96,7 +97,10 @@ def _pack(name: str, values: Values) -> tuple[bytes, str, Values]:
 
 def apply(packed: dict[str, bytes]) -> None:
     for name, data in packed.items():
-        when_imported(_find(name)[0], functools.partial(_write, name, data))
+        module, hook = _find(name)[0], functools.partial(_write, name, data)
+        if module not in sys.modules:
+            _waiting.append((module, hook))
+        when_imported(module, hook)
 
 
 def prepare_libraries() -> None:
@@ -118,7 +122,7 @@ def _write(name: str, data: bytes, module: Any) -> None:
 
 
 class SettingsWatch:
-    """Make it in a job, just before the cell runs."""
+    """Make it in a job, just before the cell runs. A resident also has one for its whole life."""
 
     def __init__(self, within: Container[str] | None) -> None:
         self.before: dict[str, Values | None] = {}
@@ -142,6 +146,16 @@ class SettingsWatch:
             if before is not None and (after := read(name)) is not None:
                 keys = (key for key in {**before, **after} if not equal(before.get(key), after.get(key)))
                 yield from ((name, key, before.get(key), after.get(key)) for key in keys)
+
+    def take_back(self, spared: Container[str]) -> None:
+        """Put each setting back as it was when the watch began, or when its library was imported."""
+        while _waiting:
+            on_import.cancel(*_waiting.pop())
+        for name, key, before, _ in list(self.changes()):
+            home, setting = _find(name)
+            if setting and name not in spared:
+                with contextlib.suppress(Exception):  # the key was added later, and has no earlier value
+                    setting.write(sys.modules[home], {key: before})
 
 
 def bears_on_values(name: str, key: str) -> bool:

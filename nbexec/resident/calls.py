@@ -6,17 +6,20 @@ notebook's variables, for later calls that come with the same value. A global th
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbexec.cells.resident.namespace import ResidentNamespace
+from nbexec.functions.messages import CallInput
 from nbexec.job_context.state.applying import take_attached
 from nbexec.objects.snapshot import state_digest
-from nbexec.resident import cells
+from nbexec.resident import cells, takeover
 from nbexec.serialization import classes
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.kinds import Kind
 from nbexec.serialization.loading import Loader
+from nbexec.serialization.message import read_shared
 from nbexec.worker import call
 from nbexec.worker.attempt import Attempt, Finish
 
@@ -78,8 +81,18 @@ def _digest(value: Any) -> Any:
     return kind_of(type(value)) not in (Kind.FUNCTION, Kind.CLASS) and state_digest(value)
 
 
+def _read(attempt: Attempt) -> tuple[CallInput, Sequence[Any]]:
+    def read_context() -> bytes:
+        shared = CallInput.loads(attempt.folder.read_input().data).shared
+        context: bytes = pickle.loads(read_shared(shared, attempt.store.blobs))[0]
+        return context
+
+    with takeover.following_kernel(attempt, read_context):
+        return call.read(attempt)
+
+
 def catch_up(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> None:
-    common, home = call.read(attempt)[1], _LentGlobals(resident, restore)
+    common, home = _read(attempt)[1], _LentGlobals(resident, restore)
     home.run_everywhere()
     home.load(common)
     home.take_back()
@@ -88,6 +101,6 @@ def catch_up(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[]
 def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> tuple[Finish, None]:
     home = _LentGlobals(resident, restore)
     try:
-        return call.run_in(home, attempt, *call.read(attempt)), None
+        return call.run_in(home, attempt, *_read(attempt)), None
     finally:
         home.take_back()

@@ -15,6 +15,7 @@ from nbexec.cells.resident.packing import ResidentPacker
 from nbexec.job_context import context
 from nbexec.job_context.state import applying, observing
 from nbexec.job_context.state.differences import SET
+from nbexec.resident import takeover
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
@@ -45,7 +46,7 @@ def forget_look() -> None:
 
 def catch_up(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> None:
     forget_look()
-    _take(read_input(attempt.folder)[0], resident, restore)
+    _take(attempt, read_input(attempt.folder)[0], resident, restore)
 
 
 def run_everywhere(resident: ResidentNamespace) -> None:
@@ -60,10 +61,13 @@ def run_everywhere(resident: ResidentNamespace) -> None:
         namespace.update(before)
 
 
-def _take(sent: CellInput, resident: ResidentNamespace, restore: Callable[[], None]) -> Update:
+def _take(
+    attempt: Attempt, sent: CellInput, resident: ResidentNamespace, restore: Callable[[], None]
+) -> Update:
     update = Update.from_dict(sent.update or {})
     if sent.context:
-        context.apply(sent.context, resident.store.blobs)
+        with takeover.following_kernel(attempt, lambda: sent.context):
+            context.apply(sent.context, resident.store.blobs)
         run_everywhere(resident)
     restore()
     resident.take(update, applying.take_attached)
@@ -76,7 +80,7 @@ def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], Non
     has_starts = _Ahead.is_taken and sent.context == _Ahead.context and not own.item
     forget_look()
     try:
-        update = _take(sent, resident, restore)
+        update = _take(attempt, sent, resident, restore)
     except FAULTS as fault:
         finish = cell.not_loaded(fault)
         finish.notes["refusal"] = resident.refusal().to_dict()

@@ -15,7 +15,7 @@ from nbexec import environment, job_kinds
 from nbexec.cells.resident import saving
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.errors import NbexecError
-from nbexec.resident import calls, cells
+from nbexec.resident import calls, cells, takeover
 from nbexec.resident.doorbell import Door
 from nbexec.serialization.buffers import mapped_blobs
 from nbexec.serialization.kinds import FAULTS, quoted
@@ -51,6 +51,7 @@ class _Process:
         self._catch_termination()
         self._door = Door(self._files)
         self._variables = ResidentNamespace(own.store, shell.job_shell(own).user_ns)
+        takeover.start()
         self._restores: str | None = own.record.meta.get("restores")
         self._published: dict[str, Any] | None = None
         self._taken: set[str] = set()

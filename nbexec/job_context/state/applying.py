@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbexec.job_context.state import baseline, differences, imports, writing
-from nbexec.job_context.state.differences import CLASS, DELETE, PATCH, RESET, SET, Difference
+from nbexec.job_context.state.differences import CLASS, DELETE, PATCH, REGISTER, RESET, SET, Difference
 from nbexec.job_context.state.packing import Change, Parcel
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import owned
@@ -89,6 +89,23 @@ def take(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], tim
 def take_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:
     """Make the kernel's changes that were pickled with a job's values."""
     take([change for part in attached for change in part], ())
+
+
+def take_back(others: Iterable[Difference]) -> set[str]:
+    """Undo the kernel's changes and these `others`, and drop those that wait. Return the modules' names."""
+    changes = [Difference(place, each.how, step, None) for (place, step), each in _made.items()]
+    undone = set()
+    for each in (*changes, *others):
+        place = each.place
+        if each.how in (PATCH, REGISTER, RESET) or writing.adder_of(place.address):
+            continue
+        if owned.places.get(id(place.value)) is place:  # else its module has been reloaded since
+            with contextlib.suppress(*FAULTS):
+                writing.reset(place, each.step)
+            undone.add(place.root.name)
+    for known in (_made, _waiting, brought or {}):
+        known.clear()
+    return undone
 
 
 def _open(parcel: Parcel, time: int | None) -> None:

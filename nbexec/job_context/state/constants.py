@@ -67,6 +67,12 @@ def settle(root: Root) -> None:
     _as_imported[root] = [(each.path, *found) for each in root.places for found in _constants_of(each)]
 
 
+def differ(root: Root, packed: bytes) -> bool:
+    """Tell whether the kernel's import of a module gave other constants than the one here."""
+    own = {(path, step): value for path, step, value in _as_imported.get(root, ())}
+    return any(own.get((path, step), ABSENT) != value for path, step, value in pickle.loads(packed))
+
+
 def _take(root: Root, constants: list[Constant]) -> None:
     from nbexec.job_context.state import differences, writing
 
@@ -77,11 +83,10 @@ def _take(root: Root, constants: list[Constant]) -> None:
         if step is None and type(place.baseline[1]) is type(value) and place.baseline[1] != value:
             items = value.items() if isinstance(place.value, dict) else value
             writing.write(place.value, differences.ITEMS, None, tuple(items))
+            place.baseline = owned.contents_of(place.value)
         elif step is not None and _differs(owned.entry(place.baseline, step), value):
             writing.write(place.value, differences.SET, step, value)
-        else:
-            continue
-        place.baseline = owned.contents_of(place.value)
+            baseline.absorb(place, step, value)
 
 
 def _differs(own: Any, value: Any) -> bool:

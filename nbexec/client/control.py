@@ -69,8 +69,8 @@ def cancel(jobs: Sequence[JobHandle], *, force: bool = False) -> None:
     waiting.block(residents, None, _has_refused)
     for job in filter(_has_refused, residents):
         watcher.refresh([job])
-        why = requests.read_notice(job.folder, 1).text or "it stays, since it cannot save its variables."
-        raise StoreError(f"The resident {job.record.name!r} was not released: {why}")
+        said = requests.read_notice(job.folder, 1).text or "it stays, since it cannot save its variables."
+        raise StoreError(f"The resident {job.record.name!r} was not released: {said}")
     if not waiting.block(jobs, _CONFIRM_S):
         # Its worker will still see the request. The caller must not be left with a maybe.
         unconfirmed = [job for job in jobs if not (job.ended or job.ends_only_there)]

@@ -24,25 +24,30 @@ def aim(files, hit=set()):
     aim.fired = False
     get_ipython().events.register("pre_run_cell", before)
 """
-READ = "import sys; sys.settrace(None); seen = float(mine[1]), float(big[1]), box[0] is mine"
+UNAIM = "import sys; sys.settrace(None)"
+READ = "seen = float(mine[1]), float(big[1]), box[0] is mine"
+
+
+FETCH = ("notebook/fetching.py", "client/submission.py", "resident/backend.py")
+MERGE = ("notebook/session.py", "kernel/merging.py", "kernel/resident_cell.py")
 
 
 @pytest.mark.parametrize(
-    ("files", "has_ended"),
+    ("files", "name", "has_ended"),
     [
-        (("notebook/fetching.py", "client/submission.py", "resident/backend.py"), False),
-        (("notebook/session.py", "kernel/merging.py", "kernel/resident_cell.py"), False),
-        (("notebook/pairings.py",), True),
+        pytest.param(FETCH, "mine", False, id="the fetch of a change"),
+        pytest.param(FETCH, "big", False, id="the fetch of a value"),
+        pytest.param(MERGE, "mine, big", False, id="the merge"),
+        pytest.param(("notebook/pairings.py",), "mine", True, id="a save"),
     ],
-    ids=["fetch", "merge", "save"],
 )
-def test_the_next_cell_gets_the_values(own_kernel, files, has_ended):
+def test_the_next_cell_gets_the_values(own_kernel, files, name, has_ended):
     kernel = own_kernel
     kernel.run(f"{AIM}\nmine = {BIG}; box = [mine]")
     for step in range(1, 1000):
         kernel.run(f"{ON} --wait\nmine += 1; big = {BIG} * {step}")
         kernel.run(f"{'resident().cancel(); ' * has_ended}aim({files})")
-        kernel.run(READ, check=False)
+        kernel.run(f"{UNAIM}; {name}", check=False)
         kernel.run(READ)
         seen, has_fired = kernel.value("seen, aim.fired")
         assert seen == (1 + step, step, True)

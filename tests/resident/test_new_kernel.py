@@ -1,8 +1,14 @@
 """A resident that a new kernel takes over has that kernel's code, settings and environment."""
 
+import importlib.util
+from pathlib import Path
+
+import numpy as np
 import pytest
 
+import nbexec
 from tests.resident.test_values import BIG, ON
+from tests.support.clusters import client
 
 MODEL = """
 def f(): return {0}
@@ -156,3 +162,78 @@ def test_a_module_that_no_longer_imports_fails_only_the_cell_that_imports_it(own
     write(kernel, helper=MODEL.format(22))
     kernel.run("import importlib; importlib.invalidate_caches()\nimport helper")
     assert there(kernel, "helper.f()") == 22
+
+
+@pytest.mark.parametrize(
+    ("library", "change", "expression"),
+    [
+        ("pandas", "pandas.options.display.max_rows = 3", "pandas.options.display.max_rows"),
+        (
+            "matplotlib",
+            "matplotlib.rcParams['lines.linewidth'] = 9",
+            "matplotlib.rcParams['lines.linewidth']",
+        ),
+        ("sklearn", "sklearn.set_config(assume_finite=True)", "sklearn.get_config()['assume_finite']"),
+        ("torch", "torch.set_default_dtype(torch.float64)", "str(torch.ones(1).dtype)"),
+        ("torch", "torch.set_grad_enabled(False)", "torch.is_grad_enabled()"),
+    ],
+)
+def test_a_librarys_setting_is_the_new_kernels(own_kernel, prelude, library, change, expression):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    kernel = own_kernel
+    kernel.run(f"import {library}\n{change}")
+    changed = there(kernel, expression)
+    restart(kernel, f"{prelude}\nimport {library}")
+    assert there(kernel, expression) == kernel.value(expression) != changed
+    assert "nbexec: the kernel's" not in kernel.text
+
+
+def test_seeded_numbers_repeat_only_if_the_new_kernel_seeds_too(own_kernel, prelude):
+    kernel, drawn = own_kernel, []
+    for seeding in ("np.random.seed(0)", "np.random.seed(0)", "pass"):
+        kernel.run(seeding)
+        drawn.append(there(kernel, "np.random.rand()"))
+        restart(kernel, prelude)
+    first, second = np.random.RandomState(0).rand(2)
+    assert drawn[:2] == [first, first] and drawn[2] not in (first, second)
+
+
+def test_a_held_object_follows_its_class_through_two_edits(own_kernel, prelude):
+    kernel = own_kernel
+    source = """
+import dataclasses, enum
+class Kind(enum.Enum):
+    A = 1
+class Base:
+    def predict(self): return {0}
+@dataclasses.dataclass
+class Model(Base):
+    w: object
+    kind: Kind = Kind.A
+    def predict(self): return super().predict(), self.kind is Kind.A
+"""
+    write(kernel, helper=source.format(1))
+    kernel.run("from helper import Model")
+    kernel.run(f"{ON} --wait\nm = Model({BIG}); predict = [m.predict, m.w]")
+    for version in (22, 333):
+        write(kernel, helper=source.format(version))
+        restart(kernel, f"{prelude}\nfrom helper import Model")
+        assert there(kernel, "m.predict(), predict[0](), type(m) is Model") == (*[(version, True)] * 2, True)
+    kernel.run("resident().cancel()")
+    assert kernel.value("m.predict()") == (333, True)
+
+
+def test_the_next_script_has_its_own_code_and_finds_what_a_function_loaded(store_dir):
+    script = """
+        import helper, cache
+        executor = nbexec.Executor(on="r")
+        {}
+        print(executor.submit(lambda: helper.f() + cache.model).result())
+    """
+    Path("cache.py").write_text("model = None\ndef load():\n    global model\n    model = 100")
+    Path("helper.py").write_text(MODEL.format(1))
+    assert client(script.format("executor.submit(cache.load)")) == ["101"]
+    Path("helper.py").write_text(MODEL.format(22))
+    assert client(script.format("")) == ["122"]
+    assert nbexec.get_resident("r").cancel()

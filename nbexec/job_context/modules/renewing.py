@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import gc
 import importlib
 import importlib.machinery
 import sys
@@ -12,10 +14,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbexec.job_context import on_import
+from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS
 
 _set_aside: dict[str, types.ModuleType] = {}
-_earlier: dict[tuple[str, str], list[weakref.ref[Any]]] = {}  # functions and classes, by module and name
+_earlier: dict[str, list[weakref.ref[Any]]] = {}  # functions and classes, by their dotted names
 
 
 def set_aside(name: str) -> None:
@@ -46,19 +49,46 @@ def _renewing(spec: Any) -> Iterator[None]:
     finally:
         del vars(spec.loader)["create_module"]
     del _set_aside[spec.name]
-    for name, old in before.items():
-        if issubclass(type(old), type | types.FunctionType) and old.__module__ == spec.name:
-            _earlier.setdefault((spec.name, name), []).append(weakref.ref(old))
-    for name, new in list(names.items()):
-        for old in (each() for each in _earlier.get((spec.name, name), ())):
-            _upgrade(old, new)
+    for key, old in _definitions(spec.name, before):
+        _earlier.setdefault(key, []).append(weakref.ref(old))
+    for key, new in list(_definitions(spec.name, names)):
+        for old in (each() for each in _earlier.get(key, ())):
+            with contextlib.suppress(*FAULTS):  # as when a class has other slots now
+                _upgrade(old, new)
+
+
+def _definitions(module: str, names: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the module's own classes, methods and functions, each with its dotted name."""
+    for name, value in names.items():
+        if issubclass(type(value), type | types.FunctionType) and value.__module__ == module:
+            yield f"{module}.{name}", value
+            members = vars(value).items() if isinstance(value, type) else ()
+            yield from ((f"{module}.{name}.{k}", v) for k, v in members if _is_own_function(v, module))
+
+
+def _is_own_function(value: Any, module: str) -> bool:
+    return type(value) is types.FunctionType and value.__module__ == module
 
 
 def _upgrade(old: Any, new: Any) -> None:
-    """Do as `%autoreload` does, also for the function inside a decorator."""
-    update = importlib.import_module("IPython.extensions.autoreload").update_generic
-    with contextlib.suppress(*FAULTS):
-        while old is not None and old is not new:
-            inner = vars(old).get("__wrapped__"), vars(new).get("__wrapped__")
-            update(old, new)
-            old, new = inner
+    """Do as `%autoreload` does, which leaves out closures and the members of enums."""
+    if old is None or old is new:
+        return
+    if isinstance(old, enum.EnumMeta):
+        members: list[Any] = list(old)
+        _replace({id(each): new[each.name] for each in members if each.name in new.__members__}, members)
+        return
+    importlib.import_module("IPython.extensions.autoreload").update_generic(old, new)
+    if type(old) is types.FunctionType:
+        for own, cell in zip(old.__closure__ or (), new.__closure__ or (), strict=True):
+            own.cell_contents = cell.cell_contents
+
+
+def _replace(by_id: dict[int, Any], old: list[Any]) -> None:
+    """Put new objects in the place of `old` ones, wherever a dict, a list or an instance holds those."""
+    for holder in gc.get_referrers(*old):
+        entries: Any = holder if type(holder) in (dict, list) else owned.namespace_of(holder)
+        if type(entries) in (dict, list) and entries is not old:
+            for key, value in list(entries.items() if type(entries) is dict else enumerate(entries)):
+                if id(value) in by_id:
+                    entries[key] = by_id[id(value)]

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from nbexec import environment, job_kinds
@@ -53,6 +53,8 @@ class Visit:
 
     known: KnownState | None = None
     meta: Mapping[str, Any] = {}  # for the job's record
+    #: It is called when nothing slow is left before a resident can take the job.
+    on_ready: Callable[[], object] | None = None
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -140,6 +142,8 @@ class ResidentVisit(Visit):
             ResidentFiles(handle.folder).take_name()
             self._contact = _contacts[self._key] = _Contact(handle, _options_of(handle.folder), self.known)
             self.newest = handle.folder
+        if self.on_ready and not self._own.host:  # else the upload is still to come
+            self.on_ready()
         asked, self._has_started = self._asked, True
         return Options(
             name=asked.name,

@@ -190,10 +190,12 @@ class Session:
             if stopped_among(handles_of(submission.target)):  # as after an interrupt, later cells go on
                 self.table.acknowledge([submission])
         may_retry = failed and submission.sweep and not (submission.superseded or submission.holder)
-        card = self.cards[submission.id] if may_retry else self.cards.pop(submission.id)
+        # It has none if an interrupt came at the end of its submit.
+        card = self.cards.get(submission.id) if may_retry else self.cards.pop(submission.id, None)
         if submission.superseded:
             note = f"Its cell was run again. `%jobs attach {submission.id}` brings its variables."
-            card.report([], {}, [note])
+            if card:
+                card.report([], {}, [note])
             return
         if may_retry:
             self._failed_sweeps.add(submission)
@@ -203,7 +205,8 @@ class Session:
             [*report.returned, *report.stayed] or [f"{_ANY_CELL}{submission.id}"], submission.target
         )
         warnings = [*report.warnings, *remarks.of(submission.folders())]
-        card.report(report.returned, report.missing, warnings, report.stayed)
+        if card:
+            card.report(report.returned, report.missing, warnings, report.stayed)
         if not isinstance(card, TextCard):  # which has printed them
             self._warnings += warnings
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbexec import config, layout
 from nbexec.cells.analysis import ipython_syntax, syntax
+from nbexec.cells.kernel import interrupts
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client import residents
 from nbexec.client.group import handles_of, jobs_of
@@ -108,7 +109,14 @@ def _start_or_rejoin(
 ) -> PackedCell:
     pack, blobs = PackedForResident if options.on else PackedCell, current_store().blobs
     while True:
-        with showing_progress() as on_write, blobs.staging(on_write), residents.visit(options) as visit:
+        with (
+            contextlib.ExitStack() as rest,
+            showing_progress() as on_write,
+            blobs.staging(on_write),
+            residents.visit(options) as visit,
+        ):
+            # A cell that a resident may have seen must be merged.
+            visit.on_ready = functools.partial(rest.enter_context, interrupts.deferred())
             packed = pack(session, source, flags, visit, items, rerun)
             submission = packed.submission
             if not (wait := packed.wait_first):

@@ -70,3 +70,12 @@ def test_force_ends_it_all_the_same(kernel, disk, way):
             assert kernel.value("resident().cancel(force=True)")
     assert kernel.value("str(resident().wait())") == "cancelled"
     assert "`large` was lost" in kernel.run("large", check=False).error
+
+
+def test_a_running_cell_is_interrupted_when_not_one_block_is_free(kernel, disk):
+    kernel.run(f"{ON} --wait\nbig = {BIG}")
+    kernel.run(f"{ON}\n{LOOP}")
+    began(kernel)
+    with disks.full(disk):
+        assert STAYS in kernel.run("%jobs cancel $on", check=False).error
+    assert kernel.value("float(big[1])") == 1

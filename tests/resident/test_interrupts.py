@@ -54,3 +54,18 @@ def test_the_next_cell_gets_the_values(own_kernel, files, name, has_ended):
         if not has_fired:
             break
     assert step > 20
+
+
+def test_a_cell_whose_submit_is_interrupted_counts_on_both_sides_or_on_neither(own_kernel):
+    kernel = own_kernel
+    kernel.run(f"{AIM}\nlog = []")
+    for step in range(1000):
+        kernel.run("aim(('notebook/packed_cell.py', 'notebook/submitting.py'))")
+        kernel.run(f"{ON}\nlog.append({step})", check=False)
+        kernel.run(UNAIM)
+        kernel.run(f"{ON}\nthere = log[:]")
+        there, here, has_fired = kernel.value("there, log, aim.fired")
+        assert there == here
+        if not has_fired:
+            break
+    assert step > 20

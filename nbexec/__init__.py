@@ -66,7 +66,7 @@ def __dir__() -> list[str]:
 def _offer_magics() -> None:
     """After a plain import, the first `%%submit` loads the extension."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    for magic in ("submit", "jobs", "everywhere") if shell else ():
+    for magic in ("submit", "jobs", "everywhere", "nowait") if shell else ():
         shell.magics_manager.register_lazy(magic, "nbexec")  # type: ignore[union-attr]
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from nbexec import job_kinds, layout
 from nbexec.layout import RANK_VARIABLE
@@ -46,7 +46,16 @@ _ONLY_BESIDE = {
 _OF_A_RANK = re.compile(
     r"((LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT))$|NBEXEC_|TORCHELASTIC_|OMPI_|KMP_"
 )
-_OF_THE_KERNEL = ("JPY_", JOB_VARIABLE)
+_OF_THE_KERNEL = ("JPY_", JOB_VARIABLE, "NBEXEC_OBSERVED")
+# These differ from one login or Jupyter server to the next, as the seed of hashes does even if it is not set.
+_OF_A_LOGIN = re.compile(
+    r"(PYTHONHASHSEED|SSH|XDG_SESSION|TERM|ITERM|TMUX|DBUS|VSCODE|JUPYTERHUB|JUPYTER_SERVER|KERNEL|NBEXEC)(_|$)"
+    r"|(_|SHLVL|PWD|OLDPWD|DISPLAY|WINDOWID|STY|COLUMNS|LINES|INVOCATION_ID|JOURNAL_STREAM|SECURITYSESSIONID)$"
+)
+# Python, the C library and NumPy's compiled code read these.
+_OF_THE_RUNTIME = re.compile(
+    r"PYTHON|LC_|LD_|DYLD_|N(UM)?PY_|(OMP|OPENBLAS|MKL|SQLITE|SSL|OPENSSL)_|(TZ|TZDIR|LANG)$"
+)
 
 
 def travelling(environ: Mapping[str, str]) -> dict[str, str]:
@@ -104,9 +113,14 @@ def thread_variables(record: JobRecord, kernel: Mapping[str, str]) -> dict[str, 
     return dict.fromkeys(THREAD_VARIABLES, str(threads))
 
 
+def is_of_the_node(name: str) -> bool:
+    """Tell whether a scheduler gives a job its own value for this variable."""
+    return name in OF_THE_NODE or bool(_OF_AN_ALLOCATION.match(name))
+
+
 def on_node(kernel: Mapping[str, str], node: Mapping[str, str]) -> dict[str, str]:
     """Return the kernel's variables as they should be in an allocation whose own are `node`."""
-    its_own = {k: v for k, v in node.items() if k in OF_THE_NODE or _OF_AN_ALLOCATION.match(k)}
+    its_own = {k: v for k, v in node.items() if is_of_the_node(k)}
     return {**outside_allocation(kernel), **its_own}
 
 
@@ -153,5 +167,11 @@ def named_in(source: str) -> set[str]:
     return set(re.findall(r"""["']([A-Za-z]\w*)["']""", source)) if reads else set()
 
 
-def values_of(names: Iterable[str]) -> list[tuple[str, str]]:
-    return sorted((name, os.environ[name]) for name in names if name in os.environ)
+def may_matter(name: str, *, is_unseen: bool) -> bool:
+    """Tell whether a variable may change what a job computes, though its Python code was not seen to read it.
+
+    With `is_unseen`, the job has run a program or a library that may have read any variable.
+    """
+    if _OF_A_LOGIN.match(name) or is_of_the_node(name):
+        return False
+    return is_unseen or bool(_OF_THE_RUNTIME.match(name))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import fnmatch
+import mmap
 import os
 import stat
 import struct
@@ -37,6 +38,7 @@ class Version(NamedTuple):
     ctime: int = 0  # no program can set this one back
     inode: int = 0
     digest: str = ""  # of a file's content, if that was read; of a link to a folder, its target
+    job: str = ""  # that made it on another machine, from where it may not have come yet
 
     @classmethod
     def of(cls, info: os.stat_result) -> Version:
@@ -70,12 +72,12 @@ def look(path: str) -> Version | None:
         return None
 
 
-def hashed(path: str, version: Version) -> Version:
-    """Add the digest to a version, if the file has had that version all the while."""
-    if version.is_file and not version.digest and version.has_stamp_of(look(path)):
+def hashed(path: str, version: Version, *, may_grow: bool = False) -> Version:
+    """Add the digest to a version, if the file still has that version, or if others only add to it."""
+    if version.is_file and version != UNKNOWN and not version.digest:
         with contextlib.suppress(OSError):
             digest = digest_of_start(path, version.size)
-            if version.has_stamp_of(look(path)):
+            if may_grow or version.has_stamp_of(look(path)):
                 return version._replace(digest=digest)
     return version
 
@@ -116,7 +118,7 @@ def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
     """
     fd = _unpark(path) if _parked and flags == os.O_RDONLY else None
     if fd is None:
-        fd = os.open(path, flags | os.O_NONBLOCK)
+        fd = os.open(path, flags | os.O_NONBLOCK, 0o666)
     try:
         yield fd
     finally:
@@ -124,6 +126,14 @@ def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
             _parked.append(fd)
         else:
             os.close(fd)
+
+
+def content(fd: int) -> Any:
+    """Return all of a file as a buffer. A mapping closes a descriptor, so a locked file is never mapped."""
+    size = os.fstat(fd).st_size
+    if size < 16 * _PIECE or _has_lock(fd):
+        return b"".join(os.pread(fd, 16 * _PIECE, at) for at in range(0, size, 16 * _PIECE))
+    return mmap.mmap(fd, 0, access=mmap.ACCESS_READ)
 
 
 def _unpark(path: str) -> int | None:
@@ -162,17 +172,28 @@ def is_locked(path: str) -> bool:
     return False
 
 
+def open_here() -> dict[int, int]:
+    """Return the flags of each file that this process has open, by its inode."""
+    found = {}
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((info := os.fstat(fd)).st_mode) and fd not in _parked:
+                found[info.st_ino] = fcntl.fcntl(fd, fcntl.F_GETFL)
+    return found
+
+
 def is_incidental(name: str) -> bool:
     return name in INCIDENTAL or (name.startswith(".~") and name.endswith(".ipynb"))
 
 
-def listing(folder: str, patterns: Collection[str], store: str) -> str:
+def listing(folder: str, patterns: Collection[str], store: str, but: Collection[str] = ()) -> str:
     """Return a digest of the names in a folder that match a pattern. `**` matches its folders."""
     try:
         with os.scandir(folder) as found:
             entries = [each for each in found if not is_incidental(each.name) and each.path != store]
     except OSError:
         return ""
+    entries = [each for each in entries if each.path not in but] if but else entries
     names = {each.name for each in entries if "**" in patterns and each.is_dir()}
     for pattern in patterns:
         if pattern != "**":

@@ -54,6 +54,7 @@ class Options:
     hold: bool = False
     retries: int = 0
     cache: bool = False
+    refresh: bool = False
     limit: int | None = None
     pilot: str | None = None  # the id of the pilot that `backend` names; filled in at submit
     on: str | None = None  # a resident's name
@@ -216,6 +217,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "hold": switch,
     "retries": _count(0),
     "cache": switch,
+    "refresh": switch,
     "limit": _count(1),
     "on": _name_of,
     "idle": _idle,

@@ -50,6 +50,19 @@ def wrap_module_loading(wrapper: Any) -> None:
         setattr(machinery, name, functools.partial(wrapper, load))
 
 
+def wrap_process_start(before: Any) -> None:
+    """Have `multiprocessing` call `before()` as it spawns a process, for which Python has no audit event."""
+    module: Any = importlib.import_module("_posixsubprocess")
+    start = module.fork_exec
+    module.fork_exec = lambda *args: (before(), start(*args))[1]
+
+
+def renew_pathlib_stat() -> None:
+    """In Python 3.10, `pathlib` keeps the `os.stat` that it found as it was imported."""
+    if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):
+        accessor.stat = staticmethod(os.stat)
+
+
 def never_free(value: Any) -> None:
     """Its `__del__` will not run, not even when Python exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

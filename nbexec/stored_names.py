@@ -28,7 +28,7 @@ _TABLE = (
     ("transport.code", "serialization.classes", "rebuild_class fill_class"),
     ("serialization.classes", "serialization.classes", "make_class make_enum fill_enum rebuild_member"),
     ("serialization.clean_up", "serialization.clean_up", "rebuild_with_destructor fill_temporary_directory"),
-    ("serialization.files", "serialization.files", "rebuild_closed_file rebuild_log_file"),
+    ("serialization.files", "serialization.files", "rebuild_closed_file rebuild_log_file rebuild_path"),
     ("libraries.h5py", "libraries.h5py", "rebuild_hdf5 rebuild_closed_hdf5"),
     ("libraries.torch", "libraries.torch", "fill_distributed"),
     ("libraries.numba", "libraries.numba", "rebuild_jitclass"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbexec import environment
+from nbexec.cells.analysis import ipython_syntax
 from nbexec.cells.messages import CellInput
 from nbexec.objects.fingerprint import Fingerprint
 from nbexec.serialization.namespace import is_sendable
@@ -12,9 +12,15 @@ from nbexec.serialization.namespace import is_sendable
 
 def fingerprint(sent: CellInput, namespace: dict[str, Any], values: dict[str, Any]) -> Fingerprint:
     inputs = tuple((name, values[name]) for name in sent.reads if is_sendable(name, values))
-    head = ("cell", sent.source.strip(), sent.context_key, sent.out, sent.swept, tuple(sent.only_deleted))
-    variables = environment.values_of(environment.named_in(sent.source))
-    return Fingerprint(namespace, values).add(ascii((*head, *variables, *(sent.gather or ())))).add(inputs)
+    head = (
+        "cell",
+        ipython_syntax.essence(sent.source),
+        sent.context_key,
+        sent.out,
+        sent.swept,
+        tuple(sent.only_deleted),
+    )
+    return Fingerprint(namespace, values).add(ascii((*head, *(sent.gather or ())))).add(inputs)
 
 
 def item_key(of_cell: str, item: str) -> str:

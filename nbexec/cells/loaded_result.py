@@ -277,7 +277,6 @@ def gather(
         whole.tables |= item.tables
         whole.unloaded |= item.unloaded
         whole.holdings = item.holdings
-        whole.outside.written += item.outside.written
         whole.warnings += [warning for warning in item.warnings if warning not in whole.warnings]
     for name in whole.missing:
         whole.values.pop(name, None)

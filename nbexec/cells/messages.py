@@ -49,7 +49,6 @@ class CellInput(Message):
     filename: str = "<cell>"
     generators: dict[str, tuple[str, bytes]] | None = None  # the state of each that has been seeded
     resets: Sequence[str] = ()  # as in a Footprint
-    files: Sequence[str] | None = None  # those that its text names; None if it can use none
     entries: dict[str, list[Any]] | None = (
         None  # by dict that it has only entries of: the keys before its own
     )

@@ -1,4 +1,4 @@
-"""What a cell's job changes outside its variables: modules, settings, seeded generators and files."""
+"""What a cell's job changes outside its variables: modules, settings and seeded generators."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 from nbexec.cells.analysis import footprint
 from nbexec.job_context import settings
-from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.seeded import GeneratorWatch
 from nbexec.job_context.state import applying, bookkeeping, extent, imports, packing, selection
 from nbexec.job_context.state.baseline import Extent, package_of
@@ -17,10 +16,7 @@ from nbexec.job_context.state.selection import Chosen
 from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.serialization.message import Message
 from nbexec.serialization.owned import Origin
-from nbexec.serialization.paths import for_client
 from nbexec.serialization.pickling import plain_dumps
-
-_MOST_FILES = 300
 
 
 @dataclass
@@ -30,8 +26,6 @@ class Outside(Message):
     labels: dict[str, str] = field(default_factory=dict)  # a change that is meant, by its name in a Footprint
     generators: dict[str, tuple[str | None, tuple[str, bytes]]] = field(default_factory=dict)
     resets: list[str] = field(default_factory=list)  # as in a Footprint
-    read: list[str] = field(default_factory=list)
-    written: list[str] = field(default_factory=list)
     changes: Sequence[Any] | None = None  # they are pickled with the variables, and put here once loaded
 
     def follows(self, generator: str, position: str | None) -> bool:
@@ -57,11 +51,10 @@ class OutsideWatch:
         self,
         within: Extent,
         generators: GeneratorWatch | None,
-        files: FileUse | None,
         *,
         has_starts: bool = False,
     ) -> None:
-        self._generators, self._files = generators, files
+        self._generators = generators
         is_plain = within == extent.PLAIN
         self._settings = None if is_plain else settings.SettingsWatch(within)
         self._modules = None if is_plain else CellWatch(within, has_starts=has_starts)
@@ -71,11 +64,6 @@ class OutsideWatch:
 
     def stop(self, source: str, resets: Iterable[str], *, is_elsewhere: bool) -> None:
         found = self.found
-        if self._files:
-            self._files.stop()
-            found.read, found.written = (
-                sorted(map(for_client, e))[:_MOST_FILES] for e in (self._files.read, self._files.written)
-            )
         if self._generators and (moved := self._generators.changes(source)):
             found.generators, found.resets = moved, sorted(resets)
         if self._modules:

@@ -32,6 +32,7 @@ from nbexec.job_context.shipping import Named
 from nbexec.options import PARSERS, Options, parse
 from nbexec.serialization.namespace import main_namespace
 from nbexec.store import Payload, Store, current_store, digest
+from nbexec.worker.reuse import Basis
 
 MAX_MAP_ITEMS = 10_000_000
 _BATCHES_PER_SLOT = 4  # more evens out slow items; fewer costs less
@@ -129,13 +130,16 @@ class Executor(concurrent.futures.Executor):
         if options.on:
             raise SubmitError("A resident runs cells and functions. Call subprocess.run in one of those.")
         store, named = current_store(), named_files.of_command(words)
-        remote_inputs.bring_files(store, options, named.reads)
+        remote_inputs.bring_files(store, options, named.reads | named.words)
         sent = shipping.pack(store.blobs, options.ship, named, options.host, options.workdir)
         for warning in sent.warnings:
             warn(warning)
         payload, label = Payload(json.dumps(words).encode(), sent.blobs), os.path.basename(words[0])
         key = digest(json.dumps([words, os.getcwd(), *sent.key]).encode())
-        task = Task(job_kinds.COMMAND, payload, label, sent.meta, cache_key=key, files=named.reads)
+        basis = Basis.of(words, context=digest(ascii(sent.key).encode()), content=key)
+        task = Task(
+            job_kinds.COMMAND, payload, label, sent.meta, basis=basis, files=named.reads | named.words
+        )
         return self._keep(map(job_for, submission.submit([task], options, self._limit_key)))[0]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -234,7 +238,7 @@ def _tasks(
     store, options, named = current_store(), visit.options, Named()
     if remote_inputs.may_matter(store, options, (handle_of(job) for job in needs[0])):
         named = named_files.of_calls(fn, calls, main_namespace())
-        remote_inputs.bring_files(store, options, named.reads)
+        remote_inputs.bring_files(store, options, named.reads | named.words)
     pack = functools.partial(
         pack_calls, store=store, options=options, batches=batches, known=visit.known, files=named
     )
@@ -243,6 +247,7 @@ def _tasks(
     if pickled.count:
         substituted, needs = _substitute(calls, deep=True)
         packed = pack(fn, substituted)
+    remote_inputs.refuse_absent_files(store, options, (data for one in packed for data in one.pickles))
     each = iter(needs)
     label = _label(fn)
     tasks = []
@@ -255,10 +260,10 @@ def _tasks(
                 label,
                 {**one.meta, **visit.meta},
                 upstream,
-                one.cache_key,
+                Basis.of(label, context=one.context, content=one.cache_key) if options.cache else None,
                 one.stream,
                 one.cleaners,
-                files=named.reads,
+                files=named.reads | named.words,
             )
         )
     return tasks

@@ -12,13 +12,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nbexec import environment, layout, processes
+from nbexec import environment, job_kinds, layout, processes
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Unreachable
 from nbexec.client.driver import NEVER, Refresh
 from nbexec.client.handle import JobHandle
 from nbexec.errors import SubmitError
 from nbexec.states import Cause
-from nbexec.store import Outcome, files
+from nbexec.store import JobRecord, Outcome, files
 from nbexec.worker.launch_script import Launcher
 
 _FULL_RETRY_S = (1.0, 30.0)
@@ -163,7 +163,7 @@ class LaunchQueue:
         asked = job.record.options
         return JobSpec(
             id=job.id,
-            name=job.record.name,
+            name=_public_name(job.record),
             argv=argv,
             env=environment.outside_allocation(env.kernel),
             folder=Path(job.folder.path),
@@ -222,3 +222,10 @@ def _alike(first: JobHandle, job: JobHandle) -> bool:
         and job.scan.held == first.scan.held
         and job.upstream.keys() == first.upstream.keys()
     )
+
+
+def _public_name(record: JobRecord) -> str:
+    """Every user of a cluster sees a job's name, and a cell's default name is a line of its code."""
+    if job_kinds.of(record).has_variables and record.name.startswith(record.label):
+        return "nbexec-cell" + record.name.removeprefix(record.label)
+    return record.name

@@ -12,6 +12,7 @@ from nbexec import processes
 from nbexec.job_context.modules.origins import attributes
 from nbexec.job_context.state.baseline import MACHINERY
 from nbexec.store import JobFolder
+from nbexec.store import trace as traces
 
 # A job imports these for its shell.
 _OF_IPYTHON = {"decorator", "wcwidth", "ptyprocess", "pexpect", "pure_eval", "asttokens", "platformdirs"}
@@ -31,6 +32,12 @@ def of(folders: Iterable[JobFolder]) -> list[str]:
         found += folder.remarks() if "host" in options else ()
         if not outcome:
             continue
+        if (folder.record.cached_from or "cached_from" in outcome.notes) and (trace := traces.of(folder)):
+            found += (
+                f"The result came from the cache, so nothing was added to {name} this time. To run the job "
+                "anyway, add --refresh."
+                for name in trace.appended[:1]
+            )
         is_foreign = (
             bool(options.keys() & {"host", "python", "pilot", "resident"}) or outcome.host != processes.HOST
         )

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from nbexec.client import downloads
+from nbexec import file_versions
+from nbexec.client import downloads, proofs
 from nbexec.client.handle import JobHandle
+from nbexec.client.watcher import watcher
+from nbexec.errors import SubmitError
+from nbexec.file_versions import UNKNOWN
+from nbexec.observing.ledger import Ledger
 from nbexec.options import Options
 from nbexec.store import JobFolder, Store
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.store.sync import left
+from nbexec.store.sync import fetch, left
 
 
 def host_of(folder: JobFolder) -> str | None:
@@ -32,7 +39,11 @@ def may_matter(store: Store, options: Options, upstream: Iterable[JobHandle] = (
 
 
 def arrange(
-    options: Options, needs: Sequence[JobHandle], named: Iterable[str], meta: dict[str, Any]
+    options: Options,
+    needs: Sequence[JobHandle],
+    named: Iterable[str],
+    meta: dict[str, Any],
+    limit_key: str | None,
 ) -> dict[str, Any]:
     """Return the job's `meta`, with what it needs in order to run where it does."""
     earlier = dict.fromkeys((*needs, *options.after))
@@ -50,7 +61,53 @@ def arrange(
         for f in folders
         if host_of(f) == options.host and not (f.outcome() and f.ended_here_at() < taken)
     ]
-    return meta | {"remote": {"folder": os.getcwd(), "inherits": [*unseen, *meta.get("queued", ())]}}
+    remote = {"folder": os.getcwd(), "inherits": [*unseen, *meta.get("queued", ())]}
+    remote["variables"] = sorted({*proofs.variables_for(options), *options.env})
+    if options.limit == 1:  # each job finds the files of those before it, as on one disk
+        others = (job.record for job in list(watcher.tracked.values()) if job.record.limit_key == limit_key)
+        remote["turns_from"] = min(
+            [taken, *(each.meta.get("files", {}).get("time", taken) for each in others)]
+        )
+    return meta | {"remote": remote}
+
+
+def refuse_absent_files(store: Store, options: Options, pickles: Iterable[bytes]) -> None:
+    """Refuse a job whose inputs stand for a file that its machine lacks, as a mapped Arrow table does.
+
+    That is a file which this process is reading, and whose path is in the pickle in place of its content.
+    """
+    if not options.host or not (in_use := _files_in_use(store)):
+        return
+    in_use -= set(
+        fetch.matching((os.path.abspath(os.path.expanduser(each)) for each in options.ship), in_use)
+    )
+    needed = sorted({path for data in set(pickles) for path in in_use if os.fsencode(path) in data})
+    backend: Any = watcher.driver(store, options).backend
+    if needed and (absent := backend.lacking_paths(options, needed)):
+        more = f" and {len(absent) - 1} more files" * (len(absent) > 1)
+        raise SubmitError(
+            f"An input of this job does not hold its data, but opens {absent[0]}{more}, which {options.host} "
+            "does not have. Nothing was submitted. Load that input into memory first, or make it in the "
+            "submitted code, from files in the notebook's folder."
+        )
+
+
+def _files_in_use(store: Store) -> set[str]:
+    """Return the files that this process has mapped, or has open for reading, but for code."""
+    import psutil
+
+    flags = file_versions.open_here()
+    opened = {each.path for each in psutil.Process().open_files()}
+    written = {p for p in opened if flags.get((file_versions.look(p) or UNKNOWN).inode, 0) & os.O_ACCMODE}
+    if sys.platform == "linux":
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            mapped = {line[line.index(" /") + 1 : -1] for line in maps if " /" in line}
+    else:
+        listed = subprocess.run(["lsof", "-Fn", "-p", str(os.getpid())], capture_output=True, text=True)
+        mapped = {line[1:] for line in listed.stdout.splitlines() if line.startswith("n/")}
+    ledger = Ledger(os.getcwd(), store.root)
+    found = (path for path in (opened | mapped) - written if ledger.counts(path) and ".so" not in path[-12:])
+    return set(filter(os.path.isfile, found))
 
 
 def queued_on(carrier: JobFolder | None) -> dict[str, Any]:

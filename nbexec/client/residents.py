@@ -14,11 +14,11 @@ from nbexec import environment, job_kinds
 from nbexec.client import remote_inputs, resident_names, submission, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
-from nbexec.errors import OptionError, SubmitError
+from nbexec.errors import OptionError, SubmitError, warn
 from nbexec.job_context import everywhere, settings
 from nbexec.job_context.state.known import KnownState
 from nbexec.options import Options
-from nbexec.store import JobFolder, Payload, current_store
+from nbexec.store import Environment, JobFolder, Payload, current_store
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.units import format_duration, format_size
 
@@ -120,6 +120,15 @@ class ResidentVisit(Visit):
         asked, own = self._asked, {key: getattr(self._asked, key) for key in _OF_THE_RESIDENT}
         if self.newest and "backend" not in asked.given:
             earlier = _options_of(self.newest)
+            if (
+                self.newest.dropped
+                and self.newest.record.custom_environment
+                and not asked.given & {"env", "setup"}
+            ):
+                warn(
+                    f"Clean-up has dropped the --env and --setup of the last resident {self.name!r}, "
+                    "so it starts without them."
+                )
             own = {key: value if key in asked.given else getattr(earlier, key) for key, value in own.items()}
         options = submission.prepare(Options(name=self.name, given=asked.given & {"sync"}, **own))
         if options.pilot or options.backend == "dask":
@@ -239,7 +248,8 @@ def _known_at_start(options: Options, carrier: JobFolder | None = None) -> Known
 
 
 def _options_of(carrier: JobFolder) -> Options:
-    record, kept = carrier.record, carrier.read_environment()
+    record = carrier.record
+    kept = Environment({}, [], {}) if carrier.dropped else carrier.read_login()
     idle = record.meta["idle"] or math.inf
     return Options.from_record(
         record.backend, record.options, env=kept.env, setup=tuple(kept.setup), idle=idle

@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbexec import config, job_kinds, layout
-from nbexec.client import remote_inputs, search, submission
+from nbexec.client import proofs, remote_inputs, search, submission
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
-from nbexec.errors import OptionError, StoreError
+from nbexec.errors import OptionError, StoreError, warn
 from nbexec.options import Options, parse
 from nbexec.states import JobState
 from nbexec.store import JobFolder
+from nbexec.worker.reuse import Purpose
 
 
 def resubmit(
@@ -83,11 +84,28 @@ def _draft(job: JobHandle, options: Options, changes: Mapping[str, Any], in_plac
         group=old.record.group if in_place else None,
         cache_key=old.record.cache_key if same_work else None,
         cached_from=None,
-        meta=remote_inputs.arrange(options, needs, (), old.record.meta) if moved else old.record.meta,
+        meta=_meta(old, options, needs, moved=moved),
         resubmits=old.record.resubmits or old.id,
     )
     late = old.late_outcome() if job.state is JobState.FAILED and same_work else None
     checkpoint = None if job.state is JobState.DONE else old.last_checkpoint(old.scan().attempt)
+    if checkpoint and not job_kinds.of(old.record).is_service and (why := _objection(old)):
+        warn(f"The new job starts afresh, not from the checkpoint of job {old.id}: {why}.")
+        checkpoint = None
     if in_place:
         old.mark_delivered()  # nobody will collect a job that was replaced
     return submission.Draft(record, payload, (old, late) if late else None, checkpoint)
+
+
+def _meta(old: JobFolder, options: Options, needs: Sequence[JobHandle], *, moved: bool) -> dict[str, Any]:
+    meta = {key: value for key, value in old.record.meta.items() if key != "miss"}
+    if moved:
+        return remote_inputs.arrange(options, needs, (), meta, None)
+    if remote := meta.get("remote"):  # it finds the files that the old job wrote, as it would on one disk
+        meta["remote"] = remote | {"inherits": [*remote["inherits"], old.id]}
+    return meta
+
+
+def _objection(old: JobFolder) -> str:
+    root = old.record.meta.get("remote", {}).get("folder") or old.workdir
+    return proofs.of(old.store, root, old.read_environment().kernel).objection(old, Purpose.RESUME)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec import boot, config, environment, job_kinds, layout, private_names, processes
-from nbexec.client import control, housekeeping, registry, remote_inputs, search
+from nbexec.client import control, housekeeping, proofs, registry, remote_inputs, search
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
@@ -23,7 +23,8 @@ from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.job_context import seeded
 from nbexec.options import Options
 from nbexec.store import Environment, JobFolder, JobRecord, Payload, Store, current_store, files
-from nbexec.worker import cache
+from nbexec.worker import reuse
+from nbexec.worker.reuse import Basis
 
 MAX_SWEEP_ITEMS = 100_000
 
@@ -38,7 +39,7 @@ class Task:
     label: str
     meta: dict[str, Any] = field(default_factory=dict)
     needs: Sequence[JobHandle] = ()  # it reads their results
-    cache_key: str | None = None  # of code, inputs and frozen modules
+    basis: Basis | None = None
     stream: str | None = None  # names its random numbers
     kept: Sequence[Any] = ()  # objects that must live until the job has ended
     checkpoint: str | None = None  # an earlier job's, to start from
@@ -154,6 +155,7 @@ def submit(
         for index, draft in enumerate(drafts):
             draft.record.group = {"id": sweep[0], "name": sweep[1], "index": index, "size": len(tasks)}
             draft.record.name = f"{sweep[1]}[{index}]"
+    _environment_blob(current_store(), options)  # clean-up soon takes one that no job names
     jobs = start(drafts, options)
     for job, task in zip(jobs, tasks, strict=True):
         if task.kept:
@@ -182,6 +184,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
     of_ranks = {"seeded": seeded.names_for_ranks()} if layout.of(shared["options"]) else {}
     drafts = []
     last: Task | None = None
+    proof = proofs.for_submit(store, options) if options.cache else None
     for task in tasks:
         for job in (*task.needs, *options.after):
             if job.folder.store is not store:
@@ -190,7 +193,8 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
                 )
         needs = list(dict.fromkeys(job.id for job in task.needs))
         if not (last and task.needs is last.needs and task.meta is last.meta):  # as in a sweep of a cell
-            meta = remote_inputs.arrange(options, task.needs, task.files, task.meta | of_ranks)
+            meta = task.meta | of_ranks | ({"basis": task.basis.for_record()} if task.basis else {})
+            meta = remote_inputs.arrange(options, task.needs, task.files, meta, shared["limit_key"])
         last = task
         record = JobRecord(
             id=store.new_id(),
@@ -205,11 +209,14 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
             **shared,
         )
         drafts.append(Draft(record, task.payload, checkpoint=task.checkpoint))
-        if options.cache and task.cache_key:
-            record.cache_key = cache.key(task.cache_key, record, options.env, options.setup)
+        if proof and task.basis and task.basis.content:
+            record.cache_key = reuse.cache_key(task.basis.content, record, options.env, options.setup)
             # A hit ends at once, which must not be ahead of its release or of the jobs that it follows.
             if not options.hold and all(job.state == "done" for job in (*task.needs, *options.after)):
-                drafts[-1].copy_of = cache.find(store, record.cache_key, record)
+                drafts[-1].copy_of, miss = reuse.find(store, record.cache_key, record, proof)
+            else:
+                miss = "it is held, or waits for another job"
+            record.meta = meta | {"miss": miss} if miss else meta
     return drafts
 
 
@@ -219,7 +226,7 @@ def _environment_blob(store: Store, options: Options) -> str:
     raw = private_names.raw_environment()
     seen, blob = _last_environment
     if seen != (store, options.host, options.setup, options.env, raw) or not store.blobs.keep(blob):
-        kernel = environment.changed_since_import() if options.host else environment.travelling(os.environ)
+        kernel = proofs.variables_for(options)
         blob = store.put_environment(Environment(kernel, list(options.setup), dict(options.env)))
         _last_environment = (store, options.host, options.setup, dict(options.env), dict(raw)), blob
     return blob
@@ -262,6 +269,8 @@ def _create(store: Store, draft: Draft, held: bool) -> JobFolder:
     folder = store.create(draft.record, draft.payload, fill)
     if draft.record.cache_key:
         store.index.add(draft.record.cache_key, folder.id)
+        if "basis" in draft.record.meta and not job_kinds.of(draft.record).has_variables:
+            store.index.add(draft.record.meta["basis"]["work"], folder.id)
     return folder
 
 

@@ -77,6 +77,15 @@ def native_id_of(folder: JobFolder) -> str | None:
     return None
 
 
+def cache_miss(folder: JobFolder) -> str | None:
+    """Say why a job that asked for the cache was run. One with pending inputs finds that out as it starts."""
+    record = folder.record
+    if not record.options.get("cache") or record.cached_from:
+        return None
+    outcome = folder.outcome()
+    return record.meta.get("miss") or (outcome.notes.get("miss") if outcome else None) or None
+
+
 def _iso_time(seconds: float | None) -> str | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
@@ -117,4 +126,5 @@ def as_dict(job: JobHandle) -> dict[str, Any]:
         "after": list(record.after),
         "group": record.group["name"] if record.group else None,
         "cached_from": record.cached_from,
+        "cache_miss": cache_miss(folder),
     }

@@ -52,6 +52,8 @@ class PackedCall(NamedTuple):
     stream: str
     cleaners: list[Any]  # arguments that remove something when they are dropped, so they must outlive the job
     meta: dict[str, Any]  # `plain` says that it uses nothing but builtins
+    context: str  # the fingerprint of its modules and settings
+    pickles: list[bytes]
 
 
 def capture_context(
@@ -102,7 +104,8 @@ def pack_calls(
     job_context = capture_context(store.blobs, options, imports, state, known, files)
     for warning in job_context.warnings:
         warn(warning)
-    shared: bytes | str = pickle.dumps((job_context.payload.data, common.data), 5)
+    whole = pickle.dumps((job_context.payload.data, common.data), 5)
+    shared: bytes | str = whole
     needed = (*job_context.payload.blobs, *common.blobs)
     if len(groups) > 1:
         shared = store.blobs.put(shared)
@@ -123,7 +126,9 @@ def pack_calls(
                 keys[number] + job_context.fingerprint if keys else None,
                 label,
                 [*common.cleaners, *part.cleaners],
-                {**job_context.meta, **({"plain": True} if state.extent == extent.PLAIN else {})},
+                dict(job_context.meta),
+                job_context.fingerprint,
+                [data, whole],
             )
         )
     return packed

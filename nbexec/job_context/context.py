@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbexec import environment, private_names
-from nbexec.job_context import everywhere, file_use, format1, on_import, settings, shipping
+from nbexec import environment, file_versions, private_names
+from nbexec.job_context import everywhere, format1, on_import, settings, shipping
 from nbexec.job_context.modules import compiled, frozen, origins, submodules, unimported
 from nbexec.job_context.state import (
     applying,
@@ -43,7 +43,7 @@ class JobContext(Message):
     remote: bool  # it also has another file system
     imports: str  # the blob that lists the kernel's modules
     frozen: str | None  # the blob with the source of the user's modules
-    shipped: list[tuple[Any, ...]]  # behind `host`, a `shipping.Manifest` lists them instead
+    shipped: list[tuple[Any, ...]]  # only in stored jobs: now the record names a `Manifest`
     python: str  # describes the kernel's interpreter
     library_settings: dict[str, bytes] | None = None
     extent: list[str] | None = None  # the packages whose changes are sent; None for all
@@ -168,9 +168,10 @@ def capture(
     `imports` are the dotted names in the job's own import statements.
     """
     remote, state = bool(host), state or Outgoing(None)
-    shipment = shipping.pack(blobs, ship, named, host, workdir) if ship or remote else shipping.NOTHING
-    shipped = shipment.files
-    sources = {file.original: blobs.read(file.blob) for file in shipped if file.original.endswith(".py")}
+    shipment = shipping.pack(blobs, ship, named, host, workdir)
+    sources = {
+        file.original: blobs.read(file.blob) for file in shipment.files if file.original.endswith(".py")
+    }
     with _lock:
         packed, problems, bearing = settings.capture(state.extent)
         note_imports()
@@ -182,7 +183,7 @@ def capture(
         cells = [each.cell for each in everywhere.ran]
         unseen = [
             state.fingerprint,
-            environment.values_of(_freezer.variables),
+            [],  # the variables of the environment stood here, and the keys of stored jobs have its place
             bearing,
             *(c.key for c in cells),
         ]
@@ -192,7 +193,7 @@ def capture(
             remote=remote,
             imports=blobs.put(listing),
             frozen=blobs.put(archive) if archive else None,
-            shipped=[] if remote else [tuple(file) for file in shipped],
+            shipped=[],
             python=_this_python(),
             library_settings=known.new_settings(packed) if known else packed,
             extent=None if state.extent is None else sorted(state.extent),
@@ -216,8 +217,13 @@ def capture(
         payload,
         fingerprint,
         (*warnings, *state.warnings, *shipment.warnings),
-        shipment.meta if remote else {},
+        shipment.meta | _extent_for_record(state.extent),
     )
+
+
+def _extent_for_record(within: Extent) -> dict[str, bool]:
+    """Say so if a job uses nothing but builtins, or besides them only the standard library and NumPy."""
+    return {} if within is None else {"plain" if within == extent.PLAIN else "standard": True}
 
 
 def _inline_or_blob(data: bytes, blobs: Blobs) -> bytes | str:
@@ -285,7 +291,7 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
             finder.invalidate_caches()
     if sent.shipped:
         files = [shipping.Shipped(*file) for file in sent.shipped]
-        shipping.unpack(files, blobs, remote=sent.remote)
+        shipping.unpack(files, blobs, os.getcwd(), remote=sent.remote)
     if not last:
         frozen.thaw(sent.frozen, blobs)
         imports.compares, applying.brought = True, {}
@@ -383,9 +389,19 @@ def why_locked(message: str) -> str:
     advice = "Close it there first, or open it for reading only on both sides."
     if not _received.python.endswith(f" on {os.uname().nodename}"):
         return f"If the notebook's kernel has this file open, it holds the lock. {advice}"
-    paths = file_use.locked_by(_received.pid)
+    paths = _locked_by(_received.pid)
     named = [path for path in paths if os.path.basename(path) in message] or paths
     return f"The notebook's kernel has {', '.join(named)} open, and holds its lock. {advice}" if named else ""
+
+
+def _locked_by(pid: int) -> list[str]:
+    """Return the files that this process has open and that someone has locked."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        paths = {each.path for each in psutil.Process(pid).open_files() if "/." not in each.path}
+        return sorted(filter(file_versions.is_locked, paths))
+    return []
 
 
 def why_missing(module: str) -> str:

@@ -1,32 +1,33 @@
-"""The files that go with a job: those that `ship` names, and behind `host` those that its code names."""
+"""The files that go ahead of a job: those that `ship` names, and behind `host` those that its code names.
+
+What the code names is a guess, which saves a wait. Behind `host`, any other file comes when the job opens it.
+"""
 
 from __future__ import annotations
 
 import glob
 import json
 import os
+import shutil
 import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec import user_files
+from nbexec import file_versions, user_files
 from nbexec.errors import SubmitError
-from nbexec.store import Blobs, digest, open_store
-from nbexec.store.sync import fetch, left
+from nbexec.file_versions import Version
+from nbexec.observing import python_events
+from nbexec.store import Blobs, Store, open_store
+from nbexec.store.sync import fetch, left, placing
+from nbexec.store.sync.manifest import MOST_ENTRIES, Manifest, Shipped, is_background, is_hidden
 from nbexec.store.sync.outputs import LARGE
 from nbexec.units import format_size
 
 MOST_BYTES, MOST_FILES = 256 << 20, 10_000  # of what goes only because the code names it
-_SKIPPED = {"__pycache__", ".git", ".hg", ".ipynb_checkpoints", ".nbexec"}
-
-
-class Shipped(NamedTuple):
-    original: str
-    relative: str  # its place under the folder that the job runs in
-    blob: str
-    executable: bool
+_SKIPPED = file_versions.INCIDENTAL | {".git", ".hg"}
+_MOST_SHOWN = 24
 
 
 @dataclass
@@ -35,30 +36,15 @@ class Named:
 
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
-
-
-@dataclass
-class Manifest:
-    """What a job finds in its folder. Each path is relative to that."""
-
-    files: list[Shipped] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
-    from_there: dict[str, str] = field(default_factory=dict)  # the source of each file that a job has left
-    named: list[str] = field(default_factory=list)
-
-    @classmethod
-    def read(cls, blobs: Blobs, reference: dict[str, Any] | None) -> Manifest:
-        listing = (reference or {}).get("list")
-        found = cls(**json.loads(blobs.read(listing))) if listing else cls()
-        found.files = [Shipped(*each) for each in found.files]
-        return found
+    words: set[str] = field(default_factory=set)  # the files that a word of one of its strings names
+    spelt: set[str] = field(default_factory=set)  # those among them that its own text names
 
 
 class Shipment(NamedTuple):
     files: list[Shipped]
     meta: dict[str, Any]  # for the job's record
     blobs: tuple[str, ...]
-    key: list[tuple[str, str]]  # of what the job reads
+    key: list[tuple[str, str]]  # of what `ship` names
     warnings: list[str]
 
 
@@ -72,33 +58,90 @@ def pack(
     host: str | None = None,
     workdir: str | None = None,
 ) -> Shipment:
-    began, named = time.time(), named or Named()
-    warnings: list[str] = []
-    there = left.among(open_store(os.path.dirname(blobs.folder)), [*named.reads, *map(_absolute, ship)])
-    there = {path: each for path, each in there.items() if each.folder.record.options["host"] == host}
-    asked = _asked(ship, blobs, there)
-    manifest = Manifest(named=sorted(filter(None, map(_relative, named.reads))))
-    found: dict[str, str] = {}
-    if workdir:
-        there = {path: there[path] for path in fetch.matching(map(_absolute, ship), there)}
-    elif host:
-        found, manifest.folders = _found(
-            named, blobs, {*asked.values(), *there}, warnings, may_skip=bool(ship)
-        )
-    paths = {relative: path for relative, path in (found | asked).items() if path not in there}
-    manifest.files = [Shipped(p, name, _store(p, blobs), os.access(p, os.X_OK)) for name, p in paths.items()]
-    manifest.from_there = {_relative(path) or each.name: each.source for path, each in there.items()}
-    outputs = set(fetch.matching(named.writes, found.values())) - set(asked.values())
-    key = [file[1:3] for file in manifest.files if file.original not in outputs] + [
-        *manifest.from_there.items()
-    ]
-    if not any(vars(manifest).values()):
-        return Shipment([], {"files": {"time": began}} if host else {}, (), [], warnings)
+    if not (ship or host):
+        return NOTHING
+    store, warnings = open_store(os.path.dirname(blobs.folder)), list[str]()
+    with python_events.unseen(), placing.at_rest(store):
+        began = time.time()
+        manifest, asked = _take(store, ship, named or Named(), host, workdir, warnings)
     listing = blobs.put(json.dumps(vars(manifest)).encode())
-    needed = (listing, *(file.blob for file in manifest.files))
-    return Shipment(
-        manifest.files, {"files": {"list": listing, "time": began}}, needed, sorted(key), warnings
+    key = sorted(each[1:3] for each in manifest.files if each.relative in asked)
+    key += sorted(manifest.left_by.items()) if workdir else ()
+    names = sorted((each.relative for each in manifest.files), key=lambda name: (not is_hidden(name), name))
+    meta = {"list": listing, "time": began, "sent": names[:_MOST_SHOWN], "count": len(names)}
+    needed = (listing, *(each.blob for each in manifest.files))
+    return Shipment(manifest.files, {"files": meta}, needed, key, warnings)
+
+
+def _take(
+    store: Store,
+    ship: Sequence[str],
+    named: Named,
+    host: str | None,
+    workdir: str | None,
+    warnings: list[str],
+) -> tuple[Manifest, Collection[str]]:
+    """Return the manifest, and the names among its files that `ship` asks for."""
+    manifest, has_own_folder = Manifest(), bool(host and not workdir)
+    there = left.among(store, [os.getcwd()] if has_own_folder else map(_absolute, ship))
+    there = {path: each for path, each in there.items() if each.folder.record.options["host"] == host}
+    manifest.left_by = {_relative(path) or each.name: each.folder.id for path, each in there.items()}
+    paths = asked = _asked(ship, store.root, there)
+    if host:
+        paths = asked = _without_hidden(asked, ship, named, warnings, comes_when_opened=has_own_folder)
+    if has_own_folder:
+        manifest.survey(os.getcwd(), store.root)
+        found = _found(named, store.root, {*asked.values(), *there}, warnings, may_skip=bool(ship))
+        paths = found | asked
+        manifest.named = sorted(filter(None, map(_relative, {*named.reads, *named.words, *named.writes})))
+        manifest.outputs = sorted(
+            set(map(_relative, fetch.matching(named.writes, found.values()))) - {*asked}
+        )
+    manifest.named += (
+        _relative(path) or there[path].name for path in fetch.matching(map(_absolute, ship), there)
     )
+    for name, path in paths.items():
+        if path not in there:
+            _add_file(manifest, name, path, store.blobs, has_own_folder)
+    if has_own_folder:
+        _unseal_shipped(manifest, ship, warnings)
+    return manifest, asked
+
+
+def _add_file(manifest: Manifest, name: str, path: str, blobs: Blobs, has_own_folder: bool) -> None:
+    try:
+        version, mode = store_file(path, blobs), os.stat(path).st_mode & 0o7777
+    except OSError as error:
+        raise SubmitError(f"Cannot ship {path}: {error.strerror}. Nothing was submitted.") from None
+    if has_own_folder:  # a link within the folder is a link there too
+        is_linked = name not in manifest.entries and _relative(path)
+        name = (_relative(os.path.realpath(path)) if is_linked else "") or name
+        manifest.entries[name] = version, mode
+    manifest.files.append(Shipped(path, name, version.digest, os.access(path, os.X_OK)))
+
+
+def _unseal_shipped(manifest: Manifest, ship: Sequence[str], warnings: list[str]) -> None:
+    """A folder that `ship` names is there whole, however many files it has."""
+    here = os.getcwd()
+    whole = fetch.matching(
+        map(_absolute, ship), (os.path.join(here, name).rstrip("/") for name in manifest.sealed)
+    )
+    manifest.sealed = [name for name in manifest.sealed if os.path.join(here, name).rstrip("/") not in whole]
+    for top in whole:
+        for folder, folders, names in os.walk(top):
+            folders[:] = [name for name in folders if name not in _SKIPPED]
+            manifest.folders += (_relative(os.path.join(folder, name)) for name in folders)
+            for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
+                info = os.stat(path)
+                manifest.entries.setdefault(_relative(path), (Version.of(info), info.st_mode & 0o7777))
+    if told := [name or "." for name in manifest.sealed if not is_background(here, name)]:
+        more = f" and {len(told) - 3:,} more" * (len(told) > 3)
+        warnings.append(
+            f"The job cannot read the folder {', '.join(told[:3])}{more}, but for the files there that its "
+            f"code names. It is shown at most {MOST_ENTRIES:,} entries of the notebook's folder, "
+            "and each folder "
+            f"once. If it needs that one, add --ship {told[0]}, or use --workdir."
+        )
 
 
 def _absolute(given: str) -> str:
@@ -111,25 +154,51 @@ def _relative(path: str) -> str:
     return path.removeprefix(here) if path.startswith(here) else ""
 
 
-def _asked(patterns: Sequence[str], blobs: Blobs, there: Collection[str]) -> dict[str, str]:
+def _roots(given: str) -> list[str]:
+    if os.path.exists(literal := _absolute(given)):
+        return [literal]
+    return sorted(map(_absolute, glob.glob(os.path.expanduser(given), recursive=True)))
+
+
+def _asked(patterns: Sequence[str], store: str, there: Collection[str]) -> dict[str, str]:
     paths: dict[str, str] = {}
     for given in patterns:
-        literal, wild = _absolute(given), os.path.expanduser(given)
-        roots = (
-            [literal] if os.path.exists(literal) else sorted(map(_absolute, glob.glob(wild, recursive=True)))
-        )
-        if not roots and not fetch.matching([literal], there):
+        if not (roots := _roots(given)) and not fetch.matching([_absolute(given)], there):
             problem = "nothing matches" if glob.has_magic(given) else "there is no file or folder"
-            raise SubmitError(f"Cannot ship {given!r}: {problem} {literal}. Nothing was submitted.")
+            raise SubmitError(f"Cannot ship {given!r}: {problem} {_absolute(given)}. Nothing was submitted.")
         for root in roots:
             base = os.getcwd() if _relative(root) or root == os.getcwd() else os.path.dirname(root)
-            for path in _files_under(root, blobs):
+            for path in _files_under(root, store):
                 if (other := paths.setdefault(relative := os.path.relpath(path, base), path)) != path:
                     raise SubmitError(
                         f"Cannot ship both {other} and {path}: each would arrive as {relative}. Ship a "
                         "folder that holds both. Nothing was submitted."
                     )
     return paths
+
+
+def _is_spelt(path: str, roots: Collection[str]) -> bool:
+    """Tell whether one of `roots` is this path, or is a folder of it with nothing hidden further down."""
+    while path not in roots:
+        path, name = os.path.split(path)
+        if not name or is_hidden(name):
+            return False
+    return True
+
+
+def _without_hidden(
+    asked: dict[str, str], ship: Sequence[str], named: Named, warnings: list[str], *, comes_when_opened: bool
+) -> dict[str, str]:
+    """A hidden file may hold a secret, so it does not leave this machine just because its folder does."""
+    roots = {*named.spelt, *(root for given in ship for root in _roots(given))}
+    kept = {name: path for name, path in asked.items() if _is_spelt(path, roots)}
+    out_of_reach = (path for name, path in asked.items() if name not in kept)
+    if lost := [path for path in out_of_reach if not (comes_when_opened and _relative(path))]:
+        shown = ", ".join(_relative(path) or path for path in lost[:3]) + " and others" * (len(lost) > 3)
+        warnings.append(
+            f"Hidden files were not shipped with their folder: {shown}. To send one, name it in --ship."
+        )
+    return kept
 
 
 def _matches(pattern: str) -> list[str]:
@@ -141,80 +210,71 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _found(
-    named: Named, blobs: Blobs, taken: set[str], warnings: list[str], *, may_skip: bool
-) -> tuple[dict[str, str], list[str]]:
-    """Return the files to send, by their relative paths, and the folders that the code counts on."""
-    # A file that the code writes may be appended to. A large one is taken to be written anew.
-    outputs = [p for p in named.writes if _relative(p) and os.path.isfile(p) and os.path.getsize(p) <= LARGE]
+    named: Named, store: str, taken: set[str], warnings: list[str], *, may_skip: bool
+) -> dict[str, str]:
+    """Return the files to send ahead, by their relative paths."""
     sizes: dict[str, int] = {}
-    room = MOST_BYTES
-    for pattern in sorted(filter(_relative, {*named.reads, *outputs})):
-        own: dict[str, int] = {}
-        for path in (path for root in _matches(pattern) for path in _files_under(root, blobs)):
-            if path not in taken and path not in sizes and len(own) <= MOST_FILES:
-                own[path] = os.path.getsize(path)
-        is_output = named.writes.issuperset(own) and sum(own.values()) > LARGE
-        if sum(own.values()) <= room and len(sizes) + len(own) <= MOST_FILES and not is_output:
+    spelt = {os.getcwd(), *named.spelt}
+
+    def candidates(paths: Iterator[str]) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for path in paths:
+            if path not in taken and path not in sizes and _is_spelt(path, spelt):
+                found[path] = os.path.getsize(path)
+                if len(found) > MOST_FILES:
+                    break
+        return found
+
+    def fits(more: dict[str, int]) -> bool:
+        return sum(more.values()) + sum(sizes.values()) <= MOST_BYTES and len(sizes) + len(more) <= MOST_FILES
+
+    for pattern in sorted(filter(_relative, named.reads)):
+        own = candidates(path for root in _matches(pattern) for path in _files_under(root, store))
+        if named.writes.issuperset(own) and sum(own.values()) > LARGE:
+            continue  # it is likely to be written anew
+        if fits(own):
             sizes |= own
-            room -= sum(own.values())
-        elif not is_output:
-            limit = f"the limit of {format_size(MOST_BYTES)} and {MOST_FILES:,} files"
-            problem = (
-                f"The job names {_relative(pattern)}, which would take what is sent unasked over {limit}"
+            continue
+        limit = f"the limit of {format_size(MOST_BYTES)} and {MOST_FILES:,} files"
+        problem = f"The job names {_relative(pattern)}, which would take what is sent unasked over {limit}"
+        if not may_skip:
+            raise SubmitError(
+                f"{problem}. Nothing was submitted. Name what it needs with --ship, which has no limit, "
+                "or run it with --workdir in a folder there that has the data."
             )
-            if not may_skip:
-                raise SubmitError(
-                    f"{problem}. Nothing was submitted. Name what it needs with --ship, which has no limit, "
-                    "or run it with --workdir in a folder there that has the data."
-                )
-            warnings.append(f"{problem}. Of that, it gets only what --ship names.")
-    parents = (each for path in (*named.reads, *named.writes) for each in _with_parents(_relative(path)))
-    return {_relative(path): path for path in sizes}, sorted(set(filter(os.path.isdir, parents)))
+        warnings.append(f"{problem}. Of that, only what --ship names is sent ahead.")
+    for pattern in sorted(filter(_relative, {*named.writes, *named.words})):
+        own = candidates(filter(os.path.isfile, _matches(pattern)))
+        if fits(own) and (pattern not in named.writes or sum(own.values()) <= LARGE):
+            sizes |= own
+    return {_relative(path): path for path in sizes}
 
 
-def _with_parents(path: str) -> Iterator[str]:
-    while path:
-        yield path
-        path = os.path.dirname(path)
-
-
-def _files_under(root: str, blobs: Blobs) -> Iterator[str]:
-    store = os.path.dirname(blobs.folder)
+def _files_under(root: str, store: str) -> Iterator[str]:
     return user_files.under(root, _SKIPPED.__contains__, follow_links=True, outside=[store])
 
 
-def _content(path: str) -> bytes | memoryview:
-    import mmap
-
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size < 1 << 24:
-            return file.read()
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def store_file(path: str, blobs: Blobs) -> Version:
+    """Copy a file to a blob, which the version's digest names."""
+    with file_versions.opened(path) as fd:
+        version, blob = Version.of(os.fstat(fd)), blobs.put(file_versions.content(fd))
+    return version._replace(size=Blobs.size(blob), digest=blob)
 
 
-def _store(path: str, blobs: Blobs) -> str:
-    try:
-        content = _content(path)
-    except OSError as error:
-        raise SubmitError(f"Cannot ship {path}: {error.strerror}. Nothing was submitted.") from None
-    return blobs.put(content)
-
-
-def unpack(shipped: Sequence[Shipped], blobs: Blobs, *, remote: bool, spared: Collection[str] = ()) -> None:
+def unpack(shipped: Sequence[Shipped], blobs: Blobs, root: str, *, remote: bool) -> None:
     """On the submitter's own file system, a file that is there is never overwritten."""
-    import shutil
-
-    for original, relative, blob, executable in shipped:
-        there = os.path.isfile(relative)
-        if relative in spared or (there and digest(_content(relative)) == blob):
+    for each in shipped:
+        path = os.path.join(root, each.relative)
+        if file_versions.holds(path, each.version):
             continue
-        if there and not remote:
-            if not original.endswith(".py"):  # imports get the frozen source
-                note = f"{relative} is not as it was at submit. The shipped copy is {blobs.path(blob)}."
+        if os.path.isfile(path) and not remote:
+            if not each.original.endswith(".py"):  # imports get the frozen source
+                copy = blobs.path(each.blob)
+                note = f"{each.relative} is not as it was at submit. The shipped copy is {copy}."
                 print(f"nbexec: {note}", file=sys.stderr)
             continue
-        os.makedirs(os.path.dirname(relative) or ".", exist_ok=True)
-        with user_files.replacing(relative) as partial:  # the jobs of a sweep may share the folder
-            shutil.copyfile(blobs.path(blob), partial)
-            if executable:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with user_files.replacing(path) as partial:  # the jobs of a sweep may share the folder
+            shutil.copyfile(blobs.path(each.blob), partial)
+            if each.executable:
                 os.chmod(partial, os.stat(partial).st_mode | 0o100)

@@ -6,6 +6,7 @@ and is the one place that may use that library's private names. It defines any o
     ADAPTERS       an Adapter for each class name, or full dotted name; subclasses get the same
     SETTING        how to read the library's settings in the kernel and write them in a job
     NOT_CARRIED    a pattern for the full names of the module state that belongs to a process
+    SELF_MADE      a pattern for the full names of its classes whose objects each process completes for itself
     REGISTRIES     by the name of a dict that mirrors compiled state: a function that adds an entry to both
     SWITCHES       a package whose modules are imported only to turn on parts of the library
     NEEDS_NO_OTHER true if it uses no other installed library, so that a job need not be sent their state

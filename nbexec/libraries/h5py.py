@@ -7,6 +7,7 @@ import pickle
 import sys
 from typing import Any
 
+from nbexec.serialization.files import PathToReopen
 from nbexec.serialization.kinds import Adapter, Kind
 from nbexec.stored_names import stored
 
@@ -18,7 +19,7 @@ def _reduce(value: Any) -> tuple[Any, ...]:
     if file.mode != "r" or not os.path.isfile(file.filename):
         raise pickle.PicklingError("only a file on disk that is open for reading can be opened again")
     is_file = isinstance(value, sys.modules["h5py"].File)
-    return rebuild_hdf5, (os.path.abspath(file.filename), None if is_file else value.name, file.swmr_mode)
+    return rebuild_hdf5, (PathToReopen(file.filename), None if is_file else value.name, file.swmr_mode)
 
 
 @stored

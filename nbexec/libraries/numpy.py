@@ -18,6 +18,7 @@ from nbexec.job_context.standard_settings import Setting
 from nbexec.serialization import loading, paths
 from nbexec.serialization.array_overlap import Memory, layout_of, memory_of
 from nbexec.serialization.buffers import Ref, Sink
+from nbexec.serialization.files import PathToReopen
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenerator, fill_attributes
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Deferred, Kind, Snapshot
 from nbexec.serialization.pickling import picklable
@@ -272,7 +273,7 @@ def _copy_into(target: Any, source: Any) -> None:
 
 def _reduce_archive(archive: Any) -> Any:
     path = archive.zip and archive.zip.filename
-    return path and (sys.modules["numpy"].load, (os.path.abspath(path), None, archive.allow_pickle))
+    return path and (sys.modules["numpy"].load, (PathToReopen(path), None, archive.allow_pickle))
 
 
 def _read_settings(numpy: Any) -> dict[str, Any]:

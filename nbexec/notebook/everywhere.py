@@ -20,6 +20,7 @@ from nbexec.job_context.everywhere import EverywhereCell, Ran
 from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import imports
+from nbexec.notebook import nowait
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization import find_unpicklable, owned
 from nbexec.store import current_store, digest
@@ -35,8 +36,8 @@ def is_one(source: str) -> bool:
 
 
 def strip_magic(lines: list[str]) -> list[str]:
-    """An input transformer. The rest runs as any cell does, with its lines numbered as they are shown."""
-    if not (lines and is_one(lines[0])):
+    """Take off `%%everywhere` or `%%nowait`. The rest runs as any cell does, and keeps its line numbers."""
+    if not (lines and (is_one(lines[0]) or nowait.is_one(lines[0]))):
         return lines
     return lines[1:] if "".join(lines[1:]).lstrip().startswith("%%") else ["\n", *lines[1:]]
 

@@ -40,7 +40,7 @@ def load(shell: Any) -> None:
     session.cell = frontend.cell_id()  # the gate has missed this cell's start
     shell.register_magics(magics.JobMagics(session))
     shell.register_magic_function(magics.misplaced, "line", "%submit")
-    for magic in ("submit", "jobs", "everywhere"):
+    for magic in ("submit", "jobs", "everywhere", "nowait"):
         shell.magics_manager.lazy_magics.pop(magic, None)
     shell.input_transformers_cleanup.append(everywhere.strip_magic)
     shell.ast_transformers.insert(0, gate)
@@ -90,7 +90,7 @@ def unload(shell: Any) -> None:
     shell.events.unregister("pre_run_cell", gate.before_cell)
     shell.events.unregister("post_run_cell", gate.after_cell)
     shell.Completer.custom_matchers.remove(_complete)
-    for magic in ("submit", "everywhere"):
+    for magic in ("submit", "everywhere", "nowait"):
         shell.magics_manager.magics["cell"].pop(magic, None)
     for magic in ("jobs", "%submit"):
         shell.magics_manager.magics["line"].pop(magic, None)

@@ -19,7 +19,7 @@ _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account",
 _SINGLE += ("retries", "limit", "on", "idle", "ranks", "nodes", "mpi")  # type: ignore[assignment]
 _REPEATED = ("env", "setup", "native", "ship", "fetch", "after", "each")
 _NAME_LISTS = ("in", "out", "readonly", "gather")
-SWITCHES = ("hold", "cache", "sync", "wait", "no-wait", "dry-run")
+SWITCHES = ("hold", "cache", "refresh", "sync", "wait", "no-wait", "dry-run")
 _VERBATIM = ("setup", "each")
 FLAGS = {f"--{name}": name for name in (*_SINGLE, *_REPEATED, *_NAME_LISTS, *SWITCHES)}
 FLAGS |= {"--partition": "queue", "-n": "name", "-b": "backend", "-i": "in", "-o": "out"}
@@ -249,7 +249,7 @@ def parse(line: str, namespace: dict[str, Any]) -> Flags:
     flags.limits = Limits(also, out if "out" in given else None, readonly, flags.swept, gather)
     flags.options = {name: texts[-1] for name, texts in given.items() if name in _SINGLE}
     flags.options |= {name: texts for name, texts in given.items() if name in _REPEATED}
-    flags.options |= {name: True for name in ("hold", "cache", "sync") if name in given}
+    flags.options |= {name: True for name in ("hold", "cache", "refresh", "sync") if name in given}
     return flags
 
 

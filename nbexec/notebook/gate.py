@@ -26,16 +26,15 @@ from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness, seeded
-from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.state import bookkeeping, hidden
-from nbexec.notebook import everywhere, fetching, left_behind, waits
+from nbexec.notebook import everywhere, fetching, left_behind, nowait, waits
+from nbexec.notebook.cell_files import CellFiles
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.set_order import SetOrders
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.exceptions import blame, blamed
 from nbexec.serialization.kinds import quoted
-from nbexec.store import current_store
 
 _ASSIGNMENT = re.compile(r"\.\w+\s*=(?!=)")
 _LAST_VALUE = re.compile(r"\b(_\d*|Out)\b")
@@ -61,13 +60,14 @@ class _RunningCell:
         self.tree: ast.Module | None = None  # of a plain cell
         self.guarded: PlainCell | None = None
         self.recording: everywhere.Recording | None = None
-        self.files: FileUse | None = None
+        self.files: CellFiles | None = None
 
     def finish(self, *, succeeded: bool) -> None:
-        read = self.files.stop().read if self.files else ()
+        if self.files:
+            self.files.stop()
         left_behind.stop_watching()
         if self.guarded:
-            self.guarded.finish(succeeded=succeeded, read=read)
+            self.guarded.finish(succeeded=succeeded)
         if self.recording:
             self.recording.finish(succeeded=succeeded)
 
@@ -155,6 +155,7 @@ class CellGate(ast.NodeTransformer):
         session.pairings.forget_if_reset()
         session.collect()
         follows_job, self._was_submitted = self._was_submitted, cell.source.lstrip().startswith("%%submit")
+        session.is_plain_cell = not self._was_submitted
         if follows_job and _reads_last_value(cell.source, session):
             tell("`_` and `Out` do not get the last value of a submitted cell. Give that value a name.")
         if self._was_submitted:
@@ -165,6 +166,11 @@ class CellGate(ast.NodeTransformer):
             seeded.seeded_again(
                 name for name in randomness.GENERATORS if footprint.of_generator(name) in resets
             )
+        if nowait.is_one(cell.source):
+            if re.search(r"^%%(submit|everywhere)\b", cell.source.lstrip().partition("\n")[2].lstrip()):
+                raise NbexecError("%%nowait goes on a plain cell. Leave it out, or the magic after it.")
+            self._let_through(cell, tree)
+            return
         if table.busy or any(isinstance(t, Failed) or n in cell.source for n, t in table.troubles.items()):
             self._guard(cell, tree)
         left_behind.bring_files(table, tree, cell.source)
@@ -205,11 +211,21 @@ class CellGate(ast.NodeTransformer):
                 "it needs."
             )
         cell.guarded = plain
-        if re.search(r"%jobs\s+wait", cell.source):  # it may read a file after that
-            reach.outside.reads.clear()  # type: ignore[attr-defined]
-        elif plain.usage.calls and session.depth == 1 and any(e.may_use_files for e in session.table.pending):
-            cell.files = FileUse(current_store().root)
-        plain.begin(f"the cell In[{frontend.cell_number()}] `{_first_line(cell.source)}`", reach)
+        plain.begin(_title(cell.source), reach)
+        if not re.search(r"%jobs\s+wait", cell.source):  # else it may use a file after that
+            self._observe(cell, plain, reach.outside.reads)  # type: ignore[attr-defined]
+
+    def _let_through(self, cell: _RunningCell, tree: ast.Module) -> None:
+        """What it reads is the user's own choice. What it writes still wins over a pending job's writes."""
+        table = self._session.table
+        cell.guarded = plain = PlainCell(table, tree, cell.source)
+        plain.begin(_title(cell.source), table.reach())
+        self._observe(cell, plain, None)
+
+    def _observe(self, cell: _RunningCell, plain: PlainCell, named: set[str] | None) -> None:
+        table = self._session.table
+        if plain.usage.calls and self._session.depth == 1 and any(e.may_use_files for e in table.running):
+            cell.files = CellFiles(table, _title(cell.source), named)
 
 
 def _reads_last_value(source: str, session: Session) -> bool:
@@ -224,6 +240,6 @@ def _reads_last_value(source: str, session: Session) -> bool:
     return any(table.namespace.get(name) is of_shell.get(name) for name in names)  # else it is a variable
 
 
-def _first_line(source: str) -> str:
+def _title(source: str) -> str:
     line = source.strip().splitlines()[0]
-    return line if len(line) <= 40 else f"{line[:37]}..."
+    return f"the cell In[{frontend.cell_number()}] `{line if len(line) <= 40 else line[:37] + '...'}`"

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import os
 import threading
+from collections.abc import Collection
 
 from nbexec.cells.analysis import ipython_syntax, named_files, outside_use
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client import downloads
-from nbexec.job_context import file_events
-from nbexec.job_context.file_events import FileEvent, Use
+from nbexec.observing import python_events
+from nbexec.observing.uses import NEED_CONTENT, Use
 from nbexec.serialization.kinds import quoted
 from nbexec.store import JobFolder, current_store
 from nbexec.store.sync import left
@@ -65,21 +65,16 @@ def bring_files(table: NameTable, tree: ast.Module, source: str) -> None:
         return
     reach = table.reach().add_names(ipython_syntax.WORD.findall(source))
     found = outside_use.read(tree, table.namespace, reach)
-    named = named_files.of_cell(found, reach, map(table.namespace.get, reach.names))
-    downloads.files([*left.among(store, named.reads).values()])
-    file_events.listen(__name__, functools.partial(_bring_if_used, listed, os.getpid()))
+    named = named_files.of_cell(found, reach, map(table.namespace.get, reach.names), source)
+    downloads.files([*left.among(store, named.reads | named.words).values()])
+    python_events.listen(__name__, functools.partial(_bring_if_used, listed, os.getpid()))
 
 
 def stop_watching() -> None:
-    file_events.stop(__name__)
+    python_events.stop(__name__)
 
 
-def _bring_if_used(listed: dict[str, LeftFile], pid: int, event: FileEvent) -> None:
+def _bring_if_used(listed: dict[str, LeftFile], pid: int, use: Use, path: str, _: Collection[str]) -> None:
     is_ours = threading.current_thread().name.startswith("nbexec") or os.getpid() != pid
-    if event.use in (Use.LIST, Use.GLOB, Use.DISCARD) or is_ours:
-        return
-    file = None
-    with contextlib.suppress(OSError):  # the working folder is gone
-        file = listed.get(os.path.abspath(event.path))
-    if file and left.is_current(file):
+    if use in NEED_CONTENT and not is_ours and (file := listed.get(path)) and left.is_current(file):
         downloads.files([file])

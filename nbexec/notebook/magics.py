@@ -56,6 +56,17 @@ class JobMagics(Magics):
 
     @no_var_expand
     @cell_magic
+    def nowait(self, line: str, cell: str) -> None:
+        """Run this cell here, now, on the variables and files as they stand, and wait for no job.
+
+        It is for looking at a model or a log while a job is at work on it. It takes no options.
+        """
+        if line.strip():
+            raise OptionError(f"%%nowait takes no options, but got {line.strip()!r}. The cell did not run.")
+        self._session.shell.run_cell(f"%%nowait\n{cell}").raise_error()  # as for `everywhere`
+
+    @no_var_expand
+    @cell_magic
     def submit(self, line: str, cell: str) -> None:
         """Run this cell as a job. Its variables come back as if it had run here.
 
@@ -104,7 +115,8 @@ class JobMagics(Magics):
                               and papermill
           --dry-run           show what would be sent and claimed, and submit nothing
           --retries N         run again if killed, lost, preempted or out of time
-          --cache             reuse an earlier result when code and inputs are equal
+          --cache             reuse an earlier result when all that its job used is the same
+          --refresh           with --cache: run anyway, and let later runs hit on this one
           --each lr=rates     one job per item; each new value comes back as a list.
                               Repeated, it sweeps the product, last flag fastest.
                               --each lr,depth=pairs unpacks each item

@@ -13,7 +13,7 @@ from typing import Any
 
 from nbexec import job_kinds, layout
 from nbexec.cells import cache_key
-from nbexec.cells.analysis import footprint, named_files
+from nbexec.cells.analysis import footprint, ipython_syntax, named_files
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import Block
 from nbexec.cells.kernel.planning import Plan
@@ -30,7 +30,6 @@ from nbexec.client.watcher import watcher
 from nbexec.functions import packing
 from nbexec.job_context import randomness
 from nbexec.job_context.shipping import Named
-from nbexec.job_context.state import extent
 from nbexec.notebook import attaching, preview, resuming, waits
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
@@ -38,6 +37,7 @@ from nbexec.notebook.sweeps import Items, generator_warnings
 from nbexec.objects.reach import Reach
 from nbexec.options import Options
 from nbexec.store import Payload, current_store, digest
+from nbexec.worker.reuse import Basis
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
@@ -47,6 +47,7 @@ _NOT_IN_KEYS = (
     "resident",
     "given",
     "sync",
+    "refresh",
     *layout.OPTIONS,
 )  # so that an older job is rejoined
 
@@ -102,10 +103,10 @@ class PackedCell:
         fields = vars(dataclasses.replace(options, after=after)).items()
         asked = sorted(each for each in fields if each[0] not in _NOT_IN_KEYS)
         asked += [("ranks", spread, flags.limits.gather)] if (spread := layout.of(vars(options))) else []  # type: ignore[list-item]
-        work = (source.strip(), flags.limits, items.digest(), context.fingerprint, asked)
+        work = (ipython_syntax.essence(source), flags.limits, items.digest(), context.fingerprint, asked)
         submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
-        unlimited = [each for each in asked if each[0] not in resuming.LIMITS]
-        self._resume_key = "resume:" + digest(ascii((*work[:3], unlimited, os.getcwd())).encode())
+        self._basis = Basis.of(*work[:2], context=context.fingerprint)
+        self._meta["items"] = work[2]
         self.notes = [*context.warnings, *preview.notes(plan)]
         for name in sorted(plan.usage.needed - session.table.namespace.keys() - vars(builtins).keys()):
             if not session.table.is_unsettled(name) and name not in flags.swept and not submission.holder:
@@ -119,8 +120,10 @@ class PackedCell:
         if not remote_inputs.may_matter(store, self._options, upstream):
             return Named()
         inputs = [*map(namespace.get, self._plan.names), *self._items.values.values()]
-        named = named_files.of_cell(cell.outside, Reach(namespace, namespace).add(inputs), inputs)
-        remote_inputs.bring_files(store, self._options, named.reads)
+        named = named_files.of_cell(
+            cell.outside, Reach(namespace, namespace).add(inputs), inputs, cell.source
+        )
+        remote_inputs.bring_files(store, self._options, named.reads | named.words)
         return named
 
     def _make_plan(self, source: str, limits: Limits, rerun: str | None, needed: set[str]) -> Plan:
@@ -139,6 +142,7 @@ class PackedCell:
         content = self._plan.content_key(sent) if self._options.cache and not submission.upstream else None
         shared: bytes | str = sent.dumps()
         blobs = self._blobs
+        remote_inputs.refuse_absent_files(store, self._options, [sent.dumps()] if self._options.host else ())
         if submission.sweep:
             shared = store.blobs.put(shared)
             blobs += (shared,)
@@ -148,7 +152,14 @@ class PackedCell:
             "swept": list(submission.limits.swept),
             "sets": sorted(claims.names),
         }
-        meta |= self._meta | ({"plain": True} if submission.extent == extent.PLAIN else {})
+        meta |= self._meta
+        if (
+            "plain" not in meta
+            and not self._options.host
+            and (paths := named_files.elsewhere(submission.outside, submission.source))
+        ):
+            meta["elsewhere"] = paths
+        meta |= {"beside": True} if submission.beside else {}
         meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
         needs = [job for other in submission.upstream for job in _with_own_needs(other)]
         tasks = []
@@ -156,7 +167,7 @@ class PackedCell:
         for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
             data = CellItem(shared, item, of_item, stream).dumps()
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
-            key = content and cache_key.item_key(content, of_item)
+            basis = self._basis._replace(content=cache_key.item_key(content, of_item) if content else "")
             tasks.append(
                 Task(
                     job_kinds.CELL,
@@ -164,21 +175,21 @@ class PackedCell:
                     _label(submission.source),
                     meta,
                     needs,
-                    key,
+                    basis,
                     stream,
-                    files=self._files.reads,
+                    files=self._files.reads | self._files.words,
                 )
             )
         return tasks
 
     def _submit(self, tasks: list[Task]) -> Job | JobGroup:
-        resumed = resuming.find(self._store, self._resume_key, self.sent, self._options)
+        resumed = resuming.find(self._store, self._basis.work, self._meta["items"], self.sent, self._options)
         self.notes += [resumed.note] if resumed.note else []
         for task, checkpoint in zip(tasks, resumed.checkpoints, strict=False):
             task.checkpoint = checkpoint
         target = self._hand_over(tasks, self._options)
         with contextlib.suppress(OSError):
-            for key in (self.submission.key, self._resume_key):
+            for key in (self.submission.key, self._basis.work):
                 self._store.index.add(key, jobs_of(target)[0].id)
         return target
 

@@ -4,42 +4,72 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from nbexec import environment
+from nbexec.cells.kernel.file_order import FileUse
 from nbexec.cells.kernel.rejoining import tables_for
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import CellInput
-from nbexec.client import lookup, search
+from nbexec.client import lookup, proofs, search
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job, open_job
 from nbexec.client.search import listed_id
 from nbexec.errors import NbexecError
-from nbexec.notebook.session import Session
+from nbexec.notebook.session import Session, title_of
 from nbexec.options import Options
 from nbexec.states import JobState
 from nbexec.store import JobFolder, current_store
+from nbexec.store import trace as traces
 from nbexec.units import format_duration
+from nbexec.worker.reuse import Purpose
 
 _MOST_CANDIDATES = 8
 _LONG_S = 30.0
 
 
-def rejoin(session: Session, cell: SubmittedCell, sent: CellInput, options: Options) -> bool:
-    for older, target in _candidates(session, cell):
-        first = handles_of(target)[0].folder
-        if {job.id for job in options.after} - set(first.record.after):
+class Rejoining(NamedTuple):
+    has_rejoined: bool
+    note: str = ""
+
+
+def rejoin(session: Session, cell: SubmittedCell, sent: CellInput, options: Options) -> Rejoining:
+    """Have the cell take over an earlier job that does the same. If one nearly does, say why not."""
+    refusal = ""
+    for older, target in () if options.refresh else _candidates(session, cell):
+        folders = [job.folder for job in handles_of(target)]
+        if {job.id for job in options.after} - set(folders[0].record.after):
             continue
         try:
-            tables = _same_environment(first) and tables_for(first, sent, cell.tables[INPUT])
+            if not (tables := tables_for(folders[0], sent, cell.tables[INPUT])):
+                continue
+            proof = proofs.for_submit(current_store(), options)
+            why = next(filter(None, (proof.objection(each, Purpose.REJOIN) for each in folders)), "")
         except Exception:
             continue  # inputs that cannot be compared are not known to be equal
-        if tables:
-            cell.tables, attached = tables, session.submission_of(target)
-            is_free = attached and not session.table.downstream(attached)
-            session.take_on(cell, target, attached if is_free else older)
-            return True
-    return False
+        if why:
+            refusal = (
+                refusal or f"Did not rejoin {title_of(target)}, which has the same code and inputs: {why}."
+            )
+            continue
+        cell.tables, attached = tables, session.submission_of(target)
+        cell.unknown_files = FileUse.since_submit(folders[-1])
+        is_free = attached and not session.table.downstream(attached)
+        session.take_on(cell, target, attached if is_free else older)
+        return Rejoining(
+            True,
+            f"Rejoined {cell.title}, which has the same code and inputs. No new job.{_caveat(folders[0])}",
+        )
+    return Rejoining(False, refusal)
+
+
+def _caveat(folder: JobFolder) -> str:
+    trace = traces.of(folder)
+    if not trace or trace.is_whole or not trace.all_variables:
+        return ""
+    return (
+        " If its compiled code or a program read a file outside this folder that has changed, add --refresh."
+    )
 
 
 def repeated_upstream(session: Session, cell: SubmittedCell) -> list[Submission]:
@@ -97,13 +127,6 @@ def _candidates(session: Session, cell: SubmittedCell) -> Iterator[tuple[Submiss
             target = lookup.get_group(group["id"]) if group else open_job(folder)
             if _may_deliver(target):
                 yield None, target
-
-
-def _same_environment(folder: JobFolder) -> bool:
-    """Another kernel may lack a variable only because it had not imported the library that sets it."""
-    then, ours = folder.read_environment().kernel, folder.record.client == folder.store.client_id
-    now = environment.changed_since_import()
-    return all(then.get(name, None if ours else value) == value for name, value in now.items())
 
 
 def _may_deliver(target: Job | JobGroup) -> bool:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbexec.cells.kernel.rejoining import follows_on
 from nbexec.cells.messages import CellInput
-from nbexec.client import search
+from nbexec.client import proofs, search
 from nbexec.errors import NbexecError
 from nbexec.options import Options
 from nbexec.store import JobFolder, Store
+from nbexec.worker.reuse import Purpose
 
-LIMITS = ("time", "mem")
+_LIMITS = ("time", "mem")
+_MAY_DIFFER = (*_LIMITS, "name", "after", "hold", "given", "refresh", "idle")
 
 
 class Resumption(NamedTuple):
@@ -22,28 +25,41 @@ class Resumption(NamedTuple):
     note: str = ""
 
 
-def find(store: Store, key: str, sent: CellInput, options: Options) -> Resumption:
-    """`key` is of the cell's code and of all its options but the limits."""
+def find(store: Store, work: str, items: str, sent: CellInput, options: Options) -> Resumption:
+    """Look at the cell's last job. `work` is as in a `Basis`, and `items` is the digest of a sweep's."""
     with contextlib.suppress(NbexecError):  # it has been cleaned up
-        for first in map(store.folder, store.index.find(key)[:1]):
-            if not _has_more(options, first):
+        for first in map(store.folder, () if options.refresh else store.index.find(work)[:1]):
+            if first.record.meta.get("items") != items or not _has_more(options, first):
                 break
             sweep = first.record.group
             folders = [job.folder for job in search.find(sweep["id"]).jobs] if sweep else [first]
             if not any(checkpoints := [*map(_checkpoint, folders)]):
                 break
             which = "the items of its last sweep that were cut short" if sweep else f"job {first.id}"
-            if follows_on(first, sent):
-                return Resumption(checkpoints, f"Resumes from the checkpoint of {which}.")
-            return Resumption(
-                (), f"Starts afresh, not from the checkpoint of {which}: its inputs have changed."
+            proof = proofs.for_submit(store, options)
+            objections = (
+                proof.objection(each, Purpose.RESUME) for each in itertools.compress(folders, checkpoints)
             )
+            why = next(filter(None, objections), "") if follows_on(first, sent) else "its inputs have changed"
+            if why:
+                return Resumption((), f"Starts afresh, not from the checkpoint of {which}: {why}.")
+            return Resumption(checkpoints, f"Resumes from the checkpoint of {which}.")
     return Resumption()
 
 
 def _has_more(options: Options, old: JobFolder) -> bool:
-    """With no limit given, a job had the scheduler's default, which may be any."""
-    pairs = [(old.record.options.get(key), getattr(options, key)) for key in LIMITS]
+    """Tell whether only its limits differ, and are higher. With none given, a job had the default."""
+    given = old.read_environment()
+    then = Options.from_record(
+        old.record.backend, old.record.options, env=given.env, setup=tuple(given.setup)
+    )
+    if any(
+        (value or None) != (getattr(options, key) or None)
+        for key, value in vars(then).items()
+        if key not in _MAY_DIFFER
+    ):
+        return False
+    pairs = [(old.record.options.get(key), getattr(options, key)) for key in _LIMITS]
     changed = [(before, now) for before, now in pairs if before != now]
     return bool(changed) and all((now or math.inf) > (before or 0) for before, now in changed)
 

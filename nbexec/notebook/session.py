@@ -57,6 +57,7 @@ class Session:
         self.pairings = Pairings(shell, self.table, lambda warning: self._warnings.append(warning))
         self.cell: str | None = None  # the id of the running cell
         self.run = 0
+        self.is_plain_cell = True  # else the running cell has %%submit
         self.thread: threading.Thread | None = None  # that it runs on
         self.depth = 0  # of cells that are running, one inside another
         self.cards: dict[str, Any] = {}  # by the id of each job or sweep that has yet to be merged

@@ -18,7 +18,7 @@ from nbexec.client.group import handles_of, jobs_of
 from nbexec.client.job import Job, job_for
 from nbexec.client.submission import prepare
 from nbexec.errors import OptionError, SubmitError, suggest
-from nbexec.notebook import cell_options, debugging, everywhere, present, preview, rejoining, waits
+from nbexec.notebook import cell_options, debugging, everywhere, nowait, present, preview, rejoining, waits
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.packed_cell import PackedCell, PackedForResident
@@ -44,6 +44,10 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     flags = line_flags.parse(line, table.namespace)
     if everywhere.is_one(source):
         raise SubmitError(everywhere.NOT_BOTH)
+    if nowait.is_one(source):
+        raise SubmitError(
+            "A cell cannot have both %%nowait and %%submit, which waits for no job. Leave one out."
+        )
     _check_syntax(source)
     _submit(session, source, flags, rerun, frontend.cell_number())
 
@@ -121,9 +125,11 @@ def _start_or_rejoin(
             submission = packed.submission
             if not (wait := packed.wait_first):
                 packed.sent.number = number
-                if not options.on and rejoining.rejoin(session, submission, packed.sent, options):
-                    note = f"Rejoined {submission.title}, which has the same code and inputs. No new job."
-                    packed.notes.insert(0, note)
+                has_rejoined, note = (
+                    (False, "") if options.on else rejoining.rejoin(session, submission, packed.sent, options)
+                )
+                packed.notes[:0] = filter(None, [note])
+                if has_rejoined:
                     return packed
                 if options.on or not (repeats := rejoining.repeated_upstream(session, submission)):
                     packed.notes += () if options.on or options.cache else rejoining.repeats(submission)

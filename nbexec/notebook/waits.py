@@ -35,6 +35,7 @@ from nbexec.units import format_size
 
 _POLL_S = 0.05
 _HELD_CHECK_S = 1.0
+_NOWAIT = " With %%nowait, the cell would run at once, on things as they stand."
 _INTERRUPT = " Interrupt to stop waiting; the job goes on."
 
 #: Given a held name, it tells whether the code can do without that value here.
@@ -128,7 +129,9 @@ class Notice:
     def __exit__(self, *_: object) -> None:
         """However the wait ends, its line says that it has."""
         if self._handle:
-            self.show(self.text.replace("Waiting for", "Waited for", 1).replace(_INTERRUPT, ""))
+            self.show(
+                self.text.replace("Waiting for", "Waited for", 1).replace(_INTERRUPT, "").replace(_NOWAIT, "")
+            )
 
 
 class StopWatch:
@@ -242,10 +245,13 @@ def for_first(
     for block in blocks:
         refuse_if_held(jobs_of(block.submission.target), f"This cell needs `{block.name}`")
         stops.add(handles_of(block.submission.target))
-    submission, name, guess = blocks[0]
-    text = f"Waiting for {submission.title}, which may {'change' if guess else 'write'} `{name}`."
+    submission, name, guess, only_reads = blocks[0]
+    verb = "read" if only_reads else "change" if guess else "write"
+    text = f"Waiting for {submission.title}, which may {verb} `{name}`."
     if guess:
         text += f" If it only reads that, submit it with --readonly {name}."
+    if session.is_plain_cell:
+        text += _NOWAIT
     until_done(jobs_of(submission.target), f"This cell needs `{name}`", text, notice)
     session.take_in(submission, name)
     stops.check()

@@ -18,7 +18,6 @@ from typing import Any
 
 import xxhash
 
-from nbexec import environment
 from nbexec.serialization import classes, code
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.buffers import Hasher
@@ -143,7 +142,6 @@ class Fingerprint:
             function.__closure__,
             tuple(vars(function).items()),
             tuple((name, home[name]) for name in names),
-            *environment.values_of(code.variables_in(function.__code__)),
         )
 
     def _class(self, cls: type) -> Iterable[Any]:

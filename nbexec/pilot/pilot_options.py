@@ -16,7 +16,7 @@ from nbexec.pilot.files import pilots_named
 from nbexec.store import Store, current_store
 
 _ENGINES = {"dask": ("distributed", "cryptography"), "radical": ("radical.pilot",)}
-_OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "limit")
+_OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "refresh", "limit")
 _PARSERS = {
     **job_options.PARSERS,
     "engine": job_options.PARSERS["name"],

@@ -102,8 +102,6 @@ def _notes(ends: Mapping[int, Outcome], blamed: int | None) -> dict[str, Any]:
         notes = {key: value for key, value in notes.items() if key != "frames"} | ends[blamed].notes
         notes["rank"] = blamed
     notes["drew"] = sorted({name for end in ends.values() for name in end.notes.get("drew", ())})
-    if read := {path: stamp for end in ends.values() for path, stamp in end.notes.get("read", {}).items()}:
-        notes["read"] = read
     return notes
 
 

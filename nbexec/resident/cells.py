@@ -115,7 +115,7 @@ def _run(
     attempt: Attempt, job: JobInputs, outputs: ResidentPacker, stream: str, *, has_starts: bool
 ) -> Finish:
     sent, job_shell = job.sent, shell.job_shell(attempt)
-    watch, _ = cell.watch_outside(attempt, job, stream, has_starts=has_starts)
+    watch = cell.watch_outside(job, stream, has_starts=has_starts)
     error = cell.run_body(attempt, job_shell, sent)
     notes: dict[str, Any] = {"exits": job_shell.exits} if job_shell.exits else {}
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options

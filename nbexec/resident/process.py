@@ -24,7 +24,7 @@ from nbexec.store import JobFolder, Outcome, files, requests
 from nbexec.store.requests import Phase
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.units import format_duration
-from nbexec.worker import inspection, interrupts, job_api, own_folder, shell, tqdm_capture
+from nbexec.worker import inspection, interrupts, job_api, own_folder, shell, tqdm_capture, watch
 from nbexec.worker import run as attempts
 from nbexec.worker.admission import admit
 from nbexec.worker.attempt import Attempt, Finish, flush_streams
@@ -223,7 +223,9 @@ class _Process:
         if os.getpid() != self._pid:  # a fork of the job has fallen off the end of its code
             os._exit(0)
         flush_streams()
-        own_folder.leave(folder)
+        watch.end()
+        with contextlib.suppress(OSError):
+            own_folder.leave(folder)
         job_api.flush_progress()
         if outcome.stopped_job and not requests.stops(folder):
             outcome.stopped_job = None
@@ -240,7 +242,7 @@ class _Process:
     def _enter(self, attempt: Attempt) -> None:
         attempts.write_to_logs(attempt)
         os.environ[environment.JOB_VARIABLE] = attempt.folder.id
-        own_folder.enter(attempt.folder, self._root)
+        attempts.prepare_files(attempt, self._root)
         inspection.start(attempt)
         shell.capture_function_output(attempt)
 

@@ -62,13 +62,6 @@ def imports_in(code: types.CodeType) -> tuple[str, ...]:
     return (*names, *(name for constant in inner for name in imports_in(constant)))
 
 
-@functools.lru_cache(maxsize=1024)
-def variables_in(code: types.CodeType) -> frozenset[str]:
-    reads = not {"environ", "getenv"}.isdisjoint(code.co_names)
-    own = (each for each in code.co_consts if reads and isinstance(each, str) and each[:1].isalpha())
-    return frozenset(own).union(*(variables_in(c) for c in code.co_consts if isinstance(c, types.CodeType)))
-
-
 def _names_in_text(text: str, called: tuple[str, ...]) -> set[str]:
     if "get_ipython" in called:  # a magic or a shell line
         return set(re.findall(r"[^\W\d]\w*", text))

@@ -30,10 +30,27 @@ def rebuild_closed_file(name: Any, mode: str, encoding: str | None) -> Any:
     return file
 
 
+class PathToReopen:
+    """It arrives as a path's text. Behind `host`, one in the notebook's folder leads into the job's."""
+
+    def __init__(self, path: str) -> None:
+        self._path = paths.for_client(os.path.abspath(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        here = os.path.join(paths.for_client(os.path.join(os.getcwd(), "")), "")
+        # A whole path would count as one that the other machine must have: see `refuse_absent_files`.
+        return rebuild_path, (here, self._path[len(here) :]) if self._path.startswith(here) else (self._path,)
+
+
+@stored
+def rebuild_path(*parts: str) -> str:
+    return paths.for_here(os.path.join(*parts))
+
+
 def reduce_archive(archive: Any) -> tuple[Any, ...] | None:
     """One that is open for reading is opened again by its path."""
     is_readable = archive.mode == "r" and archive.fp and archive.filename and os.path.isfile(archive.filename)
-    return (type(archive), (os.path.abspath(archive.filename),)) if is_readable else None
+    return (type(archive), (PathToReopen(archive.filename),)) if is_readable else None
 
 
 def is_log(file: Any) -> bool:

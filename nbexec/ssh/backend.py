@@ -19,7 +19,9 @@ from nbexec.store import JobFolder, Store
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import fetch, parcels
 from nbexec.store.sync.left import LeftFile
+from nbexec.store.trace import Trace
 from nbexec.supervisor.base import SupervisedBackend
+from nbexec.worker.reuse import Purpose
 
 _PROGRAMS = {"local": "", "slurm": "sbatch", "sge": "qsub", "htcondor": "condor_submit", "psij": ""}
 _CARRIERS = ("pilot", "resident")
@@ -112,6 +114,21 @@ class RemoteBackend(SupervisedBackend):
         with self._link_to(carrier) as link:
             return link.ask("knock", job_id=carrier.id)
 
+    def ask_of_reuse(self, folder: JobFolder, purpose: Purpose) -> tuple[Trace | None, str]:
+        """Return a job's trace, and why its machine would not have it stand in for a run, if it would not."""
+        maker = folder.record.cached_from or folder.id
+        if not (folder.record.cached_from or parcels.sent_to(folder)):
+            return None, ""
+        with self._link_to(folder) as link:
+            changed = folder.read_environment().kernel
+            trace, why = link.ask("objection", job_id=maker, purpose=purpose.name, changed=changed)
+        return trace and Trace.from_json(trace), why
+
+    def lacking_paths(self, options: Options, paths: Sequence[str]) -> list[str]:
+        own, carrier = RemotePython.of(options.python, options.setup, options.env), self._carrier
+        with self._session(self._remote_python(carrier) if carrier else own).in_use() as link:
+            return link.ask("lacking_paths", paths=list(paths))
+
     def download_value(self, folder: JobFolder, name: str, on_piece: download.OnPiece) -> None:
         with self._link_to(folder) as link:
             download.value(link, folder.store.blobs, name, on_piece)
@@ -179,9 +196,9 @@ class RemoteBackend(SupervisedBackend):
             return sessions[remote]
 
     def _remote_python(self, folder: JobFolder) -> RemotePython:
-        python, blob = key = (folder.record.options.get("python"), folder.record.environment)
+        python, _ = key = (folder.record.options.get("python"), folder.record.environment)
         if key not in self._remote_pythons:
-            env = self.site.store.read_environment(blob)
+            env = folder.read_login()
             self._remote_pythons[key] = RemotePython.of(python, env.setup, env.env)
         return self._remote_pythons[key]
 

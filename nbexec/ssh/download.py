@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Sequence
 
 from nbexec.errors import StoreError
+from nbexec.file_versions import digest_of_start
 from nbexec.ssh.link import AgentLink
 from nbexec.store import Blobs, JobFolder, files
-from nbexec.store.sync import fetch, resuming
+from nbexec.store.sync import fetch, placing, resuming
 from nbexec.store.sync.left import LeftFile
-from nbexec.store.sync.resuming import digest_of_start
+from nbexec.store.sync.outputs import Change
 
 _TRIES = 3
 
@@ -37,11 +38,12 @@ def file(link: AgentLink, wanted: LeftFile, on_piece: OnPiece, *, is_final: bool
     staged, read = fetch.staging_path(folder, name), functools.partial(link.read, source)
     for attempt in range(_TRIES):
         with resuming.partial_file(staged) as partial:
-            size, mode, added_from = link.ask("describe", path=source, job_id=folder.id, name=name)
+            change = Change.from_json(link.ask("describe", path=source, job_id=folder.id, name=name))
+            size = change.size
             resuming.fill(partial, size, read, (lambda size: None) if attempt else on_piece)
             if digest_of_start(partial, size) == link.ask("digest", path=source, size=size):
                 os.replace(partial, staged)
-                return fetch.place(folder, name, mode, added_from, is_final=is_final)
+                return placing.place(folder, name, change, is_final=is_final)
             files.remove(partial)
     raise StoreError(f"{source} on {link.host} keeps changing while it is copied. Try again later.")
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import threading
+import time
 from collections.abc import Callable, Collection
 
 from nbexec.client.downloads import Progress
@@ -15,8 +17,9 @@ from nbexec.ssh.link import AgentLink
 from nbexec.ssh.openssh import LinkDown
 from nbexec.states import Cause
 from nbexec.store import Blobs, JobFolder, Outcome, Store, requests
+from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.store.sync import fetch, left, parcels
+from nbexec.store.sync import fetch, left, parcels, placing
 from nbexec.store.sync.left import LeftFile
 from nbexec.threads import start_thread
 
@@ -61,9 +64,11 @@ class Endings:
         with self._lock:
             for job_id, outcomes in list(self._waiting.items()):
                 folder = self._store.folder(job_id)
+                if folder.exists() and not self._is_its_turn(folder, outcomes[-1]):
+                    continue
                 if any(_due(folder, outcomes[-1])):
                     self._to_download[job_id] = outcomes[-1]
-                elif not folder.exists() or self._is_its_turn(folder):
+                else:
                     for outcome in outcomes if folder.exists() else ():
                         self._publish(folder, outcome)
                     del self._waiting[job_id]
@@ -73,9 +78,9 @@ class Endings:
         if self._to_download and link and not link.down and self._downloading.acquire(blocking=False):
             start_thread("nbexec-download", lambda: self._download_all(link))
 
-    def _is_its_turn(self, folder: JobFolder) -> bool:
-        """Its result may refer to those of its upstream jobs, and of the jobs before it on its resident."""
-        earlier = list(folder.record.after)
+    def _is_its_turn(self, folder: JobFolder, outcome: Outcome) -> bool:
+        """Its result and its files may build on those of the jobs before it: upstream, or on its resident."""
+        earlier = [*folder.record.after, *outcome.notes.get("follows", ())]
         if carrier := folder.record.options.get("resident"):
             queued = list(ResidentFiles(self._store.folder(carrier)).queued())
             before = queued[: queued.index(folder.id)] if folder.id in queued else []
@@ -83,13 +88,16 @@ class Endings:
         return not folder.scan().started or all(is_over(self._store.folder(each)) for each in earlier)
 
     def _publish(self, folder: JobFolder, outcome: Outcome) -> None:
-        left.note(folder, outcome)
-        if not outcome.retry:
-            fetch.make_folders(folder, outcome.notes.pop("folders", ()))
-            for remark in file_remarks.of(folder, outcome):
-                folder.remark(remark)
-            outcome.notes.pop("looked_for", None)
-        folder.publish_outcome(outcome)
+        with placing.at_rest(self._store):
+            left.note(folder, outcome)
+            if not outcome.retry:
+                placing.place_arrived(folder)
+                fetch.make_folders(folder, outcome.notes.pop("folders", ()))
+                for remark in file_remarks.of(folder, outcome):
+                    folder.remark(remark)
+            folder.publish_outcome(outcome)
+            now = time.time_ns()  # a submit compares this with its own time, and the disk's clock lags
+            os.utime(folder.file(OUTCOME, outcome.attempt), ns=(now, now))
         if any(_due(folder, outcome)):  # a job elsewhere has asked just now
             self._to_download[folder.id] = outcome
         if carrier := folder.record.options.get("resident"):

@@ -1,22 +1,18 @@
-"""Says where a job on another machine saw other files than a plain run would have."""
+"""Says where a job on another machine saw other files, or left other ones, than a plain run would have."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
-import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 
 from nbexec.store import JobFolder, Outcome
-from nbexec.store.sync import fetch, left
+from nbexec.store import trace as traces
+from nbexec.store.sync import fetch, left, manifest
+from nbexec.store.trace import Trace
 
-_MOST_MATCHES = 5000
-_WORD = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'",:;()\[\]]+)""")
-_NOT_FOUND = re.compile(
-    r"(?i)no such file|not (be )?found|not exist|(can ?not|can't|unable to|failed to) open"
-)
+_REFUSED = re.compile(r"(?i)permission denied|no such device|(can ?not|can't|unable to|failed to) open")
 
 
 def _some(names: Sequence[str]) -> str:
@@ -25,66 +21,89 @@ def _some(names: Sequence[str]) -> str:
 
 def of(folder: JobFolder, outcome: Outcome) -> Iterator[str]:
     notes, host = outcome.notes, folder.record.options["host"]
+    yield from notes.get("problems", ())
     with contextlib.suppress(FileNotFoundError):
-        here = fetch.destination_of(folder)
-        if missed := sorted(set(_missed(folder, outcome, here))):
+        here, trace = fetch.destination_of(folder), traces.read(folder, outcome.attempt) or Trace()
+        if path := _own_path_in(outcome, here, trace):
+            yield (
+                f"The job used {path}, which is a path on this machine. An object that was made here may "
+                "hold the notebook's folder as an absolute path: make it in the submitted cell."
+            )
+        elif missed := sorted(set(_missed(folder, trace, notes.get("root", ""), here))):
             advice = "Send what it needs with --ship, as in --ship 'data/*.csv'"
             if all(map(os.path.isabs, missed)):
                 advice = "Use a path that is relative to the notebook's folder, or one on that machine"
             verb = "exist" if missed[1:] else "exists"
             yield f"The job looked for {_some(missed)}, which {verb} here but not on {host}. {advice}."
-        elif path := _own_path_in(outcome, here):
+        if not trace.is_whole and not notes.get("problems") and (unsent := _unsent(folder, outcome)):
             yield (
-                f"The job used {path}, which is a path on this machine. An object that was made here may "
-                "hold the notebook's folder as an absolute path: make it in the submitted cell."
+                f"On {host}, compiled code and other programs cannot open a file that was not sent ahead, "
+                f"such as {_some(unsent)}. Send what the job needs with --ship, as in --ship {unsent[0]}."
             )
-        if removed := [name for name in notes.get("removed", ()) if os.path.exists(f"{here}/{name}")]:
+        elsewhere = left.listed(folder.store)
+        paths = {name: os.path.join(here, name) for name in notes.get("removed", ())}
+        if removed := [name for name, path in paths.items() if os.path.lexists(path) or path in elsewhere]:
             yield f"The job removed {_some(removed)} on {host}. Nothing was removed here."
-        if older := [each.name for each in left.files_of(folder, outcome) if os.path.exists(each.target)]:
-            yield (
-                f"The job's {_some(older)} stayed on {host}, so what is here is older. A cell that names "
-                f"it fetches it, and so does `nbexec fetch {folder.id} PATTERN`."
-            )
-        if unlisted := notes.get("unlisted"):
-            yield (
-                f"The job wrote {unlisted:,} more files than nbexec follows. They stay in {notes['root']} on "
-                f"{host}, and `nbexec fetch {folder.id} PATTERN` brings them."
-            )
+        yield from _of_left_files(folder, outcome, host)
 
 
-def _own_path_in(outcome: Outcome, here: str) -> str | None:
+def _of_left_files(folder: JobFolder, outcome: Outcome, host: str) -> Iterator[str]:
+    awaited = [
+        each for each in left.files_of(folder, outcome) if os.path.exists(each.target) and each.is_awaited
+    ]
+    how = f"`nbexec fetch {folder.id} PATTERN`"
+    if older := [each.name for each in awaited if left.is_current(each)]:
+        yield (
+            f"The job's {_some(older)} stayed on {host}, so what is here is older. A cell that names "
+            f"it fetches it, and so does {how}."
+        )
+    if changed := [each.name for each in awaited if each.name not in older]:
+        yield (
+            f"{_some(changed)} was changed here while the job ran, and is kept. The job's version stays on "
+            f"{host}, and {how} puts it beside yours."
+        )
+    if unlisted := outcome.notes.get("unlisted"):
+        yield (
+            f"The job wrote {unlisted:,} more files than nbexec follows. They stay in "
+            f"{outcome.notes['root']} on {host}, and {how} brings them."
+        )
+
+
+def _own_path_in(outcome: Outcome, here: str, trace: Trace) -> str | None:
     """Return the path in the job's error that could not be made there, if it leads to or into this folder."""
     if not outcome.error or outcome.error["type"] not in ("PermissionError", "OSError"):
         return None
-    paths = re.findall(r"'(/[^'\n]+)'", outcome.error["message"])
+    paths = (path for path in re.findall(r"'(/[^'\n]+)'", outcome.error["message"]) if path not in trace.read)
     return next((path for path in paths if os.path.commonpath([path, here]) in (path, here)), None)
 
 
-def _missed(folder: JobFolder, outcome: Outcome, here: str) -> Iterator[str]:
-    looked_for = dict(outcome.notes.get("looked_for", {}))
-    if outcome.error:  # compiled code and other programs tell only in words
-        said = outcome.error["message"] + "\n" + folder.read_log("stderr", outcome.attempt, 1000)
-        words = (
-            "".join(each)
-            for line in said.split("\n")
-            if _NOT_FOUND.search(line)
-            for each in _WORD.findall(line)
-        )
-        named = (word for word in words if word.strip("./") and os.path.exists(os.path.join(here, word)))
-        looked_for |= {
-            glob.escape(word): []
-            for word in named
-            if f"'{word}'" in said or os.path.isfile(os.path.join(here, word))
-        }
-    elsewhere = {os.path.relpath(path, here) for path, each in left.listed(folder.store).items()}
-    for pattern, found in looked_for.items():
-        matches = set(itertools.islice(glob.iglob(pattern, root_dir=here, recursive=True), _MOST_MATCHES))
-        matches.update(fetch.matching([pattern], elsewhere) if not glob.has_magic(pattern) else ())
-        for name in matches - set(found) - set(outcome.notes.get("removed", ())):
-            path = os.path.join(here, name)
-            if (
-                not os.path.exists(path)
-                or os.path.isdir(path)
-                or os.path.getmtime(path) < folder.record.created
-            ):
-                yield name
+def _missed(folder: JobFolder, trace: Trace, there: str, here: str) -> Iterator[str]:
+    """Yield the files here that the job sought in vain: beside its own folder, or by their paths here."""
+    absent = [name for name, found in (trace.looked_for | trace.read).items() if found is None]
+    absent += [name for name, (_, digest) in trace.listed.items() if not digest]
+    for name in absent:
+        if not os.path.isabs(name):
+            is_at_stake = bool(folder.record.cwd)  # with no `workdir`, it has them all
+        elif name.startswith(f"{here}/"):
+            is_at_stake = not name.endswith(".py")  # those come frozen
+        else:
+            is_at_stake = bool(there) and name.startswith(os.path.normpath(f"{there}/../../.."))
+            name = os.path.relpath(name, there) if is_at_stake else name
+        path = os.path.join(here, name)
+        if not is_at_stake or name in trace.written or not os.path.exists(path):
+            continue
+        if os.path.isdir(path) or os.path.getmtime(path) < folder.record.created:
+            yield name
+
+
+def _unsent(folder: JobFolder, outcome: Outcome) -> list[str]:
+    """Where system calls are not observed, a program tells only in words that it could not open a file."""
+    said = (outcome.error or {}).get("message", "") + folder.read_log("stderr", outcome.attempt, 10_000)
+    if not _REFUSED.search(said := said + folder.read_log("stdout", outcome.attempt, 10_000)):
+        return []
+    sent = manifest.Manifest.of(folder)
+    unsent = sent.entries.keys() - {each.relative for each in sent.files} - set(manifest.supplied(folder))
+    named = [name for name in unsent if os.path.basename(name) in said]
+    return sorted(
+        named or (unsent if outcome.error else ()), key=lambda name: (manifest.is_hidden(name), name)
+    )

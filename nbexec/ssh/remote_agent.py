@@ -18,6 +18,7 @@ from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, open_job
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, OptionError, SubmitError
+from nbexec.file_versions import Version, digest_of_start
 from nbexec.options import Options
 from nbexec.pilot.files import PilotFiles
 from nbexec.ssh import environments, workdirs
@@ -25,10 +26,10 @@ from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
 from nbexec.store import JobRecord, Payload, Store, cleanup, files, open_store, requests
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.store.sync import fetch, framing, outputs, parcels
+from nbexec.store.sync import fetch, framing, needs, outputs, parcels
 from nbexec.store.sync.mirror import Receiver
-from nbexec.store.sync.resuming import digest_of_start
 from nbexec.threads import start_thread
+from nbexec.worker import reuse
 
 _CLEAN_EVERY_S = 3600.0
 _UNUSED_CODE_S = 90 * 86400.0
@@ -137,11 +138,7 @@ class Agent:
         first = JobRecord.from_json(sent[0][0]["record"])
         theirs = self.store.read_environment(first.environment)
         options = dataclasses.replace(self._options(first.backend, first.options, theirs.setup), hold=held)
-        kernel = {**environment.travelling(os.environ), **theirs.kernel, "NBEXEC_HOME": self.store.root}
-        if self._has_own_python(first):
-            kernel["PATH"] = os.pathsep.join(
-                [os.path.dirname(sys.executable), kernel.get("PATH", os.defpath)]
-            )
+        kernel = self._variables(theirs.kernel, own_python=self._has_own_python(first))
         shared = {
             **submission.submitter(self.store),
             "options": options.for_record(),
@@ -160,6 +157,8 @@ class Agent:
             checkpoint = header["checkpoint"] and self.store.blobs.path(header["checkpoint"])
             drafts.append(submission.Draft(record, Payload(data, tuple(record.blobs)), None, checkpoint))
         workdirs.refuse_clashes(self.store, [draft.record for draft in drafts])
+        for record in (each.record for each in drafts if "turns_from" in each.record.meta.get("remote", ())):
+            self.store.index.add(f"turns:{record.limit_key}", record.id)
         for handle in submission.start(drafts, options, self.store):
             if job_kinds.of(handle.record).keeps_variables:
                 ResidentFiles(handle.folder).take_name()
@@ -168,6 +167,12 @@ class Agent:
                 PilotFiles(handle.folder).take_name()
             self.reporter.add(job_for(handle), {})
         self.reporter.report()
+
+    def _variables(self, changed: dict[str, str], *, own_python: bool) -> dict[str, str]:
+        found = {**environment.travelling(os.environ), **changed, "NBEXEC_HOME": self.store.root}
+        if own_python:
+            found["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), found.get("PATH", os.defpath)])
+        return found
 
     def _has_own_python(self, record: JobRecord) -> bool:
         """A pilot's jobs run with the pilot's."""
@@ -187,9 +192,29 @@ class Agent:
         with open(path, "rb") as file:
             return os.pread(file.fileno(), size, at)
 
-    def _describe(self, path: str, job_id: str, name: str) -> tuple[int, int, int | None]:
-        info, start = os.stat(path), outputs.append_starts(self.store.folder(job_id)).get(name)
-        return info.st_size, info.st_mode, outputs.added_from(path, start)
+    def _describe(self, path: str, job_id: str, name: str) -> outputs.Change:
+        reuse.current_trace(
+            folder := self.store.folder(job_id)
+        )  # which tells whether it only adds to the file
+        return outputs.describe(folder, name, path)
+
+    def _supplied(self, job_id: str, token: str, answer: dict[str, Any] | None) -> None:
+        for name, each in (answer or {}).items():
+            if not isinstance(each, str) and not self.store.blobs.keep(Version(*each).digest):
+                answer[name] = f"it cannot be stored on {processes.HOST} ({self._failure})"  # type: ignore[index]
+        needs.reply(self.store.folder(job_id), token, answer)
+
+    def _lacking_paths(self, paths: list[str]) -> list[str]:
+        return [path for path in paths if not os.access(path, os.R_OK)]
+
+    def _objection(self, job_id: str, purpose: str, changed: dict[str, str]) -> tuple[Any, str]:
+        """`changed` are the variables that the client had sent with the job, which it compares itself."""
+        if not (folder := self.store.folder(job_id)).exists() or folder.dropped:
+            return None, "it has been cleaned up on its machine"
+        own_python = self._has_own_python(folder.record)
+        proof = reuse.Proof(self.store, folder.workdir, self._variables(changed, own_python=own_python))
+        trace, why = proof.objection_there(folder, reuse.Purpose[purpose])
+        return trace and trace.to_json(), why
 
     def _digest(self, path: str, size: int) -> str:
         return digest_of_start(path, size)

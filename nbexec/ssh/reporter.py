@@ -16,12 +16,12 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.ssh.link import HEARTBEAT_S
 from nbexec.states import Cause, JobState
-from nbexec.store import Blobs, JobFolder, Outcome, files, requests
-from nbexec.store.sync import framing, outputs
+from nbexec.store import Blobs, JobFolder, Outcome, requests
+from nbexec.store.sync import framing, needs, outputs
 from nbexec.store.sync.mirror import Sender
 from nbexec.threads import start_thread
 
-_TICK_S = 0.2
+_TICK_S, _EAGER_TICK_S, _EAGER_FOR_S = 0.2, 0.005, 1.0
 _SMALL_BYTES = 1 << 18  # to send this much costs less than to ask whether the client has it
 
 
@@ -32,6 +32,7 @@ class _Followed:
         self.sender = sender
         self.last_told: object = None
         self.retries_told = 0
+        self.needs_told: set[str] = set()
         self.ending = False
         self.outcome: Outcome | None = None  # as the client gets it
 
@@ -59,6 +60,7 @@ class Reporter:
         self._out = out
         self._followed: dict[str, _Followed] = {}
         self._reporting = threading.Lock()
+        self._eager_until = 0.0  # a job that has asked for one file is likely to ask for another soon
         self._wake = threading.Event()
         self._stopped = threading.Event()
         self._large: queue.SimpleQueue[tuple[_Followed, Sequence[str]]] = queue.SimpleQueue()
@@ -125,6 +127,7 @@ class Reporter:
         if news == followed.last_told and not scan.started:
             return
         followed.sender.send_updates()
+        self._pass_on_needs(followed)
         while followed.retries_told < scan.attempt - 1:
             followed.sender.send_updates(whole=True)
             if earlier := folder.outcome_of(followed.retries_told + 1):
@@ -139,11 +142,20 @@ class Reporter:
         if scan.outcome:
             self._end(followed, scan.outcome)
 
+    def _pass_on_needs(self, followed: _Followed) -> None:
+        folder = followed.handle.folder
+        unmet = needs.unmet(folder)
+        for token in unmet.keys() - followed.needs_told:
+            self._out.send({"do": "need", "job": folder.id, "token": token, "names": unmet[token]})
+        followed.needs_told = set(unmet)
+        if unmet:
+            self._eager_until = time.monotonic() + _EAGER_FOR_S
+
     def _end(self, followed: _Followed, outcome: Outcome) -> None:
         folder = followed.handle.folder
         followed.outcome = outcome = _deferring(folder, outcome, followed.sender.new_blobs(outcome))
         blobs = followed.sender.new_blobs(outcome)
-        has_files = folder.record.options.get("fetch") or files.names_in(outputs.root_of(folder))
+        has_files = folder.record.options.get("fetch") or not folder.record.cwd
         if sum(map(Blobs.size, blobs)) > _SMALL_BYTES:
             self._out.send({"do": "offer", "job": folder.id, "blobs": blobs})
         elif has_files or _may_resume(outcome):
@@ -174,7 +186,8 @@ class Reporter:
             with contextlib.suppress(OSError):
                 self.report()
             time.sleep(time.monotonic() - began)  # a large sweep must not take a whole core
-            self._wake.wait(_TICK_S if self._followed else HEARTBEAT_S)
+            tick = _EAGER_TICK_S if time.monotonic() < self._eager_until else _TICK_S
+            self._wake.wait(tick if self._followed else HEARTBEAT_S)
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError):

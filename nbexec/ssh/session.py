@@ -19,6 +19,7 @@ from nbexec.ssh import openssh, upload
 from nbexec.ssh.endings import Endings, is_over
 from nbexec.ssh.link import AgentLink
 from nbexec.ssh.login import Login, RemotePython
+from nbexec.ssh.supply import Supplier
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, requests
 from nbexec.store.attempt_files import START
@@ -51,6 +52,7 @@ class AgentSession:
         self._unsent: dict[str, JobFolder] = {}  # they wait for a job elsewhere, or for the link
         self._followed: dict[str, JobFolder] = {}
         self._endings = Endings(site.store, self._on_published)
+        self._supplier = Supplier(self._sending)
         self._users = 0  # downloads under way
         self._closed = threading.Event()
         start_thread(f"nbexec-{self.host}", self._serve)
@@ -224,6 +226,7 @@ class AgentSession:
                 self._closed.wait(_RETRY_S[1])
 
     def _work(self) -> None:
+        self._supplier.reassure()
         self._endings.publish(self._link)
         if self.idle:
             if time.monotonic() - self.used > _IDLE_S:
@@ -294,6 +297,8 @@ class AgentSession:
                 store.folder(save).mark_delivered()
         elif kind == "status":
             self._note_status(link, store.folder(header["job"]), header)
+        elif kind == "need":
+            self._supplier.take(link, store.folder(header["job"]), header["token"], header["names"])
         elif kind == "offer":
             lacking = [name for name in header["blobs"] if not store.blobs.keep(name)]
             link.tell("collect", job_id=header["job"], blobs=lacking)

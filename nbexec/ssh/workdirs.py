@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nbexec.errors import SubmitError
-from nbexec.job_context.shipping import Manifest
 from nbexec.store import JobRecord, Store
+from nbexec.store.sync.manifest import Manifest
 
 
 def refuse_clashes(store: Store, records: Sequence[JobRecord]) -> None:
     """The jobs are alike. One that they wait for has ended before their files are put in place."""
-    if not (records and (first := records[0]).cwd and "list" in first.meta.get("files", {})):
+    if not (records and (first := records[0]).cwd and (own := _shipped(store, first))):
         return
-    own = _shipped(store, first)
     for other in map(store.folder, store.index.find(f"workdir:{first.cwd}")):
         if other.exists() and not other.outcome() and other.id not in first.after:
             in_turn = first.options.get("resident", first.id) == other.record.options.get("resident")
@@ -32,4 +31,4 @@ def refuse_clashes(store: Store, records: Sequence[JobRecord]) -> None:
 
 def _shipped(store: Store, record: JobRecord) -> dict[str, str]:
     sent = Manifest.read(store.blobs, record.meta.get("files"))
-    return {file.relative: file.blob for file in sent.files} | sent.from_there
+    return {file.relative: file.blob for file in sent.files} | sent.left_by

@@ -4,4 +4,5 @@ START = "start.json"
 STOPPING = "stopping"
 LEFT = "left.json"  # a rank's code has ended
 OVER = "over"  # the ranks that still run are to end now
+TRACE = "trace.json"
 OUTCOME = "outcome.json"

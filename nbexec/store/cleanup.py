@@ -10,15 +10,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from nbexec import job_kinds
+from nbexec.errors import StoreError
 from nbexec.store import files, ranks
 from nbexec.store.blobs import BLOB_NAME, Blobs
-from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RECORD, RESULT, JobFolder
-from nbexec.store.records import FORMAT, JobRecord, Outcome
+from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, LOGIN, RECORD, RESULT, JobFolder
+from nbexec.store.records import ENVIRONMENT_START, FORMAT, JobRecord, Outcome
 from nbexec.store.resident_files import HOLDINGS, ResidentFiles
 from nbexec.store.root import Store
 from nbexec.store.sync import left
 
 _STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way
+_STRAY_ENVIRONMENT_S = 1.0  # it may hold secrets. A fork server has read it by then
 JUST_DELIVERED_S = 10.0
 _LARGE_LOG = 1 << 20
 _WARNED = "warned"
@@ -81,6 +83,8 @@ class _Survey:
         self.began = time.time()
         self.references: Counter[str] = Counter()
         self.released: dict[str, float] = {}  # blob -> the last use of it by a job that was removed
+        self._far_jobs: list[JobFolder] = []
+        self._in_reach: set[str | None] = set()  # those whose machine may yet be asked for something
         unread = set(store.ids())
         removable: list[_Finished] = []
         needed: set[str] = set()
@@ -95,8 +99,10 @@ class _Survey:
                 blobs.update((ResidentFiles(folder).holdings() or {}).get("blobs", ()))
             if outcome is None:
                 blobs.update(ranks.blobs(folder, folder.scan().attempt))
-            elif DROPPED in names and "host" in folder.record.options:
-                blobs.add(folder.record.environment)  # it tells how to reach the files that the job has left
+            if "host" in (options := folder.record.options):
+                self._far_jobs.append(folder)
+                if outcome is None or DELIVERED not in names or left.has_only_copies(folder):
+                    self._in_reach.update([folder.id, options.get("resident"), options.get("pilot")])
             if DROPPED in names and outcome:  # a kernel may have had some of its blobs mapped until now
                 self._release(folder.blobs(), _last_use(folder, outcome))
             self.references.update(blobs)
@@ -146,8 +152,18 @@ class _Survey:
         self._release(job.blobs, job.used)
         return freed + sum(Blobs.size(blob) for blob in job.blobs if self.references[blob] <= 0)
 
+    def _keep_logins(self) -> None:
+        """A job's `setup` and `env` tell how to reach its machine, and stay while it has files there."""
+        for folder in (each for each in self._far_jobs if each.record.custom_environment and each.dropped):
+            with contextlib.suppress(OSError, StoreError):
+                if folder.id in self._in_reach:
+                    folder.keep_login()
+                else:
+                    files.remove(folder.file(LOGIN))
+
     def remove_unused(self, *, eager: bool = False) -> None:
         """Remove the blobs that no job needs any more, and what crashed writers left."""
+        self._keep_logins()
         pinned = self.store.clients.sweep()
         quiet = eager and not self.report.unfinished and not self.store.clients.others_alive()
         stray_before = self.began - (0.0 if quiet else _STRAY_S)
@@ -161,7 +177,8 @@ class _Survey:
                     continue
                 path = f"{self.store.blobs.folder}/{name}"
                 # A submit that takes up a blob touches it, and so saves it from this.
-                if _mtime(path) <= max(self.released.get(name, 0.0), stray_before):
+                is_due = _mtime(path) <= self.began - _STRAY_ENVIRONMENT_S and _is_environment(path)
+                if is_due or _mtime(path) <= max(self.released.get(name, 0.0), stray_before):
                     self.report.freed_bytes += _unlink(path)
         for folder in map(self.store.folder, self.store.ids()):
             others = set(files.names_in(folder.path)) - {INPUT, HOLD}
@@ -180,8 +197,6 @@ def trim(store: Store, keep_for: float, keep_size: int) -> Report:
     for job in jobs.values():
         age = survey.began - job.used
         if age > keep_for or (size > keep_size and age > JUST_DELIVERED_S):
-            if "host" in job.folder.record.options:
-                job.blobs.discard(job.folder.record.environment)
             size -= survey.count_removed(job, _drop_values(job.folder))
         elif size > keep_size:
             survey.report.recent += 1
@@ -235,6 +250,14 @@ def _drop_values(folder: JobFolder) -> int:
         if value or (kind in ("stdout", "stderr", "events") and os.lstat(path).st_size > _LARGE_LOG):
             freed += _unlink(path)
     return freed
+
+
+def _is_environment(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(len(ENVIRONMENT_START)) == ENVIRONMENT_START
+    except OSError:
+        return False
 
 
 def _mtime(path: str) -> float:

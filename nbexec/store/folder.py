@@ -16,7 +16,7 @@ from nbexec import processes
 from nbexec.errors import StoreError
 from nbexec.states import Cause, JobState
 from nbexec.store import files, shared_files
-from nbexec.store.attempt_files import OUTCOME, START, STOPPING
+from nbexec.store.attempt_files import OUTCOME, START, STOPPING, TRACE
 from nbexec.store.blobs import digest
 from nbexec.store.records import FORMAT, JOB_ID, Environment, JobRecord, Outcome, Payload, sound
 from nbexec.store.requests import NOTICE, STOP, STOPPED
@@ -34,6 +34,7 @@ INTERRUPTED = "interrupted"
 _RETURNED = "returned-"
 _STATUS = "status.json"
 HOLD = "hold"
+LOGIN = "login.json"
 _CANCEL = "cancel"
 _REPLACED = "replaced"
 _SUBMIT = "submit.json"
@@ -119,6 +120,16 @@ class JobFolder:
 
     def read_environment(self) -> Environment:
         return self.store.read_environment(self.record.environment)
+
+    def read_login(self) -> Environment:
+        """Return the `setup` and `env` with which the job's machine is reached, also after clean-up."""
+        if not self.record.custom_environment:
+            return Environment({}, [], {})
+        kept = files.read_note(self.file(LOGIN))
+        return Environment(**kept) if kept else self.read_environment()._replace(kernel={})
+
+    def keep_login(self) -> None:
+        files.publish(self.file(LOGIN), [files.encode(self.read_login()._asdict())])
 
     def _read_value(self, name: str, what: str) -> bytes:
         try:
@@ -236,7 +247,7 @@ class JobFolder:
 
     def copy_outcome(self, other: JobFolder, outcome: Outcome) -> None:
         """End a new job with another's result and output, in place of running it."""
-        for name in ("stdout", "stderr", "events"):
+        for name in ("stdout", "stderr", "events", TRACE):
             with contextlib.suppress(FileNotFoundError):
                 files.copy(other.file(name, outcome.attempt), self.file(name, 1))
         copied = dataclasses.replace(outcome, started=None, ended=time.time(), peak_memory=None)

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Sequence
 
 from nbexec import wire
-from nbexec.errors import NbexecError
+from nbexec.errors import NbexecError, StoreError
 from nbexec.store import JobFolder, Store, files, open_store
 from nbexec.supervisor.address import Address
 from nbexec.supervisor.job_queue import JobQueue
@@ -83,7 +83,8 @@ class Supervisor:
             known = self.queue.jobs if message.get("reminder") else ()
             self._take([job_id for job_id in message["jobs"] if job_id not in known])
         else:
-            self.pool.warm(self.clients[channel], message)
+            with contextlib.suppress(StoreError):  # clean-up has taken its environment, so a job starts it
+                self.pool.warm(self.clients[channel], message)
 
     def _take(self, job_ids: Sequence[str]) -> None:
         new = []

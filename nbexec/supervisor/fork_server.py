@@ -23,10 +23,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 from nbexec import boot, environment, job_kinds, processes, wire
+from nbexec.errors import StoreError
 from nbexec.job_context import context
+from nbexec.observing import python_events
 from nbexec.store import JobFolder, open_store
 from nbexec.supervisor.prefault import Prefaulter
-from nbexec.worker import interrupts, run, streams
+from nbexec.worker import interrupts, run, streams, watch
 from nbexec.worker.admission import admit
 
 SOON, SPARE = b"n", b"s"  # a request for a fork says whether it will have time on its hands
@@ -52,6 +54,7 @@ class ForkServer:
         signal.set_wakeup_fd(self.wake[1], warn_on_full_buffer=False)
         streams.prepare()
         processes.prepare()
+        python_events.wrap_functions()
         self._do(partial(_warm, job_kinds.CALL))
         decoder = wire.Decoder()
         sources: list[Any] = [self.control, self.requests, self.wake[0]]
@@ -74,7 +77,8 @@ class ForkServer:
                 self._reap()
 
     def _plan(self, message: wire.Message) -> None:
-        self._take_environment(message["environment"])
+        with contextlib.suppress(StoreError):  # clean-up has taken it
+            self._take_environment(message["environment"])
         self.thread_pools.limit(0)  # else a library imported now might take the limit for its default
         sys.path.extend(entry for entry in message.get("path", []) if entry not in sys.path)
         if message.get("shell") and not self.has_shell:
@@ -104,7 +108,7 @@ class ForkServer:
             return
         self.thread_pools.find()
         self.prefaulter.forget_pages()
-        run.versions()
+        watch.modules()
         context.settle()
         gc.unfreeze()
         gc.collect()

@@ -16,6 +16,7 @@ from typing import Any
 
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, Payload, files, logs
+from nbexec.store.trace import Trace
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _ARCHIVES = ("gzip", "bz2", "lzma", "zipfile", "tarfile")  # these are whole only once closed
@@ -29,6 +30,7 @@ class Finish:
     notes: dict[str, Any] = field(default_factory=dict)
     cause: Cause | None = None  # of the error, if it is not an exception of the code
     outcome: Outcome | None = None  # a resident gives its own, and has a result even if it was cancelled
+    trace: Trace | None = None  # of the earlier job whose result it has taken
 
 
 class Attempt:
@@ -59,7 +61,7 @@ def flush_streams() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def finish_files() -> None:
+def finish_files(*, closes_archives: bool = True) -> None:
     """Write out the files that the code left open, since the process ends with no teardown."""
     objects = gc.get_objects()
     classes = list(map(type, objects))
@@ -70,7 +72,7 @@ def finish_files() -> None:
         with contextlib.suppress(Exception):
             if issubclass(cls, _BUFFERED):
                 buffered.add(key)
-            if str(cls.__module__) in _ARCHIVES and hasattr(cls, "close"):
+            if closes_archives and str(cls.__module__) in _ARCHIVES and hasattr(cls, "close"):
                 archives.add(key)
     # An archive is closed twice, since it refuses while one of its members is open.
     for wanted in (buffered, archives, archives, buffered) if archives else (buffered,):

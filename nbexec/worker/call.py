@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import pickle
-import types
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +12,6 @@ from nbexec.functions.batch import Batch
 from nbexec.functions.messages import CallInput, CallResult
 from nbexec.functions.packing import Call
 from nbexec.job_context import context, randomness
-from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.state.applying import take_attached
 from nbexec.serialization.adapters import load_library_files
 from nbexec.serialization.dumping import copy_of
@@ -113,7 +110,6 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
         home.run_everywhere()
         fn, group = load(is_first=True)
         context.link(namespace)
-        files = FileUse(attempt.store.root, _paths_among(group)) if watch else None
         while _upstream_globals:
             namespace.setdefault(*_upstream_globals.popitem())
         cause = None
@@ -138,21 +134,7 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
     finally:
         _results.clear()
         job_api.item = None
-    notes = {"drew": randomness.drawn()} | ({"read": files.stop().inputs()} if files else {})
-    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=notes)
-
-
-def _paths_among(calls: list[Call]) -> list[str]:
-    """Compiled code may read these, which no audit hook sees."""
-    values = [*main_namespace().values(), *(v for args, named in calls for v in (*args, *named.values()))]
-    functions = [each for each in values if type(each) is types.FunctionType]
-    values += [constant for each in functions for constant in each.__code__.co_consts]
-    paths = (os.fspath(each) for each in values if isinstance(each, str | os.PathLike))
-    return [
-        os.path.abspath(each)
-        for each in paths
-        if isinstance(each, str) and each.strip("./") and "*" not in each
-    ]
+    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
 
 
 def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:

@@ -17,7 +17,6 @@ from nbexec.cells.outside import OutsideWatch
 from nbexec.cells.pack_result import ResultPacker
 from nbexec.errors import JobFailed, StoreError
 from nbexec.job_context import context, randomness, seeded
-from nbexec.job_context.file_use import FileUse
 from nbexec.job_context.seeded import GeneratorWatch
 from nbexec.job_context.state import applying, baseline, extent
 from nbexec.objects.fingerprint import Fingerprint
@@ -28,7 +27,9 @@ from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, Payload
-from nbexec.worker import cache, inspection, interrupts, shell, tracebacks
+from nbexec.store import trace as traces
+from nbexec.worker import inspection, interrupts, reuse, shell, tracebacks
+from nbexec.worker import watch as observer
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
 
@@ -76,23 +77,25 @@ def run(attempt: Attempt) -> Finish:
     elif sent.cache:  # the inputs were still pending at submit
         canonical, notes["cache_key"] = _cache_key(attempt, job, own.digest)
         if attempt.folder.rank is None:  # the other ranks are running the cell by now
-            earlier = cache.find(attempt.store, notes["cache_key"], attempt.record)
+            proof = reuse.Proof(
+                attempt.store, attempt.folder.workdir, attempt.folder.read_environment().kernel
+            )
+            with observer.looking_aside():
+                earlier, notes["miss"] = reuse.find(attempt.store, notes["cache_key"], attempt.record, proof)
 
     outputs = ResultPacker(
         job, syntax.of_cell(sent.source), canonical, attempt.folder.id * ("remote" in attempt.record.meta)
     )
-    watch, files = watch_outside(attempt, job, own.stream)
+    watch, trace = watch_outside(job, own.stream), None
     if earlier and canonical is not None and _reuse(earlier, job, canonical, outputs):
         error, notes["cached_from"] = None, earlier[0].id
-        notes |= {key: earlier[1].notes[key] for key in earlier[1].notes.keys() & {"drew", "read"}}
+        notes["drew"], trace = earlier[1].notes.get("drew", []), traces.of(earlier[0])
     else:
         error = run_body(attempt, job_shell, sent)
         notes |= {"exits": job_shell.exits} if job_shell.exits else {}
         notes["drew"] = randomness.drawn()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
     watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
-    if files and sent.cache and "cached_from" not in notes:
-        notes["read"] = files.inputs()
 
     packer = ValuePacker(job.blobs, namespace)
     packed = None if error is None else packer.pack_error(explained(error, job))
@@ -108,16 +111,15 @@ def run(attempt: Attempt) -> Finish:
     if "cache_key" in notes:
         with contextlib.suppress(OSError):
             attempt.store.index.add(notes["cache_key"], attempt.folder.id)
-    return Finish(payload, notes=notes)
+    return Finish(payload, notes=notes, trace=trace)
 
 
 def _run_other_rank(attempt: Attempt, job_shell: JobShell, job: JobNamespace, stream: str) -> Finish:
     """Only its exception and the names in --gather come back, so nothing is compared."""
     sent = job.sent
     _start_generators(job, stream)
-    files = FileUse(attempt.store.root, sent.files) if sent.cache and sent.files is not None else None
     error = run_body(attempt, job_shell, sent)
-    notes = {"drew": randomness.drawn()} | ({"read": files.stop().inputs()} if files else {})
+    notes = {"drew": randomness.drawn()}
     packer = ValuePacker(job.blobs, job.namespace)
     packed = None if error is None else packer.pack_error(explained(error, job))
     result = CellResult([], {}, [], [], packed, None, gathered=_gathered(sent, packer, job.namespace))
@@ -166,14 +168,11 @@ def _start_generators(job: JobInputs, stream: str) -> GeneratorWatch | None:
     return GeneratorWatch(stream, job.generators, watch=job.sent.cache)
 
 
-def watch_outside(
-    attempt: Attempt, job: JobInputs, stream: str, *, has_starts: bool = False
-) -> tuple[OutsideWatch, FileUse | None]:
+def watch_outside(job: JobInputs, stream: str, *, has_starts: bool = False) -> OutsideWatch:
     sent, within, generators = job.sent, context.job_extent(), _start_generators(job, stream)
-    files = None if sent.files is None else FileUse(attempt.store.root, sent.files)
     if sent.swept and not baseline.users_roots:  # nothing would come back, and nothing be said of that
         within = extent.PLAIN
-    return OutsideWatch(within, generators, files, has_starts=has_starts), files
+    return OutsideWatch(within, generators, has_starts=has_starts)
 
 
 def explained(error: BaseException, job: JobInputs) -> BaseException:
@@ -202,7 +201,9 @@ def _cache_key(attempt: Attempt, job: JobNamespace, of_item: str) -> tuple[list[
     outside = [(each.settings, each.parcels, each.changes, each.generators) for each in meant]
     if outside:
         of_item += Fingerprint(job.namespace).add(outside).digest()
-    key = cache.key(cache_key.item_key(fingerprint.digest(), of_item), attempt.record, given.env, given.setup)
+    key = reuse.cache_key(
+        cache_key.item_key(fingerprint.digest(), of_item), attempt.record, given.env, given.setup
+    )
     return fingerprint.objects, key
 
 

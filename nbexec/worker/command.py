@@ -12,7 +12,7 @@ import sys
 
 from nbexec.processes import signal_name
 from nbexec.states import Cause
-from nbexec.worker import interrupts
+from nbexec.worker import interrupts, watch
 from nbexec.worker.attempt import Attempt, Finish
 
 
@@ -31,6 +31,7 @@ def _wait(attempt: Attempt, argv: list[str]) -> int:
 
 
 def run(attempt: Attempt) -> Finish:
+    watch.tick_from_a_thread(attempt.folder)
     argv = json.loads(attempt.folder.read_input().data)
     try:
         code = _wait(attempt, argv)

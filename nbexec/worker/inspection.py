@@ -25,7 +25,7 @@ from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import files, requests
 from nbexec.store.requests import STOP
-from nbexec.worker import interrupts, stacks, tracebacks
+from nbexec.worker import interrupts, stacks, tracebacks, watch
 from nbexec.worker.attempt import Attempt
 
 _TRIES = 5  # the code may change a container while it is being read
@@ -66,6 +66,7 @@ def _serve(pause: float) -> None:
         if (attempt := Attempt.current) is None:
             continue
         with contextlib.suppress(OSError, NbexecError):  # the disk may be away for a while
+            watch.tick()
             names = files.names_in(attempt.folder.path)
             if STOP in names and interrupts.has_own_handler():
                 interrupts.acknowledge()

@@ -85,9 +85,10 @@ def checkpoint(state: Any) -> None:
     """Save `state`, for `restore` to give back if this job runs again."""
     if attempt := Attempt.current:
         from nbexec.store import rank_checkpoints
-        from nbexec.worker import checkpoints
+        from nbexec.worker import checkpoints, watch
 
         folder = attempt.folder
+        watch.save()  # whoever goes on from here must know what the state was made of
         if folder.rank is None:
             checkpoints.save(folder.checkpoint_path(attempt.number), item, state)
         else:

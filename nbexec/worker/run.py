@@ -10,57 +10,44 @@ import sys
 import traceback
 from typing import NoReturn
 
-import nbexec
 from nbexec import boot, environment, job_kinds, private_names, processes
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, Payload, files, shared_files
 from nbexec.store.ranks import leads_ranks
 from nbexec.store.root import set_default_root
-from nbexec.worker import daemons, interrupts, job_api
+from nbexec.worker import daemons, interrupts, job_api, watch
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
 _LEADER, _OWN_FOLDER = "nbexec.ranks.leader", "nbexec.worker.own_folder"
-
-_versions = {"python": boot.VERSION, "nbexec": nbexec.__version__}
-_modules_seen = 0
-
-
-def versions() -> dict[str, str]:
-    """Return the versions of the libraries imported so far. Each call looks only at the new modules."""
-    global _modules_seen
-    newest = zip(range(len(sys.modules) - _modules_seen), reversed(sys.modules), strict=False)
-    with contextlib.suppress(RuntimeError):  # one of the job's threads is importing
-        for _, name in list(newest):
-            if "." not in name and name[:1] != "_" and name not in sys.stdlib_module_names:
-                version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
-                if isinstance(version, str):
-                    _versions[name] = str(version)
-    _modules_seen = len(sys.modules)
-    return _versions
 
 
 def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
     """Run a claimed attempt, publish its outcome, and return the exit code for this process."""
     pid = os.getpid()
     attempt = Attempt.current = Attempt(folder, number, hooks_module)
-    is_leader = False
+    kind, is_leader = job_kinds.of(attempt.record), leads_ranks(folder)
     try:
+        if not is_leader and kind is not job_kinds.PILOT:
+            watch.start_observer(attempt.record)
         _enter(attempt)
-        if attempt.record.meta.keys() & {"files", "remote"} and not job_kinds.of(attempt.record).is_service:
-            boot.load(_OWN_FOLDER).enter(folder)
-        is_leader = leads_ranks(folder)
-        runner = _LEADER if is_leader else job_kinds.of(attempt.record).runner
-        finish: Finish = boot.load(runner).run(attempt)
+        runner = boot.load(_LEADER if is_leader else kind.runner)
+        if not kind.is_service:
+            prepare_files(attempt, os.getcwd(), is_watched=not is_leader)
+        finish: Finish = runner.run(attempt)
         outcome = finish.outcome or outcome_of(attempt, finish)
     except BaseException as error:
         finish, outcome = Finish(), own_failure(error)
     if os.getpid() != pid:  # a fork of the job has fallen off the end of its code
         os._exit(0)
     finish_files()
-    if not (is_leader or job_kinds.of(attempt.record).is_service) and (left := daemons.announce()):
-        outcome.notes = outcome.notes | {"daemons": left}
+    watch.end(finish.trace)
+    if kind.keeps_variables and "remote" in attempt.record.meta:
+        with contextlib.suppress(OSError):
+            boot.load(_OWN_FOLDER).leave(folder)
+    if not (is_leader or kind.is_service) and (left := daemons.announce()):
+        outcome.notes = outcome.notes | {"daemons": [*left, *watch.observer_sessions()]}
     flush_streams()
     for fd in (1, 2):
         shared_files.hand_on(fd)
@@ -74,9 +61,17 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
     return 0 if conclude(attempt, outcome, finish.payload) and outcome.state is JobState.DONE else NOT_DONE
 
 
+def prepare_files(attempt: Attempt, root: str, *, is_watched: bool = True) -> None:
+    """Put the job's files in place, and start observing what it does. `root` is its folder."""
+    if attempt.record.meta.keys() & {"files", "remote"}:
+        boot.load(_OWN_FOLDER).enter(attempt.folder, root)
+    if is_watched:
+        watch.begin(attempt, root)
+
+
 def conclude(attempt: Attempt, outcome: Outcome, payload: Payload | None) -> bool:
     """Return whether this outcome stands, with its result."""
-    outcome.versions = {**outcome.versions, **versions()}
+    outcome.versions = {**outcome.versions, **watch.versions()}
     try:
         return attempt.folder.conclude(attempt.number, outcome, payload)
     except OSError as error:

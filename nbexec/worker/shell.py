@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbexec.job_context.on_import import when_imported
 from nbexec.libraries.matplotlib import use_job_backend
-from nbexec.worker import tqdm_capture
+from nbexec.worker import tqdm_capture, watch
 
 if TYPE_CHECKING:
     from nbexec.worker.attempt import Attempt
@@ -25,9 +25,10 @@ _attempt: Attempt | None = None
 
 @functools.cache
 def _shell() -> JobShell:
-    from nbexec.worker.interactive import JobShell
+    with watch.looking_aside():
+        from nbexec.worker.interactive import JobShell
 
-    return JobShell.dormant()
+        return JobShell.dormant()
 
 
 @functools.cache

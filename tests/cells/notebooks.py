@@ -3,6 +3,7 @@
 In their text files, "=== name" starts a notebook and "---" the next cell. In a cell, "#! error REGEX" says
 that it must fail with a matching message, and "#! shows REGEX" that such text must reach the front end.
 "#! quiet REGEX" says that no such text may. No warning may appear but those that "#! warns REGEX" demands.
+"#! or-says REGEX" lets its cell fail if, by then, a warning or a refusal has matched.
 "#! fresh" marks a notebook that tests a limit of fresh jobs, which a resident does not have.
 """
 
@@ -76,7 +77,13 @@ def run(kernel, cells, mode, rng=None):
                 gates.pop().touch()
         kernel.finish(cell)
         errors = re.findall(r"^#! error (.*)", code, re.M)
-        assert re.search(errors[0], cell.error) if errors else cell.ok, f"{code}\n{cell.error}"
+        excuses = (
+            re.search(f"nbexec: .*{each}", kernel.text)
+            for each in re.findall(r"^#! or-says (.*)", code, re.M)
+        )
+        assert re.search(errors[0], cell.error) if errors else cell.ok or any(excuses), (
+            f"{code}\n{cell.error}"
+        )
         for pattern in re.findall(r"^#! shows (.*)", code, re.M):
             kernel.shows(pattern)
         for pattern in re.findall(r"^#! warns (.*)", code, re.M) if mode != "plain" else ():
@@ -84,7 +91,7 @@ def run(kernel, cells, mode, rng=None):
         if first.startswith("%%submit") and mode == "finished":
             kernel.run("%jobs wait")
     kernel.run(_CHECK, silent=True)
-    expected = re.findall(r"^#! warns (.*)", "\n".join(cells), re.M)
+    expected = re.findall(r"^#! (?:warns|or-says) (.*)", "\n".join(cells), re.M)
     said = re.findall(r"nbexec: .*", kernel.text)
     unexpected = [text for text in said if not any(re.search(pattern, text) for pattern in expected)]
     assert not unexpected, unexpected

@@ -37,28 +37,34 @@ def test_what_a_cell_or_its_inputs_name_goes_and_nothing_else(laptop, tmp_path):
         f"{FAR}\ntotal = sum(int(open(p).read()) for p in glob.glob('data/*.csv')) + load('extra') + "
         f"len(words)\n"
         "total += sum(int(p.read_text()) for p in getattr(cfg, 'ro' + 'ot').rglob('*.png'))\n"
-        "there = sorted(os.popen('find . -type f').read().split())\n"
         "Path('result.csv').write_text(str(total)); Path('out/new.txt').write_text('new'); "
         "os.mkdir('empty')\n"
         "with open('log.txt', 'a') as log:\n    log.write('two\\n')\ndel log"
     )
     assert laptop.value("open('result.csv').read(), open('log.txt').read()") == ("17", "one\ntwo\n")
     sent = ["data/a.csv", "data/b.csv", "extra.json", "images/c/d.png", "log.txt", "result.csv"]
-    assert laptop.value("there") == [f"./{name}" for name in sent]
+    laptop.shows(f"files sent to cluster: {', '.join(sent)}\n")
     assert (tmp_path / "out/new.txt").read_text() == "new" and (tmp_path / "empty").is_dir()
     assert "nbexec:" not in laptop.text
 
 
-def test_a_job_that_misses_a_file_is_told(laptop, tmp_path):
+def test_a_job_finds_what_its_text_does_not_name_and_removes_nothing_here(laptop, tmp_path):
     write(tmp_path, data__a_csv="1", lone_txt="2", gone_txt="3")
     laptop.run(f"{FAR}\nfound = glob.glob('atad'[::-1] + chr(47) + '*.csv'); os.remove('gone.txt')")
-    said = laptop.run("found").stderr
-    assert (
-        "looked for data/a.csv, which exists here but not on cluster" in said and "removed gone.txt" in said
-    )
-    for reader in ("open(name)", "__import__('subprocess').run(['cat', name], check=True)"):
-        cell = laptop.run(f"{FAR} --wait\nname = 'txt.enol'[::-1]\n{reader}", check=False)
-        assert "looked for lone.txt" in cell.stderr and "--ship" in cell.stderr
+    assert "removed gone.txt" in laptop.run("found").stderr
+    assert laptop.value("found") == ["data/a.csv"] and (tmp_path / "gone.txt").exists()
+    for reader in ("open(name).read()", "__import__('subprocess').check_output(['cat', name], text=True)"):
+        laptop.run(f"{FAR} --wait\nname = 'txt.enol'[::-1]\ntext = {reader}")
+        assert laptop.value("text") == "2"
+
+
+def test_a_job_that_misses_a_file_is_told(ex, tmp_path):
+    write(tmp_path, beside_txt="1", work__lone_txt="2")
+    for name, there in (("../beside.txt", ex), ("lone.txt", ex.options(workdir=f"~/{os.urandom(4).hex()}"))):
+        with pytest.warns(
+            UserWarning, match=f"looked for {name}, which exists here but not on cluster.* --ship"
+        ):
+            assert there.submit(os.path.exists, name).result(SOON) is False
 
 
 def test_a_cell_that_read_a_file_too_early_is_told(laptop, tmp_path, gate):

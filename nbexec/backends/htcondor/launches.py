@@ -12,7 +12,6 @@ import threading
 from nbexec import user_files
 from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
-from nbexec.job_context import shipping
 from nbexec.states import JobState
 from nbexec.store import JobFolder, files
 from nbexec.store.sync import fetch, framing, outputs, parcels
@@ -94,7 +93,10 @@ class Transfer(Launch):
             record = dataclasses.replace(record, cwd=record.options.get("workdir", ""))
             fetch.note_destination(folder, folder.workdir)
             if "remote" in record.meta and not record.cwd:
-                outputs.expect_from_node(folder)
+                os.makedirs(folder.workdir, 0o700, exist_ok=True)
+                inherits = [each.id for each in outputs.inherited(folder)]
+                remote = {"folder": record.meta["remote"]["folder"], "inherits": inherits}
+                record = dataclasses.replace(record, meta={**record.meta, "remote": remote})
         else:  # it still runs in the kernel's folder
             record = dataclasses.replace(record, options={**record.options, "fetch": []})
         record = dataclasses.replace(record, meta={**record.meta, "transferred": True})
@@ -105,8 +107,7 @@ class Transfer(Launch):
         files.publish(folder.file(_NOTE), [files.encode({"name": self.name, "outside": self.outside})])
         os.mkdir(self.sandbox, 0o700)
         parcels.export(folder, record, f"{self.sandbox}/store", link=owner is None)
-        sent = shipping.Manifest.read(store.blobs, record.meta.get("files"))
-        parcels.export_files(folder, f"{self.sandbox}/store", sent.named, sent.from_there)
+        parcels.export_files(folder, f"{self.sandbox}/store")
         files.write_new(f"{self.sandbox}/run.sh", [os.fsencode(script)])
         code = store.blobs.path(store.blobs.put(parcels.source_archive()))
         parcels.link_or_copy(code, f"{self.sandbox}/code.tar.gz", link=owner is None)

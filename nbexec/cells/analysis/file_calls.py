@@ -44,6 +44,13 @@ def note_call(
         note_paths(
             found, found.reads, [*everything, *guesses.items([e for e in everything if type(e) is list])]
         )
+    # A connection may write whatever its first query is.
+    databases = guesses.texts(first) if name == "connect" and is_library else []
+    urls = (
+        known.DATABASE_URL.match(text) for guess in (*args, *named.values()) for text in guesses.texts(guess)
+    )
+    databases = [*filter(known.FILE_NAME.fullmatch, databases), *(match[1] for match in urls if match)]
+    note_paths(found, found.writes, databases)
     for key in filter(known.OUTPUT_NAME.fullmatch, named):
         note_paths(found, found.writes, named[key])
 

@@ -62,7 +62,9 @@ class Footprint:
         made = (path for path in earlier.makes - self.makes if not os.path.isdir(path))
         yield from among(self.reads | self.writes, made)
         # The earlier job reads a file as it is when it gets there, not as it was at its submit.
-        yield from filter(os.path.isfile, among(self.writes, earlier.reads))
+        read = (path for path in self.writes if any(_is_within(path, other) for other in earlier.reads))
+        yield from sorted(read)
+        yield from filter(os.path.exists, among(self.writes, earlier.reads - earlier.listed))
 
 
 def among(named: Iterable[str], paths: Iterable[str]) -> Iterator[str]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
+import io
 import re
+import tokenize
 from typing import NamedTuple
 
 from IPython.core.inputtransformer2 import TransformerManager
@@ -22,6 +25,24 @@ _transformer = TransformerManager()
 
 def parse(source: str, filename: str = "<cell>") -> ast.Module:
     return ast.parse(_transformer.transform_cell(source), filename)
+
+
+@functools.lru_cache(64)
+def essence(source: str) -> str:
+    """Return a cell's code without its comments and blank lines, which change nothing that it does."""
+    if "#" not in source and not re.search(r"\s\n", source.strip()):
+        return source.strip()
+    code = _transformer.transform_cell(source)
+    lines: list[str | None] = list(io.StringIO(code))
+    try:
+        for token in tokenize.generate_tokens(io.StringIO(code).readline):
+            row, column = token.start
+            if token.type in (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE) and row <= len(lines):
+                kept = (lines[row - 1] or "")[:column].rstrip()
+                lines[row - 1] = kept and f"{kept}\n"
+    except (tokenize.TokenError, SyntaxError):
+        return source.strip()
+    return "".join(filter(None, lines)).strip()
 
 
 def expanded_names(text: str) -> set[str]:

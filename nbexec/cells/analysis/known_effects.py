@@ -26,6 +26,8 @@ COPIES_FILE = _any_of("copy copy2 copyfile copytree unpack_archive symlink link"
 MAKES_FOLDER = {"mkdir", "makedirs"}
 LISTS_FOLDER = {"listdir", "scandir", "walk", "iterdir", "glob", "iglob", "rglob"}
 NAMES_NO_FILE = {"print", "display", "len", "repr", "isinstance", "append", "info", "debug", "split", "chdir"}
+DATABASE_URL = re.compile(r"(?:(?!file:)[\w+]+:///|file:(?!//))([^?]+)(?!.*mode=ro)(?:\?|$)")
+FILE_NAME = re.compile(r"[^:=]+\.\w+")
 WRITING_MODE = re.compile(r"[wax][bt+]*(-|:\w*)?|r[bt]?\+b?")
 OUTPUT_NAME = _any_of(
     r"(out(put)?|save|log(ging)?|checkpoint|ckpt|default_root)_?(dir|path|file|folder) dirpath"

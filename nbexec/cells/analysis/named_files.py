@@ -8,38 +8,83 @@ import contextlib
 import itertools
 import os
 import re
+import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from nbexec.cells.analysis import known_effects, outside_use
+from nbexec.cells.analysis import ipython_syntax, known_effects, outside_use
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.job_context.shipping import Named
 from nbexec.objects.reach import Reach
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS
+from nbexec.store.sync.outputs import JOURNALS
 
 _MOST_VALUES = 100_000
 _LONGEST = 1000
+_MOST_ELSEWHERE = 50
+_LONGEST_TEXT, _MOST_WORDS = 20_000, 5000
+_BETWEEN_WORDS = re.compile(r"""[\s'"`,;()<>=|&?]+|:(?:///?)?""")
 _CALL = ast.parse("_function()")
 
 
-def of_cell(found: Footprint, reach: Reach, values: Iterable[Any]) -> Named:
+def of_cell(found: Footprint, reach: Reach, values: Iterable[Any], source: str = "") -> Named:
     """`values` are the variables that the cell reaches."""
+    values = list(values)
     reads = {path for path in found.reads if _is_telling(path, is_listed=path in found.listed)}
     given = set(_in_values(values, reach))
     # A folder that the code makes, or joins a name to, is not named as a whole.
     parents = {os.path.dirname(path) for path in (*reads, *found.writes)} | found.makes | found.writes
-    return Named(reads | (given - parents), found.writes | found.makes)
+    own = [*_strings_of(source), *(text for each in reach.functions for text in _constants(each.__code__))]
+    spelt = set(_files_in(own))
+    texts = (value for value, is_single in itertools.islice(_parts(values, reach), _MOST_VALUES) if is_single)
+    words = spelt.union(_files_in(text for text in texts if type(text) is str))
+    return Named(reads | (given - parents), found.writes | found.makes, words, spelt)
+
+
+def elsewhere(found: Footprint, source: str) -> list[str]:
+    """Return the files and folders outside the working folder that a cell's text names, and may read."""
+    named = (
+        {*found.reads, *_files_in(_strings_of(source) if "/" in source else ())} - found.writes - found.makes
+    )
+    outside = (path for path in named if not path.startswith(os.path.join(os.getcwd(), "")))
+    return sorted(path for path in outside if os.path.exists(path) and path.count("/") > 1)[:_MOST_ELSEWHERE]
+
+
+def _strings_of(source: str) -> Iterator[str]:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        nodes = ast.walk(ipython_syntax.parse(source))
+        yield from (
+            node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str
+        )
+
+
+def _constants(code: types.CodeType) -> Iterator[str]:
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _constants(each)
+        else:
+            yield from (text for text in (each if type(each) is tuple else [each]) if type(text) is str)
+
+
+def _files_in(texts: Iterable[str]) -> Iterator[str]:
+    """Yield the files that any word of these names, also inside SQL, a URL or a command."""
+    words = {
+        word for text in texts if len(text) < _LONGEST_TEXT for word in (text, *_BETWEEN_WORDS.split(text))
+    }
+    for word in itertools.islice(words, _MOST_WORDS):
+        if word and "\0" not in word and os.path.isfile(path := os.path.abspath(word)):
+            yield from filter(os.path.isfile, (path + suffix for suffix in ("", *JOURNALS)))
 
 
 def of_calls(fn: Any, calls: Sequence[Any], namespace: dict[str, Any]) -> Named:
     arguments = [value for args, named in calls[:_MOST_VALUES] for value in (*args, *named.values())]
     tree, values = _CALL, {"_function": fn}
     if len(calls) == 1:
-        args, named = calls[0]
+        args, by_name = calls[0]
         values |= {f"_{number}": value for number, value in enumerate(arguments)}
-        keywords = (f"{key}=_{number}" for number, key in enumerate(named, len(args)))
+        keywords = (f"{key}=_{number}" for number, key in enumerate(by_name, len(args)))
         with contextlib.suppress(SyntaxError):
             tree = ast.parse(f"_function({', '.join([*(f'_{n}' for n in range(len(args))), *keywords])})")
     reach = Reach(namespace, namespace).add([fn, *arguments])
@@ -48,11 +93,13 @@ def of_calls(fn: Any, calls: Sequence[Any], namespace: dict[str, Any]) -> Named:
         cell for function in (fn, *reach.functions) for cell in getattr(function, "__closure__", None) or ()
     )
     enclosed = [cell.cell_contents for cell in cells if "empty" not in repr(cell)[-8:]]
-    return of_cell(found, reach, [*arguments, *enclosed, *map(namespace.get, reach.names)])
+    named = of_cell(found, reach, [*arguments, *enclosed, *map(namespace.get, reach.names)])
+    named.spelt.update(_files_in(os.fspath(each) for each in arguments if isinstance(each, str | PurePath)))
+    return named
 
 
 def of_command(words: Sequence[str]) -> Named:
-    named = Named()
+    named = Named(words=set(_files_in(words)), spelt=set(_files_in(words)))
     for word in (*words, *(word.partition("=")[2] for word in words)):
         named.reads.update(_path(word, may_be_folder=True))
     for line in (word for word in words if " " in word):

@@ -15,6 +15,7 @@ from __future__ import annotations
 import builtins
 import collections
 import functools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from nbexec.cells.analysis import footprint, syntax
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
+from nbexec.cells.kernel.file_order import FileOrder
 from nbexec.cells.kernel.name_states import Failed, Held, Holder, Lost, Pending, Present, Trouble, Wanted
 from nbexec.cells.kernel.remainders import Remainder
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
@@ -38,6 +40,7 @@ class Block(NamedTuple):
     submission: Submission
     name: str
     guess: bool  # the job only uses that input, with no visible write
+    only_reads: bool = False  # a file, which the other code is about to write
 
 
 class Use(NamedTuple):
@@ -103,6 +106,7 @@ class NameTable:
         #: Changes to modules that were merged, with their jobs. Some hold only in a cell's own context.
         self.arrived: list[tuple[Submission, Outside]] = []
         self.holders: list[Holder] = []
+        self.files = FileOrder()
 
     # What it knows
 
@@ -262,7 +266,10 @@ class NameTable:
                     n for n in outside.state_in(claims.outside.changes) - reset if self.may_write(each, n)
                 )
                 if name := min(state, default=None) or next(outside.files_in(claims.outside), None):
-                    yield Block(each, footprint.shown(name), False)
+                    is_read = os.path.isabs(name) and not any(
+                        footprint.among([name], claims.outside.writes | claims.outside.makes)
+                    )
+                    yield Block(each, footprint.shown(name), False, is_read)
             reset |= claims.outside.resets
 
     # Writes
@@ -296,12 +303,6 @@ class NameTable:
                 Use(self._tick(), title, frozenset(reach.names), _ids(reach), *ids, _outside(reach))
             )
             del self._uses[:-_MOST_USES]
-
-    def note_reads(self, job: Submission, paths: Iterable[str]) -> None:
-        """The job has ended, and was seen to read these files."""
-        for use in self._uses:
-            if use.job == job.id:
-                use.outside.reads.update(paths)
 
     def mark(self, troubles: Mapping[str, Trouble]) -> None:
         """This counts as no write, so a pending job may still set these names."""
@@ -409,6 +410,10 @@ class NameTable:
                 self._changed()
         return dropped
 
+    @property
+    def time(self) -> int:
+        return self._clock
+
     def _tick(self) -> int:
         self._clock += 1
         return self._clock
@@ -417,6 +422,7 @@ class NameTable:
         self._all_claims = None
         if not self._pending:
             self._uses.clear()
+            self.files.clear()
             self._watched = {name: v for name, v in self._watched.items() if self.is_unsettled(name)}
 
     def check(self) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from nbexec.cells.analysis import footprint
+from nbexec.cells.kernel.file_order import FileUse
 from nbexec.cells.kernel.name_table import NameTable, Use, titles_of
-from nbexec.cells.kernel.submissions import Submission
+from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
 from nbexec.job_context import seeded
 
@@ -14,14 +15,22 @@ from nbexec.job_context import seeded
 def take(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
     """Call it before the job is committed. Return the warnings."""
     outside, uses = result.outside, table.uses_since(job)
-    table.note_reads(job, outside.read)
     others = [use for use in uses if use.job != job.id and job.id not in use.upstream]
     if outside.changes or outside.parcels or outside.settings:
         table.arrived.append((job, outside))
     warnings = [*_take_generators(table, job, result, others), *_used_early(table, job, result, others)]
+    warnings += _files_out_of_order(table, job)
     if result.error and result.error[1]["type"] == "FileNotFoundError" and job.beside:
         warnings.append(missing_file(job.beside))
     return warnings
+
+
+def _files_out_of_order(table: NameTable, job: Submission) -> list[str]:
+    is_alone = len(table.pending) == 1 and table.files.is_empty and not job.unknown_files
+    if is_alone or not isinstance(job, SubmittedCell) or not (folders := job.folders()):
+        return []
+    use = FileUse.of_jobs(job.title, job.time, job.outside.reads | job.outside.writes, folders)
+    return [*table.files.add(use), *(use.missed(job.unknown_files) if job.unknown_files else ())]
 
 
 def missing_file(titles: Iterable[str]) -> str:
@@ -63,7 +72,3 @@ def _used_early(table: NameTable, job: Submission, result: LoadedResult, others:
                 f"{label} was changed by {job.title}, which had not claimed it, and {titles} may have "
                 "used the old value meanwhile. Run that again."
             )
-    for use in others if outside.written else ():
-        if paths := list(footprint.among(use.outside.reads, outside.written))[:3]:
-            files = ", ".join(f"`{footprint.shown(path)}`" for path in paths)
-            yield f"{files} was written by {job.title}, but {use.title} did not wait. Run that again."

@@ -10,7 +10,6 @@ from __future__ import annotations
 import ast
 import builtins
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from nbexec.cells.analysis import ipython_syntax, keys, outside_use, syntax
@@ -98,8 +97,7 @@ class PlainCell:
         if self._contested and ast.dump(tree) in self.usage.timed:
             tree.body = self._reporting(tree.body)
 
-    def finish(self, *, succeeded: bool, read: Iterable[str] = ()) -> None:
-        """`read` are the files that the cell was seen to open."""
+    def finish(self, *, succeeded: bool) -> None:
         table = self._table
         for name in self._placeholders:
             if table.namespace.get(name) is _PLACEHOLDER:
@@ -108,7 +106,6 @@ class PlainCell:
                 table.record_writes([name])
         table.notice_writes()
         table.record_writes({*self.usage.sure, *self._outside.resets} if succeeded else ())
-        self._outside.reads.update(read)
 
     def _reporting(self, block: list[Any]) -> list[ast.stmt]:
         statements = []

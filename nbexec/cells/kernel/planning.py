@@ -130,7 +130,6 @@ class Plan:
         job.work_out_claims(self._namespace, self._definitions, only_data=self._only_data)
         job.extent, is_plain = self.state.extent, self.state.extent == extent.PLAIN
         job.beside = [each.title for each in self._table.running[-5:] if each not in job.upstream]
-        files = sorted(job.outside.reads | job.outside.writes)
         sent = CellInput(
             source=job.source,
             packed=packed,
@@ -145,7 +144,6 @@ class Plan:
             canonical=None,
             generators=None if is_plain else seeded.states(),
             resets=sorted(job.outside.resets),
-            files=files if self.usage.calls else None,
             entries={name: self._earlier_keys(name) for name in job.entries} or None,
         )
         return sent, dump.blobs

@@ -48,6 +48,7 @@ class Submission:
     extent: Extent = None  # the packages that it can reach
     guesses: dict[str, Guess] = field(default_factory=dict)  # of the values of the names that it sets
     beside: Sequence[str] = ()  # the titles of some pending jobs that it did not wait for
+    unknown_files: Any = None  # it rejoined a job on another machine, which does not know of this `FileUse`
     holder: Any = None  # the pairing with its resident, if it runs on one
     # Once it is in the table of names, only the table changes the rest.
     upstream: dict[Submission, set[str]] = field(default_factory=dict)  # with the names that were overruled
@@ -179,7 +180,7 @@ class SubmittedCell(Submission):
             if type(module := self.inputs.get(name)) is types.ModuleType:
                 changes.discard(footprint.of_package(module.__name__.partition(".")[0]))
         changes = set() if self.sweep else changes
-        reads = set(filter(os.path.isfile, found.reads))
+        reads = {path for path in found.reads if path in found.listed or os.path.exists(path)}
         return dataclasses.replace(
             found, changes=changes, resets=found.resets & changes, reads=reads, draws=drawn
         )

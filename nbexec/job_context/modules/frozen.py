@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbexec import environment
 from nbexec.job_context.modules.imported_source import Imported, look
 from nbexec.job_context.modules.origins import attributes
 from nbexec.job_context.modules.startup import nbexec_frozen
@@ -26,7 +25,6 @@ class Freezer:
         self._content: dict[str, Any] | None = None
         self._archive = b""
         self.fingerprint = ""
-        self.variables: set[str] = set()  # of the environment, which the source may read
         self.warnings: list[str] = []
 
     def note(self, local: Mapping[str, Any]) -> None:
@@ -74,11 +72,6 @@ class Freezer:
             self._archive = pickle.dumps(content, protocol=4) if content["modules"] or more else b""
             self._content = pickle.loads(self._archive) if self._archive else content
             self.fingerprint = _fingerprint(content) if self._archive else ""
-            self.variables = {
-                name
-                for text in content["files"].values()
-                for name in environment.named_in(text.decode("latin-1"))
-            }
         return self._archive
 
 
@@ -113,6 +106,13 @@ def refresh(archive: str | None, blobs: Blobs, *, upgrades: bool) -> None:
             reload(sys.modules[name])
 
 
+def start_subprocesses_with_ours() -> None:
+    """Have each Python that the job starts run `startup/sitecustomize.py`."""
+    startup = os.path.dirname(nbexec_frozen.__file__)
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != startup]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, *others)))
+
+
 def _install(archive: str | None, blobs: Blobs) -> list[str]:
     """Return the names of the modules that the kernel had imported."""
     startup = os.path.dirname(nbexec_frozen.__file__)
@@ -126,6 +126,6 @@ def _install(archive: str | None, blobs: Blobs) -> list[str]:
     finder = nbexec_frozen.Finder(blobs.read(archive), in_job=True)
     finder.install()
     os.environ[nbexec_frozen.VARIABLE] = blobs.path(archive)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
+    start_subprocesses_with_ours()
     _versions.update((name, finder.version_of(name)) for name in finder.names)
     return finder.names

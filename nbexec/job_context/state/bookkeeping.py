@@ -139,6 +139,7 @@ def is_never_carried(change: Difference) -> bool:
         _NOT_CARRIED.match(label)
         or (of_library and re.match(of_library, label))
         or _is_within_a_handle(change.place)
+        or _is_self_made(change)
     ):
         return True
     if change.how in (EXTEND, ITEMS) and not is_users(change):
@@ -148,6 +149,20 @@ def is_never_carried(change: Difference) -> bool:
     if type(change.step) is str and change.step[:2] == change.step[-2:] == "__" and not callable(value):
         return change.step not in ("__defaults__", "__kwdefaults__")
     return is_machinery(value) or _is_of_the_process(value) or _is_code_of(value, change)
+
+
+def _is_self_made(change: Difference) -> bool:
+    """Tell whether it is in, or puts on a class, an object that its library completes in each process."""
+    classes = [type(change.value)] if isinstance(change.place.value, type) else []
+    at: Place | None = change.place
+    while at:
+        classes.append(type(at.value))
+        at = at.parent
+    for cls in classes:
+        pattern = getattr(library_file(package_of(cls.__module__)), "SELF_MADE", None)
+        if pattern and re.match(pattern, f"{cls.__module__}.{cls.__name__}"):
+            return not is_assigned(change)
+    return False
 
 
 def _is_within_a_handle(place: Place) -> bool:

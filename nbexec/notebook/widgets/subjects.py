@@ -12,7 +12,15 @@ from nbexec.client.lookup import as_seen
 from nbexec.layout import format_ranges
 from nbexec.notebook.widgets import markup, usage
 from nbexec.notebook.widgets.ranks import RankOutputs
-from nbexec.notebook.widgets.summary import JobView, RateMeter, clock, count, left_files
+from nbexec.notebook.widgets.summary import (
+    JobView,
+    RateMeter,
+    clock,
+    count,
+    left_files,
+    what_went,
+    why_not_cached,
+)
 from nbexec.notebook.widgets.transcript import Item, Transcript
 from nbexec.states import JobState
 from nbexec.store import ranks
@@ -162,7 +170,9 @@ class Sweep:
     def _why_not_running(self) -> list[str]:
         if self.final:
             fit = None if self.ended > self.counts["done"] else usage.advice(handles_of(self.target))
-            return [*filter(None, [fit]), *left_files(job.folder for job in handles_of(self.target))]
+            folders = [job.folder for job in handles_of(self.target)]
+            sent = what_went(folders[0]) if folders else []
+            return [*filter(None, [fit]), *left_files(folders), *why_not_cached(folders), *sent]
         jobs = (job for job in handles_of(self.target) if job.reason and not job.state.final)
         reasons = Counter((job.state, job.reason) for job in jobs).most_common(_MOST_REASONS)
         return [f"{count(n)} {state}: {shorten(reason, 300)}" for (state, reason), n in reasons]

@@ -10,12 +10,13 @@ from html import escape
 from typing import Any
 
 from nbexec import job_kinds, layout
+from nbexec.client import views
 from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import markup, usage
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder
 from nbexec.store.requests import Phase
-from nbexec.store.sync import left
+from nbexec.store.sync import left, manifest
 from nbexec.units import format_duration, format_size, shorten
 
 _MOST_NAMES = 24
@@ -85,6 +86,31 @@ def left_files(folders: Iterable[JobFolder]) -> list[str]:
     ]
 
 
+def why_not_cached(folders: Iterable[JobFolder]) -> list[str]:
+    why = next(filter(None, map(views.cache_miss, folders)), None)
+    return [f"Not from the cache: {why}."] if why else []
+
+
+def what_went(folder: JobFolder) -> list[str]:
+    """Say which files, and which variables of the environment, have gone to another machine."""
+    meta, host = folder.record.meta, folder.record.options.get("host")
+    if not host or folder.record.cached_from:
+        return []
+    ahead, later = meta.get("files", {}), manifest.supplied(folder)
+    files = sorted([*ahead.get("sent", ()), *later], key=lambda name: not manifest.is_hidden(name))
+    variables = meta.get("remote", {}).get("variables", [])
+    lists = {
+        "files": (files, ahead.get("count", 0) + len(later)),
+        "variables of the environment": (variables, len(variables)),
+    }
+    return [
+        f"{what} sent to {host}: {', '.join(names[:_MOST_NAMES])}"
+        + f" and {total - _MOST_NAMES:,} more" * (total > _MOST_NAMES)
+        for what, (names, total) in lists.items()
+        if names
+    ]
+
+
 def _name_row(words: str, parts: Sequence[str]) -> str:
     more = len(parts) - _MOST_NAMES
     rest = markup.muted(f" and {more} more") if more > 0 else ""
@@ -123,6 +149,7 @@ class JobView:
         self.afterword = [f"`!{program}` exited with code {code}." for program, code in exits]
         self.afterword += filter(None, [usage.advice([handle]) if self.outcome else ""])
         self.afterword += left_files([self.folder] if self.outcome else [])
+        self.afterword += [*why_not_cached([self.folder]), *what_went(self.folder)]
         self.until = self.outcome.ended if self.outcome else time.time()
 
     @property

@@ -3,7 +3,8 @@
     out:   parcels -> framing, or HTCondor's file transfer -> the other store
     back:  the other store -> mirror.Sender -> framing -> mirror.Receiver -> the job's folder
 
-A parcel is the files and blobs of one job that a run elsewhere needs. `outputs` finds the files that
-a job has written, and `fetch` puts them in place. `left` knows what stayed behind, and
+A parcel is the files and blobs of one job that a run elsewhere needs. Its `manifest` lists the
+notebook's folder, and the job asks for more of that through `needs`. `outputs` finds the files that a job has
+written, `fetch` knows where each belongs, and `placing` puts it there. `left` knows what stayed behind, and
 `resuming` copies that.
 """

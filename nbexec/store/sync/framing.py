@@ -6,6 +6,7 @@ Both ends always run the same code, so this format need not last.
 from __future__ import annotations
 
 import json
+import sys
 import threading
 from collections.abc import Callable
 from typing import IO, Any
@@ -28,12 +29,15 @@ class Writer:
         with self._lock:
             files.write_all(self._fd, data)
 
-    def send_file(self, header: Header, fd: int, on_piece: Callable[[int], None] | None = None) -> None:
-        """Send all that `fd` holds, and close it."""
+    def send_file(
+        self, header: Header, fd: int, on_piece: Callable[[int], None] | None = None, most: int | None = None
+    ) -> None:
+        """Send all that `fd` holds from its position on, or at `most` so many bytes, and close it."""
+        room = sys.maxsize if most is None else most
         with open(fd, "rb") as file:
-            position, piece = 0, file.read(PIECE)
+            position, piece = 0, file.read(min(PIECE, room))
             while True:
-                following = file.read(PIECE)
+                following = file.read(min(PIECE, room - position - len(piece)))
                 self.send({**header, "at": position, "more": bool(following)}, piece)
                 if on_piece:
                     on_piece(len(piece))

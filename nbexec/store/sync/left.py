@@ -12,12 +12,13 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from nbexec import file_versions
 from nbexec.errors import StoreError
 from nbexec.store import files
 from nbexec.store.folder import JobFolder
 from nbexec.store.records import Outcome
 from nbexec.store.root import Store
-from nbexec.store.sync import fetch, outputs
+from nbexec.store.sync import fetch, outputs, placing
 
 VALUES = "<values>"  # among the paths that are wanted, it stands for all the job's values
 _WANTED = "wanted"
@@ -37,7 +38,7 @@ class LeftFile(NamedTuple):
     @property
     def is_awaited(self) -> bool:
         """It has not come, and neither has a later job's file of that name."""
-        return not fetch.is_settled(self.folder, self.target)
+        return not placing.is_settled(self.folder, self.target)
 
 
 def note(folder: JobFolder, outcome: Outcome) -> None:
@@ -83,7 +84,15 @@ def _listed(store: Store, ids: tuple[str, ...]) -> dict[str, LeftFile]:
 
 def is_current(file: LeftFile) -> bool:
     """Tell whether the latest version of its path is only there."""
-    return file.folder.exists() and file.is_awaited and not fetch.was_changed_here(file.folder, file.target)
+    return file.folder.exists() and file.is_awaited and not placing.was_changed_here(file.folder, file.target)
+
+
+def author_of(store: Store, path: str) -> str:
+    """Return the job on another machine whose version of a file is the latest, wherever that is now."""
+    if (file := listed(store).get(path)) and is_current(file):
+        return file.folder.id
+    last = placing.last_placed(store, path)
+    return last.job if last.job and file_versions.holds(path, last.version) else ""
 
 
 def among(store: Store, patterns: Iterable[str]) -> dict[str, LeftFile]:

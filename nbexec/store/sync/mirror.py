@@ -12,21 +12,25 @@ from collections.abc import Callable, Iterable, Mapping
 
 import xxhash
 
-from nbexec import job_kinds, user_files
+from nbexec import job_kinds
 from nbexec.errors import StoreError
 from nbexec.store import files, logs, requests
+from nbexec.store import trace as traces
+from nbexec.store.attempt_files import TRACE
 from nbexec.store.folder import RESULT, JobFolder
 from nbexec.store.records import Outcome
 from nbexec.store.root import Store
-from nbexec.store.sync import fetch, outputs
+from nbexec.store.sync import fetch, outputs, placing
 from nbexec.store.sync.framing import PIECE, Header, Writer
+from nbexec.store.sync.outputs import Change
 
 _LOG = re.compile(r"(launch|pilot)\.log|(\d+\.ranks/\d+/)?\d+\.(stdout|stderr|events)")
 _NOTE = re.compile(r"(\d+\.(start|progress|usage|notice)|nodes|holdings|activity)\.json")
 _FILE = re.compile(
-    r"job\.json|input|appended|\d+\.(result|checkpoint|stdout|stderr|outcome\.json)|"
+    r"(job|changes)\.json|input|\d+\.(result|checkpoint|stdout|stderr|(outcome|trace)\.json)|"
     + requests.ANSWER.pattern
 )
+_MOST_NOTED = 2000
 _LOG_PER_LOOK = 8 * PIECE  # so that one loud job does not hold up the others
 
 
@@ -117,6 +121,9 @@ class Sender:
         if outcome.started and not outcome.retry:
             outcome = self._send_files(outcome)
         self.send_updates(whole=True)
+        if trace := traces.of(self.folder, outcome.attempt):
+            header = {"do": "file", "job": self.folder.id, "name": f"{outcome.attempt}.{TRACE}"}
+            self.out.send(header | {"at": 0, "more": False}, files.encode(trace.to_json()))
         for name in blobs:
             send_blob(self.out, self.folder.store, name)
         if outcome.result:
@@ -128,32 +135,45 @@ class Sender:
 
     def _send_files(self, outcome: Outcome) -> Outcome:
         """Return the outcome with what it has to say of files."""
-        asked = () if outcome.is_void else self.folder.record.options.get("fetch", ())
-        found, missing = fetch.find(self.folder, asked)
-        small, facts = outputs.divide(self.folder, may_leave=self._may_leave)
-        for name, path in list(found.items()):
-            facts.get("left", {}).pop(name, None)
-            if self._may_leave and (size := (user_files.describe(path) or [0])[0]) > outputs.LARGE:
-                facts.setdefault("asked", {})[name] = found.pop(name), size
-        if facts.get("left"):
-            files.append(self.folder.file(outputs.ONLY_COPIES))
-        notes = [f"nothing to fetch at {pattern} in {self.folder.workdir}" for pattern in missing]
-        starts = outputs.append_starts(self.folder)
-        if starts and self.folder.record.meta.get("transferred"):  # the other side only passes the files on
-            send_file(self.out, self.folder, outputs.APPENDED)
-            starts = {}
-        for name, path in (small | found).items():
+        folder, found = self.folder, outputs.changes(self.folder)
+        now, due, left, unlisted = outputs.divide(found, may_leave=self._may_leave)
+        paths = {name: outputs.source_of(folder, name) for name in (*now, *due)}
+        written = {name: found.written[name] for name in paths}
+        asked, missing = fetch.find(folder, () if outcome.is_void else folder.record.options.get("fetch", ()))
+        for name in asked.keys() - paths.keys():
+            left.pop(name, None)
+            paths[name], written[name] = asked[name], outputs.describe(folder, name, asked[name])
+            (due if self._may_leave and written[name].size > outputs.LARGE else now).append(name)
+        if left:
+            files.append(folder.file(outputs.ONLY_COPIES))
+        notes = [f"nothing to fetch at {pattern} in {folder.workdir}" for pattern in missing]
+        is_passed_on = "remote" in folder.record.meta and folder.record.meta.get("transferred")
+        if is_passed_on and os.path.exists(folder.file(outputs.CHANGES)):
+            send_file(self.out, folder, outputs.CHANGES)
+        for name in now:
+            change = Change(*written[name][:2]) if is_passed_on else written[name]
             try:
-                fd = os.open(path, os.O_RDONLY)
+                fd = os.open(paths[name], os.O_RDONLY)
             except OSError as error:
-                notes.append(f"cannot fetch {path}: {error.strerror}")
+                notes.append(f"cannot fetch {paths[name]}: {error.strerror}")
                 continue
-            header = {"do": "fetched", "job": self.folder.id, "name": name, "mode": os.fstat(fd).st_mode}
-            self.out.send_file(header | {"added_from": outputs.added_from(path, starts.get(name))}, fd)
+            skipped = os.lseek(fd, change.added_from or 0, os.SEEK_SET)
+            header = {"do": "fetched", "job": folder.id, "name": name, "change": change, "skipped": skipped}
+            self.out.send_file(header, fd, most=None if change.added_from is None else change.size - skipped)
         text = "".join(f"nbexec: {note}.\n" for note in notes)
-        if text not in self.folder.read_log("stderr", outcome.attempt, 4 * len(text)):
-            files.append(self.folder.log_path("stderr", outcome.attempt), os.fsencode(text))
-        return dataclasses.replace(outcome, notes=outcome.notes | facts)
+        if text not in folder.read_log("stderr", outcome.attempt, 4 * len(text)):
+            files.append(folder.log_path("stderr", outcome.attempt), os.fsencode(text))
+        facts = {
+            "root": outputs.root_of(folder),
+            "left": left,
+            "unlisted": unlisted,
+            "asked": {name: (paths[name], written[name].size) for name in due},
+            "folders": found.folders[:_MOST_NOTED],
+            "removed": found.removed[:_MOST_NOTED],
+            "problems": found.problems[:10],
+            "follows": [each.id for each in outputs.inherited(folder)[-1:]],
+        }
+        return dataclasses.replace(outcome, notes=outcome.notes | {k: v for k, v in facts.items() if v})
 
 
 class _PartialFile:
@@ -196,8 +216,9 @@ class Receiver:
             self._add(folder.file(name), header, body)
         elif kind == "fetched":
             if self._add(fetch.staging_path(folder, name), header, body):
-                fetch.place(folder, name, header["mode"], header.get("added_from"))
+                placing.note_arrival(folder, name, Change.from_json(header["change"]), header["skipped"])
         elif kind == "outcome":
+            placing.place_arrived(folder)
             folder.publish_outcome(Outcome.from_json(json.loads(body)))
         else:
             raise StoreError(f"Job {folder.id} sent {name!r}, which is no file of a job.")

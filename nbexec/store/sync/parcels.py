@@ -18,6 +18,7 @@ from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord
 from nbexec.store.sync import fetch, outputs
+from nbexec.store.sync.manifest import Manifest
 
 _SENT = "sent"
 _FOLLOWER = "follower"
@@ -109,33 +110,25 @@ def export(folder: JobFolder, record: JobRecord, root: str, *, link: bool) -> No
     files.write_new(f"{root}/jobs/{folder.id}/{RECORD}", [files.encode(vars(ready))])
 
 
-def export_files(folder: JobFolder, root: str, named: list[str], left: dict[str, str]) -> None:
-    """Add what earlier jobs wrote to that store. `left` has the source of each ended job's file."""
-    for earlier in outputs.inherited(folder):
-        _export_changes(earlier, root, named)
-    for name, source in left.items():
-        with contextlib.suppress(FileNotFoundError):  # the job fails, and names it
-            _export_file(source, f"{root}/{outputs.BROUGHT}/{name}")
-
-
-def _export_file(source: str, target: str) -> None:
-    os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
-    shutil.copy(source, target)
-
-
-def _export_changes(job: JobFolder, root: str, named: list[str]) -> None:
-    """Lay out what this job wrote and removed in its own folder, for a job that starts from that."""
-    written, removed = outputs.changes(job)
-    if not (written or removed):
-        return
-    for each in (job, home := outputs.runs_in(job)):
-        os.makedirs(f"{root}/jobs/{each.id}/work", 0o700, exist_ok=True)
-        if not os.path.exists(record := f"{root}/jobs/{each.id}/{RECORD}"):
-            files.copy(each.file(RECORD), record)
-    note = files.encode({"written": written, "removed": removed})
-    files.write_new(f"{root}/jobs/{job.id}/{outputs.WRITTEN}", [note])
-    for name in fetch.passed_on(written, named):
-        _export_file(os.path.join(home.workdir, name), f"{root}/jobs/{home.id}/work/{name}")
+def export_files(folder: JobFolder, root: str) -> None:
+    """Add to that store what earlier jobs wrote: the small files of those it follows, and all it names."""
+    sent = Manifest.of(folder)
+    earlier = {each.id: True for each in outputs.inherited(folder)}
+    for job_id, is_followed in (dict.fromkeys(sent.left_by.values(), False) | earlier).items():
+        job, found = folder.store.folder(job_id), outputs.changes(folder.store.folder(job_id))
+        os.makedirs(f"{root}/jobs/{job_id}/work", 0o700, exist_ok=True)
+        for name in (RECORD, *_outcomes(job.scan().attempt)):
+            if not os.path.exists(f"{root}/jobs/{job_id}/{name}"):
+                files.copy(job.file(name), f"{root}/jobs/{job_id}/{name}")
+        files.write_new(f"{root}/jobs/{job_id}/{outputs.CHANGES}", [files.encode(vars(found))])
+        named = set(fetch.matching(sent.named, found.written))
+        for name, change in found.written.items():
+            if name in named or (is_followed and change.size <= outputs.LARGE):
+                os.makedirs(
+                    os.path.dirname(target := f"{root}/jobs/{job_id}/work/{name}"), 0o700, exist_ok=True
+                )
+                with contextlib.suppress(FileNotFoundError):  # the job fails, and names it
+                    shutil.copy(outputs.source_of(job, name), target)
 
 
 def note_sent(folder: JobFolder, place: str) -> None:

@@ -7,19 +7,9 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 
-import xxhash
-
 from nbexec.store import files
 
 PIECE = 8 << 20
-
-
-def digest_of_start(path: str, size: int) -> str:
-    found = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while piece := file.read(min(PIECE, size - file.tell())):
-            found.update(piece)
-    return found.hexdigest()
 
 
 @contextlib.contextmanager

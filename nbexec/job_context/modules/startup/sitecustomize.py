@@ -4,6 +4,12 @@ import os
 import sys
 
 
+def _excuse_imports(event: str, _: object) -> None:
+    """Tell the job's observer when it is an import that lists a folder. See `observing/system_calls.py`."""
+    if event == "os.listdir" and "importlib" in sys._getframe(1).f_code.co_filename:
+        os.access("/proc/nbexec/patterns:", os.F_OK)
+
+
 def _start() -> None:
     import nbexec_frozen
 
@@ -13,6 +19,9 @@ def _start() -> None:
     if archive and os.path.exists(archive):
         with open(archive, "rb") as file:
             nbexec_frozen.Finder(file.read(), in_job=False).install()
+
+    if os.environ.get("NBEXEC_OBSERVED"):
+        sys.addaudithook(_excuse_imports)
 
     this = sys.modules.pop("sitecustomize")
     try:

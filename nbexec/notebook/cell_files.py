@@ -1,0 +1,68 @@
+"""Observes what a plain cell does to files while jobs are pending."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import threading
+import time
+from collections.abc import Collection
+
+from nbexec.cells.kernel.file_order import FileUse
+from nbexec.cells.kernel.name_table import NameTable
+from nbexec.job_context.state import imports
+from nbexec.notebook.session import tell
+from nbexec.observing import python_events
+from nbexec.observing.copies import Copies
+from nbexec.observing.ledger import Ledger
+from nbexec.observing.recorder import Recorder
+from nbexec.observing.uses import Use
+from nbexec.store import current_store
+from nbexec.store.trace import Trace
+
+_CLOCK_LAG_S = 0.004  # of the clock that gives files their times
+
+
+@functools.cache
+def _hear_looks() -> None:
+    with imports.absorbing([]):  # or the wrappers would go to jobs as the user's change to `os`
+        python_events.wrap_looks()
+
+
+class CellFiles:
+    """It observes until `stop`. `named` are the files that the text reads, or None if no read counts."""
+
+    def __init__(self, table: NameTable, title: str, named: Collection[str] | None) -> None:
+        _hear_looks()
+        self._table, self._title, self._named, self._time = table, title, named, table.time
+        self._began = time.time() - _CLOCK_LAG_S
+        store, is_for_host = current_store(), any(each.host for each in table.running)
+        copies = Copies(store.blobs, runs_beside=True, is_for_host=is_for_host)
+        self._ledger = Ledger(os.getcwd(), store.root, copies=copies)
+        self._recorder = Recorder(self._ledger)
+        python_events.on_subprocess = self._note_command
+        python_events.listen(__name__, self._note)
+
+    def _note(self, use: Use, path: str, patterns: Collection[str]) -> None:
+        if not threading.current_thread().name.startswith("nbexec"):
+            self._recorder(use, path, patterns)
+
+    def _note_command(self, words: list[str]) -> None:
+        """Nothing tells what a program does, so it may use each file that its command names."""
+        for path in python_events.paths_in(words):
+            if not os.path.isdir(path) and re.search(r"\w", os.path.basename(path)):
+                self._note(Use.UPDATE, path, ())
+
+    def stop(self) -> None:
+        python_events.stop(__name__)
+        python_events.on_subprocess = None
+        self._ledger.own_all_changes()
+        trace = self._ledger.report(0.0, is_final=True) or Trace()
+        if self._named is None:
+            trace.read, trace.looked_for, trace.listed = {}, {}, {}
+        use = FileUse(
+            self._title, self._time, self._ledger.root, trace, self._began, time.time(), self._named or ()
+        )
+        for warning in self._table.files.add(use) if self._table.pending else ():
+            tell(warning)

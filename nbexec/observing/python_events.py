@@ -1,0 +1,248 @@
+"""Tells listeners what Python code in this process does to files. Compiled code and children are not seen.
+
+An audit hook cannot be removed, and is called for much besides files, so all listeners share one. Python has
+no event for asking whether a file exists, or for reading the environment, so a job wraps those functions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import re
+import sys
+import threading
+import urllib.parse
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from nbexec import boot, private_names
+from nbexec.observing.ledger import normalized
+from nbexec.observing.uses import Use
+
+#: It gets the use, the absolute path, and the patterns that a listing looks for.
+Listener = Callable[[Use, str, Collection[str]], object]
+_ALL = ("*",)
+
+#: Called before a subprocess starts, with the words of its command if it has any.
+on_subprocess: Callable[[list[str]], object] | None = None
+variables_read: set[str] = set()
+EVERY_VARIABLE = "="  # no variable has this name
+
+_listeners: dict[str, Listener] = {}
+_patterns: set[str] = set()  # each part of each pattern that the code has expanded
+_is_hooked = False
+
+
+class _Thread(threading.local):
+    is_unseen = False
+
+
+_thread = _Thread()
+
+
+def listen(name: str, listener: Listener) -> None:
+    """Add a listener, in place of any of that name. It is called before a use, which fails if it raises."""
+    global _is_hooked
+    if not _is_hooked:
+        _is_hooked = True
+        sys.addaudithook(_hook)
+    _listeners[name] = listener
+
+
+def stop(name: str) -> None:
+    _listeners.pop(name, None)
+    if not _listeners:
+        _patterns.clear()
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hide from all listeners what this thread does meanwhile, which is nbexec's own doing."""
+    was_unseen, _thread.is_unseen = _thread.is_unseen, True
+    try:
+        yield
+    finally:
+        _thread.is_unseen = was_unseen
+
+
+def _hook(event: str, args: tuple[Any, ...]) -> None:
+    if event in _HANDLERS and _listeners and not _thread.is_unseen:
+        _thread.is_unseen = True
+        try:
+            _HANDLERS[event](*args)
+        finally:
+            _thread.is_unseen = False
+
+
+def _tell(use: Use, given: Any, folder: int | None = -1, patterns: Collection[str] = _ALL) -> None:
+    """`given` is as the code gave it: a path, which may be relative to the descriptor `folder`."""
+    try:
+        path = given if type(given) is str else os.fsdecode(given)
+        if path[:1] != "/":
+            start = os.getcwd() if folder is None or folder < 0 else os.readlink(f"/proc/self/fd/{folder}")
+            path = f"{start}/{path}"
+        path = normalized(path)
+    except (TypeError, ValueError, OSError):  # it is a descriptor, or the working folder is gone
+        return
+    for listener in tuple(_listeners.values()):
+        listener(use, path, patterns)
+
+
+def _on_open(path: Any, mode: str | None, flags: int) -> None:
+    # The event of `os.open` does not say which folder a name is in, so one that is not here is left out.
+    if mode or flags & os.O_CREAT or isinstance(path, int) or os.path.lexists(path):
+        _tell(Use.of_flags(flags), path)
+
+
+def _on_listing(path: Any) -> None:
+    """Imports list folders on their way to a module, and a glob on its way to some names."""
+    frame: FrameType | None = sys._getframe(1).f_back
+    owners = set()
+    while frame and (name := str(frame.f_globals.get("__name__")).partition(".")[0]) in _LISTERS:
+        owners.add("walk" if frame.f_code.co_name in ("iterdir", "walk") else name)
+        frame = frame.f_back
+    patterns: Collection[str] = _ALL
+    if owners - {"pathlib", "glob", "walk"}:
+        patterns = ()
+    elif owners and "walk" not in owners and _patterns:
+        patterns = set(_patterns)
+    if isinstance(path, int):
+        _tell(Use.LIST, ".", path, patterns)
+    else:
+        _tell(Use.LIST, "." if path is None else path, patterns=patterns)
+
+
+_LISTERS = {"glob", "pathlib", "importlib", "_frozen_importlib_external", "importlib_metadata", "pkgutil"}
+
+
+def _on_glob(pattern: Any, *_: object) -> None:
+    parts = os.fsdecode(pattern).rstrip("/").split("/")
+    _patterns.update(parts, _ALL if parts[-1] == "**" else ())
+
+
+def _on_rename(source: Any, target: Any, source_folder: int, target_folder: int) -> None:
+    _tell(Use.MOVE, source, source_folder)
+    _tell(Use.DISCARD, target, target_folder)
+
+
+def _on_link(source: Any, target: Any, source_folder: int, target_folder: int) -> None:
+    _tell(Use.READ, source, source_folder)
+    _tell(Use.DISCARD, target, target_folder)
+
+
+def _on_database(name: Any) -> None:
+    path = os.fsdecode(name)
+    if path.startswith("file:"):
+        path = urllib.parse.unquote(urllib.parse.urlsplit(path).path)
+    if path and path != ":memory:":
+        for suffix in ("", "-wal", "-journal"):
+            _tell(Use.UPDATE, path + suffix)
+
+
+def _on_command(*words: Any) -> None:
+    if on_subprocess:
+        flat = (each for word in words for each in (word if isinstance(word, list | tuple) else [word]))
+        with contextlib.suppress(FileNotFoundError):  # the working folder is gone
+            on_subprocess([os.fsdecode(each) for each in flat if isinstance(each, str | bytes | os.PathLike)])
+
+
+def paths_in(words: Iterable[str]) -> set[str]:
+    """Return each path that the words of a command may name. One of them may be a line for a shell."""
+    parts = {part for word in words for part in (word, *re.split(r"""[\s'"<>=|;&()]+""", word))}
+    return {
+        os.path.abspath(part)
+        for part in parts
+        if part[:1] not in "-" and "\0" not in part and len(part) < 1000
+    }
+
+
+_HANDLERS: dict[str, Callable[..., object]] = {
+    "open": _on_open,
+    "os.listdir": _on_listing,
+    "os.scandir": _on_listing,
+    "glob.glob": _on_glob,
+    "pathlib.Path.glob": lambda folder, pattern: _on_glob(pattern),
+    "pathlib.Path.rglob": lambda folder, pattern: _on_glob(f"**/{pattern}"),
+    "os.rename": _on_rename,
+    "os.link": _on_link,
+    "os.symlink": lambda source, target, folder: _tell(Use.DISCARD, target, folder),
+    "os.remove": lambda path, folder: _tell(Use.DISCARD, path, folder),
+    "os.rmdir": lambda path, folder: _tell(Use.DISCARD, path, folder),
+    "os.mkdir": lambda path, mode, folder: _tell(Use.MAKE, path, folder),
+    "os.truncate": lambda path, length: _tell(Use.UPDATE, path),
+    "os.chmod": lambda path, mode, folder: _tell(Use.UPDATE, path, folder),
+    "sqlite3.connect": _on_database,
+    "ctypes.dlopen": lambda name: variables_read.add(EVERY_VARIABLE),
+    "ctypes.dlsym": lambda library, name: variables_read.add(EVERY_VARIABLE),
+    **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.spawn"), _on_command),
+    **dict.fromkeys(("os.fork", "os.forkpty", "pty.spawn"), _on_command),
+}
+
+
+# What has no event
+
+
+@functools.cache
+def wrap_looks() -> None:
+    """Have it heard when code asks whether a file exists, or for its size."""
+    importlib.import_module("pathlib")  # in Python 3.10 it would take the wrappers for methods
+    for name in ("stat", "lstat", "access"):
+        original = getattr(os, name)
+        setattr(os, name, wrapper := _looking(original))
+        for able in (
+            os.supports_dir_fd,
+            os.supports_fd,
+            os.supports_follow_symlinks,
+            os.supports_effective_ids,
+        ):
+            if original in able:
+                able.add(wrapper)
+    private_names.renew_pathlib_stat()
+
+
+@functools.cache
+def wrap_functions() -> None:
+    """Have looks at files and reads of the environment heard. Only a job's process calls it."""
+    wrap_looks()
+    private_names.wrap_process_start(functools.partial(_hook, "os.fork", ()))
+    environ: Any = type(os.environ)
+    get, walk = environ.__getitem__, environ.__iter__
+
+    def __getitem__(self: Any, name: Any) -> Any:
+        if isinstance(name, str | bytes):
+            _note_variable(os.fsdecode(name))
+        return get(self, name)
+
+    def __iter__(self: Any) -> Any:
+        _note_variable(EVERY_VARIABLE)
+        return walk(self)
+
+    environ.__getitem__, environ.__iter__ = __getitem__, __iter__
+
+
+def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(path: Any, *args: Any, **named: Any) -> Any:
+        __tracebackhide__ = True
+        if _listeners and not _thread.is_unseen:
+            _thread.is_unseen = True
+            try:
+                _tell(Use.LOOK, path, named.get("dir_fd"))
+            finally:
+                _thread.is_unseen = False
+        return original(path, *args, **named)
+
+    functools.update_wrapper(wrapper, original)
+    wrapper.__module__ = "os"  # where a pickle finds it
+    return wrapper
+
+
+def _note_variable(name: str) -> None:
+    if _listeners and name not in variables_read and not _thread.is_unseen:
+        frame: FrameType | None = sys._getframe(2)
+        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+            frame = frame.f_back
+        if not (frame and frame.f_code.co_filename.startswith(boot.FOLDER)):
+            variables_read.add(name)

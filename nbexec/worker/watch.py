@@ -1,0 +1,290 @@
+"""Observes a job's code from its start to its end, and keeps its trace in its folder."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import nbexec
+from nbexec import boot, file_versions, job_kinds, private_names
+from nbexec.file_versions import Version
+from nbexec.job_context.modules import frozen
+from nbexec.job_context.modules.origins import attributes
+from nbexec.observing import python_events, system_calls
+from nbexec.observing.copies import Copies
+from nbexec.observing.ledger import Ledger, is_library
+from nbexec.observing.notices import Notices
+from nbexec.observing.recorder import Recorder
+from nbexec.observing.system_calls import Observer
+from nbexec.store import JobFolder, JobRecord, open_store, requests
+from nbexec.store import trace as traces
+from nbexec.store.attempt_files import START
+from nbexec.store.trace import Trace
+from nbexec.worker.attempt import Attempt
+
+# The time that hashing may take: some seconds at first, and then a share of the job's. Unhashed, a file that
+# is written anew with the same content counts as changed.
+_HASHING, _HASHING_FOR_CACHE = (0.001, 0.003), (1.0, 0.1)
+_SAVING_SHARE = 0.003
+_ON_DEMAND = "nbexec.worker.on_demand"
+
+_modules: dict[str, tuple[str, str, Version | None]] = {}
+_modules_seen: set[str] = set()
+_modules_counted = 0
+_observer: Observer | None = None
+_notices: Notices | None = None  # it lasts from job to job on a resident
+_watch: Watch | None = None
+
+
+def modules() -> dict[str, tuple[str, str, Version | None]]:
+    """Return the version and the file of each library so far. Each call looks only at the new modules."""
+    global _modules_counted
+    if len(sys.modules) != _modules_counted:
+        loaded = sys.modules.copy()
+        new = loaded.keys() - _modules_seen
+        new -= {
+            name for name in new if private_names.is_being_imported(attributes(loaded[name]).get("__spec__"))
+        }
+        for name in new:
+            top = name.partition(".")[0]
+            if top[:1] != "_" and top not in sys.stdlib_module_names and top != "nbexec":
+                _note_module(name, name.rpartition(".")[0])
+        _modules_seen.update(new)
+        _modules_counted = len(loaded) if _modules_seen.issuperset(loaded) else 0
+    return _modules
+
+
+def _note_module(name: str, parent: str) -> None:
+    """A package stands for its modules, unless it is a namespace, or the user's own."""
+    above = attributes(sys.modules.get(parent)).get("__file__") if parent else None
+    if isinstance(above, str) and is_library(os.path.dirname(above)):
+        return
+    names = attributes(sys.modules.get(name))
+    version, file = names.get("__version__"), names.get("__file__")
+    if isinstance(file, str):
+        is_frozen = hasattr(names.get("__loader__"), "nbexec_frozen")  # then its source is an input
+        stamp = None if is_frozen else file_versions.look(file)
+        _modules[name] = str(version) if isinstance(version, str) else "", file, stamp
+
+
+def versions() -> dict[str, str]:
+    found = {name: version for name, (version, *_) in modules().copy().items() if version and "." not in name}
+    return {"python": boot.VERSION, "nbexec": nbexec.__version__, **found}
+
+
+def _has_own_folder(record: JobRecord) -> bool:
+    return "remote" in record.meta and not record.cwd
+
+
+def start_observer(record: JobRecord) -> None:
+    """Have every system call observed, if the job needs that. Call it once, early in the job's process."""
+    global _observer
+    is_cached = bool(record.options.get("cache"))
+    if is_cached or _has_own_folder(record):
+        if _has_own_folder(record):
+            boot.load(_ON_DEMAND)
+        _observer = Observer.start(_begin_observing, with_looks=is_cached)
+
+
+def _begin_observing(job: Any) -> tuple[Ledger, system_calls.Guard | None]:
+    store, job_id, root, began = job
+    folder = open_store(store).folder(job_id)
+    guard = boot.load(_ON_DEMAND).LackingFiles(folder, root) if _has_own_folder(folder.record) else None
+    return _new_ledger(folder, root, began), guard
+
+
+def _new_ledger(job: JobFolder, root: str, began: int) -> Ledger:
+    record = job.record
+    is_cell_here = job_kinds.of(record).has_variables and "remote" not in record.meta and not record.group
+    copies = Copies(job.store.blobs, runs_beside="beside" in record.meta) if is_cell_here else None
+    return Ledger(root, job.store.root, began, copies)
+
+
+def is_exact() -> bool:
+    return _observer is not None
+
+
+def observer_sessions() -> list[int]:
+    return [_observer.session] if _observer else []
+
+
+def begin(attempt: Attempt, root: str) -> None:
+    global _watch
+    _watch = Watch(attempt, root)
+
+
+def tick() -> None:
+    """Call it now and then from one thread, beside the job's code."""
+    if watch := _watch:
+        watch.tick()
+
+
+def tick_from_a_thread(folder: JobFolder) -> None:
+    def serve(pause: float) -> None:
+        while True:
+            time.sleep(pause)
+            with contextlib.suppress(OSError):
+                tick()
+
+    _thread.start_new_thread(serve, (requests.look_interval(folder),))
+
+
+@contextlib.contextmanager
+def looking_aside() -> Iterator[None]:
+    """Keep out of the trace what this thread does meanwhile, which is nbexec's own doing."""
+    with python_events.unseen():
+        if _observer:
+            _observer.ignore_this_thread(True)
+        try:
+            yield
+        finally:
+            if _observer:
+                _observer.ignore_this_thread(False)
+
+
+def save() -> None:
+    """Write the trace as it stands, for whoever goes on from a checkpoint."""
+    if watch := _watch:
+        watch.save()
+
+
+def end(in_its_place: Trace | None = None) -> None:
+    """Write the final trace. A job that takes an earlier one's result takes its trace too."""
+    global _watch
+    watch, _watch = _watch, None
+    if watch:
+        with contextlib.suppress(OSError):  # with no trace, nothing of this job is reused
+            watch.end(in_its_place)
+
+
+class Watch:
+    def __init__(self, attempt: Attempt, root: str) -> None:
+        global _notices
+        self._folder, self._number, self._root = attempt.folder, attempt.number, root
+        record, store = attempt.record, attempt.store.root
+        self._lock, self._pid, self._is_over = threading.Lock(), os.getpid(), False
+        self._is_cached = bool(record.options.get("cache"))
+        self._is_plain = "plain" in record.meta  # its code can do nothing that Python does not tell of
+        self._has_subprocess = not job_kinds.of(record).holds_code
+        self._seconds, self._share = _HASHING_FOR_CACHE if self._is_cached else _HASHING
+        self._counted = self._next_save = time.monotonic()
+        self._is_saved, self._variables_saved = False, 0
+        self._last = Trace()
+        began = os.stat(attempt.folder.file(START, attempt.number)).st_ctime_ns
+        self._ledger = _new_ledger(attempt.folder, root, began)
+        if _notices:
+            _notices.take()
+        elif not self._is_plain and not (_observer and _has_own_folder(record)):
+            _notices = Notices(root, store)
+        self._lacking = None
+        if _has_own_folder(record):
+            self._lacking = boot.load(_ON_DEMAND).LackingFiles(attempt.store.folder(record.id), root)
+            python_events.listen(_ON_DEMAND, self._lacking.listener(is_observed=is_exact()))
+        if _observer:
+            _observer.begin((store, record.id, root, began))
+        if _observer and self._is_cached:
+            frozen.start_subprocesses_with_ours()
+            os.environ["NBEXEC_OBSERVED"] = "1"
+        for path in () if _observer else record.meta.get("elsewhere", ()):  # no notice comes from there
+            if os.path.isdir(path):
+                self._ledger.note_unseen(path)
+            else:
+                self._ledger.note_past_read(path)
+        python_events.wrap_functions()
+        python_events.variables_read.clear()
+        python_events.on_subprocess = self._on_subprocess
+        python_events.listen(__name__, Recorder(_observer or self._ledger))
+
+    def _on_subprocess(self, words: list[str]) -> None:
+        if not self._has_subprocess and self._pid == os.getpid():
+            with looking_aside(), self._lock:
+                self._hear()  # whatever other processes have done so far, none of them was the job's
+                self._has_subprocess = True
+        if self._lacking and not _observer:
+            self._lacking.bring_named(words)
+        elif not _observer:
+            self._ledger.note_command(python_events.paths_in(words))
+
+    def _hear(self) -> None:
+        notices = _notices.take() if _notices else []
+        if not _observer:
+            self._ledger.hear(notices, has_subprocess=self._has_subprocess)
+            return
+        for path in {each.path for each in notices if each.is_write and each.is_ours}:
+            _observer.note_own_write(path)
+
+    def tick(self) -> None:
+        """Touch the trace if it is up to date, so that a reader can tell."""
+        with looking_aside(), self._lock:
+            if self._is_over:
+                return
+            self._hear()
+            if time.monotonic() >= self._next_save and not self._save():
+                os.utime(traces.path_of(self._folder, self._number))
+
+    def save(self) -> None:
+        if self._pid == os.getpid():
+            with looking_aside(), self._lock:
+                self._hear()
+                self._save()
+
+    def _save(self) -> bool:
+        began = time.monotonic()
+        trace = self._report(is_final=False)
+        variables = len(python_events.variables_read) + self._has_subprocess + len(modules())
+        if self._is_saved and not trace and variables == self._variables_saved:
+            return False
+        self._is_saved, self._variables_saved, self._last = False, variables, trace or self._last
+        self._write(self._last)
+        self._is_saved = True
+        self._next_save = began + max(time.monotonic() - began - 0.003, 0) / _SAVING_SHARE
+        return True
+
+    def _report(self, *, is_final: bool) -> Trace | None:
+        now = time.monotonic()
+        self._seconds, self._counted = self._seconds + (now - self._counted) * self._share, now
+        trace = (_observer or self._ledger).report(self._seconds, is_final=is_final)
+        self._seconds -= min(time.monotonic() - now, self._seconds)
+        return trace
+
+    def end(self, in_its_place: Trace | None) -> None:
+        python_events.stop(__name__)
+        python_events.stop(_ON_DEMAND)
+        with looking_aside(), self._lock:
+            self._is_over = True
+            self._hear()
+            trace = self._report(is_final=True)
+        if in_its_place:
+            traces.write(self._folder, self._number, in_its_place)
+        elif trace:
+            self._write(trace)
+
+    def _write(self, seen: Trace) -> None:
+        trace = Trace(**vars(seen))
+        trace.is_whole = bool(_observer) and not trace.unseen
+        if not _observer and (self._has_subprocess or not self._is_plain):
+            # A notice does not tell of a file that was looked for in vain, which the cache must know of.
+            hidden = _notices.unwatched if _notices and not self._is_cached else [self._root]
+            trace.unseen = sorted({*trace.unseen, *(traces.relative(each, self._root) for each in hidden)})
+        variables = python_events.variables_read.copy()
+        trace.variables = sorted(variables - {python_events.EVERY_VARIABLE})
+        # A library reads its variables as it is imported, and compiled code reads them unseen.
+        is_opaque = self._has_subprocess or not (self._is_plain or "standard" in self._folder.record.meta)
+        trace.all_variables = is_opaque or python_events.EVERY_VARIABLE in variables
+        trace.modules = {} if self._is_plain else dict(modules())
+        if self._lacking:
+            self._lacking.use_versions_at_home(trace)
+        if self._number > 1:
+            trace = traces.joined([self._earlier_attempts(), trace])
+        traces.write(self._folder, self._number, trace)
+
+    def _earlier_attempts(self) -> Trace:
+        """This attempt may have gone on from their checkpoints and files."""
+        job = self._folder.store.folder(self._folder.id)
+        return traces.of(job, self._number - 1) or Trace(unseen=["."], began=int(job.record.created * 1e9))

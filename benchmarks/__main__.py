@@ -13,7 +13,18 @@ import pytest
 
 from benchmarks.table import Row, markdown
 
-GROUPS = ("latency", "data", "overhead", "libraries", "scale", "slurm", "pilots", "residents", "ranks")
+GROUPS = (
+    "latency",
+    "data",
+    "overhead",
+    "libraries",
+    "observing",
+    "scale",
+    "slurm",
+    "pilots",
+    "residents",
+    "ranks",
+)
 
 
 def main() -> None:

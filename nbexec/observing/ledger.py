@@ -32,8 +32,8 @@ def is_library(folder: str) -> bool:
     return folder.startswith(ours) or any(f"{name}/" in folder for name in _LIBRARY_NAMES)
 
 
-#: The paths in a store that code has reached through `..`, as from a job's own folder there.
-_climbed_to: set[str] = set()
+#: The paths in a store that code has reached through `..`, as from a job's own folder, and how it spelt them.
+climbed_to: dict[str, str] = {}
 
 
 def normalized(path: str) -> str:
@@ -45,7 +45,7 @@ def normalized(path: str) -> str:
         path = f"{os.path.realpath(above + dots)}/{rest}"
     path = "/" + os.path.normpath(path).lstrip("/")
     if dots and "/jobs/" in above:
-        _climbed_to.add(path)
+        climbed_to[path] = above + dots + rest
     return path
 
 
@@ -73,6 +73,8 @@ class Ledger:
         self._only_opened: set[str] = set()  # among them, those that a notice says no more of
         self._excused: dict[str, float] = {}
         self._doubtful: set[str] = set()
+        self._maybe_written: set[str] = set()
+        self._made: set[str] = set()  # the folders that began empty
         self._named: set[str] = set()  # by a command that it ran
         self._unseen: set[str] = set()
         self._has_news = True
@@ -84,7 +86,7 @@ class Ledger:
         folder = path.rpartition("/")[0]
         if (known := self._counts.get(folder)) is None:
             known = self._counts[folder] = self._holds_data(f"{folder}/")
-        is_named = path == self.root or path in _climbed_to
+        is_named = path == self.root or path in climbed_to
         return is_named or (known and path != self.store and not path.endswith(_LIBRARY_NAMES))
 
     def _holds_data(self, folder: str) -> bool:
@@ -120,6 +122,7 @@ class Ledger:
                 and time.monotonic() - self._excused.pop(path) < _SAME_CALL_S
             ):
                 self.forget_look(path)
+            (self._made.add if use is Use.MAKE else self._made.discard)(path)
             if use is Use.CREATE and path.startswith(self.root):  # elsewhere, the name is one made up
                 self._note_look(path)
             self._note_write(path, look(path))
@@ -196,6 +199,9 @@ class Ledger:
                 self._note_write(path, self.read.pop(path))
             elif is_write and is_ours:
                 self.note_own_write(path)
+            elif is_write and has_subprocess and path in self._doubtful and path not in self._replaced:
+                self._maybe_written.add(path)
+                self.note_own_write(path)
 
     def _hear_first(self, path: str, is_new: int, is_ours: bool | None) -> None:
         if not is_ours:
@@ -256,6 +262,7 @@ class Ledger:
             listed={traces.relative(path, self.root): each for path, each in listed.items()},
             copies=copies,
             doubtful=self._names(self._doubtful - self._named),
+            maybe_written=self._names(written.keys() & self._maybe_written.copy()),
             unseen=self._names(self._unseen.copy()),
             began=self.began,
         )
@@ -266,7 +273,7 @@ class Ledger:
         for path, before in (self._appended | self._replaced).items():
             if (now := look(path)) != before:
                 found[path] = now
-                if now and not now.is_file:  # a folder may have been renamed into place
+                if now and not now.is_file and path not in self._made:  # it was renamed into place
                     found |= {each: look(each) for each in user_files.under(path) if self.counts(each)}
         return found
 

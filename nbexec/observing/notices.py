@@ -107,7 +107,7 @@ class Notices:
                     if not mask & _FOLDER:
                         notices.append(Notice(path, mask & _READ, mask & _WRITE, mask & _NEW, is_ours))
                     elif mask & _NEW and not is_skipped(path, self._store):
-                        notices += (Notice(each, 0, 1, 1, is_ours) for each in self._watch_new(path))
+                        notices += (Notice(each, 0, 1, 1, None) for each in self._watch_new(path))
         return notices
 
     def _parse(self, data: bytes) -> Iterator[tuple[object, bytes, int, bool | None]]:

@@ -50,7 +50,7 @@ class Recorder:
 
     def _look(self, path: str) -> None:
         step, is_direct = caller()
-        if path in self._steps and (step is None or step != self._steps[path]):
+        if path in self._steps and not _is_same_line(step, self._steps[path]):
             self._steps[path] = None
             self._book.blame_look(path)
             return
@@ -72,6 +72,16 @@ def caller() -> tuple[Step | None, bool]:
         is_direct &= str(frame.f_globals.get("__name__")).partition(".")[0] in _PASSED_ON_BY
         frame = frame.f_back
     return None, False
+
+
+def _is_same_line(one: Step | None, other: Step | None) -> bool:
+    """Python compiles the test of a `while` twice, so that is two steps."""
+    return bool(one and other and one[0] is other[0] and _line_of(one) == _line_of(other))
+
+
+@functools.lru_cache(1024)
+def _line_of(step: Step) -> int | None:
+    return next((line for start, end, line in step[0].co_lines() if start <= step[1] < end), None)
 
 
 @functools.lru_cache(1024)

@@ -17,6 +17,7 @@ import re
 import select
 import signal
 import socket
+import stat
 import struct
 import sys
 import threading
@@ -24,7 +25,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from nbexec.observing import python_events
-from nbexec.observing.ledger import Ledger, normalized
+from nbexec.observing.ledger import Ledger, climbed_to, normalized
 from nbexec.observing.uses import Use
 from nbexec.store.trace import Trace
 
@@ -198,7 +199,7 @@ class Observer:
         if use is Use.LIST and "*" not in patterns:
             _hint("patterns", "/".join(patterns))
         elif use is Use.LOOK and not self._with_looks:
-            _hint("look", path)
+            _hint("look", climbed_to.get(path, path))
 
     def forget_look(self, path: str) -> None:
         _hint("forget_look", path)
@@ -241,7 +242,7 @@ def _detach(channel: socket.socket, begin: Begin) -> NoReturn:
             channel.sendall(b".")
             if fds := socket.recv_fds(channel, 1, 1)[1]:
                 with python_events.unseen():
-                    _Server(fds[0], channel, begin).serve()
+                    _Server(fds[0], channel, begin, job).serve()
     finally:
         os._exit(0)
 
@@ -255,8 +256,9 @@ def _keep_only(fd: int) -> None:
 
 
 class _Server:
-    def __init__(self, fd: int, channel: socket.socket, begin: Begin) -> None:
-        self._fd, self._channel, self._begin = fd, channel, begin
+    def __init__(self, fd: int, channel: socket.socket, begin: Begin, job: int) -> None:
+        self._fd, self._channel, self._begin, self._job = fd, channel, begin, job
+        self._programs: set[str] = set()
         self._calls = {number: (name, _CALLS[name][2]) for number, name in _calls().items()}
         self._ledger: Ledger | None = None
         self._guard: Guard | None = None
@@ -352,6 +354,9 @@ class _Server:
                 fd = _AT_CWD if folder is None else ctypes.c_int(args[folder]).value
                 start = os.readlink(f"/proc/{thread}/cwd" if fd == _AT_CWD else f"/proc/{thread}/fd/{fd}")
                 path = f"{start}/{path}"
+            if name.startswith("exec") and path not in self._programs:
+                self._programs.add(path)
+                _warn_if_set_uid(path, self._job)
             if path[:1] == "/":
                 yield use, normalized(path)
 
@@ -359,13 +364,24 @@ class _Server:
         if what == "patterns":
             self._next_patterns[thread] = text.split("/") if text else []
         elif what == "look":
-            ledger.note(Use.LOOK, text)
+            ledger.note(Use.LOOK, normalized(text))
         elif what in ("forget_look", "excuse_look", "blame_look", "note_own_write"):
             getattr(ledger, what)(text)
         elif what == "ignore":
             self._ignored.add(thread)
         elif what == "heed":
             self._ignored.discard(thread)
+
+
+def _warn_if_set_uid(program: str, job: int) -> None:
+    with contextlib.suppress(OSError):
+        if not (os.geteuid() and os.stat(program).st_mode & (stat.S_ISUID | stat.S_ISGID)):
+            return
+        with open(f"/proc/{job}/fd/2", "a") as log:
+            log.write(
+                f"nbexec: {program} runs without its set-uid rights while this job's system calls are "
+                f"observed. If it needs them, add --env {SWITCH}=0.\n"
+            )
 
 
 def _read_text(thread: int, address: int) -> str:

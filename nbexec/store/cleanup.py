@@ -13,13 +13,14 @@ from nbexec import job_kinds
 from nbexec.errors import StoreError
 from nbexec.store import files, ranks
 from nbexec.store.blobs import BLOB_NAME, Blobs
-from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, LOGIN, RECORD, RESULT, JobFolder
-from nbexec.store.records import ENVIRONMENT_START, FORMAT, JobRecord, Outcome
+from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RECORD, RESULT, JobFolder
+from nbexec.store.records import FORMAT, JobRecord, Outcome
 from nbexec.store.resident_files import HOLDINGS, ResidentFiles
 from nbexec.store.root import Store
 from nbexec.store.sync import left
 
 _STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way
+_ENVIRONMENT_START = b'{"kernel": {'  # as the blob of every Environment begins
 _STRAY_ENVIRONMENT_S = 1.0  # it may hold secrets. A fork server has read it by then
 JUST_DELIVERED_S = 10.0
 _LARGE_LOG = 1 << 20
@@ -159,7 +160,7 @@ class _Survey:
                 if folder.id in self._in_reach:
                     folder.keep_login()
                 else:
-                    files.remove(folder.file(LOGIN))
+                    folder.drop_login()
 
     def remove_unused(self, *, eager: bool = False) -> None:
         """Remove the blobs that no job needs any more, and what crashed writers left."""
@@ -255,7 +256,7 @@ def _drop_values(folder: JobFolder) -> int:
 def _is_environment(path: str) -> bool:
     try:
         with open(path, "rb") as file:
-            return file.read(len(ENVIRONMENT_START)) == ENVIRONMENT_START
+            return file.read(len(_ENVIRONMENT_START)) == _ENVIRONMENT_START
     except OSError:
         return False
 

@@ -34,7 +34,7 @@ INTERRUPTED = "interrupted"
 _RETURNED = "returned-"
 _STATUS = "status.json"
 HOLD = "hold"
-LOGIN = "login.json"
+_LOGIN = "login.json"
 _CANCEL = "cancel"
 _REPLACED = "replaced"
 _SUBMIT = "submit.json"
@@ -125,11 +125,14 @@ class JobFolder:
         """Return the `setup` and `env` with which the job's machine is reached, also after clean-up."""
         if not self.record.custom_environment:
             return Environment({}, [], {})
-        kept = files.read_note(self.file(LOGIN))
+        kept = files.read_note(self.file(_LOGIN))
         return Environment(**kept) if kept else self.read_environment()._replace(kernel={})
 
     def keep_login(self) -> None:
-        files.publish(self.file(LOGIN), [files.encode(self.read_login()._asdict())])
+        files.publish(self.file(_LOGIN), [files.encode(self.read_login()._asdict())])
+
+    def drop_login(self) -> None:
+        files.remove(self.file(_LOGIN))
 
     def _read_value(self, name: str, what: str) -> bytes:
         try:

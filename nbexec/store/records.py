@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from nbexec.states import Cause, JobState
 
 FORMAT = 1
-ENVIRONMENT_START = b'{"kernel": {'  # as the blob of every Environment begins
 JOB_ID = re.compile(r"[0-9a-f]{12}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -12,8 +13,9 @@ from nbexec.store import files, ranks
 from nbexec.store.attempt_files import TRACE
 from nbexec.store.folder import JobFolder
 
-_LISTS = ("appended", "new_or_gone", "doubtful", "unseen", "variables")
+_LISTS = ("appended", "new_or_gone", "doubtful", "maybe_written", "unseen", "variables")
 _VERSIONED = ("read", "looked_for", "written")
+_WANTED = "trace-wanted"
 
 Versions = dict[str, Version | None]
 
@@ -30,6 +32,7 @@ class Trace:
     listed: dict[str, tuple[list[str], str]] = field(default_factory=dict)  # see `file_versions.listing`
     copies: dict[str, list[str]] = field(default_factory=dict)  # see `observing/copies.py`
     doubtful: list[str] = field(default_factory=list)  # it may be another process that used these
+    maybe_written: list[str] = field(default_factory=list)  # it read these, but another may be the writer
     unseen: list[str] = field(default_factory=list)  # the folders in which it may have used any other file
     is_whole: bool = False  # every file that compiled code or a subprocess opened was seen, anywhere
     began: int = 0  # by the clock of the disk, in nanoseconds
@@ -77,6 +80,20 @@ def joined(traces: Iterable[Trace]) -> Trace:
 
 def path_of(folder: JobFolder, attempt: int) -> str:
     return folder.file(TRACE, attempt)
+
+
+def ask_for(folder: JobFolder) -> None:
+    """Have a running job write its trace at its next look. One with a long trace does that seldom."""
+    with contextlib.suppress(OSError):
+        files.append(folder.file(_WANTED))
+
+
+def is_asked_for(folder: JobFolder) -> bool:
+    try:
+        os.unlink(folder.file(_WANTED))
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def write(folder: JobFolder, attempt: int, trace: Trace) -> None:

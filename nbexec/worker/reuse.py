@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from nbexec import environment, file_versions, layout, processes
 from nbexec.errors import NbexecError
 from nbexec.file_versions import UNKNOWN, Version, look
-from nbexec.job_context.modules.origins import attributes
+from nbexec.job_context.modules.origins import attributes, is_local
 from nbexec.job_context.randomness import same_numbers
 from nbexec.job_context.state import imports
 from nbexec.observing import python_events
@@ -121,6 +121,7 @@ class Proof:
         has_finished = bool(outcome) and purpose is not Purpose.RESUME
         # Behind `host`, what it writes reaches this folder only when it ends.
         own = set(trace.written) if outcome or "host" not in earlier.record.options else set()
+        own.difference_update(trace.maybe_written)
 
         def paths(names: Iterable[str]) -> Iterator[tuple[str, str]]:
             for name in names:
@@ -150,7 +151,7 @@ class Proof:
         if inside and not outcome and "host" in earlier.record.options:
             yield from self._changes_to_sent_files(earlier)
         for _, path in paths(trace.unseen if not ("host" in earlier.record.options and not outcome) else ()):
-            yield from self._changes_unseen(path, trace, int(earlier.record.created * 1e9))
+            yield from self._changes_unseen(path, trace, int(earlier.record.created * 1e9), purpose)
 
     def _is_as(self, path: str, version: Version | None) -> bool:
         if version and version.job and left.author_of(self._store, path) == version.job:
@@ -188,10 +189,12 @@ class Proof:
             if each.relative not in sent.outputs and not self._holds(each.original, each.version):
                 yield f"{each.relative} has changed"
 
-    def _changes_unseen(self, top: str, trace: Trace, submitted: int) -> Iterator[str]:
+    def _changes_unseen(self, top: str, trace: Trace, submitted: int, purpose: Purpose) -> Iterator[str]:
         """The job may have used any file there, so none but those of its trace may be newer than it is."""
         began, count = trace.began or submitted, 0
         paths = [traces.absolute(name, self._root) for name in (*trace.read, *trace.written)]
+        if not trace.began:  # it has no trace of its own. The user's modules are compared as its inputs
+            paths += (file for name, each in sys.modules.copy().items() if (file := _own_file(name, each)))
         known = {each.inode for each in map(self._look, paths) if each}
         own_folders = {os.path.dirname(traces.absolute(name, self._root)) for name in trace.written}
         why = "and nbexec could not see whether that job used it"
@@ -203,7 +206,9 @@ class Proof:
                 if is_new and not path.endswith(".ipynb"):
                     yield f"{traces.relative(path, self._root)} has changed, {why}"
             latest = max([began, *(info.st_ctime_ns for info in entries.values())])
-            if changed > latest + _SAME_MOMENT_NS and folder not in own_folders:
+            # An empty folder has nothing that could mix with a checkpoint, and its time tells little.
+            is_harmless = purpose is Purpose.RESUME and not (trace.began or entries)
+            if changed > latest + _SAME_MOMENT_NS and folder not in own_folders and not is_harmless:
                 yield f"a file has gone from {folder}, {why}"
 
     # The environment
@@ -212,14 +217,12 @@ class Proof:
         """A job that has not ended may yet read any variable."""
         then, now = earlier.read_environment().kernel, self._variables
         of_imports = {*imports.variables_set, *earlier.record.meta.get("basis", {}).get("of_imports", ())}
-        may_read_any, is_local = (
-            trace.all_variables or not earlier.outcome(),
-            earlier.record.backend == "local",
-        )
+        may_read_any = trace.all_variables or not earlier.outcome()
+        is_here = earlier.record.backend == "local"
         for name in sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
             if name in of_imports and not (name in then and name in now):
                 continue
-            was_read = name in trace.variables and (is_local or not environment.is_of_the_node(name))
+            was_read = name in trace.variables and (is_here or not environment.is_of_the_node(name))
             if was_read or environment.may_matter(name, is_unseen=may_read_any):
                 return f"the variable {name} of the environment has changed"
         return ""
@@ -241,6 +244,10 @@ def _folders_under(top: str, store: str) -> Iterator[tuple[str, int, dict[str, o
                 p for p, info in entries.items() if stat.S_ISDIR(info.st_mode) and not is_skipped(p, store)
             )
             yield folder, own.st_ctime_ns, entries
+
+
+def _own_file(name: str, module: object) -> str | None:
+    return attributes(module).get("__file__") if is_local(name, module) else None
 
 
 def _told(name: str, then: Version | None, now: Version | None) -> str:
@@ -283,7 +290,9 @@ def current_trace(folder: JobFolder) -> Trace | None:
     if scan.outcome or not scan.started:
         return traces.of(folder, scan.attempts or 1)
     times = {each: _touched(each, scan.attempt) for each in traces.parts(folder, scan.attempt)}
-    deadline = time.monotonic() + max(_FRESH_WITHIN_LOOKS * requests.look_interval(folder), 1.0)
+    for each in times:
+        traces.ask_for(each)
+    deadline = time.monotonic() + max(_FRESH_WITHIN_LOOKS * requests.look_interval(folder), 2.0)
     while times and not folder.outcome() and time.monotonic() < deadline:
         time.sleep(0.01)
         times = {each: then for each, then in times.items() if _touched(each, scan.attempt) == then}

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import nbexec
@@ -209,10 +209,16 @@ class Watch:
         if self._lacking and not _observer:
             self._lacking.bring_named(words)
         elif not _observer:
-            self._ledger.note_command(python_events.paths_in(words))
+            with self._lock if self._pid == os.getpid() else contextlib.nullcontext():
+                self._ledger.note_command(named := python_events.paths_in(words))
+                if self._pid == os.getpid():
+                    self._hear(copied=named)
 
-    def _hear(self) -> None:
+    def _hear(self, copied: Collection[str] = ()) -> None:
+        """It is not the job that has just read the files which the ledger has `copied`."""
         notices = _notices.take() if _notices else []
+        if copied:
+            notices = [n for n in notices if n.is_write or n.is_ours is False or n.path not in copied]
         if not _observer:
             self._ledger.hear(notices, has_subprocess=self._has_subprocess)
             return
@@ -224,8 +230,9 @@ class Watch:
         with looking_aside(), self._lock:
             if self._is_over:
                 return
+            is_due = traces.is_asked_for(self._folder) or time.monotonic() >= self._next_save
             self._hear()
-            if time.monotonic() >= self._next_save and not self._save():
+            if is_due and not self._save():
                 os.utime(traces.path_of(self._folder, self._number))
 
     def save(self) -> None:

@@ -126,7 +126,7 @@ def test_a_time_limit_keeps_the_variables(kernel, body):
 RESUMABLE = """
 first = nbexec.restore(0)
 for epoch in range(first, 4):
-    if epoch == 2 and not first and not os.path.exists("quick"):
+    if epoch == 2 and not first and not os.path.exists("__pycache__/quick"):
         time.sleep(600)
     losses.append(epoch * rate)
     nbexec.checkpoint(epoch + 1)"""
@@ -146,7 +146,8 @@ def test_more_time_or_memory_resumes_from_the_checkpoint(kernel, between, flags,
     kernel.run("rate = 1")
     kernel.run(f"%%submit --time 2s --mem 1G{RESUMABLE}", cell_id="train")
     assert "JobTimeout" in kernel.run("losses", check=False).error
-    kernel.run(f"open('quick', 'w').close(); {between}")
+    (kernel.folder / "__pycache__/quick").mkdir(parents=True)  # where no trace looks
+    kernel.run(between)
     again = kernel.run(f"%%submit --mem 1G {flags}{RESUMABLE}", cell_id="train")
     assert kernel.value("first") == first
     assert said in again.text and ("checkpoint" in again.text) == bool(said)

@@ -334,6 +334,12 @@ def test_a_cell_rejoins_its_job_only_while_the_files_that_it_read_are_the_same(k
     assert kernel.value("value") == "new" and job_count(kernel) == 2
 
 
+def test_a_job_whose_program_has_overwritten_a_file_is_rejoined(kernel, latch):
+    (kernel.folder / "log.txt").write_text("old")
+    writes = "subprocess.getoutput('echo new > log.txt')"
+    assert ["Rejoined" in start(kernel, latch, writes) for _ in range(2)] == [False, True]
+
+
 def test_a_job_that_is_at_work_on_a_database_is_rejoined_but_not_one_whose_database_was_mended(kernel, latch):
     with sqlite3.connect(kernel.folder / "a.db") as database:
         database.execute("create table t(a)")

@@ -19,6 +19,7 @@ RADICAL = "pilots: RADICAL-Pilot: python"
 APART = {
     "README: nbexec: sh": "these install into .venv and start the tests, so .ci/run runs them, but for --lab",
     "architecture: One cell's life: text": "a diagram",
+    "architecture: The trace: text": "a diagram",
     RADICAL: "it opens ports with no authentication, so it has a test of its own, in a network namespace",
 }
 

@@ -3,6 +3,8 @@
 import glob
 import os
 import re
+import shutil
+import stat
 import subprocess
 from pathlib import Path
 
@@ -188,3 +190,14 @@ def test_a_cell_that_rejoined_a_waiting_job_is_told_if_that_then_reads_an_older_
     assert re.search(
         "rejoined job 'cell'.* used `in.txt` as that was at the first", laptop.run("value").stderr
     )
+
+
+def test_a_set_uid_program_is_said_to_lack_its_rights_and_can_have_them(ex):
+    program = shutil.which("su")
+    assert os.stat(program).st_mode & stat.S_ISUID
+    line = f"{program} --version >/dev/null; grep NoNewPrivs /proc/self/status"
+    observed = ex.submit(subprocess.getoutput, line)
+    assert observed.result(SOON).endswith("1")
+    assert f"{program} runs without its set-uid rights" in observed.stderr
+    free = ex.options(env={"NBEXEC_TRACE": "0"}).submit(subprocess.getoutput, line)
+    assert free.result(SOON).endswith("0") and free.stderr == ""

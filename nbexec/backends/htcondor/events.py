@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from nbexec.backends.base import Status
 from nbexec.states import Cause, JobState
 
-_HEADER = re.compile(r"(\d{3}) \((\d+)\.(\d+)\.\d+\) [\d/-]+[ T]\d\d:\d\d:\d\d\S* ")
+# A header that is cut short in its time must not swallow the start of the next.
+_HEADER = re.compile(r"(\d{3}) \((\d+)\.(\d+)\.\d+\) [\d/-]+[ T]\d\d:\d\d:\d\d\S* (?!\(\d+\.\d+\.\d+\))")
 _CODE = re.compile(r"Code (\d+) Subcode -?\d+")
 _EXIT = re.compile(r"termination \((return value|signal) (\d+)\)")
 _EXECUTING, _EVICTED, _TERMINATED, _SHADOW_DIED, _REMOVED = 1, 4, 5, 7, 9

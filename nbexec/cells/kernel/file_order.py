@@ -102,6 +102,10 @@ class FileUse:
         paths = self.paths(self.trace.doubtful)
         return paths.difference(footprint.among(self.named, sorted(paths)[:_MOST_MATCHED]))
 
+    @functools.cached_property
+    def surely_written(self) -> set[str]:
+        return self.written.keys() - self.doubtful - self.paths(self.trace.maybe_written)
+
     def listed(self, written: Collection[str], writer: FileUse) -> Iterator[str]:
         """Yield the files that another has made or removed, and that a listing of this one's would show."""
         if self.trace.listed:
@@ -120,7 +124,6 @@ class FileOrder:
 
     def clear(self) -> None:
         self._uses: list[FileUse] = []
-        self._surely_written: set[str] = set()
         self._surely_read: set[str] = set()
         self._has_clashed = False
 
@@ -130,23 +133,26 @@ class FileOrder:
 
     def add(self, use: FileUse) -> list[str]:
         """Take in a cell or a job that has ended, and return the warnings that it brings to light."""
-        self._surely_written |= use.written.keys() - use.doubtful
         self._surely_read |= (use.seen.keys() - use.doubtful) | use.paths(use.trace.copies)
         for blob in (blob for blobs in use.trace.copies.values() for blob in blobs):
             current_store().clients.pin(blob)
-        pairs = ((other, use) if other.time < use.time else (use, other) for other in self._uses)
+        others, self._uses = self._uses, [*self._uses[-_MOST_USES:], use]
+        pairs = ((other, use) if other.time < use.time else (use, other) for other in others)
         warnings = [text for earlier, later in pairs for text in self._between(earlier, later)]
         if use.ids and not use.is_far:
             warnings += self._changed_unseen(use)
-        self._uses = [*self._uses[-_MOST_USES:], use]
         self._has_clashed |= bool(warnings)
         if self._has_clashed and (kept := [path for each in self._uses for path in _put_back(each)]):
             warnings.append(f"In case it is needed, what was overwritten or removed is in {_shown(kept)}.")
         return warnings
 
     def _written(self, use: FileUse) -> set[str]:
-        """What may be another process's doing counts only if no cell or job is known to have done it."""
-        return use.written.keys() - (use.doubtful & self._surely_written)
+        """What may be another process's doing counts only if nothing that ran beside it has done it."""
+        unsure = use.written.keys() - use.surely_written
+        for other in self._uses if unsure else ():
+            if other.began <= use.ended and use.began <= other.ended:
+                unsure -= other.surely_written
+        return use.surely_written | unsure
 
     def _seen(self, use: FileUse) -> set[str]:
         return use.seen.keys() - (use.doubtful & self._surely_read)
@@ -184,7 +190,8 @@ class FileOrder:
         """What a cell's compiled code writes shows only in the file's time."""
         if not (cells := [each for each in self._uses if not each.ids and each.time > job.time]):
             return
-        read = (job.paths(job.trace.read) & job.seen.keys()) - job.doubtful - self._surely_written
+        read = (job.paths(job.trace.read) & job.seen.keys()) - job.doubtful
+        read = read.difference(*(each.surely_written for each in self._uses))
         times = {path: now.ctime / 1e9 for path in read if (now := look(path)) and now.is_file}
         for cell in cells:
             if paths := [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import os
 import re
 from typing import Any
@@ -23,11 +24,9 @@ def installed(folder: str) -> bool:
 @functools.cache
 def installed_beside(folder: str) -> frozenset[str]:
     names: set[str] = set()
-    with contextlib.suppress(OSError):
-        for entry in os.listdir(folder):
-            if entry.endswith(".dist-info"):
-                with contextlib.suppress(OSError, ValueError), open(f"{folder}/{entry}/RECORD") as record:
-                    names.update(re.split(r"[/.,]", line, maxsplit=1)[0] for line in record)
+    for entry in glob.glob("*.dist-info", root_dir=folder):  # a job's trace then has only this pattern
+        with contextlib.suppress(OSError, ValueError), open(f"{folder}/{entry}/RECORD") as record:
+            names.update(re.split(r"[/.,]", line, maxsplit=1)[0] for line in record)
     return frozenset(names)
 
 

@@ -61,6 +61,7 @@ def was_changed_here(folder: JobFolder, target: str) -> bool:
 @contextlib.contextmanager
 def at_rest(store: Store) -> Iterator[None]:
     """Keep others from placing files meanwhile, so that a submit sees all of a job's files or none."""
+    os.makedirs(store.run_path, 0o700, exist_ok=True)
     with open(files.open_append(f"{store.run_path}/placing"), "ab") as lock:
         with contextlib.suppress(OSError):  # this file system has no locks
             fcntl.flock(lock, fcntl.LOCK_EX)

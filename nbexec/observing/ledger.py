@@ -23,6 +23,8 @@ _LIBRARY_NAMES = ("/site-packages", "/dist-packages", "/__pycache__")
 _SAME_CALL_S = 1.0
 _HASHED_A_SECOND = 500 << 20  # a slow disk's pace, for telling which files there is time to hash
 
+_FEW, _SMALL = 16, 256 << 10
+
 
 @functools.cache
 def is_library(folder: str) -> bool:
@@ -80,6 +82,7 @@ class Ledger:
         self._has_news = True
         self._counts: dict[str, bool] = {}
         self._to_hash: list[str] = []
+        self._hashed = 0
 
     def counts(self, path: str) -> bool:
         """Tell whether a path is data, and not the system's, a library's or the store's."""
@@ -291,16 +294,22 @@ class Ledger:
     def _hash_reads(self, deadline: float, is_final: bool) -> None:
         """A file that is open for writing may soon be locked, so it waits: see `file_versions.opened`."""
         later, in_use = [], file_versions.open_here() if self._to_hash and not is_final else {}
-        while self._to_hash and (left := deadline - time.perf_counter()) > 0:
+        while self._to_hash and (room := self._room_for_hashing(deadline)) > 0:
             path = self._to_hash.pop()
             if version := self.read.get(path):
                 may_be_locked = in_use.get(version.inode, 0) & os.O_ACCMODE
-                if version.size > left * _HASHED_A_SECOND or may_be_locked:
+                if version.size > room or may_be_locked:
                     later.append(path)
                 else:
                     self.read[path] = file_versions.hashed(path, version)
                     self._has_news = True
+                    self._hashed += 1
         self._to_hash[:0] = later
+
+    def _room_for_hashing(self, deadline: float) -> float:
+        """A few small files are hashed however busy the machine is."""
+        room = (deadline - time.perf_counter()) * _HASHED_A_SECOND
+        return max(room, _SMALL) if self._hashed < _FEW else room
 
     def _hash_writes(self, written: Versions, deadline: float) -> None:
         for version, path in sorted((each, path) for path, each in written.items() if each and each.is_file):

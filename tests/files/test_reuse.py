@@ -350,9 +350,10 @@ def test_a_job_that_is_at_work_on_a_database_is_rejoined_but_not_one_whose_datab
     start(kernel, latch, reads)
     with database:
         database.execute("insert into t values (2)")
-    assert "Did not rejoin" in start(kernel, latch, reads)
+    said = start(kernel, latch, reads)
     latch.open()
     assert kernel.value("value") == 2
+    assert "Did not rejoin" in said
 
 
 def test_a_job_that_compiled_code_holds_up_is_not_rejoined_after_a_change(kernel):

@@ -79,14 +79,16 @@ def test_a_new_kernel_rejoins_an_old_job_and_finds_an_old_result_in_the_cache(tm
     data = re.sub(r"(?m)^settings\..*", "", scenario.DATA).replace("0.1", "0.5").replace("[1]}", "[1, 2]}")
     with old_kernel(tmp_path, installation, gate) as kernel:
         kernel.run(inputs)
-        first = kernel.value(f"[(job := {cached}).wait(), job.id][1]")
         kernel.run(data)
+        first = kernel.value(f"[(job := {cached}).wait(), job.id][1]")
         scenario.submit(kernel, "changes")
         installation.upgrade()
         kernel.restart(kill=True)
         kernel.run(scenario.DEFINITIONS + inputs)
-        assert kernel.value(f"{cached}.as_dict()['cached_from']") == first
         kernel.run(data)
+        assert kernel.value(f"{cached}.as_dict()['cached_from']") == first
+        (tmp_path / "new.csv").touch()  # the old job has no trace, so it may have listed its folder
+        assert "new.csv has changed" in kernel.value(f"{cached}.as_dict()['cache_miss']")
         kernel.run("originals = history, run, grid, frame")
         scenario.submit(kernel, "changes")
         kernel.shows("Rejoined")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import fnmatch
+import math
 import mmap
 import os
 import stat
@@ -70,6 +71,14 @@ def look(path: str) -> Version | None:
         return Version(NO_FILE, digest=os.readlink(path) if is_link else "")
     except (OSError, ValueError):
         return None
+
+
+def changed_at(folder: str) -> float:
+    """Return when a name last came or went there, by the disk's clock."""
+    try:
+        return _stat(folder).st_ctime_ns
+    except (OSError, ValueError):
+        return math.inf
 
 
 def hashed(path: str, version: Version, *, may_grow: bool = False) -> Version:

@@ -223,6 +223,24 @@ class Ledger:
             self.read[path] = now if now and now.ctime < self.began else UNKNOWN
             self._to_hash.append(path)
 
+    def note_in_bulk(self, paths: Iterable[str], since: int, *, is_read: bool) -> None:
+        """Note reads, or looks, that came after the disk's time `since`, with no write by the code."""
+        self._has_news = True
+        for path in paths:
+            if path in self.read or not self.counts(path):
+                continue
+            if path in self._replaced or path in self._appended:
+                self.note(Use.READ if is_read else Use.LOOK, path)
+                continue
+            now = look(path)
+            if (now.ctime if now else file_versions.changed_at(os.path.dirname(path))) >= since:
+                now = UNKNOWN
+            if is_read:
+                self.read[path] = now
+                self._to_hash.append(path)
+            elif self._looked_for.setdefault(path, now) != now:
+                self._looked_for[path] = UNKNOWN
+
     def note_own_write(self, path: str) -> None:
         """Note that a file which the code may have written was written by it."""
         if path in self.read and path not in self._appended:

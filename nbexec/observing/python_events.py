@@ -19,15 +19,19 @@ from types import FrameType
 from typing import Any
 
 from nbexec import boot, private_names
+from nbexec.observing.crowds import Crowds
 from nbexec.observing.ledger import normalized
 from nbexec.observing.uses import Use
 
 #: It gets the use, the absolute path, and the patterns that a listing looks for.
 Listener = Callable[[Use, str, Collection[str]], object]
 _ALL = ("*",)
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 #: Called before a subprocess starts, with the words of its command if it has any.
 on_subprocess: Callable[[list[str]], object] | None = None
+#: Where it is set, no listener hears of a read or a look in a crowded folder.
+crowds: Crowds | None = None
 variables_read: set[str] = set()
 EVERY_VARIABLE = "="  # no variable has this name
 
@@ -70,6 +74,10 @@ def unseen() -> Iterator[None]:
 
 def _hook(event: str, args: tuple[Any, ...]) -> None:
     if event in _HANDLERS and _listeners and not _thread.is_unseen:
+        if event == "open" and crowds and args[1] and not args[2] & _WRITING and type(path := args[0]) is str:
+            if path.rpartition("/")[0] in crowds.folders:
+                return crowds.read.append(path)
+            crowds.count(path)
         _thread.is_unseen = True
         try:
             _HANDLERS[event](*args)
@@ -87,6 +95,8 @@ def _tell(use: Use, given: Any, folder: int | None = -1, patterns: Collection[st
         path = normalized(path)
     except (TypeError, ValueError, OSError):  # it is a descriptor, or the working folder is gone
         return
+    if crowds and use is not Use.READ and use is not Use.LOOK:
+        crowds.hand_over()
     for listener in tuple(_listeners.values()):
         listener(use, path, patterns)
 
@@ -142,7 +152,13 @@ def _on_database(name: Any) -> None:
             _tell(Use.UPDATE, path + suffix)
 
 
+def _hand_over(*_: object) -> None:
+    if crowds:
+        crowds.hand_over()
+
+
 def _on_command(*words: Any) -> None:
+    _hand_over()
     if on_subprocess:
         flat = (each for word in words for each in (word if isinstance(word, list | tuple) else [word]))
         with contextlib.suppress(FileNotFoundError):  # the working folder is gone
@@ -174,6 +190,7 @@ _HANDLERS: dict[str, Callable[..., object]] = {
     "os.mkdir": lambda path, mode, folder: _tell(Use.MAKE, path, folder),
     "os.truncate": lambda path, length: _tell(Use.UPDATE, path),
     "os.chmod": lambda path, mode, folder: _tell(Use.UPDATE, path, folder),
+    "os.chdir": _hand_over,
     "sqlite3.connect": _on_database,
     "ctypes.dlopen": lambda name: variables_read.add(EVERY_VARIABLE),
     "ctypes.dlsym": lambda library, name: variables_read.add(EVERY_VARIABLE),
@@ -227,6 +244,11 @@ def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(path: Any, *args: Any, **named: Any) -> Any:
         __tracebackhide__ = True
         if _listeners and not _thread.is_unseen:
+            if crowds and crowds.folders and "dir_fd" not in named and not isinstance(path, int):
+                text = os.fspath(path)
+                if type(text) is str and text.rpartition("/")[0] in crowds.folders:
+                    crowds.looked_for.append(text)
+                    return original(path, *args, **named)
             _thread.is_unseen = True
             try:
                 _tell(Use.LOOK, path, named.get("dir_fd"))

@@ -25,6 +25,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from nbexec.observing import python_events
+from nbexec.observing.crowds import Crowds
 from nbexec.observing.ledger import Ledger, climbed_to, normalized
 from nbexec.observing.uses import Use
 from nbexec.store.trace import Trace
@@ -82,6 +83,8 @@ _CALLS: dict[str, tuple[int, int | None, list[_Path]]] = {
 }
 _FSTAT_FLAGS = {"newfstatat": 3, "statx": 2}  # with an empty path these are `fstat`, which is let through
 _ASKS_PERMISSION = {"access": 1, "faccessat": 2, "faccessat2": 2}
+_STARTING, _QUEUED = ("execve", "execveat"), (Use.READ, Use.LOOK)
+_MOST_MEMORIES = 64
 # By machine: its column above, its name in a filter, and the number of `seccomp`.
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 _OLDEST_LINUX = (5, 8)  # which tells the observer that nobody is left
@@ -262,6 +265,8 @@ class _Server:
         self._calls = {number: (name, _CALLS[name][2]) for number, name in _calls().items()}
         self._ledger: Ledger | None = None
         self._guard: Guard | None = None
+        self._crowds = Crowds(None)
+        self._memories: dict[int, int] = {}  # a descriptor for each thread's
         self._ignored: set[int] = set()
         # By thread: what the folder that it opens next is listed for, and the same for the one that is open.
         self._next_patterns: dict[int, list[str]] = {}
@@ -270,14 +275,18 @@ class _Server:
             fcntl.ioctl(fd, _SET_FLAGS, 1)
 
     def serve(self) -> None:
-        poll, stream = select.poll(), self._channel.makefile("rb")
+        """It never waits to send. The thread that reads may need the lock of one whose call waits here."""
+        poll, stream, unsent = select.poll(), self._channel.makefile("rb"), memoryview(b"")
         for each in (self._fd, self._channel):
             poll.register(each, select.POLLIN)
         while True:
             for fd, event in poll.poll():
                 if fd != self._fd:
                     try:
-                        self._channel.sendall(pickle.dumps(self._answer(*pickle.load(stream))))
+                        unsent = unsent or memoryview(pickle.dumps(self._answer(*pickle.load(stream))))
+                        with contextlib.suppress(BlockingIOError):
+                            unsent = unsent[self._channel.send(unsent, socket.MSG_DONTWAIT) :]
+                        poll.modify(fd, select.POLLOUT if unsent else select.POLLIN)
                     except Exception:  # the job has ended, but its daemons may go on
                         poll.unregister(fd)
                         self._channel.shutdown(socket.SHUT_WR)
@@ -288,8 +297,11 @@ class _Server:
                     return
 
     def _answer(self, what: str, argument: Any) -> Trace | None:
+        self._crowds.hand_over()
+        self._close_memories()  # a thread's number may be given to another
         if what == "begin":
             self._ledger, self._guard = self._begin(argument)
+            self._crowds = Crowds(self._ledger)
             self._ignored.clear()
             return None
         seconds, is_final = argument
@@ -313,6 +325,10 @@ class _Server:
                     return
                 patterns = self._patterns.get(thread)
                 for use, path in uses:
+                    if use is Use.READ:
+                        self._crowds.count(path)
+                    elif use is not Use.LOOK:
+                        self._crowds.hand_over()
                     ledger.note(use, path, ("*",) if patterns is None else patterns)
             except (FileNotFoundError, ProcessLookupError):  # the process is gone, or its descriptor is bad
                 pass
@@ -338,10 +354,10 @@ class _Server:
     def _uses(self, ledger: Ledger, thread: int, number: int, args: list[int]) -> Iterator[tuple[Use, str]]:
         name, paths = self._calls[number]
         for use, position, folder in paths:
-            path = "" if position is None else _read_text(thread, args[position])
+            path = "" if position is None else self._read_text(thread, args[position])
             if path.startswith(HINT):
                 self._take_hint(ledger, thread, *path.removeprefix(HINT).split(":", 1))
-            if path.startswith(HINT) or thread in self._ignored:
+            if path.startswith(("/proc/", "/sys/")) or thread in self._ignored:
                 return
             if use is None:
                 assert position is not None
@@ -354,13 +370,20 @@ class _Server:
                 fd = _AT_CWD if folder is None else ctypes.c_int(args[folder]).value
                 start = os.readlink(f"/proc/{thread}/cwd" if fd == _AT_CWD else f"/proc/{thread}/fd/{fd}")
                 path = f"{start}/{path}"
-            if name.startswith("exec") and path not in self._programs:
-                self._programs.add(path)
-                _warn_if_set_uid(path, self._job)
+            if name in _STARTING:
+                self._close_memories()
+                if path not in self._programs:
+                    self._programs.add(path)
+                    _warn_if_set_uid(path, self._job)
+            elif use in _QUEUED and not self._guard and path.rpartition("/")[0] in self._crowds.folders:
+                (self._crowds.read if use is Use.READ else self._crowds.looked_for).append(path)
+                continue
             if path[:1] == "/":
                 yield use, normalized(path)
 
     def _take_hint(self, ledger: Ledger, thread: int, what: str, text: str) -> None:
+        if what.endswith("_look") or what == "note_own_write":
+            self._crowds.hand_over()
         if what == "patterns":
             self._next_patterns[thread] = text.split("/") if text else []
         elif what == "look":
@@ -372,6 +395,21 @@ class _Server:
         elif what == "heed":
             self._ignored.discard(thread)
 
+    def _read_text(self, thread: int, address: int) -> str:
+        if (fd := self._memories.get(thread)) is None:
+            if len(self._memories) == _MOST_MEMORIES:
+                self._close_memories()
+            fd = self._memories[thread] = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
+        try:
+            text, end, _ = os.pread(fd, 256, address).partition(b"\0")
+            return os.fsdecode(text if end else os.pread(fd, 4096, address).partition(b"\0")[0])
+        except OSError:  # the address is bad, and the call fails by itself
+            raise FileNotFoundError from None
+
+    def _close_memories(self) -> None:
+        while self._memories:
+            os.close(self._memories.popitem()[1])
+
 
 def _warn_if_set_uid(program: str, job: int) -> None:
     with contextlib.suppress(OSError):
@@ -382,14 +420,3 @@ def _warn_if_set_uid(program: str, job: int) -> None:
                 f"nbexec: {program} runs without its set-uid rights while this job's system calls are "
                 f"observed. If it needs them, add --env {SWITCH}=0.\n"
             )
-
-
-def _read_text(thread: int, address: int) -> str:
-    fd = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
-    try:
-        text, end, _ = os.pread(fd, 256, address).partition(b"\0")
-        return os.fsdecode(text if end else os.pread(fd, 4096, address).partition(b"\0")[0])
-    except OSError:  # the address is bad, and the call fails by itself
-        raise FileNotFoundError from None
-    finally:
-        os.close(fd)

@@ -18,6 +18,7 @@ from nbexec.job_context.modules import frozen
 from nbexec.job_context.modules.origins import attributes
 from nbexec.observing import python_events, system_calls
 from nbexec.observing.copies import Copies
+from nbexec.observing.crowds import Crowds
 from nbexec.observing.ledger import Ledger, is_library
 from nbexec.observing.notices import Notices
 from nbexec.observing.recorder import Recorder
@@ -198,6 +199,8 @@ class Watch:
                 self._ledger.note_past_read(path)
         python_events.wrap_functions()
         python_events.variables_read.clear()
+        self._crowds = Crowds(None if _observer else self._ledger)
+        python_events.crowds = None if self._lacking else self._crowds
         python_events.on_subprocess = self._on_subprocess
         python_events.listen(__name__, Recorder(_observer or self._ledger))
 
@@ -217,6 +220,7 @@ class Watch:
     def _hear(self, copied: Collection[str] = ()) -> None:
         """It is not the job that has just read the files which the ledger has `copied`."""
         notices = _notices.take() if _notices else []
+        self._crowds.hand_over()
         if copied:
             notices = [n for n in notices if n.is_write or n.is_ours is False or n.path not in copied]
         if not _observer:
@@ -263,6 +267,7 @@ class Watch:
     def end(self, in_its_place: Trace | None) -> None:
         python_events.stop(__name__)
         python_events.stop(_ON_DEMAND)
+        python_events.crowds = None
         with looking_aside(), self._lock:
             self._is_over = True
             self._hear()

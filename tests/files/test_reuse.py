@@ -388,3 +388,47 @@ def test_a_job_resumes_from_a_checkpoint_only_if_its_files_are_the_same(kernel, 
     assert bool(re.search("afresh, not from the checkpoint .*in.txt has changed", kernel.text)) == (
         text == "new"
     )
+
+
+# Thousands of files
+
+
+@pytest.fixture
+def crowd(kernel):
+    (folder := kernel.folder / "crowd").mkdir()
+    for number in range(4000):
+        (folder / f"{number:040}").write_text("old")
+    return folder
+
+
+EACH_OF_THEM = "(f'crowd/{n:040}' for n in range(4000))"
+
+
+def test_the_cache_knows_each_of_thousands_of_files(kernel, crowd):
+    """`PyDLL` keeps the interpreter's lock during its call, while the job's long trace is on its way."""
+    cell = (
+        f"%%submit --cache --wait\nvalue = {{open(p).read() for p in {EACH_OF_THEM}}}\n"
+        "value.add(os.path.exists('crowd/absent')); until = __import__('time').monotonic() + 0.5\n"
+        "while __import__('time').monotonic() < until: ctypes.PyDLL(None).access(b'/sys', 0)"
+    )
+
+    def run():
+        kernel.run(cell)
+        return kernel.value("value, nbexec.jobs()[-1].as_dict()['cached_from'] is not None")
+
+    assert [run(), run()] == [({"old", False}, False), ({"old", False}, True)]
+    rewrite(crowd / f"{3999:040}", "new")
+    assert run() == ({"old", "new", False}, False)
+    (crowd / "absent").touch()
+    assert run() == ({"old", "new", True}, False)
+
+
+def test_a_job_that_has_read_thousands_of_files_is_rejoined_while_all_are_the_same(kernel, crowd, latch):
+    code = f"{{os.path.exists(p) and open(p).read() for p in {EACH_OF_THEM}}}"
+    start(kernel, latch, code)
+    (crowd / "unrelated").touch()
+    assert "Rejoined" in start(kernel, latch, code)
+    rewrite(crowd / f"{3999:040}", "new")
+    assert "3999 has changed" in start(kernel, latch, code)
+    latch.open()
+    assert kernel.value("value") == {"old", "new"}

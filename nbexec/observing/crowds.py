@@ -11,17 +11,19 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from nbexec.observing.ledger import Ledger, normalized
 
-_MANY = 100
+_MANY, _FULL = 100, 2000
 _CLOCK_LAG_NS = 20_000_000  # of the clock that gives files their times
 
 
 class Crowds:
     """Paths and folders are as the code spells them. With no ledger, another process observes them."""
 
-    def __init__(self, ledger: Ledger | None) -> None:
+    def __init__(self, ledger: Ledger | None, on_full: Callable[[], object] | None = None) -> None:
+        self._on_full = on_full or self.hand_over
         self.folders: set[str] = set()
         self.read = collections.deque[str]()
         self.looked_for = collections.deque[str]()
@@ -29,12 +31,23 @@ class Crowds:
         self._names: dict[str, set[str]] = collections.defaultdict(set)
         self._began = self._since = time.monotonic_ns()
 
-    def count(self, path: str) -> None:
-        """Count a read that was noted by itself."""
+    def takes_read(self, path: str) -> bool:
+        """Queue a read if its folder is crowded, and else count it."""
         folder, _, name = path.rpartition("/")
+        if folder in self.folders:
+            if len(self.read) >= _FULL:
+                self._on_full()
+            self.read.append(path)
+            return True
         self._names[folder].add(name)
         if len(self._names[folder]) >= _MANY:
             self.folders.add(folder)
+        return False
+
+    def takes_look(self, path: str) -> bool:
+        if is_crowded := path.rpartition("/")[0] in self.folders:
+            self.looked_for.append(path)
+        return is_crowded
 
     def hand_over(self) -> None:
         """Give the ledger what is queued. Call it before the working folder changes, too."""

@@ -74,10 +74,9 @@ def unseen() -> Iterator[None]:
 
 def _hook(event: str, args: tuple[Any, ...]) -> None:
     if event in _HANDLERS and _listeners and not _thread.is_unseen:
-        if event == "open" and crowds and args[1] and not args[2] & _WRITING and type(path := args[0]) is str:
-            if path.rpartition("/")[0] in crowds.folders:
-                return crowds.read.append(path)
-            crowds.count(path)
+        is_read = event == "open" and args[1] and not args[2] & _WRITING and type(args[0]) is str
+        if is_read and crowds and crowds.takes_read(args[0]):
+            return
         _thread.is_unseen = True
         try:
             _HANDLERS[event](*args)
@@ -244,11 +243,9 @@ def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(path: Any, *args: Any, **named: Any) -> Any:
         __tracebackhide__ = True
         if _listeners and not _thread.is_unseen:
-            if crowds and crowds.folders and "dir_fd" not in named and not isinstance(path, int):
-                text = os.fspath(path)
-                if type(text) is str and text.rpartition("/")[0] in crowds.folders:
-                    crowds.looked_for.append(text)
-                    return original(path, *args, **named)
+            text = path if type(path) is str or not isinstance(path, os.PathLike) else os.fspath(path)
+            if crowds and type(text) is str and "dir_fd" not in named and crowds.takes_look(text):
+                return original(path, *args, **named)
             _thread.is_unseen = True
             try:
                 _tell(Use.LOOK, path, named.get("dir_fd"))

@@ -83,7 +83,7 @@ _CALLS: dict[str, tuple[int, int | None, list[_Path]]] = {
 }
 _FSTAT_FLAGS = {"newfstatat": 3, "statx": 2}  # with an empty path these are `fstat`, which is let through
 _ASKS_PERMISSION = {"access": 1, "faccessat": 2, "faccessat2": 2}
-_STARTING, _QUEUED = ("execve", "execveat"), (Use.READ, Use.LOOK)
+_STARTING = ("execve", "execveat")
 _MOST_MEMORIES = 64
 # By machine: its column above, its name in a filter, and the number of `seccomp`.
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
@@ -325,9 +325,7 @@ class _Server:
                     return
                 patterns = self._patterns.get(thread)
                 for use, path in uses:
-                    if use is Use.READ:
-                        self._crowds.count(path)
-                    elif use is not Use.LOOK:
+                    if use is not Use.READ and use is not Use.LOOK:
                         self._crowds.hand_over()
                     ledger.note(use, path, ("*",) if patterns is None else patterns)
             except (FileNotFoundError, ProcessLookupError):  # the process is gone, or its descriptor is bad
@@ -375,11 +373,17 @@ class _Server:
                 if path not in self._programs:
                     self._programs.add(path)
                     _warn_if_set_uid(path, self._job)
-            elif use in _QUEUED and not self._guard and path.rpartition("/")[0] in self._crowds.folders:
-                (self._crowds.read if use is Use.READ else self._crowds.looked_for).append(path)
+            elif not self._guard and self._is_queued(use, path):
                 continue
             if path[:1] == "/":
                 yield use, normalized(path)
+
+    def _is_queued(self, use: Use, path: str) -> bool:
+        return (
+            self._crowds.takes_read(path)
+            if use is Use.READ
+            else use is Use.LOOK and self._crowds.takes_look(path)
+        )
 
     def _take_hint(self, ledger: Ledger, thread: int, what: str, text: str) -> None:
         if what.endswith("_look") or what == "note_own_write":

@@ -199,7 +199,8 @@ class Watch:
                 self._ledger.note_past_read(path)
         python_events.wrap_functions()
         python_events.variables_read.clear()
-        self._crowds = Crowds(None if _observer else self._ledger)
+        self._crowds = Crowds(None if _observer else self._ledger, self._catch_up)
+        self._queued = 0
         python_events.crowds = None if self._lacking else self._crowds
         python_events.on_subprocess = self._on_subprocess
         python_events.listen(__name__, Recorder(_observer or self._ledger))
@@ -229,24 +230,34 @@ class Watch:
         for path in {each.path for each in notices if each.is_write and each.is_ours}:
             _observer.note_own_write(path)
 
+    def _catch_up(self) -> None:
+        """The job's own thread does this, since another would take turns with it at each file."""
+        if self._pid != os.getpid():
+            return self._crowds.hand_over()
+        with looking_aside(), self._lock:
+            return self._hear()
+
     def tick(self) -> None:
         """Touch the trace if it is up to date, so that a reader can tell."""
         with looking_aside(), self._lock:
             if self._is_over:
                 return
-            is_due = traces.is_asked_for(self._folder) or time.monotonic() >= self._next_save
-            self._hear()
-            if is_due and not self._save():
+            queued, self._queued = self._queued, len(self._crowds.read)
+            if not (is_asked := traces.is_asked_for(self._folder)) and self._queued not in (0, queued):
+                return  # the job is about to catch up itself
+            if not is_asked and time.monotonic() < self._next_save:
+                self._hear()
+            elif not self._save():
                 os.utime(traces.path_of(self._folder, self._number))
 
     def save(self) -> None:
         if self._pid == os.getpid():
             with looking_aside(), self._lock:
-                self._hear()
                 self._save()
 
     def _save(self) -> bool:
         began = time.monotonic()
+        self._hear()
         trace = self._report(is_final=False)
         variables = len(python_events.variables_read) + self._has_subprocess + len(modules())
         if self._is_saved and not trace and variables == self._variables_saved:

@@ -51,7 +51,9 @@ class CellFiles:
     def _note_command(self, words: list[str]) -> None:
         """Nothing tells what a program does, so it may use each file that its command names."""
         for path in python_events.paths_in(words):
-            if not os.path.isdir(path) and re.search(r"\w", os.path.basename(path)):
+            if os.path.isdir(path):
+                self._note(Use.LIST, path, ("*",))
+            elif re.search(r"\w", os.path.basename(path)):
                 self._note(Use.UPDATE, path, ())
 
     def stop(self) -> None:

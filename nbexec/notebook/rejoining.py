@@ -68,7 +68,8 @@ def _caveat(folder: JobFolder) -> str:
     if not trace or trace.is_whole or not trace.all_variables:
         return ""
     return (
-        " If its compiled code or a program read a file outside this folder that has changed, add --refresh."
+        " If its compiled code or a program would now find a new file, or a changed one outside this "
+        "folder, add --refresh."
     )
 
 

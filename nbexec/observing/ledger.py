@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import sys
 import time
@@ -59,6 +60,7 @@ class Notice(NamedTuple):
     is_write: int  # if neither, it was opened
     is_new: int
     is_ours: bool | None  # None if that is not told
+    is_listing: bool = False
 
 
 class Ledger:
@@ -76,6 +78,8 @@ class Ledger:
         self._excused: dict[str, float] = {}
         self._doubtful: set[str] = set()
         self._maybe_written: set[str] = set()
+        self._heard_listed: set[str] = set()
+        self._heard_kinds: dict[str, set[str]] = {}  # by folder: patterns for the files that notices told of
         self._made: set[str] = set()  # the folders that began empty
         self._named: set[str] = set()  # by a command that it ran
         self._unseen: set[str] = set()
@@ -135,7 +139,7 @@ class Ledger:
         self._named.update(paths)
         for path in filter(self.counts, paths):
             self._keep_copy(path)
-            self.note(Use.LOOK, path)
+            self.note(Use.LIST if os.path.isdir(path) and path != self.root else Use.LOOK, path)
 
     def _keep_copy(self, path: str) -> None:
         """Call it before the code may destroy what a file in its folder holds."""
@@ -169,14 +173,14 @@ class Ledger:
     def blame_look(self, path: str) -> None:
         self._excused.pop(path, None)
 
-    def _note_listing(self, path: str, patterns: Collection[str]) -> None:
+    def _note_listing(self, path: str, patterns: Collection[str], but: Collection[str] = ()) -> None:
         known, digest = self._listed.get(path, ([], ""))
         if "*" in known or set(known).issuperset(patterns) or is_library(path):
             return
         if known and file_versions.listing(path, known, self.store) != digest:
             self.read[path] = UNKNOWN  # what else it held at first cannot be told any more
         wider = ["*"] if "*" in patterns else sorted({*known, *patterns})
-        self._listed[path] = wider, file_versions.listing(path, wider, self.store)
+        self._listed[path] = wider, file_versions.listing(path, wider, self.store, but)
 
     def _note_write(self, path: str, before: Version | None) -> None:
         if path not in self._replaced:
@@ -186,11 +190,14 @@ class Ledger:
 
     def hear(self, notices: Iterable[Notice], *, has_subprocess: bool) -> None:
         """Take in what compiled code has done. What a subprocess does cannot be told from others' doings."""
-        for path, is_read, is_write, is_new, is_ours in notices:
+        for path, is_read, is_write, is_new, is_ours, is_listing in notices:
             if not is_write and path in self.read and path not in self._only_opened:
                 continue  # as for most, which Python has told of
             is_known = path in self.read or path in self._replaced or path in self._appended
             if not self.counts(path) or (is_ours is False and not has_subprocess):
+                continue
+            if is_listing:
+                self._heard_listed.add(path)
                 continue
             self._has_news = True
             if not is_known:
@@ -205,6 +212,20 @@ class Ledger:
             elif is_write and has_subprocess and path in self._doubtful and path not in self._replaced:
                 self._maybe_written.add(path)
                 self.note_own_write(path)
+        for folder in self._heard_listed & self._heard_kinds.keys():
+            self._note_past_listing(folder, self._heard_kinds.pop(folder))
+
+    def _note_past_listing(self, folder: str, patterns: set[str]) -> None:
+        """No notice tells what a listing was for. It is taken to be for files like those opened there."""
+        known = self._listed.get(folder, ([], ""))[0]
+        if "*" in known or patterns.issubset(known):
+            return
+        if not known:
+            self._doubtful.add(folder)
+        found = (path for each in patterns for path in glob.glob(f"{glob.escape(folder)}/{each}"))
+        unknown = (path for path in found if path not in self.read and path not in self._replaced)
+        late = {path for path in unknown if (look(path) or UNKNOWN).ctime >= self.began}
+        self._note_listing(folder, patterns, but=late)
 
     def _hear_first(self, path: str, is_new: int, is_ours: bool | None) -> None:
         if not is_ours:
@@ -216,6 +237,8 @@ class Ledger:
         else:
             self.note_past_read(path)
             self._only_opened.add(path)
+            folder, name = os.path.split(path)
+            self._heard_kinds.setdefault(folder, set()).add(f"*{glob.escape(os.path.splitext(name)[1])}")
 
     def note_past_read(self, path: str) -> None:
         if path not in self.read and self.counts(path):
@@ -264,7 +287,8 @@ class Ledger:
         Another thread may go on noting meanwhile.
         """
         deadline = time.perf_counter() + seconds
-        self._hash_reads(deadline, is_final)
+        if seconds:
+            self._hash_reads(deadline, is_final)
         if not (self._has_news or is_final):
             return None
         self._has_news = False

@@ -19,8 +19,8 @@ from nbexec.file_versions import INCIDENTAL
 from nbexec.observing.ledger import Notice, is_library
 
 # Both interfaces number their events alike.
-_OPEN, _OVERFLOW, _FOLDER = 0x20, 0x4000, 1 << 30
-_READ = 0x1 | 0x10 | 0x40  # it was read from, closed by a reader, or moved away
+_ACCESS, _OPEN, _OVERFLOW, _FOLDER = 0x1, 0x20, 0x4000, 1 << 30
+_READ = _ACCESS | 0x10 | 0x40  # it was read from, closed by a reader, or moved away
 _NEW = 0x80 | 0x100  # it was moved here, or created
 _WRITE = 0x2 | 0x40 | 0x200 | _NEW  # or it was written to, moved away or removed
 _WANTED = _OPEN | _READ | _WRITE
@@ -48,6 +48,7 @@ class Notices:
                 self.close()
                 self._fd, self._tells_who = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), False
         self._watch_tree(root)
+        self.take()  # of its own listings
 
     def close(self) -> None:
         if self._fd >= 0:
@@ -108,6 +109,8 @@ class Notices:
                         notices.append(Notice(path, mask & _READ, mask & _WRITE, mask & _NEW, is_ours))
                     elif mask & _NEW and not is_skipped(path, self._store):
                         notices += (Notice(each, 0, 1, 1, None) for each in self._watch_new(path))
+                    elif mask & _ACCESS:
+                        notices.append(Notice(os.path.normpath(path), 0, 0, 0, is_ours, is_listing=True))
         return notices
 
     def _parse(self, data: bytes) -> Iterator[tuple[object, bytes, int, bool | None]]:

@@ -121,7 +121,7 @@ class Proof:
         has_finished = bool(outcome) and purpose is not Purpose.RESUME
         # Behind `host`, what it writes reaches this folder only when it ends.
         own = set(trace.written) if outcome or "host" not in earlier.record.options else set()
-        own.difference_update(trace.maybe_written)
+        own.difference_update(trace.maybe_written, trace.doubtful)
 
         def paths(names: Iterable[str]) -> Iterator[tuple[str, str]]:
             for name in names:

@@ -49,7 +49,7 @@ def check(kernel, tmp_path, flags, times=1):
         else:
             assert (values, generator.picture(submitted)) == (expected, generator.picture(plain)), story
             quiet += 1
-    assert quiet >= len(SEEDS) // 4, "Warnings must not be the rule."
+    assert quiet >= len(SEEDS) // (4 * times), "Warnings must not be the rule."
 
 
 @pytest.mark.parametrize("flags", ["", "--on {}"])

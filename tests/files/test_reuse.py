@@ -334,6 +334,18 @@ def test_a_cell_rejoins_its_job_only_while_the_files_that_it_read_are_the_same(k
     assert kernel.value("value") == "new" and job_count(kernel) == 2
 
 
+@pytest.mark.parametrize("command", ["cat $(echo data)/*.txt", "ls data"])
+def test_a_job_whose_program_has_listed_a_folder_is_not_rejoined_after_a_file_came(kernel, latch, command):
+    lists = f"subprocess.getoutput({command!r})"
+    start(kernel, latch, lists)
+    (kernel.folder / "notes.md").write_text("unrelated")
+    assert "Rejoined" in start(kernel, latch, lists)
+    (kernel.folder / "data/new.txt").write_text("new")
+    assert re.search("Did not rejoin .*data has other files now", start(kernel, latch, lists))
+    latch.open()
+    assert "new" in kernel.value("value")
+
+
 def test_a_job_whose_program_has_overwritten_a_file_is_rejoined(kernel, latch):
     (kernel.folder / "log.txt").write_text("old")
     writes = "subprocess.getoutput('echo new > log.txt')"

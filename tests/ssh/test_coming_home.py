@@ -135,6 +135,21 @@ def test_jobs_that_update_one_file_side_by_side_lose_no_row(ex, gate):
     assert [rows_in(path) for path in Path().glob("a*.db")] == [2, 2]
 
 
+def test_jobs_that_each_add_a_header_side_by_side_are_told_of(ex, gate):
+    def add(row):
+        header = "" if os.path.exists("rows.csv") else "n\n"
+        gate.block()
+        with open("rows.csv", "a") as file:
+            file.write(f"{header}{row}\n")
+
+    jobs = [ex.submit(add, row) for row in (1, 2)]
+    gate.await_entered(2)
+    gate.open()
+    with pytest.warns(UserWarning, match="a header may stand twice"):
+        assert [job.result(SOON) for job in jobs] == [None, None]
+    assert sorted(Path("rows.csv").read_text().split()) == ["1", "2", "n", "n"]
+
+
 @BOTH
 def test_items_that_take_turns_find_each_others_files(laptop, tmp_path, far):
     database(tmp_path / "a.db", 1).close()

@@ -112,7 +112,8 @@ class FileUse:
             for path in writer.paths(writer.trace.new_or_gone).intersection(written):
                 folder, name = os.path.split(path)
                 patterns = self.trace.listed.get(traces.relative(folder, self.root), ((), ""))[0]
-                if any(fnmatch.fnmatch(name, each) for each in patterns if each != "**"):
+                is_sure = folder not in self.doubtful
+                if is_sure and any(fnmatch.fnmatch(name, each) for each in patterns if each != "**"):
                     yield path
 
 

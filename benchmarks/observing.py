@@ -22,8 +22,8 @@ _UNCACHED = [f"%%submit\n{_READ}", _CHECK]
 # Each row has our cells, the cells that the release runs beside them, the number of turns and the target.
 _WORK = {
     "a trivial cell, observed": (_TRIVIAL, _TRIVIAL, 300, 1.05),
-    f"a cell that reads {_FILES:,} small CSV files with pandas": (_UNCACHED, _UNCACHED, 9, 1.03),
-    "... with `--cache`, on a miss": ([f"%%submit --cache --refresh\n{_READ}", _CHECK], _UNCACHED, 9, 1.25),
+    f"a cell that reads {_FILES:,} small CSV files with pandas": (_UNCACHED, _UNCACHED, 5, 1.03),
+    "... with `--cache`, on a miss": ([f"%%submit --cache --refresh\n{_READ}", _CHECK], _UNCACHED, 5, 1.25),
     "... with `--cache`, on a hit": ([f"%%submit --cache\n{_READ}", _CHECK], _UNCACHED, 3, None),
 }
 

@@ -92,6 +92,24 @@ def test_a_database_that_a_url_names_keeps_its_rows_behind_host(far, kernel):
     assert kernel.value("ours.connect().execute(text('select count(*) from t')).scalar()") == 101
 
 
+def test_a_notebooks_own_mapped_classes_work_in_jobs_and_here(kernel):
+    (kernel.folder / "tables.py").write_text(
+        "from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column\n"
+        "class Base(DeclarativeBase): pass\n"
+        "class Run(Base):\n    __tablename__ = 'runs'\n"
+        "    id: Mapped[int] = mapped_column(primary_key=True)\n"
+    )
+    add = (
+        "with Session(create_engine('sqlite:///runs.db')) as s:\n"
+        "    s.add(tables.Run()); s.commit(); count = s.query(tables.Run).count()\ndel s"
+    )
+    kernel.run("import tables; from sqlalchemy import create_engine; from sqlalchemy.orm import Session")
+    kernel.run("tables.Base.metadata.create_all(create_engine('sqlite:///runs.db'))")
+    for number, magic in enumerate(["", "%%submit\n", "%%submit\n", ""], 1):
+        kernel.run(magic + add)
+        assert kernel.value("count") == number
+
+
 @pytest.mark.ssh
 def test_optuna_keeps_its_earlier_trials_behind_host(far, kernel):
     search = (

@@ -103,7 +103,9 @@ def _tell(use: Use, given: Any, folder: int | None = -1, patterns: Collection[st
 def _on_open(path: Any, mode: str | None, flags: int) -> None:
     # The event of `os.open` does not say which folder a name is in, so one that is not here is left out.
     if mode or flags & os.O_CREAT or isinstance(path, int) or os.path.lexists(path):
-        _tell(Use.of_flags(flags), path)
+        _tell(use := Use.of_flags(flags), path)
+        if use is Use.UPDATE and flags & os.O_CREAT and not os.path.exists(path):
+            _tell(Use.CREATE, path)
 
 
 def _on_listing(path: Any) -> None:

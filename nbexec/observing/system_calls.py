@@ -357,6 +357,7 @@ class _Server:
                 self._take_hint(ledger, thread, *path.removeprefix(HINT).split(":", 1))
             if path.startswith(("/proc/", "/sys/")) or thread in self._ignored:
                 return
+            flags = 0
             if use is None:
                 assert position is not None
                 flags = args[position + 1]
@@ -376,7 +377,9 @@ class _Server:
             elif not self._guard and self._is_queued(use, path):
                 continue
             if path[:1] == "/":
-                yield use, normalized(path)
+                yield use, (path := normalized(path))
+                if use is Use.UPDATE and flags & os.O_CREAT and not os.path.exists(path):
+                    yield Use.CREATE, path
 
     def _is_queued(self, use: Use, path: str) -> bool:
         return (

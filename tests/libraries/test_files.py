@@ -2,9 +2,11 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 
+from nbexec.testing.gate import until
 from tests.cells import notebooks
 from tests.libraries.test_notebooks import need_libraries
 from tests.support import account
@@ -76,6 +78,25 @@ def test_the_cache_on_what_compiled_libraries_read_and_write(kernel):
     assert run() == [(1, None)] * 5
     kernel.run("fill(2); lazy = pl.scan_parquet('in/lazy.parquet')")
     assert [value for value, _ in run()] == [2, 2, 2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "read", ["duckdb.sql(f\"select sum(a) from '{name}'\").fetchall()[0][0]", "pl.read_csv(name)['a'].sum()"]
+)
+def test_a_cell_is_not_rejoined_once_a_librarys_pattern_matches_a_new_file(kernel, gate, read):
+    need_libraries(["import duckdb, polars"])
+    kernel.run("import duckdb, os, pathlib, polars as pl; os.mkdir('in'); name = 'in/*.csv'")
+    (kernel.folder / "in/a.csv").write_text("a\n1\n")
+    cell = f"%%submit\nvalue = {read}\nos.mkdir(os.getcwd() + '-read' + str(value))\n"
+    cell += notebooks.blocked(gate.folder / "open")
+    kernel.run(cell, cell_id="same")
+    until(Path(f"{kernel.folder}-read1").exists, "the job's read")
+    (kernel.folder / "in/notes.md").write_text("unrelated")
+    assert "Rejoined" in kernel.run(cell, cell_id="same").text
+    (kernel.folder / "in/b.csv").write_text("a\n2\n")
+    assert "in has other files now" in kernel.run(cell, cell_id="same").text
+    gate.open()
+    assert kernel.value("value") == 3
 
 
 @pytest.mark.ssh

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Collection
@@ -21,7 +22,8 @@ from nbexec.observing.uses import Use
 from nbexec.store import current_store
 from nbexec.store.trace import Trace
 
-_CLOCK_LAG_S = 0.004  # of the clock that gives files their times
+# Linux gives files their times by its coarse clock, which lags by a tick or more.
+_FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 
 
 @functools.cache
@@ -36,7 +38,7 @@ class CellFiles:
     def __init__(self, table: NameTable, title: str, named: Collection[str] | None) -> None:
         _hear_looks()
         self._table, self._title, self._named, self._time = table, title, named, table.time
-        self._began = time.time() - _CLOCK_LAG_S
+        self._began = time.clock_gettime(_FILE_CLOCK)
         store, is_for_host = current_store(), any(each.host for each in table.running)
         copies = Copies(store.blobs, runs_beside=True, is_for_host=is_for_host)
         self._ledger = Ledger(os.getcwd(), store.root, copies=copies)

@@ -316,9 +316,11 @@ def start(kernel, latch, code, flags=""):
     marker = kernel.folder.parent / f"{kernel.folder.name}-read"
     marker.unlink(missing_ok=True)
     cell = f"%%submit {flags}\nvalue = {code}\nos.mkfifo({str(marker)[::-1]!r}[::-1])\n{latch}"
-    if "Rejoined" not in (text := kernel.run(cell, cell_id="same").text):
-        until(marker.exists, "the job's read")
-    return text
+    before, text = job_count(kernel), kernel.run(cell, cell_id="same").text
+    if job_count(kernel) == before:
+        return text
+    until(marker.exists, "the job's read")
+    return text.replace("Rejoined", "")  # an earlier card may have been drawn again meanwhile
 
 
 @pytest.mark.parametrize("reader", READERS)

@@ -109,12 +109,16 @@ def starts_with(path: str, version: Version) -> bool:
 
 
 def digest_of_start(path: str, size: int) -> str:
-    """Return the name that the file's first `size` bytes would have as a blob."""
-    found, position = xxhash.xxh3_128(), 0
     with opened(path) as fd:
-        while position < size and (piece := os.pread(fd, min(_PIECE, size - position), position)):
-            found.update(piece)
-            position += len(piece)
+        return digest_of(fd, size)
+
+
+def digest_of(fd: int, size: int = sys.maxsize) -> str:
+    """Return the name that an open file, or its first `size` bytes, would have as a blob."""
+    found, position = xxhash.xxh3_128(), 0
+    while position < size and (piece := os.pread(fd, min(_PIECE, size - position), position)):
+        found.update(piece)
+        position += len(piece)
     return f"{found.hexdigest()}-{position}"
 
 

@@ -94,8 +94,8 @@ def _tell(use: Use, given: Any, folder: int | None = -1, patterns: Collection[st
         path = normalized(path)
     except (TypeError, ValueError, OSError):  # it is a descriptor, or the working folder is gone
         return
-    if crowds and use is not Use.READ and use is not Use.LOOK:
-        crowds.hand_over()
+    if use is not Use.READ and use is not Use.LOOK:
+        _hand_over()
     for listener in tuple(_listeners.values()):
         listener(use, path, patterns)
 

@@ -193,9 +193,8 @@ class Agent:
             return os.pread(file.fileno(), size, at)
 
     def _describe(self, path: str, job_id: str, name: str) -> outputs.Change:
-        reuse.current_trace(
-            folder := self.store.folder(job_id)
-        )  # which tells whether it only adds to the file
+        folder = self.store.folder(job_id)
+        reuse.current_trace(folder)  # which tells whether it only adds to the file
         return outputs.describe(folder, name, path)
 
     def _supplied(self, job_id: str, token: str, answer: dict[str, Any] | None) -> None:

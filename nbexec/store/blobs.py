@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from nbexec import processes
+from nbexec import file_versions, processes
 from nbexec.errors import StoreError
 from nbexec.store import files
 from nbexec.units import format_size
@@ -34,14 +34,6 @@ def digest(buffer: Any) -> str:
     """A blob is named by its content: the hash and the length of this contiguous buffer."""
     view = _bytes_of(buffer)
     return f"{xxhash.xxh3_128_hexdigest(view)}-{len(view)}"
-
-
-def _digest_of_file(fd: int) -> str:
-    found, size = xxhash.xxh3_128(), 0
-    while piece := os.pread(fd, 1 << 20, size):
-        found.update(piece)
-        size += len(piece)
-    return f"{found.hexdigest()}-{size}"
 
 
 def _predates_boot(info: os.stat_result) -> bool:
@@ -140,7 +132,7 @@ class Blobs:
     def adopt(self, path: str, name: str) -> bool:
         """Make a downloaded file the blob of that name, or remove it if it is damaged."""
         with open(path, "rb") as file:
-            is_whole = _digest_of_file(file.fileno()) == name
+            is_whole = file_versions.digest_of(file.fileno()) == name
         if is_whole and not self.keep(name):
             os.replace(path, self.path(name))
         files.remove(path)
@@ -155,7 +147,7 @@ class Blobs:
         info = os.fstat(fd)
         was_touched = info.st_ctime > self.submitted.get(name, info.st_ctime)
         is_doubtful = is_mapped and (was_touched or _predates_boot(info))
-        if info.st_size != self.size(name) or (is_doubtful and _digest_of_file(fd) != name):
+        if info.st_size != self.size(name) or (is_doubtful and file_versions.digest_of(fd) != name):
             os.close(fd)
             raise self._damaged(name)
         return fd

@@ -24,7 +24,7 @@ def test_reads_and_writes_are_heard_in_old_and_new_folders(tmp_path, monkeypatch
     watching.close()
     read, written = ({os.path.relpath(e.path, tmp_path) for e in heard if e[at]} for at in (1, 2))
     assert (read, written, watching.unwatched) == ({"old/in"}, {"new/out"}, set())
-    assert {each.is_ours for each in heard} - {None} == (set() if interface == "inotify" else {True, False})
+    assert {each.is_ours for each in heard} == ({None} if interface == "inotify" else {True, False, None})
 
 
 def test_what_it_has_no_time_for_is_unwatched(tmp_path, monkeypatch):

@@ -99,7 +99,8 @@ def of_calls(fn: Any, calls: Sequence[Any], namespace: dict[str, Any]) -> Named:
 
 
 def of_command(words: Sequence[str]) -> Named:
-    named = Named(words=set(_files_in(words)), spelt=set(_files_in(words)))
+    files = set(_files_in(words))
+    named = Named(words=files, spelt=files.copy())
     for word in (*words, *(word.partition("=")[2] for word in words)):
         named.reads.update(_path(word, may_be_folder=True))
     for line in (word for word in words if " " in word):

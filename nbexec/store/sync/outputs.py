@@ -117,7 +117,7 @@ def write_layout(folder: JobFolder, starts: dict[str, Start], sealed: list[str])
 
 
 class Layout:
-    """How the job's folder began, with the files that have come since. `starts` is None if it has none."""
+    """How the job's folder began, with the files that have come since. In a `workdir`, none `exists`."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder, self._read = folder, 0

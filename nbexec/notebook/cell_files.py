@@ -38,7 +38,7 @@ class CellFiles:
     def __init__(self, table: NameTable, title: str, named: Collection[str] | None) -> None:
         _hear_looks()
         self._table, self._title, self._named, self._time = table, title, named, table.time
-        self._began = time.clock_gettime(_FILE_CLOCK)
+        self._began = time.clock_gettime_ns(_FILE_CLOCK) / 1e9  # rounded as a file's time is
         store, is_for_host = current_store(), any(each.host for each in table.running)
         copies = Copies(store.blobs, runs_beside=True, is_for_host=is_for_host)
         self._ledger = Ledger(os.getcwd(), store.root, copies=copies)

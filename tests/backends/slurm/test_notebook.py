@@ -97,3 +97,15 @@ def test_slurm_is_asked_for_room_to_save_and_a_job_without_it_is_interrupted_ear
             slurm.run("scancel", "--me")
             until(lambda: not slurm.queue())
             slurm.run("scontrol", "delete", "PartitionName=short")
+
+
+def test_the_cache_knows_what_a_program_on_a_node_has_read(slurm, tmp_path):
+    cell = "%%submit -b slurm --cache --wait -n cell\nvalue = subprocess.getoutput('cat $(echo in).txt')"
+    found = []
+    with Kernel(tmp_path) as kernel:
+        kernel.run("import nbexec, subprocess")
+        for text in ("old", "old", "new"):
+            (tmp_path / "in.txt").write_text(text)
+            kernel.run(cell)
+            found.append(kernel.value("value, bool(nbexec.get_job('cell').as_dict()['cached_from'])"))
+    assert found == [("old", False), ("old", True), ("new", False)]

@@ -10,8 +10,9 @@ from typing import Any
 
 from nbexec.client import questions, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
-from nbexec.client.handle import handle_of
+from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.job import Job
+from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, StoreError
 from nbexec.notebook.session import Session, title_of
 from nbexec.serialization import cell_sources
@@ -20,6 +21,7 @@ from nbexec.serialization.frames import Frames
 from nbexec.store import JobFolder, current_store
 
 _NEXT_PAUSE_S = 1.5  # after `continue`, a breakpoint that comes this soon gives the prompt back
+_SAVING_S = 30  # code may also show a traceback and go on, so the wait for its frames has an end
 _LAST = ("last_type", "last_value", "last_traceback", "last_exc")
 
 
@@ -34,6 +36,7 @@ def debugger(session: Session, usual: Callable[..., None], force: bool = False) 
 def _latest_failure(session: Session) -> JobFolder | None:
     error, (seen, when) = getattr(sys, "last_value", None), session.last_error
     store, newer = current_store(), []
+    waiting.block([job for job in list(watcher.tracked.values()) if _is_failing(job)], _SAVING_S)
     if error is None or id(error) == seen:  # else the running cell has only just raised it
         for folder in search.oldest_first(store):
             outcome = folder.outcome() if folder.record.client == store.client_id else None
@@ -42,9 +45,16 @@ def _latest_failure(session: Session) -> JobFolder | None:
     return max(newer, key=JobFolder.ended_here_at) if newer else blamed(error) if error else None
 
 
+def _is_failing(job: JobHandle) -> bool:
+    """Tell whether a job has shown a traceback, and has yet to store the frames."""
+    attempt = 0 if job.ended else job.folder.scan().attempts
+    return bool(attempt) and job.folder.shown_error(attempt) is not None
+
+
 def debug(shell: Any, target: Job | JobGroup) -> None:
-    """Of a sweep, take the first item that is paused, or else the first that failed."""
+    """Debug a job. Of a sweep, take the first item that is paused, or else the first that failed."""
     jobs = jobs_of(target)
+    waiting.block([job for job in map(handle_of, jobs) if _is_failing(job)], _SAVING_S)
     if paused := next((job for job in jobs if handle_of(job).paused), None):
         join(paused)
     elif failed := next((j for j in jobs if j.done() and j.state != "done" and j.attempts), None):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -122,12 +121,11 @@ def _name_the_rank(outcome: Outcome, folder: RankFolder, host: str | None) -> No
 
 def _show_error(attempt: Attempt, folder: RankFolder, outcome: Outcome, *, is_named: bool) -> None:
     """On the card, it takes the place of whatever rank 0 raised when the others had gone."""
-    events = files.read_text(folder.events_path(attempt.number), 400_000).splitlines()
-    shown = next((line for line in reversed(events) if line.startswith('{"type": "error"')), None)
+    shown = folder.shown_error(attempt.number)
     text = outcome.error["traceback"] if outcome.error else ""
     if shown and outcome.error and outcome.error["type"]:  # it has the colours of a notebook
         heading = text.partition("\n")[0] + "\n" if is_named else ""
-        text = heading + json.loads(shown)["traceback"]
+        text = heading + shown
     lead = "" if outcome.error and outcome.error["type"] else f"{outcome.reason}\n"
     attempt.emit({"type": "error", "traceback": lead + text, "replaces": True})
 

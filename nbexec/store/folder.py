@@ -411,6 +411,14 @@ class JobFolder:
     def log_path(self, stream: str, attempt: int) -> str:
         return self.file(stream, attempt)
 
+    def shown_error(self, attempt: int) -> str | None:
+        """Return the last traceback that an attempt has shown, with its colours."""
+        for line in reversed(files.read_text(self.events_path(attempt), 400_000).splitlines()):
+            if line.startswith('{"type": "error"'):
+                with contextlib.suppress(ValueError):  # it is still being written
+                    return str(json.loads(line)["traceback"])
+        return None
+
     def events_path(self, attempt: int) -> str:
         return self.file("events", attempt)
 

@@ -99,6 +99,15 @@ def test_debug_opens_the_failed_jobs_frames(kernel, met):
     assert "6" in kernel.converse("%jobs debug bad", "p sum(batch)", "c").stdout
 
 
+@pytest.mark.parametrize("magic", ["%debug", "%jobs debug slow"])
+def test_debug_waits_for_a_job_that_has_shown_its_traceback_and_still_saves(kernel, magic):
+    kernel.run("class Slow:\n    def __reduce__(self): time.sleep(1); return list, ()")
+    kernel.run("1 / 0", check=False)
+    kernel.run("%%submit -n slow\nslow, mine = Slow(), 21\nraise ValueError('went' + ' wrong')")
+    kernel.shows("went wrong")
+    assert "42" in kernel.converse(magic, "p mine * 2", "q").stdout
+
+
 def test_debug_after_a_function_and_after_wait(kernel):
     kernel.run(f"OFFSET = 0\n{FAILING}")
     kernel.run("nbexec.submit(step, [111]).result()", check=False)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nbexec.client.group import JobGroup
     from nbexec.client.job import Job
     from nbexec.client.lookup import get_group, get_job, jobs
-    from nbexec.config import configure
+    from nbexec.configuration.config import configure
     from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, SubmitError
     from nbexec.notebook.launcher import launcher
     from nbexec.pilot.pilot import Pilot, get_pilot, pilots
@@ -26,7 +26,7 @@ __version__ = "0.1.0"
 _ENVIRON_AT_IMPORT = dict(os.environ)
 # Each name is imported on first use, so that `import nbexec` costs next to nothing.
 _HOMES = {
-    "config": "configure",
+    "configuration.config": "configure",
     "errors": "JobFailed JobLost JobTimeout NbexecError SubmitError",
     "client.executor": "Executor submit",
     "client.group": "JobGroup",

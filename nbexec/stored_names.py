@@ -48,6 +48,7 @@ _TABLE = (
         "rebuild_dead_weakref rebuild_shell rebuild_typed_dict",
     ),
     # Users' code and values may refer to these.
+    ("config", "configuration.config", "configure"),
     ("execution.executor", "client.executor", "Executor submit _StrayOption"),
     ("execution.group", "client.group", "JobGroup open_group _Counts"),
     ("execution.job", "client.job", "Job _reopen"),

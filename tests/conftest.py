@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 import nbexec
-from nbexec import config
 from nbexec.client import control
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
 from nbexec.supervisor import preload
 from nbexec.testing.gate import Gate
 from tests.support.rigs import slurm, slurm_rig  # noqa: F401

@@ -6,12 +6,11 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from nbexec import layout
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, warn
-from nbexec.layout import Layout
-from nbexec.options import Options
 from nbexec.states import Cause, JobState
-from nbexec.store import Store
+from nbexec.store import Store, layout
+from nbexec.store.layout import Layout
 
 
 class Capability(Enum):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from nbexec import layout
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, warn
-from nbexec.options import Options
-from nbexec.units import format_size
+from nbexec.store import layout
+from nbexec.system.units import format_size
 
 
 def check(options: Options, cpus: int) -> None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from nbexec.cells.messages import CellResult, Rest
 from nbexec.cells.outside import Outside
-from nbexec.layout import format_ranks
 from nbexec.objects import patches
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
@@ -23,6 +22,7 @@ from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.serialization.partial_unpickler import Broken
 from nbexec.store import JobFolder
+from nbexec.store.layout import format_ranks
 
 INPUT = "in"  # the name of a job's table of inputs; that of its outputs has the job's id
 CANONICAL = "canonical"  # its inputs again, in the order of their fingerprint

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import nbexec
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
-from nbexec.units import parse_duration
+from nbexec.system.units import parse_duration
 
 _EPILOG = """\
 JOB is an id, a name, a native id, or a unique start of an id; a sweep's name means all of its jobs.

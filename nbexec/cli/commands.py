@@ -9,7 +9,6 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TextIO
 
-from nbexec import config, job_kinds
 from nbexec.cli import listing, text
 from nbexec.client import control, lookup, questions, rank_logs, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
@@ -17,11 +16,12 @@ from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, parse_states
 from nbexec.client.lookup import as_seen
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
 from nbexec.errors import NbexecError, OptionError
 from nbexec.states import JobState
-from nbexec.store import cleanup, current_store
+from nbexec.store import cleanup, current_store, job_kinds
 from nbexec.store import logs as log_files
-from nbexec.units import format_duration, format_size, shorten
+from nbexec.system.units import format_duration, format_size, shorten
 
 _ASK_BACKENDS_S = 5.0
 _PIECE = 1 << 20

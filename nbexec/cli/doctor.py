@@ -12,14 +12,15 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 import nbexec
-from nbexec import boot, config
+from nbexec import boot
 from nbexec.client import remarks, submission
 from nbexec.client.handle import handle_of
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
 from nbexec.store import current_store
-from nbexec.units import format_duration, format_size
+from nbexec.system.units import format_duration, format_size
 
 _WORD = "nbexec doctor was here"
 

@@ -7,14 +7,13 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from nbexec import job_kinds
 from nbexec.cli.text import Row, plain
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, open_job
 from nbexec.client.lookup import as_seen
-from nbexec.store import Store, files
+from nbexec.store import Store, files, job_kinds
 from nbexec.store.folder import RECORD
-from nbexec.units import format_duration, format_size, shorten
+from nbexec.system.units import format_duration, format_size, shorten
 
 _WIDEST_NAME, _LONGEST_REASON = 40, 500
 _WORTH_KEEPING = 200

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from nbexec.units import format_duration, format_size, shorten
+from nbexec.system.units import format_duration, format_size, shorten
 
 _HEADINGS = ("ID", "NAME", "STATE", "BACKEND", "SUBMITTED", "RAN", "REASON")
 _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")

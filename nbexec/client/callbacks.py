@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbexec.threads import start_thread
+from nbexec.system.threads import start_thread
 
 log = logging.getLogger("nbexec")
 

@@ -7,14 +7,13 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from nbexec import job_kinds
 from nbexec.client import waiting
 from nbexec.client.driver import Driver
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, StoreError
 from nbexec.states import JobState
-from nbexec.store import files, requests
+from nbexec.store import files, job_kinds, requests
 from nbexec.store.requests import STOPPED
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import parcels

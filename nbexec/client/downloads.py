@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from nbexec.client.watcher import watcher
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, StoreError
-from nbexec.options import Options
 from nbexec.store import Blobs, JobFolder, blobs, open_store
 from nbexec.store import files as store_files
 from nbexec.store.sync import left
 from nbexec.store.sync.left import LeftFile
-from nbexec.units import format_size
+from nbexec.system.units import format_size
 
 _SHOWN_FROM = 8 << 20
 _REDRAW_S = 0.25

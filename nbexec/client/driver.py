@@ -10,11 +10,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from nbexec import config
 from nbexec.backends.base import BaseBackend, Capability
 from nbexec.client.callbacks import log
 from nbexec.client.handle import JobHandle
-from nbexec.threads import start_thread
+from nbexec.configuration import config
+from nbexec.system.threads import start_thread
 
 NEVER = float("inf")
 Refresh = Callable[[Iterable[JobHandle]], None]

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, TracebackType
 from typing import Any, NoReturn
 
-from nbexec import config, job_kinds, layout
 from nbexec.cells.analysis import named_files
 from nbexec.client import callbacks, control, remote_inputs, residents, submission, waiting
 from nbexec.client.group import JobGroup, on_retry, submit_group
@@ -25,13 +24,14 @@ from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, pickled
 from nbexec.client.submission import MAX_SWEEP_ITEMS, Task
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
+from nbexec.configuration.options import PARSERS, Options, parse
 from nbexec.errors import SubmitError, warn
 from nbexec.functions.packing import Call, ResultOf, pack_calls
 from nbexec.job_context import shipping
 from nbexec.job_context.shipping import Named
-from nbexec.options import PARSERS, Options, parse
 from nbexec.serialization.namespace import main_namespace
-from nbexec.store import Payload, Store, current_store, digest
+from nbexec.store import Payload, Store, current_store, digest, job_kinds, layout
 from nbexec.worker.reuse import Basis
 
 MAX_MAP_ITEMS = 10_000_000

@@ -14,16 +14,14 @@ from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.job import Job, job_for, open_job, pickled
 from nbexec.client.resubmit import resubmit
 from nbexec.client.views import HasCard
-from nbexec.options import Options
+from nbexec.configuration.options import Options
 from nbexec.states import JobState
 from nbexec.store import Store
-from nbexec.stored_names import stored
 
 _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionary()
 _replacing = threading.RLock()
 
 
-@stored
 def open_group(group_id: str, name: str, jobs: Sequence[Job]) -> JobGroup:
     """Return this process's one JobGroup for a sweep, so that every holder sees a `retry_failed`."""
     group = _groups.setdefault(group_id, JobGroup(group_id, name))

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from nbexec import processes
 from nbexec.backends.base import Capability, Status
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Scan
 from nbexec.store.requests import Notice, Phase
+from nbexec.system import processes
 
 if TYPE_CHECKING:
     from nbexec.client.driver import Driver

@@ -6,13 +6,13 @@ import threading
 import time
 from collections import Counter
 
-from nbexec import config
 from nbexec.client import callbacks
 from nbexec.client.callbacks import log
+from nbexec.configuration import config
 from nbexec.errors import NbexecError
 from nbexec.store import Blobs, JobFolder, Store, cleanup
-from nbexec.threads import start_thread
-from nbexec.units import format_size
+from nbexec.system.threads import start_thread
+from nbexec.system.units import format_size
 
 _EVERY_S = 3600.0
 _CHECK_S = 60.0

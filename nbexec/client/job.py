@@ -13,7 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from nbexec import boot, job_kinds
+from nbexec import boot
 from nbexec.client import control, downloads, questions, remarks, views, waiting
 from nbexec.client.callbacks import call_soon
 from nbexec.client.handle import JobHandle
@@ -24,8 +24,7 @@ from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, suggest, 
 from nbexec.functions.results import load_other_ranks
 from nbexec.serialization.exceptions import blame
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, open_store, ranks
-from nbexec.stored_names import stored
+from nbexec.store import JobFolder, Outcome, job_kinds, open_store, ranks
 
 StateCallback = Callable[["Job", JobState], object]
 
@@ -45,7 +44,6 @@ def open_job(folder: JobFolder) -> Job:
     return _jobs.get(folder.path) or job_for(watcher.follow(folder))
 
 
-@stored
 def _reopen(root: str, job_id: str) -> Job:
     store = open_store(root)
     store.check()

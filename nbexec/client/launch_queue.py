@@ -12,13 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nbexec import environment, job_kinds, layout, processes
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Unreachable
 from nbexec.client.driver import NEVER, Refresh
 from nbexec.client.handle import JobHandle
+from nbexec.configuration import environment
 from nbexec.errors import SubmitError
 from nbexec.states import Cause
-from nbexec.store import JobRecord, Outcome, files
+from nbexec.store import JobRecord, Outcome, files, job_kinds, layout
+from nbexec.system import processes
 from nbexec.worker.launch_script import Launcher
 
 _FULL_RETRY_S = (1.0, 30.0)

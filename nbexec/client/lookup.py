@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.client import search
 from nbexec.client.group import JobGroup, open_group
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, open_job, parse_states
 from nbexec.errors import UnknownJob, warn
-from nbexec.job_kinds import JobKind
-from nbexec.store import current_store
+from nbexec.store import current_store, job_kinds
+from nbexec.store.job_kinds import JobKind
 
 
 def as_seen(subject: Any) -> Any:

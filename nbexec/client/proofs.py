@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from nbexec import environment
 from nbexec.client.watcher import watcher
-from nbexec.options import Options
+from nbexec.configuration import environment
+from nbexec.configuration.options import Options
 from nbexec.store import JobFolder, Store
 from nbexec.store.trace import Trace
 from nbexec.worker.reuse import Proof, Purpose

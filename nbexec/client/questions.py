@@ -11,14 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, NamedTuple
 
-from nbexec import job_kinds
 from nbexec.client import control, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.serialization import exceptions
 from nbexec.serialization.dumping import from_bytes
-from nbexec.store import requests
+from nbexec.store import job_kinds, requests
 
 _QUICKEST_S, _SLOWEST_S = 0.01, 0.25
 _STACK_S = 60.0

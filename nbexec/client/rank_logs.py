@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from nbexec.layout import format_ranks
 from nbexec.store import JobFolder, ranks
+from nbexec.store.layout import format_ranks
 
 _TAIL = 100_000  # bytes of each log
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbexec.backends.base import Backend, BaseBackend, Site
-from nbexec.config import BUILT_IN_BACKENDS
+from nbexec.configuration.config import BUILT_IN_BACKENDS
 from nbexec.errors import OptionError, SubmitError, suggest
 
 ENTRY_POINT_GROUP = "nbexec.backends"

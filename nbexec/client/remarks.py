@@ -8,11 +8,11 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 
-from nbexec import processes
 from nbexec.job_context.modules.origins import attributes
 from nbexec.job_context.state.baseline import MACHINERY
 from nbexec.store import JobFolder
 from nbexec.store import trace as traces
+from nbexec.system import processes
 
 # A job imports these for its shell.
 _OF_IPYTHON = {"decorator", "wcwidth", "ptyprocess", "pexpect", "pure_eval", "asttokens", "platformdirs"}

@@ -8,17 +8,17 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from nbexec import file_versions
 from nbexec.client import downloads, proofs
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
+from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError
-from nbexec.file_versions import UNKNOWN
 from nbexec.observing.ledger import Ledger
-from nbexec.options import Options
 from nbexec.store import JobFolder, Store
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import fetch, left
+from nbexec.system import file_versions
+from nbexec.system.file_versions import UNKNOWN
 
 
 def host_of(folder: JobFolder) -> str | None:

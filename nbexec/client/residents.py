@@ -10,17 +10,17 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from nbexec import environment, job_kinds
 from nbexec.client import remote_inputs, resident_names, submission, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
+from nbexec.configuration import environment
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, warn
 from nbexec.job_context import everywhere, settings
 from nbexec.job_context.state.known import KnownState
-from nbexec.options import Options
-from nbexec.store import Environment, JobFolder, Payload, current_store
+from nbexec.store import Environment, JobFolder, Payload, current_store, job_kinds
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.units import format_duration, format_size
+from nbexec.system.units import format_duration, format_size
 
 IDLE_S = 1800.0
 _OF_THE_RESIDENT = ("backend", "cpus", "mem", "gpus", "time", "queue", "account", "env", "setup", "native")

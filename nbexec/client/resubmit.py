@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbexec import config, job_kinds, layout
 from nbexec.client import proofs, remote_inputs, search, submission
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
+from nbexec.configuration.options import Options, parse
 from nbexec.errors import OptionError, StoreError, warn
-from nbexec.options import Options, parse
 from nbexec.states import JobState
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, job_kinds, layout
 from nbexec.worker.reuse import Purpose
 
 

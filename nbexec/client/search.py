@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from nbexec import job_kinds
 from nbexec.client import resident_names, views
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import StoreError, UnknownJob, suggest
-from nbexec.store import JobFolder, JobRecord, Store, current_store
+from nbexec.store import JobFolder, JobRecord, Store, current_store, job_kinds
 from nbexec.store.records import JOB_ID
 
 S = TypeVar("S", bound=views.OfOneJob)

@@ -6,9 +6,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from nbexec.backends.base import Capability, Status
-from nbexec.processes import signal_name
 from nbexec.states import Cause, JobState
 from nbexec.store import Outcome, Scan
+from nbexec.system.processes import signal_name
 from nbexec.worker.run import NOT_DONE
 
 _WORDS = {

@@ -14,15 +14,27 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec import boot, config, environment, job_kinds, layout, private_names, processes
+from nbexec import boot
 from nbexec.client import control, housekeeping, proofs, registry, remote_inputs, search
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config, environment
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.job_context import seeded
-from nbexec.options import Options
-from nbexec.store import Environment, JobFolder, JobRecord, Payload, Store, current_store, files
+from nbexec.store import (
+    Environment,
+    JobFolder,
+    JobRecord,
+    Payload,
+    Store,
+    current_store,
+    files,
+    job_kinds,
+    layout,
+)
+from nbexec.system import private_names, processes
 from nbexec.worker import reuse
 from nbexec.worker.reuse import Basis
 

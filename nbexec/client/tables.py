@@ -9,10 +9,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.client.handle import JobHandle
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
+from nbexec.store import job_kinds
 
 _SCALARS = (numbers.Number, str, type(None), datetime.date, datetime.timedelta)
 _OWN = ("state", "run_time")

@@ -6,9 +6,8 @@ import importlib
 from datetime import datetime, timezone
 from typing import Any
 
-from nbexec import layout
 from nbexec.client.handle import JobHandle
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, layout
 
 _PRESENTER = "nbexec.notebook.present"
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import warn
-from nbexec.units import format_duration
+from nbexec.system.units import format_duration
 
 _SLICE_S = 0.2
 _QUIET_S = 1.0

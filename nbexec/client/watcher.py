@@ -14,7 +14,6 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
-from nbexec import config
 from nbexec.backends.base import Site, Status
 from nbexec.client import callbacks, housekeeping, registry
 from nbexec.client.callbacks import log
@@ -23,15 +22,16 @@ from nbexec.client.handle import JobHandle
 from nbexec.client.scheduler_driver import SchedulerDriver
 from nbexec.client.state_machine import Action, Decision, Facts, decide
 from nbexec.client.supervisor_driver import SupervisorDriver
+from nbexec.configuration import config
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
-from nbexec.options import Options
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, Scan, Store, requests
 from nbexec.store.clients import HEARTBEAT_S
 from nbexec.store.dependencies import readiness
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.supervisor.base import SupervisedBackend
-from nbexec.threads import start_thread
+from nbexec.system.threads import start_thread
 
 _QUICK_TICK_S, _HURRY_S = 0.02, 2.0  # just after a change that only the files can tell us of
 _TICK_S = 0.1

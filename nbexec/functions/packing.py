@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec import stored_names
+from nbexec.configuration.options import Options
 from nbexec.errors import StoreError, SubmitError, warn
 from nbexec.functions.messages import CallInput
 from nbexec.job_context import context, randomness
@@ -19,7 +20,6 @@ from nbexec.job_context.state import extent
 from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.objects.fingerprint import Fingerprint
-from nbexec.options import Options
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.code import global_names

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbexec import environment, file_versions, private_names
+from nbexec.configuration import environment
 from nbexec.job_context import everywhere, format1, on_import, settings, shipping
 from nbexec.job_context.modules import compiled, frozen, origins, submodules, unimported
 from nbexec.job_context.state import (
@@ -32,6 +32,7 @@ from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.message import Message, read_shared
 from nbexec.store import Blobs, Payload, digest
+from nbexec.system import file_versions, private_names
 
 _LARGEST_INLINE = 1 << 14
 

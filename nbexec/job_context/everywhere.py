@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec import environment
+from nbexec.configuration import environment
 from nbexec.errors import SubmitError
 from nbexec.job_context import seeded, settings
 from nbexec.job_context.state import applying, baseline, imports, outgoing

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from nbexec import private_names
+from nbexec.system import private_names
 
 Hook = Callable[[Any], object]
 

@@ -15,15 +15,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec import file_versions, user_files
 from nbexec.errors import SubmitError
-from nbexec.file_versions import Version
 from nbexec.observing import python_events
 from nbexec.store import Blobs, Store, open_store
 from nbexec.store.sync import fetch, left, placing
 from nbexec.store.sync.manifest import MOST_ENTRIES, Manifest, Shipped, is_background, is_hidden
 from nbexec.store.sync.outputs import LARGE
-from nbexec.units import format_size
+from nbexec.system import file_versions, user_files
+from nbexec.system.file_versions import Version
+from nbexec.system.units import format_size
 
 MOST_BYTES, MOST_FILES = 256 << 20, 10_000  # of what goes only because the code names it
 _SKIPPED = file_versions.INCIDENTAL | {".git", ".hg"}

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbexec import environment
+from nbexec.configuration import environment
 from nbexec.job_context import warning_filters
 
 _LOCALE = ("LC_COLLATE", "LC_TIME", "LC_NUMERIC", "LC_MONETARY")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nbexec import environment
+from nbexec.configuration import environment
 
 _MADE_ALONE = (
     "nbexec: an Accelerator was made outside this job. It now spans the ranks, but "

@@ -9,7 +9,6 @@ from typing import Any
 
 from nbexec.serialization.files import PathToReopen
 from nbexec.serialization.kinds import Adapter, Kind
-from nbexec.stored_names import stored
 
 
 def _reduce(value: Any) -> tuple[Any, ...]:
@@ -22,7 +21,6 @@ def _reduce(value: Any) -> tuple[Any, ...]:
     return rebuild_hdf5, (PathToReopen(file.filename), None if is_file else value.name, file.swmr_mode)
 
 
-@stored
 def rebuild_hdf5(path: str, name: str | None, swmr: bool) -> Any:
     import h5py
 
@@ -30,7 +28,6 @@ def rebuild_hdf5(path: str, name: str | None, swmr: bool) -> Any:
     return file if name is None else file[name]
 
 
-@stored
 def rebuild_closed_hdf5(cls: type) -> Any:
     import h5py
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nbexec.job_context.standard_settings import Setting
-from nbexec.layout import SECOND_PORT
 from nbexec.serialization.instances import OtherData
 from nbexec.serialization.kinds import ATOMS
+from nbexec.store.layout import SECOND_PORT
 
 _FROM_VARIABLES = "environment"
 _is_loading = True  # a rank's code has not begun

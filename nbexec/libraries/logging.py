@@ -12,7 +12,6 @@ from nbexec.job_context.standard_settings import Setting
 from nbexec.serialization import files, paths
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling
 from nbexec.serialization.kinds import Adapter, Change, Kind
-from nbexec.stored_names import stored
 
 _OF_THE_PROCESS = ("lock", "_closed", "_builtin_open")
 
@@ -43,7 +42,6 @@ class _Handlers(ByOwnPickling):
         vars(target).update(content)
 
 
-@stored
 def fill_handler(handler: Any, state: Any) -> None:
     logging.Handler.__init__(handler)
     vars(handler).update(state)

@@ -6,14 +6,12 @@ from typing import Any
 
 from nbexec.serialization.instances import CONSTANT
 from nbexec.serialization.kinds import Adapter, Kind
-from nbexec.stored_names import stored
 
 
 def _reduce_jitclass(cls: Any) -> tuple[Any, ...]:
     return rebuild_jitclass, (cls.__base__, list(cls.class_type.struct.items()))
 
 
-@stored
 def rebuild_jitclass(plain: type, fields: list[tuple[str, Any]]) -> Any:
     from numba.experimental import jitclass
 

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.environment import JOB_VARIABLE
+from nbexec.configuration.environment import JOB_VARIABLE
 from nbexec.job_context.standard_settings import Setting
 from nbexec.serialization import loading, paths
 from nbexec.serialization.array_overlap import Memory, layout_of, memory_of
@@ -23,7 +23,6 @@ from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenera
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Deferred, Kind, Snapshot
 from nbexec.serialization.pickling import picklable
 from nbexec.store import digest
-from nbexec.stored_names import stored
 
 _PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
 _PIECE = 1 << 20
@@ -116,7 +115,6 @@ def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:
     return rebuild_array, (ref, array.dtype, array.shape, axes and tuple(axes), writeable)
 
 
-@stored
 def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, writeable: bool) -> Any:
     import numpy
 
@@ -129,7 +127,6 @@ def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, write
     return array
 
 
-@stored
 def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool, nans: Ref | None = None) -> Any:
     """`nans` marks the items that are `numpy.nan` itself."""
     import numpy
@@ -142,7 +139,6 @@ def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool, nans: Ref |
     return array
 
 
-@stored
 def fill_objects(array: Any, state: tuple[Any, bool]) -> None:
     items, writeable = state
     array.reshape(-1)[:] = sys.modules["numpy"].fromiter(items, object, len(items))
@@ -171,18 +167,15 @@ def _reduce_subclass(value: Any, sink: Sink, bases: Memory | None) -> Any:
     return rebuild_subclass, (data, cls)
 
 
-@stored
 def rebuild_subclass(data: Any, cls: type) -> Any:
     return data[0](*data[1]).view(cls)
 
 
-@stored
 def fill_hard_masked(value: Any, state: Any) -> None:
     value.__setstate__(state)
     value.harden_mask()
 
 
-@stored
 def rebuild_memmap(data: Any, path: str, offset: int) -> Any:
     """Return a map of the file that the job had mapped, if that is here and holds the same."""
     import numpy
@@ -211,7 +204,6 @@ def reduce_view(value: Any, array: Any, bases: Memory) -> tuple[Any, ...] | None
     return rebuild_view, (base, memory.strides, *place)
 
 
-@stored
 def rebuild_view(
     base: Any, base_strides: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool
 ) -> Any:

@@ -22,7 +22,6 @@ from nbexec.serialization.instances import CONSTANT, OtherData, fill_attributes
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind
 from nbexec.serialization.pickling import picklable
 from nbexec.store import digest
-from nbexec.stored_names import stored
 
 _OWN = {"builtins", "copyreg", "datetime", "numpy", "pandas", "pyarrow"}
 
@@ -175,7 +174,6 @@ class _Parts:
         return self._reduced
 
 
-@stored
 def rebuild_frame(data: bytes, buffers: tuple[Ref, ...], outside: tuple[tuple[bool, Any], ...]) -> Any:
     loaded: Iterator[Any] = map(loading.current().reader.get, buffers)
     unpickler = _Outer(io.BytesIO(data), buffers=loaded)

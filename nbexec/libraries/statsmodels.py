@@ -9,7 +9,6 @@ from typing import Any
 from nbexec.serialization.kinds import Change
 from nbexec.serialization.left_out import FiltersItsState
 from nbexec.serialization.namespace import main_namespace
-from nbexec.stored_names import stored
 
 
 def _named_by_formula(data: Any) -> dict[str, Any]:
@@ -24,7 +23,6 @@ def _named_by_formula(data: Any) -> dict[str, Any]:
     return named
 
 
-@stored
 def fill_model_data(data: Any, content: tuple[dict[str, Any], dict[str, Any]]) -> None:
     """`__setstate__` looks for the names in the frames of its callers, up to four of them."""
     state, named = content

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbexec.environment import JOB_VARIABLE
+from nbexec.configuration.environment import JOB_VARIABLE
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.standard_settings import Setting
 from nbexec.libraries.numpy import rebuild_array, reduce_array, reduce_view
@@ -22,7 +22,6 @@ from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenera
 from nbexec.serialization.kinds import Adapter, Change, Deferred, Kind
 from nbexec.serialization.left_out import FiltersItsState
 from nbexec.serialization.namespace import main_namespace
-from nbexec.stored_names import stored
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _SOME_GRADIENTS = re.compile(r"\bgrad\(|\binputs=")  # unlike a whole backward pass, these do not raise
@@ -135,7 +134,6 @@ def _without_group(wrapper: Any) -> dict[str, Any]:
     return own
 
 
-@stored
 def fill_distributed(wrapper: Any, state: dict[str, Any]) -> None:
     vars(wrapper).update(state, forward=functools.partial(_forward_alone, wrapper))
 
@@ -207,7 +205,6 @@ def numpy_of(tensor: Any, *, lasting: bool = False) -> Any:
     return data.numpy() if lasting or not data.data_ptr() else numpy.asarray(_Borrowed(data, dtype))
 
 
-@stored
 def _refuse_backward(gradient: Any) -> None:
     variables = main_namespace().items()
     names = [name for name, each in variables if name[:1] != "_" and is_plain_tensor(each) and _came(each)]
@@ -267,7 +264,6 @@ def state_of_tensor(tensor: Any) -> tuple[Any, ...]:
     return gradient, tuple(vars(tensor).items()), *(pair for pair in tables if pair[1])
 
 
-@stored
 def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: bool, cut_off: bool) -> Any:
     import torch
 
@@ -291,7 +287,6 @@ def rebuild_tensor(data: Any, cls: Any, dtype: Any, device: str, requires_grad: 
     return tensor
 
 
-@stored
 def fill_tensor(tensor: Any, state: tuple[Any, ...]) -> None:
     gradient, attributes, *hooks = state
     if tensor.is_leaf and tensor.grad is not gradient:

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
@@ -16,14 +15,14 @@ from nbexec.client import resident_names, residents
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job
 from nbexec.client.search import listed_id, listed_name, oldest_first
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
 from nbexec.notebook import fetching, present
 from nbexec.notebook.session import Session
-from nbexec.options import Options
 from nbexec.serialization.kinds import quoted
-from nbexec.store import JobFolder, JobRecord, Store, current_store
+from nbexec.store import JobFolder, JobRecord, Store, current_store, job_kinds
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.units import shorten
+from nbexec.system.units import shorten
 
 _MOST_NAMED = 3
 

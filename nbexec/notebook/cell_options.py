@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nbexec import config, options
-from nbexec.options import Options
+from nbexec.configuration import config, options
+from nbexec.configuration.options import Options
 
 
 def resolve(flags: Mapping[str, Any], source: str) -> tuple[Options, list[str]]:

@@ -7,13 +7,13 @@ import os
 import re
 from typing import Any
 
-from nbexec import environment
 from nbexec.cells import cache_key
 from nbexec.cells.analysis import syntax
 from nbexec.cells.analysis.usage import Usage
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.planning import Plan
+from nbexec.configuration import environment
 from nbexec.errors import SubmitError
 from nbexec.job_context import everywhere, seeded, settings
 from nbexec.job_context.everywhere import EverywhereCell, Ran

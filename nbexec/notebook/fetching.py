@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.cells.kernel import interrupts
 from nbexec.cells.kernel.name_states import Held, Wanted
 from nbexec.cells.kernel.name_table import NameTable
@@ -20,12 +19,12 @@ from nbexec.client import residents
 from nbexec.client.executor import Executor, resident_of
 from nbexec.client.job import job_for
 from nbexec.client.submission import Task, submit
+from nbexec.configuration.options import Options
 from nbexec.notebook.session import Session
 from nbexec.objects.reach import Reach
-from nbexec.options import Options
 from nbexec.serialization.kinds import quoted, type_name
-from nbexec.store import Payload, current_store
-from nbexec.units import format_size
+from nbexec.store import Payload, current_store, job_kinds
+from nbexec.system.units import format_size
 
 _EXECUTOR_ON = re.compile(r"\b(Executor|options)\([^)]*\bon\s*=")
 

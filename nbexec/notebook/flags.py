@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import ipython_syntax
 from nbexec.cells.kernel.claims import Limits
-from nbexec.config import BUILT_IN_BACKENDS
+from nbexec.configuration.config import BUILT_IN_BACKENDS
 from nbexec.errors import OptionError, suggest
 
 _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")

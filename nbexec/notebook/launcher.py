@@ -13,8 +13,8 @@ from typing import Any
 
 import ipywidgets
 
-from nbexec import config
 from nbexec.client.executor import Executor
+from nbexec.configuration import config
 from nbexec.errors import OptionError, suggest
 from nbexec.notebook import extension, present
 from nbexec.notebook.widgets import frontend, markup, parts

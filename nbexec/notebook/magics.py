@@ -11,7 +11,6 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from nbexec import job_kinds
 from nbexec.client import lookup, questions, rank_logs
 from nbexec.client.group import JobGroup, handles_of, jobs_of
 from nbexec.client.handle import handle_of
@@ -23,7 +22,7 @@ from nbexec.notebook.session import Session, title_of
 from nbexec.pilot.pilot import backend_names
 from nbexec.resident.resident import Resident, residents
 from nbexec.states import JobState
-from nbexec.store import current_store
+from nbexec.store import current_store, job_kinds
 
 VERBS = ("wait", "cancel", "hold", "release", "logs", "attach", "stop", "peek", "stack", "debug")
 _HELP = ("-h", "--help")

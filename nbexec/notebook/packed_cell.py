@@ -11,7 +11,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbexec import job_kinds, layout
 from nbexec.cells import cache_key
 from nbexec.cells.analysis import footprint, ipython_syntax, named_files
 from nbexec.cells.kernel.claims import Limits
@@ -27,6 +26,7 @@ from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job, job_for
 from nbexec.client.submission import Task, prepare, submit
 from nbexec.client.watcher import watcher
+from nbexec.configuration.options import Options
 from nbexec.functions import packing
 from nbexec.job_context import randomness
 from nbexec.job_context.shipping import Named
@@ -35,8 +35,7 @@ from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.sweeps import Items, generator_warnings
 from nbexec.objects.reach import Reach
-from nbexec.options import Options
-from nbexec.store import Payload, current_store, digest
+from nbexec.store import Payload, current_store, digest, job_kinds, layout
 from nbexec.worker.reuse import Basis
 
 _FUTURES = __future__.annotations.compiler_flag

@@ -7,7 +7,6 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.cells.kernel import interrupts, merging
 from nbexec.cells.kernel.name_states import Lost
 from nbexec.cells.kernel.name_table import NameTable
@@ -20,7 +19,7 @@ from nbexec.client.residents import ResidentVisit
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.serialization.kinds import FAULTS, quoted
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, job_kinds
 from nbexec.store.resident_files import ResidentFiles
 
 _MARK = "__nbexec_residents__"  # `%reset` takes it from the namespace

@@ -18,7 +18,7 @@ from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
 from nbexec.notebook.widgets.ranks import RankOutputs
 from nbexec.notebook.widgets.subjects import Sweep, is_sweep
 from nbexec.notebook.widgets.transcript import Reader
-from nbexec.units import format_duration
+from nbexec.system.units import format_duration
 
 _FOLLOW_S = 0.1
 _TEXT_PER_S = 200_000  # Jupyter's server drops text beyond a megabyte a second, over three seconds

@@ -9,17 +9,17 @@ from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.outputs import detached_attributes
+from nbexec.configuration.options import Options
 from nbexec.job_context.state import hidden
 from nbexec.notebook import set_order
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
-from nbexec.options import Options
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Counter, MemoryBlobs
 from nbexec.serialization.kinds import quoted, type_name
 from nbexec.serialization.pickling import trial
-from nbexec.units import format_size
+from nbexec.system.units import format_size
 
 
 def loaded_imports(submission: Submission) -> dict[str, Any]:

@@ -15,13 +15,13 @@ from nbexec.client import lookup, proofs, search
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job, open_job
 from nbexec.client.search import listed_id
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
 from nbexec.notebook.session import Session, title_of
-from nbexec.options import Options
 from nbexec.states import JobState
 from nbexec.store import JobFolder, current_store
 from nbexec.store import trace as traces
-from nbexec.units import format_duration
+from nbexec.system.units import format_duration
 from nbexec.worker.reuse import Purpose
 
 _MOST_CANDIDATES = 8

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from nbexec.cells.kernel.rejoining import follows_on
 from nbexec.cells.messages import CellInput
 from nbexec.client import proofs, search
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
-from nbexec.options import Options
 from nbexec.store import JobFolder, Store
 from nbexec.worker.reuse import Purpose
 

@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbexec import config
 from nbexec.cells.kernel import interrupts, merging
 from nbexec.cells.kernel.merging import MergeReport
 from nbexec.cells.kernel.name_table import NameTable
@@ -24,6 +23,7 @@ from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retr
 from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
 from nbexec.notebook import left_behind, present
 from nbexec.notebook.pairings import Pairings
 from nbexec.notebook.widgets.plain import TextCard

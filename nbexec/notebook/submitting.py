@@ -9,7 +9,6 @@ import functools
 import warnings
 from typing import Any
 
-from nbexec import config, layout
 from nbexec.cells.analysis import ipython_syntax, syntax
 from nbexec.cells.kernel import interrupts
 from nbexec.cells.kernel.submissions import Submission
@@ -17,6 +16,8 @@ from nbexec.client import residents
 from nbexec.client.group import handles_of, jobs_of
 from nbexec.client.job import Job, job_for
 from nbexec.client.submission import prepare
+from nbexec.configuration import config
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.notebook import cell_options, debugging, everywhere, nowait, present, preview, rejoining, waits
 from nbexec.notebook import flags as line_flags
@@ -26,11 +27,10 @@ from nbexec.notebook.session import Session, stopped_among
 from nbexec.notebook.sweeps import Items
 from nbexec.notebook.waits import showing_progress
 from nbexec.notebook.widgets import frontend
-from nbexec.options import Options
 from nbexec.serialization import cell_sources
 from nbexec.serialization.exceptions import PackedError, blame, load_error
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, current_store
+from nbexec.store import JobFolder, current_store, layout
 
 _QUICK_S = 0.005  # a cell on a resident may end sooner than its card's widgets are made, and then needs none
 

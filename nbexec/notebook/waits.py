@@ -12,7 +12,6 @@ from typing import Any
 
 from IPython.display import DisplayHandle, display
 
-from nbexec import job_kinds
 from nbexec.cells.kernel.name_states import Failed, Held, Lost, Wanted
 from nbexec.cells.kernel.name_table import Block
 from nbexec.cells.kernel.submissions import Submission
@@ -29,9 +28,9 @@ from nbexec.notebook.widgets import frontend
 from nbexec.objects.reach import Reach
 from nbexec.serialization.exceptions import blame
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, job_kinds
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.units import format_size
+from nbexec.system.units import format_size
 
 _POLL_S = 0.05
 _HELD_CHECK_S = 1.0

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import contextlib
 
-from nbexec import file_versions
 from nbexec.errors import NbexecError
-from nbexec.file_versions import Version
 from nbexec.observing.uses import Use
 from nbexec.store import Blobs
+from nbexec.system import file_versions
+from nbexec.system.file_versions import Version
 
 _MOST_BYTES, _MOST_BYTES_FOR_HOST, _MOST_FILES = 8 << 20, 256 << 20, 100
 _DESTROYING = (Use.UPDATE, Use.REWRITE, Use.DISCARD)

@@ -10,12 +10,13 @@ import time
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from nbexec import boot, file_versions, user_files
-from nbexec.file_versions import UNKNOWN, Version, look
+from nbexec import boot
 from nbexec.observing.copies import Copies
 from nbexec.observing.uses import REPLACING, Use
 from nbexec.store import trace as traces
 from nbexec.store.trace import Trace, Versions
+from nbexec.system import file_versions, user_files
+from nbexec.system.file_versions import UNKNOWN, Version, look
 
 #: A job on another node has its own of these, so nothing here can tell whether they have changed.
 OF_THE_MACHINE = ("/usr/", "/bin/", "/sbin/", "/lib/", "/lib64/", "/var/lib/", "/var/cache/", "/System/")

@@ -14,9 +14,9 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from nbexec import user_files
-from nbexec.file_versions import INCIDENTAL
 from nbexec.observing.ledger import Notice, is_library
+from nbexec.system import user_files
+from nbexec.system.file_versions import INCIDENTAL
 
 # Both interfaces number their events alike.
 _ACCESS, _OPEN, _OVERFLOW, _FOLDER = 0x1, 0x20, 0x4000, 1 << 30

@@ -18,10 +18,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from nbexec import boot, private_names
+from nbexec import boot
 from nbexec.observing.crowds import Crowds
 from nbexec.observing.ledger import normalized
 from nbexec.observing.uses import Use
+from nbexec.system import private_names
 
 #: It gets the use, the absolute path, and the patterns that a listing looks for.
 Listener = Callable[[Use, str, Collection[str]], object]

@@ -7,11 +7,12 @@ import sys
 
 import psutil
 
-from nbexec import environment, processes
+from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.pilot.files import PilotFiles
 from nbexec.store import Environment, JobFolder, JobRecord
 from nbexec.supervisor.job_queue import visible_gpus
+from nbexec.system import processes
 
 _NOT_FROM_SETUP = {"PWD", "OLDPWD", "SHLVL", "_", environment.JOB_VARIABLE, *environment.THREAD_VARIABLES}
 

@@ -8,18 +8,18 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbexec import layout, processes
 from nbexec.backends.base import refuse
 from nbexec.client.watcher import watcher
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
-from nbexec.options import Options
 from nbexec.pilot import rules
 from nbexec.pilot.files import PilotFiles
 from nbexec.pilot.link import HeadLink
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome
+from nbexec.store import JobFolder, Outcome, layout
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.preload import Imports
+from nbexec.system import processes
 from nbexec.worker.process_tree import ProcessTree
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import distributed
 
-from nbexec import boot, wire
+from nbexec import boot
 from nbexec.errors import NbexecError
 from nbexec.pilot import allocation, dask_worker, link, rules
 from nbexec.pilot.engine import Engine, Listener
@@ -25,6 +25,7 @@ from nbexec.pilot.files import PilotFiles
 from nbexec.pilot.node import Node
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome
+from nbexec.system import wire
 
 _JOIN_S = 300.0
 _LOSS_S = 2.5  # for a lost worker's node to end its jobs, or for the signal that ends the whole pilot

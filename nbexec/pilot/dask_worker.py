@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import dask
 import distributed
 
-from nbexec import processes
 from nbexec.pilot import allocation
 from nbexec.pilot.files import PilotFiles
 from nbexec.pilot.node import Node
+from nbexec.system import processes
 from nbexec.worker.admission import open_folder
 from nbexec.worker.process_tree import end_descendants
 

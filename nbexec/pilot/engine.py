@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from nbexec import wire
 from nbexec.pilot.files import PilotFiles
 from nbexec.pilot.rules import Amounts
 from nbexec.store import JobFolder, Outcome
+from nbexec.system import wire
 
 
 class Listener(Protocol):

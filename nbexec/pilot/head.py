@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from nbexec import wire
 from nbexec.errors import NbexecError
 from nbexec.pilot import allocation, link, rules
 from nbexec.pilot.engine import Engine
@@ -20,7 +19,8 @@ from nbexec.pilot.files import PilotFiles
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome
 from nbexec.supervisor.job_queue import JobQueue
-from nbexec.units import format_duration
+from nbexec.system import wire
+from nbexec.system.units import format_duration
 from nbexec.worker.attempt import Attempt, flush_streams
 from nbexec.worker.process_tree import end_descendants
 

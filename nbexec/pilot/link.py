@@ -17,11 +17,11 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from nbexec import wire
 from nbexec.errors import NbexecError
 from nbexec.pilot.files import PilotFiles
 from nbexec.store import files
-from nbexec.threads import start_thread
+from nbexec.system import wire
+from nbexec.system.threads import start_thread
 
 _CONNECT_S = 10.0
 _PAUSES_S = (1.0, 300.0)

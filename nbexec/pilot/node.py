@@ -6,13 +6,13 @@ import selectors
 import time
 from collections.abc import Callable, Mapping
 
-from nbexec import wire
 from nbexec.errors import NbexecError
 from nbexec.pilot import allocation, rules
 from nbexec.pilot.files import PilotFiles
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome
 from nbexec.supervisor.process_pool import ProcessPool
+from nbexec.system import wire
 from nbexec.worker.time_limit import Allocation
 
 _RETIRE_S = 5.0

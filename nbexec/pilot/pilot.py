@@ -7,20 +7,19 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
 
-from nbexec import config, job_kinds
 from nbexec.client import callbacks, control, lookup, registry, search, submission, waiting
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.job import Job, job_for, open_job, parse_states
 from nbexec.client.supervisor_driver import SupervisorDriver
 from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
-from nbexec.options import Options
 from nbexec.pilot import pilot_options, staging
 from nbexec.pilot.files import PilotFiles
 from nbexec.states import JobState
-from nbexec.store import JobFolder, Payload, open_store
-from nbexec.stored_names import stored
+from nbexec.store import JobFolder, Payload, job_kinds, open_store
 
 StateCallback = Callable[["Pilot", JobState], object]
 
@@ -244,7 +243,6 @@ def open_pilot(folder: JobFolder) -> Pilot:
         return pilot
 
 
-@stored
 def _reopen(root: str, pilot_id: str) -> Pilot:
     store = open_store(root)
     store.check()

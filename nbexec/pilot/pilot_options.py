@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from nbexec import config, layout
-from nbexec import options as job_options
 from nbexec.client import registry
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
+from nbexec.configuration import options as job_options
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, suggest
-from nbexec.options import Options
 from nbexec.pilot.files import pilots_named
-from nbexec.store import Store, current_store
+from nbexec.store import Store, current_store, layout
 
 _ENGINES = {"dask": ("distributed", "cryptography"), "radical": ("radical.pilot",)}
 _OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "refresh", "limit")

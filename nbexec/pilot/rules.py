@@ -6,7 +6,7 @@ from typing import Any
 
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, JobRecord, Outcome
-from nbexec.units import format_duration, format_size
+from nbexec.system.units import format_duration, format_size
 
 #: Amounts of cpus, gpus and mem (bytes). A node that names no `mem` does not count it.
 Amounts = Mapping[str, int]

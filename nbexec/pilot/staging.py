@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from nbexec import user_files
 from nbexec.errors import suggest
+from nbexec.system import user_files
 
 Name = str | os.PathLike[str]
 Paths = Name | Iterable[Name]

@@ -7,13 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbexec import job_kinds
-from nbexec.layout import format_ranks
-from nbexec.processes import alive
 from nbexec.states import Cause, JobState
-from nbexec.store import Outcome, Payload, files, requests
+from nbexec.store import Outcome, Payload, files, job_kinds, requests
 from nbexec.store.folder import RESULT
+from nbexec.store.layout import format_ranks
 from nbexec.store.ranks import RankFolder
+from nbexec.system.processes import alive
 from nbexec.worker import interrupts
 from nbexec.worker.attempt import Attempt, Finish
 

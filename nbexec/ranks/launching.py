@@ -15,10 +15,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec import boot, environment, processes
+from nbexec import boot
+from nbexec.configuration import environment
 from nbexec.errors import NbexecError
-from nbexec.layout import RANK_VARIABLE, SECOND_PORT, Layout
 from nbexec.store import JobFolder, files
+from nbexec.store.layout import RANK_VARIABLE, SECOND_PORT, Layout
+from nbexec.system import processes
 from nbexec.worker import launch_script
 from nbexec.worker.hooks import Hooks
 

@@ -9,16 +9,17 @@ import math
 import signal
 import time
 
-from nbexec import layout, processes, stored_names
+from nbexec import stored_names
 from nbexec.errors import NbexecError
 from nbexec.ranks import joining, launching, liveness
 from nbexec.ranks.member import LINGER_S
 from nbexec.ranks.relay import Relay
 from nbexec.states import Cause, JobState
-from nbexec.store import Outcome, files, rank_checkpoints, ranks, requests
+from nbexec.store import Outcome, files, layout, rank_checkpoints, ranks, requests
 from nbexec.store.attempt_files import LEFT, OUTCOME, OVER, START
 from nbexec.store.requests import NOTICE, Phase
-from nbexec.threads import start_thread
+from nbexec.system import processes
+from nbexec.system.threads import start_thread
 from nbexec.worker import run as worker
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.hooks import Hooks

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from nbexec import processes, stored_names
+from nbexec import stored_names
 from nbexec.job_context import randomness
 from nbexec.job_context.on_import import when_imported
 from nbexec.ranks import launching, liveness
@@ -19,7 +19,8 @@ from nbexec.states import Cause, JobState
 from nbexec.store import Outcome, requests
 from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.ranks import RankFolder
-from nbexec.threads import start_thread
+from nbexec.system import processes
+from nbexec.system.threads import start_thread
 from nbexec.worker import interrupts, run, shepherd, streams
 from nbexec.worker.admission import open_folder
 from nbexec.worker.hooks import Hooks

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec.layout import format_ranks
 from nbexec.store import JobFolder, requests
+from nbexec.store.layout import format_ranks
 from nbexec.store.ranks import RankFolder
 from nbexec.store.requests import Notice, Phase
 

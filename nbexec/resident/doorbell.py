@@ -15,9 +15,9 @@ from collections.abc import Callable, Collection
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 
-from nbexec import processes
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.threads import start_thread
+from nbexec.system import processes
+from nbexec.system.threads import start_thread
 from nbexec.worker.inspection import start_unlisted_thread
 
 _LOOPBACK = "127.0.0.1"

@@ -11,19 +11,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbexec import environment, job_kinds
 from nbexec.cells.resident import saving
 from nbexec.cells.resident.namespace import ResidentNamespace
+from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.resident import calls, cells, takeover
 from nbexec.resident.doorbell import Door
 from nbexec.serialization.buffers import mapped_blobs
 from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, files, requests
+from nbexec.store import JobFolder, Outcome, files, job_kinds, requests
 from nbexec.store.requests import Phase
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.units import format_duration
+from nbexec.system.units import format_duration
 from nbexec.worker import inspection, interrupts, job_api, own_folder, shell, tqdm_capture, watch
 from nbexec.worker import run as attempts
 from nbexec.worker.admission import admit

@@ -13,7 +13,6 @@ from nbexec.client.watcher import watcher
 from nbexec.states import JobState
 from nbexec.store import JobFolder, current_store, open_store
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.stored_names import stored
 from nbexec.worker.time_limit import time_to_save
 
 _residents: weakref.WeakValueDictionary[str, Resident] = weakref.WeakValueDictionary()
@@ -86,7 +85,6 @@ def open_resident(folder: JobFolder) -> Resident:
         return resident
 
 
-@stored
 def reopen_resident(root: str, resident_id: str) -> Resident:
     store = open_store(root)
     store.check()

@@ -18,7 +18,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbexec import environment, private_names
+from nbexec.configuration import environment
 from nbexec.job_context import context, everywhere, settings
 from nbexec.job_context.context import JobContext
 from nbexec.job_context.modules import imported_source, renewing, unimported
@@ -27,6 +27,7 @@ from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.message import read_shared
 from nbexec.serialization.owned import Root
 from nbexec.store import Blobs
+from nbexec.system import private_names
 from nbexec.worker.attempt import Attempt
 
 _SURROUNDINGS = ("environment", "working folder")

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from nbexec import private_names
+from nbexec.system import private_names
 
 _NUMBER_OF = "In:"  # among sources, this and a cell's file name is the key of its number
 _CELL = re.compile(r".*[/\\]ipykernel_\d+[/\\]\d+\.py|<(cell( \w+)?|ipython-input-[\w-]+)>")

@@ -19,7 +19,6 @@ import xxhash
 from nbexec.serialization import loading, owned
 from nbexec.serialization.code import by_value, sketch
 from nbexec.serialization.kinds import ATOMS
-from nbexec.stored_names import stored
 
 # Python and pickle fill these in by themselves, at any time.
 INCIDENTAL = frozenset(
@@ -102,7 +101,6 @@ def _without_hooks(meta: type, bases: Iterable[type], spared: Any) -> Iterator[N
             type.__setattr__(cls, name, hook)
 
 
-@stored
 def make_class(meta: type, name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> type:
     """A library's hooks do run, since it may keep what they do out of sight, unless they need the members."""
 
@@ -136,7 +134,6 @@ def _own_attributes(member: Any) -> tuple[tuple[str, Any], ...]:
     return tuple(item for item in vars(member).items() if item[0] not in kept)
 
 
-@stored
 def make_enum(meta: type, name: str, bases: tuple[type, ...], module: str, values: Any) -> type:
     """The enum's own `__new__` and `__init__` are not run: its members get their attributes afterwards."""
 
@@ -155,7 +152,6 @@ def make_enum(meta: type, name: str, bases: tuple[type, ...], module: str, value
     return cls
 
 
-@stored
 def fill_enum(cls: Any, state: tuple[Any, Any]) -> None:
     if id(cls) in loading.current().new_classes:
         for name, attributes in state[1]:
@@ -169,12 +165,10 @@ def reduce_member(member: Any) -> tuple[Any, ...] | None:
     return (rebuild_member, (type(member), member._name_)) if named else None
 
 
-@stored
 def rebuild_member(cls: Any, name: str) -> Any:
     return cls.__members__[name]
 
 
-@stored
 def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: Any, args: Any) -> type:
     """`received` says that the sender did not define this class, so the notebook may have."""
     loader = loading.current()
@@ -202,7 +196,6 @@ def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: A
     return cls
 
 
-@stored
 def fill_class(cls: type, members: Any) -> None:
     """A class that was there before this load is never altered, unless the loader `refills` it."""
     loader = loading.current()

@@ -14,10 +14,9 @@ import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from nbexec import private_names
 from nbexec.serialization import loading
 from nbexec.serialization.instances import ByOwnPickling
-from nbexec.stored_names import stored
+from nbexec.system import private_names
 
 _copies: set[int] = set()  # the ids of those that stand for an original elsewhere
 
@@ -32,7 +31,6 @@ def reduce(value: Any, reduced: Any, *, hashing: bool) -> Any:
     return rebuild_with_destructor, (reduced[0], reduced[1], id(value) in _copies), *reduced[2:]
 
 
-@stored
 def rebuild_with_destructor(make: Any, args: tuple[Any, ...], is_copy: bool) -> Any:
     value = make(*args)
     if is_copy or not loading.current().takes_over:
@@ -59,7 +57,6 @@ class TemporaryDirectories(ByOwnPickling):
         return copyreg.__newobj__, (type(value),), state, None, None, fill_temporary_directory  # type: ignore[attr-defined]
 
 
-@stored
 def fill_temporary_directory(value: tempfile.TemporaryDirectory[str], state: tuple[Any, bool]) -> None:
     attributes, removes = state
     vars(value).update(attributes)

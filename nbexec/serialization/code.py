@@ -18,7 +18,6 @@ import xxhash
 
 from nbexec.serialization import loading, owned
 from nbexec.serialization.kinds import ATOMS
-from nbexec.stored_names import stored
 
 _PYTHON = "{}.{}".format(*sys.version_info)
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
@@ -87,7 +86,6 @@ def is_rebuilder(thing: Any) -> bool:
     return is_inner and thing.__module__ in ("copyreg", cloud.__name__)
 
 
-@stored
 def rebuild_attribute(module: str, name: str) -> Any:
     return getattr(__import__(module, fromlist=[name]), name)
 
@@ -96,7 +94,6 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     return rebuild_code, (_PYTHON, marshal.dumps(code))
 
 
-@stored
 def rebuild_code(python: str, data: bytes) -> types.CodeType:
     if python != _PYTHON:  # running it would crash the interpreter
         raise TypeError(f"it holds code of Python {python}, and this is Python {_PYTHON}")
@@ -115,14 +112,12 @@ def reduce_function(
     return rebuild_function, (function.__code__, home, function.__closure__), state, None, None, fill_function
 
 
-@stored
 def rebuild_function(code: types.CodeType, home: dict[str, Any] | None, cells: Any) -> Any:
     if home is not None:
         home.setdefault("__builtins__", builtins)  # C code that imports looks for it in the caller's globals
     return types.FunctionType(code, loading.current().namespace if home is None else home, None, None, cells)
 
 
-@stored
 def fill_function(function: Any, state: tuple[Any, Any, Any]) -> None:
     fields, attributes, values = state
     for name, value in fields:
@@ -147,12 +142,10 @@ def reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
     return rebuild_cell, (), cell_contents(cell), None, None, fill_cell
 
 
-@stored
 def rebuild_cell() -> types.CellType:
     return types.CellType()
 
 
-@stored
 def fill_cell(cell: types.CellType, contents: tuple[Any, ...]) -> None:
     if contents:
         cell.cell_contents = contents[0]
@@ -168,7 +161,6 @@ def reduce_lru_cache(wrapper: Any) -> tuple[Any, ...] | None:
     return rebuild_lru_cache, (wrapper.__wrapped__, *wrapper.cache_parameters().values())
 
 
-@stored
 def rebuild_lru_cache(function: Any, maxsize: int | None, typed: bool) -> Any:
     return functools.lru_cache(maxsize, typed)(function)
 

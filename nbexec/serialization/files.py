@@ -9,7 +9,6 @@ import pickle
 from typing import Any
 
 from nbexec.serialization import paths
-from nbexec.stored_names import stored
 
 TYPES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
@@ -21,7 +20,6 @@ def reduce_closed(file: Any) -> tuple[Any, ...]:
     return rebuild_closed_file, (name, getattr(file, "mode", "r"), getattr(file, "encoding", None))
 
 
-@stored
 def rebuild_closed_file(name: Any, mode: str, encoding: str | None) -> Any:
     text_mode = f"{mode}".replace("x", "w") if encoding or "b" in f"{mode}" else "rb"
     with open(os.devnull, text_mode, encoding=encoding) as file:
@@ -42,7 +40,6 @@ class PathToReopen:
         return rebuild_path, (here, self._path[len(here) :]) if self._path.startswith(here) else (self._path,)
 
 
-@stored
 def rebuild_path(*parts: str) -> str:
     return paths.for_here(os.path.join(*parts))
 
@@ -70,7 +67,6 @@ def reduce_log(file: Any) -> tuple[Any, ...]:
     return rebuild_log_file, (paths.for_client(os.path.abspath(file.name)), getattr(file, "encoding", None))
 
 
-@stored
 def rebuild_log_file(path: str, encoding: str | None) -> Any:
     path = paths.for_log(path)
     return open(path, "a", buffering=1, encoding=encoding) if encoding else open(path, "ab", buffering=0)

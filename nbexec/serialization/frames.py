@@ -23,7 +23,7 @@ from nbexec.serialization.message import Message
 from nbexec.serialization.namespace import is_sendable, main_namespace
 from nbexec.serialization.pickling import TooLarge, trial
 from nbexec.store import Blobs, Payload
-from nbexec.units import format_size
+from nbexec.system.units import format_size
 
 LIMIT = 64 << 20
 _PATIENCE_S = 5.0

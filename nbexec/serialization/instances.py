@@ -11,10 +11,9 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbexec import private_names
 from nbexec.serialization import code
 from nbexec.serialization.kinds import Adapter, Change, Kind, Snapshot, flat
-from nbexec.stored_names import stored
+from nbexec.system import private_names
 
 PICKLING = (
     "__reduce__",
@@ -151,7 +150,6 @@ def set_state(target: Any, state: Any, removed: Iterable[str]) -> None:
         object.__setattr__(target, name, value)
 
 
-@stored
 def fill_attributes(value: Any, attributes: tuple[tuple[str, Any], ...]) -> None:
     vars(value).update(attributes)
 
@@ -207,12 +205,10 @@ def _reduce_container(value: Any) -> Any:
     return rebuild_container, (cls,), _content_of(value), None, None, fill_container
 
 
-@stored
 def rebuild_container(cls: Any) -> Any:
     return _base_of(cls).__new__(cls)
 
 
-@stored
 def fill_container(value: Any, content: tuple[Any, Any]) -> None:
     (items, attributes), base = content, _base_of(type(value))
     if attributes is None:
@@ -233,7 +229,6 @@ def _reduce_exception(error: BaseException) -> Any:
     return rebuild_exception, (type(error), error.args), attributes, None, None, fill_attributes
 
 
-@stored
 def rebuild_exception(cls: Any, args: tuple[Any, ...]) -> BaseException:
     base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     error = base.__new__(cls, *args)

@@ -16,7 +16,6 @@ from nbexec.serialization import owned
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.instances import ByOwnPickling, set_state
 from nbexec.serialization.kinds import ATOMS, FAULTS, Change
-from nbexec.stored_names import stored
 
 _LARGEST = 64 << 20
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -120,7 +119,6 @@ class FiltersItsState(ByOwnPickling):
                 names[name] = old
 
 
-@stored
 def fill_left_out(value: Any, state: tuple[Any, tuple[tuple[str, Any], ...]]) -> None:
     set_state(value, state[0], ())
     vars(value).update((name, each) for name, each in state[1] if _is_blank(vars(value).get(name)))

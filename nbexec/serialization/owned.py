@@ -16,7 +16,7 @@ import types
 from collections.abc import Hashable
 from typing import Any
 
-from nbexec import private_names
+from nbexec.system import private_names
 
 #: An attribute's name; an item's key in a tuple of one; or ("logger", name), which starts a path.
 Step = str | tuple[Any, ...]

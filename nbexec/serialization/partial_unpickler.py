@@ -6,9 +6,10 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from nbexec import private_names, stored_names
+from nbexec import stored_names
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS, nan_of
+from nbexec.system import private_names
 
 
 class Broken:

@@ -12,7 +12,6 @@ from nbexec.serialization import code, owned
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.kinds import Kind
 from nbexec.serialization.owned import Address, Origin, Place
-from nbexec.stored_names import stored
 
 _PLAIN = (*owned.CONTAINERS, tuple, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
@@ -50,7 +49,6 @@ def address_of(place: Place, *, hashing: bool) -> Address:
     return name.rpartition(" ")[0] if hashing and name.startswith(owned.EVERYWHERE) else name, path
 
 
-@stored
 def rebuild_owned(module: str, path: tuple[owned.Step, ...]) -> Any:
     return owned.find((module, path))
 
@@ -60,6 +58,5 @@ def shared_namespace(value: Any) -> Place | None:
     return owned.places.get(id(owned.namespace_of(value)))
 
 
-@stored
 def fill_shared_namespace(value: Any, address: Address) -> None:
     object.__setattr__(value, "__dict__", owned.find(address))

@@ -22,11 +22,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec import private_names
 from nbexec.serialization import classes, clean_up, code, files, instances, owned
 from nbexec.serialization.instances import CONSTANT, HOLDER, ByOwnPickling, OtherData, RandomGenerator
 from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind, Snapshot, flat
-from nbexec.stored_names import stored
+from nbexec.system import private_names
 
 ENTRIES = "entries"  # a stored word, for a patch to only some entries of a dict
 
@@ -184,12 +183,10 @@ def reduce_typed_dict(cls: Any) -> tuple[Any, ...]:
     return rebuild_typed_dict, (cls.__name__, classes.annotations_of(cls), cls.__total__)
 
 
-@stored
 def rebuild_typed_dict(name: str, fields: dict[str, Any], total: bool) -> Any:
     return typing.TypedDict(name, fields, total=total)  # type: ignore[operator]
 
 
-@stored
 def rebuild_dead_weakref() -> Any:
     return weakref.ref(set())
 
@@ -204,7 +201,6 @@ def reduce_context_variable(variable: contextvars.ContextVar[Any]) -> tuple[Any,
     return rebuild_context_variable, (variable.name, contextvars.Context().run(values), values())
 
 
-@stored
 def rebuild_context_variable(name: str, default: tuple[Any, ...], value: tuple[Any, ...]) -> Any:
     variable = contextvars.ContextVar(name, default=default[0]) if default else contextvars.ContextVar(name)
     if value:
@@ -239,7 +235,6 @@ def _reduce_new_type(value: Any) -> Any:
     return (typing.NewType, (value.__name__, value.__supertype__)) if value.__module__ == "__main__" else None
 
 
-@stored
 def rebuild_shell() -> Any:
     from IPython import get_ipython
 

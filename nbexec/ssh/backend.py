@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, warn
-from nbexec.options import Options
 from nbexec.pilot.backend import refuse_if_ended
 from nbexec.ssh import download, sync
 from nbexec.ssh.link import AgentLink

@@ -7,12 +7,12 @@ import os
 from collections.abc import Callable, Sequence
 
 from nbexec.errors import StoreError
-from nbexec.file_versions import digest_of_start
 from nbexec.ssh.link import AgentLink
 from nbexec.store import Blobs, JobFolder, files
 from nbexec.store.sync import fetch, placing, resuming
 from nbexec.store.sync.left import LeftFile
 from nbexec.store.sync.outputs import Change
+from nbexec.system.file_versions import digest_of_start
 
 _TRIES = 3
 

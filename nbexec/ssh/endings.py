@@ -21,7 +21,7 @@ from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import fetch, left, parcels, placing
 from nbexec.store.sync.left import LeftFile
-from nbexec.threads import start_thread
+from nbexec.system.threads import start_thread
 
 log = logging.getLogger("nbexec")
 

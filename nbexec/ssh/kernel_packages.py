@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlparse
 
-from nbexec import boot, user_files
+from nbexec import boot
 from nbexec.job_context.modules import origins
 from nbexec.store import digest
-from nbexec.units import format_size
+from nbexec.system import user_files
+from nbexec.system.units import format_size
 
 _MOST_BYTES = 256 << 20  # of one package's source
 _COMPILED = (".so", ".pyd", ".dylib")

@@ -12,7 +12,7 @@ from nbexec.ssh.openssh import LinkDown, Shell
 from nbexec.store import Store, files
 from nbexec.store.sync import framing
 from nbexec.store.sync.mirror import Receiver
-from nbexec.threads import start_thread
+from nbexec.system.threads import start_thread
 
 HEARTBEAT_S = 3.0
 SILENCE_S = 20.0

@@ -12,23 +12,25 @@ import warnings
 from collections.abc import Sequence
 from typing import IO, Any
 
-from nbexec import boot, config, environment, job_kinds, processes
+from nbexec import boot
 from nbexec.client import callbacks, control, submission
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, open_job
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config, environment
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
-from nbexec.file_versions import Version, digest_of_start
-from nbexec.options import Options
 from nbexec.pilot.files import PilotFiles
 from nbexec.ssh import environments, workdirs
 from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
-from nbexec.store import JobRecord, Payload, Store, cleanup, files, open_store, requests
+from nbexec.store import JobRecord, Payload, Store, cleanup, files, job_kinds, open_store, requests
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import fetch, framing, needs, outputs, parcels
 from nbexec.store.sync.mirror import Receiver
-from nbexec.threads import start_thread
+from nbexec.system import processes
+from nbexec.system.file_versions import Version, digest_of_start
+from nbexec.system.threads import start_thread
 from nbexec.worker import reuse
 
 _CLEAN_EVERY_S = 3600.0

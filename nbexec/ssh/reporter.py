@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.client import views
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
@@ -16,10 +15,10 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.ssh.link import HEARTBEAT_S
 from nbexec.states import Cause, JobState
-from nbexec.store import Blobs, JobFolder, Outcome, requests
+from nbexec.store import Blobs, JobFolder, Outcome, job_kinds, requests
 from nbexec.store.sync import framing, needs, outputs
 from nbexec.store.sync.mirror import Sender
-from nbexec.threads import start_thread
+from nbexec.system.threads import start_thread
 
 _TICK_S, _EAGER_TICK_S, _EAGER_FOR_S = 0.2, 0.005, 1.0
 _SMALL_BYTES = 1 << 18  # to send this much costs less than to ask whether the client has it

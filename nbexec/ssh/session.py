@@ -12,8 +12,8 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from nbexec import config
 from nbexec.backends.base import Site
+from nbexec.configuration import config
 from nbexec.errors import NbexecError, SubmitError
 from nbexec.ssh import openssh, upload
 from nbexec.ssh.endings import Endings, is_over
@@ -25,7 +25,7 @@ from nbexec.store import JobFolder, Outcome, requests
 from nbexec.store.attempt_files import START
 from nbexec.store.resident_files import HOLDINGS
 from nbexec.store.sync import framing, left, mirror, parcels
-from nbexec.threads import start_thread
+from nbexec.system.threads import start_thread
 
 _TICK_S = 0.25
 _RETRY_S = (1.0, 30.0)

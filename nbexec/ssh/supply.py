@@ -10,13 +10,13 @@ import time
 from collections.abc import Sequence
 
 from nbexec.errors import NbexecError
-from nbexec.file_versions import Version
 from nbexec.job_context import shipping
 from nbexec.observing import copies
 from nbexec.ssh.link import AgentLink
 from nbexec.store import JobFolder
 from nbexec.store.sync import manifest, mirror
-from nbexec.threads import start_thread
+from nbexec.system.file_versions import Version
+from nbexec.system.threads import start_thread
 
 _REASSURE_S = 1.0
 

@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from nbexec import boot
+from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError, warn
-from nbexec.options import Options
 from nbexec.ssh import kernel_packages
 from nbexec.ssh.kernel_packages import Packages
 from nbexec.ssh.login import NEEDED, Login, RemotePython

@@ -11,10 +11,10 @@ from typing import Any
 
 import xxhash
 
-from nbexec import file_versions, processes
 from nbexec.errors import StoreError
 from nbexec.store import files
-from nbexec.units import format_size
+from nbexec.system import file_versions, processes
+from nbexec.system.units import format_size
 
 BLOB_NAME = re.compile(r"[0-9a-f]{32}-\d+")
 _CHUNK = 32 << 20  # an interrupt is seen, and progress shown, between chunks

@@ -9,9 +9,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from nbexec import job_kinds
 from nbexec.errors import StoreError
-from nbexec.store import files, ranks
+from nbexec.store import files, job_kinds, ranks
 from nbexec.store.blobs import BLOB_NAME, Blobs
 from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import FORMAT, JobRecord, Outcome

@@ -8,8 +8,8 @@ import time
 import weakref
 from collections import Counter
 
-from nbexec import processes
 from nbexec.store import files
+from nbexec.system import processes
 
 HEARTBEAT_S = 30.0
 SILENT_S = 4 * HEARTBEAT_S  # a client on another host is gone after this

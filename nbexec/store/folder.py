@@ -12,7 +12,6 @@ import subprocess
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nbexec import processes
 from nbexec.errors import StoreError
 from nbexec.states import Cause, JobState
 from nbexec.store import files, shared_files
@@ -20,6 +19,7 @@ from nbexec.store.attempt_files import OUTCOME, START, STOPPING, TRACE
 from nbexec.store.blobs import digest
 from nbexec.store.records import FORMAT, JOB_ID, Environment, JobRecord, Outcome, Payload, sound
 from nbexec.store.requests import NOTICE, STOP, STOPPED
+from nbexec.system import processes
 
 if TYPE_CHECKING:
     from nbexec.store.root import Store

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from nbexec import layout
-from nbexec.store import files
+from nbexec.store import files, layout
 from nbexec.store.attempt_files import LEFT, OUTCOME, OVER, STOPPING
 from nbexec.store.folder import INPUT, JobFolder
 from nbexec.store.records import JobRecord

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from nbexec.file_versions import UNKNOWN, Version
 from nbexec.store import files, ranks
 from nbexec.store.attempt_files import TRACE
 from nbexec.store.folder import JobFolder
+from nbexec.system.file_versions import UNKNOWN, Version
 
 _LISTS = ("appended", "new_or_gone", "doubtful", "maybe_written", "unseen", "variables")
 _VERSIONED = ("read", "looked_for", "written")

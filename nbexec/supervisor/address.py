@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import time
 
-from nbexec import processes
 from nbexec.store import Store, files
 from nbexec.store.clients import SILENT_S
 from nbexec.store.records import JOB_ID
+from nbexec.system import processes
 
 _PROTOCOL = 1
 

@@ -9,16 +9,18 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from nbexec import boot, environment, processes, wire
+from nbexec import boot
 from nbexec.backends import this_machine
+from nbexec.configuration import environment
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
-from nbexec.options import Options
 from nbexec.store import JobFolder, files
 from nbexec.supervisor.address import Address
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.job_queue import visible_gpus
 from nbexec.supervisor.preload import Imports
-from nbexec.threads import start_thread
+from nbexec.system import processes, wire
+from nbexec.system.threads import start_thread
 
 _START_TIMEOUT_S = 60.0
 _REMIND_S = 5.0

@@ -13,12 +13,12 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from nbexec import wire
 from nbexec.errors import NbexecError, StoreError
 from nbexec.store import JobFolder, Store, files, open_store
 from nbexec.supervisor.address import Address
 from nbexec.supervisor.job_queue import JobQueue
 from nbexec.supervisor.process_pool import ProcessPool
+from nbexec.system import wire
 
 _UPKEEP_S = 0.5
 _IDLE_ALONE_S = 1.0

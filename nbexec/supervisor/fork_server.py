@@ -22,12 +22,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from nbexec import boot, environment, job_kinds, processes, wire
+from nbexec import boot
+from nbexec.configuration import environment
 from nbexec.errors import StoreError
 from nbexec.job_context import context
 from nbexec.observing import python_events
-from nbexec.store import JobFolder, open_store
+from nbexec.store import JobFolder, job_kinds, open_store
 from nbexec.supervisor.prefault import Prefaulter
+from nbexec.system import processes, wire
 from nbexec.worker import interrupts, run, streams, watch
 from nbexec.worker.admission import admit
 

@@ -15,9 +15,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from nbexec import job_kinds, processes
-from nbexec.store import JobFolder, ranks
+from nbexec.store import JobFolder, job_kinds, ranks
 from nbexec.store.dependencies import readiness
+from nbexec.system import processes
 
 ALWAYS_RUN = 2
 _RECHECKS = 200

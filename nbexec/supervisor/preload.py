@@ -4,8 +4,9 @@ import os
 import sys
 from typing import Any
 
-from nbexec import environment, wire
+from nbexec.configuration import environment
 from nbexec.store import Environment, Store
+from nbexec.system import wire
 
 # Only libraries that are slow to import and known to survive a fork. Importing mpi4py, JAX or
 # TensorFlow starts things that a fork cannot use.

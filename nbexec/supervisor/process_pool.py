@@ -13,11 +13,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from nbexec import boot, environment, processes, wire
+from nbexec import boot
+from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.states import Cause
 from nbexec.store import JobFolder, JobRecord, Outcome, Store, files
 from nbexec.supervisor.fork_server import SOON, SPARE
+from nbexec.system import processes, wire
 from nbexec.worker.launch_script import Launcher
 from nbexec.worker.limits_monitor import LimitsMonitor, anonymous_memory
 from nbexec.worker.resident_monitor import monitor_for

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import time
 
-from nbexec import processes
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files, open_store
 from nbexec.store.dependencies import readiness
 from nbexec.store.requests import STOPPED
+from nbexec.system import processes
 
 _DISK_PATIENCE_S = 20.0
 

@@ -6,7 +6,6 @@ import pickle
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.errors import StoreError
 from nbexec.functions.batch import Batch
 from nbexec.functions.messages import CallInput, CallResult
@@ -22,8 +21,7 @@ from nbexec.serialization.message import read_shared
 from nbexec.serialization.namespace import fresh_main, main_namespace
 from nbexec.serialization.pickling import trial
 from nbexec.states import Cause
-from nbexec.store import Blobs, Payload, current_store
-from nbexec.stored_names import stored
+from nbexec.store import Blobs, Payload, current_store, job_kinds
 from nbexec.worker import inspection, interrupts, job_api, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
@@ -41,7 +39,6 @@ def warm() -> None:
         copy_of([lambda: None, type("Rehearsal", (), {})])
 
 
-@stored
 def rebuild_result(job_id: str) -> Any:
     """Load the result that a `ResultOf` in the arguments stands for."""
     if Attempt.current is None:  # a client reads a sweep's parameters

@@ -10,8 +10,8 @@ import signal
 import subprocess
 import sys
 
-from nbexec.processes import signal_name
 from nbexec.states import Cause
+from nbexec.system.processes import signal_name
 from nbexec.worker import interrupts, watch
 from nbexec.worker.attempt import Attempt, Finish
 

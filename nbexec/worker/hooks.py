@@ -10,7 +10,7 @@ from nbexec.store import JobFolder, Outcome
 from nbexec.worker.time_limit import Allocation
 
 if TYPE_CHECKING:
-    from nbexec.layout import Layout
+    from nbexec.store.layout import Layout
     from nbexec.worker.limits_monitor import LimitsMonitor
 
 

@@ -29,9 +29,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbexec.job_context import standard_settings
-from nbexec.layout import RANK_VARIABLE
 from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.serialization import cell_sources
+from nbexec.store.layout import RANK_VARIABLE
 from nbexec.worker import stacks, tracebacks
 
 # The job's widgets have no front end to talk to.

@@ -10,7 +10,6 @@ import time
 from typing import Any
 
 from nbexec.errors import StoreError
-from nbexec.stored_names import stored
 from nbexec.worker.attempt import Attempt
 
 _EVERY_S = 0.2
@@ -67,7 +66,6 @@ def report(note: dict[str, Any]) -> None:
         _progress.report(note)
 
 
-@stored
 def progress(done: float, total: float | None = None, text: str = "") -> None:
     """Say how far this job has got. It is cheap enough to call in an inner loop."""
     if Attempt.current:
@@ -80,7 +78,6 @@ def as_number(value: Any) -> float | None:
     return None if not math.isfinite(number) else int(number) if number.is_integer() else number
 
 
-@stored
 def checkpoint(state: Any) -> None:
     """Save `state`, for `restore` to give back if this job runs again."""
     if attempt := Attempt.current:
@@ -95,7 +92,6 @@ def checkpoint(state: Any) -> None:
             checkpoints.save(rank_checkpoints.next_path(folder.path), item, state)
 
 
-@stored
 def restore(default: Any = None) -> Any:
     """Return the state of this job's last `checkpoint`, or `default` if there is none."""
     if (attempt := Attempt.current) is None:

@@ -7,9 +7,10 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 
-from nbexec import boot, environment, job_kinds
-from nbexec.options import VARIABLE_NAME
-from nbexec.store import Environment, JobFolder, JobRecord, files
+from nbexec import boot
+from nbexec.configuration import environment
+from nbexec.configuration.options import VARIABLE_NAME
+from nbexec.store import Environment, JobFolder, JobRecord, files, job_kinds
 from nbexec.store.folder import INTERRUPTED
 
 _SET_BY_BASH = {"PWD", "OLDPWD", "SHLVL", "_"}

@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 import psutil
 
-from nbexec import job_kinds, processes
 from nbexec.states import Cause
-from nbexec.store import JobFolder, Outcome, logs
+from nbexec.store import JobFolder, Outcome, job_kinds, logs
 from nbexec.store.ranks import leads_ranks
-from nbexec.units import format_size
+from nbexec.system import processes
+from nbexec.system.units import format_size
 from nbexec.worker.interrupter import Interrupter
 from nbexec.worker.process_tree import ProcessTree
 from nbexec.worker.time_limit import Allocation, TimeLimit

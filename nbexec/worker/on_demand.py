@@ -10,9 +10,7 @@ import os
 import stat
 from collections.abc import Collection, Iterable, Sequence
 
-from nbexec import file_versions
 from nbexec.errors import NbexecError
-from nbexec.file_versions import UNKNOWN, Version, look
 from nbexec.observing import python_events, recorder
 from nbexec.observing.uses import NEED_CONTENT, REPLACING, Use
 from nbexec.store import JobFolder, files
@@ -20,6 +18,8 @@ from nbexec.store.sync import needs, outputs
 from nbexec.store.sync.manifest import MOST_ENTRIES, is_hidden
 from nbexec.store.sync.outputs import Layout, Start
 from nbexec.store.trace import Trace
+from nbexec.system import file_versions
+from nbexec.system.file_versions import UNKNOWN, Version, look
 
 _PIECE = 1 << 20
 _AHEAD_FROM, _MOST_AHEAD, _BYTES_AHEAD = 4, 1000, 32 << 20

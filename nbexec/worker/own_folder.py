@@ -10,9 +10,7 @@ import contextlib
 import os
 import shutil
 
-from nbexec import file_versions
 from nbexec.errors import NbexecError
-from nbexec.file_versions import Version
 from nbexec.job_context import shipping
 from nbexec.serialization import paths
 from nbexec.store import JobFolder, files
@@ -20,6 +18,8 @@ from nbexec.store import trace as traces
 from nbexec.store.sync import fetch, outputs
 from nbexec.store.sync.manifest import Manifest, is_hidden
 from nbexec.store.sync.outputs import FOLDER, Change, Layout, Start
+from nbexec.system import file_versions
+from nbexec.system.file_versions import Version
 from nbexec.worker import on_demand, watch
 from nbexec.worker.attempt import finish_files
 

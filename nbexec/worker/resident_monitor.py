@@ -6,11 +6,10 @@ import contextlib
 import signal
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.errors import NbexecError
 from nbexec.serialization.kinds import quoted
 from nbexec.states import Cause
-from nbexec.store import JobFolder, Outcome, requests
+from nbexec.store import JobFolder, Outcome, job_kinds, requests
 from nbexec.store.requests import Interrupt, Phase
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.worker.interrupter import Interrupter

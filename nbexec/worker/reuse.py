@@ -16,9 +16,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbexec import environment, file_versions, layout, processes
+from nbexec.configuration import environment
 from nbexec.errors import NbexecError
-from nbexec.file_versions import UNKNOWN, Version, look
 from nbexec.job_context.modules.origins import attributes, is_local
 from nbexec.job_context.randomness import same_numbers
 from nbexec.job_context.state import imports
@@ -26,10 +25,12 @@ from nbexec.observing import python_events
 from nbexec.observing.ledger import OF_THE_MACHINE
 from nbexec.observing.notices import is_skipped
 from nbexec.states import JobState
-from nbexec.store import JobFolder, JobRecord, Outcome, Store, digest, files, requests
+from nbexec.store import JobFolder, JobRecord, Outcome, Store, digest, files, layout, requests
 from nbexec.store import trace as traces
 from nbexec.store.sync import left, manifest
 from nbexec.store.trace import Trace
+from nbexec.system import file_versions, processes
+from nbexec.system.file_versions import UNKNOWN, Version, look
 
 _MOST_TRIED = 8
 _SHARED_MEMORY = "/dev/shm/"  # what a pool leaves there goes when its process ends

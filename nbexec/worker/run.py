@@ -10,12 +10,14 @@ import sys
 import traceback
 from typing import NoReturn
 
-from nbexec import boot, environment, job_kinds, private_names, processes
+from nbexec import boot
+from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, Payload, files, shared_files
+from nbexec.store import JobFolder, Outcome, Payload, files, job_kinds, shared_files
 from nbexec.store.ranks import leads_ranks
 from nbexec.store.root import set_default_root
+from nbexec.system import private_names, processes
 from nbexec.worker import daemons, interrupts, job_api, watch
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 

@@ -13,9 +13,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from nbexec import processes, stored_names
+from nbexec import stored_names
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome
+from nbexec.system import processes
 from nbexec.worker import interrupts, run, streams
 from nbexec.worker.admission import admit, open_folder
 from nbexec.worker.hooks import Hooks

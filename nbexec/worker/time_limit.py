@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nbexec.units import format_duration
+from nbexec.system.units import format_duration
 
 ROOM_S = 60.0  # the most that a scheduler is asked for, and the most that a job is interrupted early
 _LEAST_ROOM_S = 10.0

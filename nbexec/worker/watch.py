@@ -12,8 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import nbexec
-from nbexec import boot, file_versions, job_kinds, private_names
-from nbexec.file_versions import Version
+from nbexec import boot
 from nbexec.job_context.modules import frozen
 from nbexec.job_context.modules.origins import attributes
 from nbexec.observing import python_events, system_calls
@@ -23,10 +22,12 @@ from nbexec.observing.ledger import Ledger, is_library
 from nbexec.observing.notices import Notices
 from nbexec.observing.recorder import Recorder
 from nbexec.observing.system_calls import Observer
-from nbexec.store import JobFolder, JobRecord, open_store, requests
+from nbexec.store import JobFolder, JobRecord, job_kinds, open_store, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import START
 from nbexec.store.trace import Trace
+from nbexec.system import file_versions, private_names
+from nbexec.system.file_versions import Version
 from nbexec.worker.attempt import Attempt
 
 # The time that hashing may take: some seconds at first, and then a share of the job's. Unhashed, a file that

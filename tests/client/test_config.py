@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nbexec
-from nbexec import config, options, units
+from nbexec.configuration import config, options
+from nbexec.system import units
 from tests.support.properties import seeded
 
 

@@ -17,12 +17,12 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec import processes
 from nbexec.backends import Capability, QueueFull, Status
 from nbexec.client import control, registry
 from nbexec.client.watcher import watcher
 from nbexec.states import Cause
 from nbexec.store import Outcome, current_store, files
+from nbexec.system import processes
 from nbexec.testing import work
 from nbexec.testing.gate import until
 from tests.support.minimal import Minimal

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import nbexec
-from nbexec import options
+from nbexec.configuration import options
 from nbexec.notebook import flags, magics
 from tests.manual.pages import PAGES, ROOT, anchors, links, nodes
 

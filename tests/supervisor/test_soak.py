@@ -21,9 +21,9 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec import processes
 from nbexec.client.watcher import watcher
 from nbexec.store import current_store
+from nbexec.system import processes
 from nbexec.testing.gate import until
 from tests.support import disks
 from tests.support.programs import gone, supervisor

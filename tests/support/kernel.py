@@ -27,7 +27,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _OUTPUTS = ("stream", "display_data", "update_display_data", "execute_result", "error")
 _RESET = """\
 def _cancel_new_jobs(seen):
-    from nbexec import job_kinds, store
+    from nbexec.store import job_kinds
+    from nbexec import store
     from nbexec.client import job, lookup
     here = store.current_store()
     new = [store.JobFolder(here, each) for each in (here.ids() if here.check() else ()) if each not in seen]

@@ -10,8 +10,8 @@ from typing import Any
 
 from nbexec.backends.base import Backend, Capability, JobSpec, Status
 from nbexec.backends.dask.cluster import Cluster, ClusterGone, address_of, import_distributed
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, suggest
-from nbexec.options import Options
 from nbexec.states import Cause, JobState
 
 _NATIVE = ("address", "scheduler_file", "resources")

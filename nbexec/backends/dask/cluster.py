@@ -8,9 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from nbexec import boot, private_names
+from nbexec import boot
 from nbexec.errors import OptionError, SubmitError
 from nbexec.store import Store, files
+from nbexec.system import private_names
 
 _CONNECT_S = 5.0
 _ANSWER_S = 30.0

@@ -10,16 +10,16 @@ import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 
-from nbexec import config
 from nbexec.backends import commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
 from nbexec.backends.htcondor import description, events, launches, pool
 from nbexec.backends.htcondor.launches import Launch, Transfer
 from nbexec.backends.shared_disk import warn_if_unshared
+from nbexec.configuration import config
+from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, SubmitError, warn
-from nbexec.options import Options
 from nbexec.states import Cause, JobState
-from nbexec.threads import start_thread
+from nbexec.system.threads import start_thread
 
 _LARGEST_CLUSTER = 2000
 _IDS_PER_CALL = 2000

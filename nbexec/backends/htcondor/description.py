@@ -9,8 +9,8 @@ from typing import Any
 
 from nbexec.backends.base import JobSpec
 from nbexec.backends.htcondor.events import HARMLESS_HOLDS
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError
-from nbexec.options import Options
 
 JOB_ID = "$(nbexec_job)"
 DEFAULT_MEMORY = 2 << 30  # a pool's own default is often 128 MB, which NumPy alone outgrows

@@ -9,13 +9,13 @@ import shlex
 import shutil
 import threading
 
-from nbexec import user_files
 from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
 from nbexec.store import JobFolder, files
 from nbexec.store.sync import fetch, framing, outputs, parcels
 from nbexec.store.sync.mirror import Receiver
+from nbexec.system import user_files
 from nbexec.worker import launch_script
 
 STREAM_FD = 3  # on the node: the job's real stdout, which HTCondor streams back

@@ -8,10 +8,10 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nbexec import processes
 from nbexec.backends import commands
 from nbexec.backends.htcondor import description
 from nbexec.errors import OptionError, SubmitError
+from nbexec.system import processes
 
 Ad = dict[str, Any]
 _ATTRIBUTES = (

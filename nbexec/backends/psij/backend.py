@@ -15,7 +15,7 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nbexec import boot, environment, layout
+from nbexec import boot
 from nbexec.backends import commands, this_machine
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable, refuse
 from nbexec.backends.psij import lsf, pbs
@@ -23,11 +23,12 @@ from nbexec.backends.shared_disk import warn_if_unshared
 from nbexec.backends.slurm import flags as slurm_flags
 from nbexec.backends.slurm import queue as slurm_queue
 from nbexec.backends.slurm.parse_output import NO_SUCH_NODE, SUBMIT_LIMIT
+from nbexec.configuration import environment
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError
-from nbexec.options import Options
-from nbexec.processes import usable_cpus
 from nbexec.states import JobState
-from nbexec.store import files
+from nbexec.store import files, layout
+from nbexec.system.processes import usable_cpus
 
 #: What PSI/J would drop without a word, by executor.
 _DROPPED = {

@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from nbexec import environment
 from nbexec.backends import commands
+from nbexec.configuration import environment
 
 _STATES = {
     "QUEUED": "queued",

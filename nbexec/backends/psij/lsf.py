@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from nbexec import layout
 from nbexec.backends import commands
 from nbexec.backends.base import JobSpec, Status, warn_of_tasks
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError
-from nbexec.options import Options
 from nbexec.states import Cause, JobState
+from nbexec.store import layout
 from nbexec.worker.hooks import Hooks
 
 FULL = re.compile(r"Pending job threshold reached")

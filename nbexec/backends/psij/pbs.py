@@ -10,13 +10,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from nbexec import layout
 from nbexec.backends import commands
 from nbexec.backends.base import JobSpec, Status, refuse_more_gpus, warn_of_tasks
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError
-from nbexec.options import Options
 from nbexec.states import Cause, JobState
-from nbexec.store import files
+from nbexec.store import files, layout
 from nbexec.worker.hooks import Hooks
 
 FULL = re.compile(r"would exceed .*limit|Maximum number of jobs already in queue")

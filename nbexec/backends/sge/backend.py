@@ -11,8 +11,8 @@ from nbexec.backends import arrays, commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
 from nbexec.backends.sge import flags, queue
 from nbexec.backends.shared_disk import warn_if_unshared
+from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError
-from nbexec.options import Options
 from nbexec.store import files
 
 _FULL = re.compile(r"only \d+ jobs are allowed", re.IGNORECASE)

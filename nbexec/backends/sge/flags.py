@@ -8,11 +8,11 @@ import re
 import shlex
 from typing import Any
 
-from nbexec import layout
 from nbexec.backends.base import JobSpec, refuse_more_gpus, warn_of_tasks
 from nbexec.backends.sge.queue import ask
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, warn
-from nbexec.options import Options
+from nbexec.store import layout
 
 _GPUS = ("gpu", "gpus", "ngpus", "gpu_card", "cuda")
 _MEMORY = ("m_mem_free", "mem_free", "h_rss", "virtual_free", "h_vmem")

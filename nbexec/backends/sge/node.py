@@ -8,7 +8,7 @@ from collections import Counter
 
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files
-from nbexec.units import format_duration, parse_duration
+from nbexec.system.units import format_duration, parse_duration
 from nbexec.worker.hooks import RequeueingHooks
 from nbexec.worker.time_limit import Allocation
 

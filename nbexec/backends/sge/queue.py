@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from nbexec import environment
 from nbexec.backends import arrays, commands
 from nbexec.backends.base import Status
+from nbexec.configuration import environment
 from nbexec.states import Cause, JobState
 from nbexec.store.records import JOB_ID
 

@@ -13,8 +13,8 @@ from nbexec.backends import arrays, commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
 from nbexec.backends.slurm import flags, parse_output, queue
 from nbexec.backends.slurm.parse_output import Id
+from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError, warn
-from nbexec.options import Options
 from nbexec.store import files
 
 _OF_ONE_USER = re.compile(r"AssocMax|PerUser")

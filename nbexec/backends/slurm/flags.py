@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbexec import layout
 from nbexec.backends import commands
 from nbexec.backends.base import JobSpec, warn_of_tasks
 from nbexec.backends.slurm.parse_output import Id
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError
-from nbexec.options import Options
+from nbexec.store import layout
 
 _LOGS = "nbexec keeps a job's output itself: see `job.stdout`"
 _OURS = {

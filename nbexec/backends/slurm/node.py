@@ -6,10 +6,10 @@ import re
 import signal
 
 from nbexec.errors import SubmitError
-from nbexec.layout import Layout
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome
-from nbexec.units import format_duration, parse_duration
+from nbexec.store.layout import Layout
+from nbexec.system.units import format_duration, parse_duration
 from nbexec.worker.hooks import RequeueingHooks
 from nbexec.worker.limits_monitor import LimitsMonitor
 from nbexec.worker.time_limit import Allocation

@@ -16,12 +16,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbexec.cells.analysis import footprint
-from nbexec.file_versions import UNKNOWN, Version, holds, look, starts_with
 from nbexec.store import JobFolder, current_store
 from nbexec.store import trace as traces
 from nbexec.store.sync.left import author_of
 from nbexec.store.sync.manifest import Manifest, is_hidden
 from nbexec.store.trace import Trace, Versions
+from nbexec.system.file_versions import UNKNOWN, Version, holds, look, starts_with
 
 _KEPT = "nbexec-kept"
 _MOST_USES, _MOST_NAMED, _MOST_MATCHED = 500, 3, 300

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.cells import job_namespace
 from nbexec.cells.analysis import footprint, outside_use, syntax
 from nbexec.cells.analysis.footprint import Footprint
@@ -26,7 +25,7 @@ from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import Snapshots
 from nbexec.serialization.object_pairs import ObjectPairs
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, job_kinds
 
 
 @dataclass(eq=False)

@@ -16,10 +16,10 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbexec import private_names
 from nbexec.serialization import owned
 from nbexec.serialization.object_pairs import collector_paused
 from nbexec.serialization.owned import ABSENT, Contents, Origin, Place, Root, Step
+from nbexec.system import private_names
 
 #: These run the kernel or nbexec itself. Nothing of theirs is watched or carried.
 MACHINERY = frozenset(

@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
-from nbexec import private_names
 from nbexec.job_context import on_import
 from nbexec.job_context.modules import origins
 from nbexec.job_context.state import baseline, constants, differences, first_use
@@ -23,6 +22,7 @@ from nbexec.job_context.state.baseline import package_of
 from nbexec.job_context.state.differences import Difference
 from nbexec.serialization import owned
 from nbexec.serialization.owned import Origin, Root
+from nbexec.system import private_names
 
 # What these keep belongs to the process, or is one of the settings.
 _OF_THE_PROCESS = frozenset(

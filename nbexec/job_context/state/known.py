@@ -11,7 +11,6 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nbexec import private_names
 from nbexec.job_context import settings
 from nbexec.job_context.standard_settings import Values
 from nbexec.job_context.state.baseline import Extent
@@ -25,6 +24,7 @@ from nbexec.serialization.owned import ABSENT, Place
 from nbexec.serialization.pickling import plain_dumps
 from nbexec.serialization.references import Refer
 from nbexec.store import digest
+from nbexec.system import private_names
 
 _UNKNOWN = object()
 

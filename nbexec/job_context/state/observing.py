@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nbexec import private_names
 from nbexec.job_context.state import applying, baseline, differences, imports
 from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.differences import PATCH, REGISTER, SET, Difference
@@ -21,6 +20,7 @@ from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.owned import Origin, Place, Root
 from nbexec.serialization.pickling import plain_dumps
 from nbexec.serialization.references import Refer
+from nbexec.system import private_names
 
 _token: object = None
 _registered: list[Difference] = []

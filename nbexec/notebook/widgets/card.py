@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nbexec import job_kinds
 from nbexec.client import control
 from nbexec.client.group import catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import handle_of
@@ -20,6 +19,7 @@ from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep
 from nbexec.notebook.widgets.summary import Remarks
 from nbexec.notebook.widgets.transcript import Item, Reader
 from nbexec.states import JobState
+from nbexec.store import job_kinds
 
 if TYPE_CHECKING:
     from nbexec.notebook.widgets.panel import Panel

@@ -17,7 +17,7 @@ from nbexec.notebook.widgets.card import Card, attaching, explain, hold, view_of
 from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.notebook.widgets.pacer import View, pacer
 from nbexec.states import JobState
-from nbexec.units import shorten
+from nbexec.system.units import shorten
 
 _PAGE = 15
 _MOST_LIVE = 3

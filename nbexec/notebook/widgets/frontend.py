@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbexec import private_names
 from nbexec.client import waiting
 from nbexec.notebook.widgets.markup import Bundle
+from nbexec.system import private_names
 
 SLOTS = 4
 _EMPTY: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing

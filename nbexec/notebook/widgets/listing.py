@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec import job_kinds
 from nbexec.client import control, lookup, search
 from nbexec.client.group import handles_of
 from nbexec.client.handle import handle_of
@@ -18,8 +17,8 @@ from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import markup
 from nbexec.notebook.widgets.subjects import overall_state
 from nbexec.notebook.widgets.summary import JobView, count
-from nbexec.store import JobFolder, Outcome, current_store
-from nbexec.units import shorten
+from nbexec.store import JobFolder, Outcome, current_store, job_kinds
+from nbexec.system.units import shorten
 
 _MOST_LINES = 30
 

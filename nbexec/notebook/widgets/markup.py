@@ -12,7 +12,7 @@ from html import escape
 from typing import Any
 
 from nbexec.notebook.widgets.transcript import Item
-from nbexec.units import shorten
+from nbexec.system.units import shorten
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]  # data and metadata
 

@@ -9,7 +9,7 @@ from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import frontend, markup, parts
 from nbexec.notebook.widgets.subjects import OneJob, Sweep
 from nbexec.notebook.widgets.transcript import Item
-from nbexec.units import format_duration, format_size
+from nbexec.system.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from nbexec.notebook.widgets.card import Card

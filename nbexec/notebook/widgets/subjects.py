@@ -9,7 +9,6 @@ from typing import Any
 
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.lookup import as_seen
-from nbexec.layout import format_ranges
 from nbexec.notebook.widgets import markup, usage
 from nbexec.notebook.widgets.ranks import RankOutputs
 from nbexec.notebook.widgets.summary import (
@@ -24,7 +23,8 @@ from nbexec.notebook.widgets.summary import (
 from nbexec.notebook.widgets.transcript import Item, Transcript
 from nbexec.states import JobState
 from nbexec.store import ranks
-from nbexec.units import shorten
+from nbexec.store.layout import format_ranges
+from nbexec.system.units import shorten
 
 _MOST_ERRORS = 5  # the others are folded away
 _MOST_FOLDED = 200

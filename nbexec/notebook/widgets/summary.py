@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from nbexec import job_kinds, layout
 from nbexec.client import views
 from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import markup, usage
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, job_kinds, layout
 from nbexec.store.requests import Phase
 from nbexec.store.sync import left, manifest
-from nbexec.units import format_duration, format_size, shorten
+from nbexec.system.units import format_duration, format_size, shorten
 
 _MOST_NAMES = 24
 

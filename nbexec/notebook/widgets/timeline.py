@@ -8,7 +8,7 @@ from html import escape
 
 from nbexec.notebook.widgets import markup
 from nbexec.notebook.widgets.listing import ListedJob
-from nbexec.units import format_duration
+from nbexec.system.units import format_duration
 
 _ROW = 20  # pixels
 

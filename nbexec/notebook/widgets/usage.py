@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from nbexec import job_kinds
 from nbexec.client.handle import JobHandle
 from nbexec.states import JobState
-from nbexec.units import format_duration, format_size
+from nbexec.store import job_kinds
+from nbexec.system.units import format_duration, format_size
 
 _MARGIN = 1.5  # the next run may need a little more
 _LEAST_MEMORY = 256 << 20

@@ -9,11 +9,11 @@ import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from nbexec import file_versions, user_files
 from nbexec.errors import StoreError
 from nbexec.store import files
 from nbexec.store.folder import JobFolder
 from nbexec.store.sync import outputs
+from nbexec.system import file_versions, user_files
 
 _DESTINATION = "fetch-to"
 _FETCHED = "fetched"

@@ -12,13 +12,13 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from nbexec import file_versions
 from nbexec.errors import StoreError
 from nbexec.store import files
 from nbexec.store.folder import JobFolder
 from nbexec.store.records import Outcome
 from nbexec.store.root import Store
 from nbexec.store.sync import fetch, outputs, placing
+from nbexec.system import file_versions
 
 VALUES = "<values>"  # among the paths that are wanted, it stands for all the job's values
 _WANTED = "wanted"

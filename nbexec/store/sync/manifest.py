@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from nbexec.file_versions import Version, is_incidental
 from nbexec.store import files
 from nbexec.store.blobs import Blobs
 from nbexec.store.folder import JobFolder
+from nbexec.system.file_versions import Version, is_incidental
 
 MOST_ENTRIES = 10_000
 _SUPPLIED = "supplied"

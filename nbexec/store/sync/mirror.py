@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import xxhash
 
-from nbexec import job_kinds
 from nbexec.errors import StoreError
-from nbexec.store import files, logs, requests
+from nbexec.store import files, job_kinds, logs, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import TRACE
 from nbexec.store.folder import RESULT, JobFolder

@@ -14,9 +14,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec.file_versions import Version
 from nbexec.store import files
 from nbexec.store.folder import JobFolder
+from nbexec.system.file_versions import Version
 
 PATIENCE_S = 20.0
 _PATIENCE_AGAIN_S = 2.0  # once the link has been found down

@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec import file_versions
-from nbexec.file_versions import NO_FILE, UNKNOWN, Version
 from nbexec.store import files
 from nbexec.store import trace as traces
 from nbexec.store.folder import JobFolder
 from nbexec.store.sync.manifest import Manifest
 from nbexec.store.trace import Trace
+from nbexec.system import file_versions
+from nbexec.system.file_versions import NO_FILE, UNKNOWN, Version
 
 LARGE = 16 << 20  # a larger file or value stays there until it is needed
 CHANGES = "changes.json"

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from nbexec import boot, job_kinds
-from nbexec.store import files
+from nbexec import boot
+from nbexec.store import files, job_kinds
 from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord

@@ -14,14 +14,14 @@ import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nbexec import file_versions, user_files
-from nbexec.file_versions import UNKNOWN, Version
 from nbexec.store import files
 from nbexec.store.blobs import digest
 from nbexec.store.folder import JobFolder
 from nbexec.store.root import Store
 from nbexec.store.sync import fetch, outputs
 from nbexec.store.sync.outputs import Change
+from nbexec.system import file_versions, user_files
+from nbexec.system.file_versions import UNKNOWN, Version
 
 _ARRIVED = "arrived"
 _PIECE = 1 << 20

@@ -12,6 +12,7 @@ import pytest
 import nbexec
 from nbexec.backends import commands
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
 from nbexec.store import current_store
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
@@ -33,7 +34,7 @@ def ex(slurm, store_dir, monkeypatch):
 
 
 def backend():
-    return watcher.driver(current_store(), nbexec.config.resolve({"backend": "psij:local"})).backend
+    return watcher.driver(current_store(), config.resolve({"backend": "psij:local"})).backend
 
 
 def test_a_kernel_is_untouched_and_its_interrupt_and_restart_spare_the_job(tmp_path, gate):

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbexec import options
+from nbexec.configuration import options
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, suggest
-from nbexec.options import Options
-from nbexec.units import format_size, parse_duration, parse_size
+from nbexec.system.units import format_size, parse_duration, parse_size
 
 BUILT_IN_BACKENDS = {
     "local": "nbexec.supervisor.backend:LocalBackend",

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec.errors import OptionError, suggest
-from nbexec.units import parse_duration, parse_size
+from nbexec.system.units import parse_duration, parse_size
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _ALIASES = {"partition": "queue"}

@@ -8,9 +8,8 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
-from nbexec import job_kinds, layout
-from nbexec.layout import RANK_VARIABLE
-from nbexec.store import JobRecord
+from nbexec.store import JobRecord, job_kinds, layout
+from nbexec.store.layout import RANK_VARIABLE
 
 JOB_VARIABLE = "NBEXEC_JOB_ID"
 #: It goes with an environment that is handed to a launcher. If it arrives, so has the rest.

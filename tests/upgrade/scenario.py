@@ -1,14 +1,22 @@
 """A notebook that leaves every kind of job in a store, and the checks that their values must pass.
 
-`store-4b74432.tar.xz` is the store that it left under that commit, with Python 3.11, NumPy 2.4, pandas 3.1
-and PyTorch 2.13. Never write that archive again: users have stores like it. For a later release, run
-`python -m tests.upgrade.scenario FOLDER` and pack `FOLDER/.nbexec/{jobs,blobs,index}` as a new archive.
+`store-COMMIT.tar.xz` is the store that it left under that release, with Python 3.11, NumPy 2.4, pandas 3.1
+and PyTorch 2.13. That of 4b74432 has only what `write_basics` leaves. Never write an archive again: users
+have stores like it. For a new release, run `python -m tests.upgrade.scenario COMMIT` as root, in an
+environment with no secrets.
 """
 
+import os
+import shutil
 import sys
+import tarfile
 from pathlib import Path
 
+from tests.support import account
 from tests.support.kernel import Kernel
+from tests.support.rigs import public_folder
+from tests.support.sites import Sshd
+from tests.upgrade.archives import unpack_source
 
 DEFINITIONS = """\
 import collections, dataclasses, enum, functools, os, signal, typing, weakref
@@ -108,23 +116,103 @@ assert (net.weight.item(), net.weight.grad.item(), loss.item()) == (0.5, 1, 1)
 assert opt.param_groups[0]["params"][0] is net.weight
 """
 
+CHAIN_DATA = "wide, notes = np.arange(200_000) % 5, ['kernel']"
+CHAIN = {
+    "base --hold": "big = np.arange(300_000) % 7; box = {'big': big}; notes.append('base'); count = 3",
+    "derived": "view = big[7:10]; box['n'] = count; tally = int(big.sum()); notes.append('derived')",
+    "last --hold": "big[7] = 100; ending = [int(view[0]), box['n'], list(notes), triple(2)]",
+    "in_place": "wide[0] = 9; head = wide[:3]",
+    "ranked --ranks 2": "rank = int(os.environ['RANK']); share = np.full(150_000, rank + 1)",
+    "ours": """\
+import tempfile
+class Closing:
+    def __del__(self): pass
+closing, scratch = Closing(), tempfile.TemporaryDirectory()
+api = {name: getattr(nbexec, name) for name in nbexec.__all__}
+executor, state, refusal = nbexec.Executor(cpus=2), nbexec.JobState.DONE, nbexec.SubmitError("no")
+""",
+}
+EVERYWHERE = "%%everywhere\ndef triple(n): return 3 * n"
+ON_RESIDENT = [
+    "weights = np.ones((400, 400)); layers = {'w': weights}; steps = 1; stream = (n for n in range(3))",
+    "weights *= 2; bias = np.zeros(150_000); best = Run(0.125); best.weights = weights",
+]
+RANKS = """\
+def resumable_ranks():
+    import time
+    if (state := restore()) is not None: return state["rank"], int(state["array"].sum())
+    rank = int(os.environ["RANK"])
+    checkpoint({"rank": rank, "array": np.full(150_000, rank + 1)})
+    open(f"saved-{rank}", "w").close()
+    while not (os.path.exists("saved-0") and os.path.exists("saved-1")): time.sleep(0.02)
+    os.kill(os.getpid(), signal.SIGKILL)
+named("ranks crash", ranks=2).submit(resumable_ranks).wait()
+named("ranks", ranks=2).submit(lambda: int(os.environ["RANK"])).wait()
+"""
+FAR = "far_total = int(far_input.sum()); far_list.append(2); open('far.txt', 'w').write('far'); print('away')"
+
 
 def submit(kernel, name):
-    (flags,) = (flags for flags in CELLS if flags.split()[0] == name)
-    return kernel.run(f"%%submit -n {flags}\n{CELLS[flags]}")
+    flags, code = next(each for each in (CELLS | CHAIN).items() if each[0].split()[0] == name)
+    return kernel.run(f"%%submit -n {flags}\n{code}")
 
 
-def write(folder):
-    with Kernel(folder) as kernel:
-        kernel.run(DEFINITIONS + DATA)
-        for name in ("changes", "failed", "swept", "held", "dependent"):
-            submit(kernel, name)
-        kernel.run("%jobs release changes\n%jobs wait changes")
-        kernel.run(TORCH_DATA)
-        kernel.run(f"%%submit -n torch\n{TORCH_CELL}")
-        kernel.run("frame = pd.DataFrame({'x': [1, 2]})\n" + FUNCTIONS)
-        kernel.run("nbexec.get_job('torch').wait(), nbexec.get_group('swept').wait()")
+def write_basics(kernel):
+    kernel.run(DEFINITIONS + DATA)
+    for name in ("changes", "failed", "swept", "held", "dependent"):
+        submit(kernel, name)
+    kernel.run("%jobs release changes\n%jobs wait changes")
+    kernel.run(TORCH_DATA)
+    kernel.run(f"%%submit -n torch\n{TORCH_CELL}")
+    kernel.run("frame = pd.DataFrame({'x': [1, 2]})\n" + FUNCTIONS)
+    kernel.run("nbexec.get_job('torch').wait(), nbexec.get_group('swept').wait()")
+    kernel.run(RANKS)
+
+
+def write_chain(kernel):
+    kernel.run(DEFINITIONS + CHAIN_DATA)
+    kernel.run(EVERYWHERE)
+    for flags in CHAIN:
+        submit(kernel, flags.split()[0])
+    kernel.run("%jobs release base")
+    kernel.run("[nbexec.get_job(name).wait() for name in ('derived', 'in_place', 'ranked', 'ours')]")
+
+
+def write_resident(kernel):
+    kernel.run(DEFINITIONS)
+    for number, code in enumerate(ON_RESIDENT):
+        kernel.run(f"%%submit -n on{number} --on gpu\n{code}")
+    kernel.run("nbexec.Executor(on='gpu', name='call on gpu').submit(lambda: float(weights[0, 0])).wait()")
+    kernel.run("nbexec.get_resident('gpu').cancel()")
+
+
+def write_far(kernel):
+    kernel.run("import nbexec, numpy as np; far_input, far_list = np.arange(200_000) % 2, [1]")
+    kernel.run(f"%%submit -n far --host cluster\n{FAR}")
+    kernel.run("nbexec.Executor(name='far call', host='cluster').submit(np.arange, 3).wait()")
+    kernel.run("nbexec.get_job('far').wait()")
+
+
+def write(commit):
+    folder, source = Path("/tmp/project"), Path("/tmp/project-source")
+    folder.mkdir()
+    unpack_source(commit, source)
+    account.account()
+    with public_folder() as pythons, public_folder() as host:
+        sshd = Sshd(host, str(account.make_python(pythons, "numpy")))
+        env = {"PYTHONPATH": str(source), "PATH": f"{host}/bin:{os.environ['PATH']}"}
+        try:
+            for part in (write_basics, write_chain, write_resident, write_far):
+                with Kernel(folder, env=env) as kernel:
+                    part(kernel)
+        finally:
+            sshd.down()
+    with tarfile.open(Path(__file__).with_name(f"store-{commit}.tar.xz"), "x:xz") as archive:
+        for part in ("jobs", "blobs", "index"):
+            archive.add(folder / ".nbexec" / part, part)
+    shutil.rmtree(folder)
+    shutil.rmtree(source)
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write(sys.argv[1])

@@ -13,6 +13,8 @@ WORK = """\
 count = int(open('count.txt').read()) + 1
 open('count.txt', 'w').write(str(count))
 open('log.txt', 'a').write('job\\n')
+import numpy as np
+large = np.arange(3 << 20) % 2; box = {'large': large}
 open('large.bin', 'wb').write(bytes(17 << 20))"""
 
 
@@ -33,6 +35,7 @@ def test_a_job_of_the_last_release_brings_its_files_home(sshd, tmp_path, gate, h
     with Kernel(folder) as new:
         new.run("%jobs attach old")
         assert new.value("count, len(open('large.bin', 'rb').read())") == (2, 17 << 20)
+        assert new.value("int(large.sum()), box['large'] is large") == (3 << 19, True)
     assert (folder / "count.txt").read_text() == "2"
     assert (folder / "log.txt").read_text() == "kernel\njob\n"
     assert not [*folder.glob("*.*.*")]

@@ -1,33 +1,25 @@
-"""The store that `scenario.py` left under the release 4b74432 opens, runs and merges."""
+"""What `scenario.write_basics` left under each release opens, runs and merges."""
 
 import json
 import os
-import sys
 
 import pytest
 
 import nbexec
-from nbexec.store import Environment, current_store
 from nbexec.testing.gate import PATIENCE_S as SOON
 from tests.support.kernel import Kernel
 from tests.support.programs import cli
 from tests.support.rigs import need_torch
 from tests.upgrade import scenario
-from tests.upgrade.archives import same_python, unpack_store
+from tests.upgrade.archives import move_in, same_python
 
 pytestmark = same_python
 
 
-@pytest.fixture(autouse=True)
-def old_store(store_dir):
-    """Its records name the interpreter, folder and variables of another machine, so they get this one's."""
-    unpack_store("4b74432", store_dir)
-    store = current_store()
-    store.prepare()
-    here = {"python": sys.executable, "cwd": os.getcwd()}
-    here["environment"] = store.put_environment(Environment(dict(os.environ), [], {}))
-    for path in store_dir.glob("jobs/*/job.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | here))
+@pytest.fixture(autouse=True, params=["4b74432", "d620c92"])
+def release(request, store_dir):
+    move_in(request.param, store_dir)
+    return request.param
 
 
 @pytest.fixture
@@ -37,15 +29,20 @@ def kernel(store_dir):
         yield kernel
 
 
-def test_records():
+def test_records(release):
     listed = {job["name"]: job["state"] for job in json.loads(cli("ls", "--json").stdout)}
-    assert listed == {
+    expected = {
         **dict.fromkeys(["changes", "swept[0]", "swept[1]", "torch", "value", "command", "handle"], "done"),
         **dict.fromkeys(["grid[0]", "grid[1]"], "done"),
         **dict.fromkeys(["failed", "error", "crash"], "failed"),
         **dict.fromkeys(["held", "held call", "held batch[0]"], "held"),
         "dependent": "waiting",
     }
+    if release == "d620c92":
+        expected |= dict.fromkeys(["base", "derived", "in_place", "ranked", "ours", "ranks"], "done")
+        expected |= dict.fromkeys(["on0", "on1", "call on gpu", "far", "far call"], "done")
+        expected |= {"gpu": "cancelled", "last": "held", "ranks crash": "failed"}
+    assert listed == expected
 
 
 def test_functions_give_their_values_and_errors():
@@ -70,7 +67,9 @@ def test_a_checkpoint_is_restored():
     assert nbexec.get_job("crash").resubmit().result(SOON) == (0.25, [0, 1, 2])
 
 
-def test_finished_cells_merge(kernel):
+def test_finished_cells_merge(kernel, release):
+    if release != "4b74432":  # since then, what a module owns is stored as its address
+        kernel.run("import settings; settings.CFG['layers'].append(2)")
     kernel.run("%jobs attach changes")
     kernel.run(scenario.CHANGES_ARRIVED)
     kernel.shows("trained")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from nbexec.client.watcher import watcher
@@ -72,9 +72,11 @@ def _progress(folder: JobFolder, total: int) -> Progress:
     return Progress(f"fetching {{}} from {folder.record.options['host']}", total)
 
 
-def values(folders: Iterable[JobFolder], what: str = "") -> None:
-    """Bring all of these jobs' results."""
+def values(folders: Iterable[JobFolder], what: str = "", *, only: Collection[str] | None = None) -> None:
+    """Bring the blobs of these jobs' results that are not here: all of them, or `only` those named."""
     wanted = {name: folder for folder in folders for name in left.values_of(folder)}
+    if only is not None:
+        wanted = {name: folder for name, folder in wanted.items() if name in only}
     progress = wanted and _progress(next(iter(wanted.values())), sum(map(Blobs.size, wanted)))
     for name, folder in wanted.items():
         with _reaching(folder, what or f"The result of job {folder.id}") as backend:
@@ -108,7 +110,7 @@ def for_job_here(upstream: JobFolder, patterns: Sequence[str]) -> None:
     left.want(upstream, patterns)
     if outcome := upstream.outcome():
         needed, named = left.wanted(upstream, outcome)
-        values([upstream] if needed else [])
+        values([upstream], only=needed)
         files(named)
 
 

@@ -120,7 +120,7 @@ class Executor(concurrent.futures.Executor):
         with current_store().blobs.staging(), residents.visit(options) as visit:
             tasks = _tasks(fn, calls, visit, sizes)
             for task in tasks:
-                task.meta["apart"] = chunksize is None  # the items of a chunk share, as in any pool
+                task.meta |= {"apart": chunksize is None}  # the items of a chunk share, as in any pool
             jobs = submit_group(tasks, visit.start(), self._limit_key)
         return _values(self._keep(jobs)[::-1], deadline)
 
@@ -291,7 +291,7 @@ class _Substitution:
     def shallow(self, value: Any) -> Any:
         if isinstance(value, Job):
             self.found.append(value)
-            return ResultOf(value.id, is_plain="plain" in handle_of(value).record.meta)
+            return ResultOf(value.id, is_plain=handle_of(value).record.meta.plain)
         return [self.shallow(job) for job in value] if isinstance(value, JobGroup) else value
 
     def deep(self, value: Any) -> Any:

@@ -284,7 +284,7 @@ def failure_of(folder: JobFolder, outcome: Outcome) -> JobFailed:
     lines = [f"Job {folder.record.name!r} ({folder.id}) failed{tries}: {outcome.reason.rstrip('.')}."]
     if outcome.error and outcome.error["traceback"]:
         lines.append(outcome.error["traceback"])
-    elif not outcome.notes.get("rank") and (tail := folder.read_log("stderr", outcome.attempt, 1500).strip()):
+    elif not outcome.notes.rank and (tail := folder.read_log("stderr", outcome.attempt, 1500).strip()):
         lines += ["Its stderr ends:", tail]
     if outcome.cause is Cause.LOST:
         lines.append("`job.resubmit()` runs it again, or picks up its result if that has arrived since.")

@@ -32,7 +32,7 @@ def of(folders: Iterable[JobFolder]) -> list[str]:
         found += folder.remarks() if "host" in options else ()
         if not outcome:
             continue
-        if (folder.record.cached_from or "cached_from" in outcome.notes) and (trace := traces.of(folder)):
+        if (folder.record.cached_from or outcome.notes.cached_from) and (trace := traces.of(folder)):
             found += (
                 f"The result came from the cache, so nothing was added to {name} this time. To run the job "
                 "anyway, add --refresh."

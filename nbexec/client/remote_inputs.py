@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbexec.client import downloads, proofs
@@ -14,8 +14,9 @@ from nbexec.client.watcher import watcher
 from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError
 from nbexec.observing.ledger import Ledger
-from nbexec.store import JobFolder, Store
+from nbexec.store import JobFolder, Meta, Store
 from nbexec.store.resident_files import ResidentFiles
+from nbexec.store.sections import RemoteFolder
 from nbexec.store.sync import fetch, left
 from nbexec.system import file_versions
 from nbexec.system.file_versions import UNKNOWN
@@ -38,37 +39,39 @@ def may_matter(store: Store, options: Options, upstream: Iterable[JobHandle] = (
     return bool(options.host or left.listed(store) or any(host_of(job.folder) for job in earlier))
 
 
-def arrange(
-    options: Options,
-    needs: Sequence[JobHandle],
-    named: Iterable[str],
-    meta: dict[str, Any],
-    limit_key: str | None,
-) -> dict[str, Any]:
-    """Return the job's `meta`, with what it needs in order to run where it does."""
-    earlier = dict.fromkeys((*needs, *options.after))
+def bring_upstream(
+    options: Options, needs: Sequence[JobHandle], named: Iterable[str], blobs: Mapping[str, Collection[str]]
+) -> None:
+    """See that a job here gets the files and the blobs that it needs of upstream jobs elsewhere."""
+    if options.host:
+        return
+    for job in dict.fromkeys((*needs, *options.after)):
+        if host_of(job.folder):
+            values = blobs.get(job.id, [left.VALUES]) if job in needs else ()
+            downloads.for_job_here(job.folder, [*named, *values])
+
+
+def with_folder(meta: Meta, options: Options, needs: Sequence[JobHandle], limit_key: str | None) -> Meta:
+    """Return `meta` with what a job behind `host` needs in order to lay out its own folder."""
     if not options.host:
-        for job in (job for job in earlier if host_of(job.folder)):
-            downloads.for_job_here(job.folder, [*named, *[left.VALUES] * (job in needs)])
-        return {key: value for key, value in meta.items() if key != "remote"}
+        return meta
+    earlier = dict.fromkeys((*needs, *options.after))
     chain = list(earlier)
     for job in chain:  # grows as it goes
         chain += (new := [each for each in list(job.upstream) if each not in earlier])
         earlier.update(dict.fromkeys(new))
-    folders, taken = [job.folder for job in chain], meta.get("files", {}).get("time", 0.0)
+    folders, taken = [job.folder for job in chain], meta.files.time
     unseen = [
         f.id
         for f in folders
         if host_of(f) == options.host and not (f.outcome() and f.ended_here_at() < taken)
     ]
-    remote = {"folder": os.getcwd(), "inherits": [*unseen, *meta.get("queued", ())]}
-    remote["variables"] = sorted({*proofs.variables_for(options), *options.env})
+    variables = sorted({*proofs.variables_for(options), *options.env})
+    remote = RemoteFolder(folder=os.getcwd(), inherits=[*unseen, *meta.queued], variables=variables)
     if options.limit == 1:  # each job finds the files of those before it, as on one disk
         others = (job.record for job in list(watcher.tracked.values()) if job.record.limit_key == limit_key)
-        remote["turns_from"] = min(
-            [taken, *(each.meta.get("files", {}).get("time", taken) for each in others)]
-        )
-    return meta | {"remote": remote}
+        remote.turns_from = min([taken, *(each.meta.files.time or taken for each in others)])
+    return meta | Meta(remote=remote)
 
 
 def refuse_absent_files(store: Store, options: Options, pickles: Iterable[bytes]) -> None:

@@ -13,7 +13,8 @@ from nbexec.configuration import config
 from nbexec.configuration.options import Options, parse
 from nbexec.errors import OptionError, StoreError, warn
 from nbexec.states import JobState
-from nbexec.store import JobFolder, job_kinds, layout
+from nbexec.store import JobFolder, Meta, job_kinds, layout
+from nbexec.store.sections import RemoteFolder
 from nbexec.worker.reuse import Purpose
 
 
@@ -97,15 +98,16 @@ def _draft(job: JobHandle, options: Options, changes: Mapping[str, Any], in_plac
     return submission.Draft(record, payload, (old, late) if late else None, checkpoint)
 
 
-def _meta(old: JobFolder, options: Options, needs: Sequence[JobHandle], *, moved: bool) -> dict[str, Any]:
-    meta = {key: value for key, value in old.record.meta.items() if key != "miss"}
+def _meta(old: JobFolder, options: Options, needs: Sequence[JobHandle], *, moved: bool) -> Meta:
+    meta = (old.record.meta | Meta(miss=None, remote=RemoteFolder())).trimmed()
     if moved:
-        return remote_inputs.arrange(options, needs, (), meta, None)
-    if remote := meta.get("remote"):  # it finds the files that the old job wrote, as it would on one disk
-        meta["remote"] = remote | {"inherits": [*remote["inherits"], old.id]}
+        remote_inputs.bring_upstream(options, needs, (), {})
+        return remote_inputs.with_folder(meta, options, needs, None)
+    if remote := old.record.meta.remote:  # it finds the files that the old job wrote, as it would on one disk
+        meta.remote = remote | RemoteFolder(inherits=[*remote.inherits, old.id])
     return meta
 
 
 def _objection(old: JobFolder) -> str:
-    root = old.record.meta.get("remote", {}).get("folder") or old.workdir
+    root = old.record.meta.remote.folder or old.workdir
     return proofs.of(old.store, root, old.read_environment().kernel).objection(old, Purpose.RESUME)

@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,7 @@ from nbexec.store import (
     Environment,
     JobFolder,
     JobRecord,
+    Meta,
     Payload,
     Store,
     current_store,
@@ -49,13 +50,15 @@ class Task:
     kind: job_kinds.JobKind
     payload: Payload
     label: str
-    meta: dict[str, Any] = field(default_factory=dict)
+    meta: Meta | Any = field(default_factory=Meta)
     needs: Sequence[JobHandle] = ()  # it reads their results
     basis: Basis | None = None
     stream: str | None = None  # names its random numbers
     kept: Sequence[Any] = ()  # objects that must live until the job has ended
     checkpoint: str | None = None  # an earlier job's, to start from
     files: Collection[str] = ()  # that its code names, where an upstream job may leave one elsewhere
+    #: The blobs that it reads of a result, by the id of a job in `needs`. It reads all of any other's.
+    blobs_read: Mapping[str, Collection[str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -193,7 +196,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
         "custom_environment": bool(options.env or options.setup),
         "limit_key": limit_key if options.limit else None,
     }
-    of_ranks = {"seeded": seeded.names_for_ranks()} if layout.of(shared["options"]) else {}
+    of_ranks = Meta(seeded=seeded.names_for_ranks()) if layout.of(shared["options"]) else Meta()
     drafts = []
     last: Task | None = None
     proof = proofs.for_submit(store, options) if options.cache else None
@@ -205,8 +208,11 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
                 )
         needs = list(dict.fromkeys(job.id for job in task.needs))
         if not (last and task.needs is last.needs and task.meta is last.meta):  # as in a sweep of a cell
-            meta = task.meta | of_ranks | ({"basis": task.basis.for_record()} if task.basis else {})
-            meta = remote_inputs.arrange(options, task.needs, task.files, meta, shared["limit_key"])
+            meta = Meta.from_json({**task.meta}) | of_ranks
+            if task.basis:
+                meta.basis = task.basis.for_record()
+            remote_inputs.bring_upstream(options, task.needs, task.files, task.blobs_read)
+            meta = remote_inputs.with_folder(meta, options, task.needs, shared["limit_key"])
         last = task
         record = JobRecord(
             id=store.new_id(),
@@ -228,7 +234,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
                 drafts[-1].copy_of, miss = reuse.find(store, record.cache_key, record, proof)
             else:
                 miss = "it is held, or waits for another job"
-            record.meta = meta | {"miss": miss} if miss else meta
+            record.meta = meta | Meta(miss=miss) if miss else meta
     return drafts
 
 
@@ -281,8 +287,8 @@ def _create(store: Store, draft: Draft, held: bool) -> JobFolder:
     folder = store.create(draft.record, draft.payload, fill)
     if draft.record.cache_key:
         store.index.add(draft.record.cache_key, folder.id)
-        if "basis" in draft.record.meta and not job_kinds.of(draft.record).has_variables:
-            store.index.add(draft.record.meta["basis"]["work"], folder.id)
+        if draft.record.meta.basis and not job_kinds.of(draft.record).has_variables:
+            store.index.add(draft.record.meta.basis.work, folder.id)
     return folder
 
 

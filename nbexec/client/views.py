@@ -82,7 +82,7 @@ def cache_miss(folder: JobFolder) -> str | None:
     if not record.options.get("cache") or record.cached_from:
         return None
     outcome = folder.outcome()
-    return record.meta.get("miss") or (outcome.notes.get("miss") if outcome else None) or None
+    return record.meta.miss or (outcome.notes.miss if outcome else None) or None
 
 
 def _iso_time(seconds: float | None) -> str | None:

@@ -68,11 +68,11 @@ def debug(shell: Any, target: Job | JobGroup) -> None:
 
 def post_mortem(shell: Any, folder: JobFolder) -> None:
     outcome, blobs, title = folder.outcome(), folder.store.blobs, f"job {folder.record.name!r} ({folder.id})"
-    if not outcome or not outcome.error or "frames" not in outcome.notes:
+    if not outcome or not outcome.error or not outcome.notes.frames:
         why = outcome.reason.partition("\n")[0].rstrip(".") if outcome else "it has not ended"
         raise NbexecError(f"There are no frames to debug in {title}: {why}.")
     try:
-        frames = Frames.loads(blobs.read(outcome.notes["frames"]))
+        frames = Frames.loads(blobs.read(outcome.notes.frames))
         sources, trace = frames.sources(blobs), frames.rebuild(blobs)
     except StoreError:
         raise NbexecError(f"The frames of {title} were dropped by clean-up. Run its code again.") from None

@@ -72,7 +72,7 @@ def show_resident(carrier: Any) -> list[str]:
     if frontend.has_widgets() and not is_headless() and not AllCards.attaching:
         show(carrier)
         return []
-    idle = handle_of(carrier).record.meta["idle"]
+    idle = handle_of(carrier).record.meta.idle
     when = f"after {format_duration(idle)} idle, or " if idle else ""
     return [f"It started the resident {carrier.name!r}, which ends {when}on `%jobs cancel {carrier.name}`."]
 

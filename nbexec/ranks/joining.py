@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from nbexec.states import Cause, JobState
-from nbexec.store import Outcome, Payload, files, job_kinds, requests
+from nbexec.store import Notes, Outcome, Payload, files, job_kinds, requests
 from nbexec.store.folder import RESULT
 from nbexec.store.layout import format_ranks
 from nbexec.store.ranks import RankFolder
@@ -70,7 +69,7 @@ def join(
         elif not is_stop:
             _name_the_rank(outcome, folders[blamed], ends[blamed].host)
         _show_error(attempt, folders[blamed], outcome, is_named=not is_stop)
-    if stop and (len(ends) < len(folders) or any(end.notes.get("disturbed") for end in ends.values())):
+    if stop and (len(ends) < len(folders) or any(end.notes.disturbed for end in ends.values())):
         outcome = interrupts.ended_by(stop, outcome, attempt.folder.id)
     if blamed is None and len(ends) < len(folders) and outcome.state is JobState.DONE:  # some never yielded
         outcome.state, outcome.cause = JobState.CANCELLED, Cause.CANCELLED
@@ -94,13 +93,11 @@ def _first_to_fail(
     return min(failed, key=order)
 
 
-def _notes(ends: Mapping[int, Outcome], blamed: int | None) -> dict[str, Any]:
-    notes = dict(ends[0].notes) if 0 in ends else {}
+def _notes(ends: Mapping[int, Outcome], blamed: int | None) -> Notes:
+    notes = Notes(drew=sorted({name for end in ends.values() for name in end.notes.drew}))
     if blamed is not None:
-        notes = {key: value for key, value in notes.items() if key != "frames"} | ends[blamed].notes
-        notes["rank"] = blamed
-    notes["drew"] = sorted({name for end in ends.values() for name in end.notes.get("drew", ())})
-    return notes
+        notes = Notes(frames="") | ends[blamed].notes | notes | Notes(rank=blamed)
+    return ends[0].notes | notes if 0 in ends else notes
 
 
 def _name_the_rank(outcome: Outcome, folder: RankFolder, host: str | None) -> None:

@@ -31,11 +31,11 @@ def is_over(folder: JobFolder) -> bool:
 
 
 def _due(folder: JobFolder, outcome: Outcome) -> tuple[list[str], list[LeftFile]]:
-    if not (outcome.notes.keys() & {"deferred", "left", "asked"} and folder.exists()):
+    if not ((outcome.notes.deferred or outcome.notes.left or outcome.notes.asked) and folder.exists()):
         return [], []
     blobs, files = left.wanted(folder, outcome)
-    blobs += set(outcome.notes.get("due", ())).intersection(left.values_of(folder, outcome)) - set(blobs)
-    asked = (LeftFile(folder, name, *each) for name, each in outcome.notes.get("asked", {}).items())
+    blobs += set(outcome.notes.due).intersection(left.values_of(folder, outcome)) - set(blobs)
+    asked = (LeftFile(folder, name, *each) for name, each in outcome.notes.asked.items())
     return blobs, [*files, *asked]
 
 
@@ -80,7 +80,7 @@ class Endings:
 
     def _is_its_turn(self, folder: JobFolder, outcome: Outcome) -> bool:
         """Its result and its files may build on those of the jobs before it: upstream, or on its resident."""
-        earlier = [*folder.record.after, *outcome.notes.get("follows", ())]
+        earlier = [*folder.record.after, *outcome.notes.follows]
         if carrier := folder.record.options.get("resident"):
             queued = list(ResidentFiles(self._store.folder(carrier)).queued())
             before = queued[: queued.index(folder.id)] if folder.id in queued else []
@@ -92,7 +92,8 @@ class Endings:
             left.note(folder, outcome)
             if not outcome.retry:
                 placing.place_arrived(folder)
-                fetch.make_folders(folder, outcome.notes.pop("folders", ()))
+                fetch.make_folders(folder, outcome.notes.folders)
+                outcome.notes.folders = ()
                 for remark in file_remarks.of(folder, outcome):
                     folder.remark(remark)
             folder.publish_outcome(outcome)
@@ -124,6 +125,7 @@ class Endings:
 
     def _download(self, link: AgentLink, folder: JobFolder, outcome: Outcome) -> None:
         blobs, files = _due(folder, outcome)
+        notes = outcome.notes
         total = sum(map(Blobs.size, blobs)) + sum(each.size for each in files)
         progress = Progress(
             f"fetching {{}} from {link.host}", total, lambda text: _say(folder, outcome, text)
@@ -135,8 +137,8 @@ class Endings:
                 raise
             except NbexecError as error:
                 folder.remark(f"cannot fetch {each.name}. {error}")
-                outcome.notes.get("left", {}).pop(each.name, None)
-            outcome.notes.get("asked", {}).pop(each.name, None)
+                notes.left = {name: size for name, size in notes.left.items() if name != each.name}
+            notes.asked = {name: about for name, about in notes.asked.items() if name != each.name}
         try:
             for name in blobs:
                 download.value(link, folder.store.blobs, name, progress.add)

@@ -21,7 +21,7 @@ def _some(names: Sequence[str]) -> str:
 
 def of(folder: JobFolder, outcome: Outcome) -> Iterator[str]:
     notes, host = outcome.notes, folder.record.options["host"]
-    yield from notes.get("problems", ())
+    yield from notes.problems
     with contextlib.suppress(FileNotFoundError):
         here, trace = fetch.destination_of(folder), traces.read(folder, outcome.attempt) or Trace()
         if path := _own_path_in(outcome, here, trace):
@@ -29,19 +29,19 @@ def of(folder: JobFolder, outcome: Outcome) -> Iterator[str]:
                 f"The job used {path}, which is a path on this machine. An object that was made here may "
                 "hold the notebook's folder as an absolute path: make it in the submitted cell."
             )
-        elif missed := sorted(set(_missed(folder, trace, notes.get("root", ""), here))):
+        elif missed := sorted(set(_missed(folder, trace, notes.root, here))):
             advice = "Send what it needs with --ship, as in --ship 'data/*.csv'"
             if all(map(os.path.isabs, missed)):
                 advice = "Use a path that is relative to the notebook's folder, or one on that machine"
             verb = "exist" if missed[1:] else "exists"
             yield f"The job looked for {_some(missed)}, which {verb} here but not on {host}. {advice}."
-        if not trace.is_whole and not notes.get("problems") and (unsent := _unsent(folder, outcome)):
+        if not trace.is_whole and not notes.problems and (unsent := _unsent(folder, outcome)):
             yield (
                 f"On {host}, compiled code and other programs cannot open a file that was not sent ahead, "
                 f"such as {_some(unsent)}. Send what the job needs with --ship, as in --ship {unsent[0]}."
             )
         elsewhere = left.listed(folder.store)
-        paths = {name: os.path.join(here, name) for name in notes.get("removed", ())}
+        paths = {name: os.path.join(here, name) for name in notes.removed}
         if removed := [name for name, path in paths.items() if os.path.lexists(path) or path in elsewhere]:
             yield f"The job removed {_some(removed)} on {host}. Nothing was removed here."
         yield from _of_left_files(folder, outcome, host)
@@ -62,10 +62,10 @@ def _of_left_files(folder: JobFolder, outcome: Outcome, host: str) -> Iterator[s
             f"{_some(changed)} was changed here while the job ran, and is kept. The job's version stays on "
             f"{host}, and {how} puts it beside yours."
         )
-    if unlisted := outcome.notes.get("unlisted"):
+    if unlisted := outcome.notes.unlisted:
         yield (
             f"The job wrote {unlisted:,} more files than nbexec follows. They stay in "
-            f"{outcome.notes['root']} on {host}, and {how} brings them."
+            f"{outcome.notes.root} on {host}, and {how} brings them."
         )
 
 

@@ -152,14 +152,14 @@ class Agent:
         for header, data in sent:
             record = JobRecord.from_json({**header["record"], **shared})
             if job_kinds.of(record).is_service:
-                record.meta["own_python"] = os.sep in first.options.get("python", "")
+                record.meta.own_python = os.sep in first.options.get("python", "")
             if self.store.folder(record.id).exists():  # another kernel of the same user was quicker
                 self.reporter.add(open_job(self.store.folder(record.id)), {})
                 continue
             checkpoint = header["checkpoint"] and self.store.blobs.path(header["checkpoint"])
             drafts.append(submission.Draft(record, Payload(data, tuple(record.blobs)), None, checkpoint))
         workdirs.refuse_clashes(self.store, [draft.record for draft in drafts])
-        for record in (each.record for each in drafts if "turns_from" in each.record.meta.get("remote", ())):
+        for record in (each.record for each in drafts if each.record.meta.remote.turns_from is not None):
             self.store.index.add(f"turns:{record.limit_key}", record.id)
         for handle in submission.start(drafts, options, self.store):
             if job_kinds.of(handle.record).keeps_variables:
@@ -180,7 +180,7 @@ class Agent:
         """A pilot's jobs run with the pilot's."""
         carrier = self.store.folder(record.options.get("pilot", record.id))
         return os.sep in record.options.get("python", "") or (
-            carrier.exists() and carrier.record.meta.get("own_python", False)
+            carrier.exists() and carrier.record.meta.own_python
         )
 
     def _knock(self, job_id: str) -> bool:

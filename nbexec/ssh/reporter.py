@@ -15,7 +15,7 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.ssh.link import HEARTBEAT_S
 from nbexec.states import Cause, JobState
-from nbexec.store import Blobs, JobFolder, Outcome, job_kinds, requests
+from nbexec.store import Blobs, JobFolder, Notes, Outcome, job_kinds, requests
 from nbexec.store.sync import framing, needs, outputs
 from nbexec.store.sync.mirror import Sender
 from nbexec.system.threads import start_thread
@@ -44,14 +44,11 @@ def _deferring(folder: JobFolder, outcome: Outcome, blobs: list[str]) -> Outcome
     """Note the blobs that the client is to come for: at once, or when something reads them."""
     kind, is_large = job_kinds.of(folder.record), sum(map(Blobs.size, blobs)) > outputs.LARGE
     is_value = not kind.has_variables and (outcome.state is JobState.DONE or kind.keeps_variables)
-    may_wait = (
-        blobs if is_value and is_large and not folder.record.cache_key else outcome.notes.get("later", ())
-    )
+    may_wait = blobs if is_value and is_large and not folder.record.cache_key else outcome.notes.later or ()
     later = [name for name in blobs if name in may_wait]
     due = [name for name in blobs if name not in may_wait]
     due = due if sum(map(Blobs.size, due)) > outputs.LARGE else []
-    notes = {"deferred": later + due, "due": due} if later or due else {}
-    return dataclasses.replace(outcome, notes=outcome.notes | notes)
+    return dataclasses.replace(outcome, notes=outcome.notes | Notes(deferred=later + due, due=due).trimmed())
 
 
 class Reporter:

@@ -291,9 +291,7 @@ class AgentSession:
             link.receiver.apply(header, body)
             if header["name"].endswith(START):
                 self.site.changed([header["job"]])
-            elif header["name"] == HOLDINGS and (
-                save := store.folder(header["job"]).record.meta.get("restores")
-            ):
+            elif header["name"] == HOLDINGS and (save := store.folder(header["job"]).record.meta.restores):
                 store.folder(save).mark_delivered()
         elif kind == "status":
             self._note_status(link, store.folder(header["job"]), header)

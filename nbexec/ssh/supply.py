@@ -69,11 +69,11 @@ class Supplier:
 
     def _store(self, folder: JobFolder, name: str) -> Version | str:
         """The other machine gets only what the job's manifest lists, whatever it asks for."""
-        if self._listed[0] != (key := folder.record.meta.get("files", {}).get("list")):
+        if self._listed[0] != (key := folder.record.meta.files.list):
             self._listed = key, manifest.Manifest.of(folder).entries
         if name not in self._listed[1]:
             return "it is not in the notebook's folder"
-        path = os.path.join(folder.record.meta["remote"]["folder"], name)
+        path = os.path.join(folder.record.meta.remote.folder, name)
         version = self._listed[1][name][0]
         if (blob := copies.earlier_versions.get((path, version))) and folder.store.blobs.keep(blob):
             return version._replace(digest=blob)  # a cell has changed it since

@@ -30,5 +30,5 @@ def refuse_clashes(store: Store, records: Sequence[JobRecord]) -> None:
 
 
 def _shipped(store: Store, record: JobRecord) -> dict[str, str]:
-    sent = Manifest.read(store.blobs, record.meta.get("files"))
+    sent = Manifest.read(store.blobs, record.meta.files)
     return {file.relative: file.blob for file in sent.files} | sent.left_by

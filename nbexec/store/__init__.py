@@ -10,6 +10,7 @@ from nbexec.store.blobs import Blobs, digest
 from nbexec.store.folder import JobFolder, Scan
 from nbexec.store.records import FORMAT, Environment, JobRecord, Outcome, Payload
 from nbexec.store.root import Store, current_store, open_store
+from nbexec.store.sections import Meta, Notes
 
 __all__ = [
     "FORMAT",
@@ -17,6 +18,8 @@ __all__ = [
     "Environment",
     "JobFolder",
     "JobRecord",
+    "Meta",
+    "Notes",
     "Outcome",
     "Payload",
     "Scan",

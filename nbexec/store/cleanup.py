@@ -49,7 +49,7 @@ class _Finished:
 
 def _has_nothing_to_collect(folder: JobFolder, outcome: Outcome) -> bool:
     if job_kinds.of(folder.record).is_service:
-        return not outcome.notes.get("saved")
+        return not outcome.notes.saved
     # A resident reads the input of a cancelled job too, and then marks that job as delivered.
     return outcome.is_void and "resident" not in folder.record.options
 
@@ -112,8 +112,8 @@ class _Survey:
                 needed.update(
                     [
                         *folder.record.after,
-                        meta.get("restores", ""),
-                        *meta.get("remote", {}).get("inherits", ()),
+                        meta.restores,
+                        *meta.remote.inherits,
                     ]
                 )
             elif DELIVERED in names:
@@ -217,7 +217,11 @@ def collect(store: Store, older_than: float, *, uncollected_too: bool = False) -
             if uncollected_too:
                 files.append(folder.file(_WARNED))
         else:
-            if "host" in folder.record.options and folder.outcome().notes.keys() & {"left", "deferred"}:  # type: ignore[union-attr]
+            if (
+                "host" in folder.record.options
+                and (end := folder.outcome())
+                and (end.notes.left or end.notes.deferred)
+            ):
                 left.release(folder)
             survey.count_removed(job, _size(folder.path))
             store.discard(folder)

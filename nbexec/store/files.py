@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TypeVar
 
 from nbexec.errors import StoreError
+from nbexec.store import sections
 from nbexec.store.shared_files import open_now
 
 TRUST_VARIABLE = "NBEXEC_TRUST_STORE"
@@ -128,8 +129,11 @@ def read_note(path: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+_ENCODER = json.JSONEncoder(default=sections.to_json)
+
+
 def encode(value: Any) -> bytes:
-    return json.dumps(value).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def write_all(fd: int, chunk: Chunk) -> None:

@@ -19,6 +19,7 @@ from nbexec.store.attempt_files import OUTCOME, START, STOPPING, TRACE
 from nbexec.store.blobs import digest
 from nbexec.store.records import FORMAT, JOB_ID, Environment, JobRecord, Outcome, Payload, sound
 from nbexec.store.requests import NOTICE, STOP, STOPPED
+from nbexec.store.sections import Notes
 from nbexec.system import processes
 
 if TYPE_CHECKING:
@@ -203,7 +204,7 @@ class JobFolder:
     def claim(self, attempt: int, token: str = "") -> dict[str, Any] | None:
         """Begin an attempt in this process. Of all who try, one gets the start record back."""
         start = {**processes.identity(), "time": time.time(), "token": token}
-        start["reachable"] = not self.record.meta.get("transferred")
+        start["reachable"] = not self.record.meta.transferred
         return start if files.publish_once(self.file(START, attempt), files.encode(start)) else None
 
     def unclaim(self, attempt: int) -> None:
@@ -320,14 +321,14 @@ class JobFolder:
         if outcome is None:
             return Outcome.stopped(Cause.UPSTREAM, f"it waited for job {name}, which is gone from the store")
         if outcome.cause is Cause.UPSTREAM:  # name the first failure too, but not every link since
-            first = outcome.notes.get("first", outcome.reason)
+            first = outcome.notes.first or outcome.reason
             reason = f"it waited for job {name}, which was cancelled because {first}"
         else:
             cancelled = outcome.state is JobState.CANCELLED
             how = "was cancelled" if cancelled else f"failed: {outcome.reason[:300]}"
             how = "was stopped" if outcome.stopped_job else how
             first, reason = f"job {name} {how}", f"it waited for job {name}, which {how}"
-        notes = {"first": first}
+        notes = Notes(first=first)
         return Outcome(
             JobState.CANCELLED, Cause.UPSTREAM, reason, notes=notes, stopped_job=outcome.stopped_job
         )

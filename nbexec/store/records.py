@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from nbexec.states import Cause, JobState
+from nbexec.store.sections import Meta, Notes
 
 FORMAT = 1
 JOB_ID = re.compile(r"[0-9a-f]{12}")
@@ -51,7 +52,7 @@ class JobRecord:
     needs: list[str] = field(default_factory=list)  # those among them whose results it reads
     limit_key: str | None = None  # jobs with one key share options["limit"]
     group: dict[str, Any] | None = None  # id, name, index and size of its sweep
-    meta: dict[str, Any] = field(default_factory=dict)  # belongs to the kind
+    meta: Meta = field(default_factory=Meta)
     cache_key: str | None = None
     stream: str | None = None
     cached_from: str | None = None
@@ -68,6 +69,7 @@ class JobRecord:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> JobRecord:
         record = cls(**_known(cls, data))
+        record.meta = Meta.from_json(data.get("meta", {}))
         _check(record.options, _OPTIONS)
         if record.group is not None:
             _check({**dict.fromkeys(_GROUP), **record.group}, _GROUP)
@@ -83,7 +85,7 @@ class Outcome:
     reason: str = ""
     exit_code: int | None = None  # negative for a signal
     error: dict[str, str] | None = None  # type, message and traceback, as text
-    notes: dict[str, Any] = field(default_factory=dict)  # belongs to the kind
+    notes: Notes | Any = field(default_factory=Notes)
     attempt: int = 1
     retry: bool = False
     started: float | None = None
@@ -109,6 +111,7 @@ class Outcome:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Outcome:
         outcome = cls(**_known(cls, data))
+        outcome.notes = Notes(**data.get("notes", {}))
         outcome.state = JobState(outcome.state)
         outcome.cause = Cause(outcome.cause) if outcome.cause else None
         if outcome.error is not None:
@@ -126,6 +129,9 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "None": (type(None),),
     "JobState": (str,),
     "Cause": (str,),
+    "Meta": (dict,),
+    "Notes": (dict,),
+    "Any": (),
 }
 _LATEST = 2.0**37  # within what `datetime` can show
 _LISTS_OF_TEXT = frozenset({"blobs", "after", "needs"})

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec.states import Cause
-from nbexec.store import JobFolder, Outcome, Payload, files, logs
+from nbexec.store import JobFolder, Notes, Outcome, Payload, files, logs
 from nbexec.store.trace import Trace
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -27,7 +27,7 @@ class Finish:
     payload: Payload | None = None
     error: dict[str, str] | None = None  # type, message and traceback; set only if the job failed
     exit_code: int = 0
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: Notes | Any = field(default_factory=Notes)
     cause: Cause | None = None  # of the error, if it is not an exception of the code
     outcome: Outcome | None = None  # a resident gives its own, and has a result even if it was cancelled
     trace: Trace | None = None  # of the earlier job whose result it has taken

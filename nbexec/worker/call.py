@@ -21,7 +21,7 @@ from nbexec.serialization.message import read_shared
 from nbexec.serialization.namespace import fresh_main, main_namespace
 from nbexec.serialization.pickling import trial
 from nbexec.states import Cause
-from nbexec.store import Blobs, Payload, current_store, job_kinds
+from nbexec.store import Blobs, Notes, Payload, current_store, job_kinds
 from nbexec.worker import inspection, interrupts, job_api, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
@@ -115,7 +115,7 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
             randomness.seed(sent.stream, watch=watch)
             result = CallResult(_pack(packer, interrupts.run(attempt, lambda: _call(fn, *group[0]))))
         else:
-            isolated = attempt.record.meta.get("apart")
+            isolated = attempt.record.meta.apart
             batch = Batch(fn, group, load if isolated else None)
             items = range(sent.first, sent.first + len(group))
             done = interrupts.run(attempt, lambda: _run_batch(attempt, batch, items, sent.stream, packer))
@@ -131,7 +131,7 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
     finally:
         _results.clear()
         job_api.item = None
-    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes={"drew": randomness.drawn()})
+    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=Notes(drew=randomness.drawn()))
 
 
 def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
@@ -157,7 +157,7 @@ def _run_batch(
 ) -> tuple[list[Any], dict[int, PackedError]]:
     values: list[Any] = []
     errors = {}
-    may_draw = "plain" not in attempt.record.meta  # seeding takes most of a quick item's time
+    may_draw = not attempt.record.meta.plain  # seeding takes most of a quick item's time
     for position, item in enumerate(items):
         job_api.item = item
         if may_draw:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from nbexec.states import Cause, JobState
-from nbexec.store import Outcome, requests
+from nbexec.store import Notes, Outcome, requests
 from nbexec.store.requests import STOPPED, Interrupt, Phase
 from nbexec.worker.attempt import Attempt
 
@@ -109,7 +109,7 @@ def has_come(attempt: Attempt) -> bool:
 def amend(attempt: Attempt, outcome: Outcome) -> Outcome:
     """Return the outcome as it stands after a stop or a time limit, if one came while the code ran."""
     if was_disturbed:
-        outcome = dataclasses.replace(outcome, notes={**outcome.notes, "disturbed": True})
+        outcome = dataclasses.replace(outcome, notes=outcome.notes | Notes(disturbed=True))
     return outcome if _came is None else ended_by(_came, outcome, attempt.folder.id)
 
 

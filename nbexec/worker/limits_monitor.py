@@ -136,7 +136,7 @@ class LimitsMonitor:
         """Return the sessions that live on, since the job's code has started them and come to its end."""
         with contextlib.suppress(OSError):
             if self._kill_at is None and (outcome := self.folder.outcome_of(self.attempt)):
-                return outcome.notes.get("daemons", [])
+                return list(outcome.notes.daemons)
         return []
 
     def kill_leftovers(self) -> None:

@@ -30,16 +30,16 @@ _has_unlisted = False  # it holds files that the client does not know of
 def enter(folder: JobFolder, root: str) -> None:
     """Call it before the job's code. `root` is the folder that the job, or its resident, began in."""
     meta, job = folder.record.meta, folder.store.folder(folder.id)  # which a rank's folder is not
-    if "remote" in meta and not folder.record.cwd:
+    if meta.remote and not folder.record.cwd:
         if folder.rank is None and not Layout(job).exists:  # else an earlier attempt has made it
             _LayingOut(job, root).run()
-        paths.set_folders(root, meta["remote"]["folder"])
-    elif folder.rank is None and "files" in meta:
-        _unpack(job, root if "remote" in meta else os.getcwd())
+        paths.set_folders(root, meta.remote.folder)
+    elif folder.rank is None and meta.files:
+        _unpack(job, root if meta.remote else os.getcwd())
 
 
 def _unpack(folder: JobFolder, root: str) -> None:
-    sent, is_remote = Manifest.of(folder), "remote" in folder.record.meta
+    sent, is_remote = Manifest.of(folder), bool(folder.record.meta.remote)
     shipping.unpack(sent.files, folder.store.blobs, root, remote=is_remote)
     for name, job_id in sent.left_by.items():
         os.makedirs(os.path.dirname(path := os.path.join(root, name)), exist_ok=True)
@@ -49,7 +49,7 @@ def _unpack(folder: JobFolder, root: str) -> None:
 def leave(folder: JobFolder) -> None:
     """On a resident, note what a job has changed, and keep a copy of that for the client."""
     global _has_unlisted
-    if "remote" not in folder.record.meta or folder.record.cwd:
+    if not folder.record.meta.remote or folder.record.cwd:
         return
     root, is_carrier = outputs.root_of(folder), "resident" not in folder.record.options
     if is_carrier:  # its threads may have written since its last job

@@ -14,7 +14,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbexec.configuration import environment
 from nbexec.errors import NbexecError
@@ -27,6 +27,7 @@ from nbexec.observing.notices import is_skipped
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Store, digest, files, layout, requests
 from nbexec.store import trace as traces
+from nbexec.store.sections import BasisKeys
 from nbexec.store.sync import left, manifest
 from nbexec.store.trace import Trace
 from nbexec.system import file_versions, processes
@@ -56,8 +57,8 @@ class Basis(NamedTuple):
     def of(cls, *work: object, context: str = "", content: str | None = None) -> Basis:
         return cls("work:" + digest(ascii((work, os.getcwd())).encode()), context, content or "")
 
-    def for_record(self) -> dict[str, Any]:
-        return {"work": self.work, "context": self.context, "of_imports": sorted(imports.variables_set)}
+    def for_record(self) -> BasisKeys:
+        return BasisKeys(work=self.work, context=self.context, of_imports=sorted(imports.variables_set))
 
 
 def cache_key(content: str, record: JobRecord, env: Mapping[str, str], setup: Sequence[str]) -> str:
@@ -217,7 +218,7 @@ class Proof:
     def _variables_changed(self, earlier: JobFolder, trace: Trace) -> str:
         """A job that has not ended may yet read any variable."""
         then, now = earlier.read_environment().kernel, self._variables
-        of_imports = {*imports.variables_set, *earlier.record.meta.get("basis", {}).get("of_imports", ())}
+        of_imports = {*imports.variables_set, *earlier.record.meta.basis.of_imports}
         may_read_any = trace.all_variables or not earlier.outcome()
         is_here = earlier.record.backend == "local"
         for name in sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
@@ -280,7 +281,7 @@ def _worst_case(earlier: JobFolder) -> Trace:
     trace, outcome = Trace(unseen=["."], all_variables=True), scan.outcome
     if outcome:  # earlier releases noted only this much
         trace.modules = {name: (version, "", None) for name, version in outcome.versions.items()}
-        outside = (path for path in outcome.notes.get("read", ()) if not path.startswith(earlier.workdir))
+        outside = (path for path in outcome.notes.read if not path.startswith(earlier.workdir))
         trace.read = dict.fromkeys(outside, UNKNOWN)
     return trace
 
@@ -350,13 +351,13 @@ def find(store: Store, key: str, record: JobRecord, proof: Proof) -> Found:
 
 
 def _home(record: JobRecord) -> str:
-    return record.cwd or record.meta.get("remote", {}).get("folder", "")
+    return record.cwd or record.meta.remote.folder
 
 
 def _why_useless(folder: JobFolder, outcome: Outcome, record: JobRecord) -> str:
-    if outcome.state is not JobState.DONE or outcome.notes.get("disturbed"):
+    if outcome.state is not JobState.DONE or outcome.notes.disturbed:
         return "it did not run to its end"
-    if not same_numbers(folder.record.stream, record.stream, outcome.notes.get("drew", ())):
+    if not same_numbers(folder.record.stream, record.stream, outcome.notes.drew):
         return "it drew other random numbers"
     folder.read_result()
     return (
@@ -367,13 +368,13 @@ def _why_useless(folder: JobFolder, outcome: Outcome, record: JobRecord) -> str:
 
 
 def _why_no_equal(store: Store, record: JobRecord) -> str:
-    basis = record.meta.get("basis", {})
-    others = (store.folder(each) for each in store.index.find(basis.get("work", "")) if each != record.id)
+    basis = record.meta.basis
+    others = (store.folder(each) for each in store.index.find(basis.work) if each != record.id)
     last = next((each for each in others if each.exists() and each.record.options.get("cache")), None)
     if last is None:
         return "no earlier job with --cache ran this code here"
     if not last.outcome():
         return f"job {last.id}, which has this code, has not ended"
-    if last.record.meta["basis"]["context"] != basis["context"]:
+    if last.record.meta.basis.context != basis.context:
         return f"your modules, settings or shipped files differ from those of job {last.id}"
     return f"its inputs or options, or the code that it calls, differ from those of job {last.id}"

@@ -14,7 +14,7 @@ from nbexec import boot
 from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, Payload, files, job_kinds, shared_files
+from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds, shared_files
 from nbexec.store.ranks import leads_ranks
 from nbexec.store.root import set_default_root
 from nbexec.system import private_names, processes
@@ -39,17 +39,18 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
             prepare_files(attempt, os.getcwd(), is_watched=not is_leader)
         finish: Finish = runner.run(attempt)
         outcome = finish.outcome or outcome_of(attempt, finish)
+        outcome.notes = Notes() | outcome.notes
     except BaseException as error:
         finish, outcome = Finish(), own_failure(error)
     if os.getpid() != pid:  # a fork of the job has fallen off the end of its code
         os._exit(0)
     finish_files()
     watch.end(finish.trace)
-    if kind.keeps_variables and "remote" in attempt.record.meta:
+    if kind.keeps_variables and attempt.record.meta.remote:
         with contextlib.suppress(OSError):
             boot.load(_OWN_FOLDER).leave(folder)
     if not (is_leader or kind.is_service) and (left := daemons.announce()):
-        outcome.notes = outcome.notes | {"daemons": [*left, *watch.observer_sessions()]}
+        outcome.notes = outcome.notes | Notes(daemons=[*left, *watch.observer_sessions()])
     flush_streams()
     for fd in (1, 2):
         shared_files.hand_on(fd)
@@ -65,7 +66,7 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
 
 def prepare_files(attempt: Attempt, root: str, *, is_watched: bool = True) -> None:
     """Put the job's files in place, and start observing what it does. `root` is its folder."""
-    if attempt.record.meta.keys() & {"files", "remote"}:
+    if attempt.record.meta.files or attempt.record.meta.remote:
         boot.load(_OWN_FOLDER).enter(attempt.folder, root)
     if is_watched:
         watch.begin(attempt, root)
@@ -141,12 +142,12 @@ def outcome_of(attempt: Attempt, finish: Finish) -> Outcome:
 
 def _as_the_code_ended(finish: Finish) -> Outcome:
     if finish.error is None:
-        return Outcome(JobState.DONE, exit_code=finish.exit_code, notes=finish.notes)
+        return Outcome(JobState.DONE, exit_code=finish.exit_code, notes=Notes() | finish.notes)
     kind, message = finish.error["type"], finish.error["message"].strip()
     reason = f"{kind}: {message}"[:2000] if message else kind
     cause = finish.cause or Cause.EXCEPTION
     code = 0 if kind == "SystemExit" and not finish.exit_code else finish.exit_code or 1
-    return Outcome(JobState.FAILED, cause, reason, code, finish.error, finish.notes)
+    return Outcome(JobState.FAILED, cause, reason, code, finish.error, Notes() | finish.notes)
 
 
 def own_failure(error: BaseException, cause: Cause = Cause.SETUP, lead: str = "") -> Outcome:

@@ -81,7 +81,7 @@ def versions() -> dict[str, str]:
 
 
 def _has_own_folder(record: JobRecord) -> bool:
-    return "remote" in record.meta and not record.cwd
+    return bool(record.meta.remote) and not record.cwd
 
 
 def start_observer(record: JobRecord) -> None:
@@ -103,8 +103,8 @@ def _begin_observing(job: Any) -> tuple[Ledger, system_calls.Guard | None]:
 
 def _new_ledger(job: JobFolder, root: str, began: int) -> Ledger:
     record = job.record
-    is_cell_here = job_kinds.of(record).has_variables and "remote" not in record.meta and not record.group
-    copies = Copies(job.store.blobs, runs_beside="beside" in record.meta) if is_cell_here else None
+    is_cell_here = job_kinds.of(record).has_variables and not record.meta.remote and not record.group
+    copies = Copies(job.store.blobs, runs_beside=record.meta.beside) if is_cell_here else None
     return Ledger(root, job.store.root, began, copies)
 
 
@@ -172,7 +172,7 @@ class Watch:
         record, store = attempt.record, attempt.store.root
         self._lock, self._pid, self._is_over = threading.Lock(), os.getpid(), False
         self._is_cached = bool(record.options.get("cache"))
-        self._is_plain = "plain" in record.meta  # its code can do nothing that Python does not tell of
+        self._is_plain = record.meta.plain  # its code can do nothing that Python does not tell of
         self._has_subprocess = not job_kinds.of(record).holds_code
         self._seconds, self._share = _HASHING_FOR_CACHE if self._is_cached else _HASHING
         self._counted = self._next_save = time.monotonic()
@@ -193,7 +193,7 @@ class Watch:
         if _observer and self._is_cached:
             frozen.start_subprocesses_with_ours()
             os.environ["NBEXEC_OBSERVED"] = "1"
-        for path in () if _observer else record.meta.get("elsewhere", ()):  # no notice comes from there
+        for path in () if _observer else record.meta.elsewhere:  # no notice comes from there
             if os.path.isdir(path):
                 self._ledger.note_unseen(path)
             else:
@@ -299,7 +299,7 @@ class Watch:
         variables = python_events.variables_read.copy()
         trace.variables = sorted(variables - {python_events.EVERY_VARIABLE})
         # A library reads its variables as it is imported, and compiled code reads them unseen.
-        is_opaque = self._has_subprocess or not (self._is_plain or "standard" in self._folder.record.meta)
+        is_opaque = self._has_subprocess or not (self._is_plain or self._folder.record.meta.standard)
         trace.all_variables = is_opaque or python_events.EVERY_VARIABLE in variables
         trace.modules = {} if self._is_plain else dict(modules())
         if self._lacking:

@@ -12,7 +12,8 @@ import threading
 from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
-from nbexec.store import JobFolder, files
+from nbexec.store import JobFolder, Meta, files
+from nbexec.store.sections import RemoteFolder
 from nbexec.store.sync import fetch, framing, outputs, parcels
 from nbexec.store.sync.mirror import Receiver
 from nbexec.system import user_files
@@ -92,14 +93,14 @@ class Transfer(Launch):
         if description.transfers_files(spec.native):
             record = dataclasses.replace(record, cwd=record.options.get("workdir", ""))
             fetch.note_destination(folder, folder.workdir)
-            if "remote" in record.meta and not record.cwd:
+            if record.meta.remote and not record.cwd:
                 os.makedirs(folder.workdir, 0o700, exist_ok=True)
                 inherits = [each.id for each in outputs.inherited(folder)]
-                remote = {"folder": record.meta["remote"]["folder"], "inherits": inherits}
-                record = dataclasses.replace(record, meta={**record.meta, "remote": remote})
+                remote = RemoteFolder(folder=record.meta.remote.folder, inherits=inherits)
+                record = dataclasses.replace(record, meta=record.meta | Meta(remote=remote))
         else:  # it still runs in the kernel's folder
             record = dataclasses.replace(record, options={**record.options, "fetch": []})
-        record = dataclasses.replace(record, meta={**record.meta, "transferred": True})
+        record = dataclasses.replace(record, meta=record.meta | Meta(transferred=True))
         env = env._replace(kernel={k: v for k, v in env.kernel.items() if k not in ("HOME", "NBEXEC_HOME")})
         flags = spec.argv[spec.argv.index(folder.path) + 1 :]
         arguments = f'set -- "$PWD/store/jobs/{folder.id}" {shlex.join(flags)}\n'

@@ -53,7 +53,7 @@ class NodeHooks(RequeueingHooks):
 
     def explain_death(self, outcome: Outcome) -> Outcome:
         is_killed = outcome.cause is Cause.SIGNAL and outcome.exit_code == -signal.SIGKILL
-        if is_killed and "rank" not in outcome.notes and oom_kills():
+        if is_killed and outcome.notes.rank is None and oom_kills():
             outcome.cause = Cause.MEMORY
             outcome.reason = "it was killed for using too much memory. Ask for more `mem`."
         return outcome

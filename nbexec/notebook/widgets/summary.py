@@ -95,11 +95,11 @@ def what_went(folder: JobFolder) -> list[str]:
     meta, host = folder.record.meta, folder.record.options.get("host")
     if not host or folder.record.cached_from:
         return []
-    ahead, later = meta.get("files", {}), manifest.supplied(folder)
-    files = sorted([*ahead.get("sent", ()), *later], key=lambda name: not manifest.is_hidden(name))
-    variables = meta.get("remote", {}).get("variables", [])
+    ahead, later = meta.files, manifest.supplied(folder)
+    files = sorted([*ahead.sent, *later], key=lambda name: not manifest.is_hidden(name))
+    variables = meta.remote.variables
     lists = {
-        "files": (files, ahead.get("count", 0) + len(later)),
+        "files": (files, ahead.count + len(later)),
         "variables of the environment": (variables, len(variables)),
     }
     return [
@@ -144,7 +144,7 @@ class JobView:
             Phase.DOOMED,
             Phase.STAYING,
         )
-        exits = self.outcome.notes.get("exits", ()) if self.outcome else ()
+        exits = self.outcome.notes.exits if self.outcome else ()
         self.afterword = [f"`!{program}` exited with code {code}." for program, code in exits]
         self.afterword += filter(None, [usage.advice([handle]) if self.outcome else ""])
         self.afterword += left_files([self.folder] if self.outcome else [])
@@ -215,12 +215,12 @@ class JobView:
         ]
 
     def _pilot_details(self, got: Mapping[str, Any]) -> list[str]:
-        words = [str(self.record.meta.get("engine", ""))]
+        words = [self.record.meta.engine]
         if got["cores"]:
             gpus = f" and {got['gpus']} GPU{'s' * (got['gpus'] > 1)}" if got["gpus"] else ""
             hosts = shorten(", ".join(got["hosts"]), 60)
             words.append(f"{got['cores']} core{'s' * (got['cores'] > 1)}{gpus} on {hosts}")
-        if (idle := self.record.meta.get("idle_timeout")) and not self.state.final:
+        if (idle := self.record.meta.idle_timeout) and not self.state.final:
             words.append(f"ends after {format_duration(idle)} idle")
         return words
 

@@ -18,9 +18,7 @@ _LEAST_TIME_S = 300
 def advice(jobs: Sequence[JobHandle]) -> str:
     """The jobs asked for the same. The advice fits the largest, and is given if it halves a request."""
     outcomes = [
-        job.outcome
-        for job in jobs
-        if job.outcome and job.outcome.started and not job.outcome.notes.get("disturbed")
+        job.outcome for job in jobs if job.outcome and job.outcome.started and not job.outcome.notes.disturbed
     ]
     if not outcomes or len(outcomes) < len(jobs) or any(each.state is not JobState.DONE for each in outcomes):
         return ""

@@ -20,7 +20,7 @@ from nbexec.store.root import Store
 from nbexec.store.sync import fetch, outputs, placing
 from nbexec.system import file_versions
 
-VALUES = "<values>"  # among the paths that are wanted, it stands for all the job's values
+VALUES = "<values>"  # among the paths and blobs that are wanted, it stands for all the job's blobs
 _WANTED = "wanted"
 _WITH_FILES = "files left"
 
@@ -43,25 +43,25 @@ class LeftFile(NamedTuple):
 
 def note(folder: JobFolder, outcome: Outcome) -> None:
     """Call it before the outcome is published."""
-    for blob in outcome.notes.get("deferred", ()):
+    for blob in outcome.notes.deferred:
         folder.store.index.add(f"blob:{blob}", folder.id)
-    if outcome.notes.get("left"):
+    if outcome.notes.left:
         folder.store.index.add(_WITH_FILES, folder.id)
 
 
 def values_of(folder: JobFolder, outcome: Outcome | None = None) -> list[str]:
     """Return the blobs of its result that are not here."""
     outcome, blobs = outcome or folder.outcome(), folder.store.blobs
-    deferred = outcome.notes.get("deferred", ()) if outcome else ()
+    deferred = outcome.notes.deferred if outcome else ()
     return [name for name in deferred if not os.path.exists(blobs.path(name))]
 
 
 def files_of(folder: JobFolder, outcome: Outcome | None = None) -> Iterator[LeftFile]:
     """Yield all that it left, also those that have come since."""
     outcome = outcome or folder.outcome()
-    notes = outcome.notes if outcome and not folder.record.cached_from else {}
-    for name, size in notes.get("left", {}).items():
-        yield LeftFile(folder, name, os.path.join(notes["root"], name), size)
+    if outcome and not folder.record.cached_from:
+        for name, size in outcome.notes.left.items():
+            yield LeftFile(folder, name, os.path.join(outcome.notes.root, name), size)
 
 
 def listed(store: Store) -> dict[str, LeftFile]:
@@ -103,7 +103,7 @@ def among(store: Store, patterns: Iterable[str]) -> dict[str, LeftFile]:
 
 def has_only_copies(folder: JobFolder) -> bool:
     outcome = folder.outcome()
-    if (outcome and outcome.notes.get("unlisted")) or os.path.exists(folder.file(outputs.ONLY_COPIES)):
+    if (outcome and outcome.notes.unlisted) or os.path.exists(folder.file(outputs.ONLY_COPIES)):
         return True
     return any(each.is_awaited for each in files_of(folder))
 
@@ -126,6 +126,7 @@ def was_released(folder: JobFolder) -> bool:
 
 
 def want(folder: JobFolder, patterns: Iterable[str]) -> None:
+    """Note what a job here needs of this one: absolute paths or patterns, names of blobs, or `VALUES`."""
     files.append(folder.file(_WANTED), b"".join(os.fsencode(each) + b"\0" for each in patterns))
 
 
@@ -135,8 +136,8 @@ def wanted(folder: JobFolder, outcome: Outcome) -> tuple[list[str], list[LeftFil
         return [], []
     own = {each.target: each for each in files_of(folder, outcome)}
     named = [own[path] for path in fetch.matching(patterns, own) if is_current(own[path])]
-    return values_of(folder, outcome) if VALUES in patterns else [], named
+    return [name for name in values_of(folder, outcome) if VALUES in patterns or name in patterns], named
 
 
 def keeps_waiting(upstream: JobFolder, outcome: Outcome) -> bool:
-    return bool(outcome.notes.keys() & {"deferred", "left"}) and any(wanted(upstream, outcome))
+    return bool(outcome.notes.deferred or outcome.notes.left) and any(wanted(upstream, outcome))

@@ -9,11 +9,12 @@ import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbexec.store import files
 from nbexec.store.blobs import Blobs
 from nbexec.store.folder import JobFolder
+from nbexec.store.sections import SentFiles
 from nbexec.system.file_versions import Version, is_incidental
 
 MOST_ENTRIES = 10_000
@@ -46,12 +47,11 @@ class Manifest:
 
     @classmethod
     def of(cls, folder: JobFolder) -> Manifest:
-        return cls.read(folder.store.blobs, folder.record.meta.get("files"))
+        return cls.read(folder.store.blobs, folder.record.meta.files)
 
     @classmethod
-    def read(cls, blobs: Blobs, reference: dict[str, Any] | None) -> Manifest:
-        listing = (reference or {}).get("list")
-        data = json.loads(blobs.read(listing)) if listing else {}
+    def read(cls, blobs: Blobs, sent: SentFiles) -> Manifest:
+        data = json.loads(blobs.read(sent.list)) if sent.list else {}
         found = cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
         found.files = [Shipped(*each) for each in found.files]
         found.entries = {name: (Version(*version), mode) for name, (version, mode) in found.entries.items()}

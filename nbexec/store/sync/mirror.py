@@ -19,6 +19,7 @@ from nbexec.store.attempt_files import TRACE
 from nbexec.store.folder import RESULT, JobFolder
 from nbexec.store.records import Outcome
 from nbexec.store.root import Store
+from nbexec.store.sections import Notes
 from nbexec.store.sync import fetch, outputs, placing
 from nbexec.store.sync.framing import PIECE, Header, Writer
 from nbexec.store.sync.outputs import Change
@@ -108,7 +109,7 @@ class Sender:
                 return
 
     def new_blobs(self, outcome: Outcome) -> list[str]:
-        inputs = {*self.folder.record.blobs, *outcome.notes.get("deferred", ())}
+        inputs = {*self.folder.record.blobs, *outcome.notes.deferred}
         return [name for name in dict.fromkeys(outcome.blobs) if name not in inputs]
 
     def send_checkpoint(self, attempt: int) -> None:
@@ -146,7 +147,7 @@ class Sender:
         if left:
             files.append(folder.file(outputs.ONLY_COPIES))
         notes = [f"nothing to fetch at {pattern} in {folder.workdir}" for pattern in missing]
-        is_passed_on = "remote" in folder.record.meta and folder.record.meta.get("transferred")
+        is_passed_on = folder.record.meta.remote and folder.record.meta.transferred
         if is_passed_on and os.path.exists(folder.file(outputs.CHANGES)):
             send_file(self.out, folder, outputs.CHANGES)
         for name in now:
@@ -162,17 +163,17 @@ class Sender:
         text = "".join(f"nbexec: {note}.\n" for note in notes)
         if text not in folder.read_log("stderr", outcome.attempt, 4 * len(text)):
             files.append(folder.log_path("stderr", outcome.attempt), os.fsencode(text))
-        facts = {
-            "root": outputs.root_of(folder),
-            "left": left,
-            "unlisted": unlisted,
-            "asked": {name: (paths[name], written[name].size) for name in due},
-            "folders": found.folders[:_MOST_NOTED],
-            "removed": found.removed[:_MOST_NOTED],
-            "problems": found.problems[:10],
-            "follows": [each.id for each in outputs.inherited(folder)[-1:]],
-        }
-        return dataclasses.replace(outcome, notes=outcome.notes | {k: v for k, v in facts.items() if v})
+        facts = Notes(
+            root=outputs.root_of(folder),
+            left=left,
+            unlisted=unlisted,
+            asked={name: (paths[name], written[name].size) for name in due},
+            folders=found.folders[:_MOST_NOTED],
+            removed=found.removed[:_MOST_NOTED],
+            problems=found.problems[:10],
+            follows=[each.id for each in outputs.inherited(folder)[-1:]],
+        )
+        return dataclasses.replace(outcome, notes=outcome.notes | facts.trimmed())
 
 
 class _PartialFile:

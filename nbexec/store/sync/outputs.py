@@ -98,12 +98,11 @@ def source_of(folder: JobFolder, name: str) -> str:
 def inherited(folder: JobFolder) -> list[JobFolder]:
     """Return the jobs that ended before this one began, and after its files were taken, oldest first."""
     record, store = folder.record, folder.store
-    remote = record.meta.get("remote", {})
-    earlier = [store.folder(each) for each in remote.get("inherits", ())]
-    if "turns_from" in remote:  # it is one of jobs that run one at a time
+    remote = record.meta.remote
+    earlier = [store.folder(each) for each in remote.inherits]
+    if (since := remote.turns_from) is not None:  # it is one of jobs that run one at a time
         others = (store.folder(each) for each in store.index.find(f"turns:{record.limit_key}"))
-        since = remote["turns_from"]
-        earlier += (each for each in others if each.exists() and each.record.meta["files"]["time"] >= since)
+        earlier += (each for each in others if each.exists() and each.record.meta.files.time >= since)
     ends = {each.id: outcome.ended for each in earlier if each.exists() and (outcome := each.outcome())}
     own_end = own.ended if (own := folder.outcome()) else math.inf
     return [store.folder(job_id) for job_id in sorted(ends, key=ends.__getitem__) if ends[job_id] < own_end]

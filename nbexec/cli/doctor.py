@@ -13,9 +13,8 @@ from collections.abc import Iterator, Sequence
 
 import nbexec
 from nbexec import boot
-from nbexec.client import remarks, submission
+from nbexec.client import downloads, remarks, submission
 from nbexec.client.handle import handle_of
-from nbexec.client.watcher import watcher
 from nbexec.configuration import config
 from nbexec.errors import NbexecError
 from nbexec.states import JobState
@@ -54,8 +53,8 @@ class _Steps:
         yield "store", True, f"{store.root}, {format_size(shutil.disk_usage(store.root).free)} free"
 
         self.under_way = "backend"
-        if options.host and (diagnose := getattr(watcher.driver(store, options).backend, "diagnose", None)):
-            yield from diagnose(options)
+        if options.host:
+            yield from downloads.link_for(store, options).diagnose(options)
         submission.prepare(options)
         yield "backend", True, options.backend + (f" on {options.host}" if options.host else "")
 

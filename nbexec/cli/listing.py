@@ -31,7 +31,7 @@ def row_of(job: Job) -> Row:
         record.id,
         shorten(plain(record.name), _WIDEST_NAME) + f" ({record.kind})" * job_kinds.of(record).is_service,
         as_seen(job).state.value,
-        plain(record.backend) + (f"@{plain(record.options['host'])}" if "host" in record.options else ""),
+        plain(record.backend) + (f"@{plain(record.replica.host)}" if record.replica.host else ""),
         record.created,
         format_duration(ended - started) if started else "",
         shorten(plain(reason), _LONGEST_REASON),

@@ -35,7 +35,7 @@ def request_cancel(jobs: Iterable[JobHandle], reason: str = "") -> None:
         for job, driver in _driven(jobs):
             if not _saves_first(job):
                 driver.stop(job)
-            elif "host" in job.record.options:
+            elif job.record.replica.host:
                 driver.tell(job)
 
 
@@ -108,11 +108,11 @@ def request_stop(jobs: Iterable[JobHandle], *, times: int = 1) -> None:
         if not (scans[job].outcome or kind.keeps_variables) and (scans[job].started or kind.is_service):
             check_reachable(job, "stop")
     # Behind `host`, a job may have started unseen. Only the agent there can tell.
-    unsure = {job for job in jobs if "host" in job.record.options and parcels.sent_to(job.folder)}
+    unsure = {job for job in jobs if job.record.replica.host and parcels.sent_to(job.folder)}
     for job in reversed(jobs):
         with contextlib.suppress(FileNotFoundError):
             requests.request_stop(job.folder, times)
-    # A worker claims first and looks for a stop second, so one that starts from now on runs no code.
+    # A worker starts first and looks for a stop second, so one that starts from now on runs no code.
     request_cancel([job for job in jobs if job not in unsure and not job.folder.scan().started], STOPPED)
     tell(jobs)
 

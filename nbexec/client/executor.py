@@ -31,7 +31,7 @@ from nbexec.functions.packing import Call, ResultOf, pack_calls
 from nbexec.job_context import shipping
 from nbexec.job_context.shipping import Named
 from nbexec.serialization.namespace import main_namespace
-from nbexec.store import Payload, Store, current_store, digest, job_kinds, layout
+from nbexec.store import Meta, Payload, Store, current_store, digest, job_kinds, layout
 from nbexec.worker.reuse import Basis
 
 MAX_MAP_ITEMS = 10_000_000
@@ -120,7 +120,7 @@ class Executor(concurrent.futures.Executor):
         with current_store().blobs.staging(), residents.visit(options) as visit:
             tasks = _tasks(fn, calls, visit, sizes)
             for task in tasks:
-                task.meta |= {"apart": chunksize is None}  # the items of a chunk share, as in any pool
+                task.meta.apart = chunksize is None  # the items of a chunk share, as in any pool
             jobs = submit_group(tasks, visit.start(), self._limit_key)
         return _values(self._keep(jobs)[::-1], deadline)
 
@@ -258,7 +258,7 @@ def _tasks(
                 job_kinds.CALL,
                 one.payload,
                 label,
-                {**one.meta, **visit.meta},
+                Meta() | one.meta | visit.meta,
                 upstream,
                 Basis.of(label, context=one.context, content=one.cache_key) if options.cache else None,
                 one.stream,

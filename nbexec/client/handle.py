@@ -71,8 +71,7 @@ class JobHandle:
     @property
     def ends_only_there(self) -> bool:
         """Behind `host`, a resident may have run it unseen, and later jobs build on that."""
-        options = self.record.options
-        return "host" in options and "resident" in options
+        return bool(self.record.replica.host) and "resident" in self.record.options
 
     @property
     def supervised(self) -> bool:

@@ -181,7 +181,7 @@ class LaunchQueue:
         """Find the jobs whose submitter died between saving its intent and noting the native id."""
         for job in jobs:
             if job.scan.started and (job.native_id or not job.scan.submitted):
-                self._follow_claimant(job)
+                self._follow_starter(job)
             if job.native_id or not job.scan.submitted:
                 continue
             with self.launching:
@@ -200,8 +200,8 @@ class LaunchQueue:
                     job.folder.conclude(attempt, lost)
             self._refresh([job])
 
-    def _follow_claimant(self, job: JobHandle) -> None:
-        """A launch that got no answer may be in the queue after all, and win over a later one."""
+    def _follow_starter(self, job: JobHandle) -> None:
+        """Follow the launch that started the job. One that got no answer may win over a later one."""
         attempt = job.scan.attempt
         token = (job.folder.start_of(attempt) or {}).get("token")
         if (

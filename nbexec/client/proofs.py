@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
-from nbexec.client.watcher import watcher
+from nbexec.client import downloads
 from nbexec.configuration import environment
 from nbexec.configuration.options import Options
 from nbexec.store import JobFolder, Store
@@ -29,6 +28,4 @@ def of(store: Store, root: str, variables: Mapping[str, str]) -> Proof:
 
 
 def _ask_there(folder: JobFolder, purpose: Purpose) -> tuple[Trace | None, str]:
-    record = folder.record
-    backend: Any = watcher.driver(folder.store, Options.from_record(record.backend, record.options)).backend
-    return backend.ask_of_reuse(folder, purpose)
+    return downloads.link_to(folder).ask_of_reuse(folder, purpose)

@@ -29,7 +29,8 @@ def of(folders: Iterable[JobFolder]) -> list[str]:
     found: list[str] = []
     for folder in folders:
         options, outcome = folder.record.options, folder.outcome()
-        found += folder.remarks() if "host" in options else ()
+        if host := folder.record.replica.host:
+            found += folder.remarks()
         if not outcome:
             continue
         if (folder.record.cached_from or outcome.notes.cached_from) and (trace := traces.of(folder)):
@@ -38,13 +39,13 @@ def of(folders: Iterable[JobFolder]) -> list[str]:
                 "anyway, add --refresh."
                 for name in trace.appended[:1]
             )
-        is_foreign = (
-            bool(options.keys() & {"host", "python", "pilot", "resident"}) or outcome.host != processes.HOST
+        is_foreign = bool(
+            host or options.keys() & {"python", "pilot", "resident"} or outcome.host != processes.HOST
         )
         differing = differences(outcome.versions, look_further=is_foreign or folder.record.custom_environment)
         if new := [each for each in differing if each not in _told]:
             _told.update(new)
-            advice = "Add --sync to get the same" if "host" in options else "Install the same versions"
+            advice = "Add --sync to get the same" if host else "Install the same versions"
             found.append(f"The job used other versions, so its results may differ: {listed(new)}. {advice}.")
     return list(dict.fromkeys(found))
 

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 from nbexec.client import downloads, proofs
 from nbexec.client.handle import JobHandle
@@ -22,21 +21,17 @@ from nbexec.system import file_versions
 from nbexec.system.file_versions import UNKNOWN
 
 
-def host_of(folder: JobFolder) -> str | None:
-    return folder.record.options.get("host")
-
-
 def bring_files(store: Store, options: Options, named: Iterable[str]) -> None:
-    """Call it before packing. The files that are already where the job will run stay there."""
+    """Download, before a job is packed, the files that it names. Those where it will run stay there."""
     patterns = [*named, *(os.path.abspath(os.path.expanduser(each)) for each in options.ship)]
     found = left.among(store, patterns).values()
-    downloads.files([each for each in found if host_of(each.folder) != options.host])
+    downloads.files([each for each in found if each.folder.record.replica.host != options.host])
 
 
 def may_matter(store: Store, options: Options, upstream: Iterable[JobHandle] = ()) -> bool:
     """Tell whether it is worth finding out which files a job names."""
     earlier = (*upstream, *options.after)
-    return bool(options.host or left.listed(store) or any(host_of(job.folder) for job in earlier))
+    return bool(options.host or left.listed(store) or any(job.record.replica.host for job in earlier))
 
 
 def bring_upstream(
@@ -46,7 +41,7 @@ def bring_upstream(
     if options.host:
         return
     for job in dict.fromkeys((*needs, *options.after)):
-        if host_of(job.folder):
+        if job.record.replica.host:
             values = blobs.get(job.id, [left.VALUES]) if job in needs else ()
             downloads.for_job_here(job.folder, [*named, *values])
 
@@ -64,7 +59,7 @@ def with_folder(meta: Meta, options: Options, needs: Sequence[JobHandle], limit_
     unseen = [
         f.id
         for f in folders
-        if host_of(f) == options.host and not (f.outcome() and f.ended_here_at() < taken)
+        if f.record.replica.host == options.host and not (f.outcome() and f.ended_here_at() < taken)
     ]
     variables = sorted({*proofs.variables_for(options), *options.env})
     remote = RemoteFolder(folder=os.getcwd(), inherits=[*unseen, *meta.queued], variables=variables)
@@ -85,8 +80,7 @@ def refuse_absent_files(store: Store, options: Options, pickles: Iterable[bytes]
         fetch.matching((os.path.abspath(os.path.expanduser(each)) for each in options.ship), in_use)
     )
     needed = sorted({path for data in set(pickles) for path in in_use if os.fsencode(path) in data})
-    backend: Any = watcher.driver(store, options).backend
-    if needed and (absent := backend.lacking_paths(options, needed)):
+    if needed and (absent := downloads.link_for(store, options).lacking_paths(options, needed)):
         more = f" and {len(absent) - 1} more files" * (len(absent) > 1)
         raise SubmitError(
             f"An input of this job does not hold its data, but opens {absent[0]}{more}, which {options.host} "
@@ -113,6 +107,8 @@ def _files_in_use(store: Store) -> set[str]:
     return set(filter(os.path.isfile, found))
 
 
-def queued_on(carrier: JobFolder | None) -> dict[str, Any]:
-    """Call it before packing. The jobs that a resident has yet to finish may write what this one is sent."""
-    return {"queued": list(ResidentFiles(carrier).queued())} if carrier and host_of(carrier) else {}
+def queued_on(carrier: JobFolder | None) -> Meta:
+    """Name, before a job is packed, those that its resident has yet to finish. They may write its files."""
+    if carrier and carrier.record.replica.host:
+        return Meta(queued=list(ResidentFiles(carrier).queued()))
+    return Meta()

@@ -68,7 +68,7 @@ def _draft(job: JobHandle, options: Options, changes: Mapping[str, Any], in_plac
     after = [other.id for other in options.after] if "after" in changes else old.record.after
     if old.scan().attempts and "after" not in changes:
         after = []  # they have succeeded, and clean-up may have removed them since
-    moved = options.host != old.record.options.get("host")
+    moved = options.host != old.record.replica.host
     needs = [watcher.follow(store.folder(job_id)) for job_id in old.record.needs] if moved else []
     record = dataclasses.replace(
         old.record,
@@ -109,5 +109,5 @@ def _meta(old: JobFolder, options: Options, needs: Sequence[JobHandle], *, moved
 
 
 def _objection(old: JobFolder) -> str:
-    root = old.record.meta.remote.folder or old.workdir
+    root = old.record.replica.home or old.workdir
     return proofs.of(old.store, root, old.read_environment().kernel).objection(old, Purpose.RESUME)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec import boot
-from nbexec.client import control, housekeeping, proofs, registry, remote_inputs, search
+from nbexec.client import control, downloads, housekeeping, proofs, registry, remote_inputs, search
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
@@ -88,13 +88,15 @@ def prepare(options: Options) -> Options:
             pilot_names = [folder.record.name for folder in services if not folder.outcome()]
             raise registry.unknown(options.backend, [*config.profiles(), *pilot_names])
     options = dataclasses.replace(options, **changes) if changes else options
-    backend: Any = watcher.driver(store, options).backend
+    backend = watcher.driver(store, options).backend
     if options.sync and not options.host and "sync" in options.given:
         raise OptionError("`sync` builds an environment on another machine. Add --host, or leave it out.")
     if not options.host and (paths := _local_paths(options)):
         options = dataclasses.replace(options, **paths)  # type: ignore[arg-type]
     if options.sync and options.host:
-        options = dataclasses.replace(options, python=backend.synced_python(options))
+        options = dataclasses.replace(
+            options, python=downloads.link_for(store, options).synced_python(options)
+        )
     backend.check(options)
     for warning in housekeeping.take_warnings():
         warn(warning)
@@ -103,7 +105,7 @@ def prepare(options: Options) -> Options:
 
 def _in_pilot(carrier: JobFolder, options: Options) -> dict[str, Any]:
     """A job runs on its pilot's machine, and in the pilot's environment."""
-    host = remote_inputs.host_of(carrier) if carrier.exists() else None
+    host = carrier.record.replica.host if carrier.exists() else None
     if "host" in options.given and options.host != host:
         where = f"on {host}" if host else "here"
         raise OptionError(

@@ -68,7 +68,7 @@ def native_id_of(folder: JobFolder) -> str | None:
     record = folder.record
     if record.cached_from:
         return None
-    if record.backend == "local" and "host" not in record.options:
+    if record.backend == "local" and not record.replica.host:
         return f"local-{folder.id}"
     for attempt in range(folder.scan().attempt, 0, -1):
         if found := (folder.submission(attempt) or {}).get("native_id"):

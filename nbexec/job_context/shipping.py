@@ -13,11 +13,12 @@ import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbexec.errors import SubmitError
 from nbexec.observing import python_events
-from nbexec.store import Blobs, Store, open_store
+from nbexec.store import Blobs, Meta, Store, open_store
+from nbexec.store.sections import SentFiles
 from nbexec.store.sync import fetch, left, placing
 from nbexec.store.sync.manifest import MOST_ENTRIES, Manifest, Shipped, is_background, is_hidden
 from nbexec.store.sync.outputs import LARGE
@@ -42,13 +43,13 @@ class Named:
 
 class Shipment(NamedTuple):
     files: list[Shipped]
-    meta: dict[str, Any]  # for the job's record
+    meta: Meta  # for the job's record
     blobs: tuple[str, ...]
     key: list[tuple[str, str]]  # of what `ship` names
     warnings: list[str]
 
 
-NOTHING = Shipment([], {}, (), [], [])
+NOTHING = Shipment([], Meta(), (), [], [])
 
 
 def pack(
@@ -63,17 +64,17 @@ def pack(
     store, warnings = open_store(os.path.dirname(blobs.folder)), list[str]()
     with python_events.unseen(), placing.at_rest(store):
         began = time.time()
-        manifest, asked = _take(store, ship, named or Named(), host, workdir, warnings)
+        manifest, asked = _manifest(store, ship, named or Named(), host, workdir, warnings)
     listing = blobs.put(json.dumps(vars(manifest)).encode())
     key = sorted(each[1:3] for each in manifest.files if each.relative in asked)
     key += sorted(manifest.left_by.items()) if workdir else ()
     names = sorted((each.relative for each in manifest.files), key=lambda name: (not is_hidden(name), name))
-    meta = {"list": listing, "time": began, "sent": names[:_MOST_SHOWN], "count": len(names)}
+    sent = SentFiles(list=listing, time=began, sent=names[:_MOST_SHOWN], count=len(names))
     needed = (listing, *(each.blob for each in manifest.files))
-    return Shipment(manifest.files, {"files": meta}, needed, key, warnings)
+    return Shipment(manifest.files, Meta(files=sent), needed, key, warnings)
 
 
-def _take(
+def _manifest(
     store: Store,
     ship: Sequence[str],
     named: Named,
@@ -84,7 +85,7 @@ def _take(
     """Return the manifest, and the names among its files that `ship` asks for."""
     manifest, has_own_folder = Manifest(), bool(host and not workdir)
     there = left.among(store, [os.getcwd()] if has_own_folder else map(_absolute, ship))
-    there = {path: each for path, each in there.items() if each.folder.record.options["host"] == host}
+    there = {path: each for path, each in there.items() if each.folder.record.replica.host == host}
     manifest.left_by = {_relative(path) or each.name: each.folder.id for path, each in there.items()}
     paths = asked = _asked(ship, store.root, there)
     if host:

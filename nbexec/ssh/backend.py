@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
+from nbexec.client.downloads import OnPiece, RemoteLink
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, warn
 from nbexec.pilot.backend import refuse_if_ended
@@ -33,7 +34,7 @@ _sessions: dict[tuple[Store, str | None], dict[RemotePython, AgentSession]] = de
 os.register_at_fork(after_in_child=_sessions.clear)
 
 
-class RemoteBackend(SupervisedBackend):
+class RemoteBackend(SupervisedBackend, RemoteLink):
     """The backends of one host share its sessions, and so a carrier's jobs go through the carrier's agent."""
 
     unreachable = LinkDown
@@ -54,13 +55,11 @@ class RemoteBackend(SupervisedBackend):
 
     def check(self, options: Options) -> None:
         self._check_supported(options)
-        own = RemotePython.of(options.python, options.setup, options.env)
         if carrier := self._carrier:
             refuse_if_ended(carrier, options)
             if not parcels.sent_to(carrier):  # it waits for a job elsewhere
                 return
-        session = self._session(self._remote_python(carrier) if carrier else own)
-        link = session.connect()
+        link = self._session_for(options).connect()
         if self._checked != (asked := (link, options.for_record())):
             self._check_remotely(link, options)
             self._checked = asked
@@ -93,20 +92,18 @@ class RemoteBackend(SupervisedBackend):
                 session.adopt(old)
 
     def _submit(self, session: AgentSession, folders: Sequence[JobFolder]) -> None:
-        """A resident's queue is copied here, so that clients see the order of its jobs."""
-        queue = (
-            ResidentFiles(carrier)
-            if (carrier := self._carrier) and "on" in folders[0].record.options
-            else None
-        )
-        for folder in folders if queue else ():
-            queue.enqueue(folder)  # type: ignore[union-attr]
+        """Send new jobs. A resident's queue is copied here, so that clients see the order of its jobs."""
+        if not (self._carrier and "on" in folders[0].record.options):
+            return session.submit(folders)
+        queue = ResidentFiles(self._carrier)
+        for folder in folders:
+            queue.enqueue(folder)
         try:
-            session.submit(folders)
+            return session.submit(folders)
         except BaseException:
-            for job_id, entry in queue.queued().items() if queue else ():
+            for job_id, entry in queue.queued().items():
                 if job_id in {folder.id for folder in folders}:
-                    queue.dequeue(entry)  # type: ignore[union-attr]
+                    queue.dequeue(entry)
             raise
 
     def knock(self, carrier: JobFolder) -> bool:
@@ -125,15 +122,14 @@ class RemoteBackend(SupervisedBackend):
         return trace and Trace.from_json(trace), why
 
     def lacking_paths(self, options: Options, paths: Sequence[str]) -> list[str]:
-        own, carrier = RemotePython.of(options.python, options.setup, options.env), self._carrier
-        with self._session(self._remote_python(carrier) if carrier else own).in_use() as link:
+        with self._session_for(options).in_use() as link:
             return link.ask("lacking_paths", paths=list(paths))
 
-    def download_value(self, folder: JobFolder, name: str, on_piece: download.OnPiece) -> None:
+    def download_value(self, folder: JobFolder, name: str, on_piece: OnPiece) -> None:
         with self._link_to(folder) as link:
             download.value(link, folder.store.blobs, name, on_piece)
 
-    def download_file(self, wanted: LeftFile, on_piece: download.OnPiece, *, is_final: bool) -> str:
+    def download_file(self, wanted: LeftFile, on_piece: OnPiece, *, is_final: bool) -> str:
         with self._link_to(wanted.folder) as link:
             return download.file(link, wanted, on_piece, is_final=is_final)
 
@@ -183,6 +179,11 @@ class RemoteBackend(SupervisedBackend):
             yield login.step, True, f"{self.site.host} takes jobs with these options"
         except NbexecError as error:
             yield login.step, False, str(error)
+
+    def _session_for(self, options: Options) -> AgentSession:
+        if carrier := self._carrier:
+            return self._session(self._remote_python(carrier))
+        return self._session(RemotePython.of(options.python, options.setup, options.env))
 
     def _session(self, remote: RemotePython) -> AgentSession:
         with _lock:

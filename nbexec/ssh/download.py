@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from nbexec.client.downloads import OnPiece
 from nbexec.errors import StoreError
 from nbexec.ssh.link import AgentLink
 from nbexec.store import Blobs, JobFolder, files
 from nbexec.store.sync import fetch, placing, resuming
 from nbexec.store.sync.left import LeftFile
-from nbexec.store.sync.outputs import Change
+from nbexec.store.sync.outputs import Written
 from nbexec.system.file_versions import digest_of_start
 
 _TRIES = 3
-
-OnPiece = Callable[[int], None]
 
 
 def value(link: AgentLink, blobs: Blobs, name: str, on_piece: OnPiece) -> None:
@@ -38,7 +37,7 @@ def file(link: AgentLink, wanted: LeftFile, on_piece: OnPiece, *, is_final: bool
     staged, read = fetch.staging_path(folder, name), functools.partial(link.read, source)
     for attempt in range(_TRIES):
         with resuming.partial_file(staged) as partial:
-            change = Change.from_json(link.ask("describe", path=source, job_id=folder.id, name=name))
+            change = Written.from_json(link.ask("describe", path=source, job_id=folder.id, name=name))
             size = change.size
             resuming.fill(partial, size, read, (lambda size: None) if attempt else on_piece)
             if digest_of_start(partial, size) == link.ask("digest", path=source, size=size):

@@ -20,7 +20,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def of(folder: JobFolder, outcome: Outcome) -> Iterator[str]:
-    notes, host = outcome.notes, folder.record.options["host"]
+    notes, host = outcome.notes, str(folder.record.replica.host)
     yield from notes.problems
     with contextlib.suppress(FileNotFoundError):
         here, trace = fetch.destination_of(folder), traces.read(folder, outcome.attempt) or Trace()

@@ -194,7 +194,7 @@ class Agent:
         with open(path, "rb") as file:
             return os.pread(file.fileno(), size, at)
 
-    def _describe(self, path: str, job_id: str, name: str) -> outputs.Change:
+    def _describe(self, path: str, job_id: str, name: str) -> outputs.Written:
         folder = self.store.folder(job_id)
         reuse.current_trace(folder)  # which tells whether it only adds to the file
         return outputs.describe(folder, name, path)

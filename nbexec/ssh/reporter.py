@@ -17,7 +17,7 @@ from nbexec.ssh.link import HEARTBEAT_S
 from nbexec.states import Cause, JobState
 from nbexec.store import Blobs, JobFolder, Notes, Outcome, job_kinds, requests
 from nbexec.store.sync import framing, needs, outputs
-from nbexec.store.sync.mirror import Sender
+from nbexec.store.sync.mirror import Sender, may_resume
 from nbexec.system.threads import start_thread
 
 _TICK_S, _EAGER_TICK_S, _EAGER_FOR_S = 0.2, 0.005, 1.0
@@ -34,10 +34,6 @@ class _Followed:
         self.needs_told: set[str] = set()
         self.ending = False
         self.outcome: Outcome | None = None  # as the client gets it
-
-
-def _may_resume(outcome: Outcome) -> bool:
-    return outcome.state is JobState.FAILED or bool(outcome.stopped_job and outcome.started)
 
 
 def _deferring(folder: JobFolder, outcome: Outcome, blobs: list[str]) -> Outcome:
@@ -66,9 +62,7 @@ class Reporter:
 
     def add(self, job: Job, logs: Mapping[str, int]) -> None:
         if job.id not in self._followed:
-            self._followed[job.id] = _Followed(
-                job, Sender(handle_of(job).folder, self._out, logs, may_leave=True)
-            )
+            self._followed[job.id] = _Followed(job, Sender(handle_of(job).folder, self._out, logs))
             job.add_state_callback(lambda *_: self._wake.set())
             self._wake.set()
 
@@ -154,7 +148,7 @@ class Reporter:
         has_files = folder.record.options.get("fetch") or not folder.record.cwd
         if sum(map(Blobs.size, blobs)) > _SMALL_BYTES:
             self._out.send({"do": "offer", "job": folder.id, "blobs": blobs})
-        elif has_files or _may_resume(outcome):
+        elif has_files or may_resume(outcome):
             self._large.put((followed, blobs))
         else:
             followed.sender.send_end(outcome, blobs)
@@ -167,8 +161,6 @@ class Reporter:
             assert outcome
             try:
                 with self._reading(followed):
-                    if _may_resume(outcome):
-                        followed.sender.send_checkpoint(outcome.attempt)  # for `resubmit`
                     followed.sender.send_end(outcome, blobs)
             except OSError:  # a passing fault of the disk, or the end of the link
                 if self._stopped.wait(1.0):

@@ -73,7 +73,7 @@ class Supplier:
             self._listed = key, manifest.Manifest.of(folder).entries
         if name not in self._listed[1]:
             return "it is not in the notebook's folder"
-        path = os.path.join(folder.record.meta.remote.folder, name)
+        path = os.path.join(folder.record.replica.home, name)
         version = self._listed[1][name][0]
         if (blob := copies.earlier_versions.get((path, version))) and folder.store.blobs.keep(blob):
             return version._replace(digest=blob)  # a cell has changed it since

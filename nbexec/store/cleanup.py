@@ -99,7 +99,8 @@ class _Survey:
                 blobs.update((ResidentFiles(folder).holdings() or {}).get("blobs", ()))
             if outcome is None:
                 blobs.update(ranks.blobs(folder, folder.scan().attempt))
-            if "host" in (options := folder.record.options):
+            if folder.record.replica.host:
+                options = folder.record.options
                 self._far_jobs.append(folder)
                 if outcome is None or DELIVERED not in names or left.has_only_copies(folder):
                     self._in_reach.update([folder.id, options.get("resident"), options.get("pilot")])
@@ -109,13 +110,7 @@ class _Survey:
             if outcome is None:
                 self.report.unfinished += 1
                 meta = folder.record.meta
-                needed.update(
-                    [
-                        *folder.record.after,
-                        meta.restores,
-                        *meta.remote.inherits,
-                    ]
-                )
+                needed.update([*folder.record.after, meta.restores, *meta.remote.inherits])
             elif DELIVERED in names:
                 removable.append(_Finished(folder, blobs, _last_use(folder, outcome)))
             elif uncollected_too or _has_nothing_to_collect(folder, outcome):
@@ -217,12 +212,7 @@ def collect(store: Store, older_than: float, *, uncollected_too: bool = False) -
             if uncollected_too:
                 files.append(folder.file(_WARNED))
         else:
-            if (
-                "host" in folder.record.options
-                and (end := folder.outcome())
-                and (end.notes.left or end.notes.deferred)
-            ):
-                left.release(folder)
+            left.release(folder)
             survey.count_removed(job, _size(folder.path))
             store.discard(folder)
     survey.remove_unused(eager=True)

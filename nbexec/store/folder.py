@@ -201,18 +201,20 @@ class JobFolder:
     def verdict(self, attempt: int) -> Outcome | None:
         return self.outcome_of(attempt, _VERDICT)
 
-    def claim(self, attempt: int, token: str = "") -> dict[str, Any] | None:
-        """Begin an attempt in this process. Of all who try, one gets the start record back."""
+    def mark_started(self, attempt: int, token: str = "") -> bool:
+        """Start an attempt in this process. Of all who try, one gets True."""
         start = {**processes.identity(), "time": time.time(), "token": token}
-        start["reachable"] = not self.record.meta.transferred
-        return start if files.publish_once(self.file(START, attempt), files.encode(start)) else None
+        start["reachable"] = self.record.replica.has_link
+        return files.publish_once(self.file(START, attempt), files.encode(start))
 
-    def unclaim(self, attempt: int) -> None:
-        """Only the claimant may call this, and only before it has run any code."""
+    claim = mark_started
+
+    def withdraw_start(self, attempt: int) -> None:
+        """Take back this process's start, before it has run any code."""
         files.remove(self.file(START, attempt))
 
     def start_of(self, attempt: int) -> dict[str, Any] | None:
-        """Return the host, pid, birth, time and token of the process that claimed the attempt."""
+        """Return the host, pid, birth, time and token of the process that started the attempt."""
         return sound(files.read_note(self.file(START, attempt)))
 
     def conclude(self, attempt: int, outcome: Outcome, result: Payload | None = None) -> bool:
@@ -351,7 +353,7 @@ class JobFolder:
         (files.append if held else files.remove)(self.file(HOLD))
 
     def request_cancel(self, reason: str = "") -> None:
-        """Write this before looking for a start; a worker claims before it looks for this."""
+        """Ask for the job's end. Look for a start only afterwards, since a worker starts and then looks here."""
         files.publish_once(self.file(_CANCEL), reason.encode(errors="replace"))
 
     def withdraw_cancel(self) -> None:

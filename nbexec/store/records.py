@@ -29,6 +29,18 @@ class Environment(NamedTuple):
     env: dict[str, str]
 
 
+class Replica(NamedTuple):
+    """How a job stands to its copy in a second store, on a machine that does not see the first.
+
+    Both `host` and HTCondor's file transfer make such a copy, and mirror its folder back (`store.sync`).
+    """
+
+    host: str | None  # in the client's store: the machine that has the copy
+    home: str  # in both stores of a job behind `host`: the notebook's folder
+    has_own_folder: bool  # it runs in a likeness of `home`, not in a `workdir`
+    has_link: bool  # a client can reach it while it runs, and come for its files later
+
+
 @dataclass
 class JobRecord:
     """This is `job.json`, which is written once, when the job is submitted."""
@@ -65,6 +77,11 @@ class JobRecord:
     @property
     def retries(self) -> int:
         return int(self.options.get("retries") or 0)
+
+    @property
+    def replica(self) -> Replica:
+        home = self.meta.remote.folder
+        return Replica(self.options.get("host"), home, bool(home and not self.cwd), not self.meta.transferred)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> JobRecord:

@@ -23,7 +23,7 @@ def open_folder(path: str) -> JobFolder:
 
 
 def admit(folder: JobFolder, token: str = "", patience: float = 0.0) -> int | None:
-    """Claim the job's next attempt and return its number, or None if this process must not run it.
+    """Start the job's next attempt and return its number, or None if this process must not run it.
 
     `token` names the launch. `patience` is how long to wait for the outcome of an upstream job, which
     a scheduler may know of before a shared disk shows it.
@@ -46,15 +46,15 @@ def admit(folder: JobFolder, token: str = "", patience: float = 0.0) -> int | No
         if folder.scan().attempt > scan.attempt:
             carry_submission(folder, scan.attempt)
     ready = not scan.held and _upstream_done(folder, scan.attempt, patience)
-    if ready and folder.claim(scan.attempt, token):
-        # Claim first, look second; `cancel` and `hold` write first and look second.
+    if ready and folder.mark_started(scan.attempt, token):
+        # Start first, look second; `cancel` and `hold` write first and look second.
         now = folder.scan()
         if now.stop_asked:
             folder.request_cancel(STOPPED)
             now = now._replace(cancelling=True)
         if not (now.outcome or now.cancelling or now.held or now.attempt != scan.attempt):
             return scan.attempt
-        folder.unclaim(scan.attempt)
+        folder.withdraw_start(scan.attempt)
         if now.cancelling:
             folder.conclude(scan.attempt, folder.cancellation())
     if token:

@@ -31,15 +31,15 @@ class Saved(NamedTuple):
 
 
 def save(path: str, item: int | None, state: Any) -> None:
-    held = MemoryBlobs([])
+    blobs = MemoryBlobs([])
     try:
-        stored = Dump(held, main_namespace(), with_globals=False).write(state).finish()
+        stored = Dump(blobs, main_namespace(), with_globals=False).write(state).finish()
     except Exception as error:
         why = find_unpicklable.find("state", state, main_namespace()) or error
         raise NbexecError(f"Cannot save this checkpoint: {why}. The last one is kept.") from None
     with files.publishing(path) as file:
         hashed = _Hashing(file)
-        for part in (item, (stored, held.pieces), randomness.positions()):
+        for part in (item, (stored, blobs.pieces), randomness.positions()):
             pickle.dump(part, hashed, 5)
         file.write(_SEAL + hashed.hash.digest())
 

@@ -31,7 +31,7 @@ class Interrupter:
 
     @property
     def can_interrupt(self) -> bool:
-        """Before the claim, and under an older nbexec, SIGINT would end the process."""
+        """Tell whether the attempt has started. Before that, SIGINT would end the process."""
         return requests.is_reachable(self._folder, self._attempt) is not None
 
     @property

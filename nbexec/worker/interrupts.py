@@ -28,7 +28,7 @@ on_end: list[Callable[[], object]] = []  # called once the code has ended
 
 
 def defer() -> None:
-    """Call it before the attempt is claimed. An interrupt that comes early is found in the folder."""
+    """Take over SIGINT, before the attempt starts. An interrupt that comes early is found in the folder."""
     signal.signal(signal.SIGINT, _on_signal)
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _on_unraisable
@@ -55,7 +55,7 @@ def _on_signal(signum: int, frame: FrameType | None) -> None:
 
 
 def reset() -> None:
-    """A resident calls it before each job."""
+    """Forget the last job, as a resident does before each."""
     global _came, has_begun, was_disturbed
     _came, has_begun, was_disturbed = None, False, False
 

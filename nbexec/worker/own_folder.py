@@ -17,7 +17,7 @@ from nbexec.store import JobFolder, files
 from nbexec.store import trace as traces
 from nbexec.store.sync import fetch, outputs
 from nbexec.store.sync.manifest import Manifest, is_hidden
-from nbexec.store.sync.outputs import FOLDER, Change, Layout, Start
+from nbexec.store.sync.outputs import FOLDER, Layout, Start, Written
 from nbexec.system import file_versions
 from nbexec.system.file_versions import Version
 from nbexec.worker import on_demand, watch
@@ -28,19 +28,19 @@ _has_unlisted = False  # it holds files that the client does not know of
 
 
 def enter(folder: JobFolder, root: str) -> None:
-    """Call it before the job's code. `root` is the folder that the job, or its resident, began in."""
-    meta, job = folder.record.meta, folder.store.folder(folder.id)  # which a rank's folder is not
-    if meta.remote and not folder.record.cwd:
+    """Put a job's files in place, before its code runs. `root` is where it, or its resident, began."""
+    replica, job = folder.record.replica, folder.store.folder(folder.id)  # which a rank's folder is not
+    if replica.has_own_folder:
         if folder.rank is None and not Layout(job).exists:  # else an earlier attempt has made it
             _LayingOut(job, root).run()
-        paths.set_folders(root, meta.remote.folder)
-    elif folder.rank is None and meta.files:
-        _unpack(job, root if meta.remote else os.getcwd())
+        paths.set_folders(root, replica.home)
+    elif folder.rank is None and folder.record.meta.files:
+        _unpack(job, root if replica.home else os.getcwd())
 
 
 def _unpack(folder: JobFolder, root: str) -> None:
-    sent, is_remote = Manifest.of(folder), bool(folder.record.meta.remote)
-    shipping.unpack(sent.files, folder.store.blobs, root, remote=is_remote)
+    sent = Manifest.of(folder)
+    shipping.unpack(sent.files, folder.store.blobs, root, remote=bool(folder.record.replica.home))
     for name, job_id in sent.left_by.items():
         os.makedirs(os.path.dirname(path := os.path.join(root, name)), exist_ok=True)
         _copy(outputs.source_of(folder.store.folder(job_id), name), path)
@@ -49,17 +49,17 @@ def _unpack(folder: JobFolder, root: str) -> None:
 def leave(folder: JobFolder) -> None:
     """On a resident, note what a job has changed, and keep a copy of that for the client."""
     global _has_unlisted
-    if not folder.record.meta.remote or folder.record.cwd:
+    if not folder.record.replica.has_own_folder:
         return
     root, is_carrier = outputs.root_of(folder), "resident" not in folder.record.options
     if is_carrier:  # its threads may have written since its last job
         outputs.write_layout(folder, _starts, [])
     if not (layout := Layout(folder)).exists:
         return
-    held = _held_open(root, layout.starts)
-    if any(flags & os.O_ACCMODE for flags in held.values()):
+    opened = _open_files(root, layout.starts)
+    if any(flags & os.O_ACCMODE for flags in opened.values()):
         finish_files(closes_archives=False)
-    appending = [name for name, flags in held.items() if flags & os.O_APPEND]
+    appending = [name for name, flags in opened.items() if flags & os.O_APPEND]
     found = outputs.find_changes(folder, layout, traces.of(folder) or traces.Trace(), appending)
     _starts.update(layout.starts)
     for name in (*found.written, *found.folders, *found.removed):
@@ -78,7 +78,7 @@ def leave(folder: JobFolder) -> None:
     outputs.note_changes(folder, found)
 
 
-def _held_open(root: str, starts: dict[str, Start]) -> dict[str, int]:
+def _open_files(root: str, starts: dict[str, Start]) -> dict[str, int]:
     """Return the flags of the files in the folder that this process has open."""
     import psutil
 
@@ -105,7 +105,7 @@ class _LayingOut:
     def __init__(self, folder: JobFolder, root: str) -> None:
         self._folder, self._root = folder, root
         self._sent, self._inherited = Manifest.of(folder), outputs.inherited(folder)
-        self._held = _held_open(root, _starts) if _starts else {}
+        self._open = _open_files(root, _starts) if _starts else {}
         self._to_renew: dict[str, Start] = {}  # the open files whose content has to come, as they were
 
     def run(self) -> None:
@@ -176,15 +176,15 @@ class _LayingOut:
     ) -> None:
         """Give a path this version: at once if it `is_due`, and else when the job opens it."""
         path = self._path(name)
-        if name not in self._held:  # else the content must go into the very file that is open
+        if name not in self._open:  # else the content must go into the very file that is open
             if name in _starts:
                 self._remove(name)
             on_demand.make_placeholder(path, version)
         there, old = file_versions.look(path) or version, _starts.get(name, Start())
         _starts[name] = origin._replace(there=there, lacking=mode, source=source)
-        if source and (is_due or name in self._held):
+        if source and (is_due or name in self._open):
             _starts[name] = on_demand.fill(path, _starts[name], source, version)
-        elif name in self._held:
+        elif name in self._open:
             self._to_renew[name] = old
 
     def _inherit(self, earlier: JobFolder) -> None:
@@ -199,7 +199,7 @@ class _LayingOut:
         for name, change in found.written.items():
             self._inherit_file(earlier, name, change)
 
-    def _inherit_file(self, earlier: JobFolder, name: str, change: Change) -> None:
+    def _inherit_file(self, earlier: JobFolder, name: str, change: Written) -> None:
         start, path = _starts.get(name, Start()), self._path(name)
         source = outputs.source_of(earlier, name)
         if earlier.id in start.jobs or source == path:

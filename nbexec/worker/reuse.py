@@ -64,7 +64,7 @@ class Basis(NamedTuple):
 def cache_key(content: str, record: JobRecord, env: Mapping[str, str], setup: Sequence[str]) -> str:
     """Resources and the backend are left out: they do not change what is computed. The ranks do."""
     asked = record.options
-    interpreter = [asked.get("python") or record.python, record.python_version, asked.get("host")]
+    interpreter = [asked.get("python") or record.python, record.python_version, record.replica.host]
     surroundings = [sorted(env.items()), setup, asked.get("workdir")]
     if spread := layout.of(asked):
         surroundings.append(spread[:2])
@@ -94,8 +94,8 @@ class Proof:
             return self._objection(earlier, purpose)
 
     def _objection(self, earlier: JobFolder, purpose: Purpose) -> str:
-        record = earlier.record
-        if (is_far := "host" in record.options) and self._ask:
+        record, is_far = earlier.record, bool(earlier.record.replica.host)
+        if is_far and self._ask:
             trace, why = self._ask(earlier, purpose)
         else:
             trace, why = current_trace(earlier), ""
@@ -122,7 +122,8 @@ class Proof:
         is_elsewhere = bool(outcome and outcome.host != processes.HOST)
         has_finished = bool(outcome) and purpose is not Purpose.RESUME
         # Behind `host`, what it writes reaches this folder only when it ends.
-        own = set(trace.written) if outcome or "host" not in earlier.record.options else set()
+        is_away = bool(earlier.record.replica.host) and not outcome
+        own = set() if is_away else set(trace.written)
         own.difference_update(trace.maybe_written, trace.doubtful)
 
         def paths(names: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -150,10 +151,11 @@ class Proof:
                 and not self._is_as_left(earlier, path, trace.written[name], name in trace.appended)
             ):
                 yield f"{name} is not as that job left it"
-        if inside and not outcome and "host" in earlier.record.options:
+        if inside and is_away:
             yield from self._changes_to_sent_files(earlier)
-        for _, path in paths(trace.unseen if not ("host" in earlier.record.options and not outcome) else ()):
-            yield from self._changes_unseen(path, trace, int(earlier.record.created * 1e9), purpose)
+        if not is_away:
+            for _, path in paths(trace.unseen):
+                yield from self._changes_unseen(path, trace, int(earlier.record.created * 1e9), purpose)
 
     def _is_as(self, path: str, version: Version | None) -> bool:
         if version and version.job and left.author_of(self._store, path) == version.job:
@@ -178,7 +180,7 @@ class Proof:
 
     def _is_as_left(self, earlier: JobFolder, path: str, version: Version | None, was_appended: bool) -> bool:
         maker = earlier.record.cached_from or earlier.id
-        if "host" in earlier.record.options and version and left.author_of(self._store, path) == maker:
+        if earlier.record.replica.host and version and left.author_of(self._store, path) == maker:
             return True
         if was_appended and version and version.digest:
             return file_versions.starts_with(path, version)
@@ -351,7 +353,7 @@ def find(store: Store, key: str, record: JobRecord, proof: Proof) -> Found:
 
 
 def _home(record: JobRecord) -> str:
-    return record.cwd or record.meta.remote.folder
+    return record.cwd or record.replica.home
 
 
 def _why_useless(folder: JobFolder, outcome: Outcome, record: JobRecord) -> str:

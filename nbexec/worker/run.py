@@ -26,7 +26,7 @@ _LEADER, _OWN_FOLDER = "nbexec.ranks.leader", "nbexec.worker.own_folder"
 
 
 def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
-    """Run a claimed attempt, publish its outcome, and return the exit code for this process."""
+    """Run an admitted attempt, publish its outcome, and return the exit code for this process."""
     pid = os.getpid()
     attempt = Attempt.current = Attempt(folder, number, hooks_module)
     kind, is_leader = job_kinds.of(attempt.record), leads_ranks(folder)
@@ -46,7 +46,7 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
         os._exit(0)
     finish_files()
     watch.end(finish.trace)
-    if kind.keeps_variables and attempt.record.meta.remote:
+    if kind.keeps_variables and attempt.record.replica.has_own_folder:
         with contextlib.suppress(OSError):
             boot.load(_OWN_FOLDER).leave(folder)
     if not (is_leader or kind.is_service) and (left := daemons.announce()):
@@ -66,7 +66,7 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
 
 def prepare_files(attempt: Attempt, root: str, *, is_watched: bool = True) -> None:
     """Put the job's files in place, and start observing what it does. `root` is its folder."""
-    if attempt.record.meta.files or attempt.record.meta.remote:
+    if attempt.record.meta.files or attempt.record.replica.home:
         boot.load(_OWN_FOLDER).enter(attempt.folder, root)
     if is_watched:
         watch.begin(attempt, root)

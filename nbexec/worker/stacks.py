@@ -21,7 +21,9 @@ SHELL = tuple(os.path.join("IPython", "core", name) for name in ("interactiveshe
 _WORKER = os.path.join(boot.FOLDER, "worker", "")
 _ENTRY = os.path.join(_WORKER, "interrupts.py")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_HELD = "Compiled code holds the interpreter's lock, so nothing else runs in the job, and `peek` must wait.\n"
+_LOCKED = (
+    "Compiled code holds the interpreter's lock, so nothing else runs in the job, and `peek` must wait.\n"
+)
 
 awaiting: Any = None  # the coroutine of a cell that has `await` at its top level
 
@@ -80,4 +82,4 @@ def of_dump(headers: str, dump: str) -> str:
         found = _DUMPED_FRAME.findall(part)[::-1]
         stack = [traceback.FrameSummary(file, int(line), name) for file, line, name in found]
         threads.append((f"Thread {number}" if number else "MainThread", stack))
-    return _HELD + _text(threads, cells)
+    return _LOCKED + _text(threads, cells)

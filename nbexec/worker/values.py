@@ -9,7 +9,7 @@ from nbexec.errors import JobFailed, StoreError
 from nbexec.serialization import exceptions, find_unpicklable, frames
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.kinds import FAULTS, type_name
-from nbexec.store import Blobs
+from nbexec.store import Blobs, Notes
 from nbexec.worker import tracebacks
 
 
@@ -36,16 +36,16 @@ class ValuePacker:
         described = tracebacks.describe(error)
         return exceptions.pack(error, lambda value: pickle.dumps(self.pack(value), 5)), described
 
-    def pack_frames(self, error: BaseException) -> dict[str, str]:
+    def pack_frames(self, error: BaseException) -> Notes:
         """Store the error's frames for a debugger, and return the outcome's note of them."""
         tracebacks.tidy(error)
         try:
             data, needed = frames.pack(error.__traceback__, self._blobs)
             name = self._blobs.put(data)
         except FAULTS:  # the result matters more
-            return {}
+            return Notes()
         self.blobs.update(dict.fromkeys((name, *needed)))
-        return {"frames": name} if error.__traceback__ else {}
+        return Notes(frames=name) if error.__traceback__ else Notes()
 
     def unpicklable(self, value: Any, error: BaseException) -> JobFailed:
         culprit = find_unpicklable.find("result", value, self._namespace)

@@ -80,16 +80,12 @@ def versions() -> dict[str, str]:
     return {"python": boot.VERSION, "nbexec": nbexec.__version__, **found}
 
 
-def _has_own_folder(record: JobRecord) -> bool:
-    return bool(record.meta.remote) and not record.cwd
-
-
 def start_observer(record: JobRecord) -> None:
     """Have every system call observed, if the job needs that. Call it once, early in the job's process."""
     global _observer
     is_cached = bool(record.options.get("cache"))
-    if is_cached or _has_own_folder(record):
-        if _has_own_folder(record):
+    if is_cached or record.replica.has_own_folder:
+        if record.replica.has_own_folder:
             boot.load(_ON_DEMAND)
         _observer = Observer.start(_begin_observing, with_looks=is_cached)
 
@@ -97,13 +93,13 @@ def start_observer(record: JobRecord) -> None:
 def _begin_observing(job: Any) -> tuple[Ledger, system_calls.Guard | None]:
     store, job_id, root, began = job
     folder = open_store(store).folder(job_id)
-    guard = boot.load(_ON_DEMAND).LackingFiles(folder, root) if _has_own_folder(folder.record) else None
+    guard = boot.load(_ON_DEMAND).LackingFiles(folder, root) if folder.record.replica.has_own_folder else None
     return _new_ledger(folder, root, began), guard
 
 
 def _new_ledger(job: JobFolder, root: str, began: int) -> Ledger:
     record = job.record
-    is_cell_here = job_kinds.of(record).has_variables and not record.meta.remote and not record.group
+    is_cell_here = job_kinds.of(record).has_variables and not record.replica.home and not record.group
     copies = Copies(job.store.blobs, runs_beside=record.meta.beside) if is_cell_here else None
     return Ledger(root, job.store.root, began, copies)
 
@@ -182,10 +178,10 @@ class Watch:
         self._ledger = _new_ledger(attempt.folder, root, began)
         if _notices:
             _notices.take()
-        elif not self._is_plain and not (_observer and _has_own_folder(record)):
+        elif not self._is_plain and not (_observer and record.replica.has_own_folder):
             _notices = Notices(root, store)
         self._lacking = None
-        if _has_own_folder(record):
+        if record.replica.has_own_folder:
             self._lacking = boot.load(_ON_DEMAND).LackingFiles(attempt.store.folder(record.id), root)
             python_events.listen(_ON_DEMAND, self._lacking.listener(is_observed=is_exact()))
         if _observer:

@@ -93,10 +93,10 @@ class Transfer(Launch):
         if description.transfers_files(spec.native):
             record = dataclasses.replace(record, cwd=record.options.get("workdir", ""))
             fetch.note_destination(folder, folder.workdir)
-            if record.meta.remote and not record.cwd:
+            if record.replica.has_own_folder:
                 os.makedirs(folder.workdir, 0o700, exist_ok=True)
                 inherits = [each.id for each in outputs.inherited(folder)]
-                remote = RemoteFolder(folder=record.meta.remote.folder, inherits=inherits)
+                remote = RemoteFolder(folder=record.replica.home, inherits=inherits)
                 record = dataclasses.replace(record, meta=record.meta | Meta(remote=remote))
         else:  # it still runs in the kernel's folder
             record = dataclasses.replace(record, options={**record.options, "fetch": []})

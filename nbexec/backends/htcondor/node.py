@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Sequence
 
 from nbexec.backends.htcondor.launches import RESULT, STREAM_FD
-from nbexec.states import JobState
 from nbexec.store import files
 from nbexec.store.sync import framing
 from nbexec.store.sync.mirror import Sender
@@ -61,8 +60,6 @@ def main(argv: Sequence[str]) -> int:
         sender.send_checkpoint(attempt)
     else:
         sender.out = framing.Writer(files.open_append(f"{os.path.dirname(folder.store.root)}/{RESULT}"))
-        if outcome.state is JobState.FAILED:
-            sender.send_checkpoint(attempt)
         sender.send_end(outcome, sender.new_blobs(outcome))
     code = os.waitstatus_to_exitcode(exited[1])
     if code < 0:  # HTCondor is to report that signal

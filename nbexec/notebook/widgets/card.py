@@ -67,9 +67,9 @@ class Card(View):
         self.key = target.id
         self.remarks = AllCards.remarks.setdefault(self.key, Remarks())
         self.remarks.cards.add(self)
-        options = handles_of(target)[0].record.options if jobs_of(target) else {}
-        if "host" in options and "resident" not in options:
-            self.remarks.place = f"{options['host']}, until a cell here reads them"
+        record = handles_of(target)[0].record if jobs_of(target) else None
+        if record and record.replica.host and "resident" not in record.options:
+            self.remarks.place = f"{record.replica.host}, until a cell here reads them"
 
     def _start(self) -> None:
         for job in (self.subject.target, self._older):

@@ -72,7 +72,7 @@ class Remarks:
 
 def left_files(folders: Iterable[JobFolder]) -> list[str]:
     """List the large files that these jobs, which have ended, have left on another machine."""
-    found = [each for folder in folders if "host" in folder.record.options for each in left.files_of(folder)]
+    found = [each for folder in folders if folder.record.replica.host for each in left.files_of(folder)]
     if not (
         shown := [
             f"{each.name} ({format_size(each.size)})" for each in found[:_MOST_NAMES] if each.is_awaited
@@ -81,7 +81,7 @@ def left_files(folders: Iterable[JobFolder]) -> list[str]:
         return []
     more = f" and {len(found) - _MOST_NAMES:,} more" * (len(found) > _MOST_NAMES)
     return [
-        f"left on {found[0].folder.record.options['host']}, until a cell names them: {', '.join(shown)}{more}"
+        f"left on {found[0].folder.record.replica.host}, until a cell names them: {', '.join(shown)}{more}"
     ]
 
 
@@ -92,7 +92,7 @@ def why_not_cached(folders: Iterable[JobFolder]) -> list[str]:
 
 def what_went(folder: JobFolder) -> list[str]:
     """Say which files, and which variables of the environment, have gone to another machine."""
-    meta, host = folder.record.meta, folder.record.options.get("host")
+    meta, host = folder.record.meta, folder.record.replica.host
     if not host or folder.record.cached_from:
         return []
     ahead, later = meta.files, manifest.supplied(folder)
@@ -176,7 +176,7 @@ class JobView:
         on_a_node = self.resident or (
             self.record.backend != "local" and not self.allocation and "resident" not in options
         )
-        if host := options.get("host") or (on_a_node and self.host):
+        if host := self.record.replica.host or (on_a_node and self.host):
             where += f" on {host}"
         words = [*self.times(), where]
         if spread := layout.of(options):

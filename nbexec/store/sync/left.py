@@ -42,7 +42,7 @@ class LeftFile(NamedTuple):
 
 
 def note(folder: JobFolder, outcome: Outcome) -> None:
-    """Call it before the outcome is published."""
+    """Enter what a job has left in the index, before its outcome is published."""
     for blob in outcome.notes.deferred:
         folder.store.index.add(f"blob:{blob}", folder.id)
     if outcome.notes.left:
@@ -113,9 +113,11 @@ def is_needed_there(folder: JobFolder) -> bool:
 
 
 def release(folder: JobFolder) -> None:
-    """The job is about to be removed here. The next link lets the other machine remove it too."""
-    os.makedirs(f"{folder.store.run_path}/released", 0o700, exist_ok=True)
-    files.append(f"{folder.store.run_path}/released/{folder.id}")
+    """Have the next link let the other machine remove what a job left there. It is about to go here."""
+    outcome = folder.outcome()
+    if folder.record.replica.host and outcome and (outcome.notes.left or outcome.notes.deferred):
+        os.makedirs(f"{folder.store.run_path}/released", 0o700, exist_ok=True)
+        files.append(f"{folder.store.run_path}/released/{folder.id}")
 
 
 def was_released(folder: JobFolder) -> bool:

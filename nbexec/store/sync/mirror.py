@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 import xxhash
 
 from nbexec.errors import StoreError
+from nbexec.states import JobState
 from nbexec.store import files, job_kinds, logs, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import TRACE
@@ -22,7 +23,7 @@ from nbexec.store.root import Store
 from nbexec.store.sections import Notes
 from nbexec.store.sync import fetch, outputs, placing
 from nbexec.store.sync.framing import PIECE, Header, Writer
-from nbexec.store.sync.outputs import Change
+from nbexec.store.sync.outputs import Written
 
 _LOG = re.compile(r"(launch|pilot)\.log|(\d+\.ranks/\d+/)?\d+\.(stdout|stderr|events)")
 _NOTE = re.compile(r"(\d+\.(start|progress|usage|notice)|nodes|holdings|activity)\.json")
@@ -57,21 +58,15 @@ def send_file(out: Writer, folder: JobFolder, name: str) -> None:
     out.send_file({"do": "file", "job": folder.id, "name": name}, files.open_private(folder.file(name)))
 
 
+def may_resume(outcome: Outcome) -> bool:
+    """Tell whether a retry or a resubmit would go on from the job's checkpoint."""
+    return outcome.state is JobState.FAILED or bool(outcome.stopped_job and outcome.started)
+
+
 class Sender:
-    """Sends one job's files. `sizes` says how much of each log the other side has.
+    """Sends one job's files. `sizes` says how much of each log the other side has."""
 
-    With `may_leave`, the other side can come for large files later.
-    """
-
-    def __init__(
-        self,
-        folder: JobFolder,
-        out: Writer,
-        sizes: Mapping[str, int] | None = None,
-        *,
-        may_leave: bool = False,
-    ) -> None:
-        self._may_leave = may_leave
+    def __init__(self, folder: JobFolder, out: Writer, sizes: Mapping[str, int] | None = None) -> None:
         self.folder = folder
         self.out = out
         self._logs = dict(sizes or {})
@@ -118,6 +113,8 @@ class Sender:
 
     def send_end(self, outcome: Outcome, blobs: Iterable[str]) -> None:
         """Send the end of an attempt, with those of its result's blobs that the other side lacks."""
+        if may_resume(outcome):
+            self.send_checkpoint(outcome.attempt)
         if outcome.started and not outcome.retry:
             outcome = self._send_files(outcome)
         self.send_updates(whole=True)
@@ -136,22 +133,25 @@ class Sender:
     def _send_files(self, outcome: Outcome) -> Outcome:
         """Return the outcome with what it has to say of files."""
         folder, found = self.folder, outputs.changes(self.folder)
-        now, due, left, unlisted = outputs.divide(found, may_leave=self._may_leave)
+        replica = folder.record.replica
+        now, due, left, unlisted = outputs.divide(found, may_leave=replica.has_link)
         paths = {name: outputs.source_of(folder, name) for name in (*now, *due)}
         written = {name: found.written[name] for name in paths}
         asked, missing = fetch.find(folder, () if outcome.is_void else folder.record.options.get("fetch", ()))
         for name in asked.keys() - paths.keys():
             left.pop(name, None)
             paths[name], written[name] = asked[name], outputs.describe(folder, name, asked[name])
-            (due if self._may_leave and written[name].size > outputs.LARGE else now).append(name)
+            (due if replica.has_link and written[name].size > outputs.LARGE else now).append(name)
         if left:
             files.append(folder.file(outputs.ONLY_COPIES))
         notes = [f"nothing to fetch at {pattern} in {folder.workdir}" for pattern in missing]
-        is_passed_on = folder.record.meta.remote and folder.record.meta.transferred
+        is_passed_on = (
+            replica.home and not replica.has_link
+        )  # by HTCondor to an agent, and by that to the client
         if is_passed_on and os.path.exists(folder.file(outputs.CHANGES)):
             send_file(self.out, folder, outputs.CHANGES)
         for name in now:
-            change = Change(*written[name][:2]) if is_passed_on else written[name]
+            change = Written(*written[name][:2]) if is_passed_on else written[name]
             try:
                 fd = os.open(paths[name], os.O_RDONLY)
             except OSError as error:
@@ -216,7 +216,7 @@ class Receiver:
             self._add(folder.file(name), header, body)
         elif kind == "fetched":
             if self._add(fetch.staging_path(folder, name), header, body):
-                placing.note_arrival(folder, name, Change.from_json(header["change"]), header["skipped"])
+                placing.note_arrival(folder, name, Written.from_json(header["change"]), header["skipped"])
         elif kind == "outcome":
             placing.place_arrived(folder)
             folder.publish_outcome(Outcome.from_json(json.loads(body)))

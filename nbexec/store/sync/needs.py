@@ -30,7 +30,7 @@ class Asker:
     def ask(self, names: Sequence[str]) -> dict[str, Version | str]:
         """Return each file's version, whose digest names a blob here, or else why it has not come."""
         folder, token = self._folder, os.urandom(8).hex()
-        if folder.record.meta.transferred:
+        if not folder.record.replica.has_link:
             return dict.fromkeys(names, "this node has no link to the notebook")
         files.publish(folder.file(_NEED + token), [files.encode({"names": names})])
         try:

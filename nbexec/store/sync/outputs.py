@@ -52,7 +52,7 @@ class Start(NamedTuple):
         return Start(there, self.home, (*self.jobs, job_id)[-_LONGEST_LINEAGE:])
 
 
-class Change(NamedTuple):
+class Written(NamedTuple):
     """A file as a job has left it, with all that decides whether it may replace the user's."""
 
     size: int
@@ -66,7 +66,7 @@ class Change(NamedTuple):
     source: str = ""  # its path there, unless the job had a folder of its own
 
     @classmethod
-    def from_json(cls, data: list[Any]) -> Change:
+    def from_json(cls, data: list[Any]) -> Written:
         found = cls(*data)
         kin = tuple((name, Version.from_json(home)) for name, home in data[7])
         return found._replace(home=Version.from_json(data[2]), jobs=tuple(found.jobs), kin=kin)
@@ -74,7 +74,7 @@ class Change(NamedTuple):
 
 @dataclass
 class Changes:
-    written: dict[str, Change] = field(default_factory=dict)
+    written: dict[str, Written] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # for the user to hear of
@@ -187,7 +187,7 @@ def _walk(root: str, below: str = "") -> Iterator[tuple[str, Version | None]]:
 def changes(folder: JobFolder) -> Changes:
     """Return what a job that has ended did in its own folder. In a `workdir`, nothing counts."""
     if (noted := files.read_note(folder.file(CHANGES))) is not None:
-        written = {name: Change.from_json(each) for name, each in noted.pop("written").items()}
+        written = {name: Written.from_json(each) for name, each in noted.pop("written").items()}
         return Changes(written, **noted)
     if not (layout := Layout(folder)).exists:
         return Changes()
@@ -200,8 +200,8 @@ def note_changes(folder: JobFolder, found: Changes) -> None:
     files.publish_note(folder.file(CHANGES), vars(found))
 
 
-def find_changes(folder: JobFolder, layout: Layout, trace: Trace, held: Collection[str] = ()) -> Changes:
-    """Compare the folder with how it began. The files in `held` are open for appending."""
+def find_changes(folder: JobFolder, layout: Layout, trace: Trace, appending: Collection[str] = ()) -> Changes:
+    """Compare the folder with how it began. The files in `appending` are open in that mode."""
     root, starts = root_of(folder), layout.starts
     layout.unseal(root)
     found, present = Changes(problems=list(dict.fromkeys(layout.refused.values()))), dict(_walk(root))
@@ -211,7 +211,7 @@ def find_changes(folder: JobFolder, layout: Layout, trace: Trace, held: Collecti
         if now is None or is_our_link or is_as_it_began(path, start, now):
             continue
         if now.is_file:
-            found.written[name] = _change(path, name, now, layout, trace, name in held)
+            found.written[name] = _written(path, name, now, layout, trace, name in appending)
         elif os.path.islink(path):
             found.problems.append(f"The job made the link {name} on its machine. It was not made here.")
         elif os.path.isdir(path):
@@ -222,20 +222,22 @@ def find_changes(folder: JobFolder, layout: Layout, trace: Trace, held: Collecti
     return found
 
 
-def _change(path: str, name: str, now: Version, layout: Layout, trace: Trace, is_held: bool) -> Change:
+def _written(
+    path: str, name: str, now: Version, layout: Layout, trace: Trace, is_open_to_append: bool
+) -> Written:
     start = layout.starts.get(name, Start())
     there, home = start.there or Version(0), start.home
     # Code that failed to read a file may have gone on as if there were none.
     if name in layout.refused or (start.lacking is not None and not trace.is_whole):
         home = UNKNOWN
-    only_added = name in trace.appended or (is_held and name not in trace.written)
+    only_added = name in trace.appended or (is_open_to_append and name not in trace.written)
     if only_added and there.size:
         is_whole = file_versions.starts_with(path, there) if there.digest else now.size >= there.size
         only_added = is_whole and start.lacking is None
     was_used = name in trace.read or name in trace.looked_for or (not trace.is_whole and not only_added)
     added_from = there.size if only_added else None
     mode = stat.S_IMODE(os.stat(path).st_mode)
-    return Change(now.size, mode, home, start.jobs, added_from, now.inode == there.inode, was_used)
+    return Written(now.size, mode, home, start.jobs, added_from, now.inode == there.inode, was_used)
 
 
 def _kin(
@@ -251,16 +253,16 @@ def _kin(
             yield journal, None
 
 
-def describe(folder: JobFolder, name: str, path: str) -> Change:
+def describe(folder: JobFolder, name: str, path: str) -> Written:
     """Describe one of the job's files, at any time."""
     if folder.outcome() and (known := changes(folder).written.get(name)) and path == source_of(folder, name):
         return known
     layout, info = Layout(folder), os.stat(path)
     if layout.exists and path == os.path.join(root_of(folder), name):
         trace = traces.of(folder) or Trace()
-        return _change(path, name, Version.of(info), layout, trace, is_held=False)
+        return _written(path, name, Version.of(info), layout, trace, is_open_to_append=False)
     sent = next((each.version for each in Manifest.of(folder).files if each.relative == name), None)
-    return Change(info.st_size, stat.S_IMODE(info.st_mode), sent, source=path)
+    return Written(info.st_size, stat.S_IMODE(info.st_mode), sent, source=path)
 
 
 def drop_given(folder: JobFolder) -> None:

@@ -19,7 +19,7 @@ from nbexec.store.blobs import digest
 from nbexec.store.folder import JobFolder
 from nbexec.store.root import Store
 from nbexec.store.sync import fetch, outputs
-from nbexec.store.sync.outputs import Change
+from nbexec.store.sync.outputs import Written
 from nbexec.system import file_versions, user_files
 from nbexec.system.file_versions import UNKNOWN, Version
 
@@ -68,7 +68,7 @@ def at_rest(store: Store) -> Iterator[None]:
         yield
 
 
-def note_arrival(folder: JobFolder, name: str, change: Change, skipped: int) -> None:
+def note_arrival(folder: JobFolder, name: str, change: Written, skipped: int) -> None:
     """Note that a file is staged, all but its first `skipped` bytes. It is placed when the job ends."""
     files.append(folder.file(_ARRIVED), files.encode([name, change, skipped]) + b"\n")
 
@@ -77,11 +77,11 @@ def place_arrived(folder: JobFolder) -> None:
     lines = files.read_text(folder.file(_ARRIVED)).split("\n")[:-1]
     for name, (change, skipped) in {name: rest for name, *rest in map(json.loads, lines)}.items():
         if os.path.exists(fetch.staging_path(folder, name)):
-            place(folder, name, Change.from_json(change), skipped)
+            place(folder, name, Written.from_json(change), skipped)
     files.remove(folder.file(_ARRIVED))
 
 
-def place(folder: JobFolder, name: str, change: Change, skipped: int = 0, *, is_final: bool = True) -> str:
+def place(folder: JobFolder, name: str, change: Written, skipped: int = 0, *, is_final: bool = True) -> str:
     """Move a staged file to its destination, or beside that, and return where it is then."""
     source = fetch.staging_path(folder, name)
     try:
@@ -93,7 +93,7 @@ def place(folder: JobFolder, name: str, change: Change, skipped: int = 0, *, is_
 
 
 class _Placing:
-    def __init__(self, folder: JobFolder, name: str, change: Change, source: str) -> None:
+    def __init__(self, folder: JobFolder, name: str, change: Written, source: str) -> None:
         self._folder, self._name, self._change, self._source = folder, name, change, source
         self._target = fetch.target_of(folder, name)
         self._last = last_placed(folder.store, self._target)

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from nbexec.client import waiting
-from nbexec.client.driver import Driver
-from nbexec.client.handle import JobHandle
+from nbexec.client.handle import Driver, JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, StoreError
 from nbexec.states import JobState

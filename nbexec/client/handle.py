@@ -1,19 +1,27 @@
-"""A handle is what this process knows of one job. Users get a `Job`, and nbexec itself uses this."""
+"""A handle is what this process knows of one job, and a driver takes handles to their backend.
+
+Users get a `Job`, and nbexec itself uses the handle.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from nbexec.backends.base import Capability, Status
+from nbexec.backends.base import BaseBackend, Capability, Status
+from nbexec.client.callbacks import log
+from nbexec.configuration import config
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Scan
 from nbexec.store.requests import Notice, Phase
 from nbexec.system import processes
+from nbexec.system.threads import start_thread
 
-if TYPE_CHECKING:
-    from nbexec.client.driver import Driver
+NEVER = float("inf")
+Refresh = Callable[[Iterable["JobHandle"]], None]
 
 
 def handle_of(job: Any) -> JobHandle:
@@ -136,3 +144,136 @@ class JobHandle:
                 self.changed.notify_all()
             while self._when_ended and self.state.final:
                 self._when_ended.pop(0)()
+
+
+class Driver:
+    """Sends the client's requests to one backend, and polls it.
+
+    Each has a thread for the slow calls, so that a backend that hangs holds up nothing else.
+    """
+
+    supervised = False  # a process of ours launches the jobs, also with no client alive
+    capabilities: frozenset[Capability] = frozenset()
+
+    def __init__(self, backend: BaseBackend, lock: threading.RLock, refresh: Refresh) -> None:
+        self.backend = backend
+        self.trouble = ""
+        self.grace = config.Settings.grace
+        self.launching = threading.RLock()  # taken before the watcher's lock, never after
+        self._lock = lock
+        self._refresh = refresh
+        self._jobs: dict[JobHandle, None] = {}
+        self._wake, self._idle = threading.Event(), threading.Event()
+        self._idle.set()
+        self._thread: threading.Thread | None = None
+        self._interval = config.Settings.poll_interval
+        self._next_poll, self._last_poll = NEVER, -NEVER
+        self._first_poll_due = False  # jobs of an earlier client wait for their first poll
+        self._failures = 0
+        self._open = True
+
+    # The watcher calls these under its lock.
+
+    def take(self, job: JobHandle, *, new: bool) -> None:
+        self._jobs[job] = None
+        if not new or self._next_poll == NEVER:
+            self._first_poll_due |= not new
+            pause = self._read_settings() if new else 0.05  # many come at once
+            self._next_poll = time.monotonic() + pause
+            self._wake_thread()
+
+    def drop(self, job: JobHandle) -> None:
+        self._jobs.pop(job, None)
+
+    def note(self, job: JobHandle, *, ready: bool) -> None:
+        """The watcher has just read this job's folder. With `ready`, the job should be launched."""
+
+    def stop(self, job: JobHandle) -> None:
+        raise NotImplementedError
+
+    def tell(self, job: JobHandle) -> None:
+        """There is a new request in this running job's folder. A node that shares the folder finds it."""
+
+    def trouble_for(self, job: JobHandle) -> str:
+        return self.trouble
+
+    def announces(self, job: JobHandle) -> bool:
+        return False
+
+    # The user's thread calls these.
+
+    def launch(self, jobs: Sequence[JobHandle]) -> None:
+        """Hand over those of these new jobs that are ready, and raise what the backend raises."""
+        raise NotImplementedError
+
+    def set_held(self, jobs: Sequence[JobHandle], held: bool) -> None:
+        raise NotImplementedError
+
+    def warm_up(self) -> None:
+        """A job is likely to come. This returns at once."""
+
+    def settle(self, deadline: float) -> None:
+        self._idle.wait(max(0.0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        self._open = False
+        self._wake.set()
+        self.backend.close()
+
+    # The rest runs on the driver's own thread.
+
+    def _send(self) -> float:
+        """Tell the backend what is due. Return the time by which to come back, at the latest."""
+        raise NotImplementedError
+
+    def _poll(self) -> None:
+        raise NotImplementedError
+
+    def _seconds_to_next_poll(self) -> float:
+        raise NotImplementedError
+
+    def _wake_thread(self) -> None:
+        self._thread = self._thread or start_thread(f"nbexec-{self.backend.site.name}", self._serve)
+        self._idle.clear()
+        self._wake.set()
+
+    def _read_settings(self) -> float:
+        with contextlib.suppress(ValueError):  # a submit reports a broken config file
+            settings = config.settings()
+            self._interval, self.grace = settings.poll_interval, settings.grace
+        self._interval = max(0.05, self.backend.poll_interval or self._interval)
+        return self._interval
+
+    def _serve(self) -> None:
+        while True:
+            self._wake.clear()
+            if not self._open:
+                return
+            try:
+                due = self._send()
+                self._poll_if_due()
+            except Exception:
+                log.exception("nbexec met an error with the backend %r, and goes on", self.backend.site.name)
+                due = time.monotonic() + 1.0
+            with self._lock:
+                if not self._wake.is_set() and not self._first_poll_due:
+                    self._idle.set()
+                pause = min(self._next_poll, due) - time.monotonic()
+            self._wake.wait(None if pause == NEVER else max(0.0, pause))
+
+    def _poll_if_due(self) -> None:
+        with self._lock:
+            if time.monotonic() < self._next_poll:
+                return
+            self._next_poll, self._first_poll_due = NEVER, False
+        try:
+            self._poll()
+            trouble, self._failures = "", 0
+        except Exception as error:
+            trouble, self._failures = f"stale: the backend cannot be asked ({error})", self._failures + 1
+        with self._lock:
+            self._last_poll = time.monotonic()
+            self._next_poll = min(self._next_poll, self._last_poll + self._seconds_to_next_poll())
+            if trouble != self.trouble:
+                self.trouble = trouble
+                self._refresh(list(self._jobs))

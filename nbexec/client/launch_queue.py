@@ -13,8 +13,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Unreachable
-from nbexec.client.driver import NEVER, Refresh
-from nbexec.client.handle import JobHandle
+from nbexec.client.handle import NEVER, JobHandle, Refresh
 from nbexec.configuration import environment
 from nbexec.errors import SubmitError
 from nbexec.states import Cause

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from nbexec.backends.base import Backend, Capability, Status, Unreachable
 from nbexec.client.callbacks import log
-from nbexec.client.driver import NEVER, Driver, Refresh
-from nbexec.client.handle import JobHandle
+from nbexec.client.handle import NEVER, Driver, JobHandle, Refresh
 from nbexec.client.launch_queue import LaunchQueue
 from nbexec.states import JobState
 

@@ -353,7 +353,7 @@ class JobFolder:
         (files.append if held else files.remove)(self.file(HOLD))
 
     def request_cancel(self, reason: str = "") -> None:
-        """Ask for the job's end. Look for a start only afterwards, since a worker starts and then looks here."""
+        """Ask for the job's end. Look for a start only afterwards: a worker starts, and then looks here."""
         files.publish_once(self.file(_CANCEL), reason.encode(errors="replace"))
 
     def withdraw_cancel(self) -> None:

@@ -1,5 +1,6 @@
 """Every test gets a store, a home for config files and a working folder of its own."""
 
+import compileall
 import contextlib
 
 import pytest
@@ -11,6 +12,12 @@ from nbexec.configuration import config
 from nbexec.supervisor import preload
 from nbexec.testing.gate import Gate
 from tests.support.rigs import slurm, slurm_rig  # noqa: F401
+
+
+def pytest_sessionstart(session):
+    """Compile the package as pip does. Each store's copy of it then comes with bytecode."""
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(nbexec.__path__[0], quiet=2)
 
 
 @pytest.fixture

@@ -17,8 +17,7 @@ from typing import Any
 from nbexec.backends.base import Site, Status
 from nbexec.client import callbacks, housekeeping, registry
 from nbexec.client.callbacks import log
-from nbexec.client.driver import Driver
-from nbexec.client.handle import JobHandle
+from nbexec.client.handle import Driver, JobHandle
 from nbexec.client.scheduler_driver import SchedulerDriver
 from nbexec.client.state_machine import Action, Decision, Facts, decide
 from nbexec.client.supervisor_driver import SupervisorDriver
@@ -193,12 +192,9 @@ class Watcher:
         if scan.outcome is None and (scan.attempt != job.scan.attempt or (job.token and not scan.submitted)):
             job.leave_backend()
         job.scan = scan
-        job.notice = (
-            requests.read_notice(folder, scan.attempt)
-            if getattr(scan, "noticed", False) and not scan.outcome  # see rule 9 in docs/architecture.md
-            else requests.Notice()
-        )
-        if job.notice.phase == "staying" and "host" in job.record.options:
+        has_notice = scan.noticed and not scan.outcome
+        job.notice = requests.read_notice(folder, scan.attempt) if has_notice else requests.Notice()
+        if job.notice.phase == "staying" and job.record.replica.host:
             ResidentFiles(folder).follow_refusal()
         if scan.outcome:
             return

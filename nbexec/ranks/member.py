@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     os.environ.update(launching.variables(job, attempt, plan, rank))
     streams.prepare()
     interrupts.defer()
-    if not folder.claim(attempt):
+    if not folder.mark_started(attempt):
         print(
             f"nbexec: rank {rank} was started twice. This launcher does not number its tasks.",
             file=sys.stderr,

@@ -71,6 +71,7 @@ class JobRecord:
     resubmits: str | None = None  # the first job with these very inputs
     parent: str | None = None  # the job that submitted it
     origin: int = 0  # tells the store that it was submitted to from a copy of that store
+    code: str = ""  # the copy of nbexec that runs it; see `code_copies`
     input: str | None = None  # the digest of `input`
     format: int = FORMAT
 

@@ -1,3 +1,5 @@
+"""The store: its jobs, its blobs, its index and its copies of the package."""
+
 from __future__ import annotations
 
 import contextlib
@@ -14,6 +16,7 @@ from nbexec.errors import StoreError, warn
 from nbexec.store import files
 from nbexec.store.blobs import Blobs, digest
 from nbexec.store.clients import Clients
+from nbexec.store.code_copies import CodeCopies
 from nbexec.store.folder import INPUT, RECORD, JobFolder
 from nbexec.store.records import JOB_ID, Environment, JobRecord, Payload
 
@@ -34,13 +37,16 @@ class Index:
         files.append(self._path(key), f"{job_id}\n".encode())
 
     def find(self, key: str) -> list[str]:
-        """The newest job comes first."""
+        """Return the ids that were added under this key, newest first."""
         path = self._path(key)
         text = files.read_text(path) if os.path.exists(path) else ""  # a read would list the whole folder
         return [word for word in text.split() if JOB_ID.fullmatch(word)][::-1]
 
     def prune(self, existing: set[str]) -> None:
-        for name in [] if os.path.islink(self.folder) else files.names_in(self.folder):
+        """Remove the keys whose jobs are all gone."""
+        if os.path.islink(self.folder):
+            return
+        for name in files.names_in(self.folder):
             path = f"{self.folder}/{name}"
             with contextlib.suppress(OSError):
                 if _KEY.fullmatch(name) and not existing & set(files.read_text(path).split()):
@@ -55,7 +61,9 @@ class Store:
         self.clients = Clients(f"{self.root}/clients")
         self.blobs = Blobs(f"{self.root}/blobs", self.prepare, self.clients.pin_while)
         self.index = Index(f"{self.root}/index")
+        self.code = CodeCopies(f"{self.root}/code", self.clients.pin)
         self.origin = 0
+        self._own_code = (0, "")  # the origin at which this process has left a copy here, and its name
 
     def __repr__(self) -> str:
         return f"Store({self.root!r})"
@@ -92,6 +100,7 @@ class Store:
 
     def _create(self) -> None:
         os.makedirs(self.root, 0o700, exist_ok=True)
+        self._own_code = (0, "")
         # NBEXEC_HOME may name a folder with other things in it: leave its mode, and its git status, alone.
         only_ours = {*os.listdir(self.root)} <= {*_PARTS, ".gitignore"}
         if only_ours and not files.trusted():
@@ -153,6 +162,9 @@ class Store:
     ) -> JobFolder:
         """Add a job; call `prepare` first. It exists for others once its record does."""
         record.blobs, record.input, record.origin = list(payload.blobs), digest(payload.data), self.origin
+        if self._own_code[0] != self.origin:
+            self._own_code = self.origin, self.code.keep_own()
+        record.code = self._own_code[1]
         folder = JobFolder(self, record.id, record)
         os.mkdir(folder.path, 0o700)
         try:
@@ -176,7 +188,7 @@ _default_root: str | None = None
 
 
 def open_store(root: str) -> Store:
-    """A process has one Store for each folder, however the path is spelt."""
+    """Return this process's one Store for that folder, however the path is spelt."""
     if root not in _stores:
         store = Store(root)
         _stores[root] = _stores.setdefault(store.root, store)
@@ -189,7 +201,7 @@ def set_default_root(root: str) -> None:
 
 
 def current_store() -> Store:
-    """The store is `NBEXEC_HOME`, or else `.nbexec` in the folder where this was first called."""
+    """Return the store at `NBEXEC_HOME`, or else `.nbexec` in the folder where this was first called."""
     if home := os.environ.get("NBEXEC_HOME"):
         return open_store(os.path.expanduser(home))
     if _default_root is None:

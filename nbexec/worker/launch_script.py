@@ -21,10 +21,11 @@ type module >/dev/null 2>&1 || for nbexec_init in /etc/profile.d/*lmod.sh /etc/p
 done"""
 
 
-def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
-    """It is called as `bash SCRIPT FOLDER [worker flags]`. Later wins: kernel, scheduler, setup, env.
+def script(record: JobRecord, env: Environment, *, entry: str) -> str:
+    """Write the script that is called as `bash SCRIPT FOLDER [worker flags]`.
 
-    `entry` is shell text that names another boot file and module.
+    Of the variables, later wins: kernel, scheduler, setup, env. `entry` is shell text that names the
+    boot file and the module to start.
     """
     lines = [
         "#!/bin/bash",
@@ -43,7 +44,6 @@ def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
         lines += _setup_line(command, f"nbexec: setup line {number} ({_program(command)})")
     expect = ["--expect", record.python_version] if job_kinds.of(record).holds_code else []
     interpreter = record.options.get("python") or record.python
-    start = boot.command("nbexec.worker.shepherd", *expect, python=interpreter)
     missing = shlex.quote(f"nbexec: there is no Python at {interpreter}. Set the `python` option.")
     if os.sep in record.options.get("python", ""):
         lines.append(f'export PATH={shlex.quote(os.path.dirname(interpreter))}:"$PATH"')
@@ -51,15 +51,15 @@ def script(record: JobRecord, env: Environment, *, entry: str = "") -> str:
         *given,
         "export PYTHONUNBUFFERED=1",
         f"command -v {shlex.quote(interpreter)} >/dev/null || {{ echo {missing} >&2; exit 127; }}",
-        f"exec {shlex.quote(start[0])} {entry or shlex.join(start[1:3])} {shlex.join(start[3:])} "
-        '"${nbexec_args[@]}"',
+        f'exec {shlex.quote(interpreter)} {entry} {shlex.join(expect)} "${{nbexec_args[@]}}"',
     ]
     return "\n".join(lines) + "\n"
 
 
 def _setup_line(command: str, title: str) -> list[str]:
-    """Its syntax is checked apart, since bash would print all of a line that it cannot read."""
-    unrun = shlex.quote("shopt -s extglob\n" * ("extglob" in command) + f"set -n\n{command}")
+    """Run one `setup` line. Its syntax is checked first, since bash prints all of a line it cannot read."""
+    shell_options = "shopt -s extglob\n" if "extglob" in command else ""
+    unrun = shlex.quote(f"{shell_options}set -n\n{command}")
     advice = "is not valid bash. Put a value with special characters in quotes."
     return [
         f'(eval {unrun}) 2>/dev/null || {{ echo "{title} {advice}" >&2; exit {boot.CANNOT_START}; }}',
@@ -68,7 +68,10 @@ def _setup_line(command: str, title: str) -> list[str]:
 
 
 def exports(environ: Mapping[str, str]) -> list[str]:
-    """Where the launcher has passed these on itself, one that differs now was set for this job, and stays."""
+    """Return the lines that set these variables.
+
+    Where the launcher has passed them on itself, one that differs now was set for this job, and stays.
+    """
     lines = []
     for key, value in environment.outside_allocation(environ).items():
         if VARIABLE_NAME.fullmatch(key) and key not in _SET_BY_BASH and key not in _READ_ONLY:
@@ -83,24 +86,26 @@ def bash() -> str:
 
 
 def _program(command: str) -> str:
-    """Only a setup line's first word is shown, since the rest may be a secret."""
+    """Name a setup line by its first word, since the rest may be a secret."""
     first = VARIABLE_NAME.match(command.strip())
     return f"{first[0]} ..." if first else "..."
 
 
 class Launcher:
-    """It builds command lines, with one script for all the jobs that can share it."""
+    """Builds command lines, with one script for all the jobs that can share it."""
 
     def __init__(self) -> None:
         self._last: tuple[tuple[object, ...], str, Environment] | None = None
 
     def prepare(self, folder: JobFolder, flags: Sequence[str]) -> tuple[list[str], Environment]:
         record, blobs = folder.record, folder.store.blobs
-        threads = environment.threads_of(record)
-        key = (record.environment, record.kind, record.cwd, record.python, threads, record.options)
+        threads, options = environment.threads_of(record), record.options
+        key = (record.code, record.environment, record.kind, record.cwd, record.python, threads, options)
         if not (self._last and self._last[0] == key and blobs.keep(self._last[1])):
             env = folder.read_environment()
-            self._last = (key, blobs.put(script(record, env).encode(errors="surrogateescape")), env)
+            entry = shlex.join([folder.store.code.boot_file(record.code), "nbexec.worker.shepherd"])
+            text = script(record, env, entry=entry)
+            self._last = (key, blobs.put(text.encode(errors="surrogateescape")), env)
         _, name, env = self._last
         folder.note_script(name)
         files.append(folder.launch_log)

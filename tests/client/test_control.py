@@ -14,6 +14,7 @@ from nbexec.client import callbacks
 from nbexec.testing import work
 from nbexec.testing.gate import until
 from nbexec.worker.process_tree import ProcessTree
+from tests.support.disks import size_of
 from tests.support.programs import gone
 
 
@@ -145,7 +146,7 @@ def test_a_checkpoint_keeps_arrays_and_classes_and_replaces_the_last(store_dir):
         return type(state) is State, int(state.weights.sum()), len(state.history)
 
     assert nbexec.Executor(retries=1).submit(train).result(60) == (True, 3 << 18, 50_000)
-    assert sum(path.stat().st_size for path in store_dir.rglob("*")) < 2 * (8 << 18)
+    assert size_of(store_dir) < 2 * (8 << 18)
 
 
 def test_resubmit_keeps_inputs_and_environment_and_may_move():

@@ -8,6 +8,7 @@ import pytest
 
 import nbexec
 from nbexec.testing import work
+from tests.support.disks import size_of
 from tests.support.programs import script
 
 
@@ -15,7 +16,7 @@ def test_shared_inputs_are_stored_once(store_dir):
     array, words = np.arange(1 << 18), [str(n) for n in range(50_000)]
     group = nbexec.Executor().sweep(lambda n, w: int(array[n]) + len(w), range(20), [words] * 20)
     assert group.results() == [n + 50_000 for n in range(20)]
-    assert sum(path.stat().st_size for path in store_dir.rglob("*") if path.is_file()) < 2 * array.nbytes
+    assert size_of(store_dir) < 2 * array.nbytes
 
 
 def test_a_crash_spoils_no_other_item():

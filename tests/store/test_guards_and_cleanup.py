@@ -17,15 +17,12 @@ import nbexec
 from nbexec.store import cleanup, current_store
 from nbexec.supervisor.address import Address
 from nbexec.testing.gate import until
+from tests.support.disks import size_of
 from tests.support.programs import cli, script, supervisor
 from tests.support.rigs import require
 
 MIB = 1 << 20
 NOBODY = 65534
-
-
-def size_of(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def test_it_is_private_whatever_the_umask(store_dir, backend):

@@ -26,3 +26,9 @@ def full(folder):
         yield
     finally:
         (folder / "ballast").unlink()
+
+
+def size_of(store):
+    """The bytes in a store, but for its copy of nbexec."""
+    paths = (path for part in store.iterdir() if part.name != "code" for path in part.rglob("*"))
+    return sum(path.stat().st_size for path in paths if path.is_file())

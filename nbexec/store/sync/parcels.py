@@ -3,17 +3,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gzip
-import io
 import os
 import shutil
-import tarfile
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-from nbexec import boot
-from nbexec.store import files, job_kinds
+from nbexec.store import code_copies, files, job_kinds
 from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord
@@ -148,14 +143,4 @@ def follows(folder: JobFolder) -> bool:
     return files.read_text(folder.file(_FOLLOWER)) in ("", folder.store.client_id)
 
 
-@functools.cache
-def source_archive() -> bytes:
-    """Return a tar.gz of the folder `nbexec`. Equal source gives equal bytes."""
-    root, packed = Path(boot.PATH).parent, io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as tar:
-        for path in sorted(root.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.relative_to(root).parts:
-                data, info = path.read_bytes(), tarfile.TarInfo(f"nbexec/{path.relative_to(root)}")
-                info.size, info.mode, info.mtime = len(data), 0o600, 10**9
-                tar.addfile(info, io.BytesIO(data))
-    return gzip.compress(packed.getvalue(), 6, mtime=0)
+source_archive = code_copies.archive

@@ -32,7 +32,7 @@ def _first_folder() -> str:
 
 def line_of(carrier: JobFolder) -> str:
     """Return the id of its line. Those that an older nbexec started all share one."""
-    return str(carrier.record.meta.get("line", ""))
+    return carrier.record.meta.line
 
 
 def last_of_each_line(store: Store, name: str) -> list[JobFolder]:

@@ -7,10 +7,10 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbexec.client import remote_inputs, resident_names, submission, waiting
+from nbexec.client import carriers, remote_inputs, resident_names, submission, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.configuration import environment
@@ -18,7 +18,7 @@ from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, warn
 from nbexec.job_context import everywhere, settings
 from nbexec.job_context.state.known import KnownState
-from nbexec.store import Environment, JobFolder, Payload, current_store, job_kinds
+from nbexec.store import Environment, JobFolder, Meta, Payload, current_store, job_kinds
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.system.units import format_duration, format_size
 
@@ -52,7 +52,7 @@ class Visit:
     """Pack a job with `options` and `known`, and submit it with what `start` returns."""
 
     known: KnownState | None = None
-    meta: Mapping[str, Any] = {}  # for the job's record
+    meta = Meta()  # for the job's record
     #: It is called when nothing slow is left before a resident can take the job.
     on_ready: Callable[[], object] | None = None
 
@@ -87,7 +87,7 @@ class ResidentVisit(Visit):
         if contact:
             _compare(asked, contact)
         self._has_started = False
-        self.meta = {"kernel": self._store.client_id, **remote_inputs.queued_on(newest if contact else None)}
+        self.meta = Meta(kernel=self._store.client_id) | remote_inputs.queued_on(newest if contact else None)
 
     @functools.cached_property
     def _own(self) -> Options:
@@ -141,14 +141,14 @@ class ResidentVisit(Visit):
     def start(self) -> Options:
         if self._contact is None:
             idle = self._own.idle or IDLE_S
-            meta: dict[str, Any] = {"idle": None if idle == math.inf else idle}
-            meta["line"] = resident_names.line_of(self.newest) if self.newest else self._store.new_id()
+            meta = Meta(idle=None if idle == math.inf else idle)
+            meta.line = resident_names.line_of(self.newest) if self.newest else self._store.new_id()
             if source := self.newest and save_of(self.newest):
-                meta["restores"] = source.id
+                meta.restores = source.id
             task = submission.Task(job_kinds.RESIDENT, Payload(b""), "resident", meta)
             (handle,) = submission.submit([task], self._own)
             resident_names.take(handle.folder)
-            ResidentFiles(handle.folder).take_name()
+            carriers.index_name(handle.folder)
             self._contact = _contacts[self._key] = _Contact(handle, _options_of(handle.folder), self.known)
             self.newest = handle.folder
         if self.on_ready and not self._own.host:  # else the upload is still to come
@@ -168,7 +168,10 @@ class ResidentVisit(Visit):
 
 @contextlib.contextmanager
 def visit(options: Options) -> Iterator[Visit]:
-    """Pack and submit inside the block. One thread at a time does, since each job builds on the last."""
+    """Reach a job's resident, if any, for the block that packs and submits it.
+
+    One thread at a time does, since each job builds on the last.
+    """
     if not options.on:
         yield Visit(options)
         return
@@ -191,7 +194,7 @@ def save_of(carrier: JobFolder) -> JobFolder | None:
 
 
 def _follow(carrier: JobFolder) -> JobHandle:
-    """It may have died while no client was there to see that."""
+    """Follow a resident, and find out whether it has died while no client was there to see that."""
     handle = watcher.follow(carrier)
     watcher.settle(_ASK_BACKEND_S)
     if handle.worker_is_dead():
@@ -235,7 +238,7 @@ def _take_over(carrier: JobHandle) -> _Contact:
 
 
 def _known_at_start(options: Options, carrier: JobFolder | None = None) -> KnownState:
-    """Without a `carrier`, the resident is about to start from this process's surroundings."""
+    """Return what a resident has before any job. With no `carrier`, it starts from this process's state."""
     surroundings = {name: settings.read(name) or {} for name in ("environment", "working folder")}
     if carrier:
         unsent = environment.at_import() if options.host else {}
@@ -250,7 +253,7 @@ def _known_at_start(options: Options, carrier: JobFolder | None = None) -> Known
 def _options_of(carrier: JobFolder) -> Options:
     record = carrier.record
     kept = Environment({}, [], {}) if carrier.dropped else carrier.read_login()
-    idle = record.meta["idle"] or math.inf
+    idle = record.meta.idle or math.inf
     return Options.from_record(
         record.backend, record.options, env=kept.env, setup=tuple(kept.setup), idle=idle
     )
@@ -276,13 +279,9 @@ def _difference(key: str, new: Any, old: Any) -> str:
     def shown(value: Any) -> str:
         if not value or value == math.inf:
             return "never" if value else "none"
-        return (
-            format_size(value)
-            if key == "mem"
-            else format_duration(value)
-            if key in ("time", "idle")
-            else str(value)
-        )
+        if key in ("time", "idle"):
+            return format_duration(value)
+        return format_size(value) if key == "mem" else str(value)
 
     # Those two may hold secrets.
     return f"--{key}" if key in ("env", "setup") else f"--{key} is {shown(old)} there, not {shown(new)}"

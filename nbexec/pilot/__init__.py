@@ -1,8 +1,8 @@
-"""A pilot is one allocation with many jobs inside it. An ordinary job, its carrier, holds the allocation.
+"""Runs pilots. A pilot is an ordinary job whose allocation runs many other jobs.
 
-    pilot -> pilot_options -> the carrier is submitted, and runs `head`
-    a job -> backend -> files (the carrier's inbox) -> head -> dask_engine -> dask_worker -> node
+    pilot -> pilot_options -> that job is submitted, and runs `head`
+    a job -> backend -> the inbox and the link -> head -> dask_engine -> dask_worker -> node
 
-`radical_engine` is the other `engine`. `link` wakes the head and its clients, `rules` holds what both must
-agree on, and `allocation` reads what a node offers. `staging` copies the user's files.
+`radical_engine` is the other engine. `rules` and `files` hold what the head and its clients must agree on,
+and `staging` copies the user's files.
 """

@@ -1,26 +1,21 @@
+"""Checks jobs against one pilot, hands them to it, and ends those that it left."""
+
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
-import signal
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from nbexec.backends.base import refuse
-from nbexec.client.watcher import watcher
+from nbexec.carrier.inbox import Inbox
+from nbexec.client.carriers import CarrierBackend
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.pilot import rules
 from nbexec.pilot.files import PilotFiles
-from nbexec.pilot.link import HeadLink
-from nbexec.states import Cause, JobState
+from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome, layout
-from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.preload import Imports
-from nbexec.system import processes
-from nbexec.worker.process_tree import ProcessTree
 
 
 def refuse_if_ended(carrier: JobFolder, options: Options) -> None:
@@ -34,33 +29,24 @@ def refuse_if_ended(carrier: JobFolder, options: Options) -> None:
         )
 
 
-class PilotBackend(SupervisedBackend):
+class PilotBackend(CarrierBackend):
     options = frozenset({"gpus"})
     poll_interval = 0.5
 
     def __init__(self) -> None:
+        super().__init__()
         self._lock = threading.Lock()
         self._imports = Imports()
         self._nodes: list[rules.Amounts] = []
-        self._followed: Any = None
-        self._unfinished: Callable[[], Sequence[JobFolder]] = list
-
-    @functools.cached_property
-    def _files(self) -> PilotFiles:
-        return PilotFiles(self.site.store.folder(self.site.variant))
-
-    @functools.cached_property
-    def _link(self) -> HeadLink:
-        return HeadLink(self._files, self.site.changed, self._link_closed)
 
     @property
     def parallelism(self) -> int:  # type: ignore[override]
-        record = self._files.carrier.record
-        asked = record.meta["nodes"] * record.options.get("cpus", 1)
+        record = self._carrier.record
+        asked = record.meta.nodes * record.options.get("cpus", 1)
         return sum(node["cpus"] for node in self._node_sizes()) or asked
 
     def check(self, options: Options) -> None:
-        carrier = self._files.carrier
+        carrier = self._carrier
         refuse_if_ended(carrier, options)
         name = carrier.record.name
         if carrier.record.origin != self.site.store.origin:
@@ -81,8 +67,10 @@ class PilotBackend(SupervisedBackend):
             )
 
     def hand_over(self, folders: Sequence[JobFolder]) -> None:
-        if not self._node_sizes():
-            self._explain_wait(folders)
+        if not self._node_sizes() and self._carrier.exists():
+            reason = f"waits for the pilot {self._carrier.record.name!r} to start"
+            for folder in folders:
+                folder.note_status(folder.scan().attempt, {"state": JobState.QUEUED, "reason": reason})
         self.nudge(folders)
         for folder in folders:
             # Under a limit, a job counts as waiting until the head gives it its id.
@@ -91,68 +79,23 @@ class PilotBackend(SupervisedBackend):
                     folder.note_submitted(scan.attempt, rules.native_id(folder.id))
 
     def nudge(self, folders: Sequence[JobFolder]) -> None:
-        with contextlib.suppress(FileNotFoundError):  # the pilot is gone from the store
-            self._post({"jobs": [folder.id for folder in folders]})
-        self._end_with_pilot(lambda: folders)
-
-    def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
-        self._unfinished = folders
-        if self._end_with_pilot(folders):
-            return
-        self._link.open()
-        if self._followed is None:  # only a client that follows the carrier learns of its sudden end
-            self._followed = watcher.follow(self._files.carrier)
+        self._post_imports()
+        super().hand_over(folders)
+        self._end_orphans(lambda: folders)
 
     def warm_up(self) -> None:
         with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
-            if self._imports.changed:
-                self._post({})
-            self._link.open()
-
-    def close(self) -> None:
-        self._link.close()
+            self._post_imports()
+            self._ring()
 
     def _node_sizes(self) -> list[rules.Amounts]:
-        self._nodes = self._nodes or list((self._files.nodes() or {}).values())
+        self._nodes = self._nodes or list((PilotFiles(self._carrier).nodes() or {}).values())
         return self._nodes
 
-    def _post(self, message: dict[str, Any]) -> None:
+    def _post_imports(self) -> None:
         with self._lock:
             if news := self._imports.news(self.site.store):
-                message.update(client=self.site.store.client_id, warm=news)
-            if message:
-                self._files.post(message)
-        self._link.wake_head()
+                Inbox.of(self._carrier).post({"client": self.site.store.client_id, "warm": news})
 
-    def _explain_wait(self, folders: Sequence[JobFolder]) -> None:
-        carrier = self._files.carrier
-        if carrier.exists():
-            reason = f"waits for the pilot {carrier.record.name!r} to start"
-            for folder in folders:
-                folder.note_status(folder.scan().attempt, {"state": JobState.QUEUED, "reason": reason})
-
-    def _link_closed(self) -> None:
-        with contextlib.suppress(NbexecError, OSError):  # `tend` tries again
-            self._end_with_pilot(self._unfinished)
-
-    def _end_with_pilot(self, folders: Callable[[], Sequence[JobFolder]]) -> bool:
-        """If the pilot has ended, end the jobs that its head did not."""
-        carrier = self._files.carrier
-        scan = carrier.scan()
-        if scan.outcome:
-            outcome = rules.outcome_for_jobs(carrier.record, scan.outcome)
-        elif scan.empty and os.path.isdir(self.site.store.jobs_path):
-            outcome = Outcome.stopped(Cause.LOST, f"its pilot ({carrier.id}) is gone from the store")
-        else:
-            return False
-        left = folders()
-        for folder in left:
-            scan = folder.scan()
-            running = scan.started and not scan.outcome
-            if running and processes.alive(who := folder.start_of(scan.attempt) or {}):
-                tree = ProcessTree(who["pid"])
-                tree.send(signal.SIGKILL)
-                tree.await_end()
-            rules.give_up(folder, outcome)
-        self.site.changed([folder.id for folder in left])
-        return True
+    def _outcome_for(self, job: JobFolder, ended: Outcome) -> Outcome:
+        return rules.outcome_for_jobs(self._carrier.record, ended)

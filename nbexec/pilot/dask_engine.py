@@ -1,14 +1,14 @@
-"""The default engine runs a Dask scheduler in the head, and a Dask worker on each node.
+"""Runs a pilot's jobs with Dask: its scheduler is in the head, and a worker is on each node.
 
-The head offers a job to Dask only when some node has room for it, since Dask would otherwise queue it
-behind one worker's jobs, out of order, while another worker is free.
+Dask keeps the count of each node's cores, GPUs and memory as its resources, and chooses among the nodes. But
+it weighs only what a worker has in all, and would queue a job behind one worker's while another is free. So
+the head offers a job only when Dask's count shows room, and only to the workers that have it.
 """
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-import os
 import subprocess
 import time
 from collections import Counter
@@ -18,14 +18,13 @@ from typing import Any
 import distributed
 
 from nbexec import boot
+from nbexec.carrier.link import LOOPBACK
 from nbexec.errors import NbexecError
-from nbexec.pilot import allocation, dask_worker, link, rules
-from nbexec.pilot.engine import Engine, Listener
-from nbexec.pilot.files import PilotFiles
-from nbexec.pilot.node import Node
+from nbexec.pilot import dask_worker, rules
+from nbexec.pilot.head import Engine, Head
+from nbexec.pilot.node import Node, listen_address, node_name
 from nbexec.states import Cause
-from nbexec.store import JobFolder, Outcome
-from nbexec.system import wire
+from nbexec.store import JobFolder, Outcome, files
 
 _JOIN_S = 300.0
 _LOSS_S = 2.5  # for a lost worker's node to end its jobs, or for the signal that ends the whole pilot
@@ -39,40 +38,32 @@ class _Scheduler(dask_worker.WithoutHttp, distributed.Scheduler):
 class _Task:
     job_id: str
     wanted: rules.Amounts
-    candidates: list[str]  # workers' addresses
-    future: Any = None
-    worker: str | None = None
+    future: Any
+    worker: str | None = None  # its address, once Dask has placed the task
 
 
 class DaskEngine(Engine):
-    def __init__(self, files: PilotFiles, listener: Listener) -> None:
-        super().__init__(files, listener)
-        self._node: Node | None = None
-        self._client: Any = None
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self._node = Node(self.files, self.node_reported)
         self._names: dict[str, str] = {}  # of nodes, by their workers' addresses
         self._tasks: dict[str, _Task] = {}  # that hold cores, by key
         self._jobs: dict[str, _Task] = {}  # that have not stopped, by id
-        self._early_imports: list[tuple[str, wire.Message]] = []
         self._serials = itertools.count()
         self._calls: set[asyncio.Task[Any]] = set()
-        self._loop: asyncio.AbstractEventLoop
+        self._loop = asyncio.get_running_loop()
 
     async def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._node = Node(self.files, os.environ)
-        self._node.report = self.node_reported
-        for client, message in self._early_imports:
-            self._node.warm(client, message)
         dask_worker.configure()
-        self.files.write_key(link.new_key())
-        security, count = dask_worker.security(self.files), self.record.meta["nodes"]
-        host = allocation.listen_address(self.record) if count > 1 else "127.0.0.1"
+        files.publish(self.files.key, [dask_worker.new_key()])
+        security, count = dask_worker.security(self.files), self.record.meta.nodes
+        host = listen_address(self.record) if count > 1 else LOOPBACK
         scheduler = _Scheduler(host=host, port=0, protocol="tls", security=security, dashboard=False)
         self._scheduler = await scheduler
         self._scheduler.add_plugin(_Events(self), name="nbexec")
         others = self._start_others(count - 1) if count > 1 else None
         self._worker = await dask_worker.start(self.files, self._node, self._scheduler.address, host)
-        client = await distributed.Client(
+        self._client = client = await distributed.Client(
             self._scheduler.address, security=security, asynchronous=True, set_as_default=False
         )
         await self._await_nodes(count, others)
@@ -83,13 +74,10 @@ class DaskEngine(Engine):
         for address, worker in self._scheduler.workers.items():
             self._names[address] = worker.name
             self.nodes[worker.name] = {key: int(amount) for key, amount in worker.resources.items()}
-        self._client = client
-        for name, message in self._early_imports:
-            self._call([a for a in self._names if a != self._worker.address], "warm", name, message)
 
     def _start_others(self, count: int) -> subprocess.Popen[bytes]:
         argv = ["srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
-        argv += [f"--exclude={allocation.node_name(self.record)}", "--export=ALL", "--mpi=none"]
+        argv += [f"--exclude={node_name(self.record)}", "--export=ALL", "--mpi=none"]
         argv += ["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]  # the other nodes outlive one that fails
         if cpus := self.record.options.get("cpus"):
             argv.append(f"--cpus-per-task={cpus}")
@@ -113,63 +101,47 @@ class DaskEngine(Engine):
         return bool(self._with_room(rules.demand(folder.record.options)))
 
     def _with_room(self, wanted: rules.Amounts) -> list[str]:
-        free = {address: Counter(self.nodes[name]) for address, name in self._names.items()}
+        needed = Counter(wanted)
         for task in self._tasks.values():
-            for address in [task.worker] if task.worker else task.candidates:
-                if address in free:
-                    free[address].subtract(task.wanted)
-        return [address for address, amounts in free.items() if rules.fits(wanted, amounts)]
+            if task.worker is None:  # it is on its way to the scheduler, which has yet to count it
+                needed.update(task.wanted)
+        return [
+            address
+            for address, worker in self._scheduler.workers.items()
+            if rules.fits(needed + Counter(worker.used_resources), worker.resources)
+        ]
 
     def launch(self, folder: JobFolder, backlog: bool) -> None:
         counted = next(iter(self.nodes.values()))
         wanted = {key: n for key, n in rules.demand(folder.record.options).items() if key in counted}
-        key = f"job-{folder.id}-{next(self._serials)}"
-        task = self._tasks[key] = self._jobs[folder.id] = _Task(folder.id, wanted, self._with_room(wanted))
-        task.future = self._client.submit(
+        future = self._client.submit(
             dask_worker.run_job,
             *(folder.id, folder.scan().attempt, backlog),
-            key=key,
+            key=f"job-{folder.id}-{next(self._serials)}",
             resources=wanted,
-            workers=task.candidates,
+            workers=self._with_room(wanted),
             priority=-next(self._serials),
         )
+        self._tasks[future.key] = self._jobs[folder.id] = _Task(folder.id, wanted, future)
 
-    def free_cores(self, job_id: str) -> None:
-        if (task := self._jobs.get(job_id)) and task.worker:
-            self._call([task.worker], "free_cores", job_id)
-
-    def check_cancel(self, job_id: str) -> None:
-        if (task := self._jobs.get(job_id)) and task.worker:
-            self._call([task.worker], "check_cancel", job_id)
-
-    def warm(self, client: str, message: wire.Message) -> None:
-        if self._client:
-            self._call(list(self._names), "warm", client, message)
-            return
-        self._early_imports.append((client, message))
-        if self._node:
-            self._node.warm(client, message)
-
-    def halt(self) -> None:
-        super().halt()
-        if self._node:
-            self._node.halt()
-
-    def _call(self, workers: list[str], method: str, *args: Any) -> None:
-        if self._worker.address in workers:
-            getattr(self._node, method)(*args)
-        if others := [address for address in workers if address != self._worker.address]:
+    def tell_nodes(self, method: str, *args: Any) -> None:
+        getattr(self._node, method)(*args)
+        if others := [address for address in self._names if address != self._worker.address]:
             call = self._client.run(dask_worker.tell_node, method, *args, workers=others, on_error="ignore")
             self._calls.add(running := asyncio.ensure_future(call))
             running.add_done_callback(self._calls.discard)
+
+    def halt(self) -> None:
+        super().halt()
+        self._node.halt()
 
     # What Dask and the nodes report
 
     def node_reported(self, event: str, job_id: str) -> None:
         if event == "started":
-            self.listener.started(job_id)
+            self.head.door.announce(job_id)
         elif self._jobs.pop(job_id, None):
-            self.listener.stopped(job_id)
+            self.head.stopped(job_id)
 
     def task_changed(self, key: str, state: str) -> None:
         if (task := self._tasks.get(key)) is None:
@@ -187,12 +159,12 @@ class DaskEngine(Engine):
             self._loop.call_soon(task.future.release)
         else:
             return
-        self._loop.call_soon(self.listener.dispatch)
+        self._loop.call_soon(self.head.dispatch)
 
     def _abandon(self, task: _Task, fallback: Outcome | None) -> None:
         if self._jobs.get(task.job_id) is task:
             del self._jobs[task.job_id]
-            self.listener.stopped(task.job_id, fallback)
+            self.head.stopped(task.job_id, fallback)
 
     def worker_lost(self, address: str) -> None:
         if name := self._names.pop(address, None):
@@ -202,13 +174,13 @@ class DaskEngine(Engine):
         if self.halted:
             return
         if address == self._worker.address:
-            self.listener.fail(f"Dask closed its worker on {name}")
+            self.head.fail(f"Dask closed its worker on {name}")
         del self.nodes[name]
         self.files.note(f"lost the node {name}")
         reason = f"its node {name} dropped out of the pilot {self.record.name!r}"
         for task in [task for task in self._jobs.values() if task.worker == address]:
             self._abandon(task, Outcome.stopped(Cause.NODE, reason))
-        self.listener.nodes_changed()
+        self.head.nodes_changed()
 
 
 class _Events(distributed.SchedulerPlugin):

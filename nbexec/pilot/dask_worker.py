@@ -1,8 +1,9 @@
-"""A Dask worker runs on each node of a pilot. Its tasks start jobs, and last while those need their cores."""
+"""Runs a Dask worker on a node of a pilot. Its tasks start jobs, and last while those need their cores."""
 
 from __future__ import annotations
 
 import asyncio
+import datetime
 import logging
 import os
 import signal
@@ -13,9 +14,8 @@ from typing import Any, NoReturn
 import dask
 import distributed
 
-from nbexec.pilot import allocation
 from nbexec.pilot.files import PilotFiles
-from nbexec.pilot.node import Node
+from nbexec.pilot.node import Node, listen_address, node_amounts, node_name
 from nbexec.system import processes
 from nbexec.worker.admission import open_folder
 from nbexec.worker.process_tree import end_descendants
@@ -45,7 +45,7 @@ _node: Node  # this process's
 
 
 class WithoutHttp:
-    """Dask serves its status pages with no authentication, even with the dashboard off."""
+    """Leaves out the status pages, which Dask serves with no authentication even with the dashboard off."""
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         self.http_application = types.SimpleNamespace(applications=[])
@@ -58,6 +58,30 @@ class _Worker(WithoutHttp, distributed.Worker):
 def configure() -> None:
     dask.config.set(_SETTINGS)
     logging.getLogger("distributed").setLevel(logging.WARNING)
+
+
+def new_key() -> bytes:
+    """Make a private key and a certificate that signs itself, which every end shows and trusts."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"nbexec-pilot-{os.urandom(8).hex()}")])
+    now = datetime.datetime.now(datetime.timezone.utc)
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(days=1))  # nodes' clocks differ
+        .not_valid_after(now + datetime.timedelta(days=366))
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return private + certificate.public_bytes(pem)
 
 
 def security(files: PilotFiles) -> distributed.Security:
@@ -73,10 +97,10 @@ async def start(files: PilotFiles, node: Node, scheduler: str, host: str) -> dis
     global _node
     _node = node
     record = files.carrier.record
-    amounts = allocation.node_amounts(record)
+    amounts = node_amounts(record)
     return await _Worker(
         scheduler,
-        name=allocation.node_name(record),
+        name=node_name(record),
         host=host,
         protocol="tls",
         security=security(files),
@@ -104,7 +128,7 @@ async def tell_node(method: str, *args: Any) -> None:
 
 
 def main(argv: Sequence[str]) -> NoReturn:
-    """Whichever of two processes outlives the other ends the jobs, which a scheduler may lose track of."""
+    """Run a worker under a guard. Either ends the jobs if the other dies, as a scheduler may lose them."""
     files, scheduler = PilotFiles(open_folder(argv[0])), argv[1]
     parent_gone, parent_lives = os.pipe()
     processes.adopt_orphans()
@@ -120,7 +144,7 @@ def main(argv: Sequence[str]) -> NoReturn:
 
 async def _serve(files: PilotFiles, scheduler: str, parent_gone: int) -> NoReturn:
     configure()
-    node, loop = Node(files, os.environ), asyncio.get_running_loop()
+    node = Node(files, lambda event, job_id: worker.log_event(TOPIC, [event, job_id]))
 
     def leave(*_: Any) -> NoReturn:
         node.halt()
@@ -128,8 +152,7 @@ async def _serve(files: PilotFiles, scheduler: str, parent_gone: int) -> NoRetur
         os._exit(0)
 
     signal.signal(signal.SIGTERM, leave)
-    loop.add_reader(parent_gone, leave)
-    worker = await start(files, node, scheduler, allocation.listen_address(files.carrier.record))
-    node.report = lambda event, job_id: worker.log_event(TOPIC, [event, job_id])
+    asyncio.get_running_loop().add_reader(parent_gone, leave)
+    worker = await start(files, node, scheduler, listen_address(files.carrier.record))
     await worker.finished()
     leave()

@@ -1,32 +1,59 @@
-"""The head queues the jobs that come to its inbox, and ends them when the pilot ends. It needs no client."""
+"""Runs a pilot's head, which queues the jobs in its inbox and ends them with the pilot."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import importlib
 import os
+import selectors
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+from nbexec.carrier import link, orphans
+from nbexec.carrier.idle import IdleTimer
+from nbexec.carrier.inbox import Inbox
 from nbexec.errors import NbexecError
-from nbexec.pilot import allocation, link, rules
-from nbexec.pilot.engine import Engine
+from nbexec.pilot import node, rules
 from nbexec.pilot.files import PilotFiles
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome
+from nbexec.store import JobFolder, Outcome, files
 from nbexec.supervisor.job_queue import JobQueue
-from nbexec.system import wire
-from nbexec.system.units import format_duration
 from nbexec.worker.attempt import Attempt, flush_streams
 from nbexec.worker.process_tree import end_descendants
 
 _UPKEEP_S = 0.2
-_VISIBLE_S = 60.0  # for what another host wrote to show on a shared disk
-_BACKLOG_BYTES = 8 << 20
+
+
+class Engine:
+    """Runs jobs on a pilot's nodes. All calls between it and its head, both ways, are made on one loop."""
+
+    def __init__(self, head: Head) -> None:
+        self.head, self.files, self.record = head, head.files, head.record
+        self.nodes: dict[str, rules.Amounts] = {}
+        self.halted = False
+
+    async def start(self) -> None:
+        """Return once `nodes` is complete and jobs can be launched."""
+        raise NotImplementedError
+
+    def has_room(self, folder: JobFolder) -> bool:
+        raise NotImplementedError
+
+    def launch(self, folder: JobFolder, backlog: bool) -> None:
+        """Run the job's next attempt, and call `head.stopped` once. With `backlog`, more jobs are waiting."""
+        raise NotImplementedError
+
+    def tell_nodes(self, method: str, *args: Any) -> None:
+        """Call a method of each `Node`, if the engine has those."""
+
+    def halt(self) -> None:
+        """Start nothing and report nothing from now on. It may be called from a signal handler."""
+        self.halted = True
 
 
 class Head:
@@ -35,32 +62,29 @@ class Head:
         self.store = attempt.store
         self.record = attempt.record
         self.files = PilotFiles(attempt.folder)
-        module = importlib.import_module(f"nbexec.pilot.{self.record.meta['engine']}_engine")
-        self.engine: Engine = module.ENGINE(self.files, self)
-        self.queue = JobQueue(self._add_news, self.engine.has_room)
+        self._inbox = Inbox.of(attempt.folder)
+        self._selector = selectors.DefaultSelector()
+        self.door = link.Door(attempt.folder.file(link.CONTACT), self._selector)
+        module = importlib.import_module(f"nbexec.pilot.{self.record.meta.engine}_engine")
+        self.engine: Engine = module.ENGINE(self)
+        self.queue = JobQueue(self.door.note, self.engine.has_room)
+        self._idle = IdleTimer(self.record.meta.idle_timeout)
         self._ready = False
         self._ending = False
-        self._clients: set[asyncio.StreamWriter] = set()
-        self._news: dict[str, None] = {}
-        self._unseen: dict[str, float] = {}  # ids whose folders do not show here yet
-        self._unsettled: dict[str, float] = {}  # ids whose outcomes do not
-        self._last_active = time.monotonic()
+        self._unsettled: dict[str, float] = {}  # ids whose outcomes do not show here yet
 
     async def serve(self) -> None:
         self._loop = asyncio.get_running_loop()
         signal.signal(signal.SIGTERM, self._terminated)
         signal.signal(signal.SIGINT, self._terminated)
         self.files.prepare()
-        self.files.note(f"got its allocation, and starts {self.record.meta['engine']}")
-        self._read_inbox()
+        self.files.note(f"got its allocation, and starts {self.record.meta.engine}")
         await self.engine.start()
-        if os.path.exists(self.files.key):
-            context = link.tls_context(self.files.key, server=True)
-            host = allocation.listen_address(self.record)
-            server = await asyncio.start_server(self._serve_client, host, 0, ssl=context)
-            self.files.write_contact(*server.sockets[0].getsockname()[:2])
-        self._ready, self._last_active = True, time.monotonic()
-        cores = sum(node["cpus"] for node in self.engine.nodes.values())
+        self.door.listen(node.listen_address(self.record))
+        self._loop.add_reader(self._selector.fileno(), self._answer_door)  # type: ignore[attr-defined]
+        self._ready = True
+        self._idle.restart()
+        cores = sum(amounts["cpus"] for amounts in self.engine.nodes.values())
         self.files.note(f"takes jobs: {cores} core(s) on {', '.join(sorted(self.engine.nodes))}")
         self.nodes_changed()
         while True:
@@ -76,85 +100,58 @@ class Head:
 
     # Clients
 
-    async def _serve_client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._clients.add(writer)
-        with contextlib.suppress(OSError):
-            while await reader.read(65536):
-                self._guarded(self._read_inbox)
-        self._clients.discard(writer)
-        writer.close()
-
-    def _add_news(self, job_id: str) -> None:
-        self._news[job_id] = None
-
-    def _send_news(self) -> None:
-        if self._news:
-            data, self._news = wire.encode({"changed": list(self._news)}), {}
-            for writer in self._clients:
-                if not writer.is_closing() and writer.transport.get_write_buffer_size() < _BACKLOG_BYTES:
-                    writer.write(data)
+    def _answer_door(self) -> None:
+        self.door.wait(0)
+        self._guarded(self._read_inbox)
 
     def _read_inbox(self) -> None:
-        for message in self.files.collect():
-            if "warm" in message:
-                self.engine.warm(message["client"], message["warm"])
-            for job_id in message.get("jobs", ()):
-                self._unseen.setdefault(job_id, time.monotonic())
-        for job_id, since in list(self._unseen.items()):
-            if self._take(job_id) or time.monotonic() - since > _VISIBLE_S:
-                del self._unseen[job_id]
+        """Queue the new jobs, and look again at those that a client has entered again."""
+        for message in self._inbox.collect():
+            self.engine.tell_nodes("warm", message["client"], message["warm"])
+        parents = set()
+        for job_id in self._inbox.job_ids():
+            with contextlib.suppress(NbexecError):  # its folder does not show here yet
+                if job_id not in self.queue.jobs and not (folder := self.store.folder(job_id)).outcome():
+                    self.queue.add(folder)
+                    self._idle.restart()
+                    self._check_size(folder)
+                    parents.add(folder.record.parent or "")
+                self.queue.review(job_id)
+                self._inbox.remove([job_id])
+        for parent in parents & self.queue.running.keys():  # it probably waits for the jobs that it submitted
+            self.engine.tell_nodes("free_cores", parent)
         self.dispatch()
 
-    def _take(self, job_id: str) -> bool:
-        if job_id in self.queue.running:
-            self.engine.check_cancel(job_id)
-        elif job_id not in self.queue.jobs:
-            try:
-                folder = self.store.folder(job_id)
-                if folder.outcome():
-                    return True
-                self.queue.add(folder)
-            except NbexecError:
-                return False
-            self._last_active = time.monotonic()
-            if (parent := folder.record.parent) and parent in self.queue.running:
-                self.engine.free_cores(parent)
-            if self._ready:
-                self._admit(folder)
-        self.queue.review(job_id)
-        return True
-
-    def _admit(self, folder: JobFolder) -> None:
+    def _check_size(self, folder: JobFolder) -> None:
         scan = folder.scan()
         if why := rules.too_large(folder.record.options, self.record, self.engine.nodes.values()):
-            rules.give_up(folder, Outcome.stopped(Cause.SETUP, f"it is too large: {why}"))
+            orphans.give_up(folder, Outcome.stopped(Cause.SETUP, f"it is too large: {why}"))
         elif scan.noted:  # it waits for the pilot no more
             folder.note_status(scan.attempt, {})
 
-    # The engine's listener
+    # What the engine calls
 
     def dispatch(self) -> None:
-        self._send_news()
-        while self._ready and not self._ending and (job := self.queue.next()):
+        """Launch the jobs that there is room for."""
+        self.door.announce()
+        while not self._ending and (job := self.queue.next()):
             folder = job.folder
             self.engine.launch(folder, self.queue.has_backlog)
             scan = folder.scan()
             if (folder.record.limit_key or scan.attempt > 1) and not scan.submitted:
                 with contextlib.suppress(OSError):
                     folder.note_submitted(scan.attempt, rules.native_id(folder.id))
-        self._send_news()
-
-    def started(self, job_id: str) -> None:
-        self._add_news(job_id)
-        self._send_news()
+        self.door.announce()
 
     def stopped(self, job_id: str, fallback: Outcome | None = None) -> None:
+        """Note that a job has no process any more. `fallback` ends an attempt that has no outcome."""
         if not self._ending and job_id in self.queue.running:
-            self.started(job_id)
-            self._unsettled[job_id] = self._last_active = time.monotonic()
-            self._guarded(lambda: self._settle(job_id, fallback))
+            self.door.announce(job_id)
+            self._idle.restart()
+            self._unsettled[job_id] = time.monotonic()
+            self._guarded(lambda: self._close_attempt(job_id, fallback))
 
-    def _settle(self, job_id: str, fallback: Outcome | None) -> None:
+    def _close_attempt(self, job_id: str, fallback: Outcome | None) -> None:
         job = self.queue.running[job_id]
         scan = job.folder.scan()
         if fallback and not scan.outcome and (scan.started or fallback.cause is Cause.SETUP):
@@ -164,7 +161,7 @@ class Head:
         del self._unsettled[job_id]
         self.queue.stopped(job)
         if fallback is None:
-            self._news.pop(job_id, None)
+            self.door.news.pop(job_id, None)
         self.dispatch()
 
     def nodes_changed(self) -> None:
@@ -173,7 +170,7 @@ class Head:
             self.files.write_nodes({name: dict(nodes[name]) for name in sorted(nodes)})
             for job_id, job in list(self.queue.jobs.items()):
                 if job_id not in self.queue.running:
-                    self._admit(job.folder)
+                    self._check_size(job.folder)
                     self.queue.review(job_id)
             self.dispatch()
 
@@ -187,16 +184,14 @@ class Head:
         if self._ending:
             return
         for job_id, since in list(self._unsettled.items()):
-            overdue = time.monotonic() - since > _VISIBLE_S
-            self._settle(job_id, Outcome.stopped(Cause.LOST, "it left no result") if overdue else None)
+            overdue = time.monotonic() - since > node.VISIBLE_S
+            self._close_attempt(job_id, Outcome.stopped(Cause.LOST, "it left no result") if overdue else None)
         self.queue.recheck()
         self._read_inbox()
-        idle_timeout = self.record.meta["idle_timeout"]
         if self.queue.busy:
-            self._last_active = time.monotonic()
-        elif idle_timeout and time.monotonic() - self._last_active >= idle_timeout:
-            reason = f"it was idle for {format_duration(idle_timeout)}, and gave its allocation back"
-            self.end(Outcome(JobState.DONE, reason=reason, exit_code=0))
+            self._idle.restart()
+        elif self._idle.is_up:
+            self.end(dataclasses.replace(self._idle.outcome(", and gave its allocation back"), exit_code=0))
         if not self.attempt.folder.exists() and os.path.isdir(os.path.dirname(self.store.root)):
             self.end(None)  # the store was deleted
 
@@ -208,7 +203,7 @@ class Head:
             self._loop.call_soon_threadsafe(self.end, None)
 
     def _why_stopped(self) -> Outcome | None:
-        """Return None if the scheduler did it, whose reason a client will learn and pass on to the jobs."""
+        """Say who is ending it, or None for its scheduler, whose reason a client will pass on."""
         carrier, number = self.attempt.folder, self.attempt.number
         if carrier.cancelling:
             return carrier.cancellation()
@@ -223,7 +218,8 @@ class Head:
         try:
             self.engine.halt()
             end_descendants()
-            self.files.withdraw_contact()
+            self.door.close()
+            files.remove(self.files.key)
             if why := own or self._why_stopped():
                 self._end_jobs(rules.outcome_for_jobs(self.record, why))
             if own:
@@ -238,33 +234,30 @@ class Head:
         os._exit(0 if own and own.state is JobState.DONE else 1)
 
     def _end_jobs(self, outcome: Outcome) -> None:
-        late: Iterable[str] = (job_id for m in self.files.collect() for job_id in m.get("jobs", ()))
-        for job_id in dict.fromkeys([*self.queue.running, *self.queue.jobs, *late]):
+        for job_id in dict.fromkeys([*self.queue.running, *self.queue.jobs, *self._inbox.job_ids()]):
             with contextlib.suppress(OSError, NbexecError):
-                rules.give_up(self.store.folder(job_id), outcome)
-                self._add_news(job_id)
-        self._send_news()
+                orphans.give_up(self.store.folder(job_id), outcome)
+                self.door.note(job_id)
+        self.door.announce()
 
 
 def run(attempt: Attempt) -> NoReturn:
-    engine = attempt.record.meta["engine"]
+    asyncio.run(_run(attempt))
+
+
+async def _run(attempt: Attempt) -> NoReturn:
     try:
         head = Head(attempt)
     except ImportError as error:
         raise NbexecError(
-            f"its engine cannot be imported: {error}. Install nbexec with the extra [{engine}], from its "
-            "folder or git URL, into the Python that the pilot runs."
+            f"its engine cannot be imported: {error}. Install nbexec with the extra "
+            f"[{attempt.record.meta.engine}], from its folder or git URL, into the pilot's Python."
         ) from None
-
-    async def serve() -> None:
-        try:
-            await head.serve()
-        except NbexecError as error:
-            head.fail(str(error))
-        except Exception as error:
-            traceback.print_exc()
-            head.fail(f"its engine raised {type(error).__name__}: {error}")
-        head.end(None)
-
-    asyncio.run(serve())
-    raise AssertionError("the head ends by exiting")
+    try:
+        await head.serve()
+    except NbexecError as error:
+        head.fail(str(error))
+    except Exception as error:
+        traceback.print_exc()
+        head.fail(f"its engine raised {type(error).__name__}: {error}")
+    head.end(None)

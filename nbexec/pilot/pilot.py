@@ -1,17 +1,18 @@
+"""Has `Pilot`, the object that users get, and finds the store's pilots."""
+
 from __future__ import annotations
 
+import functools
 import os
 import threading
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
-from nbexec.client import callbacks, control, lookup, registry, search, submission, waiting
-from nbexec.client.handle import JobHandle, handle_of
-from nbexec.client.job import Job, job_for, open_job, parse_states
+from nbexec.client import carriers, control, lookup, registry, search, submission, waiting
+from nbexec.client.handle import JobHandle
+from nbexec.client.job import job_for
 from nbexec.client.supervisor_driver import SupervisorDriver
-from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config
 from nbexec.configuration.options import Options
@@ -19,18 +20,13 @@ from nbexec.errors import NbexecError
 from nbexec.pilot import pilot_options, staging
 from nbexec.pilot.files import PilotFiles
 from nbexec.states import JobState
-from nbexec.store import JobFolder, Payload, job_kinds, open_store
+from nbexec.store import Payload, job_kinds
 
-StateCallback = Callable[["Pilot", JobState], object]
-
-_POLL_S = 0.05
-
-_pilots: weakref.WeakValueDictionary[str, Pilot] = weakref.WeakValueDictionary()
 _naming = threading.Lock()
 
 
-class Pilot(OfOneJob):
-    """A pilot is an allocation that runs the jobs whose `backend` is its name. It outlives this process.
+class Pilot(carriers.Carrier):
+    """Starts an allocation that runs the jobs whose `backend` is its name. It outlives this process.
 
     It takes a job's `name`, `backend`, `cpus`, `mem` and `gpus` (all three per node), `time`, `queue`,
     `account`, `native`, `env`, `setup`, `python`, `workdir`, `host`, `sync` and `after`, and also:
@@ -41,22 +37,20 @@ class Pilot(OfOneJob):
     interface: the network that it listens on, such as "ib0". Default: that of each node's host name.
     """
 
+    _is_ready = False
+
     def __init__(self, name: str | None = None, **options: Any) -> None:
         with _naming:
             asked, meta = pilot_options.parse({"name": name, **options})
             task = submission.Task(job_kinds.PILOT, Payload(b""), "pilot", meta)
-            self._begin(job_for(submission.submit([task], submission.prepare(asked))[0]))
+            self._attach(job_for(submission.submit([task], submission.prepare(asked))[0]))
             self._files.prepare()
-            self._files.take_name()
+            carriers.index_name(self._folder)
         self._warm_up()
 
-    def _begin(self, carrier: Job) -> None:
-        self._carrier, self._handle = carrier, handle_of(carrier)
-        self._folder = self._handle.folder
-        self._files = PilotFiles(self._folder)
-        self._ready = False
-        self._listeners: list[_Listener] = []
-        _pilots[self._folder.path] = self
+    @functools.cached_property
+    def _files(self) -> PilotFiles:
+        return PilotFiles(self._folder)
 
     @property
     def _host(self) -> str | None:
@@ -69,21 +63,10 @@ class Pilot(OfOneJob):
         )
 
     def _warm_up(self) -> None:
-        if not self._carrier.done():
+        if not self._job.done():
             self._driver.warm_up()
 
     # What it is
-
-    @property
-    def state(self) -> JobState:
-        """A pilot is `running` once it takes jobs, a few seconds after it got its allocation."""
-        state = self._carrier.state
-        return JobState.QUEUED if state is JobState.RUNNING and not self._took_jobs() else state
-
-    @property
-    def reason(self) -> str:
-        starting = self._carrier.running() and not self._took_jobs()
-        return self._carrier.reason or ("starting" if starting else "")
 
     @property
     def resources(self) -> dict[str, Any]:
@@ -97,34 +80,34 @@ class Pilot(OfOneJob):
 
     @property
     def log(self) -> list[tuple[float, str]]:
-        """Each event of its life is a pair of `time.time()` and text. The oldest comes first."""
+        """List the events of its life, oldest first, as pairs of `time.time()` and text."""
         entries = [(self._folder.record.created, f"submitted to {self.backend}"), *self._files.log()]
-        if self._carrier.done() and (outcome := self._folder.outcome()):
+        if self._job.done() and (outcome := self._folder.outcome()):
             entries.append((max(outcome.ended, entries[-1][0]), f"{outcome.state}: {outcome.reason}"))
         return entries
 
     def as_dict(self) -> dict[str, Any]:
         """Return a job's facts, with the pilot's own settings, and with what it got among `resources`."""
-        facts, meta = self._carrier.as_dict(), self._folder.record.meta
+        facts, meta = super().as_dict(), self._folder.record.meta
         return {
             **facts,
-            "state": self.state.value,
-            "reason": self.reason,
-            **{key: meta[key] for key in ("engine", "nodes", "idle_timeout")},
+            "engine": meta.engine,
+            "nodes": meta.nodes,
+            "idle_timeout": meta.idle_timeout,
             "resources": {**facts["resources"], **self.resources},
             "sandbox": None if self._host else self._files.sandbox,
             "log": [list(entry) for entry in self.log],
         }
 
-    def _took_jobs(self) -> bool:
-        self._ready = self._ready or self._files.nodes() is not None
-        return self._ready
+    def _has_taken_jobs(self) -> bool:
+        self._is_ready = self._is_ready or self._files.nodes() is not None
+        return self._is_ready
 
     # Its files
 
     @property
     def sandbox(self) -> Path:
-        """Its jobs find this folder in `$NBEXEC_PILOT_SANDBOX`. `nbexec gc` removes it with the pilot."""
+        """Give the folder that its jobs find in `$NBEXEC_PILOT_SANDBOX`, and that goes with the pilot."""
         if self._host:
             raise NbexecError(
                 f"The sandbox of the pilot {self.name!r} is on {self._host}. Its jobs' files travel as those "
@@ -140,39 +123,17 @@ class Pilot(OfOneJob):
         """Copy from the sandbox to `target`, by default the working folder, also after the pilot's end."""
         return staging.stage_out(self.sandbox, source, target)
 
-    # Following it
+    # Following and ending it
 
     def wait(self, state: str | Iterable[str] | None = None, timeout: float | None = None) -> JobState:
         """Return the state once it is, or has been, one of those asked for, or is final, or time is up."""
-        wanted = set() if state is None else parse_states(state)
-        others = wanted - {JobState.RUNNING}
-
-        def reached(job: JobHandle) -> bool:
-            return bool(others & job.been) or (JobState.RUNNING in wanted & job.been and self._took_jobs())
-
-        waiting.block([self._handle], timeout, reached)
+        super().wait(state, timeout)
         self._warm_up()
         return self.state
 
-    def add_state_callback(self, fn: StateCallback) -> None:
-        """Call `fn(pilot, state)` for each state from now on, in order; once, if the pilot has ended."""
-        with watcher.lock:
-            self._listeners.append(listener := _Listener(self, fn))
-            self._carrier.add_state_callback(listener.on_state)
-            if self._carrier.running() and not self._took_jobs():
-                callbacks.call_soon(listener.on_state, self._carrier, JobState.RUNNING)
-
-    def remove_state_callback(self, fn: StateCallback) -> None:
-        with watcher.lock:
-            if listener := next((each for each in self._listeners if each.fn == fn), None):
-                self._listeners.remove(listener)
-                self._carrier.remove_state_callback(listener.on_state)
-
-    # Ending it
-
     def cancel(self) -> bool:
         """Give the allocation back, and cancel the jobs that are left. Return False if it ended otherwise."""
-        cancelled = self._carrier.cancel()
+        cancelled = self._job.cancel()
         left = self._unfinished()
         if self._host:
             control.cancel(left)
@@ -194,37 +155,6 @@ class Pilot(OfOneJob):
         if not (isinstance(error, KeyboardInterrupt) and self._unfinished()):  # jobs outlive an interrupt
             self.cancel()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._folder.store.root, self.id)
-
-
-class _Listener:
-    """Passes the carrier's states on, on the callback thread, but `running` only once jobs are taken."""
-
-    def __init__(self, pilot: Pilot, fn: StateCallback) -> None:
-        self.pilot = pilot
-        self.fn = fn
-        self._starting = False
-
-    def on_state(self, carrier: Job, state: JobState) -> None:
-        try:
-            self._announce_running(repeat=False)
-        finally:
-            self._starting = state is JobState.RUNNING
-            if self._starting:
-                self._announce_running(repeat=True)
-            else:
-                self.fn(self.pilot, state)
-
-    def _announce_running(self, repeat: bool) -> None:
-        if not self._starting or self not in self.pilot._listeners:
-            return
-        if self.pilot._took_jobs():
-            self._starting = False
-            self.fn(self.pilot, JobState.RUNNING)
-        elif repeat:
-            callbacks.call_later(_POLL_S, self._announce_running, True)
-
 
 def _is_held(job: JobHandle) -> bool:
     chain = [job]
@@ -235,18 +165,8 @@ def _is_held(job: JobHandle) -> bool:
     return False
 
 
-def open_pilot(folder: JobFolder) -> Pilot:
-    with watcher.lock:
-        if (pilot := _pilots.get(folder.path)) is None:
-            pilot = Pilot.__new__(Pilot)
-            pilot._begin(open_job(folder))
-        return pilot
-
-
-def _reopen(root: str, pilot_id: str) -> Pilot:
-    store = open_store(root)
-    store.check()
-    return open_pilot(store.folder(pilot_id))
+open_pilot = functools.partial(carriers.open_as, Pilot)
+_reopen = carriers.reopen
 
 
 def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:

@@ -1,3 +1,5 @@
+"""Checks a pilot's options, and divides them between the pilot and the job that holds its allocation."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -13,7 +15,7 @@ from nbexec.configuration import options as job_options
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.pilot.files import pilots_named
-from nbexec.store import Store, current_store, layout
+from nbexec.store import Meta, Store, current_store, layout
 
 _ENGINES = {"dask": ("distributed", "cryptography"), "radical": ("radical.pilot",)}
 _OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "refresh", "limit")
@@ -24,18 +26,22 @@ _PARSERS = {
     "interface": job_options.PARSERS["name"],
     "trust_network": job_options.switch,
 }
-_OWN_DEFAULTS = {"nodes": 1, "engine": "dask", "interface": None, "trust_network": False}
 _IDLE_TIMEOUT_S = 1800.0
 
 
-def parse(options: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+def parse(options: Mapping[str, Any]) -> tuple[Options, Meta]:
     given = job_options.parse(options, _PARSERS)
-    meta = {key: given.pop(key, None) or default for key, default in _OWN_DEFAULTS.items()}
-    meta.update(engine=str(meta["engine"]).lower(), idle_timeout=given.pop("idle_timeout", _IDLE_TIMEOUT_S))
+    meta = Meta(
+        nodes=given.pop("nodes", None) or 1,
+        engine=str(given.pop("engine", None) or "dask").lower(),
+        interface=given.pop("interface", None),
+        trust_network=bool(given.pop("trust_network", None)),
+        idle_timeout=given.pop("idle_timeout", _IDLE_TIMEOUT_S),
+    )
     return _carrier_options(given, meta), meta
 
 
-def _carrier_options(given: Mapping[str, Any], meta: Mapping[str, Any]) -> Options:
+def _carrier_options(given: Mapping[str, Any], meta: Meta) -> Options:
     for key in _OF_JOBS_ONLY:
         if given.get(key):
             raise OptionError(f"A pilot cannot have {key!r}. Give it to the jobs that run in the pilot.")
@@ -58,31 +64,33 @@ def _carrier_options(given: Mapping[str, Any], meta: Mapping[str, Any]) -> Optio
     native = dict(asked.native)
     if "nodes" in native:
         raise OptionError("Give a pilot's number of nodes as `nodes`, not in `native`.")
-    if meta["nodes"] > 1:
+    if meta.nodes > 1:
         if asked.backend != "slurm":
             raise OptionError(
-                f"A pilot on {asked.backend!r} has one node; only 'slurm' can give it {meta['nodes']}. "
+                f"A pilot on {asked.backend!r} has one node; only 'slurm' can give it {meta.nodes}. "
                 "Leave `nodes` out and ask for more `cpus`, or start several pilots."
             )
-        native.update({"nodes": meta["nodes"], "ntasks-per-node": 1})
+        native.update({"nodes": meta.nodes, "ntasks-per-node": 1})
     return dataclasses.replace(
         asked, name=_free_name(store, asked.name), native=native, given=asked.given - {"native"}
     )
 
 
-def _check_engine(asked: Options, meta: Mapping[str, Any]) -> None:
-    engine = meta["engine"]
+def _check_engine(asked: Options, meta: Meta) -> None:
+    engine = meta.engine
     if engine not in _ENGINES:
         raise OptionError(
             f"There is no engine {engine!r}.{suggest(engine, _ENGINES)} Choose from: {', '.join(_ENGINES)}."
         )
-    if engine == "radical" and not meta["trust_network"]:
+    if engine == "radical" and not meta.trust_network:
         raise OptionError(
             "RADICAL-Pilot opens ports with no authentication on every network interface, so anyone who "
             "reaches its nodes can run code as you. It also pings a public address. Nothing was submitted. "
             'Pass trust_network=True if you accept that, or use engine="dask".'
         )
-    for package in () if asked.python or (asked.host and not asked.sync) else _ENGINES[engine]:
+    if asked.python or (asked.host and not asked.sync):
+        return  # another environment than this one runs the engine
+    for package in _ENGINES[engine]:
         try:
             importlib.metadata.distribution(package)  # an import is slow, and RADICAL's alters the process
         except importlib.metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""RADICAL-Pilot's client runs in the head, and its agent takes over the allocation.
+"""Runs a pilot's jobs with RADICAL-Pilot: its client is in the head, and its agent takes the allocation.
 
 Importing it alters the process and its sockets take no password, so only a head imports this module.
 """
@@ -18,9 +18,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbexec.errors import NbexecError
-from nbexec.pilot import allocation, rules
-from nbexec.pilot.engine import Engine, Listener
-from nbexec.pilot.files import PilotFiles
+from nbexec.pilot import node, rules
+from nbexec.pilot.head import Engine, Head
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files
 from nbexec.worker.launch_script import Launcher
@@ -40,13 +39,13 @@ class _Task:
 
 
 class RadicalEngine(Engine):
-    def __init__(self, files: PilotFiles, listener: Listener) -> None:
-        super().__init__(files, listener)
-        self._inheritance = allocation.Inheritance(files)
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self._inheritance = node.Inheritance(self.files)
         self._launcher = Launcher()
-        self._node = allocation.node_amounts(self.record)
-        self._multi_node = self.record.meta["nodes"] > 1
-        self._free_gpus = [] if self._multi_node else allocation.gpus(self.record)  # else srun hands them out
+        self._node = node.node_amounts(self.record)
+        self._multi_node = self.record.meta.nodes > 1
+        self._free_gpus = [] if self._multi_node else node.node_gpus(self.record)  # else srun hands them out
         self._free: Counter[str] = Counter()
         self._tasks: dict[str, _Task] = {}
         self._serials = itertools.count()
@@ -107,7 +106,7 @@ class RadicalEngine(Engine):
 
     def _node_names(self) -> list[str]:
         if not self._multi_node:
-            return [allocation.node_name(self.record)]
+            return [node.node_name(self.record)]
         return subprocess.check_output(["scontrol", "show", "hostnames"], text=True, timeout=60).split()
 
     def _start_agent(self) -> None:
@@ -117,7 +116,7 @@ class RadicalEngine(Engine):
         self._manager.register_callback(self._task_changed)
         description = {
             "resource": "nbexec.here",
-            "nodes": self.record.meta["nodes"],
+            "nodes": self.record.meta.nodes,
             "runtime": _RUNTIME_MIN,
             "exit_on_error": False,
         }
@@ -154,13 +153,13 @@ class RadicalEngine(Engine):
             self._loop.call_soon(self._ended, uid, None, str(error))
 
     def _memory_share(self, cpus: int) -> int:
-        """Return MiB. A step that names no memory takes all of its node's, and the next has to wait."""
+        """Return the MiB for so many CPUs. A step that names none takes all of a node's, and others wait."""
         if per_node := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
             return per_node * cpus // self._node["cpus"]
         return cpus * int(os.environ.get("SLURM_MEM_PER_CPU", 0))
 
     def _script(self, uid: str, folder: JobFolder, gpus: list[str]) -> str:
-        """RADICAL-Pilot lets a shell expand a task's arguments, so they go into a script of ours."""
+        """Write the script that starts a job, since RADICAL-Pilot lets a shell expand arguments."""
         argv, _ = self._launcher.prepare(self._inheritance.folder(folder.id), [])
         variables = {**self._inheritance.own, **({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})}
         lines = [
@@ -180,7 +179,7 @@ class RadicalEngine(Engine):
 
     def _agent_changed(self, pilot: Any) -> None:
         if pilot.state in self._rp.FINAL:
-            self._loop.call_soon_threadsafe(self.listener.fail, self._agent_ended(pilot))
+            self._loop.call_soon_threadsafe(self.head.fail, self._agent_ended(pilot))
 
     # Back on the loop
 
@@ -198,7 +197,7 @@ class RadicalEngine(Engine):
         elif folder.scan().interrupted:
             folder.set_interrupted(False)
             fallback = Outcome.stopped(Cause.SIGNAL, "it was stopped from outside the pilot")
-        self.listener.stopped(folder.id, fallback)
+        self.head.stopped(folder.id, fallback)
 
 
 ENGINE = RadicalEngine

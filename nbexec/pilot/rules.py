@@ -1,11 +1,12 @@
+"""Says which jobs fit in a pilot, and what becomes of them when it ends."""
+
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, JobRecord, Outcome
+from nbexec.store import JobRecord, Outcome
 from nbexec.system.units import format_duration, format_size
 
 #: Amounts of cpus, gpus and mem (bytes). A node that names no `mem` does not count it.
@@ -50,12 +51,3 @@ def outcome_for_jobs(carrier: JobRecord, ended: Outcome) -> Outcome:
         return Outcome.stopped(Cause.TIMEOUT, f"{pilot} reached its time limit{limit}. Give it more `time`.")
     verb = "ended" if ended.state is JobState.DONE else "failed"
     return Outcome.stopped(Cause.LOST, f"{pilot} {verb}: {ended.reason}")
-
-
-def give_up(folder: JobFolder, outcome: Outcome) -> None:
-    """End a job for good: its pilot cannot give it the retries that it asked for."""
-    scan = folder.scan()
-    if scan.outcome is None and folder.exists():
-        record = dataclasses.replace(folder.record, options={**folder.record.options, "retries": 0})
-        last = folder.cancellation() if scan.cancelling else dataclasses.replace(outcome)
-        JobFolder(folder.store, folder.id, record).conclude(scan.attempt, last)

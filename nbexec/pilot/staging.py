@@ -1,4 +1,4 @@
-"""A file that is copied into or out of a pilot's sandbox appears whole or not at all."""
+"""Copies files into and out of a pilot's sandbox. Each appears whole or not at all."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Runs a function in a resident's namespace.
 
 The globals that come with a function stand only while it runs. What it does to one is kept apart from the
-notebook's variables, for later calls that come with the same value. A global that it adds is held.
+notebook's variables, for later calls that come with the same value. A global that it adds is kept.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from nbexec.serialization.message import read_shared
 from nbexec.worker import call
 from nbexec.worker.attempt import Attempt, Finish
 
-_CHANGED = "the globals that its functions changed"  # it is held like a variable, and so it is saved
+_CHANGED = "the globals that its functions changed"  # it is kept like a variable, and so it is saved
 _ABSENT = object()
 
 
@@ -70,7 +70,9 @@ class _LentGlobals(call.Globals):
                 namespace[name] = hidden
         if changed:
             namespace[_CHANGED] = changed
-        resident.unbind([*self._ids.keys() - namespace.keys(), *[_CHANGED] * (had_any and not changed)])
+        resident.unbind(list(self._ids.keys() - namespace.keys()))
+        if had_any and not changed:
+            resident.unbind([_CHANGED])
         added = (
             n for n, each in namespace.items() if self._ids.get(n) != id(each) and not n.startswith("__")
         )

@@ -1,29 +1,32 @@
-"""The runner of a resident: it takes its jobs in order, and saves its variables when it ends."""
+"""Runs a resident: it takes its jobs in order, and saves its variables when it ends."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
+import selectors
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+from nbexec.carrier import link, orphans
+from nbexec.carrier.idle import IdleTimer
+from nbexec.carrier.inbox import Inbox
 from nbexec.cells.resident import saving
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.resident import calls, cells, takeover
-from nbexec.resident.doorbell import Door
 from nbexec.serialization.buffers import mapped_blobs
 from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, files, job_kinds, requests
+from nbexec.store import JobFolder, Notes, Outcome, files, job_kinds, requests
 from nbexec.store.requests import Phase
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.system.units import format_duration
+from nbexec.system import processes
 from nbexec.worker import inspection, interrupts, job_api, own_folder, shell, tqdm_capture, watch
 from nbexec.worker import run as attempts
 from nbexec.worker.admission import admit
@@ -34,12 +37,21 @@ _QUIET_S = 0.02  # a job that comes sooner finds no note of idleness in between
 
 
 def run(attempt: Attempt) -> Finish:
-    if attempt.record.meta.get("transferred"):
+    if attempt.record.meta.transferred:
         raise NbexecError(
             "a resident needs a disk that its node shares with the notebook, and this one was sent by file "
             "transfer. Put the notebook or NBEXEC_HOME on a shared disk, or leave out --on"
         )
     return _Process(attempt).serve()
+
+
+def _open_door(own: JobFolder) -> link.Door:
+    door = link.Door(own.file(link.CONTACT), selectors.PollSelector())
+    if not own.record.meta.remote:  # behind `host`, nothing listens
+        with contextlib.suppress(OSError):  # the node's name has no address
+            is_here = own.record.host == processes.HOST
+            door.listen(link.LOOPBACK if is_here else socket.gethostbyname(processes.HOST))
+    return door
 
 
 class _Process:
@@ -49,18 +61,18 @@ class _Process:
         self._root = os.getcwd()
         self._is_terminated = False
         self._catch_termination()
-        self._door = Door(self._files)
+        self._inbox, self._door = Inbox.of(own.folder), _open_door(own.folder)
         self._variables = ResidentNamespace(own.store, shell.job_shell(own).user_ns)
         takeover.start()
-        self._restores: str | None = own.record.meta.get("restores")
+        self._restores = own.record.meta.restores
         self._published: dict[str, Any] | None = None
-        self._taken: set[str] = set()
-        self._idle_since, self._knocks = time.monotonic(), self._files.knocks()
+        self._finished: set[str] = set()
+        self._idle, self._knocks = IdleTimer(own.record.meta.idle), self._files.knocks()
         self._refusals = 0
         self._files.reserve_room()
 
     def _catch_termination(self) -> None:
-        """A scheduler sends SIGTERM to every process. The monitor then asks this one to end."""
+        """Only note a SIGTERM, which a scheduler sends to every process. The monitor acts on it."""
 
         def note(*_: object) -> None:
             self._is_terminated = True
@@ -79,8 +91,9 @@ class _Process:
                 if finish := self._release():
                     return finish
                 is_noted_idle = False
-            if self._take_jobs():
-                self._idle_since, is_noted_idle = time.monotonic(), False
+            if self._work_through_inbox():
+                self._idle.restart()
+                is_noted_idle = False
                 self._door.wait(_QUIET_S)
                 continue
             if not is_noted_idle:
@@ -110,16 +123,17 @@ class _Process:
         return Outcome.stopped(Cause.CANCELLED, "it was told to end from outside nbexec")
 
     def _idle_ending(self) -> Outcome | None:
-        limit = self._own.record.meta.get("idle") or math.inf
-        if time.monotonic() - self._idle_since < limit:
+        """Return its outcome if it has been idle for long enough, and no client is about to submit."""
+        if not self._idle.is_up:
             return None
         folder, number = self._own.folder, self._own.number
         if (knocks := self._files.knocks()) == self._knocks:
             requests.write_notice(folder, number, Phase.ENDING, "ending")
-            if (knocks := self._files.knocks()) == self._knocks and not self._files.queued():
-                return Outcome(JobState.DONE, reason=f"it was idle for {format_duration(limit)}")
+            if (knocks := self._files.knocks()) == self._knocks and not self._inbox.job_ids():
+                return self._idle.outcome()
             requests.clear_notice(folder, number)
-        self._idle_since, self._knocks = time.monotonic(), knocks
+        self._idle.restart()
+        self._knocks = knocks
         return None
 
     def _release(self) -> Finish | None:
@@ -154,7 +168,7 @@ class _Process:
         requests.write_notice(folder, number, Phase.STAYING, why, refusals=self._refusals)
         with files.impatient():
             self._files.reserve_room()
-        self._idle_since = time.monotonic()
+        self._idle.restart()
 
     def _end(self, outcome: Outcome, check: Callable[[bytes], object] = len) -> Finish:
         folder = self._own.folder
@@ -162,37 +176,40 @@ class _Process:
         requests.write_notice(folder, self._own.number, Phase.ENDING, "ending: saving its variables")
         self._files.set_activity()
         left = f"its resident {folder.record.name!r} ended first: {outcome.reason}"
-        for job in map(folder.store.folder, self._files.queued()):
-            with contextlib.suppress(OSError):
-                job.conclude(1, Outcome.stopped(Cause.CANCELLED, left))
-                job.mark_delivered()
+        for job in map(folder.store.folder, self._inbox.job_ids()):
+            with contextlib.suppress(OSError, NbexecError):
+                orphans.give_up(job, Outcome.stopped(Cause.CANCELLED, left))
         if self._published is None:  # it never took what it was to start from
             return Finish(outcome=outcome)
-        payload, outcome.notes = saving.save(self._variables, check)
-        if saved := outcome.notes["saved"]:
+        payload, notes = saving.save(self._variables, check)
+        outcome.notes = Notes() | notes
+        if saved := outcome.notes.saved:
             outcome.reason += f". It saved {quoted(saved)}"
-        if unsaved := outcome.notes["unsaved"]:
+        if unsaved := outcome.notes.unsaved:
             outcome.reason += f". It could not save {quoted(unsaved)}"
         return Finish(payload, outcome=outcome)
 
     # Jobs
 
-    def _take_jobs(self) -> bool:
-        """Return whether it has taken any. A job that is held, or that waits, holds up the later ones."""
-        has_taken = False
-        for job_id, entry in self._files.queued().items():
-            if has_taken and (self._ending() or self._own.folder.cancelling):
+    def _work_through_inbox(self) -> bool:
+        """Run its jobs in order, and return whether any ended. One that must wait holds up the later ones."""
+        has_worked = False
+        for job_id in self._inbox.job_ids():
+            if has_worked:
+                self._door.wait(0)  # a new client is let in only between jobs
+                if self._ending() or self._own.folder.cancelling:
+                    break
+            if job_id not in self._finished and not self._finish_job(self._own.store.folder(job_id)):
                 break
-            if job_id not in self._taken and not self._take(self._own.store.folder(job_id)):
-                break
-            self._taken.add(job_id)
-            self._files.dequeue(entry)
-            has_taken = True
-        if has_taken:
+            self._finished.add(job_id)
+            self._inbox.remove([job_id])
+            has_worked = True
+        if has_worked:
             self._knocks = self._files.knocks()
-        return has_taken
+        return has_worked
 
-    def _take(self, folder: JobFolder) -> bool:
+    def _finish_job(self, folder: JobFolder) -> bool:
+        """Run a job, or catch up with one that was cancelled. Return False if it is held or waiting."""
         try:
             runner = cells if job_kinds.of(folder.record).has_variables else calls
         except NbexecError:  # its submit was taken back
@@ -247,7 +264,7 @@ class _Process:
         shell.capture_function_output(attempt)
 
     def _leave(self) -> None:
-        """What the job's threads print from now on goes to the resident's own logs."""
+        """Let go of the job. What its threads print from now on goes to the resident's own logs."""
         Attempt.current = None
         shell.capture_function_output(self._own)
         with contextlib.suppress(OSError):
@@ -257,9 +274,9 @@ class _Process:
             vars(sys).pop(name, None)
 
     def _restore(self) -> None:
-        """It waits for the first job's context, since the values may be of the user's own modules."""
+        """Load the save that it starts from, once a job has brought the user's modules for its values."""
         if self._restores:
-            earlier, self._restores = self._own.store.folder(self._restores), None
+            earlier, self._restores = self._own.store.folder(self._restores), ""
             if saving.restore(self._variables, earlier):
                 earlier.mark_delivered()
 

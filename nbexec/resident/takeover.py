@@ -50,7 +50,7 @@ def start() -> None:
 @contextlib.contextmanager
 def following_kernel(attempt: Attempt, read_context: Callable[[], bytes]) -> Iterator[None]:
     """Apply the job's context inside the block."""
-    last, _State.kernel = _State.kernel, attempt.record.meta.get("kernel", "")
+    last, _State.kernel = _State.kernel, attempt.record.meta.kernel
     if last not in (None, _State.kernel):
         _take_back()
     stale = []

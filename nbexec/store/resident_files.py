@@ -121,24 +121,16 @@ class ResidentFiles:
         """The keys are `names`, `variables` and `blobs`. There are none until it has what it starts from."""
         return files.read_note(self.carrier.file(HOLDINGS))
 
-    def set_contact(self, host: str, port: int, key: bytes) -> None:
-        contact = {"host": host, "port": port, "key": key.hex()}
-        files.publish(self.carrier.file("contact.json"), [files.encode(contact)])
-
-    def contact(self) -> tuple[tuple[str, int], bytes] | None:
-        note = files.read_note(self.carrier.file("contact.json"))
-        return ((note["host"], note["port"]), bytes.fromhex(note["key"])) if note else None
-
     def names(self) -> set[str]:
         """Return the variables that it has, or saved, or starts from."""
         source = self.last_state()
         if (outcome := source.outcome()) and outcome.result:
-            return set() if source.dropped else set(outcome.notes["names"])
+            return set() if source.dropped else set(outcome.notes.names)
         return set((self.holdings() or {}).get("names", ()))
 
     def last_state(self) -> JobFolder:
         """Return the resident that last had the values: one that never took them leaves its forerunner's."""
-        earlier = self.carrier.record.meta.get("restores")
+        earlier = self.carrier.record.meta.restores
         if earlier and self.holdings() is None and (folder := self.carrier.store.folder(earlier)).exists():
             return folder
         return self.carrier

@@ -1,9 +1,9 @@
+"""Hands jobs to this host's supervisor, and starts one if none is running."""
+
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import socket
 import subprocess
 import threading
 import time
@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from nbexec import boot
 from nbexec.backends import this_machine
+from nbexec.carrier.link import Bell
 from nbexec.configuration import environment
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
@@ -32,7 +33,7 @@ class LocalBackend(SupervisedBackend):
     def __init__(self) -> None:
         self.parallelism = max(2, _cpus() or processes.usable_cpus())
         self._lock = threading.Lock()
-        self._socket: socket.socket | None = None
+        self._bell = Bell(lambda job_ids: self.site.changed(job_ids))
         self._origin = 0
         self._imports = Imports()
         self._warming = False
@@ -53,7 +54,7 @@ class LocalBackend(SupervisedBackend):
 
     def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
         """Name every unfinished job again and again, so that none depends on one message getting through."""
-        if self._socket is None or time.monotonic() >= self._remind_at:
+        if not self._bell.is_connected or time.monotonic() >= self._remind_at:
             self.hand_over(folders(), reminder=True)
             self._remind_at = time.monotonic() + _REMIND_S
 
@@ -61,13 +62,12 @@ class LocalBackend(SupervisedBackend):
         return folder.record.host == processes.HOST
 
     def warm_up(self) -> None:
-        if (self._socket is None or self._imports.changed) and not self._warming:
+        if (not self._bell.is_connected or self._imports.changed) and not self._warming:
             self._warming = True
             start_thread("nbexec-warm-up", self._warm)
 
     def close(self) -> None:
-        with self._lock:
-            self._disconnect()
+        self._bell.hang_up()
 
     def _warm(self) -> None:
         with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
@@ -82,50 +82,30 @@ class LocalBackend(SupervisedBackend):
     def _send(self, message: wire.Message | None) -> None:
         with self._lock:
             if self._origin != self.site.store.origin:  # the store was deleted, and made anew
-                self._disconnect()
+                self._bell.hang_up()
             for last_try in (False, True):
                 try:
-                    sock = self._socket or self._connect()
-                    messages = filter(None, [self._imports.news(self.site.store), message])
-                    sock.sendall(b"".join(map(wire.encode, messages)))
+                    if not self._bell.is_connected:
+                        self._connect()
+                    self._bell.send(*filter(None, [self._imports.news(self.site.store), message]))
                     return
-                except OSError as error:
-                    self._disconnect()
+                except BaseException as error:
+                    self._bell.hang_up()  # an interrupt, too, may have cut a message short
+                    if not isinstance(error, OSError):
+                        raise
                     if last_try:
                         raise SubmitError(f"Cannot reach the supervisor of local jobs: {error}.") from None
-                except BaseException:
-                    self._disconnect()  # an interrupt may have cut a message short
-                    raise
 
-    def _disconnect(self) -> None:
-        sock, self._socket = self._socket, None
-        if sock:
-            self._remind_at = 0.0
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-
-    def _connect(self) -> socket.socket:
+    def _connect(self) -> None:
         store = self.site.store
         store.prepare()
         address, deadline = Address(store), time.monotonic() + _START_TIMEOUT_S
-        while (sock := _try_connect(address)) is None:
+        while not self._bell.connect(address.file):
             if time.monotonic() > deadline or not _start_supervisor(store.root, address):
                 said = files.read_text(address.log, 2000).strip()
                 raise SubmitError(f"The supervisor of local jobs did not start. {address.log} ends:\n{said}")
-        sock.sendall(wire.encode({"client": store.client_id, "cpus": _cpus()}))
-        self._socket, self._origin, self._imports = sock, store.origin, Imports()
-        start_thread("nbexec-local", functools.partial(self._listen, sock))
-        return sock
-
-    def _listen(self, sock: socket.socket) -> None:
-        decoder = wire.Decoder()
-        with contextlib.suppress(OSError):
-            while data := sock.recv(65536):
-                self.site.changed([job_id for news in decoder.feed(data) for job_id in news["changed"]])
-        with self._lock:
-            if self._socket is sock:
-                self._disconnect()
-            sock.close()
+        self._origin, self._imports, self._remind_at = store.origin, Imports(), 0.0
+        self._bell.send({"client": store.client_id, "cpus": _cpus()})
 
 
 def _cpus() -> int | None:
@@ -133,21 +113,6 @@ def _cpus() -> int | None:
     if text and not (text.isdecimal() and int(text)):
         raise OptionError(f"NBEXEC_LOCAL_CPUS is {text!r}. Set it to a whole number from 1 up.")
     return int(text) if text else None
-
-
-def _try_connect(address: Address) -> socket.socket | None:
-    """Return a socket only if the supervisor has answered, and so is not about to exit."""
-    if (path := address.socket_path()) is None:
-        return None
-    sock = socket.socket(socket.AF_UNIX)
-    with contextlib.suppress(OSError):
-        sock.settimeout(_START_TIMEOUT_S)
-        sock.connect(path)
-        if wire.same_user(sock) and sock.recv(1, socket.MSG_PEEK):
-            sock.settimeout(None)
-            return sock
-    sock.close()
-    return None
 
 
 def _start_supervisor(root: str, address: Address) -> bool:

@@ -244,7 +244,7 @@ class ProcessPool:
         if not can_fork() or record.custom_environment or "python" in record.options:
             return None
         server = self._server(record.client, record.python, record.environment)
-        server = self._lighter(server, record) if "plain" in record.meta else server
+        server = self._lighter(server, record) if record.meta.plain else server
         if not server.forkable or self._failed_starts[folder.id]:
             return None
         worker = server.spares.pop(0) if server.spares else self._fork(server)

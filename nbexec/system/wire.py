@@ -1,13 +1,11 @@
-"""Carries JSON messages, a line each, over Unix sockets between our own processes."""
+"""Carries JSON messages, a line each, over sockets between our own processes."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import selectors
 import socket
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +15,6 @@ _BACKLOG_BYTES = 8 << 20
 
 def encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
-
-
-def same_user(sock: socket.socket) -> bool:
-    """Where the system cannot tell, the socket's private folder is the guard."""
-    if not hasattr(socket, "SO_PEERCRED"):
-        return True
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return struct.unpack("3i", credentials)[1] == os.geteuid()
 
 
 class Decoder:
@@ -37,7 +27,7 @@ class Decoder:
 
 
 class Channel:
-    """A channel never blocks. It is one end of a socket in a selector loop that calls `key.data(events)`."""
+    """Serves one end of a socket, without blocking, in a selector loop that calls `key.data(events)`."""
 
     def __init__(
         self,
@@ -57,7 +47,7 @@ class Channel:
         selector.register(sock, selectors.EVENT_READ, self._ready)
 
     def send(self, message: Message) -> None:
-        """A peer that has stopped reading loses messages; it can read the same from the store."""
+        """Send a message, or drop it if the peer has stopped reading: the store tells the same."""
         if not self.closed and len(self._unsent) < _BACKLOG_BYTES:
             waiting = bool(self._unsent)
             self._unsent += encode(message)
@@ -85,13 +75,13 @@ class Channel:
         if self.closed or not events & selectors.EVENT_READ:
             return
         try:
-            data = self.sock.recv(65536)
+            messages = self._decoder.feed(data := self.sock.recv(65536))
         except BlockingIOError:
             return
-        except OSError:
-            data = b""
+        except (OSError, ValueError):
+            messages, data = [], b""
         with contextlib.ExitStack() as each:  # a handler that raises must not cost the other messages
-            for message in reversed(self._decoder.feed(data)):
+            for message in reversed(messages):
                 each.callback(self._on_message, message)
         if not data:
             self.close()

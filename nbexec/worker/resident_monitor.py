@@ -36,9 +36,10 @@ class _RunningJob:
 
 
 class ResidentMonitor(LimitsMonitor):
-    """Between two jobs, a resident reads its interrupt file, which ends it, and looks for a cancel.
+    """Asks a resident to end, and interrupts its running job.
 
-    It withdraws a cancel if it cannot save its variables.
+    Between two jobs, a resident reads its interrupt file, which ends it, and looks for a cancel. It
+    withdraws a cancel if it cannot save its variables.
     """
 
     _job: _RunningJob | None = None
@@ -68,14 +69,13 @@ class ResidentMonitor(LimitsMonitor):
         early = time_to_save(self.folder.record.options.get("time", 0))
         self._is_out_of_time = bool(self._limit.is_up(self.elapsed + early))
         is_released = self.folder.cancelling
-        is_older = "line" not in self.folder.record.meta  # so it reads only its interrupt file
         if not (self._is_out_of_time or self._is_terminated or is_released):
             self._asked = None
             return
         if self._asked is None:
             ResidentFiles(self.folder).free_room()
-        if self._is_out_of_time or self._is_terminated or is_older:
-            reason = "it was about to reach its time limit" * self._is_out_of_time
+        if self._is_out_of_time or self._is_terminated:
+            reason = "it was about to reach its time limit" if self._is_out_of_time else ""
             requests.write_notice(self.folder, self.attempt, Phase.ENDING, "ending")
             requests.write_interrupt(self.folder, self.attempt, Interrupt(timeout=reason))
             self._must_end = True
@@ -93,7 +93,7 @@ class ResidentMonitor(LimitsMonitor):
             job.interrupter.tick()
             is_spared = job_kinds.of(job.folder.record).is_errand  # it has no code to interrupt
             if (is_cancelled or self._asked is not None) and not is_spared:
-                job.interrupter.interrupt(_TIME_IS_UP * self._is_out_of_time)
+                job.interrupter.interrupt(_TIME_IS_UP if self._is_out_of_time else "")
                 job.interrupted = now
         elif not job.interrupter.is_saving:
             self._insist(
@@ -108,9 +108,9 @@ class ResidentMonitor(LimitsMonitor):
         elif waited > _WARN_S and not job.was_warned:
             job.was_warned = True
             job.interrupter.interrupt()
-            held = (ResidentFiles(self.folder).holdings() or {}).get("variables")
+            kept = (ResidentFiles(self.folder).holdings() or {}).get("variables")
             text = (
                 f"cancelling: it has not yielded to the interrupt. In {patience - _WARN_S:.0f} s "
-                f"the resident's process is ended{f', and with it {quoted(held)}' if held else ''}"
+                f"the resident's process is ended{f', and with it {quoted(kept)}' if kept else ''}"
             )
             requests.write_notice(job.folder, 1, Phase.DOOMED, text)

@@ -35,7 +35,7 @@ def shared_pilot(home, variables=(), **options):
 
 def head_of(pilot):
     """The process that claimed the pilot's allocation."""
-    return psutil.Process(pilot._carrier._folder.start_of(1)["pid"])
+    return psutil.Process(pilot._folder.start_of(1)["pid"])
 
 
 def runs(pid):

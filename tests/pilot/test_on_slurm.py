@@ -1,6 +1,7 @@
 """Dask pilots inside a real Slurm with two nodes."""
 
 import contextlib
+import json
 import os
 import random
 import signal
@@ -13,7 +14,8 @@ import psutil
 import pytest
 
 import nbexec
-from nbexec.pilot import link
+from nbexec.carrier import link
+from nbexec.pilot.dask_worker import new_key
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
@@ -131,9 +133,12 @@ class TestPilotOnTwoNodes(SuiteWithKernel):
         ours = [address for address, name in listening.items() if name != "srun"]
         assert len(ours) == 4  # the scheduler, two workers, and the link for clients
         stranger = scratch / "stranger.pem"
-        stranger.write_bytes(link.new_key())
+        stranger.write_bytes(new_key())
+        contact = pilot.sandbox.parent / link.CONTACT
+        door = tuple(json.loads(contact.read_text())["address"])
+        assert door in ours and contact.stat().st_mode & 0o777 == 0o600
         for address in ours:
-            assert handshake(address, pilot._files.key)
+            assert handshake(address, pilot._files.key) == (address != door)  # which has a key of its own
             assert not handshake(address, stranger) and not handshake(address, None)
             with socket.create_connection(address, SOON) as plain:
                 plain.sendall(b"GET / HTTP/1.0\r\n\r\n")

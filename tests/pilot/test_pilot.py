@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import nbexec
+from nbexec.carrier.link import Bell
 from nbexec.client import callbacks
-from nbexec.pilot.link import HeadLink
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
@@ -47,7 +47,7 @@ def test_from_the_queue_to_the_end(start, gate, tmp_path):
     assert order.read_text().split() == [str(number) for number in range(30) if number != 3]
     assert (len(set(pids)), len(set(parents))) == (29, 1)  # each a fresh fork of one warm template
 
-    assert nbexec.pilots() == nbexec.pilots("running") == [pilot] and pilot._carrier not in nbexec.jobs()
+    assert nbexec.pilots() == nbexec.pilots("running") == [pilot] and pilot._job not in nbexec.jobs()
     for key in ("p", pilot.id, pilot.id[:6], pilot.native_id):
         assert nbexec.get_pilot(key) is pilot
     assert pickle.loads(pickle.dumps(pilot)) is pilot
@@ -87,7 +87,7 @@ def test_it_outlives_its_client_and_runs_chains_without_one(store_dir, gate, tmp
 
 
 def test_jobs_get_its_sandbox_and_setup_and_may_submit_to_it(start, monkeypatch):
-    monkeypatch.setattr(HeadLink, "open", lambda self: None)  # as behind a firewall
+    monkeypatch.setattr(Bell, "connect_soon", lambda self, contact: None)  # as behind a firewall
     monkeypatch.setenv("LAYERED", "kernel")
     Path("data.csv").write_text("1,2")
     pilot = start(cpus=1, mem="2G", time="1h", setup="export LAYERED=pilot", env={"GIVEN": "too"})

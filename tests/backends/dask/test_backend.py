@@ -117,7 +117,7 @@ def test_workers_that_cannot_see_the_store_refuse_the_submit(store_dir, tmp_path
 def test_a_cluster_with_tls_that_dies_ends_its_jobs(store_dir, tmp_path, gate):
     from distributed import Client, Security
 
-    from nbexec.pilot.link import new_key
+    from nbexec.pilot.dask_worker import new_key
 
     key = tmp_path / "key.pem"
     key.write_bytes(new_key())

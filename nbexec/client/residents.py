@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbexec.client import carriers, remote_inputs, resident_names, submission, waiting
+from nbexec.client import carriers, downloads, remote_inputs, resident_names, submission, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.configuration import environment
@@ -207,9 +207,8 @@ def _is_open(carrier: JobHandle) -> bool:
     files = ResidentFiles(carrier.folder)
     with contextlib.suppress(FileNotFoundError):
         files.knock()
-    backend: Any = carrier.driver and carrier.driver.backend
-    is_far = "host" in carrier.record.options
-    while not carrier.state.final and ((is_far and backend.knock(carrier.folder)) or files.is_ending):
+    far = downloads.link_to(carrier.folder) if carrier.record.replica.host else None
+    while not carrier.state.final and ((far and far.knock(carrier.folder)) or files.is_ending):
         watcher.refresh([carrier])
         waiting.block([carrier], _LOOK_S)
     return not carrier.state.final

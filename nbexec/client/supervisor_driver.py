@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from nbexec.backends.base import Capability
 from nbexec.client.callbacks import log
-from nbexec.client.driver import NEVER, Driver, Refresh
-from nbexec.client.handle import JobHandle
+from nbexec.client.handle import NEVER, Driver, JobHandle, Refresh
 from nbexec.supervisor.base import SupervisedBackend
 
 
@@ -22,7 +21,8 @@ class SupervisorDriver(Driver):
         self._stopped: list[JobHandle] = []  # or asked something
 
     def take(self, job: JobHandle, *, new: bool) -> None:
-        self._adopted += [] if new else [job]
+        if not new:
+            self._adopted.append(job)
         super().take(job, new=new)
 
     def stop(self, job: JobHandle) -> None:

@@ -54,7 +54,7 @@ class Pilot(carriers.Carrier):
 
     @property
     def _host(self) -> str | None:
-        return self._folder.record.options.get("host")
+        return self._folder.record.replica.host
 
     @property
     def _driver(self) -> SupervisorDriver:

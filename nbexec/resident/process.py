@@ -37,7 +37,7 @@ _QUIET_S = 0.02  # a job that comes sooner finds no note of idleness in between
 
 
 def run(attempt: Attempt) -> Finish:
-    if attempt.record.meta.transferred:
+    if not attempt.record.replica.has_link:
         raise NbexecError(
             "a resident needs a disk that its node shares with the notebook, and this one was sent by file "
             "transfer. Put the notebook or NBEXEC_HOME on a shared disk, or leave out --on"
@@ -47,7 +47,7 @@ def run(attempt: Attempt) -> Finish:
 
 def _open_door(own: JobFolder) -> link.Door:
     door = link.Door(own.file(link.CONTACT), selectors.PollSelector())
-    if not own.record.meta.remote:  # behind `host`, nothing listens
+    if not own.record.replica.home:  # behind `host`, nothing listens
         with contextlib.suppress(OSError):  # the node's name has no address
             is_here = own.record.host == processes.HOST
             door.listen(link.LOOPBACK if is_here else socket.gethostbyname(processes.HOST))

@@ -3,7 +3,7 @@
     the client -> base.JobSpec -> slurm, sge, htcondor, psij or dask -> the scheduler -> base.Status
 
 They run a scheduler's programs through `commands`, and lay sweeps out with `arrays`.
-`shared_disk` warns if its nodes will not see the store.
+`this_machine` warns if its nodes will not see the store.
 """
 
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable

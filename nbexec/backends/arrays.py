@@ -36,8 +36,9 @@ def submit_in_parts(
         if not ids:
             raise
     except BaseException:
-        with contextlib.suppress(SubmitError):
-            cancel(ids) if ids else None
+        if ids:
+            with contextlib.suppress(SubmitError):
+                cancel(ids)
         raise
     return ids
 

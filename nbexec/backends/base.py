@@ -141,7 +141,7 @@ class Backend(BaseBackend):
         raise NotImplementedError
 
     def cancel_many(self, native_ids: Sequence[str]) -> None:
-        """Override this and `release_many` where one call can serve a whole sweep."""
+        """Cancel each. Where one call can serve a whole sweep, write this and `release_many` instead."""
         _for_each(self.cancel, native_ids)
 
     def release_many(self, native_ids: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from nbexec.backends.base import Unreachable
+from nbexec.backends.base import QueueFull, Unreachable
 from nbexec.errors import SubmitError
 
 TIMEOUT_S = 60.0
@@ -35,13 +35,17 @@ class Unanswered(Unreachable):
 
 
 @contextlib.contextmanager
-def outages(down: re.Pattern[str], unanswered: re.Pattern[str] | None = None) -> Iterator[None]:
-    """Tell a scheduler that is away from one that refuses, by these words of its commands."""
+def outages(
+    down: re.Pattern[str], unanswered: re.Pattern[str] | None = None, full: re.Pattern[str] | None = None
+) -> Iterator[None]:
+    """Tell a scheduler that is away or full from one that refuses, by these words of its commands."""
     try:
         yield
     except CommandTimeout as error:
         raise Unanswered(str(error)) from None
     except CommandFailed as error:
+        if full and (limit := full.search(error.said)):
+            raise QueueFull(f"The scheduler takes no more jobs for now ({limit[0]})") from None
         if unanswered and unanswered.search(error.said):
             raise Unanswered(str(error)) from None
         if down.search(error.said):

@@ -1,11 +1,20 @@
-"""Says when a job that runs on this machine asks for more than the machine has."""
+"""Warns where this machine falls short: of what a job asks for, or of a disk that other nodes see."""
 
 from __future__ import annotations
+
+import os
+from collections.abc import Callable
 
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, warn
 from nbexec.store import layout
 from nbexec.system.units import format_size
+
+_LOCAL_DISKS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "overlay", "xfs", "zfs"}
+_MEMORY_DISKS = {"ramfs", "tmpfs"}
+_TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm", "/private/tmp", "/private/var/folders")
+_NFS_EXPORTS = "/var/lib/nfs/etab"
+_checked_stores: set[str] = set()
 
 
 def check(options: Options, cpus: int) -> None:
@@ -28,3 +37,44 @@ def check(options: Options, cpus: int) -> None:
             over.append(f"{format_size(wanted)} of memory (it has {format_size(total)})")
     if over:
         warn(f"The job asks this machine for {' and '.join(over)}. It runs here all the same.")
+
+
+def warn_if_unshared(root: str, only_here: Callable[[], bool] = lambda: False) -> None:
+    """Warn, once for each store, if it is on a disk of this machine's own. Call it from `Backend.check`.
+
+    `only_here` says whether this machine is the scheduler's only node. It is asked only when it matters.
+    """
+    if root in _checked_stores:
+        return
+    _checked_stores.add(root)
+    path = os.path.realpath(root)
+    kind = _disk_kind(path)
+    if kind not in _LOCAL_DISKS | _MEMORY_DISKS or any(_under(path, export) for export in _exports()):
+        return
+    temporary = kind in _MEMORY_DISKS or any(_under(path, folder) for folder in _TEMPORARY)
+    if temporary or not only_here():
+        warn(
+            f"The job store {root} is on a disk of this machine ({kind}) that other nodes will not see "
+            "unless it is exported. Work in a shared folder, or set NBEXEC_HOME to one."
+        )
+
+
+def _under(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
+
+
+def _disk_kind(path: str) -> str:
+    import psutil
+
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if _under(path, mount.mountpoint)]
+    # Of two mounts on one folder, the later hides the earlier.
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
+def _exports() -> list[str]:
+    """On a small cluster, the login node is often the file server."""
+    try:
+        with open(_NFS_EXPORTS, errors="replace") as table:
+            return [line.split()[0] for line in table if line.startswith("/")]
+    except OSError:
+        return []

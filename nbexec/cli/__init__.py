@@ -1,8 +1,7 @@
 """The `nbexec` command.
 
 `main` parses the arguments, and calls the function of that name in `commands`, or `doctor`. They act on
-jobs through the client, `listing` and `text` lay out what they print, and `main` turns an error into an exit
-code.
+jobs through the client, `listing` lays out what they print, and `main` turns an error into an exit code.
 """
 
 from __future__ import annotations

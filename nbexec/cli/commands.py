@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TextIO
 
-from nbexec.cli import listing, text
+from nbexec.cli import listing
 from nbexec.client import control, lookup, questions, rank_logs, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
 from nbexec.client.handle import handle_of
@@ -54,7 +54,7 @@ def ls(args: Namespace) -> int:
         facts = (seen.as_dict() for seen in map(as_seen, jobs) if seen.state in wanted)
         print("[" + ",\n ".join(map(json.dumps, facts)) + "]")
     elif shown := [row for row in rows if row.state in wanted]:
-        print(text.table(shown))
+        print(listing.table(shown))
     else:
         print(f"No {'such ' if rows else ''}jobs in {store.root}.{search.where_else(store)}")
     for problem in problems:
@@ -69,11 +69,11 @@ def show(args: Namespace) -> int:
         if args.json:
             print(json.dumps([job.as_dict() for job in found], indent=2))
         else:
-            print(text.table([*map(listing.row_of, found)]))
+            print(listing.table([*map(listing.row_of, found)]))
         return 0
     _catch_up([found])
     facts = as_seen(found).as_dict()
-    print(json.dumps(facts, indent=2) if args.json else text.details(facts))
+    print(json.dumps(facts, indent=2) if args.json else listing.details(facts))
     outcome = handle_of(found).outcome
     if not args.json and outcome and outcome.error and outcome.error["traceback"]:
         print("\n" + outcome.error["traceback"].rstrip())
@@ -84,7 +84,7 @@ def logs(args: Namespace) -> int:
     jobs = _jobs(args)
     for job in jobs:
         if len(jobs) > 1:
-            print(f"==> {text.plain(job.name)} <==", flush=True)
+            print(f"==> {listing.plain(job.name)} <==", flush=True)
         copied: dict[str, int] = {}
         handle, first = handle_of(job), job.attempts or 1
         while True:
@@ -153,7 +153,7 @@ def stack(args: Namespace) -> int:
 def fetch(args: Namespace) -> int:
     for job in _jobs(args):
         for path in job.fetch(*args.patterns):
-            print(text.plain(str(path)))
+            print(listing.plain(str(path)))
     return 0
 
 
@@ -180,7 +180,7 @@ def _report(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if len(jobs) == 1 or job.state is JobState.FAILED:
             reason = job.reason and f": {shorten(job.reason, _LONGEST_REASON)}"
-            print(text.plain(f"{job.name} ({job.id}): {job.state}{reason}"))
+            print(listing.plain(f"{job.name} ({job.id}): {job.state}{reason}"))
     if len(jobs) > 1:
         print(", ".join(f"{n} {state}" for state in JobState if (n := sum(j.state is state for j in jobs))))
 

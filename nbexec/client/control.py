@@ -89,9 +89,7 @@ def check_reachable(job: JobHandle, verb: str) -> None:
     """Refuse a request that a job which has started would never see."""
     if job_kinds.of(job.record).is_service:
         why = f"it is a {job.record.kind}. Name one of its jobs, or cancel it"
-    elif (reachable := requests.is_reachable(job.folder, job.folder.scan().attempt)) is None:
-        why = "an older nbexec runs it. It can only be cancelled"
-    elif not reachable:
+    elif requests.is_reachable(job.folder, job.folder.scan().attempt) is False:
         why = "it was sent by file transfer, so its node does not see its folder. It can only be cancelled"
     else:
         return

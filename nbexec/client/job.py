@@ -17,7 +17,7 @@ from nbexec import boot
 from nbexec.client import control, downloads, questions, remarks, views, waiting
 from nbexec.client.callbacks import call_soon
 from nbexec.client.handle import JobHandle
-from nbexec.client.resubmit import resubmit
+from nbexec.client.submission import resubmit
 from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
 from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, suggest, warn

@@ -51,8 +51,7 @@ def unknown(name: str, others: Iterable[str] = ()) -> OptionError:
 
 def _find(name: str) -> type[BaseBackend]:
     family, _, variant = name.partition(":")
-    # A plug-in was the way to Grid Engine in the first release, and keeps its name.
-    if family in BUILT_IN_BACKENDS and not (family == "sge" and family in {*_registered, *_entry_points()}):
+    if family in BUILT_IN_BACKENDS:
         if variant and family != "psij":
             raise unknown(name)
         return pkgutil.resolve_name(BUILT_IN_BACKENDS[family])

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
+import os
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from nbexec.backends.base import Backend, Capability, Status, Unreachable
+from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
 from nbexec.client.callbacks import log
 from nbexec.client.handle import NEVER, Driver, JobHandle, Refresh
-from nbexec.client.launch_queue import LaunchQueue
-from nbexec.states import JobState
+from nbexec.configuration import environment
+from nbexec.errors import SubmitError
+from nbexec.states import Cause, JobState
+from nbexec.store import JobRecord, Outcome, files, job_kinds, layout
+from nbexec.system import processes
+from nbexec.worker.launch_script import Launcher
 
 _FIRST_POLL_S = 2.0  # after a submit, to learn why a job is still queued
 _URGENT_POLL_S = 0.5
 _LONGEST_BACKOFF_S = 300.0
 _MISSES = 2  # answers without a job before it counts as gone
+_FULL_RETRY_S = (1.0, 30.0)
+_ABANDONED_S = 600.0  # an intent from another host with no native id after this long
 
 
 class SchedulerDriver(Driver):
@@ -147,3 +159,211 @@ class SchedulerDriver(Driver):
                 note = {"state": status.state, "reason": status.reason, "stuck": status.stuck}
                 job.folder.note_status(job.scan.attempt, {**note, "token": job.token})
         job.status = status
+
+
+class LaunchQueue:
+    """Hands ready jobs to a backend: in order, under their limits, as arrays where it has them, and once."""
+
+    def __init__(self, backend: Backend, lock: threading.RLock, launching: threading.RLock, refresh: Refresh):
+        self.backend = backend
+        self.launching = launching
+        self.retry_at = NEVER
+        self.obstacle = ""  # why the backend last took no job
+        self._lock = lock
+        self._refresh = refresh
+        self._launcher = Launcher()
+        self._ready: dict[str | None, dict[JobHandle, None]] = defaultdict(dict)  # by limit key
+        self._active: dict[str | None, set[JobHandle]] = defaultdict(set)
+        self._pause = _FULL_RETRY_S[0]
+
+    def note(self, job: JobHandle, *, ready: bool) -> bool:
+        """Return whether there may be something new to launch."""
+        key = job.record.limit_key
+        news = ready and job not in self._ready[key]
+        if ready:
+            self._ready[key][job] = None
+        else:
+            self._ready[key].pop(job, None)
+        if job.scan.submitted:
+            self._active[key].add(job)
+        else:
+            self._active[key].discard(job)
+        return news
+
+    def drop(self, job: JobHandle) -> bool:
+        key = job.record.limit_key
+        self._ready[key].pop(job, None)
+        self._active[key].discard(job)
+        if not self._ready[key] and not self._active[key]:
+            del self._ready[key], self._active[key]
+        return bool(self._ready.get(key))
+
+    def launch_new(self, jobs: Sequence[JobHandle]) -> None:
+        """If the backend refuses the first of them, this raises, and nothing is queued."""
+        with self.launching:
+            self._refresh(jobs)
+            new, first = set(jobs), True
+            while (batch := self._next_batch(new)) and self._launch(batch, tell_user=first):
+                first = False
+
+    def launch_ready(self) -> bool:
+        if time.monotonic() >= self.retry_at:
+            self.retry_at = NEVER
+        launched = False
+        while self.retry_at == NEVER:
+            with self.launching:  # a batch at a time, so that a user's submit gets its turn
+                if not (batch := self._next_batch()):
+                    break
+                launched |= self._launch(batch, tell_user=False)
+        return launched
+
+    def _launch(self, batch: list[JobHandle], *, tell_user: bool) -> bool:
+        try:
+            self._submit(batch)
+        except Exception as error:
+            self._refused(batch, error, tell_user=tell_user)
+            launched = False
+        else:
+            launched, self._pause, self.obstacle = True, _FULL_RETRY_S[0], ""
+        self._refresh([*batch, *(dependent for job in batch for dependent in job.dependents)])
+        return launched
+
+    def _refused(self, batch: list[JobHandle], error: Exception, *, tell_user: bool) -> None:
+        said = str(error) if isinstance(error, SubmitError) else f"{type(error).__name__}: {error}"
+        if tell_user and not isinstance(error, QueueFull):
+            if isinstance(error, SubmitError) or files.is_full(error):
+                raise error
+            raise SubmitError(f"The backend {self.backend.site.name!r} failed: {said}") from error
+        if isinstance(error, QueueFull | Unreachable) or files.is_full(error):
+            self.obstacle, self.retry_at = said, time.monotonic() + self._pause
+            self._pause = min(self._pause * 2, _FULL_RETRY_S[1])
+        else:
+            reason = f"the backend refused it: {said}"
+            for job in batch:
+                job.folder.conclude(job.scan.attempt, Outcome.stopped(Cause.SETUP, reason))
+
+    def _next_batch(self, among: set[JobHandle] | None = None) -> list[JobHandle]:
+        with self._lock:
+            for key, all_ready in self._ready.items():
+                # Under a limit the order is strict; otherwise a new job need not wait for older ones.
+                ready = (job for job in all_ready if key or among is None or job in among)
+                first, active = next(ready, None), len(self._active.get(key, ()))
+                if first is None or (among is not None and first not in among):
+                    continue
+                room = first.record.options["limit"] - active if key else len(all_ready)
+                if room <= 0:
+                    continue
+                if Capability.ARRAYS not in self.backend.capabilities or not first.record.group:
+                    return [first]
+                alike = itertools.takewhile(functools.partial(_alike, first), ready)
+                # An array enforces the limit itself, but only among its own items.
+                return [first, *itertools.islice(alike, room - 1 if active else None)]
+        return []
+
+    def _submit(self, batch: list[JobHandle]) -> None:
+        """The intent is saved first, so that no two clients queue one attempt."""
+        token = os.urandom(6).hex()
+        attempts = {job: job.scan.attempt for job in batch}
+        intended: list[JobHandle] = []
+        native_ids: Sequence[str] = ()
+        try:
+            intended.extend(job for job in batch if job.folder.intend(attempts[job], token))
+            specs = [self._spec(job, token) for job in intended]
+            if len(specs) > 1:
+                native_ids = self.backend.submit_array(specs, batch[0].record.options.get("limit"))
+                if not native_ids:
+                    raise QueueFull("The backend took none of the jobs.")
+            elif specs:
+                native_ids = [self.backend.submit(specs[0])]
+        finally:
+            for job in intended[len(native_ids) :]:
+                job.folder.withdraw(attempts[job])
+        for job, native_id in zip(intended, map(str, native_ids), strict=False):
+            with contextlib.suppress(OSError):  # this process still knows it
+                job.folder.note_submitted(attempts[job], native_id, token=token)
+            with self._lock:
+                if job.scan.attempt == attempts[job]:
+                    job.native_id, job.token = native_id, token
+                if job.state.final and not job.scan.started and job.driver:  # cancelled meanwhile
+                    job.driver.stop(job)
+
+    def _spec(self, job: JobHandle, token: str) -> JobSpec:
+        with self._lock:
+            after = [upstream.native_id for upstream in job.upstream if upstream.native_id]
+        hold = job.folder.scan().held and Capability.HOLD in self.backend.capabilities
+        flags = ["--token", token, *(["--released"] if hold else [])]
+        if self.backend.leaves_room:
+            flags.append("--room")
+        if self.backend.node_hooks:
+            flags += ["--hooks", self.backend.node_hooks]
+        job.folder.set_interrupted(False)
+        argv, env = self._launcher.prepare(job.folder, flags)
+        asked = job.record.options
+        return JobSpec(
+            id=job.id,
+            name=_public_name(job.record),
+            argv=argv,
+            env=environment.outside_allocation(env.kernel),
+            folder=Path(job.folder.path),
+            log=Path(job.folder.launch_log),
+            hold=hold,
+            after=tuple(after),
+            native=asked.get("native", {}),
+            retries=job.record.retries,
+            layout=layout.of(asked),
+            **{key: asked.get(key) for key in ("cpus", "mem", "gpus", "time", "queue", "account")},
+        )
+
+    def recover(self, jobs: Iterable[JobHandle]) -> None:
+        """Find the jobs whose submitter died between saving its intent and noting the native id."""
+        for job in jobs:
+            if job.scan.started and (job.native_id or not job.scan.submitted):
+                self._follow_starter(job)
+            if job.native_id or not job.scan.submitted:
+                continue
+            with self.launching:
+                attempt = job.scan.attempt
+                intent = job.folder.submission(attempt) or {}
+                alive = processes.alive(intent)
+                recent = time.time() - intent.get("time", 0) < _ABANDONED_S
+                if intent.get("native_id") or alive or (alive is None and recent):
+                    continue
+                if native_id := self.backend.find(job.id):
+                    job.folder.note_submitted(attempt, native_id, token=intent.get("token"))
+                elif not job.scan.started:
+                    job.folder.withdraw(attempt)  # if it is queued after all, one of the two gets to run it
+                elif processes.alive(job.folder.start_of(attempt) or {}) is False:
+                    lost = Outcome.stopped(Cause.LOST, "its worker died with no result")
+                    job.folder.conclude(attempt, lost)
+            self._refresh([job])
+
+    def _follow_starter(self, job: JobHandle) -> None:
+        """Follow the launch that started the job. One that got no answer may win over a later one."""
+        attempt = job.scan.attempt
+        token = (job.folder.start_of(attempt) or {}).get("token")
+        if (
+            token
+            and token != job.token
+            and (native_id := self.backend.find(job.id)) not in (None, job.native_id)
+        ):
+            job.folder.note_submitted(attempt, str(native_id), token=token)
+            with self._lock:
+                job.leave_backend()
+                self._refresh([job])
+
+
+def _alike(first: JobHandle, job: JobHandle) -> bool:
+    ours, its = job.record, first.record
+    return (
+        bool(ours.group and its.group and ours.group["id"] == its.group["id"])
+        and (ours.options, ours.environment, ours.cwd) == (its.options, its.environment, its.cwd)
+        and job.scan.held == first.scan.held
+        and job.upstream.keys() == first.upstream.keys()
+    )
+
+
+def _public_name(record: JobRecord) -> str:
+    """Every user of a cluster sees a job's name, and a cell's default name is a line of its code."""
+    if job_kinds.of(record).has_variables and record.name.startswith(record.label):
+        return "nbexec-cell" + record.name.removeprefix(record.label)
+    return record.name

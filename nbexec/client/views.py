@@ -91,12 +91,8 @@ def _iso_time(seconds: float | None) -> str | None:
 
 def as_dict(job: JobHandle) -> dict[str, Any]:
     folder, record, scan, outcome = job.folder, job.record, job.scan, job.outcome
-    if outcome:
-        started, host, peak = outcome.started, outcome.host, outcome.peak_memory
-    else:
-        start = folder.start_of(scan.attempt) or {}
-        started, host = start.get("time"), start.get("host")
-        peak = (folder.read_usage(scan.attempt) or {}).get("peak_memory")
+    started, host = folder.when_and_where(scan)
+    peak = outcome.peak_memory if outcome else (folder.read_usage(scan.attempt) or {}).get("peak_memory")
     progress, spread = job.progress, layout.of(record.options)
     return {
         "id": folder.id,

@@ -24,7 +24,7 @@ from nbexec.store.sync.manifest import MOST_ENTRIES, Manifest, Shipped, is_backg
 from nbexec.store.sync.outputs import LARGE
 from nbexec.system import file_versions, user_files
 from nbexec.system.file_versions import Version
-from nbexec.system.units import format_size
+from nbexec.system.units import first_few, format_size
 
 MOST_BYTES, MOST_FILES = 256 << 20, 10_000  # of what goes only because the code names it
 _SKIPPED = file_versions.INCIDENTAL | {".git", ".hg"}
@@ -136,12 +136,10 @@ def _unseal_shipped(manifest: Manifest, ship: Sequence[str], warnings: list[str]
                 info = os.stat(path)
                 manifest.entries.setdefault(_relative(path), (Version.of(info), info.st_mode & 0o7777))
     if told := [name or "." for name in manifest.sealed if not is_background(here, name)]:
-        more = f" and {len(told) - 3:,} more" * (len(told) > 3)
         warnings.append(
-            f"The job cannot read the folder {', '.join(told[:3])}{more}, but for the files there that its "
-            f"code names. It is shown at most {MOST_ENTRIES:,} entries of the notebook's folder, "
-            "and each folder "
-            f"once. If it needs that one, add --ship {told[0]}, or use --workdir."
+            f"The job cannot read the folder {first_few(told)}, but for the files there that its code names. "
+            f"It is shown at most {MOST_ENTRIES:,} entries of the notebook's folder, and each folder once. "
+            f"If it needs that one, add --ship {told[0]}, or use --workdir."
         )
 
 

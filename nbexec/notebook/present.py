@@ -15,8 +15,7 @@ from nbexec.notebook.widgets.card import AllCards, Card
 from nbexec.notebook.widgets.frontend import is_headless
 from nbexec.notebook.widgets.pacer import pacer
 from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
-from nbexec.notebook.widgets.ranks import RankOutputs
-from nbexec.notebook.widgets.subjects import Sweep, is_sweep
+from nbexec.notebook.widgets.subjects import RankOutputs, Sweep, is_sweep
 from nbexec.notebook.widgets.transcript import Reader
 from nbexec.system.units import format_duration
 

@@ -1,31 +1,33 @@
-"""Brings the values and the files that a job has left on the other machine."""
+"""Brings the values and files that a job left on the other machine. A copy that was cut goes on later."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from nbexec.client.downloads import OnPiece
 from nbexec.errors import StoreError
 from nbexec.ssh.link import AgentLink
 from nbexec.store import Blobs, JobFolder, files
-from nbexec.store.sync import fetch, placing, resuming
+from nbexec.store.sync import fetch, placing
 from nbexec.store.sync.left import LeftFile
 from nbexec.store.sync.outputs import Written
 from nbexec.system.file_versions import digest_of_start
 
 _TRIES = 3
+_PIECE = 8 << 20
 
 
 def value(link: AgentLink, blobs: Blobs, name: str, on_piece: OnPiece) -> None:
     read = functools.partial(link.read, f"{link.root}/blobs/{name}")
     for is_first in (True, False):  # the pieces from an earlier try may be damaged
-        with resuming.partial_file(blobs.path(name)) as partial:
+        with _partial_file(blobs.path(name)) as partial:
             if blobs.keep(name):
                 files.remove(partial)
                 return
-            resuming.fill(partial, Blobs.size(name), read, on_piece if is_first else lambda size: None)
+            _fill(partial, Blobs.size(name), read, on_piece if is_first else lambda size: None)
             if blobs.adopt(partial, name):
                 return
     raise StoreError(f"The stored value {name} in {link.place} is damaged. Run the job again.")
@@ -36,10 +38,10 @@ def file(link: AgentLink, wanted: LeftFile, on_piece: OnPiece, *, is_final: bool
     folder, name, source, _ = wanted
     staged, read = fetch.staging_path(folder, name), functools.partial(link.read, source)
     for attempt in range(_TRIES):
-        with resuming.partial_file(staged) as partial:
+        with _partial_file(staged) as partial:
             change = Written.from_json(link.ask("describe", path=source, job_id=folder.id, name=name))
             size = change.size
-            resuming.fill(partial, size, read, (lambda size: None) if attempt else on_piece)
+            _fill(partial, size, read, (lambda size: None) if attempt else on_piece)
             if digest_of_start(partial, size) == link.ask("digest", path=source, size=size):
                 os.replace(partial, staged)
                 return placing.place(folder, name, change, is_final=is_final)
@@ -50,3 +52,28 @@ def file(link: AgentLink, wanted: LeftFile, on_piece: OnPiece, *, is_final: bool
 def matching(link: AgentLink, folder: JobFolder, patterns: Sequence[str]) -> list[LeftFile]:
     found = link.ask("find", job_id=folder.id, patterns=list(patterns))
     return [LeftFile(folder, name, source, size) for name, (source, size) in found.items()]
+
+
+@contextlib.contextmanager
+def _partial_file(path: str) -> Iterator[str]:
+    """Yield the path that collects the pieces. Of several threads or kernels, one at a time has it."""
+    partial = f"{path}.part{files.TEMPORARY_SUFFIX}"
+    while True:
+        with open(files.open_append(partial), "ab") as lock:
+            files.lock(lock)
+            if os.path.exists(partial) and os.path.samestat(os.stat(partial), os.fstat(lock.fileno())):
+                yield partial
+                return
+
+
+def _fill(
+    partial: str, size: int, read: Callable[[int, int], bytes], on_piece: Callable[[int], None]
+) -> None:
+    """`read` takes a position and a length. The file may end up short, if the other one has shrunk."""
+    if os.path.getsize(partial) > size:
+        os.truncate(partial, 0)
+    on_piece(position := os.path.getsize(partial))
+    while position < size and (piece := read(position, min(_PIECE, size - position))):
+        files.append(partial, piece)
+        position += len(piece)
+        on_piece(len(piece))

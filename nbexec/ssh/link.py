@@ -10,7 +10,7 @@ from typing import Any
 from nbexec.errors import OptionError, SubmitError
 from nbexec.ssh.openssh import LinkDown, Shell
 from nbexec.store import Store, files
-from nbexec.store.sync import framing
+from nbexec.store.sync import mirror
 from nbexec.store.sync.mirror import Receiver
 from nbexec.system.threads import start_thread
 
@@ -24,26 +24,26 @@ class AgentLink:
         shell: Shell,
         root: str,
         store: Store,
-        on_message: Callable[[AgentLink, framing.Header, bytes], None],
+        on_message: Callable[[AgentLink, mirror.Header, bytes], None],
     ) -> None:
         """`on_message` runs on the reading thread, and so must neither `ask` nor write: it may `tell`."""
         self.host, self.root = shell.host, root  # of the store at the other end
         self.place = f"{shell.host}:{root}"
         self.down = ""  # why, once it is
         self.no_room = ""  # what to say instead, if it went down because the disk here is full
-        self.out = framing.Writer(shell.fd)
+        self.out = mirror.Writer(shell.fd)
         self.receiver = Receiver(store)
         self._shell = shell
         self._on_message = on_message
         self._numbers = itertools.count()
-        self._replies: dict[int, Future[framing.Header]] = {}
-        self._to_tell: queue.SimpleQueue[framing.Header | None] = queue.SimpleQueue()
+        self._replies: dict[int, Future[mirror.Header]] = {}
+        self._to_tell: queue.SimpleQueue[mirror.Header | None] = queue.SimpleQueue()
         shell.raw.timeout_s = SILENCE_S
         start_thread("nbexec-link-in", self._read)
         start_thread("nbexec-link-out", self._write)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[framing.Writer]:
+    def writing(self) -> Iterator[mirror.Writer]:
         try:
             yield self.out
         except OSError as error:
@@ -93,7 +93,7 @@ class AgentLink:
     def _read(self) -> None:
         why = "the connection was closed"
         try:
-            while message := framing.read(self._shell.output):
+            while message := mirror.read_message(self._shell.output):
                 if message[0]["do"] != "reply":
                     self._on_message(self, *message)
                 elif future := self._replies.get(message[0]["number"]):

@@ -1,3 +1,5 @@
+"""The agent is a client of the store on the other machine, and does there what comes over the link."""
+
 from __future__ import annotations
 
 import contextlib
@@ -21,12 +23,12 @@ from nbexec.configuration import config, environment
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.pilot.files import PilotFiles
-from nbexec.ssh import environments, workdirs
 from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
 from nbexec.store import JobRecord, Payload, Store, cleanup, files, job_kinds, open_store, requests
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.store.sync import fetch, framing, needs, outputs, parcels
+from nbexec.store.sync import fetch, mirror, needs, outputs, parcels
+from nbexec.store.sync.manifest import Manifest
 from nbexec.store.sync.mirror import Receiver
 from nbexec.system import processes
 from nbexec.system.file_versions import Version, digest_of_start
@@ -38,28 +40,30 @@ _UNUSED_CODE_S = 90 * 86400.0
 _STALLED_S = 60.0
 _REQUESTS = ("cancel", "over", "stops", "questions")
 _ACTIVE = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
+_NEWEST_KEPT = 3
+_SHORTEST_S, _LONGEST_S = 86400.0, 30 * 86400.0  # since its last use
 
 
 class Agent:
     """A message `do: NAME` calls the method `_NAME`. If it has a number, it gets a reply."""
 
-    def __init__(self, store: Store, out: framing.Writer) -> None:
+    def __init__(self, store: Store, out: mirror.Writer) -> None:
         self.store = store
         self.out = out
         self.reporter = Reporter(out)
         self._receiver = Receiver(store)
-        self._drafts: list[tuple[framing.Header, bytes]] = []
+        self._drafts: list[tuple[mirror.Header, bytes]] = []
         self._failure: Exception | None = None  # of the upload under way
         self._cleaner: threading.Thread | None = None
 
     def serve(self, stream: IO[bytes]) -> None:
         with contextlib.suppress(OSError):
-            while message := framing.read(stream):
+            while message := mirror.read_message(stream):
                 self._handle(*message)
         self._receiver.close()
         self.reporter.stop()
 
-    def _handle(self, header: framing.Header, body: bytes) -> None:
+    def _handle(self, header: mirror.Header, body: bytes) -> None:
         reply: dict[str, Any] = {}
         try:
             if header["do"] == "draft":
@@ -95,8 +99,7 @@ class Agent:
             self.out.send({"do": "undelivered", "jobs": [f.id for f in folders if not f.delivered]})
         with contextlib.suppress(OSError, NbexecError):
             settings = config.settings()
-            environments.note_use(self.store)
-            environments.remove_unused(self.store)
+            remove_unused_environments(self.store)
             if cleanup.since_last(self.store) > min(_CLEAN_EVERY_S, settings.keep_for):
                 cleanup.trim(self.store, settings.keep_for, settings.keep_size)
                 if not cleanup.collect(self.store, settings.keep_for).unfinished:
@@ -125,11 +128,11 @@ class Agent:
     def _lacking_jobs(self, ids: list[str]) -> list[str]:
         return [job_id for job_id in ids if not parcels.retain(self.store.folder(job_id))]
 
-    def _begin(self, parcel_ids: list[str]) -> None:
+    def _begin(self, copy_ids: list[str]) -> None:
         self._drafts, self._failure = [], None
         self._receiver.close()
         self.store.prepare()
-        for job_id in parcel_ids:
+        for job_id in copy_ids:
             parcels.prepare_folder(self.store.folder(job_id))
 
     def _start(self, held: bool) -> None:
@@ -158,7 +161,7 @@ class Agent:
                 continue
             checkpoint = header["checkpoint"] and self.store.blobs.path(header["checkpoint"])
             drafts.append(submission.Draft(record, Payload(data, tuple(record.blobs)), None, checkpoint))
-        workdirs.refuse_clashes(self.store, [draft.record for draft in drafts])
+        _refuse_clashes(self.store, [draft.record for draft in drafts])
         for record in (each.record for each in drafts if each.record.meta.remote.turns_from is not None):
             self.store.index.add(f"turns:{record.limit_key}", record.id)
         for handle in submission.start(drafts, options, self.store):
@@ -320,7 +323,7 @@ def main(argv: Sequence[str]) -> int:
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, target)
     files.write_all(outgoing, f"\n{marker}{{}}\n".encode())
-    out = framing.Writer(outgoing)
+    out = mirror.Writer(outgoing)
     agent = Agent(store, out)
     with open(incoming, "rb") as stream:
         agent.serve(stream)
@@ -329,3 +332,47 @@ def main(argv: Sequence[str]) -> int:
     agent.finish_submitting()
     agent.finish_cleaning()
     return 0
+
+
+def _refuse_clashes(store: Store, records: Sequence[JobRecord]) -> None:
+    """Refuse jobs that would ship other files to a `workdir` than one that has not ended there.
+
+    The jobs are alike. One that they wait for has ended before their files are put in place.
+    """
+    if not (records and (first := records[0]).cwd and (own := _shipped(store, first))):
+        return
+    for other in map(store.folder, store.index.find(f"workdir:{first.cwd}")):
+        if other.exists() and not other.outcome() and other.id not in first.after:
+            in_turn = first.options.get("resident", first.id) == other.record.options.get("resident")
+            differing = [
+                name for name, blob in _shipped(store, other.record).items() if own.get(name, blob) != blob
+            ]
+            if differing and not in_turn:
+                raise SubmitError(
+                    f"Job {other.record.name!r} ({other.id}) has not ended, and has another version of "
+                    f"{differing[0]} in {first.cwd}. Nothing was submitted. Add --after {other.id}, or "
+                    "choose another --workdir, or leave that out, so that each job has a folder of its own."
+                )
+    for record in records:
+        store.index.add(f"workdir:{first.cwd}", record.id)
+
+
+def _shipped(store: Store, record: JobRecord) -> dict[str, str]:
+    sent = Manifest.read(store.blobs, record.meta.files)
+    return {file.relative: file.blob for file in sent.files} | sent.left_by
+
+
+def remove_unused_environments(store: Store) -> None:
+    """Remove those that `sync` has built, once they are out of use."""
+    if os.path.dirname(sys.prefix) == f"{store.root}/envs":
+        os.utime(sys.prefix)
+    paths = [f"{store.root}/envs/{name}" for name in files.names_in(f"{store.root}/envs")]
+    folders = sorted((path for path in paths if not os.path.islink(path)), key=os.path.getmtime, reverse=True)
+    unfinished = (folder.record for folder in store.folders([]) if not folder.outcome()) if folders else ()
+    in_use = {os.path.dirname(os.path.dirname(record.python)) for record in unfinished}
+    for rank, folder in enumerate(folders):
+        is_old = time.time() - os.path.getmtime(folder) > (_LONGEST_S if rank < _NEWEST_KEPT else _SHORTEST_S)
+        if is_old and folder not in in_use:
+            for link in (path for path in paths if path != folder and os.path.realpath(path) == folder):
+                files.remove(link)
+            shutil.rmtree(folder, ignore_errors=True)

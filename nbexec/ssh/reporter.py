@@ -16,7 +16,7 @@ from nbexec.errors import NbexecError
 from nbexec.ssh.link import HEARTBEAT_S
 from nbexec.states import Cause, JobState
 from nbexec.store import Blobs, JobFolder, Notes, Outcome, job_kinds, requests
-from nbexec.store.sync import framing, needs, outputs
+from nbexec.store.sync import mirror, needs, outputs
 from nbexec.store.sync.mirror import Sender, may_resume
 from nbexec.system.threads import start_thread
 
@@ -48,7 +48,7 @@ def _deferring(folder: JobFolder, outcome: Outcome, blobs: list[str]) -> Outcome
 
 
 class Reporter:
-    def __init__(self, out: framing.Writer) -> None:
+    def __init__(self, out: mirror.Writer) -> None:
         self._out = out
         self._followed: dict[str, _Followed] = {}
         self._reporting = threading.Lock()

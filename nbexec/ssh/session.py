@@ -19,12 +19,12 @@ from nbexec.ssh import openssh, upload
 from nbexec.ssh.endings import Endings, is_over
 from nbexec.ssh.link import AgentLink
 from nbexec.ssh.login import Login, RemotePython
-from nbexec.ssh.supply import Supplier
+from nbexec.ssh.upload import Supplier
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, requests
 from nbexec.store.attempt_files import START
 from nbexec.store.resident_files import HOLDINGS
-from nbexec.store.sync import framing, left, mirror, parcels
+from nbexec.store.sync import left, mirror, parcels
 from nbexec.system.threads import start_thread
 
 _TICK_S = 0.25
@@ -282,7 +282,7 @@ class AgentSession:
 
     # On the link's thread
 
-    def _on_message(self, link: AgentLink, header: framing.Header, body: bytes) -> None:
+    def _on_message(self, link: AgentLink, header: mirror.Header, body: bytes) -> None:
         kind, store = header["do"], self.site.store
         if kind == "outcome":
             self._endings.add(header["job"], body)
@@ -296,7 +296,7 @@ class AgentSession:
         elif kind == "status":
             self._note_status(link, store.folder(header["job"]), header)
         elif kind == "need":
-            self._supplier.take(link, store.folder(header["job"]), header["token"], header["names"])
+            self._supplier.answer(link, store.folder(header["job"]), header["token"], header["names"])
         elif kind == "offer":
             lacking = [name for name in header["blobs"] if not store.blobs.keep(name)]
             link.tell("collect", job_id=header["job"], blobs=lacking)
@@ -307,7 +307,7 @@ class AgentSession:
                 ids=[f.id for f in folders if left.was_released(f) or (f.outcome() and not _is_kept(f))],
             )
 
-    def _note_status(self, link: AgentLink, folder: JobFolder, header: framing.Header) -> None:
+    def _note_status(self, link: AgentLink, folder: JobFolder, header: mirror.Header) -> None:
         with contextlib.suppress(FileNotFoundError):
             attempt, native_id = header["attempt"], header["native_id"]
             if not parcels.sent_to(folder):

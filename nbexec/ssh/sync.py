@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import base64
+import contextlib
+import hashlib
+import importlib.metadata
+import importlib.util
+import io
 import json
+import os
+import re
 import sys
+import tarfile
 import threading
 import time
-from typing import Any
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlparse
 
 from nbexec import boot
 from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError, warn
-from nbexec.ssh import kernel_packages
-from nbexec.ssh.kernel_packages import Packages
+from nbexec.job_context.modules import origins
 from nbexec.ssh.login import NEEDED, Login, RemotePython
 from nbexec.ssh.openssh import LinkDown
-from nbexec.store import files
+from nbexec.store import digest, files
+from nbexec.system import user_files
+from nbexec.system.units import format_size
 
 _TRUSTED_S = 3600.0  # after that it is looked up again, which also saves it from clean-up
 _MOST_NAMED = 20
@@ -24,13 +38,16 @@ _lock = threading.Lock()
 _packages: Packages | None = None
 _key = ""
 _built: dict[tuple[str, RemotePython, str], tuple[str, float]] = {}
+_MOST_BYTES = 256 << 20  # of one package's source
+_COMPILED = (".so", ".pyd", ".dylib")
+_NOT_SOURCE = {"__pycache__", "build", "dist", "target", "node_modules", "venv", "site-packages"}
 
 
 def python_for(host: str, options: Options) -> str:
     global _packages, _key
     with _lock:
         if _packages is None or not _packages.is_current():
-            _packages = kernel_packages.read()
+            _packages = _read_packages()
             _key = _packages.key
         remote = RemotePython.of(None, options.setup, options.env)
         python, checked = _built.get((host, remote, _key), ("", 0.0))
@@ -83,3 +100,158 @@ def _build(login: Login, packages: Packages, options: Options) -> dict[str, Any]
     if "error" in answer:
         raise SubmitError(f"Cannot build an environment on {host}: {answer['error']} Nothing was submitted.")
     return answer
+
+
+# This Python's packages
+
+
+class Packages(NamedTuple):
+    pins: dict[str, str]  # a requirement for each package that an index or a repository has
+    archives: dict[str, tuple[str, bytes]]  # a file's name and content for each that only this machine has
+    skipped: dict[str, str]  # with the reason
+    stamps: dict[str, int]  # the times of the files and folders that all this was read from
+
+    @property
+    def key(self) -> str:
+        sources = {name: digest(data) for name, (_, data) in self.archives.items()}
+        return digest(json.dumps([boot.VERSION, self.pins, sources], sort_keys=True).encode())[:16]
+
+    def is_current(self) -> bool:
+        """An edit to a module that has been imported does not count, since each job is sent those."""
+        changed = {path for path, then in self.stamps.items() if _time_of(path) != then}
+        imported = (origins.attributes(each).get("__file__") for each in list(sys.modules.values()))
+        return not (changed and changed.difference(each for each in imported if type(each) is str))
+
+
+def _time_of(path: str) -> int:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return 0
+    # An editor that saves through a new file changes the time of the folder, but not what it lists.
+    names = set(os.listdir(path)) - {"__pycache__"} if os.path.isdir(path) else None
+    return info.st_mtime_ns if names is None else hash(frozenset(n for n in names if n[:1] != "."))
+
+
+def _read_packages() -> Packages:
+    found = Packages({}, {}, {}, {})
+    for entry in filter(origins.installed, sys.path):
+        found.stamps[entry] = _time_of(entry)
+    for each in sorted(importlib.metadata.distributions(), key=lambda each: not _is_installed(each)):
+        name = re.sub(r"[-_.]+", "-", str(each.metadata["Name"] or "").lower())
+        if name and name not in (*found.pins, *found.archives, *found.skipped):
+            try:
+                _add(found, name, each)
+            except (OSError, ValueError) as error:
+                found.skipped[name] = str(error)
+    return found
+
+
+def _is_installed(distribution: Any) -> bool:
+    return origins.installed(os.path.abspath(distribution.locate_file("")))
+
+
+def _add(found: Packages, name: str, distribution: Any) -> None:
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    url, is_conda = (
+        urlparse(origin.get("url", "")),
+        (distribution.read_text("INSTALLER") or "").strip() == "conda",
+    )
+    # The name nbexec is a stranger's on PyPI.
+    if name == "nbexec" or (url.scheme == "file" and not is_conda) or not _is_installed(distribution):
+        is_wheel = url.path.endswith(".whl") and name != "nbexec"  # a folder of wheels stands in for an index
+        paths = _files_of(distribution, is_editable=origin.get("dir_info", {}).get("editable", False))
+        if not any(path.endswith(_COMPILED) for path in paths):
+            found.archives[name] = _wheel(name, distribution, paths)
+            found.stamps.update(
+                {p: _time_of(p) for path in paths.values() for p in (path, os.path.dirname(path))}
+            )
+            return
+        if not is_wheel:
+            found.archives[name] = _source(
+                name, unquote(url.path) or str(distribution.locate_file("")), found
+            )
+            return
+    if (vcs := origin.get("vcs_info")) and not is_conda:
+        inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+        found.pins[name] = f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}"
+    elif url.scheme.startswith("http") and (not url.path.endswith(".whl") or url.path.endswith("-any.whl")):
+        found.pins[name] = f"{name} @ {origin['url']}"
+    else:  # what follows the plus names a build, as in 2.3.0+cpu
+        found.pins[name] = f"{name}=={distribution.version.partition('+')[0]}"
+
+
+def _files_of(distribution: Any, *, is_editable: bool) -> dict[str, str]:
+    """Return the path of each file, by the name that it has once installed."""
+    recorded = [str(path) for path in distribution.files or ()]
+    if _is_installed(distribution) and not is_editable:
+        own = (name for name in recorded if not re.search(r"^\.\.|\.dist-info/|\.pyc$", name))
+        return {name: str(distribution.locate_file(name)) for name in own}
+    tops = {
+        *(distribution.read_text("top_level.txt") or "").split(),
+        distribution.metadata["Name"].replace("-", "_"),
+    }
+    for name in (name for name in recorded if name.endswith(".pth")):
+        for line in Path(distribution.locate_file(name)).read_text().splitlines():
+            tops.update(path.parent.name for path in Path(line).glob("*/__init__.py") if os.path.isabs(line))
+    paths: dict[str, str] = {}
+    for top in sorted(filter(str.isidentifier, tops)):
+        with contextlib.suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(top)
+            for root in (spec.submodule_search_locations or [str(spec.origin)]) if spec else ():
+                paths |= {
+                    os.path.relpath(path, os.path.dirname(root)): path for path in _under(str(root), ())
+                }
+    if not paths:
+        raise ValueError("its modules cannot be found here")
+    return paths
+
+
+def _under(root: str, left_out: Any) -> Iterator[str]:
+    total = 0
+    for path in user_files.under(root, lambda name: name[:1] == "." or name in ("__pycache__", *left_out)):
+        if os.path.basename(path)[:1] != ".":
+            if (total := total + os.path.getsize(path)) > _MOST_BYTES:
+                raise ValueError(f"{root} holds more than {format_size(_MOST_BYTES)}")
+            yield path
+
+
+def _wheel(name: str, distribution: Any, paths: dict[str, str]) -> tuple[str, bytes]:
+    """Pure Python needs no build, which might need the project's history or tools."""
+    stem = f"{name.replace('-', '_')}-{distribution.version}"
+    metadata = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+    contents = {relative: Path(path).read_bytes() for relative, path in sorted(paths.items())}
+    contents[f"{stem}.dist-info/METADATA"] = metadata.encode()
+    contents[f"{stem}.dist-info/entry_points.txt"] = (
+        distribution.read_text("entry_points.txt") or ""
+    ).encode()
+    contents[f"{stem}.dist-info/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    hashes = {
+        n: base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode() for n, data in contents.items()
+    }
+    rows = [f'"{n}",sha256={hashes[n].rstrip("=")},{len(data)}\n' for n, data in contents.items()]
+    contents[f"{stem}.dist-info/RECORD"] = "".join([*rows, f"{stem}.dist-info/RECORD,,\n"]).encode()
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as wheel:
+        for relative, data in contents.items():
+            info = zipfile.ZipInfo(relative)
+            info.external_attr = (0o100755 if os.access(paths.get(relative, ""), os.X_OK) else 0o100644) << 16
+            wheel.writestr(info, data, zipfile.ZIP_DEFLATED)
+    return f"{stem}-py3-none-any.whl", packed.getvalue()
+
+
+def _source(name: str, root: str, found: Packages) -> tuple[str, bytes]:
+    """A package with compiled code is built again there."""
+    if os.path.isfile(root):
+        return os.path.basename(root), Path(root).read_bytes()
+    if not any(os.path.exists(f"{root}/{each}") for each in ("pyproject.toml", "setup.py")):
+        raise ValueError(f"its source is no longer in {root}")
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for path in _under(root, _NOT_SOURCE):
+            if not path.endswith((*_COMPILED, ".o", ".ipynb")) and ".egg-info/" not in path:
+                data, info = Path(path).read_bytes(), tarfile.TarInfo(f"{name}/{os.path.relpath(path, root)}")
+                info.size, info.mode, info.mtime = len(data), os.stat(path).st_mode & 0o755, 10**9
+                tar.addfile(info, io.BytesIO(data))
+                found.stamps[path] = _time_of(path)
+    return f"{name}.tar", packed.getvalue()

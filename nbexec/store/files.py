@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
+import functools
 import io
 import json
 import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from typing import IO, Any, BinaryIO, TypeVar
 
 from nbexec.errors import StoreError
 from nbexec.store import sections
-from nbexec.store.shared_files import open_now
 
 TRUST_VARIABLE = "NBEXEC_TRUST_STORE"
 TEMPORARY_SUFFIX = ".tmp"
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 #: Gives the seconds that a write waits for room on a full disk. Workers hold the only copy of a result.
 patience_s: Callable[[], float] = float
+_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_SIZE = 0x1000, 0x2000, 0x200
 
 
 def is_full(error: BaseException) -> bool:
@@ -255,6 +257,12 @@ def open_append(path: str) -> int:
     return _retry_while_full(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
 
 
+def lock(file: IO[bytes]) -> None:
+    """Wait until this process alone has the file, if its disk has locks. Closing the file lets go."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
 def append(path: str, data: bytes = b"") -> None:
     fd = open_append(path)
     try:
@@ -284,3 +292,49 @@ def names_in(path: str) -> list[str]:
         return os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+# Where another host writes a file, this one may have cached what it last saw
+
+
+def reveal(path: str) -> bool:
+    """Tell whether the file is there, and have this host forget a cached "no such file" if it is."""
+    folder, name = os.path.split(path)
+    try:
+        if name not in os.listdir(folder):  # the listing is what makes NFS look again
+            return False
+    except OSError:
+        return False
+    # FUSE looks again only for a name that is about to be created. A folder cannot be linked, so none is.
+    with contextlib.suppress(OSError):
+        os.link(folder, path)
+    return True
+
+
+def open_now(path: str) -> int:
+    """Open a file in a job's folder for reading. Links are refused."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        fd = os.open(path, flags)
+    except FileNotFoundError:
+        if not reveal(path):
+            raise
+        fd = os.open(path, flags)
+    # Linux numbers a disk that has no device of its own, as every shared one, from major 0.
+    if not os.major(os.fstat(fd).st_dev) and (found := _statx()):
+        found[0](fd, b"", _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC, _STATX_SIZE, found[1])
+    return fd
+
+
+def hand_on(fd: int) -> None:
+    """Have other hosts see what was written. NFS sends it when any descriptor of the file is closed."""
+    with contextlib.suppress(OSError):
+        os.close(os.dup(fd))
+
+
+@functools.cache
+def _statx() -> tuple[Any, Any] | None:
+    import ctypes
+
+    call = getattr(ctypes.CDLL(None), "statx", None)
+    return call and (call, ctypes.create_string_buffer(256))

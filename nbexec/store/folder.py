@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbexec.errors import StoreError
 from nbexec.states import Cause, JobState
-from nbexec.store import files, shared_files
+from nbexec.store import files
 from nbexec.store.attempt_files import OUTCOME, START, STOPPING, TRACE
 from nbexec.store.blobs import digest
 from nbexec.store.records import FORMAT, JOB_ID, Environment, JobRecord, Outcome, Payload, sound
-from nbexec.store.requests import NOTICE, STOP, STOPPED
 from nbexec.store.sections import Notes
 from nbexec.system import processes
 
@@ -35,6 +34,9 @@ INTERRUPTED = "interrupted"
 _RETURNED = "returned-"
 _STATUS = "status.json"
 HOLD = "hold"
+STOP = "stop"
+NOTICE = "notice.json"
+STOPPED = "stopped by the user"
 _LOGIN = "login.json"
 _CANCEL = "cancel"
 _REPLACED = "replaced"
@@ -217,6 +219,13 @@ class JobFolder:
         """Return the host, pid, birth, time and token of the process that started the attempt."""
         return sound(files.read_note(self.file(START, attempt)))
 
+    def when_and_where(self, scan: Scan) -> tuple[float | None, str | None]:
+        """Return when the scan's attempt started, and on which host."""
+        if scan.outcome:
+            return scan.outcome.started, scan.outcome.host
+        start = self.start_of(scan.attempt) if scan.started else None
+        return (start.get("time"), start.get("host")) if start else (None, None)
+
     def conclude(self, attempt: int, outcome: Outcome, result: Payload | None = None) -> bool:
         """End an attempt. The first outcome wins, and its writer gets True.
 
@@ -237,9 +246,7 @@ class JobFolder:
         return self.publish_outcome(outcome)
 
     def may_retry(self, attempt: int) -> bool:
-        return attempt <= self.record.retries and not (
-            self.cancelling or shared_files.reveal(self.file(STOP))
-        )
+        return attempt <= self.record.retries and not (self.cancelling or files.reveal(self.file(STOP)))
 
     def publish_outcome(self, outcome: Outcome) -> bool:
         """Write an outcome as it is. A success that comes after a failure is kept as the late outcome."""
@@ -370,7 +377,7 @@ class JobFolder:
         path = self.file(_CANCEL)
         if time.monotonic() > self._next_listing:  # a monitor asks often, and its host may cache the answer
             self._next_listing = time.monotonic() + _LISTING_S
-            return shared_files.reveal(path)
+            return files.reveal(path)
         return os.path.exists(path)
 
     def set_interrupted(self, interrupted: bool) -> None:

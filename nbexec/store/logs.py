@@ -7,11 +7,10 @@ gone. Positions here count those too, so a reader's place in the log holds throu
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import re
 
-from nbexec.store.shared_files import open_now
+from nbexec.store import files
 
 MOST = 256 << 20
 LEAST = 2 << 20  # the cap on a full disk
@@ -40,7 +39,7 @@ def _shift(gone: int) -> int:
 def size(path: str) -> int:
     """Return how much has been written in all. A missing file has size 0."""
     try:
-        fd = open_now(path)
+        fd = files.open_now(path)
     except OSError:
         return 0
     try:
@@ -52,7 +51,7 @@ def size(path: str) -> int:
 
 def read(path: str, start: int, end: int) -> tuple[int, bytes]:
     """Return the first run of bytes that is left from `start` on, up to `end`, and where it begins."""
-    fd = open_now(path)
+    fd = files.open_now(path)
     try:
         while True:
             gone = _gone(fd)
@@ -70,8 +69,7 @@ def read(path: str, start: int, end: int) -> tuple[int, bytes]:
 def write(path: str, at: int, data: bytes, most: int | None) -> None:
     """Add a piece to the copy of a log. It may come twice, or after a gap, where the original was cut."""
     with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
-        with contextlib.suppress(OSError):  # a disk with no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
+        files.lock(file)
         length = os.fstat(file.fileno()).st_size
         end = length + _shift(_gone(file.fileno()))
         if at > max(end, _HEAD):
@@ -85,7 +83,7 @@ def write(path: str, at: int, data: bytes, most: int | None) -> None:
 
 
 def was_cut(path: str) -> bool:
-    with contextlib.suppress(OSError), open(open_now(path), "rb") as file:
+    with contextlib.suppress(OSError), open(files.open_now(path), "rb") as file:
         return bool(_gone(file.fileno()))
     return False
 
@@ -99,8 +97,7 @@ def trim(path: str, most: int | None = MOST) -> None:
         share = (length + disk.f_bavail * disk.f_frsize) // _SHARE_OF_THE_DISK if disk.f_blocks else length
         if length > (cap := max(LEAST, min(share, most or share))):
             with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+b", buffering=0) as file:
-                with contextlib.suppress(OSError):
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                files.lock(file)
                 _cut(file.fileno(), cap)
 
 

@@ -13,16 +13,12 @@ import pickle
 import re
 from collections.abc import Iterable
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nbexec.store import files
+from nbexec.store.folder import NOTICE, STOP, JobFolder
+from nbexec.store.folder import STOPPED as STOPPED
 
-if TYPE_CHECKING:
-    from nbexec.store.folder import JobFolder
-
-STOP = "stop"
-NOTICE = "notice.json"
-STOPPED = "stopped by the user"
 QUESTION = re.compile(r"question-([0-9a-f]{16})")
 ANSWER = re.compile(r"answer-[0-9a-f]{16}")
 _INTERRUPT = "interrupt.json"
@@ -61,7 +57,7 @@ def look_interval(folder: JobFolder) -> float:
 
 
 def is_reachable(folder: JobFolder, attempt: int) -> bool | None:
-    """Tell whether an attempt sees this folder. It is None before the start, and under an older nbexec."""
+    """Tell whether an attempt sees this folder. It is None before the start."""
     return (folder.start_of(attempt) or {}).get("reachable")
 
 

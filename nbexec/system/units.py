@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from datetime import timedelta
 
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
@@ -71,6 +72,12 @@ def format_duration(seconds: float) -> str:
     parts = [(days, "d"), (hours, "h"), (minutes, "m"), (secs, "s")]
     first = next(i for i, (count, _) in enumerate(parts) if count)
     return "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
+
+
+def first_few(names: Sequence[str], most: int = 3, *, total: int | None = None) -> str:
+    """List the first names, and count the rest. Give `total` if `names` are only the first of more."""
+    shown, rest = ", ".join(names[:most]), (total or len(names)) - most
+    return f"{shown} and {rest:,} more" if rest > 0 else shown
 
 
 def shorten(text: str, length: int) -> str:

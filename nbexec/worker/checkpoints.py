@@ -15,7 +15,7 @@ from nbexec.serialization.buffers import MemoryBlobs
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.namespace import main_namespace
-from nbexec.store import files, rank_checkpoints, shared_files
+from nbexec.store import files, rank_checkpoints
 
 _SEAL = b"nbexec-xxh3:"  # the hash of all before it follows
 
@@ -56,7 +56,7 @@ class _Hashing:
 
 def load(path: str, item: int | None, rank: int = 0) -> Saved | None:
     """Return None unless the file exists and is this item's."""
-    if not shared_files.reveal(path):
+    if not files.reveal(path):
         return None
     try:
         with rank_checkpoints.reading(path, rank) as (file, is_own):

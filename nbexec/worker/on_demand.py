@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import errno
-import fcntl
 import os
 import stat
 from collections.abc import Collection, Iterable, Sequence
@@ -242,8 +240,7 @@ class LackingFiles:
 
     def _fill(self, name: str) -> None:
         with open(files.open_append(self._folder.file(outputs.FILLED)), "ab") as lock:
-            with contextlib.suppress(OSError):  # this file system has no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            files.lock(lock)
             self._layout.refresh()
             if (start := self._layout.starts[name]).lacking is None:  # another process was quicker
                 return

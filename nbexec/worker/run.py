@@ -14,11 +14,11 @@ from nbexec import boot
 from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds, shared_files
+from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds
 from nbexec.store.ranks import leads_ranks
 from nbexec.store.root import set_default_root
 from nbexec.system import private_names, processes
-from nbexec.worker import daemons, interrupts, job_api, watch
+from nbexec.worker import interrupts, job_api, watch
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
@@ -49,11 +49,11 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
     if kind.keeps_variables and attempt.record.replica.has_own_folder:
         with contextlib.suppress(OSError):
             boot.load(_OWN_FOLDER).leave(folder)
-    if not (is_leader or kind.is_service) and (left := daemons.announce()):
+    if not (is_leader or kind.is_service) and (left := _announce_daemons()):
         outcome.notes = outcome.notes | Notes(daemons=[*left, *watch.observer_sessions()])
     flush_streams()
     for fd in (1, 2):
-        shared_files.hand_on(fd)
+        files.hand_on(fd)
     if folder.stopping(number) or (outcome.cause is Cause.TIMEOUT and folder.may_retry(number)):
         return NOT_DONE  # its monitor knows why, and how to have it tried again
     if folder.cancelling and not finish.outcome:
@@ -161,3 +161,35 @@ def own_failure(error: BaseException, cause: Cause = Cause.SETUP, lead: str = ""
 def _peak_memory() -> int:
     peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def _announce_daemons() -> list[int]:
+    """Name on stderr each process that the job has put in a session of its own, and return those sessions.
+
+    Such a process lives on, as it would after a plain cell.
+    """
+    if not _has_children():
+        return []
+    import psutil
+
+    sessions: dict[int, None] = {}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            session = os.getsid(process.pid)
+            if session in (os.getsid(0), *sessions) or process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            sessions[session] = None
+            if boot.PATH not in process.cmdline():  # a supervisor of its own jobs ends by itself
+                said = f"The job started a daemon, {process.name()}, with the process id {process.pid}."
+                print(f"nbexec: {said} It is left running.", file=sys.stderr)
+    return list(sessions)
+
+
+def _has_children() -> bool:
+    """This is far quicker than a search, and most jobs have none."""
+    try:
+        if sys.platform == "linux":
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True

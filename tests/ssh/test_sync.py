@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nbexec
-from nbexec.ssh import environments
+from nbexec.ssh import remote_agent
 from nbexec.store import open_store
 from nbexec.testing.gate import PATIENCE_S as SOON
 from tests.support import account
@@ -100,7 +100,7 @@ def test_old_environments_go(store_dir):
         (folder := store_dir / f"envs/{days}-built").mkdir(parents=True)
         (store_dir / f"envs/{days}").symlink_to(folder.name)
         os.utime(folder, (time.time() - days * 86400,) * 2)
-    environments.remove_unused(store)
+    remote_agent.remove_unused_environments(store)
     assert sorted(os.listdir(store_dir / "envs")) == ["0", "0-built", "2", "2-built", "3", "3-built"]
 
 

@@ -14,7 +14,7 @@ from nbexec.backends import commands
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable
 from nbexec.backends.htcondor import description, events, launches, pool
 from nbexec.backends.htcondor.launches import Launch, Transfer
-from nbexec.backends.shared_disk import warn_if_unshared
+from nbexec.backends.this_machine import warn_if_unshared
 from nbexec.configuration import config
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, SubmitError, warn
@@ -237,12 +237,6 @@ class HTCondorBackend(Backend):
         self._transfers.clear()
 
     # Cancelling, holding and releasing
-
-    def cancel(self, native_id: str) -> None:
-        self.cancel_many([native_id])
-
-    def release(self, native_id: str) -> None:
-        self.release_many([native_id])
 
     def cancel_many(self, native_ids: Sequence[str]) -> None:
         self._run_on_jobs("condor_rm", native_ids)

@@ -14,7 +14,7 @@ from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Meta, files
 from nbexec.store.sections import RemoteFolder
-from nbexec.store.sync import fetch, framing, outputs, parcels
+from nbexec.store.sync import fetch, mirror, outputs, parcels
 from nbexec.store.sync.mirror import Receiver
 from nbexec.system import user_files
 from nbexec.worker import launch_script
@@ -180,7 +180,7 @@ class Transfer(Launch):
                 while True:
                     message = None
                     with contextlib.suppress(ValueError, TypeError, KeyError):  # a site's wrapper may print
-                        if (message := framing.read(file)) is None:
+                        if (message := mirror.read_message(file)) is None:
                             return
                     if message:
                         self._receiver.apply(*message)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from nbexec.backends.htcondor.launches import RESULT, STREAM_FD
 from nbexec.store import files
-from nbexec.store.sync import framing
+from nbexec.store.sync import mirror
 from nbexec.store.sync.mirror import Sender
 from nbexec.worker import shepherd
 from nbexec.worker.admission import open_folder
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
 
     for signum in _PASSED_ON:
         signal.signal(signum, pass_on)
-    sender = Sender(folder, framing.Writer(STREAM_FD))
+    sender = Sender(folder, mirror.Writer(STREAM_FD))
     while not (exited := os.waitpid(pid, os.WNOHANG))[0]:
         with contextlib.suppress(OSError):
             sender.send_updates()
@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> int:
         sender.send_updates(whole=True)
         sender.send_checkpoint(attempt)
     else:
-        sender.out = framing.Writer(files.open_append(f"{os.path.dirname(folder.store.root)}/{RESULT}"))
+        sender.out = mirror.Writer(files.open_append(f"{os.path.dirname(folder.store.root)}/{RESULT}"))
         sender.send_end(outcome, sender.new_blobs(outcome))
     code = os.waitstatus_to_exitcode(exited[1])
     if code < 0:  # HTCondor is to report that signal

@@ -19,10 +19,10 @@ from nbexec import boot
 from nbexec.backends import commands, this_machine
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable, refuse
 from nbexec.backends.psij import lsf, pbs
-from nbexec.backends.shared_disk import warn_if_unshared
 from nbexec.backends.slurm import flags as slurm_flags
 from nbexec.backends.slurm import queue as slurm_queue
 from nbexec.backends.slurm.parse_output import NO_SUCH_NODE, SUBMIT_LIMIT
+from nbexec.backends.this_machine import warn_if_unshared
 from nbexec.configuration import environment
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError
@@ -153,9 +153,7 @@ class PsijBackend(Backend):
             with slurm_queue.outages():
                 raise error
         if self._own:
-            if full := self._own.FULL.search(error.said):
-                raise QueueFull(f"The scheduler takes no more jobs for now ({full[0]})") from None
-            with commands.outages(self._own.DOWN):
+            with commands.outages(self._own.DOWN, full=self._own.FULL):
                 raise error
 
     def poll(self, native_ids: Collection[str]) -> Mapping[str, Status]:

@@ -58,17 +58,11 @@ class SlurmBackend(Backend):
     def find(self, job_id: str) -> str | None:
         return self._queue.find(job_id)
 
-    def cancel(self, native_id: str) -> None:
-        self.cancel_many([native_id])
-
     def cancel_many(self, native_ids: Sequence[str]) -> None:
         self._queue.cancel(native_ids)
 
     def hold(self, native_id: str) -> None:
         self._queue.set_held([native_id], True)
-
-    def release(self, native_id: str) -> None:
-        self.release_many([native_id])
 
     def release_many(self, native_ids: Sequence[str]) -> None:
         self._queue.set_held(native_ids, False)

@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from nbexec.backends import arrays, commands
 from nbexec.backends.base import Status, Unreachable, refuse_more_gpus
-from nbexec.backends.shared_disk import warn_if_unshared
 from nbexec.backends.slurm import parse_output
 from nbexec.backends.slurm.parse_output import Id, Row
+from nbexec.backends.this_machine import warn_if_unshared
 from nbexec.configuration import environment
 from nbexec.errors import SubmitError
 from nbexec.states import Cause, JobState

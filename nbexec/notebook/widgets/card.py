@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,9 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbexec.client import control
 from nbexec.client.group import catch_up, handles_of, jobs_of, on_retry
-from nbexec.client.handle import handle_of
 from nbexec.errors import NbexecError
-from nbexec.notebook.widgets import fallback, frontend, markup
+from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
 from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep
 from nbexec.notebook.widgets.summary import Remarks
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 _SOONEST_RELOAD_S = 2
-_DOUBLE_CLICK_S = 2
 _OTHER_KERNELS_S = 2  # between two looks for a retry that another kernel has made
 _FINAL_DELAY_S = 0.05  # lets the kernel take the variables first, so that one update says it all
 
@@ -60,7 +57,6 @@ class Card(View):
         self.keeps_items = True  # a sweep's logs can be opened after it has ended
         self.maybe_dropped = False  # its end was sent during a cell, whose output may have crowded it out
         self.resend = False
-        self._stopped_at = -math.inf
 
     def _follow(self, target: Any) -> None:
         self.subject: OneJob | Sweep | Ended = Sweep(target) if is_sweep(target) else OneJob(target)
@@ -131,7 +127,7 @@ class Card(View):
         return {**view_of(self._panel.widget), "text/html": page, "text/plain": f"{self.text()}\n{hint}"}, {}
 
     def _fallback(self, live: markup.Bundle) -> markup.Bundle | None:
-        return fallback.for_widget(live[0]["text/html"]) if self._panel else None
+        return markup.fallback(live[0]["text/html"]) if self._panel else None
 
     def _show_live(self) -> int:
         """The job runs again, so its widget takes the place of its ordinary outputs."""
@@ -151,8 +147,14 @@ class Card(View):
         warnings: Sequence[str],
         stayed: Sequence[str] = (),
     ) -> None:
+        """Say what became of the job's variables."""
         frontend.prepare_for_figures(returned)
-        self.remarks.update(returned, missing, warnings, stayed)
+        remarks, known = self.remarks, self.remarks.troubles()
+        remarks.returned, remarks.stayed = list(returned), list(stayed)
+        remarks.missing, remarks.warnings = dict(missing), list(warnings)
+        self._show_report([line for line in remarks.troubles() if line not in known])
+
+    def _show_report(self, new_troubles: list[str]) -> None:
         for card in list(self.remarks.cards):
             card.urgent = True
             AllCards.ending.add(card)
@@ -172,7 +174,7 @@ class Card(View):
     def _make_panel(self) -> Panel:
         from nbexec.notebook.widgets.panel import Panel
 
-        self._panel = self._panel or Panel(self)
+        self._panel = self._panel or Panel(self, Card)
         return self._panel
 
     def display(self, *, live: bool, streamed: bool = False) -> None:
@@ -217,7 +219,7 @@ class Card(View):
     def _controls_fallback(self) -> markup.Bundle | None:
         controls = self._panel and self._panel.controls()
         hint = markup.muted(f"With a new kernel, `%jobs attach {self.key}` shows this card's buttons again.")
-        return fallback.for_widget(markup.block(hint)) if controls else None
+        return markup.fallback(markup.block(hint)) if controls else None
 
     def refresh(self) -> int:
         if self.subject.failed and is_sweep(self.subject.target):
@@ -305,34 +307,9 @@ class Card(View):
         self.urgent = True
         pacer.wake(self)
 
-    def cancel(self) -> None:
-        if (target := self.subject.target) is not None:  # else the click came too late
-            control.request_cancel(handles_of(target))
-
-    def stop(self) -> None:
-        """The second half of a double click must not interrupt the code that cleans up after the first."""
-        if (
-            target := self.subject.target
-        ) is not None and time.monotonic() > self._stopped_at + _DOUBLE_CLICK_S:
-            self._stopped_at = time.monotonic()
-            control.request_stop(handles_of(target))
-
     def cancel_older(self) -> None:
         if (older := self._older) is not None:
             control.request_cancel(handles_of(older))
-
-    def hold(self) -> None:
-        if not self.subject.final:
-            hold(self.subject.target)
-
-    def release(self) -> None:
-        if not self.subject.final:
-            control.release(handles_of(self.subject.target))
-
-    @property
-    def can_run_again(self) -> bool:
-        record = handle_of(self.subject.target).record
-        return not job_kinds.of(record).is_service and record.group is None
 
     def run_again(self, **options: Any) -> None:
         target = self.subject.target
@@ -384,16 +361,6 @@ def attaching(card: Card) -> Iterator[None]:
 
 def explain(error: Exception) -> str:
     return str(error) if isinstance(error, NbexecError) else f"{type(error).__name__}: {error}"
-
-
-def hold(target: Any) -> None:
-    if not is_sweep(target):
-        target.hold()
-        return
-    for job in reversed(target):
-        if job.state in (JobState.WAITING, JobState.QUEUED):
-            with contextlib.suppress(NbexecError):  # it has just started
-                job.hold()
 
 
 def view_of(widget: Any) -> dict[str, Any]:

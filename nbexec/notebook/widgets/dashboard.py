@@ -6,18 +6,19 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
 from nbexec.client import control
 from nbexec.client.group import handles_of
-from nbexec.notebook.widgets import fallback, frontend, listing, markup, parts, timeline
-from nbexec.notebook.widgets.card import Card, attaching, explain, hold, view_of
+from nbexec.notebook.widgets import frontend, listing, markup, parts
+from nbexec.notebook.widgets.card import Card, attaching, explain, view_of
 from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.notebook.widgets.pacer import View, pacer
+from nbexec.notebook.widgets.subjects import hold
 from nbexec.states import JobState
-from nbexec.system.units import shorten
+from nbexec.system.units import format_duration, shorten
 
 _PAGE = 15
 _MOST_LIVE = 3
@@ -25,6 +26,7 @@ _STILL_S = 3.0  # after a click on a row, nothing moves, so that a second click 
 _UNFINISHED = [state.value for state in JobState if not state.final]
 
 _live: list[Dashboard] = []
+_ROW = 20  # pixels
 
 
 def _row_html(listed: ListedJob) -> str:
@@ -145,7 +147,7 @@ class Dashboard(View):
         with self._lock:
             self._first = {**view_of(self.widget), **saved}, {}
             self._place = frontend.CellOutputs(self._first)
-            self._place.add_fallback(fallback.for_widget(self._stopped_html()))
+            self._place.add_fallback(markup.fallback(self._stopped_html()))
         for other in [board for board in _live if self.cell and board.cell == self.cell]:
             other.retire()
         _live.append(self)
@@ -155,7 +157,7 @@ class Dashboard(View):
 
     def _snapshot(self) -> str:
         rows = "".join(map(_row_html, self._shown)) or markup.muted("No jobs.")
-        return rows + timeline.html(self._shown, self._listing.upstream)
+        return rows + _timeline(self._shown, self._listing.upstream)
 
     def retire(self) -> None:
         with self._lock:
@@ -204,7 +206,7 @@ class Dashboard(View):
             if not still:  # a longer or shorter heading may take another number of lines
                 sent += parts.put(self._head, "value", markup.block(self._heading(jobs, len(matching))))
             sent += parts.put(self.widget, "children", children)
-            drawn = timeline.html(self._shown, self._listing.upstream)
+            drawn = _timeline(self._shown, self._listing.upstream)
             sent += parts.put(self._timeline, "value", markup.block(drawn))
             for row in gone:
                 row.close()
@@ -216,7 +218,7 @@ class Dashboard(View):
         if self._place is None or states == self._saved_states:
             return 0
         self._saved_states = states
-        return self._place.fill([self._first], fallback.for_widget(self._stopped_html()))
+        return self._place.fill([self._first], markup.fallback(self._stopped_html()))
 
     def _stopped_html(self) -> str:
         note = markup.muted("This list has stopped. Run %jobs for a live one.")
@@ -237,3 +239,60 @@ class Dashboard(View):
 
     def interval(self, live_views: int) -> float | None:
         return None if self.retired else (1 if self._busy else 2) + self._listing.size / 5000
+
+
+# The timeline: when each job waited, queued and ran, and which job waited for which
+
+
+def _spans(listed: ListedJob, upstream: Sequence[ListedJob], now: float) -> list[tuple[str, float, float]]:
+    end = listed.ended or now
+    started = min(max(listed.started or end, listed.created), end)
+    ready = min(max([listed.created, *(other.ended or now for other in upstream)]), started)
+    idle = listed.state if listed.state in ("held", "waiting") else "queued"
+    ran = listed.state if listed.ended else "running"
+    stretches = [("waiting", listed.created, ready), (idle, ready, started), (ran, started, end)]
+    return [stretch for stretch in stretches if stretch[2] > stretch[1]] or [(listed.state, end, end)]
+
+
+def _timeline(jobs: Sequence[ListedJob], upstream_of: Callable[[ListedJob], Sequence[ListedJob]]) -> str:
+    if not jobs:
+        return ""
+    now = time.time()
+    first, last = min(listed.created for listed in jobs), max(listed.ended or now for listed in jobs)
+    middle = {listed: row * _ROW + _ROW // 2 for row, listed in enumerate(jobs)}
+
+    def share(seconds: float) -> float:
+        return round(98 * seconds / max(last - first, 0.001), 1)
+
+    bars, links, used = [], [], set()
+    for listed, y in middle.items():
+        upstream = upstream_of(listed)
+        for state, start, end in _spans(listed, upstream, now):
+            used.add(state)
+            height = 4 if state in ("waiting", "held") else 12
+            bars.append(
+                f'<rect x="{share(start - first)}%" y="{y - height // 2}" height="{height}" rx="2" '
+                f'width="{max(share(end - start), 0.4)}%" style="fill:{markup.COLOURS[state]}">'
+                f"<title>{escape(listed.name)}: {state}, {format_duration(end - start)}</title></rect>"
+            )
+        for other in filter(middle.__contains__, upstream):
+            x = share(min(max(other.ended or now, other.created), listed.ended or now) - first)
+            links.append(
+                f'<g class="nbexec-link" style="stroke:currentColor;fill:currentColor">'
+                f"<title>{escape(listed.name)} waits for {escape(other.name)}</title>"
+                f'<line x1="{x}%" x2="{x}%" y1="{middle[other]}" y2="{y}"/>'
+                f'<circle cx="{x}%" cy="{middle[other]}" r="1.5"/><circle cx="{x}%" cy="{y}" r="3"/></g>'
+            )
+    cut = f"height:{_ROW}px;overflow:hidden;white-space:nowrap;text-overflow:ellipsis"
+    labels = "".join(f'<div style="{cut}">{escape(listed.name)}</div>' for listed in jobs)
+    ends = (time.strftime("%H:%M:%S", time.localtime(first)), f"+{format_duration(last - first)}")
+    axis = f"display:flex;justify-content:space-between;border-top:1px solid {markup.LINE}"
+    legend = [markup.badge(state) for state in reversed(markup.COLOURS) if state in used]
+    return (
+        f'<div class="nbexec-timeline" style="display:flex;gap:8px;margin-top:6px">'
+        f'<div style="flex:0 1 auto;max-width:25%">{labels}</div><div style="flex:1;min-width:0">'
+        f'<svg width="100%" height="{len(jobs) * _ROW}" role="img" aria-label="Timeline" '
+        f'style="display:block;overflow:visible">{"".join(bars + links)}</svg>'
+        f'<div style="{axis}">{"".join(map(markup.muted, ends))}</div></div></div>'
+        + markup.row([*legend, markup.muted("a line joins a job to the one it waits for") if links else ""])
+    )

@@ -64,7 +64,7 @@ class ListedJob:
         self.ended = None if self._live else max(outcome.ended for outcome in outcomes)
         if self.started is None:
             running = [handle_of(job) for job in self._live.values() if job.state in ("running", "suspended")]
-            starts = [(job.folder.start_of(job.folder.scan().attempt) or {}).get("time") for job in running]
+            starts = [job.folder.when_and_where(job.folder.scan())[0] for job in running]
             self.started = min(filter(None, [*starts, *(o.started for o in outcomes)]), default=None)
 
     @property
@@ -103,9 +103,9 @@ class ListedJob:
                 share = [f"{int(100 * (done or 0) / total)}%"] if total and not view.state.final else []
                 reason = shorten(markup.strip_ansi(view.reason).partition("\n")[0], 100)
                 self._words = [*[self.kind.name] * self.kind.is_service, *share, *view.details()]
-                if held := [name for name, _ in view.variables()]:
+                if kept := [name for name, _ in view.variables()]:
                     self._words.append(
-                        f"{'saved' if view.state.final else 'holds'} {shorten(', '.join(held), 80)}"
+                        f"{'saved' if view.state.final else 'holds'} {shorten(', '.join(kept), 80)}"
                     )
                 self._words += [reason] if reason and view.state != "done" else []
         return self._words

@@ -6,6 +6,7 @@ Each function takes plain text and escapes it, unless a parameter's name ends in
 from __future__ import annotations
 
 import base64
+import json
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -46,6 +47,20 @@ _ANSI = [
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _HTML_WILL_DO = {"text/plain", "text/html", "text/latex", *_IMAGES}
 _MARKDOWN_WILL_DO = {"text/plain", "text/markdown", "text/latex"}
+# The widget's place is the nearest one above. An output that is out of view may not be in the page yet.
+_FALLBACK_SCRIPT = """(page => {
+  const mend = () => {
+    let output = element.closest(".jp-OutputArea-child"), place;
+    while (!place && (output = output?.previousElementSibling))
+      place = output.querySelector(".jupyter-widgets")
+        || (/^Loading widget/.test(output.textContent) && output);
+    const isDead = place && !place.childElementCount && /^Error/.test(place.textContent);
+    if (isDead) place.innerHTML = page;
+    else if ((!place || place === output) && ++tries < 3000) setTimeout(mend, tries < 100 ? 100 : 1000);
+  };
+  let tries = 0;
+  if (typeof element !== "undefined" && element?.closest) mend();
+})(%s);"""
 
 
 def block(content_html: str, style: str = "") -> str:
@@ -220,3 +235,13 @@ def _html_block(item: Item) -> str:
     if "text/html" in item.data:
         return re.sub(r"\n\s*\n", "\n", html)
     return "<div>" + re.sub(r"[\n$\\`]", lambda sign: f"&#{ord(sign[0])};", html) + "</div>"
+
+
+def fallback(html: str) -> Bundle:
+    """Return what a saved notebook shows in the place of a widget whose kernel is gone.
+
+    JupyterLab ignores a widget's HTML in a trusted notebook, and says "Error displaying widget". So a script
+    in the next output puts that HTML there. In an untrusted notebook no script runs, and none is needed.
+    """
+    script = _FALLBACK_SCRIPT % json.dumps(html).replace("</", "<\\/")
+    return {"application/javascript": script, "text/html": ""}, {}

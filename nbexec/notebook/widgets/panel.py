@@ -2,29 +2,51 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from nbexec.client import control
+from nbexec.client.group import handles_of
 from nbexec.client.handle import handle_of
 from nbexec.notebook.widgets import frontend, markup, parts
-from nbexec.notebook.widgets.subjects import OneJob, Sweep
+from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, hold
 from nbexec.notebook.widgets.transcript import Item
 from nbexec.system.units import format_duration, format_size
-
-if TYPE_CHECKING:
-    from nbexec.notebook.widgets.card import Card
 
 _LIVE_ITEMS = 8
 _LIVE_LINES = 12
 _FINAL_ITEMS = 24
+_DOUBLE_CLICK_S = 2
+
+
+class Owner(Protocol):
+    """What a panel needs of its card."""
+
+    key: str
+    subject: OneJob | Sweep | Ended
+    refreshed: float
+    keeps_items: bool
+
+    @property
+    def older(self) -> bool: ...
+    def html(self) -> str: ...
+    def widget_html(self) -> str: ...
+    def widget(self) -> Any: ...
+    def act(self, action: Callable[[], object]) -> None: ...
+    def cancel_older(self) -> None: ...
+    def run_again(self, **options: Any) -> None: ...
+    def close(self) -> None: ...
 
 
 class Panel:
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, card: Owner, card_for: Callable[[Any], Owner]) -> None:
+        self._card, self._card_for = card, card_for
+        self._stopped_at = -math.inf
         self._made: dict[str, Any] = {}
         self._outputs = parts.Outputs()
-        self._item: Card | None = None  # the item of a sweep whose log is open
+        self._item: Owner | None = None  # the item of a sweep whose log is open
         self._asked: dict[str, str] = {}
         self._head = parts.html(markup.block(card.html()), "head")
         self.widget = parts.box([self._head, *self._buttons()], "card", "nbexec-card")
@@ -78,7 +100,7 @@ class Panel:
         buttons = []
         if isinstance(subject, OneJob) and subject.view.resident:
             return self._cancel_button(
-                "Release", "Save its variables, and end it", None if subject.final else card.cancel
+                "Release", "Save its variables, and end it", None if subject.final else self._cancel
             )
         if isinstance(subject, Sweep):
             held, can_hold = subject.counts["held"], subject.counts["queued"] + subject.counts["waiting"]
@@ -87,12 +109,31 @@ class Panel:
         else:
             held = can_hold = False
         if held:
-            buttons.append(self._button("Release", "Let it start", card.release))
+            buttons.append(self._button("Release", "Let it start", self._release))
         elif can_hold and card.refreshed:  # not at first: most jobs start before anyone could click
-            buttons.append(self._button("Hold", "Keep it from starting", card.hold))
-        stop = card.stop if subject.can_stop and card.refreshed else None
+            buttons.append(self._button("Hold", "Keep it from starting", self._hold))
+        stop = self._stop if subject.can_stop and card.refreshed else None
         buttons += self._cancel_button("Stop", "Interrupt it, and keep its variables", stop)
-        return buttons + self._cancel_button("Cancel", "End it now", None if subject.final else card.cancel)
+        return buttons + self._cancel_button("Cancel", "End it now", None if subject.final else self._cancel)
+
+    def _cancel(self) -> None:
+        if (target := self._card.subject.target) is not None:  # else the click came too late
+            control.request_cancel(handles_of(target))
+
+    def _stop(self) -> None:
+        target = self._card.subject.target
+        # The second half of a double click must not interrupt the code that cleans up after the first.
+        if target is not None and time.monotonic() > self._stopped_at + _DOUBLE_CLICK_S:
+            self._stopped_at = time.monotonic()
+            control.request_stop(handles_of(target))
+
+    def _hold(self) -> None:
+        if not self._card.subject.final:
+            hold(self._card.subject.target)
+
+    def _release(self) -> None:
+        if not self._card.subject.final:
+            control.release(handles_of(self._card.subject.target))
 
     def controls(self) -> Any:
         """Return the controls that are still of use when the job has ended, if there are any."""
@@ -109,7 +150,7 @@ class Panel:
             children += [self._item.widget()] if self._item and children else []
         elif isinstance(subject, OneJob) and subject.ranks and subject.busy:
             children.append(self._once("rank", lambda: self._rank_choice(subject.ranks)))
-        elif isinstance(subject, OneJob) and subject.failed and card.can_run_again:
+        elif isinstance(subject, OneJob) and subject.failed and subject.can_run_again:
             children += self._resubmit_controls("Run again", subject.target)
         if not children:
             return None
@@ -154,7 +195,7 @@ class Panel:
 
     def _open_item(self) -> None:
         self._close_item()
-        self._item = type(self._card)(self._card.subject.target[self._made["item"].value])
+        self._item = self._card_for(self._card.subject.target[self._made["item"].value])
         self._item.widget().layout = parts.layout("nested")
 
     def _close_item(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
 from nbexec.notebook.widgets import frontend
 from nbexec.notebook.widgets.card import AllCards, Card
@@ -55,17 +55,8 @@ class TextCard(Card):
             self.seen = True
             self.refresh()
 
-    def report(
-        self,
-        returned: Sequence[str],
-        missing: Mapping[str, str],
-        warnings: Sequence[str],
-        stayed: Sequence[str] = (),
-    ) -> None:
-        frontend.prepare_for_figures(returned)
-        known = self.remarks.troubles()
-        self.remarks.update(returned, missing, warnings, stayed)
-        _warn(line for line in self.remarks.troubles() if line not in known)
+    def _show_report(self, new_troubles: list[str]) -> None:
+        _warn(new_troubles)
 
 
 def _warn(lines: Iterable[str]) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import Counter
 from html import escape
 from typing import Any
 
+from nbexec.client import rank_logs
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.lookup import as_seen
-from nbexec.notebook.widgets import markup, usage
-from nbexec.notebook.widgets.ranks import RankOutputs
+from nbexec.errors import NbexecError
+from nbexec.notebook.widgets import markup, summary
 from nbexec.notebook.widgets.summary import (
     JobView,
     RateMeter,
@@ -20,9 +22,9 @@ from nbexec.notebook.widgets.summary import (
     what_went,
     why_not_cached,
 )
-from nbexec.notebook.widgets.transcript import Item, Transcript
+from nbexec.notebook.widgets.transcript import KEPT_LINES, Item, Transcript
 from nbexec.states import JobState
-from nbexec.store import ranks
+from nbexec.store import JobFolder, ranks
 from nbexec.store.layout import format_ranges
 from nbexec.system.units import shorten
 
@@ -31,10 +33,23 @@ _MOST_FOLDED = 200
 _MOST_REASONS = 3
 _MOST_ITEMS_SHOWN = 20
 _BAR_ORDER = ("done", "failed", "cancelled", "running", "suspended")
+_ALL = "all ranks"
+_MOST_DISPLAYS = 20
 
 
 def is_sweep(target: Any) -> bool:
     return isinstance(target, JobGroup)
+
+
+def hold(target: Any) -> None:
+    """Hold a job, or the items of a sweep that have not started."""
+    if not is_sweep(target):
+        target.hold()
+        return
+    for job in reversed(target):
+        if job.state in (JobState.WAITING, JobState.QUEUED):
+            with contextlib.suppress(NbexecError):  # it has just started
+                job.hold()
 
 
 def overall_state(counts: Counter[str]) -> str:
@@ -92,6 +107,10 @@ class OneJob:
     @property
     def can_stop(self) -> bool:
         return self.busy and not self.view.kind.is_service
+
+    @property
+    def can_run_again(self) -> bool:
+        return not (self.view.kind.is_service or self.view.record.group)
 
     @property
     def final(self) -> bool:
@@ -169,7 +188,7 @@ class Sweep:
 
     def _why_not_running(self) -> list[str]:
         if self.final:
-            fit = None if self.ended > self.counts["done"] else usage.advice(handles_of(self.target))
+            fit = None if self.ended > self.counts["done"] else summary.usage_advice(handles_of(self.target))
             folders = [job.folder for job in handles_of(self.target)]
             sent = what_went(folders[0]) if folders else []
             return [*filter(None, [fit]), *left_files(folders), *why_not_cached(folders), *sent]
@@ -260,3 +279,45 @@ def _joined(items: list[Item]) -> list[Item]:
         else:
             joined.append(item)
     return joined
+
+
+class RankOutputs:
+    """Gives the output of the other ranks, when it is asked for. A card shows rank 0's."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
+        self.choices = [f"rank {rank}" for rank in range(ranks.count(folder.record))]
+        self.choices.insert(1, _ALL)
+        self.chosen: int | None = 0  # None for all
+        self._transcripts: dict[tuple[int, int], Transcript] = {}
+        self._together = Item("stdout")
+
+    def choose(self, choice: str) -> None:
+        self.chosen = None if choice == _ALL else int(choice.split()[1])
+
+    def _items(self, attempt: int, rank: int) -> list[Item]:
+        if (key := (attempt, rank)) not in self._transcripts:
+            self._transcripts = {key: Transcript(ranks.RankFolder(self._folder, attempt, rank), attempt)}
+        self._transcripts[key].update()
+        return list(self._transcripts[key].items)
+
+    def live(self, attempt: int) -> list[Item]:
+        if self.chosen is not None:
+            return self._items(attempt, self.chosen)
+        self._together.text = rank_logs.labelled(rank_logs.read(self._folder, attempt))
+        return [self._together]
+
+    def folded(self, attempt: int) -> list[Item]:
+        """At the end, what the others added is behind a click that needs no kernel."""
+        text = "\n".join(rank_logs.of_others(self._folder, attempt).split("\n")[-KEPT_LINES:])
+        displays: dict[str, int] = {}
+        for rank in range(ranks.count(self._folder.record)):
+            for item in self._items(attempt, rank) if len(displays) < _MOST_DISPLAYS else ():
+                if item.kind == "display":
+                    displays.setdefault(markup.item_html(item), rank)
+        parts = [markup.pre(text)] if text else []
+        parts += [
+            f"<div>{markup.muted(f'rank {rank}')}</div>{page}" for page, rank in displays.items() if rank
+        ]
+        page = f"<details><summary>output of the other ranks</summary>{''.join(parts)}</details>"
+        return [Item("display", data={"text/html": page, "text/plain": text})] if parts else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,15 +11,18 @@ from html import escape
 from typing import Any
 
 from nbexec.client import views
-from nbexec.client.handle import handle_of
-from nbexec.notebook.widgets import markup, usage
+from nbexec.client.handle import JobHandle, handle_of
+from nbexec.notebook.widgets import markup
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, job_kinds, layout
 from nbexec.store.requests import Phase
 from nbexec.store.sync import left, manifest
-from nbexec.system.units import format_duration, format_size, shorten
+from nbexec.system.units import first_few, format_duration, format_size, shorten
 
 _MOST_NAMES = 24
+_MARGIN = 1.5  # the next run may need a little more
+_LEAST_MEMORY = 256 << 20
+_LEAST_TIME_S = 300
 
 
 def clock(seconds: float) -> str:
@@ -37,16 +41,6 @@ class Remarks:
     warnings: Sequence[str] = ()
     problem: str = ""  # what went wrong with the last click
     cards: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # those that show them
-
-    def update(
-        self,
-        returned: Sequence[str],
-        missing: Mapping[str, str],
-        warnings: Sequence[str],
-        stayed: Sequence[str],
-    ) -> None:
-        self.returned, self.missing, self.warnings = list(returned), dict(missing), list(warnings)
-        self.stayed = list(stayed)
 
     def _names(self) -> dict[str, Sequence[str]]:
         lists = {"came back": self.returned, f"stayed on {self.place}": self.stayed}
@@ -79,10 +73,8 @@ def left_files(folders: Iterable[JobFolder]) -> list[str]:
         ]
     ):
         return []
-    more = f" and {len(found) - _MOST_NAMES:,} more" * (len(found) > _MOST_NAMES)
-    return [
-        f"left on {found[0].folder.record.replica.host}, until a cell names them: {', '.join(shown)}{more}"
-    ]
+    names = first_few(shown, _MOST_NAMES, total=len(found))
+    return [f"left on {found[0].folder.record.replica.host}, until a cell names them: {names}"]
 
 
 def why_not_cached(folders: Iterable[JobFolder]) -> list[str]:
@@ -103,8 +95,7 @@ def what_went(folder: JobFolder) -> list[str]:
         "variables of the environment": (variables, len(variables)),
     }
     return [
-        f"{what} sent to {host}: {', '.join(names[:_MOST_NAMES])}"
-        + f" and {total - _MOST_NAMES:,} more" * (total > _MOST_NAMES)
+        f"{what} sent to {host}: {first_few(names, _MOST_NAMES, total=total)}"
         for what, (names, total) in lists.items()
         if names
     ]
@@ -131,11 +122,9 @@ class JobView:
         scan = self.folder.scan()
         self.attempt = scan.attempt
         self.outcome = scan.outcome if self.state.final else None
-        self.started = self.outcome.started if self.outcome else None
-        self.host = self.outcome.host if self.outcome else None
+        self.started, self.host = self.folder.when_and_where(scan._replace(outcome=self.outcome))
         self.usage: dict[str, Any] = {}
-        if scan.started and not self.outcome and (start := self.folder.start_of(scan.attempt)):
-            self.started, self.host = start.get("time"), start.get("host")
+        if self.started and not self.outcome:
             self.usage = self.folder.read_usage(scan.attempt) or {}
         self.progress = self.folder.read_progress(scan.attempt) if scan.started else None
         self.needs_attention = handle.notice.phase in (
@@ -146,7 +135,7 @@ class JobView:
         )
         exits = self.outcome.notes.exits if self.outcome else ()
         self.afterword = [f"`!{program}` exited with code {code}." for program, code in exits]
-        self.afterword += filter(None, [usage.advice([handle]) if self.outcome else ""])
+        self.afterword += filter(None, [usage_advice([handle]) if self.outcome else ""])
         self.afterword += left_files([self.folder] if self.outcome else [])
         self.afterword += [*why_not_cached([self.folder]), *what_went(self.folder)]
         self.until = self.outcome.ended if self.outcome else time.time()
@@ -250,14 +239,10 @@ class JobView:
         words = f"{self.record.name} ({self.record.id}): {self.state}, {', '.join(self.details())}"
         reason = shorten(self.reason.partition("\n")[0], 300)
         first = f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
-        held = ", ".join(f"{name} ({about})" for name, about in self.variables())
-        return "\n  ".join(
-            [
-                first,
-                *filter(None, [held and f"{'saved' if self.state.final else 'holds'}: {held}"]),
-                *self.afterword,
-            ]
-        )
+        lines = [first]
+        if kept := ", ".join(f"{name} ({about})" for name, about in self.variables()):
+            lines.append(f"{'saved' if self.state.final else 'holds'}: {kept}")
+        return "\n  ".join([*lines, *self.afterword])
 
     def failure_text(self) -> str:
         """Explain a failure that the job could not show by itself."""
@@ -299,3 +284,45 @@ def progress_html(progress: Mapping[str, Any], state: JobState) -> str:
     text = escape(shorten(markup.strip_ansi(str(progress.get("text") or "")), 200))
     bar = markup.bar([(state.value, done / total)], words[0]) if total else ""
     return bar + markup.row([text, markup.muted(" · ".join(words))])
+
+
+def usage_advice(jobs: Sequence[JobHandle]) -> str:
+    """Say when a scheduler's jobs used far less than they asked for. A smaller request starts sooner.
+
+    The jobs asked for the same. The advice fits the largest, and is given if it halves a request.
+    """
+    outcomes = [
+        job.outcome for job in jobs if job.outcome and job.outcome.started and not job.outcome.notes.disturbed
+    ]
+    if not outcomes or len(outcomes) < len(jobs) or any(each.state is not JobState.DONE for each in outcomes):
+        return ""
+    record = jobs[0].record
+    asked = record.options
+    # A job that went on from a checkpoint did only a part of the work.
+    is_part = any(each.attempt > 1 for each in outcomes) or jobs[0].folder.last_checkpoint(0)
+    if (
+        record.backend in ("local", "dask")
+        or asked.keys() & {"pilot", "resident", "ranks", "nodes"}
+        or job_kinds.of(record).is_service
+        or is_part
+    ):
+        return ""
+    seconds = [max(each.ended - (each.started or 0), 0.001) for each in outcomes]
+    work = [each.cpu_seconds or 0 for each in outcomes]
+    used, fitting = [], []
+    busy = max(cpu / wall for cpu, wall in zip(work, seconds, strict=True))
+    if busy and (cpus := math.ceil(busy * 0.95)) * 2 <= asked.get("cpus", 0):
+        used.append(f"{busy:.1f} of {asked['cpus']} CPUs")
+        fitting.append(f"--cpus {cpus}")
+    peak = max(each.peak_memory or 0 for each in outcomes)
+    step = _LEAST_MEMORY if peak * _MARGIN < 1 << 30 else 1 << 30
+    if peak and (memory := math.ceil(peak * _MARGIN / step) * step) * 2 <= asked.get("mem", 0):
+        used.append(f"{format_size(peak)} of {format_size(asked['mem'])}")
+        fitting.append(f"--mem {memory >> 30}G" if memory >= 1 << 30 else f"--mem {memory >> 20}M")
+    if (limit := math.ceil(max(seconds) * _MARGIN / _LEAST_TIME_S) * _LEAST_TIME_S) * 2 <= asked.get(
+        "time", 0
+    ):
+        used.append(f"{format_duration(max(seconds))} of {format_duration(asked['time'])}")
+        fitting.append(f"--time {format_duration(limit)}")
+    who = "No item used more than" if jobs[1:] else "It used"
+    return f"{who} {', '.join(used)}. `{' '.join(fitting)}` would fit." if used else ""

@@ -1,4 +1,9 @@
-"""A job's output goes over as it appears. Its outcome goes last, after all that the outcome refers to."""
+"""Mirrors a job's folder into another store, as messages on a byte stream.
+
+A message is a line of JSON, followed by a body of as many bytes as it names. Both ends always run the same
+code, so this format need not last. A job's output goes over as it appears. Its outcome goes last, after all
+that the outcome refers to.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,10 @@ import itertools
 import json
 import os
 import re
+import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from typing import IO, Any
 
 import xxhash
 
@@ -22,9 +30,10 @@ from nbexec.store.records import Outcome
 from nbexec.store.root import Store
 from nbexec.store.sections import Notes
 from nbexec.store.sync import fetch, outputs, placing
-from nbexec.store.sync.framing import PIECE, Header, Writer
 from nbexec.store.sync.outputs import Written
 
+Header = dict[str, Any]
+PIECE = 1 << 20  # other threads' messages pass between the pieces of a large file
 _LOG = re.compile(r"(launch|pilot)\.log|(\d+\.ranks/\d+/)?\d+\.(stdout|stderr|events)")
 _NOTE = re.compile(r"(\d+\.(start|progress|usage|notice)|nodes|holdings|activity)\.json")
 _FILE = re.compile(
@@ -33,6 +42,50 @@ _FILE = re.compile(
 )
 _MOST_NOTED = 2000
 _LOG_PER_LOOK = 8 * PIECE  # so that one loud job does not hold up the others
+
+
+class Writer:
+    """Any number of threads may send."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._lock = threading.Lock()
+
+    def send(self, header: Header, body: bytes = b"") -> None:
+        data = files.encode({**header, "size": len(body)}) + b"\n" + body
+        with self._lock:
+            files.write_all(self._fd, data)
+
+    def send_file(
+        self, header: Header, fd: int, on_piece: Callable[[int], None] | None = None, most: int | None = None
+    ) -> None:
+        """Send all that `fd` holds from its position on, or at `most` so many bytes, and close it."""
+        room = sys.maxsize if most is None else most
+        with open(fd, "rb") as file:
+            position, piece = 0, file.read(min(PIECE, room))
+            while True:
+                following = file.read(min(PIECE, room - position - len(piece)))
+                self.send({**header, "at": position, "more": bool(following)}, piece)
+                if on_piece:
+                    on_piece(len(piece))
+                if not following:
+                    return
+                position, piece = position + len(piece), following
+
+    def detach(self) -> None:
+        """Call this before the descriptor is closed, since its number may be used again."""
+        with self._lock:
+            self._fd = -1
+
+
+def read_message(stream: IO[bytes]) -> tuple[Header, bytes] | None:
+    """Return None if the stream ends before the whole of the next message."""
+    line = stream.readline()
+    if not line.endswith(b"\n"):
+        return None
+    header = json.loads(line)
+    body = stream.read(header["size"])
+    return (header, body) if len(body) == header["size"] else None
 
 
 def log_sizes(folder: JobFolder) -> dict[str, int]:

@@ -7,7 +7,6 @@ to a file is added to the user's. In every other case both are kept, and the use
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -63,8 +62,7 @@ def at_rest(store: Store) -> Iterator[None]:
     """Keep others from placing files meanwhile, so that a submit sees all of a job's files or none."""
     os.makedirs(store.run_path, 0o700, exist_ok=True)
     with open(files.open_append(f"{store.run_path}/placing"), "ab") as lock:
-        with contextlib.suppress(OSError):  # this file system has no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        files.lock(lock)
         yield
 
 

@@ -11,7 +11,7 @@ import warnings
 import pytest
 
 import nbexec
-from nbexec.backends import commands, shared_disk
+from nbexec.backends import commands, this_machine
 from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
@@ -190,8 +190,8 @@ def test_a_python_that_cannot_run_jobs_shows_both_sides(ex, tmp_path):
 
 
 def test_a_store_that_nodes_will_not_see_warns_once(ex, monkeypatch):
-    monkeypatch.setattr(shared_disk, "_disk_kind", lambda path: "tmpfs")
-    monkeypatch.setattr(shared_disk, "_checked_stores", set())
+    monkeypatch.setattr(this_machine, "_disk_kind", lambda path: "tmpfs")
+    monkeypatch.setattr(this_machine, "_checked_stores", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -205,10 +205,10 @@ def test_a_store_that_nodes_will_not_see_warns_once(ex, monkeypatch):
 )
 def test_which_disks_count_as_shared(tmp_path, monkeypatch, recwarn, kind, export, only_here, warns):
     (tmp_path / "etab").write_text(f"/hom\t*(rw)\n{export}\t*(rw)\n")
-    monkeypatch.setattr(shared_disk, "_NFS_EXPORTS", tmp_path / "etab")
-    monkeypatch.setattr(shared_disk, "_disk_kind", lambda path: kind)
-    monkeypatch.setattr(shared_disk, "_checked_stores", set())
-    shared_disk.warn_if_unshared("/home/someone/.nbexec", lambda: only_here)
+    monkeypatch.setattr(this_machine, "_NFS_EXPORTS", tmp_path / "etab")
+    monkeypatch.setattr(this_machine, "_disk_kind", lambda path: kind)
+    monkeypatch.setattr(this_machine, "_checked_stores", set())
+    this_machine.warn_if_unshared("/home/someone/.nbexec", lambda: only_here)
     assert len(recwarn) == warns
 
 

@@ -62,7 +62,7 @@ class Door:
     def listen(self, host: str | None = None) -> None:
         """Listen on a port of `host`, or else on a Unix socket, and tell clients where."""
         listener = socket.create_server((host, 0)) if host else _unix_listener()
-        contact = {**processes.identity(), "address": listener.getsockname(), "key": self._key.hex()}
+        contact = {**processes.identity(), "socket": listener.getsockname(), "key": self._key.hex()}
         try:
             files.publish(self._contact, [files.encode(contact)])
         except OSError:
@@ -221,7 +221,7 @@ class Bell:
 def _dial(contact: dict[str, Any] | None) -> socket.socket | None:
     if not contact:
         return None
-    address, is_alive = contact["address"], processes.alive(contact)
+    address, is_alive = contact["socket"], processes.alive(contact)
     is_unix = isinstance(address, str)
     if (is_unix and not is_alive) or (address[0] == LOOPBACK and is_alive is None):
         return None  # here, that address would be someone else's

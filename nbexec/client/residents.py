@@ -18,7 +18,7 @@ from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, warn
 from nbexec.job_context import everywhere, settings
 from nbexec.job_context.state.known import KnownState
-from nbexec.store import Environment, JobFolder, Meta, Payload, current_store, job_kinds
+from nbexec.store import Environment, JobFolder, Meta, Payload, code_copies, current_store, job_kinds
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.system.units import format_duration, format_size
 
@@ -221,6 +221,12 @@ def adopt(carrier: JobFolder) -> None:
         raise SubmitError(
             f"The resident {name!r} is in use by another kernel or script, which is still "
             "alive. Nothing was submitted. Shut that one down, or choose another name."
+        )
+    if carrier.record.code != code_copies.own_name():  # it would run the jobs in its own process
+        raise SubmitError(
+            f"The resident {name!r} runs another version of nbexec. Nothing was submitted. Release it with "
+            f"`%jobs cancel {name}`: it saves its variables, and the next `--on {name}` starts a new one "
+            "from them."
         )
     if (own := resident_names.own(carrier.store, name)) and own.id != carrier.id:
         raise SubmitError(

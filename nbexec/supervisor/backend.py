@@ -9,14 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from nbexec import boot
 from nbexec.backends import this_machine
 from nbexec.carrier.link import Bell
 from nbexec.configuration import environment
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
-from nbexec.store import JobFolder, files
-from nbexec.supervisor.address import Address
+from nbexec.store import JobFolder, Store, files
+from nbexec.supervisor.address import Address, is_ours, runs_elsewhere
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.job_queue import visible_gpus
 from nbexec.supervisor.preload import Imports
@@ -49,7 +48,7 @@ class LocalBackend(SupervisedBackend):
         this_machine.check(options, _cpus() or processes.usable_cpus())
 
     def hand_over(self, folders: Sequence[JobFolder], **flags: bool) -> None:
-        if ours := [folder.id for folder in folders if not self._runs_elsewhere(folder)]:
+        if ours := [folder.id for folder in folders if not runs_elsewhere(folder)]:
             self._send({"jobs": ours, **flags})
 
     def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
@@ -59,7 +58,7 @@ class LocalBackend(SupervisedBackend):
             self._remind_at = time.monotonic() + _REMIND_S
 
     def announces(self, folder: JobFolder) -> bool:
-        return folder.record.host == processes.HOST
+        return is_ours(folder)
 
     def warm_up(self) -> None:
         if (not self._bell.is_connected or self._imports.changed) and not self._warming:
@@ -74,10 +73,6 @@ class LocalBackend(SupervisedBackend):
             self.site.store.prepare()
             self._send(None)
         self._warming = False
-
-    def _runs_elsewhere(self, folder: JobFolder) -> bool:
-        host = folder.record.host
-        return host != processes.HOST and Address(self.site.store, host).recently_alive()
 
     def _send(self, message: wire.Message | None) -> None:
         with self._lock:
@@ -101,7 +96,7 @@ class LocalBackend(SupervisedBackend):
         store.prepare()
         address, deadline = Address(store), time.monotonic() + _START_TIMEOUT_S
         while not self._bell.connect(address.file):
-            if time.monotonic() > deadline or not _start_supervisor(store.root, address):
+            if time.monotonic() > deadline or not _start_supervisor(store, address):
                 said = files.read_text(address.log, 2000).strip()
                 raise SubmitError(f"The supervisor of local jobs did not start. {address.log} ends:\n{said}")
         self._origin, self._imports, self._remind_at = store.origin, Imports(), 0.0
@@ -115,10 +110,10 @@ def _cpus() -> int | None:
     return int(text) if text else None
 
 
-def _start_supervisor(root: str, address: Address) -> bool:
+def _start_supervisor(store: Store, address: Address) -> bool:
     with open(files.open_append(address.log), "wb") as log:
         started = subprocess.run(
-            boot.command("nbexec.supervisor.daemon", root),
+            store.code.command("nbexec.supervisor.daemon", store.root),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from nbexec.carrier.idle import IdleTimer
 from nbexec.carrier.link import Door
 from nbexec.errors import NbexecError, StoreError
-from nbexec.store import JobFolder, Store, files, open_store
-from nbexec.supervisor.address import Address
+from nbexec.store import JobFolder, Store, code_copies, files, open_store
+from nbexec.supervisor.address import Address, runs_elsewhere
 from nbexec.supervisor.job_queue import JobQueue
 from nbexec.supervisor.process_pool import ProcessPool
 from nbexec.system import wire
@@ -80,6 +80,8 @@ class Supervisor:
                 continue
             folder = self.store.folder(job_id)
             try:
+                if runs_elsewhere(folder):
+                    continue
                 job = self.queue.add(folder)
             except NbexecError:
                 self._ended.add(job_id)  # damaged, or gone
@@ -122,6 +124,7 @@ class Supervisor:
         for job_id, job in list(self.queue.running.items()):
             if not self.pool.has(job_id):  # an error cut its start or its end short
                 self.queue.stopped(job)
+        code_copies.touch_own()
         self.queue.recheck()
         self.pool.retire(self._needs_fork_server)
         if self.queue.busy or self.pool.busy:

@@ -1,3 +1,5 @@
+"""Starts jobs' processes, by a fork or anew, watches them, and says what became of one that died."""
+
 from __future__ import annotations
 
 import contextlib
@@ -17,7 +19,7 @@ from nbexec import boot
 from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.states import Cause
-from nbexec.store import JobFolder, JobRecord, Outcome, Store, files
+from nbexec.store import JobFolder, JobRecord, Outcome, Store, code_copies, files
 from nbexec.supervisor.fork_server import SOON, SPARE
 from nbexec.system import processes, wire
 from nbexec.worker.launch_script import Launcher
@@ -35,7 +37,7 @@ _LIGHT_FROM_JOBS, _LIGHT_FROM_BYTES = 4, 80 << 20
 
 
 def can_fork() -> bool:
-    """On macOS, system libraries that NumPy and others load do not survive a fork."""
+    """Tell whether jobs are forked. On macOS, system libraries that NumPy loads do not survive that."""
     return os.environ.get("NBEXEC_START_METHOD", "fork" if sys.platform == "linux" else "spawn") == "fork"
 
 
@@ -67,7 +69,7 @@ class _Worker:
 
 
 class ProcessPool:
-    """Runs inside a selector loop, which must call `tick` again within `timeout` seconds."""
+    """Runs jobs from inside a selector loop, which must call `tick` again within `timeout` seconds."""
 
     def __init__(
         self,
@@ -78,7 +80,7 @@ class ProcessPool:
         node: Mapping[str, str] | None = None,
         pilot_variables: Mapping[str, str] | None = None,
     ) -> None:
-        """`on_stop` says that a job has no process any more; its folder says whether it is over.
+        """Make a pool. `on_stop` says that a job has no process any more; its folder says if it is over.
 
         In a pilot, `node` holds the allocation's variables, and `pilot_variables` those that the pilot sets.
         """
@@ -118,7 +120,7 @@ class ProcessPool:
     # Fork servers
 
     def warm(self, client: str, message: wire.Message) -> None:
-        """A fork server serves one client: after a restart of the kernel, libraries are imported anew."""
+        """Pass on a client's imports. Each has its own fork server, so a new kernel's are imported anew."""
         if can_fork():
             server = self._server(client, message["python"], message["environment"])
             server.plan = message
@@ -243,6 +245,8 @@ class ProcessPool:
         # Libraries read variables as they are imported, so `env` needs an interpreter of its own.
         if not can_fork() or record.custom_environment or "python" in record.options:
             return None
+        if record.code != code_copies.own_name():  # its launch script starts the code that it names
+            return None
         server = self._server(record.client, record.python, record.environment)
         server = self._lighter(server, record) if record.meta.plain else server
         if not server.forkable or self._failed_starts[folder.id]:
@@ -254,7 +258,7 @@ class ProcessPool:
         return worker
 
     def _lighter(self, server: _ForkServer, record: JobRecord) -> _ForkServer:
-        """Libraries double the cost of a fork and its exit. So jobs that use none get a server with none."""
+        """Choose a fork server with no library for a job that uses none: they double a fork's cost."""
         server.plain_jobs += 1
         if server.plain_jobs < _LIGHT_FROM_JOBS or server.memory < _LIGHT_FROM_BYTES:
             return server

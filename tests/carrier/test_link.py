@@ -38,7 +38,7 @@ class Carrier:
         self.thread.join()
 
     def stranger(self):
-        return socket.create_connection(tuple(json.loads(self.contact.read_text())["address"]), SOON)
+        return socket.create_connection(tuple(json.loads(self.contact.read_text())["socket"]), SOON)
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_a_listener_without_the_key_is_refused(carrier):
 
     with socket.create_server((link.LOOPBACK, 0)) as impostor:
         (thread := threading.Thread(target=pose)).start()
-        assert not link.Bell(print).connect(with_changes(carrier.contact, address=impostor.getsockname()))
+        assert not link.Bell(print).connect(with_changes(carrier.contact, socket=impostor.getsockname()))
         thread.join()
 
 

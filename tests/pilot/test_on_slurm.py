@@ -135,7 +135,7 @@ class TestPilotOnTwoNodes(SuiteWithKernel):
         stranger = scratch / "stranger.pem"
         stranger.write_bytes(new_key())
         contact = pilot.sandbox.parent / link.CONTACT
-        door = tuple(json.loads(contact.read_text())["address"])
+        door = tuple(json.loads(contact.read_text())["socket"])
         assert door in ours and contact.stat().st_mode & 0o777 == 0o600
         for address in ours:
             assert handshake(address, pilot._files.key) == (address != door)  # which has a key of its own

@@ -10,11 +10,12 @@ from nbexec.client import lookup
 from nbexec.errors import StoreError
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Payload, current_store
+from nbexec.supervisor.address import Address
 from nbexec.supervisor.backend import LocalBackend
 from nbexec.supervisor.job_queue import JobQueue
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
-from tests.support.programs import script
+from tests.support.programs import kill, outcome_on_disk, script, supervisor
 
 
 def stored_but_never_handed_over():
@@ -74,3 +75,21 @@ def test_the_queue_takes_a_step_again_that_a_full_disk_cut_short(monkeypatch, fa
     queue.recheck()
     assert [jobs[name].outcome().state for name in "abcd"] == ["cancelled"] * 4
     assert not queue.jobs and not queue.busy
+
+
+def test_the_next_supervisor_finds_a_killed_ones_jobs_with_no_client_following_them(gate):
+    job_id = script(f"""
+        import pathlib
+        from nbexec.testing.gate import Gate
+        first = nbexec.submit(Gate(pathlib.Path({str(gate.folder)!r})).block, -1)
+        print(nbexec.submit(abs, first).id)
+    """)
+    current_store().check()
+    inbox = Address(current_store()).inbox
+    until(lambda: job_id in inbox.job_ids(), "the supervisor to note the job")
+    gate.await_entered()
+    kill(supervisor())
+    gate.open()
+    assert script("print(nbexec.submit(abs, -2).result())") == "2"
+    assert outcome_on_disk(job_id).state == "done"
+    until(lambda: not inbox.job_ids(), "the inbox to empty")

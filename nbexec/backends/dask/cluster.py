@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from nbexec import boot
 from nbexec.errors import OptionError, SubmitError
 from nbexec.store import Store, files
 from nbexec.system import private_names
@@ -133,31 +132,21 @@ class Cluster:
         return client.sync(getattr(client.scheduler, handler), callback_timeout=_ANSWER_S, **arguments)
 
     def check_workers(self, store: Store) -> None:
-        """Inputs and results travel through the store, and the worker's code is this very copy of nbexec."""
+        """Refuse workers that cannot use the store, which has each job's inputs, result and code."""
         client = self.client
         if time.monotonic() - self._checked < _RECHECK_S:
             return
         token = f"{store.run_path}/dask-{os.urandom(6).hex()}"
         files.append(token)
         try:
-            workers = _workers_without(client, token, os.W_OK)
+            answers = client.run(os.access, token, os.W_OK, on_error="ignore", callback_timeout=_ANSWER_S)
         finally:
             files.remove(token)
-        if workers:
+        if blind := [worker for worker, has_access in answers.items() if not has_access]:
+            workers = ", ".join(blind[:3]) + (f" and {len(blind) - 3} more" if len(blind) > 3 else "")
             raise SubmitError(
                 f"The Dask worker(s) {workers} cannot see the job store {store.root}, or cannot write "
                 "there. Nothing was submitted. Set NBEXEC_HOME to a folder that they share with this "
                 "kernel, and run them as the same user."
             )
-        if workers := _workers_without(client, boot.PATH, os.R_OK):
-            raise SubmitError(
-                f"The Dask worker(s) {workers} cannot see nbexec at {os.path.dirname(boot.PATH)}. "
-                "Nothing was submitted. Install this kernel's environment on a disk that they share."
-            )
         self._checked = time.monotonic()
-
-
-def _workers_without(client: Any, path: str, mode: int) -> str:
-    answers = client.run(os.access, path, mode, on_error="ignore", callback_timeout=_ANSWER_S)
-    workers = [worker for worker, has_access in answers.items() if not has_access]
-    return ", ".join(workers[:3]) + (f" and {len(workers) - 3} more" if len(workers) > 3 else "")

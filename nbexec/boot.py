@@ -1,5 +1,6 @@
 """Every process that nbexec starts enters here: `python boot.py MODULE [--expect VERSION] ARGS...`.
 
+Jobs that wait in a scheduler's queue name this file, `nbexec.worker.shepherd` and their arguments.
 It is run by path, so that it works under an interpreter that has no nbexec installed, and so that
 no file in the user's folder can stand in for a standard module. Until it has checked the version,
 it must run on any Python 3.7 or later.
@@ -72,7 +73,7 @@ def _main(module: str, args: list[str]) -> int:
             if importlib.util.find_spec(name) is None:
                 raise ImportError(f"No module named {name!r}")
         spec.loader.exec_module(package)
-        entry = load(load("nbexec.stored_names").home(module, "main"))
+        entry = load(module)
     except ImportError as error:
         fix = "Install nbexec into that Python, from its folder or git URL."
         _refuse(f"{there} cannot run jobs: {error}.{submitter} {fix}", args[0] if args else "")

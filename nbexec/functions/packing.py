@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 import collections
+import importlib
 import itertools
 import operator
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbexec import stored_names
 from nbexec.configuration.options import Options
 from nbexec.errors import StoreError, SubmitError, warn
 from nbexec.functions.messages import CallInput
@@ -28,7 +28,7 @@ from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
 from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.pickling import trial
 from nbexec.serialization.references import Refer
-from nbexec.store import Blobs, Payload, Store
+from nbexec.store import Blobs, Meta, Payload, Store
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 _LONG_TEXT = 1000
@@ -37,13 +37,13 @@ _MOST_SHARED = 256
 
 
 class ResultOf:
-    """It stands for a job's result, anywhere in the arguments."""
+    """Stands for a job's result, anywhere in the arguments."""
 
     def __init__(self, job_id: str, *, is_plain: bool = False) -> None:
         self.job_id, self.is_plain = job_id, is_plain
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored_names.find("nbexec.transport.calls", "rebuild_result"), (self.job_id,)
+        return importlib.import_module("nbexec.worker.call").rebuild_result, (self.job_id,)
 
 
 class PackedCall(NamedTuple):
@@ -51,7 +51,7 @@ class PackedCall(NamedTuple):
     cache_key: str | None
     stream: str
     cleaners: list[Any]  # arguments that remove something when they are dropped, so they must outlive the job
-    meta: dict[str, Any]  # `plain` says that it uses nothing but builtins
+    meta: Meta
     context: str  # the fingerprint of its modules and settings
     pickles: list[bytes]
 
@@ -126,7 +126,7 @@ def pack_calls(
                 keys[number] + job_context.fingerprint if keys else None,
                 label,
                 [*common.cleaners, *part.cleaners],
-                dict(job_context.meta),
+                job_context.meta,
                 job_context.fingerprint,
                 [data, whole],
             )

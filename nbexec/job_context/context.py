@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import pickle
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbexec.configuration import environment
-from nbexec.job_context import everywhere, format1, on_import, settings, shipping
+from nbexec.job_context import everywhere, on_import, settings, shipping
 from nbexec.job_context.modules import compiled, frozen, origins, submodules, unimported
 from nbexec.job_context.state import (
     applying,
@@ -31,7 +32,7 @@ from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.message import Message, read_shared
-from nbexec.store import Blobs, Payload, digest
+from nbexec.store import Blobs, Meta, Payload, digest
 from nbexec.system import file_versions, private_names
 
 _LARGEST_INLINE = 1 << 14
@@ -44,9 +45,8 @@ class JobContext(Message):
     remote: bool  # it also has another file system
     imports: str  # the blob that lists the kernel's modules
     frozen: str | None  # the blob with the source of the user's modules
-    shipped: list[tuple[Any, ...]]  # only in stored jobs: now the record names a `Manifest`
     python: str  # describes the kernel's interpreter
-    library_settings: dict[str, bytes] | None = None
+    library_settings: dict[str, bytes] | None = None  # None up to 4b74432
     extent: list[str] | None = None  # the packages whose changes are sent; None for all
     parcels: Sequence[tuple[Any, ...]] = ()  # each has its data, or the blob with that
     additions: Sequence[tuple[list[str], str]] = ()  # see `applying.import_with`
@@ -55,18 +55,13 @@ class JobContext(Message):
     compiled: dict[str, tuple[str, str]] | None = None
     everywhere: Sequence[dict[str, Any]] = ()
     pid: int = 0  # of the kernel
-    # Format 1 has these in place of the fields from `library_settings` on.
-    settings: dict[str, bytes] | None = None
-    switches: Sequence[str] | None = None
-    changes: tuple[list[tuple[Any, ...]], list[str]] | None = None
-    links: Sequence[tuple[str, str, str, bool]] | None = None
 
 
 class Context(NamedTuple):
     payload: Payload
     fingerprint: str  # of the frozen modules and their state, shipped files, and settings that alter values
-    warnings: tuple[str, ...] = ()  # for the user to see, with the job
-    meta: Mapping[str, Any] = {}  # for the job's record
+    warnings: tuple[str, ...]  # for the user to see, with the job
+    meta: Meta  # for the job's record
 
 
 class _Imports:
@@ -104,6 +99,7 @@ _lock = threading.RLock()
 _imports = _Imports()
 _freezer = frozen.Freezer()
 _received: JobContext | None = None  # in a job
+_link: Callable[[dict[str, Any]], None] | None = None
 
 
 def _new_lock() -> None:
@@ -133,7 +129,7 @@ def add_state(
     upstream: Extent = extent.PLAIN,
     known: KnownState | None = None,
 ) -> Outgoing:
-    """Call it once a job's values are in `dump`, and give what it returns to `capture`.
+    """Add the kernel's changes to modules to a `dump` of a job's values. Give the result to `capture`.
 
     The job's own text imports `packages` and reads the globals `names`. See also `outgoing.attach`.
     """
@@ -164,8 +160,9 @@ def capture(
     state: Outgoing | None = None,
     known: KnownState | None = None,
 ) -> Context:
-    """A `foreign` job has another interpreter. One with a `host` is also sent the files that are `named`.
+    """Pack what surrounds a job's code: modules, settings, shipped files and `%%everywhere` cells.
 
+    A `foreign` job has another interpreter. One with a `host` is also sent the files that are `named`.
     `imports` are the dotted names in the job's own import statements.
     """
     remote, state = bool(host), state or Outgoing(None)
@@ -194,7 +191,6 @@ def capture(
             remote=remote,
             imports=blobs.put(listing),
             frozen=blobs.put(archive) if archive else None,
-            shipped=[],
             python=_this_python(),
             library_settings=known.new_settings(packed) if known else packed,
             extent=None if state.extent is None else sorted(state.extent),
@@ -222,9 +218,11 @@ def capture(
     )
 
 
-def _extent_for_record(within: Extent) -> dict[str, bool]:
+def _extent_for_record(within: Extent) -> Meta:
     """Say so if a job uses nothing but builtins, or besides them only the standard library and NumPy."""
-    return {} if within is None else {"plain" if within == extent.PLAIN else "standard": True}
+    if within is None:
+        return Meta()
+    return Meta(plain=True) if within == extent.PLAIN else Meta(standard=True)
 
 
 def _inline_or_blob(data: bytes, blobs: Blobs) -> bytes | str:
@@ -267,7 +265,7 @@ def warm() -> None:
 
 
 def settle() -> None:
-    """Call it in a fork server that has imported what it was asked to. All that is part of the baseline."""
+    """Make all that a fork server has imported part of the baseline."""
     submodules.prepare_loaded()
     imports.add_unseen()
     imports.absorb_all()
@@ -275,9 +273,10 @@ def settle() -> None:
 
 
 def apply(payload_data: bytes, blobs: Blobs) -> None:
-    """A resident calls it for each job. What has not changed since the last one is left as it is."""
-    global _received
-    last, sent = _received, JobContext.loads(payload_data)
+    """Set this process up as the kernel was. A resident redoes only what differs from its last job's."""
+    global _received, _link
+    stored = pickle.loads(payload_data)
+    last, sent = _received, JobContext.from_dict(stored)
     _received = sent
     if not last or last.path != sent.path:
         # The job's own entries stay, since `setup` may have added some, and so may its interpreter.
@@ -290,9 +289,8 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
             sys.path_importer_cache.pop(entry, None)
         elif hasattr(finder, "invalidate_caches"):
             finder.invalidate_caches()
-    if sent.shipped:
-        files = [shipping.Shipped(*file) for file in sent.shipped]
-        shipping.unpack(files, blobs, os.getcwd(), remote=sent.remote)
+    if stored.get("shipped"):
+        _migration().unpack_shipped(stored, blobs)
     if not last:
         frozen.thaw(sent.frozen, blobs)
         imports.compares, applying.brought = True, {}
@@ -300,8 +298,8 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
     if not last or last.imports != sent.imports:
         submodules.follow(functools.partial(blobs.read, sent.imports))
     if sent.library_settings is None:
-        format1.apply_settings(sent.settings or {})
-        format1.apply_changes(*(sent.changes or ([], [])), sent.switches or (), blobs)
+        _migration().apply_state(stored, blobs)
+        _link = functools.partial(_migration().link, stored)
         return
     if job_extent() != extent.PLAIN or sent.parcels:
         imports.start()
@@ -320,8 +318,13 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
         _apply_state(sent, blobs)
 
 
+def _migration() -> Any:
+    """Import what sets up an earlier release's job. It builds on this package, and few jobs need it."""
+    return importlib.import_module("nbexec.migrations.job_contexts")
+
+
 def forget_kernel() -> None:
-    """In a resident that another kernel takes over: have `apply` keep none of the last one's modules."""
+    """Have `apply` keep none of the last kernel's modules, since another takes this resident over."""
     on_import.around[:] = [e for e in on_import.around if getattr(e, "func", 0) is not _environment_at_import]
     constants.received.clear()
     if _received:
@@ -336,7 +339,7 @@ def _apply_state(sent: JobContext, blobs: Blobs) -> None:
 
 
 def run_everywhere(blobs: Blobs, namespace: dict[str, Any], need_shell: Callable[[], object]) -> None:
-    """Call it after `apply`, and before the job's values are loaded."""
+    """Run the `%%everywhere` cells. That comes after `apply`, and before the job's values are loaded."""
     if _received and (_received.everywhere or everywhere.ran):
         try:
             everywhere.run_all(_received.everywhere, blobs, namespace, need_shell)
@@ -346,12 +349,13 @@ def run_everywhere(blobs: Blobs, namespace: dict[str, Any], need_shell: Callable
 
 
 def link(values: dict[str, Any]) -> None:
-    """Call it once the job's `values` are loaded."""
-    format1.link((_received and _received.links) or (), values)
+    """Tie the job's loaded `values` to the modules that share them, which only an old job needs."""
+    if _link:
+        _link(values)
 
 
 def job_extent() -> Extent:
-    """A job of format 1 brings back no change to a module."""
+    """Return the packages whose changes this job brings back, or None for all."""
     if not _received or _received.library_settings is None:
         return extent.PLAIN
     return None if _received.extent is None else frozenset(_received.extent)
@@ -363,7 +367,7 @@ def is_elsewhere() -> bool:
 
 @contextlib.contextmanager
 def _environment_at_import(by_module: dict[str, dict[str, Any]], spec: Any) -> Iterator[None]:
-    """A variable that the job has another value of, as from `--env`, keeps that."""
+    """Give an import the variables that it had in the kernel, but for those that `--env` has changed."""
     changed = by_module.get(spec.name, {})
     with environment.having({n: then for n, (then, now) in changed.items() if os.environ.get(n) == now}):
         yield
@@ -371,6 +375,7 @@ def _environment_at_import(by_module: dict[str, dict[str, Any]], spec: Any) -> I
 
 @contextlib.contextmanager
 def _unforeseen(spec: Any) -> Iterator[None]:
+    """Warn of the import of a package whose changes the job was not sent."""
     name = spec.name
     is_other = "." not in name and name not in sys.stdlib_module_names and name not in baseline.MACHINERY
     within = job_extent()

@@ -9,7 +9,6 @@ import math
 import signal
 import time
 
-from nbexec import stored_names
 from nbexec.errors import NbexecError
 from nbexec.ranks import joining, launching, liveness
 from nbexec.ranks.member import LINGER_S
@@ -21,8 +20,8 @@ from nbexec.store.requests import NOTICE, Phase
 from nbexec.system import processes
 from nbexec.system.threads import start_thread
 from nbexec.worker import run as worker
+from nbexec.worker import shepherd
 from nbexec.worker.attempt import Attempt, Finish
-from nbexec.worker.hooks import Hooks
 from nbexec.worker.limits_monitor import LONGEST_SAVE_S
 
 _LEAVE_S = 3.0  # for a rank to leave its code, once the job is sure to end
@@ -36,7 +35,7 @@ def run(attempt: Attempt) -> Finish:
     folder.last_checkpoint(number - 1)  # which makes one file of the ranks' checkpoints
     spread, module = layout.of(attempt.record.options), attempt.hooks_module
     assert spread
-    hooks = (stored_names.find(module, "NodeHooks") if module else Hooks)(folder)
+    hooks = shepherd.hooks_of(module, folder)
     launch = launching.Launch(folder, number, spread, hooks, module)
     team = _Team(attempt, launch)
     try:

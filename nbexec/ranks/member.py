@@ -10,7 +10,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from nbexec import stored_names
 from nbexec.job_context import randomness
 from nbexec.job_context.on_import import when_imported
 from nbexec.ranks import launching, liveness
@@ -52,8 +51,7 @@ def main(argv: Sequence[str]) -> int:
         start_thread("nbexec-job", functools.partial(_end_with_the_job, folder))
         if watches_leader:
             start_thread("nbexec-leader", functools.partial(_watch_leader, folder, plan))
-        scheduler = stored_names.find(hooks_module, "NodeHooks") if hooks_module else Hooks
-        return _RankHooks(folder, scheduler(job))
+        return _RankHooks(folder, shepherd.hooks_of(hooks_module, job))
 
     shepherd.supervise(folder, attempt, functools.partial(_run, folder), hooks)
     while watches_leader and not (_is_over(folder) or folder.stopping(attempt)):
@@ -73,7 +71,7 @@ class _RankHooks(Hooks):
 def _run(folder: RankFolder) -> NoReturn:
     """This is the rank's own process."""
     attempt = folder.attempt
-    randomness.set_rank(folder.rank, folder.record.meta.get("seeded", ()))
+    randomness.set_rank(folder.rank, folder.record.meta.seeded)
     interrupts.on_start.append(functools.partial(_tell_libraries, "before_rank"))
     interrupts.on_end += [
         functools.partial(_tell_libraries, "after_rank"),

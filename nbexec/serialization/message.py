@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
+from nbexec.migrations import renames
 from nbexec.store import Blobs
 
 M = TypeVar("M", bound="Message")
@@ -13,21 +14,20 @@ M = TypeVar("M", bound="Message")
 
 @dataclasses.dataclass
 class Message:
-    """It is stored as a plain dict, so no class is named, and a reader skips the keys that it does not know.
+    """A dataclass that is stored as a plain dict, so no class is named. A reader skips unknown keys.
 
     A field that is added needs a default. One that has a default is not stored while it is None.
     """
 
-    STORED_KEYS: ClassVar[dict[str, str]] = {}  # by field, where the two differ
-
     def to_dict(self) -> dict[str, Any]:
-        keys, defaults = self.STORED_KEYS, vars(type(self))
-        return {keys.get(n, n): v for n, v in vars(self).items() if not (v is None and n in defaults)}
+        defaults = vars(type(self))
+        return {name: value for name, value in vars(self).items() if not (value is None and name in defaults)}
 
     @classmethod
     def from_dict(cls: type[M], data: dict[str, Any]) -> M:
         names: tuple[str, ...] = cls.__match_args__
-        keys = ((name, cls.STORED_KEYS.get(name, name)) for name in names)
+        earlier = renames.EARLIER_KEYS.get(cls.__name__, {})
+        keys = ((name, name if name in data else earlier.get(name)) for name in names)
         return cls(**{name: data[key] for name, key in keys if key in data})
 
     def dumps(self) -> bytes:

@@ -17,7 +17,6 @@ from typing import Any
 
 import cloudpickle
 
-from nbexec import stored_names
 from nbexec.serialization import (
     cell_sources,
     classes,
@@ -163,9 +162,6 @@ class Pickler(cloudpickle.Pickler):
         return files.reduce_log(value) if self.reopens and files.is_log(value) else None
 
     def _reduce_definition(self, value: Any) -> Any:
-        if by_stored_name := stored_names.reduce(value):
-            self.referred.add(value.__module__)
-            return by_stored_name
         if isinstance(value, type) and (special := adapter_of(type(value)).reduce(value, self.sink, None)):
             self._need_names_of(value)
             return special

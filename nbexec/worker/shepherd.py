@@ -1,4 +1,4 @@
-"""A backend's command line runs this. It claims the job, runs it in a child, and records how that ended.
+"""Admits a job, runs it in a child, and records how that ended. A backend's command line starts this.
 
 So a crash, a time limit and a cancel are handled on the node, on every backend.
 """
@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from nbexec import stored_names
+from nbexec.migrations import renames
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome
 from nbexec.system import processes
@@ -26,7 +26,9 @@ _SUSPENDED_S = 2.0
 
 
 def main(argv: Sequence[str]) -> int:
-    """The arguments are FOLDER, and then any of these:
+    """Run a job's next attempt. A client of any release may launch it, so the arguments only grow.
+
+    They are FOLDER, and then any of these:
 
     --token TEXT    names this launch
     --hooks MODULE
@@ -49,11 +51,16 @@ def main(argv: Sequence[str]) -> int:
             folder,
             attempt,
             lambda: run.leave(run.execute(folder, attempt, module)),
-            lambda: (stored_names.find(module, "NodeHooks") if module else Hooks)(folder),
+            lambda: hooks_of(module, folder),
             has_room="--room" in argv[1:],
         )
     outcome = folder.outcome()
     return 0 if outcome and outcome.state is JobState.DONE else run.NOT_DONE
+
+
+def hooks_of(module: str, folder: JobFolder) -> Hooks:
+    """Return the hooks of the scheduler whose module a launch names, if it names any."""
+    return (renames.find(module, "NodeHooks") if module else Hooks)(folder)
 
 
 def supervise(
@@ -64,7 +71,7 @@ def supervise(
     *,
     has_room: bool = True,
 ) -> None:
-    """Do the `work` of a claimed attempt in a child, and see that the attempt gets an outcome."""
+    """Do the `work` of an admitted attempt in a child, and see that the attempt gets an outcome."""
     stops: list[int] = []
     wake_read, wake_write = os.pipe()
     os.set_blocking(wake_write, False)

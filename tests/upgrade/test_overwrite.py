@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nbexec.objects.patches import overwrite
+from nbexec.migrations.job_contexts import overwrite
 
 
 class Pool:

@@ -1,1 +1,0 @@
-from nbexec.worker.checkpoints import load, save  # noqa: F401

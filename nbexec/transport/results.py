@@ -1,1 +1,0 @@
-from nbexec.functions.results import load_result  # noqa: F401

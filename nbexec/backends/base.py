@@ -112,7 +112,8 @@ class Backend(BaseBackend):
     """
 
     capabilities: frozenset[Capability] = frozenset()
-    #: The module whose `NodeHooks` the shepherd uses, if the scheduler needs any. See `stored_names`.
+    #: The module whose `NodeHooks` the shepherd uses, if the scheduler needs any. Queued jobs name it, so see
+    #: `migrations.renames` before you move it.
     node_hooks: str = ""
     #: Whether a job may outlast its `time` by a minute. If not, it is interrupted early to save its work.
     leaves_room: bool = False

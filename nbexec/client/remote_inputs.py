@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from nbexec.carrier.inbox import Inbox
 from nbexec.client import downloads, proofs
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
@@ -14,7 +15,6 @@ from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError
 from nbexec.observing.ledger import Ledger
 from nbexec.store import JobFolder, Meta, Store
-from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sections import RemoteFolder
 from nbexec.store.sync import fetch, left
 from nbexec.system import file_versions
@@ -110,5 +110,5 @@ def _files_in_use(store: Store) -> set[str]:
 def queued_on(carrier: JobFolder | None) -> Meta:
     """Name, before a job is packed, those that its resident has yet to finish. They may write its files."""
     if carrier and carrier.record.replica.host:
-        return Meta(queued=list(ResidentFiles(carrier).queued()))
+        return Meta(queued=Inbox.of(carrier).job_ids())
     return Meta()

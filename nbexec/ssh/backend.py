@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
+from nbexec.carrier.inbox import Inbox
 from nbexec.client.downloads import OnPiece, RemoteLink
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, warn
@@ -17,7 +18,6 @@ from nbexec.ssh.login import Login, RemotePython
 from nbexec.ssh.openssh import LinkDown
 from nbexec.ssh.session import AgentSession
 from nbexec.store import JobFolder, Store
-from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import fetch, parcels
 from nbexec.store.sync.left import LeftFile
 from nbexec.store.trace import Trace
@@ -95,15 +95,12 @@ class RemoteBackend(SupervisedBackend, RemoteLink):
         """Send new jobs. A resident's queue is copied here, so that clients see the order of its jobs."""
         if not (self._carrier and "on" in folders[0].record.options):
             return session.submit(folders)
-        queue = ResidentFiles(self._carrier)
-        for folder in folders:
-            queue.enqueue(folder)
+        inbox = Inbox.of(self._carrier)
+        inbox.add(folders)
         try:
             return session.submit(folders)
         except BaseException:
-            for job_id, entry in queue.queued().items():
-                if job_id in {folder.id for folder in folders}:
-                    queue.dequeue(entry)
+            inbox.remove(folder.id for folder in folders)
             raise
 
     def knock(self, carrier: JobFolder) -> bool:

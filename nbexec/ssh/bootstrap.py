@@ -48,13 +48,15 @@ def _unpack(data: bytes, code: str) -> None:
 
 def main(marker: str, code_name: str, *modules: str) -> None:
     root = os.path.realpath(os.path.expanduser(os.environ.get("NBEXEC_REMOTE_HOME") or "~/.nbexec-remote"))
-    code = f"{root}/code/{code_name}"
+    problem = _store_problem(root)
+    # `store/code_copies.py` finds it under this name.
+    code = "" if problem else f"{root}/code/{code_name}-{os.stat(root + '/code').st_ino}"
     facts = {
         "python": sys.executable,
         "version": ".".join(map(str, sys.version_info[:3])),
         "missing": [name for name in modules if importlib.util.find_spec(name) is None],
         "root": root,
-        "store_problem": _store_problem(root),
+        "store_problem": problem,
         "has_code": os.path.exists(code + "/nbexec/boot.py"),
     }
     print("\n" + marker + json.dumps(facts), flush=True)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 
+from nbexec.carrier.inbox import Inbox
 from nbexec.client.downloads import Progress
 from nbexec.errors import NbexecError
 from nbexec.ssh import download
@@ -20,7 +21,6 @@ from nbexec.states import Cause
 from nbexec.store import Blobs, JobFolder, Outcome, Store, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import OUTCOME
-from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import fetch, left, manifest, parcels, placing
 from nbexec.store.sync.left import LeftFile
 from nbexec.store.trace import Trace
@@ -87,7 +87,7 @@ class Endings:
         """Its result and its files may build on those of the jobs before it: upstream, or on its resident."""
         earlier = [*folder.record.after, *outcome.notes.follows]
         if carrier := folder.record.options.get("resident"):
-            queued = list(ResidentFiles(self._store.folder(carrier)).queued())
+            queued = Inbox.of(self._store.folder(carrier)).job_ids()
             before = queued[: queued.index(folder.id)] if folder.id in queued else []
             earlier += [each for each in before if parcels.sent_to(self._store.folder(each))]
         return not folder.scan().started or all(is_over(self._store.folder(each)) for each in earlier)
@@ -107,9 +107,7 @@ class Endings:
         if any(_due(folder, outcome)):  # a job elsewhere has asked just now
             self._to_download[folder.id] = outcome
         if carrier := folder.record.options.get("resident"):
-            queue = ResidentFiles(self._store.folder(carrier))
-            if entry := queue.queued().get(folder.id):
-                queue.dequeue(entry)
+            Inbox.of(self._store.folder(carrier)).remove([folder.id])
             if outcome.is_void:
                 folder.mark_delivered()
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from nbexec import __version__, boot
 from nbexec.errors import SubmitError
 from nbexec.ssh.openssh import LinkDown, Shell, logging_in
-from nbexec.store import digest, files
-from nbexec.store.sync import parcels
+from nbexec.store import code_copies, files
 
 _MINOR = boot.VERSION.rpartition(".")[0]
 NEEDED = ["IPython", "cloudpickle", "psutil", "threadpoolctl", "xxhash"]
@@ -77,7 +76,7 @@ class Login:
         self.step = "login"  # the one under way
         self._marker = f"nbexec-{os.urandom(8).hex()}"
         source = Path(__file__).with_name(program or "bootstrap.py").read_text()
-        words = words if program else [digest(parcels.source_archive()), *NEEDED]
+        words = words if program else [code_copies.own_name(), *NEEDED]
         self._arguments = shlex.join(["-c", source, self._marker, *words])
 
     def steps(self) -> Iterator[str]:
@@ -160,7 +159,7 @@ class Login:
                 f"nbexec cannot keep jobs in {facts['root']} on {self.host}: {facts['store_problem']}. "
                 "Mend that, or set NBEXEC_REMOTE_HOME there, or with `env`, to a private folder."
             )
-        code = b"" if facts["has_code"] else parcels.source_archive()
+        code = b"" if facts["has_code"] else code_copies.archive()
         files.write_all(self.shell.fd, b"%d\n" % len(code) + code)
         if self.reply() is None:
             raise LinkDown(f"nbexec did not start under {there} on {self.host}:\n{self.shell.stderr_tail()}")

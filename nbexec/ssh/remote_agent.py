@@ -14,15 +14,13 @@ import warnings
 from collections.abc import Sequence
 from typing import IO, Any
 
-from nbexec import boot
-from nbexec.client import callbacks, control, submission
+from nbexec.client import callbacks, carriers, control, submission
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, open_job
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config, environment
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
-from nbexec.pilot.files import PilotFiles
 from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
 from nbexec.store import JobRecord, Payload, Store, cleanup, files, job_kinds, open_store, requests
@@ -36,7 +34,6 @@ from nbexec.system.threads import start_thread
 from nbexec.worker import reuse
 
 _CLEAN_EVERY_S = 3600.0
-_UNUSED_CODE_S = 90 * 86400.0
 _STALLED_S = 60.0
 _REQUESTS = ("cancel", "over", "stops", "questions")
 _ACTIVE = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
@@ -102,8 +99,7 @@ class Agent:
             remove_unused_environments(self.store)
             if cleanup.since_last(self.store) > min(_CLEAN_EVERY_S, settings.keep_for):
                 cleanup.trim(self.store, settings.keep_for, settings.keep_size)
-                if not cleanup.collect(self.store, settings.keep_for).unfinished:
-                    _remove_unused_code()
+                cleanup.collect(self.store, settings.keep_for)
 
     def _options(self, backend: str, kept: dict[str, Any], setup: Sequence[str]) -> Options:
         # With no `setup`, the job's Python is this one, and `local` can start it warm.
@@ -165,11 +161,8 @@ class Agent:
         for record in (each.record for each in drafts if each.record.meta.remote.turns_from is not None):
             self.store.index.add(f"turns:{record.limit_key}", record.id)
         for handle in submission.start(drafts, options, self.store):
-            if job_kinds.of(handle.record).keeps_variables:
-                ResidentFiles(handle.folder).take_name()
-            elif job_kinds.of(handle.record).is_service:
-                PilotFiles(handle.folder).prepare()
-                PilotFiles(handle.folder).take_name()
+            if job_kinds.of(handle.record).is_service:
+                carriers.index_name(handle.folder)
             self.reporter.add(job_for(handle), {})
         self.reporter.report()
 
@@ -303,19 +296,13 @@ def _needs_client(job: Job) -> bool:
     return (not handle.scan.submitted or may_retry) and parcels.follows(handle.folder)
 
 
-def _remove_unused_code() -> None:
-    copies = os.path.dirname(os.path.dirname(os.path.dirname(boot.PATH)))
-    for name in files.names_in(copies):
-        if time.time() - os.lstat(f"{copies}/{name}").st_mtime > _UNUSED_CODE_S:
-            shutil.rmtree(f"{copies}/{name}", ignore_errors=True)
-
-
 def main(argv: Sequence[str]) -> int:
     root, marker = argv
     os.environ["NBEXEC_HOME"] = root
     os.environ.pop("SSH_CLIENT", None)  # with it, a job's every `bash -c` would run ~/.bashrc, and its noise
     store = open_store(root)
     store.prepare()
+    store.code.keep_own()
     signal.signal(signal.SIGHUP, lambda *_: None)
     # From here on, nothing that is printed can get between the messages, and no child holds the link open.
     incoming, outgoing = os.dup(0), os.dup(1)

@@ -83,6 +83,7 @@ class _Survey:
         self.began = time.time()
         self.references: Counter[str] = Counter()
         self.released: dict[str, float] = {}  # blob -> the last use of it by a job that was removed
+        self._code_in_use: set[str] = set()
         self._far_jobs: list[JobFolder] = []
         self._in_reach: set[str | None] = set()  # those whose machine may yet be asked for something
         unread = set(store.ids())
@@ -109,6 +110,7 @@ class _Survey:
             self.references.update(blobs)
             if outcome is None:
                 self.report.unfinished += 1
+                self._code_in_use.add(folder.record.code)
                 meta = folder.record.meta
                 needed.update([*folder.record.after, meta.restores, *meta.remote.inherits])
             elif DELIVERED in names:
@@ -160,6 +162,8 @@ class _Survey:
         """Remove the blobs that no job needs any more, and what crashed writers left."""
         self._keep_logins()
         pinned = self.store.clients.sweep()
+        if not self.report.unreadable:
+            self.store.code.remove_unused(self._code_in_use, pinned)
         quiet = eager and not self.report.unfinished and not self.store.clients.others_alive()
         stray_before = self.began - (0.0 if quiet else _STRAY_S)
         if not os.path.islink(self.store.blobs.folder):

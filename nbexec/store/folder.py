@@ -209,8 +209,6 @@ class JobFolder:
         start["reachable"] = self.record.replica.has_link
         return files.publish_once(self.file(START, attempt), files.encode(start))
 
-    claim = mark_started
-
     def withdraw_start(self, attempt: int) -> None:
         """Take back this process's start, before it has run any code."""
         files.remove(self.file(START, attempt))

@@ -179,7 +179,8 @@ def _announce_daemons() -> list[int]:
             if session in (os.getsid(0), *sessions) or process.status() == psutil.STATUS_ZOMBIE:
                 continue
             sessions[session] = None
-            if boot.PATH not in process.cmdline():  # a supervisor of its own jobs ends by itself
+            # A supervisor of its own jobs ends by itself.
+            if not any(word.endswith("/nbexec/boot.py") for word in process.cmdline()):
                 said = f"The job started a daemon, {process.name()}, with the process id {process.pid}."
                 print(f"nbexec: {said} It is left running.", file=sys.stderr)
     return list(sessions)

@@ -12,7 +12,7 @@ import threading
 from nbexec.backends.base import JobSpec, Status
 from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
-from nbexec.store import JobFolder, Meta, files
+from nbexec.store import JobFolder, Meta, code_copies, files
 from nbexec.store.sections import RemoteFolder
 from nbexec.store.sync import fetch, mirror, outputs, parcels
 from nbexec.store.sync.mirror import Receiver
@@ -110,7 +110,7 @@ class Transfer(Launch):
         parcels.export(folder, record, f"{self.sandbox}/store", link=owner is None)
         parcels.export_files(folder, f"{self.sandbox}/store")
         files.write_new(f"{self.sandbox}/run.sh", [os.fsencode(script)])
-        code = store.blobs.path(store.blobs.put(parcels.source_archive()))
+        code = store.blobs.path(store.blobs.put(code_copies.archive()))
         parcels.link_or_copy(code, f"{self.sandbox}/code.tar.gz", link=owner is None)
         if owner:  # from the inside out, so that it can touch nothing before the end
             for parent, _, names in os.walk(self.sandbox, topdown=False):

@@ -15,7 +15,6 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nbexec import boot
 from nbexec.backends import commands, this_machine
 from nbexec.backends.base import Backend, Capability, JobSpec, QueueFull, Status, Unreachable, refuse
 from nbexec.backends.psij import lsf, pbs
@@ -230,9 +229,10 @@ class PsijBackend(Backend):
                 f"The backend {self.site.name!r} needs PSI/J. Install it with `pip install psij-python`."
             )
         library = os.path.dirname(os.path.dirname(found.origin))
+        arguments = self._executor, self._work_folder, library
         with open(f"{self._work_folder}/psij.log", "ab") as log:
             return subprocess.Popen(
-                boot.command("nbexec.backends.psij.broker", self._executor, self._work_folder, library),
+                self.site.store.code.command("nbexec.backends.psij.broker", *arguments),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

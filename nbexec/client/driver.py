@@ -1,3 +1,0 @@
-from nbexec.client.handle import NEVER, Driver, Refresh
-
-__all__ = ["NEVER", "Driver", "Refresh"]

@@ -15,7 +15,7 @@ from nbexec.states import JobState
 from nbexec.store import files, job_kinds, requests
 from nbexec.store.requests import STOPPED
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.store.sync import parcels
+from nbexec.store.sync import replicas
 
 _CONFIRM_S = 15.0
 _STOP_S = 5.0
@@ -105,7 +105,7 @@ def request_stop(jobs: Iterable[JobHandle], *, times: int = 1) -> None:
         if not (scans[job].outcome or kind.keeps_variables) and (scans[job].started or kind.is_service):
             check_reachable(job, "stop")
     # Behind `host`, a job may have started unseen. Only the agent there can tell.
-    unsure = {job for job in jobs if job.record.replica.host and parcels.sent_to(job.folder)}
+    unsure = {job for job in jobs if job.record.replica.host and replicas.sent_to(job.folder)}
     for job in reversed(jobs):
         with contextlib.suppress(FileNotFoundError):
             requests.request_stop(job.folder, times)

@@ -18,7 +18,7 @@ from nbexec.ssh.login import Login, RemotePython
 from nbexec.ssh.openssh import LinkDown
 from nbexec.ssh.session import AgentSession
 from nbexec.store import JobFolder, Store
-from nbexec.store.sync import fetch, parcels
+from nbexec.store.sync import fetch, replicas
 from nbexec.store.sync.left import LeftFile
 from nbexec.store.trace import Trace
 from nbexec.supervisor.base import SupervisedBackend
@@ -57,7 +57,7 @@ class RemoteBackend(SupervisedBackend, RemoteLink):
         self._check_supported(options)
         if carrier := self._carrier:
             refuse_if_ended(carrier, options)
-            if not parcels.sent_to(carrier):  # it waits for a job elsewhere
+            if not replicas.sent_to(carrier):  # it waits for a job elsewhere
                 return
         link = self._session_for(options).connect()
         if self._checked != (asked := (link, options.for_record())):
@@ -111,7 +111,7 @@ class RemoteBackend(SupervisedBackend, RemoteLink):
     def ask_of_reuse(self, folder: JobFolder, purpose: Purpose) -> tuple[Trace | None, str]:
         """Return a job's trace, and why its machine would not have it stand in for a run, if it would not."""
         maker = folder.record.cached_from or folder.id
-        if not (folder.record.cached_from or parcels.sent_to(folder)):
+        if not (folder.record.cached_from or replicas.sent_to(folder)):
             return None, ""
         with self._link_to(folder) as link:
             changed = folder.read_environment().kernel

@@ -21,7 +21,7 @@ from nbexec.states import Cause
 from nbexec.store import Blobs, JobFolder, Outcome, Store, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import OUTCOME
-from nbexec.store.sync import fetch, left, manifest, parcels, placing
+from nbexec.store.sync import fetch, left, manifest, placing, replicas
 from nbexec.store.sync.left import LeftFile
 from nbexec.store.trace import Trace
 from nbexec.system.threads import start_thread
@@ -89,7 +89,7 @@ class Endings:
         if carrier := folder.record.options.get("resident"):
             queued = Inbox.of(self._store.folder(carrier)).job_ids()
             before = queued[: queued.index(folder.id)] if folder.id in queued else []
-            earlier += [each for each in before if parcels.sent_to(self._store.folder(each))]
+            earlier += [each for each in before if replicas.sent_to(self._store.folder(each))]
         return not folder.scan().started or all(is_over(self._store.folder(each)) for each in earlier)
 
     def _publish(self, folder: JobFolder, outcome: Outcome) -> None:

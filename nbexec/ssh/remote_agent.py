@@ -25,7 +25,7 @@ from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
 from nbexec.store import JobRecord, Payload, Store, cleanup, files, job_kinds, open_store, requests
 from nbexec.store.resident_files import ResidentFiles
-from nbexec.store.sync import fetch, mirror, needs, outputs, parcels
+from nbexec.store.sync import fetch, mirror, needs, outputs, replicas
 from nbexec.store.sync.manifest import Manifest
 from nbexec.store.sync.mirror import Receiver
 from nbexec.system import processes
@@ -122,14 +122,14 @@ class Agent:
         return [name for name in names if not self.store.blobs.keep(name)]
 
     def _lacking_jobs(self, ids: list[str]) -> list[str]:
-        return [job_id for job_id in ids if not parcels.retain(self.store.folder(job_id))]
+        return [job_id for job_id in ids if not replicas.retain(self.store.folder(job_id))]
 
     def _begin(self, copy_ids: list[str]) -> None:
         self._drafts, self._failure = [], None
         self._receiver.close()
         self.store.prepare()
         for job_id in copy_ids:
-            parcels.prepare_folder(self.store.folder(job_id))
+            replicas.prepare_folder(self.store.folder(job_id))
 
     def _start(self, held: bool) -> None:
         sent, self._drafts = self._drafts, []
@@ -231,7 +231,7 @@ class Agent:
             if not folder.exists():
                 missing.append(folder.id)
                 continue
-            parcels.note_follower(folder)
+            replicas.note_follower(folder)
             self.reporter.add(open_job(folder), asked["logs"])
             # A hold that came from outside stays.
             if asked["held"] != folder.scan().held or any(map(asked.get, _REQUESTS)):
@@ -293,7 +293,7 @@ def _needs_client(job: Job) -> bool:
     if job.done() or handle.driver is None or handle.driver.supervised:
         return False
     may_retry = handle.scan.attempt <= handle.folder.record.retries
-    return (not handle.scan.submitted or may_retry) and parcels.follows(handle.folder)
+    return (not handle.scan.submitted or may_retry) and replicas.follows(handle.folder)
 
 
 def main(argv: Sequence[str]) -> int:

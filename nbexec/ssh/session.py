@@ -24,7 +24,7 @@ from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, requests
 from nbexec.store.attempt_files import START
 from nbexec.store.resident_files import HOLDINGS
-from nbexec.store.sync import left, mirror, parcels
+from nbexec.store.sync import left, mirror, replicas
 from nbexec.system.threads import start_thread
 
 _TICK_S = 0.25
@@ -172,7 +172,7 @@ class AgentSession:
         for job_id in link.ask("follow", jobs=wanted):
             if (folder := self._followed.pop(job_id, None)) is None or is_over(folder):
                 continue
-            if place := parcels.sent_to(folder):
+            if place := replicas.sent_to(folder):
                 reason = f"it was sent to {place}, and is not in {link.place} now"
                 self._conclude(folder, Outcome.stopped(Cause.LOST, reason))
             else:
@@ -191,7 +191,7 @@ class AgentSession:
         return not (carrier and carrier.id in self._unsent) and all(
             outcome.state is JobState.DONE
             if (outcome := job.outcome())
-            else parcels.sent_to(job) == link.place
+            else replicas.sent_to(job) == link.place
             for job in map(store.folder, folder.record.after)
         )
 
@@ -209,7 +209,7 @@ class AgentSession:
             raise
         for folder in folders:
             with contextlib.suppress(OSError):
-                parcels.note_sent(folder, link.place)
+                replicas.note_sent(folder, link.place)
         if not waiting and (changed := [f for f in folders if is_over(f) or f.scan().held != held]):
             self.nudge(changed)
 
@@ -259,7 +259,7 @@ class AgentSession:
                 verdicts[key] = not theirs and self._ready(folder, link)
             if is_over(folder):
                 del self._unsent[folder.id]
-            elif parcels.sent_to(folder):
+            elif replicas.sent_to(folder):
                 sent.append(self._unsent.pop(folder.id))
             elif verdicts[key]:
                 ready.append(folder)
@@ -310,8 +310,8 @@ class AgentSession:
     def _note_status(self, link: AgentLink, folder: JobFolder, header: mirror.Header) -> None:
         with contextlib.suppress(FileNotFoundError):
             attempt, native_id = header["attempt"], header["native_id"]
-            if not parcels.sent_to(folder):
-                parcels.note_sent(folder, link.place)
+            if not replicas.sent_to(folder):
+                replicas.note_sent(folder, link.place)
             if native_id and native_id != (folder.submission(attempt) or {}).get("native_id"):
                 folder.note_submitted(attempt, native_id)
             if header["status"]:

@@ -17,7 +17,7 @@ from nbexec.observing import copies
 from nbexec.ssh.link import AgentLink
 from nbexec.states import JobState
 from nbexec.store import Blobs, JobFolder, files
-from nbexec.store.sync import manifest, mirror, parcels
+from nbexec.store.sync import manifest, mirror, replicas
 from nbexec.system.file_versions import Version
 from nbexec.system.threads import start_thread
 
@@ -36,10 +36,9 @@ def _checkpoint_blob(folder: JobFolder) -> str | None:
 def send(link: AgentLink, folders: Sequence[JobFolder], *, waiting: bool) -> None:
     """Send new jobs, with what they need and the other store lacks. With `waiting`, a user looks on."""
     store = folders[0].store
-    upstream = parcels.upstream_parcels(folders, lambda ids: link.ask("lacking_jobs", ids=ids))
+    upstream = replicas.upstream_copies(folders, lambda ids: link.ask("lacking_jobs", ids=ids))
     checkpoints = {folder.id: _checkpoint_blob(folder) for folder in folders}
-    needed = {name for folder in folders for name in (*folder.record.blobs, folder.record.environment)}
-    needed.update(filter(None, checkpoints.values()), *(parcel.blobs for parcel in upstream))
+    needed = replicas.blobs_for(folders, upstream).union(filter(None, checkpoints.values()))
     lacking = link.ask("lacking_blobs", names=sorted(needed))
     for name in lacking:
         store.blobs.bring(name)  # a job on a third machine may have left it there
@@ -50,12 +49,12 @@ def send(link: AgentLink, folders: Sequence[JobFolder], *, waiting: bool) -> Non
     total = sum(map(Blobs.size, lacking))
     progress = Progress(f"sending {{}} to {link.host}", total, to_stderr if waiting else as_reason)
     with link.writing() as out:
-        out.send({"do": "begin", "arguments": {"copy_ids": [parcel.folder.id for parcel in upstream]}})
+        out.send({"do": "begin", "arguments": {"copy_ids": [each.folder.id for each in upstream]}})
         for name in lacking:
             mirror.send_blob(out, store, name, progress.add)
-        for parcel in upstream:
-            for name in parcel.names:
-                mirror.send_file(out, parcel.folder, name)
+        for each in upstream:
+            for name in each.names:
+                mirror.send_file(out, each.folder, name)
         for folder in folders:
             record = {**vars(folder.record), "after": _still_needed(folder)}
             header = {"do": "draft", "record": record, "checkpoint": checkpoints[folder.id]}

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from nbexec.errors import StoreError
 from nbexec.store import files, job_kinds, ranks
+from nbexec.store.attempt_files import CHECKPOINT, DELIVERED, DROPPED, HOLD
 from nbexec.store.blobs import BLOB_NAME, Blobs
-from nbexec.store.folder import CHECKPOINT, DELIVERED, DROPPED, HOLD, INPUT, RECORD, RESULT, JobFolder
+from nbexec.store.folder import INPUT, RECORD, RESULT, JobFolder, Store
 from nbexec.store.records import FORMAT, JobRecord, Outcome
 from nbexec.store.resident_files import HOLDINGS, ResidentFiles
-from nbexec.store.root import Store
 from nbexec.store.sync import left
 
 _STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way

@@ -1,4 +1,7 @@
-"""A job's folder is the truth about that job. Objects, cards and schedulers' states are views of it."""
+"""A store, and the folder of each job in it.
+
+A job's folder is the truth about that job. Objects, cards and schedulers' states are views of it.
+"""
 
 from __future__ import annotations
 
@@ -8,42 +11,48 @@ import errno
 import json
 import os
 import re
+import shutil
+import stat
 import subprocess
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from nbexec.errors import StoreError
+import xxhash
+
+from nbexec.errors import StoreError, warn
 from nbexec.states import Cause, JobState
 from nbexec.store import files
-from nbexec.store.attempt_files import OUTCOME, START, STOPPING, TRACE
-from nbexec.store.blobs import digest
+from nbexec.store.attempt_files import (
+    CANCEL,
+    HOLD,
+    INTERRUPTED,
+    NOTICE,
+    OUTCOME,
+    REPLACED,
+    RETURNED,
+    START,
+    STOP,
+    TRACE,
+    JobFiles,
+)
+from nbexec.store.blobs import Blobs, digest
+from nbexec.store.clients import Clients
+from nbexec.store.code_copies import CodeCopies
 from nbexec.store.records import FORMAT, JOB_ID, Environment, JobRecord, Outcome, Payload, sound
 from nbexec.store.sections import Notes
 from nbexec.system import processes
 
-if TYPE_CHECKING:
-    from nbexec.store.root import Store
-
 RECORD = "job.json"
 INPUT = "input"
 RESULT = "result"
-CHECKPOINT = "checkpoint"
-DELIVERED = "delivered"
-DROPPED = "dropped"
-INTERRUPTED = "interrupted"
-_RETURNED = "returned-"
 _STATUS = "status.json"
-HOLD = "hold"
-STOP = "stop"
-NOTICE = "notice.json"
-STOPPED = "stopped by the user"
 _LOGIN = "login.json"
-_CANCEL = "cancel"
-_REPLACED = "replaced"
 _SUBMIT = "submit.json"
 _LATE = "late.json"
-_LISTING_S = 1.0
 _VERDICT = "verdict.json"
+_KEY = re.compile(r"[0-9a-f]{32}")
+_PARTS = ("jobs", "blobs", "index", "clients", "run")
 
 
 class Scan(NamedTuple):
@@ -65,23 +74,18 @@ class Scan(NamedTuple):
         return self.attempt - (not self.started)
 
 
-class JobFolder:
+class JobFolder(JobFiles):
     rank: int | None = None  # see `ranks.RankFolder`
 
     def __init__(self, store: Store, job_id: str, record: JobRecord | None = None) -> None:
+        super().__init__(job_id, f"{store.jobs_path}/{job_id}")
         self.store = store
-        self.id = job_id
-        self.path = f"{store.jobs_path}/{job_id}"
         self._record = record
         self._final: Scan | None = None
         self._retried = 0
-        self._next_listing = time.monotonic() + _LISTING_S
 
     def __repr__(self) -> str:
         return f"JobFolder({self.path!r})"
-
-    def file(self, name: str, attempt: int | None = None) -> str:
-        return f"{self.path}/{name}" if attempt is None else f"{self.path}/{attempt}.{name}"
 
     # What was submitted
 
@@ -162,10 +166,10 @@ class JobFolder:
             f"{attempt}.{START}" in names or bool(outcome and outcome.started),
             f"{attempt}.{_SUBMIT}" in names,
             HOLD in names,
-            _CANCEL in names,
+            CANCEL in names,
             INTERRUPTED in names,
             f"{attempt}.{_STATUS}" in names,
-            tuple(name.removeprefix(_RETURNED) for name in names if name.startswith(_RETURNED)),
+            tuple(name.removeprefix(RETURNED) for name in names if name.startswith(RETURNED)),
             outcome,
             not names,
             STOP in names,
@@ -319,7 +323,7 @@ class JobFolder:
     def read_status(self, attempt: int) -> dict[str, Any] | None:
         return sound(files.read_note(self.file(_STATUS, attempt)))
 
-    # Markers
+    # Outcomes that others write for it
 
     def broken_dependency(self) -> Outcome:
         """Return the outcome for a job that waited for this one, which did not succeed."""
@@ -354,121 +358,19 @@ class JobFolder:
             r"[^\s`'\":=]{2,}", lambda word: "..." if word[0] in assigned else word[0], complaint[1]
         )
 
-    def set_held(self, held: bool) -> None:
-        (files.append if held else files.remove)(self.file(HOLD))
-
-    def request_cancel(self, reason: str = "") -> None:
-        """Ask for the job's end. Look for a start only afterwards: a worker starts, and then looks here."""
-        files.publish_once(self.file(_CANCEL), reason.encode(errors="replace"))
-
-    def withdraw_cancel(self) -> None:
-        """Take back the request. Only a resident may turn one down."""
-        files.remove(self.file(_CANCEL))
-
-    def cancellation(self) -> Outcome:
-        reason = files.read_text(self.file(_CANCEL)) or "cancelled by the user"
-        stopped_job = self.id if reason == STOPPED else None
-        return Outcome(JobState.CANCELLED, Cause.CANCELLED, reason, stopped_job=stopped_job)
-
-    @property
-    def cancelling(self) -> bool:
-        path = self.file(_CANCEL)
-        if time.monotonic() > self._next_listing:  # a monitor asks often, and its host may cache the answer
-            self._next_listing = time.monotonic() + _LISTING_S
-            return files.reveal(path)
-        return os.path.exists(path)
-
-    def set_interrupted(self, interrupted: bool) -> None:
-        (files.append if interrupted else files.remove)(self.file(INTERRUPTED))
-
-    def mark_returned(self, token: str) -> None:
-        """This launch found the job held or waiting, and left it for another."""
-        files.append(self.file(_RETURNED + token))
-
-    def mark_stopping(self, attempt: int) -> None:
-        """The attempt is being ended. What it returns from now on is no result."""
-        files.append(self.file(STOPPING, attempt))
-
-    def stopping(self, attempt: int) -> bool:
-        return os.path.exists(self.file(STOPPING, attempt))
-
-    def mark_delivered(self) -> None:
-        """The result has reached the user, so clean-up may drop it in time."""
-        with contextlib.suppress(OSError):  # a read-only or full store only keeps the result longer
-            files.append(self.file(DELIVERED))
-
-    def mark_replaced(self, job_id: str) -> None:
-        """That job has taken this one's place in its sweep."""
-        with contextlib.suppress(OSError):
-            files.publish(self.file(_REPLACED), [job_id.encode()])
-
     def replacement(self) -> JobFolder | None:
-        job_id = files.read_text(self.file(_REPLACED))
+        job_id = files.read_text(self.file(REPLACED))
         return other if JOB_ID.fullmatch(job_id) and (other := self.store.folder(job_id)).exists() else None
 
-    @property
-    def delivered(self) -> bool:
-        return os.path.exists(self.file(DELIVERED))
-
-    @property
-    def dropped(self) -> bool:
-        return os.path.exists(self.file(DROPPED))
-
-    # What it says while it runs
-
-    def log_path(self, stream: str, attempt: int) -> str:
-        return self.file(stream, attempt)
-
-    def shown_error(self, attempt: int) -> str | None:
-        """Return the last traceback that an attempt has shown, with its colours."""
-        for line in reversed(files.read_text(self.events_path(attempt), 400_000).splitlines()):
-            if line.startswith('{"type": "error"'):
-                with contextlib.suppress(ValueError):  # it is still being written
-                    return str(json.loads(line)["traceback"])
-        return None
-
-    def events_path(self, attempt: int) -> str:
-        return self.file("events", attempt)
-
-    @property
-    def launch_log(self) -> str:
-        """This file gets what `setup`, the interpreter and the scheduler print outside the job's code."""
-        return self.file("launch.log")
-
-    def read_log(self, stream: str, attempt: int, tail: int | None = None) -> str:
-        return files.read_text(self.log_path(stream, attempt), tail)
-
-    def read_launch_log(self, tail: int | None = None) -> str:
-        return files.read_text(self.launch_log, tail)
-
-    def remark(self, text: str) -> None:
-        """Tell the user something that came up outside the job's code. It is in `stderr` too."""
-        if text not in self.remarks():
-            files.append(self.file("remarks"), files.encode(text) + b"\n")
-            files.append(self.launch_log, os.fsencode(f"nbexec: {text}\n"))
-
-    def remarks(self) -> list[str]:
-        return [json.loads(line) for line in files.read_text(self.file("remarks")).split("\n")[:-1]]
-
-    def write_progress(self, attempt: int, progress: dict[str, Any]) -> None:
-        files.publish_note(self.file("progress.json", attempt), progress)
+    # How far it has got
 
     def read_progress(self, attempt: int | None = None) -> dict[str, Any] | None:
         """The keys are done, total, text and time, and whatever else the writer gave."""
         return sound(files.read_note(self.file("progress.json", attempt or self.scan().attempt)))
 
-    def write_usage(self, attempt: int, usage: dict[str, Any]) -> None:
-        files.publish_note(self.file("usage.json", attempt), usage)
-
     def read_usage(self, attempt: int | None = None) -> dict[str, Any] | None:
         """The keys are cpu (in cores), cpu_seconds, memory and peak_memory (in bytes), and time."""
         return sound(files.read_note(self.file("usage.json", attempt or self.scan().attempt)))
-
-    def checkpoint_path(self, attempt: int) -> str:
-        return self.file(CHECKPOINT, attempt)
-
-    def inherit_checkpoint(self, path: str) -> None:
-        files.copy(path, self.checkpoint_path(0))
 
     def last_checkpoint(self, attempt: int) -> str | None:
         """Attempt 0 holds one that was inherited from the job that this one resubmits."""
@@ -482,3 +384,188 @@ class JobFolder:
 
                 found = path if rank_checkpoints.bundle(of_ranks, path, found) else found
         return found
+
+
+class Index:
+    """Finds job ids by key. An answer is only a hint, so check the job that it names."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def _path(self, key: str) -> str:
+        return f"{self.folder}/{xxhash.xxh3_128_hexdigest(key.encode(errors='replace'))}"
+
+    def add(self, key: str, job_id: str) -> None:
+        files.append(self._path(key), f"{job_id}\n".encode())
+
+    def find(self, key: str) -> list[str]:
+        """Return the ids that were added under this key, newest first."""
+        path = self._path(key)
+        text = files.read_text(path) if os.path.exists(path) else ""  # a read would list the whole folder
+        return [word for word in text.split() if JOB_ID.fullmatch(word)][::-1]
+
+    def prune(self, existing: set[str]) -> None:
+        """Remove the keys whose jobs are all gone."""
+        if os.path.islink(self.folder):
+            return
+        for name in files.names_in(self.folder):
+            path = f"{self.folder}/{name}"
+            with contextlib.suppress(OSError):
+                if _KEY.fullmatch(name) and not existing & set(files.read_text(path).split()):
+                    files.remove(path)
+
+
+class Store:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = os.path.realpath(root)
+        self.jobs_path = f"{self.root}/jobs"
+        self.run_path = f"{self.root}/run"  # backends' own state, which no later release need read
+        self.clients = Clients(f"{self.root}/clients")
+        self.blobs = Blobs(f"{self.root}/blobs", self.prepare, self.clients.pin_while)
+        self.index = Index(f"{self.root}/index")
+        self.code = CodeCopies(f"{self.root}/code", self.clients.pin)
+        self.origin = 0
+        self._own_code = (0, "")  # the origin at which this process has left a copy here, and its name
+
+    def __repr__(self) -> str:
+        return f"Store({self.root!r})"
+
+    @property
+    def client_id(self) -> str:
+        return self.clients.own_id
+
+    def client_alive(self, client_id: str) -> bool:
+        return self.clients.alive(client_id)
+
+    def check(self) -> bool:
+        """Tell whether the store exists. One that others can write is refused."""
+        try:
+            files.check_private(self.root, os.stat(self.root))
+            jobs = os.stat(self.jobs_path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        files.check_private(self.jobs_path, jobs)
+        self.origin = jobs.st_ino
+        return True
+
+    def prepare(self) -> None:
+        try:
+            if not (self.check() and os.path.isdir(self.run_path)):
+                self._create()
+            if self.clients.pinning:
+                self.clients.announce()
+        except OSError as error:
+            raise StoreError(
+                f"Cannot create the job store at {self.root}: {error.strerror}. "
+                "Set NBEXEC_HOME to a folder that you can write."
+            ) from None
+
+    def _create(self) -> None:
+        os.makedirs(self.root, 0o700, exist_ok=True)
+        self._own_code = (0, "")
+        # NBEXEC_HOME may name a folder with other things in it: leave its mode, and its git status, alone.
+        only_ours = {*os.listdir(self.root)} <= {*_PARTS, ".gitignore"}
+        if only_ours and not files.trusted():
+            # Where quota goes by group, its files must get the group of the project's folder.
+            os.chmod(self.root, 0o700 | os.stat(self.root).st_mode & stat.S_ISGID)
+        for part in _PARTS:
+            os.makedirs(f"{self.root}/{part}", 0o700, exist_ok=True)
+        for folder in [self.root] if only_ours else [f"{self.root}/{part}" for part in _PARTS]:
+            with contextlib.suppress(FileExistsError):
+                files.write_new(f"{folder}/.gitignore", [b"*\n"])
+        self.check()
+        self._warn_of_open_parents()
+
+    def _warn_of_open_parents(self) -> None:
+        parent = self.root
+        while parent != (parent := os.path.dirname(parent)):
+            mode = os.stat(parent).st_mode
+            if mode & stat.S_IWOTH and not mode & stat.S_ISVTX and not files.trusted():
+                warn(
+                    f"Any user can rename things in {parent}, and so take away the job store at "
+                    f"{self.root}. Run `chmod +t` on that folder, or set NBEXEC_HOME."
+                )
+                return
+
+    @staticmethod
+    def new_id() -> str:
+        return os.urandom(6).hex()
+
+    def folder(self, job_id: str) -> JobFolder:
+        if not JOB_ID.fullmatch(job_id):
+            raise StoreError(f"{job_id!r} is not a job id.")
+        return JobFolder(self, job_id)
+
+    def ids(self) -> list[str]:
+        return [name for name in files.names_in(self.jobs_path) if JOB_ID.fullmatch(name)]
+
+    def folders(self, problems: list[str] | None = None, ids: list[str] | None = None) -> Iterator[JobFolder]:
+        """Yield every readable job, in no order. What is wrong with the others goes into `problems`."""
+        if not self.check():
+            return
+        for job_id in self.ids() if ids is None else ids:
+            folder = JobFolder(self, job_id)
+            try:
+                folder.record  # noqa: B018
+            except StoreError as error:
+                if problems is not None and folder.exists():  # else it is being created or removed
+                    problems.append(str(error))
+            else:
+                yield folder
+
+    def put_environment(self, environment: Environment) -> str:
+        return self.blobs.put(files.encode(environment._asdict()))
+
+    def read_environment(self, blob: str) -> Environment:
+        return Environment(**json.loads(self.blobs.read(blob)))
+
+    def create(
+        self, record: JobRecord, payload: Payload, fill: Callable[[JobFolder], None] | None = None
+    ) -> JobFolder:
+        """Add a job; call `prepare` first. It exists for others once its record does."""
+        record.blobs, record.input, record.origin = list(payload.blobs), digest(payload.data), self.origin
+        if self._own_code[0] != self.origin:
+            self._own_code = self.origin, self.code.keep_own()
+        record.code = self._own_code[1]
+        folder = JobFolder(self, record.id, record)
+        os.mkdir(folder.path, 0o700)
+        try:
+            files.write_new(folder.file(INPUT), [payload.data])
+            if fill:
+                fill(folder)
+            files.publish(folder.file(RECORD), [files.encode(vars(record))])
+        except BaseException:
+            self.discard(folder)
+            raise
+        return folder
+
+    def discard(self, folder: JobFolder) -> None:
+        if not os.path.islink(folder.path):
+            files.remove(folder.file(RECORD))
+            shutil.rmtree(folder.path, ignore_errors=True)
+
+
+_stores: dict[str, Store] = {}
+_default_root: str | None = None
+
+
+def open_store(root: str) -> Store:
+    """Return this process's one Store for that folder, however the path is spelt."""
+    if root not in _stores:
+        store = Store(root)
+        _stores[root] = _stores.setdefault(store.root, store)
+    return _stores[root]
+
+
+def set_default_root(root: str) -> None:
+    global _default_root
+    _default_root = root
+
+
+def current_store() -> Store:
+    """Return the store at `NBEXEC_HOME`, or else `.nbexec` in the folder where this was first called."""
+    if home := os.environ.get("NBEXEC_HOME"):
+        return open_store(os.path.expanduser(home))
+    if _default_root is None:
+        set_default_root(os.path.abspath(".nbexec"))
+    return open_store(str(_default_root))

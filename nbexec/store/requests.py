@@ -16,8 +16,9 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from nbexec.store import files
-from nbexec.store.folder import NOTICE, STOP, JobFolder
-from nbexec.store.folder import STOPPED as STOPPED
+from nbexec.store.attempt_files import NOTICE, STOP
+from nbexec.store.attempt_files import STOPPED as STOPPED
+from nbexec.store.folder import JobFolder
 
 QUESTION = re.compile(r"question-([0-9a-f]{16})")
 ANSWER = re.compile(r"answer-[0-9a-f]{16}")

@@ -15,8 +15,8 @@ from nbexec.configuration import environment
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds
+from nbexec.store.folder import set_default_root
 from nbexec.store.ranks import leads_ranks
-from nbexec.store.root import set_default_root
 from nbexec.system import private_names, processes
 from nbexec.worker import interrupts, job_api, watch
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams

@@ -14,7 +14,7 @@ from nbexec.backends.htcondor import description, events
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Meta, code_copies, files
 from nbexec.store.sections import RemoteFolder
-from nbexec.store.sync import fetch, mirror, outputs, parcels
+from nbexec.store.sync import fetch, mirror, outputs, replicas
 from nbexec.store.sync.mirror import Receiver
 from nbexec.system import user_files
 from nbexec.worker import launch_script
@@ -107,11 +107,10 @@ class Transfer(Launch):
         script = _PROLOGUE + arguments + launch_script.script(record, env, entry=_ENTRY)
         files.publish(folder.file(_NOTE), [files.encode({"name": self.name, "outside": self.outside})])
         os.mkdir(self.sandbox, 0o700)
-        parcels.export(folder, record, f"{self.sandbox}/store", link=owner is None)
-        parcels.export_files(folder, f"{self.sandbox}/store")
+        replicas.export(folder, record, f"{self.sandbox}/store", link=owner is None)
         files.write_new(f"{self.sandbox}/run.sh", [os.fsencode(script)])
         code = store.blobs.path(store.blobs.put(code_copies.archive()))
-        parcels.link_or_copy(code, f"{self.sandbox}/code.tar.gz", link=owner is None)
+        replicas.link_or_copy(code, f"{self.sandbox}/code.tar.gz", link=owner is None)
         if owner:  # from the inside out, so that it can touch nothing before the end
             for parent, _, names in os.walk(self.sandbox, topdown=False):
                 for path in (*(f"{parent}/{name}" for name in names), parent):

@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 from nbexec.errors import StoreError
 from nbexec.store import files
-from nbexec.store.folder import JobFolder
+from nbexec.store.folder import JobFolder, Store
 from nbexec.store.records import Outcome
-from nbexec.store.root import Store
 from nbexec.store.sync import fetch, outputs, placing
 from nbexec.system import file_versions
 

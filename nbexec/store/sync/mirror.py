@@ -25,9 +25,8 @@ from nbexec.states import JobState
 from nbexec.store import files, job_kinds, logs, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import TRACE
-from nbexec.store.folder import RESULT, JobFolder
+from nbexec.store.folder import RESULT, JobFolder, Store
 from nbexec.store.records import Outcome
-from nbexec.store.root import Store
 from nbexec.store.sections import Notes
 from nbexec.store.sync import fetch, outputs, placing
 from nbexec.store.sync.outputs import Written

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from nbexec.store import files
 from nbexec.store.blobs import digest
-from nbexec.store.folder import JobFolder
-from nbexec.store.root import Store
+from nbexec.store.folder import JobFolder, Store
 from nbexec.store.sync import fetch, outputs
 from nbexec.store.sync.outputs import Written
 from nbexec.system import file_versions, user_files

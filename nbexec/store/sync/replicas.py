@@ -1,3 +1,5 @@
+"""Packs what a job needs in another store, and notes where its copy is. ssh and HTCondor share this."""
+
 from __future__ import annotations
 
 import contextlib
@@ -8,9 +10,9 @@ import shutil
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from nbexec.store import code_copies, files, job_kinds
-from nbexec.store.attempt_files import OUTCOME
-from nbexec.store.folder import DELIVERED, DROPPED, INPUT, RECORD, RESULT, JobFolder
+from nbexec.store import files, job_kinds
+from nbexec.store.attempt_files import DELIVERED, DROPPED, OUTCOME
+from nbexec.store.folder import INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord
 from nbexec.store.sync import fetch, outputs
 from nbexec.store.sync.manifest import Manifest
@@ -19,32 +21,32 @@ _SENT = "sent"
 _FOLLOWER = "follower"
 
 
-class Parcel(NamedTuple):
-    """The parcel of a finished job leaves out its environment, which may hold secrets."""
+class JobCopy(NamedTuple):
+    """What goes to the other store of one job. A finished job's environment stays: it may hold secrets."""
 
     folder: JobFolder
     names: list[str]  # the record is last, since that makes the job exist
     blobs: list[str]
 
 
-def upstream_parcels(
+def upstream_copies(
     folders: Iterable[JobFolder], lacking: Callable[[list[str]], list[str]] = list
-) -> list[Parcel]:
+) -> list[JobCopy]:
     """Pack the results that these jobs read. `lacking` picks the ids that the other side does not have."""
     readers = list(folders)
     read: dict[str, JobFolder] = {}
     for reader in readers:  # grows as it goes
-        for job_id in filter(None, [*reader.record.needs, reader.record.meta.get("restores")]):
+        for job_id in filter(None, [*reader.record.needs, reader.record.meta.restores]):
             if job_id not in read:
                 read[job_id] = upstream = reader.store.folder(job_id)
                 # A cell's result may refer to its inputs, and to the results that it read.
                 if upstream.exists() and job_kinds.of(upstream.record).has_variables:
                     readers.append(upstream)
     wanted = [read[job_id] for job_id in lacking(list(read))] if read else []
-    return [_parcel(folder) for folder in wanted if folder.exists() and folder.outcome()]
+    return [_copy_of(folder) for folder in wanted if folder.exists() and folder.outcome()]
 
 
-def _parcel(folder: JobFolder) -> Parcel:
+def _copy_of(folder: JobFolder) -> JobCopy:
     outcome, record = folder.outcome(), folder.record
     assert outcome
     names, blobs = [f"{outcome.attempt}.{RESULT}"], list(outcome.blobs)
@@ -54,9 +56,15 @@ def _parcel(folder: JobFolder) -> Parcel:
     if job_kinds.of(record).result_is_output:
         names += [f"{outcome.attempt}.stdout", f"{outcome.attempt}.stderr"]
     names += [*_outcomes(outcome.attempt), RECORD]
-    present, deferred = files.names_in(folder.path), outcome.notes.get("deferred", ())
+    present, deferred = files.names_in(folder.path), outcome.notes.deferred
     present_blobs = [name for name in blobs if name in deferred or folder.store.blobs.keep(name)]
-    return Parcel(folder, [n for n in names if n in present], present_blobs)
+    return JobCopy(folder, [n for n in names if n in present], present_blobs)
+
+
+def blobs_for(folders: Iterable[JobFolder], upstream: Iterable[JobCopy]) -> set[str]:
+    """Return the blobs that these jobs need in order to run."""
+    own = {name for folder in folders for name in (*folder.record.blobs, folder.record.environment)}
+    return own.union(*(each.blobs for each in upstream))
 
 
 def _outcomes(last_attempt: int) -> list[str]:
@@ -64,7 +72,7 @@ def _outcomes(last_attempt: int) -> list[str]:
 
 
 def prepare_folder(folder: JobFolder) -> None:
-    """A parcel's folder holds only a copy, so clean-up may drop it in time."""
+    """Make the folder for a finished job's copy, which clean-up may drop in time."""
     os.makedirs(folder.path, 0o700, exist_ok=True)
     files.remove(folder.file(DROPPED))
     files.publish(folder.file(DELIVERED), [])
@@ -91,21 +99,22 @@ def export(folder: JobFolder, record: JobRecord, root: str, *, link: bool) -> No
     names = [INPUT, *_outcomes(attempt - 1)]
     if checkpoint := folder.last_checkpoint(attempt):
         names.append(os.path.basename(checkpoint))
-    parcels = [Parcel(folder, names, [*record.blobs, record.environment]), *upstream_parcels([folder])]
+    upstream = upstream_copies([folder])
     for part in (root, f"{root}/jobs", f"{root}/blobs"):
         os.mkdir(part, 0o700)
-    for parcel in parcels:
-        os.mkdir(f"{root}/jobs/{parcel.folder.id}", 0o700)
-        for name in parcel.names:
-            put(parcel.folder.file(name), f"{root}/jobs/{parcel.folder.id}/{name}")
-    for name in {name for parcel in parcels for name in parcel.blobs}:
+    for each in (JobCopy(folder, names, []), *upstream):
+        os.mkdir(f"{root}/jobs/{each.folder.id}", 0o700)
+        for name in each.names:
+            put(each.folder.file(name), f"{root}/jobs/{each.folder.id}/{name}")
+    for name in blobs_for([folder], upstream):
         folder.store.blobs.bring(name)
         put(folder.store.blobs.path(name), f"{root}/blobs/{name}")
     ready = dataclasses.replace(record, after=[])
     files.write_new(f"{root}/jobs/{folder.id}/{RECORD}", [files.encode(vars(ready))])
+    _export_files(folder, root)
 
 
-def export_files(folder: JobFolder, root: str) -> None:
+def _export_files(folder: JobFolder, root: str) -> None:
     """Add to that store what earlier jobs wrote: the small files of those it follows, and all it names."""
     sent = Manifest.of(folder)
     earlier = {each.id: True for each in outputs.inherited(folder)}
@@ -141,6 +150,3 @@ def note_follower(folder: JobFolder) -> None:
 
 def follows(folder: JobFolder) -> bool:
     return files.read_text(folder.file(_FOLLOWER)) in ("", folder.store.client_id)
-
-
-source_archive = code_copies.archive

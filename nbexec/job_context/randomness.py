@@ -125,7 +125,7 @@ def _part(stream: str, name: str) -> str:
 
 
 def set_rank(rank: int, seeded: Container[str]) -> None:
-    """A generator that the submitter had seeded starts alike on every rank, as under torchrun."""
+    """Give a rank its own streams. What the submitter had seeded starts alike on all, as under torchrun."""
     _of_rank.update({name: f"#{rank}" for name in GENERATORS if rank and name not in seeded})
 
 
@@ -134,7 +134,7 @@ def _start_stream(name: str, module: Any, number: int) -> None:
 
 
 def seed(stream: str, *, watch: bool = True, start: Callable[[str, Any, int], object] | None = None) -> None:
-    """Call it in the job, and before each item of a batch. A library that is imported later is seeded then.
+    """Start a job, or an item of a batch, on its stream. A library that is imported later is seeded then.
 
     Without `watch`, which takes most of the time, `drawn` says that nothing was drawn. `start` takes the
     place of seeding a generator with its number.

@@ -9,9 +9,8 @@ import contextlib
 import linecache
 import marshal
 import random
-import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nbexec.job_context import on_import, randomness
@@ -20,8 +19,6 @@ from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.serialization.adapters import library_file
 
-#: These put a state in place and leave no trace.
-_RESTORES = {"numpy": re.compile(r"\bset_state\(|set_bit_generator"), "torch": re.compile(r"set_rng_state")}
 _known: set[str] = set()
 _arriving: dict[str, State] = {}  # from a job, for a library that this process has not imported
 #: The position that each was last given by a job.
@@ -29,7 +26,7 @@ restored: dict[str, str] = {}
 
 
 class State(NamedTuple):
-    """It is stored as a plain tuple."""
+    """A generator's exact state. It is stored as a plain tuple."""
 
     position: str  # as in `randomness.positions`
     data: bytes
@@ -52,7 +49,7 @@ class _Standard:
 
     @staticmethod
     def start_unseeded(_: Any, number: int | None) -> None:
-        """`seed` and `setstate` both set this attribute of the instance, and so show that they ran."""
+        """Clear the attribute that `seed` and `setstate` both set, so that it shows when one has run."""
         if number is not None:
             random.seed(number)
         type.__setattr__(random.Random, "gauss_next", None)
@@ -65,7 +62,7 @@ def _access(name: str) -> Any:
 
 
 def start(*, maybe_seeded: bool) -> None:
-    """Call it in the kernel. Whether `random` was seeded before that cannot be seen."""
+    """Begin to watch `random` in the kernel. Whether it was seeded before that cannot be seen."""
     if not maybe_seeded and not hasattr(random.Random, "gauss_next"):
         _Standard.start_unseeded(random, None)
 
@@ -82,7 +79,7 @@ def names() -> set[str]:
 
 
 def names_for_ranks() -> list[str]:
-    """Where nothing has watched `random` from the start, as in a script, the script's text has to tell."""
+    """Return the seeded generators. In a script nothing has watched `random`, so its text has to tell."""
     found = names()
     if not hasattr(random.Random, "gauss_next"):
         script = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -91,9 +88,13 @@ def names_for_ranks() -> list[str]:
     return sorted(found)
 
 
-def note_code(source: str) -> None:
-    """Call it with code that has run."""
-    _known.update(n for n, words in _RESTORES.items() if words.search(source) and randomness.positions([n]))
+def note_code(words: Collection[str]) -> None:
+    """Note the words of code that has run. Some functions put a state in place, and leave no trace."""
+    for name, generator in GENERATORS.items():
+        if generator.module in sys.modules and name not in _known:
+            restorers = getattr(_access(name), "RESTORES_GENERATOR", ())
+            if any(word in words for word in restorers) and randomness.positions([name]):
+                _known.add(name)
 
 
 def states(*, unseeded_too: bool = False) -> dict[str, tuple[str, bytes]]:
@@ -103,7 +104,7 @@ def states(*, unseeded_too: bool = False) -> dict[str, tuple[str, bytes]]:
 
 
 def position(name: str) -> str | None:
-    """Return None if it has not been seeded."""
+    """Return a hash of a generator's state, or None if it has not been seeded."""
     if name in _arriving:
         return _arriving[name].position
     return randomness.positions(names() & {name}).get(name)
@@ -121,7 +122,7 @@ def restore(name: str, state: State) -> None:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Some modules draw or seed as they are imported. Put it around imports that a plain run lacks."""
+    """Keep the generators as they are over imports that a plain run lacks. Some modules draw or seed."""
     before = {name: state for name, state in states().items() if name not in _arriving}
     try:
         yield
@@ -136,7 +137,7 @@ def cancel_restores() -> None:
 
 
 def seeded_again(names: Iterable[str]) -> None:
-    """Call it before code that surely seeds these. Seeding as before leaves nothing to see."""
+    """Note that code is about to seed these, since seeding as before leaves nothing to see."""
     names = list(names)
     randomness.reset_counter(names)
     for name in names:
@@ -144,7 +145,7 @@ def seeded_again(names: Iterable[str]) -> None:
 
 
 class GeneratorWatch:
-    """It starts a cell's generators in its job: from `states` where they are seeded, else on `stream`."""
+    """Starts a cell's generators in its job: from `states` where they are seeded, else on `stream`."""
 
     def __init__(self, stream: str, states: Mapping[str, Iterable[Any]], *, watch: bool) -> None:
         self._states = {name: State(*state) for name, state in states.items()}
@@ -172,9 +173,9 @@ class GeneratorWatch:
         else:
             _access(name).start_unseeded(module, number)
 
-    def changes(self, source: str) -> dict[str, tuple[str | None, tuple[str, bytes]]]:
+    def changes(self, words: Collection[str]) -> dict[str, tuple[str | None, tuple[str, bytes]]]:
         """Return, for each seeded generator that has moved, its position before and its state now."""
-        note_code(source)
+        note_code(words)
         on_import.around.remove(self._importing)
         before = {name: state.position for name, state in self._states.items()}
         return {name: (before.get(name), now) for name, now in states().items() if now[0] != before.get(name)}

@@ -12,6 +12,14 @@ and is the one place that may use that library's private names. It defines any o
     NEEDS_NO_OTHER true if it uses no other installed library, so that a job need not be sent their state
     in_job(module) runs in each job once the library is imported
 
+These tell who must wait. They are asked whether or not the library is imported, so they may not use it:
+
+    CALLS                        patterns for the names of its calls, by effect: see `cells/analysis/rules.py`
+    drawn_by_call(call)          yields the global generators that a `LibraryCall` may draw from
+    drawn_by_use(cls, state)     the same for an object, once it is called, fitted or iterated over
+    template_in(state)           an object in this state that is only copied, and so draws nothing itself
+    WRAPS_SETTERS                true if its Python functions may set compiled state: see `state/hidden.py`
+
 These are for a job that has ranks, and run in each:
 
     in_rank(module, mentions)    once the library is imported. `mentions(text)` searches the job's code

@@ -35,4 +35,5 @@ def rebuild_closed_hdf5(cls: type) -> Any:
         return {h5py.File: file, h5py.Group: file["/"]}.get(cls) or file.create_dataset("closed", (), "i")
 
 
+CALLS = {"writes_file": "create_(array|group)"}
 ADAPTERS = {"HLObject": Adapter(Kind.CONSTANT, _reduce)}

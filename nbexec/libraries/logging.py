@@ -58,6 +58,7 @@ class _Loggers(Adapter):
         return [*own, *filter(None, [value.propagate and value.parent])]
 
 
+CALLS = {"changes_settings": "basicConfig dictConfig fileConfig", "is_harmless": "info debug"}
 ADAPTERS = {"Handler": _Handlers(), "Logger": _Loggers(Kind.HOLDER), "LoggerAdapter": CONSTANT}
 NOT_CARRIED = r"logging\.(_handlerList|Logger\.manager|lastResort|_srcfile)"
 SETTING = Setting(

@@ -54,6 +54,7 @@ class _Callbacks(FiltersItsState):
         return super().reduce(value, sink, bases)
 
 
+CALLS = {"changes_settings": "rc rcdefaults", "is_of_process": "setp", "spares_numpy": r"matplotlib\..*"}
 ADAPTERS = {"CallbackRegistry": _Callbacks()}
 SETTING = Setting(lambda matplotlib: _style(matplotlib.rcParams), settings.for_each_key(_set_plot), _defaults)
 NOT_CARRIED = r"matplotlib\.(rcParams|_pylab_helpers|pyplot|backends|_mathtext)"

@@ -303,6 +303,21 @@ def start_unseeded(random: Any, number: int) -> None:
 
 
 NEEDS_NO_OTHER = True
+RESTORES_GENERATOR = {"set_state", "set_bit_generator"}
+CALLS = {
+    "writes": "fill itemset partition put resize setfield setflags",
+    "writes_first": "at copyto fill_diagonal place put put_along_axis putmask",
+    "may_be_pure": "partition",
+    "gives_own_part": "diagonal ravel reshape squeeze swapaxes transpose view",
+    "gives_part": """
+        asanyarray asarray ascontiguousarray as_strided atleast_1d atleast_2d expand_dims flip fliplr flipud
+        frombuffer moveaxis nditer ravel reshape squeeze swapaxes transpose""",
+    "gives_items": "array_split hsplit vsplit",
+    "writes_file": "tofile",
+    "is_of_generator": r"numpy\.random\.(?!(default_rng|get_\w+|bit_generator|mtrand)$)[a-z]\w*",
+    "seeds": "set_state",
+    "spares_numpy": r"numpy\..*",
+}
 ADAPTERS = {
     "void": _Records(Kind.CONSTANT),
     "ndarray": _Arrays(),

@@ -198,6 +198,14 @@ def _set_option(pandas: Any, key: str, value: Any) -> None:
         pandas.set_option(key, value)
 
 
+CALLS = {
+    "writes": "isetitem",
+    "is_in_place": "inplace=",
+    "gives_own_part": "to_numpy",
+    "writes_file": "to_(csv|excel|feather|hdf|html|json|latex|markdown|orc|parquet|pickle|sql|stata|xml)",
+    "draws_from_numpy": "sample",
+    "changes_settings": "pandas",  # another library adds to it, as `tqdm.pandas()` does
+}
 ADAPTERS = {
     "NDFrame": _Frames(),
     "Index": _Indexes(),

@@ -37,6 +37,7 @@ class _Registries(ByOwnPickling):
         return ()
 
 
+CALLS = {"writes": "ito ito_base_units ito_reduced_units"}
 ADAPTERS = {
     "PlainQuantity": _Quantities(reducer=_reduce),
     "PlainUnit": Adapter(Kind.CONSTANT, _reduce),

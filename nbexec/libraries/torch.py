@@ -8,8 +8,8 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from nbexec.configuration.environment import JOB_VARIABLE
 from nbexec.job_context.randomness import GENERATORS
@@ -23,8 +23,16 @@ from nbexec.serialization.kinds import Adapter, Change, Deferred, Kind
 from nbexec.serialization.left_out import FiltersItsState
 from nbexec.serialization.namespace import main_namespace
 
+if TYPE_CHECKING:
+    from nbexec.cells.analysis.rules import LibraryCall
+
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _SOME_GRADIENTS = re.compile(r"\bgrad\(|\binputs=")  # unlike a whole backward pass, these do not raise
+_DRAWING_CALLS = r"""(?x)
+    rand\w* | \w*(normal|uniform|orthogonal)_? | \w*dropout\w* | r?sample | generate | fit | train
+    | (bernoulli|poisson|exponential|geometric|cauchy|multinomial)_? | gumbel_softmax | reset_parameters
+    | from_(config|pretrained) | DataLoader | pca_lowrank | svd_lowrank"""
+_DRAWING_CLASSES = "Dropout|RReLU|DataLoader|Sampler|Random|Lazy|Trainer"
 _LOST_GRAPH = (
     "{} was computed in another process, and its autograd graph stayed there. "
     "Compute it and call backward() in one cell."
@@ -404,6 +412,41 @@ def start_unseeded(torch: Any, number: int) -> None:
     _unseeded[os.getpid()] = torch.initial_seed()
 
 
+def drawn_by_call(call: LibraryCall) -> Iterator[str]:
+    if isinstance(call.function, type):
+        makes_layer = any(base.__name__ == "Module" for base in _own_bases(call.function))
+    else:
+        makes_layer = bool(re.fullmatch(r"torch\.nn\.[A-Z]\w*", call.full_name))
+    if makes_layer or ("torch" in call.packages and re.fullmatch(_DRAWING_CALLS, call.name)):
+        yield "torch"
+
+
+def drawn_by_use(cls: type, state: dict[str, Any]) -> Iterator[str]:
+    names, rate = " ".join(base.__name__ for base in _own_bases(cls)), state.get("dropout")
+    is_drawer = names and (re.search(_DRAWING_CLASSES, names) or (type(rate) is float and rate))
+    is_active = state.get("training", True) is not False
+    if (is_drawer or cls.__name__ == "Trainer") and is_active and state.get("p", 1) != 0:
+        yield "torch"
+
+
+def _own_bases(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if base.__module__.startswith("torch")]
+
+
+RESTORES_GENERATOR = {"set_rng_state", "set_rng_state_all"}
+CALLS = {
+    "writes": "backward",
+    "is_in_place": r"\w*[^_]_",
+    "is_module": "torch nn init F",
+    "notices_copies": "grad inputs=",
+    "gives_own_part": "contiguous cpu detach expand flatten float narrow numpy permute select t to unsqueeze",
+    "gives_own_items": "chunk unbind",
+    "gives_part": "as_tensor from_numpy",
+    "is_of_generator": r"torch\.(\w+\.)*(seed|manual_seed(_all)?|set_state|set_rng_state)",
+    "seeds": "manual_seed(_all)? set_rng_state",
+    "spares_numpy": r"torch\..*",
+    "is_of_process": "set_num_interop_threads set_sharing_strategy",
+}
 ADAPTERS = {
     "Tensor": _Tensors(),
     "Generator": RandomGenerator(),

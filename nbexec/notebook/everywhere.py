@@ -9,11 +9,10 @@ from typing import Any
 
 from nbexec.cells import cache_key
 from nbexec.cells.analysis import syntax
-from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.planning import Plan
-from nbexec.configuration import environment
 from nbexec.errors import SubmitError
 from nbexec.job_context import everywhere, seeded, settings
 from nbexec.job_context.everywhere import EverywhereCell, Ran
@@ -42,12 +41,12 @@ def strip_magic(lines: list[str]) -> list[str]:
     return lines[1:] if "".join(lines[1:]).lstrip().startswith("%%") else ["\n", *lines[1:]]
 
 
-def _is_version_of(earlier: Ran, cell_id: str | None, code: str, usage: Usage) -> bool:
-    """A front end may give no ids. Then a cell that sets the same variables anew counts as the same cell."""
+def _is_version_of(earlier: Ran, cell_id: str | None, code: str, facts: CellFacts) -> bool:
+    """Tell whether it is the same cell. Where there are no ids, that is one which sets the same variables."""
     if earlier.cell.code == code or cell_id:
         return earlier.cell.code == code or earlier.cell_id == cell_id
     variables = syntax.of_cell(earlier.cell.code).variables
-    return bool(variables) and variables == usage.variables and variables.isdisjoint(usage.reads)
+    return bool(variables) and variables == facts.variables and variables.isdisjoint(facts.reads)
 
 
 class EverywhereCells:
@@ -55,7 +54,7 @@ class EverywhereCells:
         self._shell = shell
 
     def before_any_cell(self, cell_id: str | None, source: str) -> None:
-        """A cell that is run again takes the place of its earlier version, also if it has lost the magic."""
+        """Drop all cells after a reset, and the earlier version of this one if it has lost the magic."""
         if not everywhere.ran:
             return
         was_reset = _MARK not in self._shell.user_ns
@@ -82,12 +81,12 @@ class EverywhereCells:
 
 
 class Recording:
-    """It takes the snapshot of the cell's inputs at once. Call `finish` when the cell has run."""
+    """Records one such cell. It takes the snapshot of its inputs at once. Call `finish` when it has run."""
 
     def __init__(
         self, namespace: dict[str, Any], body: str, code: str, name: str, position: int, cell_id: str | None
     ) -> None:
-        self._namespace, self._before, self._usage = namespace, dict(namespace), syntax.of_cell(body)
+        self._namespace, self._before, self._facts = namespace, dict(namespace), syntax.of_cell(body)
         store = current_store()
         plan = Plan(NameTable(namespace), body, Limits(), None)
         try:
@@ -123,7 +122,8 @@ class Recording:
             number=frontend.cell_number(),
         )
         self._ran = Ran(cell, store.blobs, plan.state.changes, cell_id=cell_id)
-        self._variables = {each: os.environ.get(each) for each in environment.named_in(body)}
+        if not self._facts.words.isdisjoint(("environ", "getenv")):
+            cell.variables = {name: os.environ[name] for name in os.environ.keys() & self._facts.strings}
         self._is_running = True
         for name in GENERATORS.keys() - cell.generators.keys():
             when_imported(GENERATORS[name].module, functools.partial(self._note_generator, name))
@@ -142,10 +142,9 @@ class Recording:
             return
         namespace, cell = self._namespace, self._ran.cell
         bound = (n for n, v in namespace.items() if self._before.get(n, _UNSET) is not v and type(n) is str)
-        made = {name for name in bound if name[:1] != "_" or name in self._usage.writes}
+        made = {name for name in bound if name[:1] != "_" or name in self._facts.writes}
         # It may also have put what it made into one of its inputs.
         holders = {*self._changed, *find_unpicklable.failing(self._inputs, namespace)} & self._inputs.keys()
         cell.owns = sorted(made | holders)
-        cell.variables = {name: value for name, value in self._variables.items() if value is not None}
         everywhere.own(cell, namespace)
         everywhere.ran.insert(self._position, self._ran)

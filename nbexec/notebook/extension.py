@@ -10,7 +10,7 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
-from nbexec.cells.analysis import footprint, outside_use
+from nbexec.cells.analysis import footprint, outside_use, rules, syntax
 from nbexec.cells.kernel.submissions import FunctionValue
 from nbexec.client import questions
 from nbexec.client.group import jobs_of
@@ -23,7 +23,6 @@ from nbexec.notebook import attaching, debugging, everywhere, magics, peeking, p
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
-from nbexec.serialization.adapters import load_library_files
 from nbexec.store import current_store
 
 _loaded: dict[int, tuple[Session, CellGate]] = {}  # by the shell's id
@@ -58,23 +57,26 @@ def load(shell: Any) -> None:
         tell(str(error))
     _note_earlier_cells(shell)
     warm_up()
-    load_library_files()
+    rules.patterns()  # it loads the libraries' files, which the first job would otherwise wait for
 
 
 def _note_earlier_cells(shell: Any) -> None:
-    """Nothing has watched those, so their text has to tell where to look."""
-    cells = shell.user_ns.get("_ih", ())
-    seeded.start(maybe_seeded=any("seed" in text for text in cells))
-    for text in () if _noted else cells:
-        with contextlib.suppress(SyntaxError, ValueError):
-            found = outside_use.read(ast.parse(text), shell.user_global_ns, None)
+    """Note what the cells before the extension may have changed. Nothing has watched those."""
+    cells = []
+    for text in shell.user_ns.get("_ih", ()):
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            cells.append(syntax.of_tree(ast.parse(text)))
+    seeded.start(maybe_seeded=any("seed" in word for facts in cells for word in facts.words))
+    if not _noted:
+        for facts in cells:
+            found = outside_use.read(facts, shell.user_global_ns, None)
             earlier.suspects.update(map(footprint.shown, found.changes))
             hidden.note(found.hidden)
     _noted.append(shell)
 
 
 def unload(shell: Any) -> None:
-    """Jobs go on, and loading the extension again takes up those that are unfinished."""
+    """Take the extension out. Jobs go on, and loading it again takes up those that are unfinished."""
     if id(shell) not in _loaded:
         return
     session, gate = _loaded.pop(id(shell))

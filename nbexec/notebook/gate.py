@@ -19,7 +19,9 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells.analysis import footprint, ipython_syntax, outside_use, syntax
+from nbexec.cells.analysis import footprint, outside_use, syntax
+from nbexec.cells.analysis.facts import CellFacts
+from nbexec.cells.analysis.rules import effects_of
 from nbexec.cells.kernel import outside_merge
 from nbexec.cells.kernel.name_states import Failed, Held, Lost
 from nbexec.cells.kernel.plain_cell import PlainCell
@@ -36,8 +38,7 @@ from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.exceptions import blame, blamed
 from nbexec.serialization.kinds import quoted
 
-_ASSIGNMENT = re.compile(r"\.\w+\s*=(?!=)")
-_LAST_VALUE = re.compile(r"\b(_\d*|Out)\b")
+_LAST_VALUE = re.compile(r"_\d*|Out")
 
 
 def _rejection(error: BaseException) -> InputRejected:
@@ -57,7 +58,7 @@ class _RunningCell:
     def __init__(self, source: str) -> None:
         self.source = source
         self.checked = False
-        self.tree: ast.Module | None = None  # of a plain cell
+        self.facts: CellFacts | None = None  # of a plain cell
         self.guarded: PlainCell | None = None
         self.recording: everywhere.Recording | None = None
         self.files: CellFiles | None = None
@@ -108,15 +109,8 @@ class CellGate(ast.NodeTransformer):
         if self._cells and (result is None or result.info.raw_cell.strip()):
             cell = self._cells.pop()
             cell.finish(succeeded=result is not None and result.success)
-            assigns, may_set = _ASSIGNMENT.search(cell.source), hidden.MAY_SET.search(cell.source)
-            if cell.tree and (assigns or may_set):
-                found = outside_use.read(cell.tree, table.namespace, None)
-                if assigns:
-                    bookkeeping.assigned |= found.assigns
-                if may_set:
-                    hidden.note(found.hidden, is_everywhere=everywhere.is_one(cell.source))
-            if "_state" in cell.source and not cell.source.lstrip().startswith("%%submit"):
-                seeded.note_code(cell.source)
+            if cell.facts:
+                self._note_unseen_changes(cell.facts, is_everywhere=everywhere.is_one(cell.source))
             if result is not None and not result.success:
                 session.last_error = id(result.error_before_exec or result.error_in_exec), time.time()
             error = getattr(result, "error_in_exec", None)
@@ -129,6 +123,14 @@ class CellGate(ast.NodeTransformer):
         context.note_imports()
         submission.warm_up()
 
+    def _note_unseen_changes(self, facts: CellFacts, *, is_everywhere: bool) -> None:
+        """Note what a plain cell has done that no comparison would show."""
+        if facts.assigned_to or any(map(hidden.MAY_SET.fullmatch, facts.called)):
+            found = outside_use.read(facts, self._session.table.namespace, None)
+            bookkeeping.assigned |= found.assigns
+            hidden.note(found.hidden, is_everywhere=is_everywhere)
+        seeded.note_code(facts.words)
+
     def visit(self, node: Any) -> Any:
         # Silent requests have no cell, and a magic's own code was read with the cell that holds it.
         if not self._cells:
@@ -140,7 +142,6 @@ class CellGate(ast.NodeTransformer):
         cell.checked = True
         try:
             self._check(cell, node)
-            self._check_set_orders(cell.source)
         except (NbexecError, KeyboardInterrupt) as error:
             raise _rejection(error) from None
         except Exception:
@@ -156,40 +157,42 @@ class CellGate(ast.NodeTransformer):
         session.collect()
         follows_job, self._was_submitted = self._was_submitted, cell.source.lstrip().startswith("%%submit")
         session.is_plain_cell = not self._was_submitted
-        if follows_job and _reads_last_value(cell.source, session):
+        facts = _of_submitted(tree) if self._was_submitted else syntax.of_tree(tree)
+        if follows_job and _reads_last_value(facts, session):
             tell("`_` and `Out` do not get the last value of a submitted cell. Give that value a name.")
-        if self._was_submitted:
-            return
-        cell.tree = tree
-        if randomness.has_given_streams() and "(" in cell.source:
-            resets = outside_use.read(tree, table.namespace, None).resets
+        if not self._was_submitted:
+            cell.facts = facts
+            self._check_plain(cell, tree, facts)
+        key = session.cell or cell.source
+        for warning in self._set_orders.check(facts, key, table.namespace, is_job=self._was_submitted):
+            tell(warning)
+
+    def _check_plain(self, cell: _RunningCell, tree: ast.Module, facts: CellFacts) -> None:
+        session, table = self._session, self._session.table
+        if randomness.has_given_streams() and facts.calls:
+            resets = outside_use.read(facts, table.namespace, None).resets
             seeded.seeded_again(
                 name for name in randomness.GENERATORS if footprint.of_generator(name) in resets
             )
         if nowait.is_one(cell.source):
-            if re.search(r"^%%(submit|everywhere)\b", cell.source.lstrip().partition("\n")[2].lstrip()):
+            if re.match(r"%%(submit|everywhere)\b", cell.source.lstrip().partition("\n")[2].lstrip()):
                 raise NbexecError("%%nowait goes on a plain cell. Leave it out, or the magic after it.")
             self._let_through(cell, tree)
             return
-        if table.busy or any(isinstance(t, Failed) or n in cell.source for n, t in table.troubles.items()):
+        if table.busy or any(isinstance(t, Failed) or n in facts.words for n, t in table.troubles.items()):
             self._guard(cell, tree)
         left_behind.bring_files(table, tree, cell.source)
         if everywhere.is_one(cell.source):
             cell.recording = self._everywhere.begin(session.cell if session.depth == 1 else None, cell.source)
             for warning in cell.recording.warnings:
                 tell(warning)
-        if "grad(" in cell.source or "inputs=" in cell.source:
-            for name in sorted(table.namespace.keys() & ipython_syntax.WORD.findall(cell.source)):
+        if any("notices_copies" in effects_of(name) for name in facts.called):
+            for name in sorted(table.namespace.keys() & facts.words):
                 value = table.namespace[name]
                 if caveat := adapter_of(type(value)).caveat(value, cell.source, is_sent=False):
                     tell(f"`{name}` {caveat}.")
         if session.unseen:
-            session.first_use(set(ipython_syntax.WORD.findall(cell.source)))
-
-    def _check_set_orders(self, source: str) -> None:
-        cell, namespace = self._session.cell or source, self._session.table.namespace
-        for warning in self._set_orders.check(source, cell, namespace, is_job=self._was_submitted):
-            tell(warning)
+            session.first_use(facts.words)
 
     def _guard(self, cell: _RunningCell, tree: ast.Module) -> None:
         session = self._session
@@ -212,11 +215,12 @@ class CellGate(ast.NodeTransformer):
             )
         cell.guarded = plain
         plain.begin(_title(cell.source), reach)
-        if not re.search(r"%jobs\s+wait", cell.source):  # else it may use a file after that
+        has_wait = any(each.line.startswith("wait") for each in plain.usage.magics.get("jobs", ()))
+        if not has_wait:  # else it may use a file after that
             self._observe(cell, plain, reach.outside.reads)  # type: ignore[attr-defined]
 
     def _let_through(self, cell: _RunningCell, tree: ast.Module) -> None:
-        """What it reads is the user's own choice. What it writes still wins over a pending job's writes."""
+        """Let a `%%nowait` cell read what there is. What it writes still wins over a pending job's writes."""
         table = self._session.table
         cell.guarded = plain = PlainCell(table, tree, cell.source)
         plain.begin(_title(cell.source), table.reach())
@@ -228,15 +232,16 @@ class CellGate(ast.NodeTransformer):
             cell.files = CellFiles(table, _title(cell.source), named)
 
 
-def _reads_last_value(source: str, session: Session) -> bool:
-    if not _LAST_VALUE.search(source):
-        return False
-    try:
-        needed = syntax.of_cell(re.sub(r"\A\s*%%submit.*", "", source)).needed
-    except SyntaxError:
-        return False
+def _of_submitted(tree: ast.Module) -> CellFacts:
+    """Return the facts of the code under `%%submit`. The magic says so if that cannot be read."""
+    with contextlib.suppress(KeyError, SyntaxError, ValueError, RecursionError):
+        return syntax.of_cell(syntax.of_tree(tree).magics["submit"][0].body)
+    return CellFacts()
+
+
+def _reads_last_value(facts: CellFacts, session: Session) -> bool:
     table, of_shell = session.table, session.shell.user_ns_hidden
-    names = (name for name in needed if _LAST_VALUE.fullmatch(name) and not table.is_unsettled(name))
+    names = (name for name in facts.needed if _LAST_VALUE.fullmatch(name) and not table.is_unsettled(name))
     return any(table.namespace.get(name) is of_shell.get(name) for name in names)  # else it is a variable
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import re
+import ast
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_IN_ORDER = re.compile(r"\b(?:list|tuple|enumerate|zip|iter|join)\(\s*((?:set\((\w+)\))|\w+)\s*[,)]")
+from nbexec.cells.analysis import syntax
+from nbexec.cells.analysis.facts import CellFacts
+from nbexec.cells.analysis.rules import effects_of
+
 _PLAIN = (str, list, tuple, set, frozenset, dict)
 
 
@@ -14,20 +17,35 @@ def _is_set_of_text(value: Any) -> bool:
     return isinstance(value, set | frozenset) and str in map(type, value)
 
 
+def _taken_in_order(facts: CellFacts) -> dict[str, str | None]:
+    """Return each `name` or `set(name)` that a call takes in order. The second kind has its name."""
+    found: dict[str, str | None] = {}
+    for call in facts.calls:
+        if "takes_in_order" in effects_of(call.name or ""):
+            match call.node.args:
+                case [ast.Name(name), *_]:
+                    found[name] = None
+                case [ast.Call(ast.Name("set"), [ast.Name(name)]), *_]:
+                    found[f"set({name})"] = name
+    return found
+
+
 def of_inputs(source: str, inputs: Mapping[str, Any]) -> Iterator[str]:
-    for name in sorted({name for name, _ in _IN_ORDER.findall(source)}):
+    for name in sorted(_taken_in_order(syntax.of_cell(source))):
         if _is_set_of_text(inputs.get(name)):
             yield f"The set `{name}` has another order in the job than here. Use sorted({name})."
 
 
 class SetOrders:
-    """It remembers the last cell that took each set in order, such as `enumerate(set(text))` does."""
+    """Remembers the last cell that took each set in order, such as `enumerate(set(text))` does."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[str, bool]] = {}
 
-    def check(self, source: str, cell: str, namespace: Mapping[str, Any], *, is_job: bool) -> Iterator[str]:
-        for text, made_from in dict.fromkeys(_IN_ORDER.findall(source)):
+    def check(
+        self, facts: CellFacts, cell: str, namespace: Mapping[str, Any], *, is_job: bool
+    ) -> Iterator[str]:
+        for text, made_from in _taken_in_order(facts).items():
             other, was_job = self._last.get(text, (cell, False))
             self._last[text] = cell, is_job
             if other == cell or not (is_job or was_job):

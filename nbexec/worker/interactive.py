@@ -14,7 +14,6 @@ import builtins
 import contextlib
 import functools
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
@@ -28,6 +27,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from nbexec.cells.analysis import syntax
 from nbexec.job_context import standard_settings
 from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.serialization import cell_sources
@@ -58,7 +58,7 @@ class _Publisher(DisplayPublisher):
 
 
 class _LastValue(DisplayHook):
-    """It shows the value, but keeps no `_` or `Out`, which would look like the cell's variables."""
+    """Shows the value, but keeps no `_` or `Out`, which would look like the cell's variables."""
 
     def __call__(self, result: Any = None) -> None:
         shell: Any = self.shell
@@ -76,7 +76,7 @@ class _Compiler(CachingCompiler):
         return name or super().get_code_name(raw_code, transformed_code, number)
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
-        """The job's own count of cells is not the notebook's."""
+        """Keep the code without a number, since the job's own count of cells is not the notebook's."""
         name = super().cache(transformed_code, number, raw_code)
         del self._filename_map[name]
         return name
@@ -124,10 +124,8 @@ class JobShell(InteractiveShell):
         if self.active:
             return
         self.active, self.emit = True, emit
-        if (
-            RANK_VARIABLE in os.environ
-        ):  # by this, Lightning would take the job for a notebook, and refuse DDP
-            vars(sys).pop("ps1", None)
+        if RANK_VARIABLE in os.environ:
+            vars(sys).pop("ps1", None)  # by this, Lightning would take the job for a notebook, and refuse DDP
         InteractiveShell._instance = JobShell._instance = self  # type: ignore[assignment]
         vars(builtins).update(self._builtins, get_ipython=self.get_ipython)
         self.loop_runner = _run_awaiting
@@ -163,7 +161,7 @@ class JobShell(InteractiveShell):
             self.ast_node_interactivity = kernel["interactivity"]
         if kernel.get("float_precision"):
             self.display_formatter.formatters["text/plain"].float_precision = kernel["float_precision"]  # type: ignore[union-attr]
-        for name in re.findall(r"(?:^|=)[ \t]*%%?([A-Za-z]\w*)", source, re.M):
+        for name in syntax.in_job(source).magics.keys() - {"!"}:
             for extension in kernel.get("extensions", ()):
                 known = self.find_magic(name) or self.find_magic(name, "cell")
                 if known or name in self.magics_manager.lazy_magics:  # type: ignore[union-attr]
@@ -190,7 +188,7 @@ class JobShell(InteractiveShell):
         return contextlib.nullcontext()  # IPython 9 would keep every printed line in memory
 
     def init_completer(self) -> None:
-        """A job completes nothing, so the completer is made only if an extension asks for it."""
+        """Make no completer until an extension asks for it, since a job completes nothing."""
 
     def __getattr__(self, name: str) -> Any:
         if name != "Completer" or not self.active:
@@ -199,13 +197,13 @@ class JobShell(InteractiveShell):
         return self.Completer
 
     def init_virtualenv(self) -> None:
-        """The job's interpreter was chosen already; $VIRTUAL_ENV must not add another's packages."""
+        """Do nothing. The job's interpreter is chosen, and $VIRTUAL_ENV must not add another's packages."""
 
     def ask_exit(self) -> None:
         raise SystemExit
 
     def enable_gui(self, gui: str | None = None) -> None:
-        """A job has no windows."""
+        """Do nothing, since a job has no windows."""
 
     def enable_matplotlib(self, gui: str | None = None) -> tuple[str, str]:
         import matplotlib
@@ -215,7 +213,7 @@ class JobShell(InteractiveShell):
 
 
 def _run_awaiting(cell: Coroutine[Any, Any, Any]) -> Any:
-    """An interrupt cancels what the cell awaits, as in a kernel, so that its `finally` blocks run."""
+    """Run a cell that awaits. An interrupt cancels it, as in a kernel, so that its `finally` blocks run."""
     loop, stacks.awaiting = get_asyncio_loop(), cell
     task = loop.create_task(cell)
     try:
@@ -230,7 +228,7 @@ def _run_awaiting(cell: Coroutine[Any, Any, Any]) -> Any:
 
 
 def _grouped(error: BaseException | None) -> bool:
-    """IPython prints exception groups straight to stderr."""
+    """Tell whether it involves an exception group, which IPython prints straight to stderr."""
     return error is not None and (hasattr(error, "subgroup") or _grouped(error.__context__))
 
 

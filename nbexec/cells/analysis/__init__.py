@@ -1,7 +1,8 @@
 """Tells what the text of a cell or a function does with names, without running it.
 
-    source -> ipython_syntax -> statements, expressions, scopes -> Usage -> effects
-                             -> outside_use, with guesses and known_effects -> Footprint
+    source -> ipython_syntax -> statements, expressions -> CellFacts -> effects -> the roots that it mutates
+                                                                     -> outside_use, guesses -> Footprint
 
+Code is read once, and all else asks its facts. What a call does is in `rules`, and in each library's file.
 `syntax` is the way in. What is found here decides only what is sent and who waits, never what changed.
 """

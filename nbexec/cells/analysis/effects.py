@@ -4,26 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from nbexec.cells.analysis.usage import Call, Roots, Signature, Usage, joined, part_of
+from nbexec.cells.analysis.facts import Call, CellFacts, Roots, Signature, joined, part_of
 
 
 def mutated_roots(
-    usages: Sequence[Usage], aliases: Mapping[str, list[Signature]], is_library: Callable[[str], bool]
+    codes: Sequence[CellFacts], aliases: Mapping[str, list[Signature]], is_library: Callable[[str], bool]
 ) -> set[str]:
-    """`aliases` has functions under other names. `is_library` tells whether a called name is a library's."""
+    """Return the roots that this code writes to, by itself or through the functions that it calls.
+
+    With `def clear(v): v[:] = 0` and `def via(w): clear(w)`, the reader has marked only `$v`. For `via(X)`,
+    one round over the calls marks `$w`, which is given as `$v`, and the next marks `X`.
+
+    `aliases` has functions under other names. `is_library` tells whether a called name is a library's.
+    """
     functions = {name: list(signatures) for name, signatures in aliases.items()}
-    for usage in usages:
-        for name, signatures in usage.functions.items():
+    for facts in codes:
+        for name, signatures in facts.functions.items():
             functions.setdefault(name, []).extend(signatures)
-    mutated = {root for usage in usages for root in usage.mutated}
-    attributes = {name for usage in usages for name in usage.mutated_attributes}
-    for usage in usages:
-        for name in attributes & usage.stored.keys():
-            mutated.update(_direct(usage.stored[name]))
+    mutated = {root for facts in codes for root in facts.mutated}
+    attributes = {name for facts in codes for name in facts.mutated_attributes}
+    for facts in codes:
+        for name in attributes & facts.stored.keys():
+            mutated.update(_direct(facts.stored[name]))
     if not functions:
         return mutated
     everything = [signature for signatures in functions.values() for signature in signatures]
-    calls = [call for usage in usages for call in usage.calls]
+    calls = [call for facts in codes for call in facts.calls]
     size = -1
     while size != len(mutated):
         size = len(mutated)

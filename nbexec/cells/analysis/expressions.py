@@ -4,53 +4,143 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from nbexec.cells.analysis import ipython_syntax, known_mutators
-from nbexec.cells.analysis.scopes import Scope
-from nbexec.cells.analysis.usage import Call, Roots, Usage, holding, joined, part_of
+from nbexec.cells.analysis import ipython_syntax
+from nbexec.cells.analysis.facts import (
+    Call,
+    CellFacts,
+    Function,
+    Item,
+    Lookup,
+    Loop,
+    Read,
+    Roots,
+    Site,
+    holding,
+    joined,
+    part_of,
+)
+from nbexec.cells.analysis.ipython_syntax import strings_in
 
 serial = itertools.count()
 _LISTINGS = ("dir", "globals", "locals", "vars")
+_READING_STRINGS = ("eval", "evaluate", "exec", "sql", "sqldf", "timeit")  # their strings name variables
+_BRANCHING = {"If", "IfExp", "BoolOp", "Match", "Try", "TryStar", "For", "AsyncFor", "While"}
+_BRANCHING |= {"ListComp", "SetComp", "DictComp", "GeneratorExp"}
+State = tuple[dict[str, Roots], set[str]]
+
+
+@dataclass
+class Scope:
+    kind: Literal["module", "function", "class", "comprehension"]
+    parent: Scope | None = None
+    roots: dict[str, Roots] = field(default_factory=dict)
+    bound: set[str] = field(default_factory=set)  # surely, at this point
+    declared_global: set[str] = field(default_factory=set)
+    returns: Roots = field(default_factory=dict)
+    class_name: str | None = None
+
+    def owner(self, name: str) -> Scope:
+        scope, hidden = self, False
+        while scope.parent is not None:
+            hidden = hidden or name in scope.declared_global
+            # A class's variables are its body's alone, and are globals until they are bound.
+            visible = scope.kind != "class" or (scope is self and name in scope.bound)
+            if not hidden and visible and name in scope.roots:
+                return scope
+            scope = scope.parent
+        return scope
+
+    def roots_of(self, name: str) -> Roots:
+        return self.roots.get(name, {name: 0} if self.kind == "module" else {})
+
+    def state(self) -> State:
+        return dict(self.roots), set(self.bound)
+
+    def restore(self, state: State) -> None:
+        self.roots, self.bound = dict(state[0]), set(state[1])
+
+    def join(self, other: State) -> None:
+        """The code may also have come here with that state."""
+        for name in self.roots.keys() | other[0].keys():
+            unset = {name: 0} if self.kind == "module" else {}
+            self.roots[name] = joined(self.roots.get(name, unset), other[0].get(name, unset))
+        self.bound &= other[1]
+
+
+def function_scope(body: Iterable[ast.AST], parent: Scope) -> Scope:
+    scope = Scope("function", parent)
+    assigned, outer = set(), set()
+    pending = list(body)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            assigned.add(node.id)
+        elif isinstance(node, ast.Global):
+            scope.declared_global.update(node.names)
+        elif isinstance(node, ast.Nonlocal):
+            outer.update(node.names)
+        elif isinstance(node, ast.alias):
+            assigned.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(name := getattr(node, "name", None) or getattr(node, "rest", None), str):
+            assigned.add(name)  # a definition, a handler or a pattern
+        if isinstance(node, ast.comprehension):
+            pending += [node.iter, *node.ifs]
+        elif not isinstance(node, Function | ast.ClassDef):
+            pending += ast.iter_child_nodes(node)
+    scope.roots = {name: {} for name in assigned - outer - scope.declared_global}
+    return scope
 
 
 def _is_false(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and not node.value
 
 
-def _texts(nodes: Iterable[ast.AST]) -> list[str]:
-    found = (inner for node in nodes for inner in ast.walk(node))
-    return [node.value for node in found if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-
-
 class ExpressionReader:
+    """`effects_of` gives the rules for the name of a call or a keyword."""
+
     # The reader of statements adds these methods.
     bind: Any
     mention: Any
     run_escape: Any
 
-    def __init__(self) -> None:
-        self.usage = Usage()
+    def __init__(self, effects_of: Callable[[str], Collection[str]]) -> None:
+        self.effects_of = effects_of
+        self.facts = CellFacts()
+        self.sites = self.facts.sites  # of the cell, or of the function that is being read
+        self.is_sure = True  # there is no branch between the start of that and here
+        self.statement: ast.expr | None = None  # the last expression that stands by itself
         self.module = self.scope = Scope("module")
         self.line = 0  # of the statement; a magic's code has lines of its own
         self.at_names: set[str] = set()
         self.valued: set[int] = set()  # ids of the calls whose result is assigned
 
+    def note(self, site: Site) -> None:
+        self.sites.append((site, self.is_sure))
+
     # Names
 
-    def load(self, name: str, path: tuple[str, ...] = (), *, guess: bool = False) -> Roots:
-        owner, usage = self.scope.owner(name), self.usage
-        if owner is self.module and name not in owner.bound:
+    def load(self, name: str, path: tuple[str, ...] = (), key: Any = None, *, guess: bool = False) -> Roots:
+        """Note a read of a name, of a path of its attributes, or of the entry at the expression `key`."""
+        owner, facts = self.scope.owner(name), self.facts
+        if not guess:
+            self.note(Read(name))
+        if owner is not self.module:
+            facts.local.add(name)
+        elif name not in owner.bound:
+            facts.keys.setdefault(name, []).append(key)
             if not guess and name not in owner.roots:  # else it may have been set by now
-                usage.guessed.discard(name)
-            elif name not in usage.reads:
-                usage.guessed.add(name)
-            usage.reads.setdefault(name, self.line)
+                facts.guessed.discard(name)
+            elif name not in facts.reads:
+                facts.guessed.add(name)
+            facts.reads.setdefault(name, self.line)
             if path:
-                usage.paths.setdefault(name, set()).add(path)
+                facts.paths.setdefault(name, set()).add(path)
             else:
-                usage.used.add(name)
+                facts.used.add(name)
         self.mention(name)
         return owner.roots_of(name)
 
@@ -59,11 +149,11 @@ class ExpressionReader:
             self.load(name, guess=True)
 
     def write_to(self, node: ast.expr, roots: Roots, content: Roots | None = None) -> None:
-        """The value of `node`, which has these roots, is written to, and may hold `content` from now on."""
-        self.usage.mutated.update(root for root, depth in roots.items() if not depth)
+        """Note a write to the value of `node`, which has these roots, and may hold `content` from now on."""
+        self.facts.mutated.update(root for root, depth in roots.items() if not depth)
         while isinstance(node, ast.Attribute | ast.Subscript):
             if isinstance(node, ast.Attribute):
-                self.usage.mutated_attributes.add(node.attr)
+                self.facts.mutated_attributes.add(node.attr)
             node = node.value
         if content and isinstance(node, ast.Name):
             owner = self.scope.owner(node.id)
@@ -74,11 +164,15 @@ class ExpressionReader:
     def value(self, node: ast.AST | None) -> Roots:
         if node is None:
             return {}
-        if method := getattr(self, f"_{type(node).__name__}", None):
-            return method(node)
-        for child in ast.iter_child_nodes(node):
-            self.value(child)
-        return {}
+        kind, was_sure, roots = type(node).__name__, self.is_sure, {}
+        self.is_sure &= kind not in _BRANCHING
+        if method := getattr(self, f"_{kind}", None):
+            roots = method(node)
+        else:
+            for child in ast.iter_child_nodes(node):
+                self.value(child)
+        self.is_sure = was_sure
+        return roots
 
     def maybe(self, nodes: Iterable[ast.AST]) -> Roots:
         bound = set(self.module.bound)
@@ -101,15 +195,21 @@ class ExpressionReader:
             path.insert(0, base.attr)
             base = base.value
         roots = self.load(base.id, tuple(path)) if isinstance(base, ast.Name) else self.value(base)
-        if node.attr in known_mutators.WRITING:  # as in `add = rows.append`
+        if "writes" in self.effects_of(node.attr):  # as in `add = rows.append`
             self.write_to(node.value, part_of(roots) if path[1:] else roots)
         return part_of(roots)
 
-    def _Subscript(self, node: ast.Subscript) -> Roots:
-        roots = self.value(node.value)
+    def container_of(self, node: ast.Subscript) -> Roots:
+        whole = node.value
+        roots = self.load(whole.id, key=node.slice) if isinstance(whole, ast.Name) else self.value(whole)
         self.value(node.slice)
+        return roots
+
+    def _Subscript(self, node: ast.Subscript) -> Roots:
+        roots = self.container_of(node)
+        self.note(Lookup(node.value, node.slice))
         if isinstance(node.value, ast.Call) and getattr(node.value.func, "id", "") == "globals":
-            self.guess(text for text in _texts([node.slice]) if text.isidentifier())
+            self.guess(text for text in strings_in([node.slice]) if text.isidentifier())
         return roots if isinstance(node.slice, ast.Slice) else part_of(roots)
 
     def _Starred(self, node: ast.Starred) -> Roots:
@@ -143,6 +243,7 @@ class ExpressionReader:
         else:
             for part in (node.left, *node.comparators):
                 self.value(part)
+            self.note(Lookup(last, node.left))
         return {}
 
     def _BoolOp(self, node: ast.BoolOp) -> Roots:
@@ -163,8 +264,9 @@ class ExpressionReader:
         roots, inner = self.value(node.value), self.scope
         while self.scope.kind == "comprehension" and self.scope.parent:
             self.scope = self.scope.parent
-        self.bind(node.target, roots)
-        self.usage.indirect.update([node.target.id] if self.scope is self.module else [])
+        self.bind(node.target, roots, node.value)
+        if self.scope is self.module:
+            self.facts.indirect.add(node.target.id)
         self.scope = inner
         return roots
 
@@ -177,7 +279,8 @@ class ExpressionReader:
             for target in ast.walk(generator.target):
                 if isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store):
                     self.scope.roots[target.id] = {}
-            self.bind(generator.target, items)
+            self.note(Loop(generator.iter))
+            self.bind(generator.target, items, Item(generator.iter))
             for condition in generator.ifs:
                 self.value(condition)
         parts = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
@@ -191,11 +294,12 @@ class ExpressionReader:
 
     def _Call(self, node: ast.Call) -> Roots:
         function, receiver, name = node.func, None, None
+        is_statement = node is self.statement
+        if escape := ipython_syntax.escape_in(node):
+            self.run_escape(escape)
         if isinstance(function, ast.Attribute):
-            name, of = function.attr, function.value
-            if name in ipython_syntax.CALLS and getattr(getattr(of, "func", None), "id", "") == "get_ipython":
-                self.run_escape(ipython_syntax.read(name, _texts(node.args) or [""]))
-            receiver = self.value(of)
+            name = function.attr
+            receiver = self.value(function.value)
         else:
             self.value(function)
             name = getattr(function, "id", None)
@@ -211,8 +315,11 @@ class ExpressionReader:
             joined(*spread, *(part_of(roots) for keyword, roots in named if not keyword.arg)),
             [passed for arg in nodes if (passed := function_name(arg))],
             f"#{next(serial)}",
+            node,
+            is_statement,
         )
-        self.usage.calls.append(call)
+        self.facts.calls.append(call)
+        self.note(escape or call)
         self._note_strings(node, name, nodes)
         self._note_writes(node, call, args, named)
         return joined({call.result: 0}, self._aliases(call))
@@ -222,54 +329,52 @@ class ExpressionReader:
         at_top = self.scope.kind != "function"
         whole = name == "globals" or (name in ("vars", "locals") and at_top)
         if plain and ((name in ("eval", "exec") and len(node.args) == 1) or (whole and not node.args)):
-            self.usage.invisible.add(f"{name}()")
+            self.facts.invisible.add(f"{name}()")
         of_frame = name == "eval" and getattr(getattr(node.func, "value", None), "id", "pd") != "pd"
-        self.usage.queries |= name in ("query", "eval") and not plain and bool(arguments)
-        for text in _texts(arg for arg in arguments if isinstance(arg, ast.Constant | ast.JoinedStr)):
-            if (name in known_mutators.READING_STRINGS and not of_frame) or " ~ " in text:
+        self.facts.queries |= name in ("query", "eval") and not plain and bool(arguments)
+        for text in strings_in(arg for arg in arguments if isinstance(arg, ast.Constant | ast.JoinedStr)):
+            if (name in _READING_STRINGS and not of_frame) or " ~ " in text:
                 self.guess(ipython_syntax.WORD.findall(text))
 
     def _note_writes(self, node: ast.Call, call: Call, args: list[Any], named: list[Any]) -> None:
-        name = call.name or ""
-        in_place = name.endswith("_") and not name.endswith("__")  # PyTorch's mark
-        pure = name in known_mutators.WRITING_UNLESS_USED and id(node) in self.valued
-        asked = False
+        effects = self.effects_of(call.name or "")
+        in_place = "is_in_place" in effects
+        pure = "may_be_pure" in effects and id(node) in self.valued
         for keyword, roots in named:
-            word, off = keyword.arg or "", _is_false(keyword.value)
-            asked |= word in ("inplace", "in_place") and not off
-            if word == "out":
+            asks, off = self.effects_of(f"{keyword.arg}="), _is_false(keyword.value)
+            in_place |= "is_in_place" in asks and not off
+            if "is_written" in asks:
                 self.write_to(keyword.value, part_of(roots))
-            elif (word == "copy" and off) or (word.startswith("overwrite_") and not off):
+            elif ("spares_arguments" if off else "writes_arguments") in asks:
                 for arg in args:
                     self.write_to(*arg)
-        writes = asked or in_place or (name in known_mutators.WRITING and not pure)
-        if writes and isinstance(node.func, ast.Attribute) and call.receiver is not None:
-            content = joined(*call.args, *call.named.values()) if name in known_mutators.STORING else {}
-            self.write_to(node.func.value, call.receiver, content)
+        owner = getattr(node.func, "value", None)
+        if owner and call.receiver is not None and (in_place or ("writes" in effects and not pure)):
+            content = joined(*call.args, *call.named.values()) if "stores" in effects else {}
+            self.write_to(owner, call.receiver, content)
         # `a.add_(b)` writes to a, but `nn.init.zeros_(b)` to b.
-        of_module = call.receiver is None or ast.unparse(node.func).startswith(
-            ("torch.", "nn.", "init.", "F.")
-        )
-        to_first = name in known_mutators.WRITING_FIRST_ARGUMENT or ((in_place or asked) and of_module)
-        if to_first and args and not pure:
+        while isinstance(owner, ast.Attribute):
+            owner = owner.value
+        of_module = call.receiver is None or "is_module" in self.effects_of(getattr(owner, "id", ""))
+        if ("writes_first" in effects or (in_place and of_module)) and args and not pure:
             self.write_to(*args[0])
 
     def _aliases(self, call: Call) -> Roots:
-        given, own = joined(*call.args, call.spread), call.receiver or {}
-        name, found = call.name, []
-        if name in known_mutators.PART_METHODS:
-            found += [part_of(own), given if name in ("get", "setdefault") else {}]
-        if name in known_mutators.PART_FUNCTIONS:
-            found.append(part_of(given))
-        if name in known_mutators.COPY_METHODS:
-            found.append(holding(part_of(own)))
-        if name in known_mutators.COPY_FUNCTIONS:
-            found += [holding(part_of(given)), holding(joined(*call.named.values()))]
-        if name in known_mutators.PAIR_METHODS:
-            found.append(holding(holding(part_of(own))))
-        if name in known_mutators.PAIR_FUNCTIONS:
-            found.append(holding(holding(part_of(given))))
-        return joined(*found)
+        """Return the roots that a call's result may share with its object and its arguments."""
+        own, given = part_of(call.receiver or {}), joined(*call.args, call.spread)
+        effects = self.effects_of(call.name or "")
+        return joined(*(shared(own, given, call) for effect, shared in _SHARED.items() if effect in effects))
+
+
+_SHARED: dict[str, Callable[[Roots, Roots, Call], Roots]] = {
+    "gives_own_part": lambda own, given, call: own,
+    "gives_own_items": lambda own, given, call: holding(own),
+    "gives_own_pairs": lambda own, given, call: holding(holding(own)),
+    "gives_argument": lambda own, given, call: given,
+    "gives_part": lambda own, given, call: part_of(given),
+    "gives_items": lambda own, given, call: holding(joined(part_of(given), *call.named.values())),
+    "gives_pairs": lambda own, given, call: holding(holding(part_of(given))),
+}
 
 
 def function_name(node: ast.AST) -> str | None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 ENVIRONMENT, FOLDER = "<os.environ>", "<os.getcwd()>"
 
 
-def of_package(package: str) -> str:
-    return f"<{package}>"
+def of_package(module: object) -> str:
+    return f"<{str(module).partition('.')[0]}>"
 
 
 def of_generator(name: str) -> str:
@@ -38,9 +38,7 @@ class Footprint:
     writes: set[str] = field(default_factory=set)
     makes: set[str] = field(default_factory=set)  # folders, which several cells may make side by side
     hidden: set[str] = field(default_factory=set)  # the calls that may set state in compiled code
-    assigns: set[tuple[int, str]] = field(
-        default_factory=set
-    )  # a library's attributes, after their owner's id
+    assigns: set[tuple[int, str]] = field(default_factory=set)  # libraries' attributes, after the owner's id
 
     def __bool__(self) -> bool:
         return bool(self.changes or self.reads or self.writes or self.makes)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from nbexec.cells.analysis import ipython_syntax, known_effects, outside_use
+from nbexec.cells.analysis import outside_use, rules, syntax
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.job_context.shipping import Named
 from nbexec.objects.reach import Reach
@@ -29,35 +29,33 @@ _BETWEEN_WORDS = re.compile(r"""[\s'"`,;()<>=|&?]+|:(?:///?)?""")
 _CALL = ast.parse("_function()")
 
 
-def of_cell(found: Footprint, reach: Reach, values: Iterable[Any], source: str = "") -> Named:
-    """`values` are the variables that the cell reaches."""
+def of_cell(found: Footprint, reach: Reach, values: Iterable[Any], strings: Iterable[str] = ()) -> Named:
+    """Return the files that a cell names. `values` are the variables that it reaches."""
+    strings = _strings_of(strings)
     values = list(values)
     reads = {path for path in found.reads if _is_telling(path, is_listed=path in found.listed)}
     given = set(_in_values(values, reach))
     # A folder that the code makes, or joins a name to, is not named as a whole.
     parents = {os.path.dirname(path) for path in (*reads, *found.writes)} | found.makes | found.writes
-    own = [*_strings_of(source), *(text for each in reach.functions for text in _constants(each.__code__))]
+    own = [*strings, *(text for each in reach.functions for text in _constants(each.__code__))]
     spelt = set(_files_in(own))
     texts = (value for value, is_single in itertools.islice(_parts(values, reach), _MOST_VALUES) if is_single)
     words = spelt.union(_files_in(text for text in texts if type(text) is str))
     return Named(reads | (given - parents), found.writes | found.makes, words, spelt)
 
 
-def elsewhere(found: Footprint, source: str) -> list[str]:
+def elsewhere(found: Footprint, strings: Iterable[str]) -> list[str]:
     """Return the files and folders outside the working folder that a cell's text names, and may read."""
-    named = (
-        {*found.reads, *_files_in(_strings_of(source) if "/" in source else ())} - found.writes - found.makes
-    )
+    strings = _strings_of(strings)
+    named = {*found.reads, *_files_in(text for text in strings if "/" in text)} - found.writes - found.makes
     outside = (path for path in named if not path.startswith(os.path.join(os.getcwd(), "")))
     return sorted(path for path in outside if os.path.exists(path) and path.count("/") > 1)[:_MOST_ELSEWHERE]
 
 
-def _strings_of(source: str) -> Iterator[str]:
+def _strings_of(source: Iterable[str]) -> Iterable[str]:
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        nodes = ast.walk(ipython_syntax.parse(source))
-        yield from (
-            node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str
-        )
+        return syntax.of_cell(source).strings if isinstance(source, str) else source
+    return ()
 
 
 def _constants(code: types.CodeType) -> Iterator[str]:
@@ -88,7 +86,7 @@ def of_calls(fn: Any, calls: Sequence[Any], namespace: dict[str, Any]) -> Named:
         with contextlib.suppress(SyntaxError):
             tree = ast.parse(f"_function({', '.join([*(f'_{n}' for n in range(len(args))), *keywords])})")
     reach = Reach(namespace, namespace).add([fn, *arguments])
-    found = outside_use.read(tree, collections.ChainMap(values, namespace), reach)
+    found = outside_use.read(syntax.of_tree(tree), collections.ChainMap(values, namespace), reach)
     cells = (
         cell for function in (fn, *reach.functions) for cell in getattr(function, "__closure__", None) or ()
     )
@@ -104,14 +102,14 @@ def of_command(words: Sequence[str]) -> Named:
     for word in (*words, *(word.partition("=")[2] for word in words)):
         named.reads.update(_path(word, may_be_folder=True))
     for line in (word for word in words if " " in word):
-        for how, word in known_effects.words_of_command(line):
+        for how, word in rules.words_of_command(line):
             (named.reads if how == "reads" else named.writes).add(os.path.abspath(word))
     named.reads = {path for path in named.reads if _is_telling(path, is_listed=True)}
     return named
 
 
 def _is_telling(path: str, *, is_listed: bool) -> bool:
-    """The whole folder is never named, and f"{name}.csv" does not name every table in it."""
+    """Tell whether a path names something. The whole folder never does, nor does f"{name}.csv"."""
     first = os.path.relpath(path).split(os.sep)[0]
     return first != "." and (
         not first.startswith("*") or (is_listed and bool(re.search(r"\w", os.path.relpath(path))))
@@ -123,13 +121,13 @@ def _path(text: str, *, may_be_folder: bool) -> list[str]:
         return []
     path = os.path.abspath(os.path.expanduser(text))
     if os.path.isdir(path):
-        return [path] * ((may_be_folder or "/" in text) and path != os.getcwd())
+        return [path] if (may_be_folder or "/" in text) and path != os.getcwd() else []
     looks_like_one = re.search(r"^[^\s*]\S*/|\S\.[A-Za-z]\w*$", text)  # a job may be about to write it
-    return [path] * bool(looks_like_one or os.path.exists(path))
+    return [path] if looks_like_one or os.path.exists(path) else []
 
 
 def _in_values(values: Iterable[Any], reach: Reach) -> Iterator[str]:
-    """A bare word in a list, such as a vocabulary, names no folder."""
+    """Yield the paths in these values. A bare word in a list, such as a vocabulary, names no folder."""
     seen: set[tuple[str, bool]] = set()
     for value, is_single in itertools.islice(_parts(values, reach), _MOST_VALUES):
         if type(value) is str or issubclass(type(value), PurePath):

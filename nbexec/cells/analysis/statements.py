@@ -1,4 +1,4 @@
-"""Reads statements, in order, into a Usage.
+"""Reads statements, in order, into CellFacts.
 
 A function's body counts from where its name is first mentioned, so defining one reads nothing.
 """
@@ -7,21 +7,40 @@ from __future__ import annotations
 
 import ast
 import collections
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from nbexec.cells.analysis import ipython_syntax
-from nbexec.cells.analysis.expressions import ExpressionReader, function_name, serial
-from nbexec.cells.analysis.scopes import Function, Scope, function_scope
-from nbexec.cells.analysis.usage import Import, Roots, Signature, Usage, holding, joined, part_of
+from nbexec.cells.analysis.expressions import ExpressionReader, Scope, function_name, function_scope, serial
+from nbexec.cells.analysis.facts import (
+    Binding,
+    CellFacts,
+    Function,
+    Import,
+    Item,
+    Lookup,
+    Loop,
+    Origin,
+    Return,
+    Roots,
+    Signature,
+    Sites,
+    Store,
+    holding,
+    joined,
+    part_of,
+)
+from nbexec.cells.analysis.ipython_syntax import Escape
 
 _MOST_VISITS = 3  # to one function's body
 _Definition = tuple[Function, Scope, Sequence[str], bool]  # with its names, and whether it is a method
+#: The sites of each function that has been read.
+bodies: weakref.WeakKeyDictionary[Function, Sites] = weakref.WeakKeyDictionary()
 
 
 class StatementReader(ExpressionReader):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, effects_of: Callable[[str], Collection[str]]) -> None:
+        super().__init__(effects_of)
         self._definitions: dict[str, list[_Definition]] = {}
         self._wanted: set[str] = set()  # names that the functions entered so far mention
         self._visits: collections.Counter[int] = collections.Counter()
@@ -31,34 +50,36 @@ class StatementReader(ExpressionReader):
         self._in_escape = self._untransformed = False
         self._loops = 0
 
-    def finish(self) -> Usage:
-        usage, sure = self.usage, set(self.module.bound)
-        if usage.queries:
+    def finish(self) -> CellFacts:
+        facts, sure = self.facts, set(self.module.bound)
+        if facts.queries:
             self.module.bound = set()
             self.guess(self.at_names)
-        usage.sure = sure & usage.writes
-        usage.computed |= usage.mutated & usage.writes - usage.imports.keys()
-        usage.imports = {
+        facts.sure = sure & facts.writes
+        facts.computed |= facts.mutated & facts.writes - facts.imports.keys()
+        facts.imports = {
             name: source
-            for name, source in usage.imports.items()
-            if name in usage.sure and self._bindings[name] == 1 and name not in usage.reads
+            for name, source in facts.imports.items()
+            if name in facts.sure and self._bindings[name] == 1 and name not in facts.reads
         }
-        return usage
+        return facts
 
     # Names
 
-    def _set(self, name: str, roots: Roots, *, variable: bool = True) -> None:
+    def _set(self, name: str, roots: Roots, origin: Origin = None, *, variable: bool = True) -> None:
         scope = self.scope
+        if scope.kind != "class":
+            self.note(Binding(name, origin))
         owner = scope if scope.kind == "class" and name not in scope.declared_global else scope.owner(name)
         if owner is self.module:
-            self.usage.writes.add(name)
+            self.facts.writes.add(name)
             self._bindings[name] += 1
             if scope is not owner or self._untransformed:
-                self.usage.indirect.add(name)
+                self.facts.indirect.add(name)
             if variable:
-                self.usage.variables.add(name)
+                self.facts.variables.add(name)
             if variable and not self._literal:
-                self.usage.computed.add(name)
+                self.facts.computed.add(name)
         if owner is scope:
             owner.roots[name] = roots
             owner.bound.add(name)
@@ -68,23 +89,25 @@ class StatementReader(ExpressionReader):
     def _unset(self, name: str) -> None:
         if self.scope.owner(name) is self.module:
             self._set(name, {})
-            self.usage.deletes.add(name)
+            self.facts.deletes.add(name)
             self.module.bound.discard(name)
 
-    def bind(self, target: ast.expr, roots: Roots) -> None:
+    def bind(self, target: ast.expr, roots: Roots, origin: Origin = None) -> None:
         if isinstance(target, ast.Name):
-            self._set(target.id, roots)
+            self._set(target.id, roots, origin)
         elif isinstance(target, ast.Tuple | ast.List):
             for element in target.elts:
-                self.bind(element, part_of(roots))
+                self.bind(element, part_of(roots), Item(origin, is_unpacked=True))
         elif isinstance(target, ast.Starred):
             self.bind(target.value, holding(roots))
-        elif isinstance(target, ast.Attribute | ast.Subscript):
+        elif isinstance(target, ast.Subscript):
+            self.write_to(target.value, self.container_of(target), roots)
+            self.note(Store(target))
+        elif isinstance(target, ast.Attribute):
             self.write_to(target.value, self.value(target.value), roots)
-            if isinstance(target, ast.Subscript):
-                self.value(target.slice)
-            else:
-                self.usage.stored[target.attr] = joined(self.usage.stored.get(target.attr, {}), roots)
+            self.facts.stored[target.attr] = joined(self.facts.stored.get(target.attr, {}), roots)
+            self.facts.assigned_to.add(getattr(target.value, "id", None) or ast.unparse(target.value))
+            self.note(Store(target))
 
     # Functions and classes
 
@@ -99,7 +122,7 @@ class StatementReader(ExpressionReader):
             return
         self._visits[id(node)] += 1
         body: Any = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
-        outer, line, literal, number = self.scope, self.line, self._literal, next(serial)
+        outer, number = (self.scope, self.line, self._literal, self.sites, self.is_sure), next(serial)
         scope = self.scope = function_scope(body, home)
         given = node.args
         positional = {arg.arg: f"${number}.{arg.arg}" for arg in (*given.posonlyargs, *given.args)}
@@ -108,13 +131,14 @@ class StatementReader(ExpressionReader):
         scope.roots |= {name: {root: 0} for name, root in named.items()}
         scope.roots |= {name: {root: 1} for name, root in rest.items()}
         self._entered.append(node)
-        self._literal = False
+        self._literal, self.sites, self.is_sure = False, [], True
         self.block(body)
+        bodies[node] = self.sites
         self._entered.pop()
-        self.scope, self.line, self._literal = outer, line, literal
+        self.scope, self.line, self._literal, self.sites, self.is_sure = outer
         signature = Signature(positional, named, tuple(rest.values()), scope.returns, is_method)
         for name in names:
-            self.usage.functions.setdefault(name, []).append(signature)
+            self.facts.functions.setdefault(name, []).append(signature)
 
     def _define(self, node: Function, name: str, *, eager: bool) -> None:
         given = node.args
@@ -134,32 +158,33 @@ class StatementReader(ExpressionReader):
         return {}
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
-        for decorator in node.decorator_list:
-            self.value(decorator)
+        self.block(map(ast.Expr, node.decorator_list))
         in_class = self.scope.kind == "class"
         self._define(node, node.name, eager=bool(node.decorator_list) and not in_class)
-        self._set(node.name, {}, variable=False)
+        self._set(node.name, {}, node, variable=False)
         defaults = filter(None, (*node.args.defaults, *node.args.kw_defaults))
         if self.scope is self.module and (node.decorator_list or not _are_literals(defaults)):
-            self.usage.computed.add(node.name)
+            self.facts.computed.add(node.name)
 
     _AsyncFunctionDef = _FunctionDef
 
     def _ClassDef(self, node: ast.ClassDef) -> None:
-        for part in (*node.decorator_list, *node.bases, *node.keywords):
+        self.block(map(ast.Expr, node.decorator_list))
+        for part in (*node.bases, *node.keywords):
             self.value(part)
         outer = self.scope
         self.scope = Scope("class", outer, class_name=outer.class_name or node.name)
         self.block(node.body)
         self.scope = outer
-        self._set(node.name, {}, variable=False)
+        self._set(node.name, {}, node, variable=False)
         members = (each.value for each in node.body if isinstance(each, ast.Assign | ast.AnnAssign))
         if outer is self.module and not _are_literals(filter(None, members)):
-            self.usage.computed.add(node.name)
+            self.facts.computed.add(node.name)
 
     def _Return(self, node: ast.Return) -> None:
         roots = self.value(node.value)
         self.scope.returns = joined(self.scope.returns, roots)
+        self.note(Return(node.value))
 
     def _Global(self, node: ast.Global) -> None:
         self.scope.declared_global.update(node.names)
@@ -172,20 +197,25 @@ class StatementReader(ExpressionReader):
                 self.line = getattr(statement, "lineno", self.line)
             self.value(statement)
 
-    def run_escape(self, escape: ipython_syntax.Escape) -> None:
+    def run_escape(self, escape: Escape) -> None:
+        self.facts.magics.setdefault(escape.name, []).append(escape)
         outer, nested = self.scope, (self._in_escape, self._untransformed)
         self.guess(escape.words)
-        if escape.unseen:
-            self.usage.invisible.add("%run -i")
-        self._in_escape, self._untransformed = True, self._untransformed or not escape.transformed
-        if escape.transformed and self.scope is self.module:
-            self.usage.timed.add(ast.dump(ast.Module(escape.code, [])))
-        if escape.own_scope:
+        if escape.name == "run" and "-i" in escape.line.split():
+            self.facts.invisible.add("%run -i")
+        self._in_escape, self._untransformed = True, self._untransformed or not escape.is_transformed
+        if escape.is_transformed and self.scope is self.module:
+            self.facts.timed.add(ast.dump(ast.Module([*escape.code], [])))
+        if escape.has_own_scope:
             self.scope = function_scope(escape.code, outer)
         self.block(escape.code)
         self.scope, (self._in_escape, self._untransformed) = outer, nested
         for name in escape.binds:
             self._set(name, {})
+
+    def _Expr(self, node: ast.Expr) -> None:
+        self.statement = node.value
+        self.value(node.value)
 
     def _Assign(self, node: ast.Assign) -> None:
         self.valued.add(id(node.value))
@@ -194,7 +224,7 @@ class StatementReader(ExpressionReader):
             values = [self.value(element) for element in node.value.elts]  # type: ignore[attr-defined]
             for element, value, roots in zip(first.elts, node.value.elts, values, strict=True):  # type: ignore[attr-defined]
                 self._literal = isinstance(value, ast.Constant)
-                self.bind(element, roots)
+                self.bind(element, roots, Item(node.value, is_unpacked=True))
             self._literal = False
             return
         if isinstance(node.value, ast.Lambda) and isinstance(first, ast.Name):
@@ -204,7 +234,7 @@ class StatementReader(ExpressionReader):
             roots = self.value(node.value)
         self._literal = isinstance(node.value, ast.Constant)
         for target in node.targets:
-            self.bind(target, roots)
+            self.bind(target, roots, node.value)
         self._literal = False
 
     def _AnnAssign(self, node: ast.AnnAssign) -> None:
@@ -219,9 +249,11 @@ class StatementReader(ExpressionReader):
             self.write_to(target, roots)
             self._set(target.id, joined(roots, holding(part_of(self.value(node.value)))))
         else:
-            self.bind(target, self.value(node.value))
             if isinstance(target, ast.Attribute):
-                self.usage.mutated_attributes.add(target.attr)
+                self.facts.mutated_attributes.add(target.attr)
+            else:
+                self.note(Lookup(target.value, target.slice))
+            self.bind(target, self.value(node.value))
 
     def _Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
@@ -241,16 +273,16 @@ class StatementReader(ExpressionReader):
         module = "." * node.level + (node.module or "")
         for alias in node.names:
             if alias.name == "*":
-                self.usage.stars.append(module)
-                self.usage.modules.append(module)
+                self.facts.stars.append(module)
+                self.facts.modules.append(module)
             else:
                 self._import(alias.asname or alias.name, Import(module, alias.name))
 
     def _import(self, name: str, source: Import) -> None:
-        self._set(name, {}, variable=False)
-        self.usage.modules.append(".".join(filter(None, source[:2])))
+        self._set(name, {}, source, variable=False)
+        self.facts.modules.append(".".join(filter(None, source[:2])))
         if self.scope is self.module:
-            self.usage.imports[name] = source
+            self.facts.imports[name] = source
 
     def _either(self, *branches: Sequence[ast.stmt]) -> None:
         start, ends = self.scope.state(), []
@@ -267,16 +299,20 @@ class StatementReader(ExpressionReader):
 
     def _loop(self, node: Any, items: Roots) -> None:
         # Twice, since the end of one round may pass a value to the start of the next.
+        counts = []
         for _ in range(1 if self._loops > 2 else 2):
             start = self.scope.state()
             self._loops += 1
             if isinstance(node, ast.While):
                 self.value(node.test)
             else:
-                self.bind(node.target, items)
+                self.note(Loop(node.iter))
+                self.bind(node.target, items, Item(node.iter))
             self.block(node.body)
             self._loops -= 1
             self.scope.join(start)
+            counts.append(len(self.sites))
+        del self.sites[counts[0] :]  # the second round has the same
         self._either(node.orelse, [])
 
     def _For(self, node: ast.For) -> None:
@@ -335,7 +371,8 @@ class StatementReader(ExpressionReader):
             for pattern in ast.walk(case.pattern):
                 if name := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
                     self._set(name, subject)
-                    self.usage.indirect.update([name] if self.scope is self.module else [])
+                    if self.scope is self.module:
+                        self.facts.indirect.add(name)
             self.value(case.guard)
             self.block(case.body)
             ends.append(self.scope.state())

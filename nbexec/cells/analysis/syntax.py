@@ -1,4 +1,4 @@
-"""The Usage of a cell, of the functions that it defines, and of a function object."""
+"""Gives the facts of a cell, of the functions that it defines, and of a function object. Each is cached."""
 
 from __future__ import annotations
 
@@ -8,46 +8,59 @@ import functools
 import linecache
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
-from nbexec.cells.analysis import ipython_syntax, known_mutators
+from nbexec.cells.analysis import ipython_syntax
 from nbexec.cells.analysis.expressions import serial
-from nbexec.cells.analysis.scopes import Function
-from nbexec.cells.analysis.statements import StatementReader, takes_self
-from nbexec.cells.analysis.usage import Signature, Usage
+from nbexec.cells.analysis.facts import CellFacts, Function, Signature, Sites
+from nbexec.cells.analysis.rules import effects_of
+from nbexec.cells.analysis.statements import StatementReader, bodies, takes_self
 from nbexec.serialization.code import global_names
 
 
-def of_tree(tree: ast.Module) -> Usage:
-    reader = StatementReader()
+def _read(tree: ast.Module, rules: Callable[[str], Collection[str]]) -> CellFacts:
+    reader = StatementReader(rules)
+    reader.facts.tree = tree
     reader.block(tree.body)
     return reader.finish()
 
 
+@functools.lru_cache(maxsize=8)
+def of_tree(tree: ast.Module) -> CellFacts:
+    """Return the facts of code that is to run here, which IPython has parsed."""
+    try:
+        return _read(tree, effects_of)
+    except RecursionError:  # too deep to follow, so every word may be a name that it reads
+        return CellFacts(dict.fromkeys(CellFacts(tree=tree).words, 0), tree=tree)
+
+
 @functools.lru_cache(maxsize=256)
+def of_cell(source: str) -> CellFacts:
+    return _read(ipython_syntax.parse(source), effects_of)
+
+
+@functools.lru_cache(maxsize=8)
+def in_job(source: str) -> CellFacts:
+    """Return a cell's facts without what it mutates. A job compares instead, and so need load no rules."""
+    return _read(ipython_syntax.parse(source), lambda name: ())
+
+
 def tree_of(source: str) -> ast.Module:
-    """It is shared, so it must not be changed."""
-    return ipython_syntax.parse(source)
-
-
-@functools.lru_cache(maxsize=256)
-def of_cell(source: str) -> Usage:
-    return of_tree(tree_of(source))
+    return of_cell(source).tree  # type: ignore[return-value]
 
 
 def _outermost(node: ast.AST, owner: str | None = None) -> Iterator[tuple[Function, str | None]]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Function):
             yield child, owner
-        elif isinstance(child, ast.Call) and getattr(child.func, "attr", "") in ipython_syntax.CALLS:
-            strings = [str(getattr(arg, "value", "")) for arg in child.args]
-            yield from _outermost(ast.Module(ipython_syntax.read(child.func.attr, strings or [""]).code, []))  # type: ignore[attr-defined]
+        elif isinstance(child, ast.Call) and (escape := ipython_syntax.escape_in(child)):
+            yield from _outermost(ast.Module([*escape.code], []))
         else:
             yield from _outermost(child, child.name if isinstance(child, ast.ClassDef) else owner)
 
 
-def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> Usage:
-    reader = StatementReader()
+def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> CellFacts:
+    reader = StatementReader(effects_of)
     for node, owner in functions:
         name = getattr(node, "name", "<lambda>")
         names = [name, owner] if owner and name == "__init__" else [name]
@@ -56,22 +69,28 @@ def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> Usage:
 
 
 @functools.lru_cache(maxsize=256)
-def of_definitions(source: str) -> Usage:
+def of_definitions(source: str) -> CellFacts:
     """Return what the functions that a cell defines do when they are called later."""
-    return _of_functions(_outermost(tree_of(source)))
+    return _of_functions(_outermost(of_cell(source).tree))
 
 
-_by_code: weakref.WeakKeyDictionary[types.CodeType, Usage] = weakref.WeakKeyDictionary()
+_by_code: weakref.WeakKeyDictionary[types.CodeType, CellFacts] = weakref.WeakKeyDictionary()
 
 
-def of_function(function: types.FunctionType) -> Usage:
-    """The variables of its closure count as globals here."""
+def of_function(function: types.FunctionType) -> CellFacts:
+    """Return what a function does when it is called. The variables of its closure count as globals."""
     code = function.__code__
     if code not in _by_code:
         owner = (["<locals>", *function.__qualname__.split(".")])[-2]
         found = [(node, None if owner == "<locals>" else owner) for node in nodes_of(function)]
         _by_code[code] = _of_functions(found) if found else _of_bytecode(code)
     return _by_code[code]
+
+
+def sites_of(node: Function) -> Sites:
+    if node not in bodies:
+        _of_functions([(node, None)])
+    return bodies[node]
 
 
 def nodes_of(function: types.FunctionType) -> list[Function]:
@@ -93,17 +112,16 @@ def _nodes(source: str) -> dict[tuple[str, int], list[Function]]:
     return found
 
 
-def _of_bytecode(code: types.CodeType) -> Usage:
-    """With no source, code that writes to anything is taken to write to all that it has."""
+def _of_bytecode(code: types.CodeType) -> CellFacts:
+    """Return the facts of code with no source. If it writes to anything, it may write to all that it has."""
     reads, writes = global_names(code)
     names = reads | set(code.co_freevars)
-    usage = Usage(dict.fromkeys(names, 0), used=set(names), writes=set(writes))
+    facts = CellFacts(dict.fromkeys(names, 0), used=set(names), writes=set(writes))
     number = next(serial)
     parameters = {name: f"${number}.{name}" for name in code.co_varnames[: code.co_argcount]}
     operations = {instruction.opname for instruction in dis.get_instructions(code)}
-    if operations & {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"} or known_mutators.WRITING & set(
-        code.co_names
-    ):
-        usage.mutated = {*names, *parameters.values()}
-    usage.functions[code.co_name] = [Signature(parameters, parameters, (), {}, False)]
-    return usage
+    calls_writer = any("writes" in effects_of(name) for name in code.co_names)
+    if calls_writer or operations & {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}:
+        facts.mutated = {*names, *parameters.values()}
+    facts.functions[code.co_name] = [Signature(parameters, parameters, (), {}, False)]
+    return facts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import builtins
 import inspect
 import types
@@ -10,9 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec.cells.analysis import effects, known_mutators, syntax
+from nbexec.cells.analysis import effects, rules, syntax
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.analysis.footprint import Footprint
-from nbexec.cells.analysis.usage import Usage
 from nbexec.objects.reach import Reach
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.array_overlap import Memory
@@ -91,7 +90,7 @@ class Upstream:
     """What is known of the jobs that a job waits for, until they end."""
 
     claims: Sequence[Claims] = ()
-    usages: Sequence[Usage] = ()  # of the functions that they define
+    usages: Sequence[CellFacts] = ()  # of the functions that they define
     unsettled: Collection[str] = ()  # the names that they give values which may be mutable
     inputs: Sequence[Any] = ()  # which those values may hold
 
@@ -104,7 +103,7 @@ class CellInputs(NamedTuple):
     entries: Mapping[str, list[Any]]  # see `Reach.add_names`
 
 
-def of_cell(usage: Usage, limits: Limits, inputs: CellInputs, upstream: Upstream) -> Claims:
+def of_cell(usage: CellFacts, limits: Limits, inputs: CellInputs, upstream: Upstream) -> Claims:
     values, namespace, definitions, *_ = inputs
     functions = [each for each in definitions if getattr(each, "__globals__", None) is namespace]
     usages = [usage, *map(syntax.of_function, functions), *upstream.usages]
@@ -132,7 +131,7 @@ def of_cell(usage: Usage, limits: Limits, inputs: CellInputs, upstream: Upstream
 
 
 def _hold_inputs(
-    claims: Claims, usages: list[Usage], limits: Limits, inputs: CellInputs, upstream: Upstream
+    claims: Claims, usages: list[CellFacts], limits: Limits, inputs: CellInputs, upstream: Upstream
 ) -> None:
     values, namespace, definitions, only_data, entries = inputs
 
@@ -198,15 +197,8 @@ def _sets_own_attributes(cls: type, namespace: dict[str, Any]) -> bool:
         each.__func__ if type(each) in (classmethod, staticmethod) else each for each in vars(cls).values()
     )
     own = (each for each in methods if type(each) is types.FunctionType and each.__globals__ is namespace)
-    words = {"cls", "type", "__class__", cls.__name__}
-    likely = (
-        each for each in own if not words.isdisjoint(each.__code__.co_names + each.__code__.co_varnames)
-    )
-    nodes = (node for each in likely for top in syntax.nodes_of(each) for node in ast.walk(top))
-    stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
-    return any(
-        ast.unparse(node.value) in ("cls", cls.__name__, "type(self)", "self.__class__") for node in stores
-    )
+    itself = {"cls", cls.__name__, "type(self)", "self.__class__"}
+    return any(itself & syntax.of_function(each).assigned_to for each in own)
 
 
 def _only_itself(value: Any) -> Reach:
@@ -220,10 +212,10 @@ def _holds_own_code(value: Any, namespace: dict[str, Any]) -> bool:
 
 
 def _is_bound_mutator(value: Any) -> bool:
-    return type(value) is types.BuiltinFunctionType and value.__name__ in known_mutators.WRITING
+    return type(value) is types.BuiltinFunctionType and "writes" in rules.effects_of(value.__name__)
 
 
-def _only_scalars(value: Any, name: str, usages: list[Usage]) -> bool:
+def _only_scalars(value: Any, name: str, usages: list[CellFacts]) -> bool:
     """Tell whether each attribute read gives a stored constant. Nothing is called to find out."""
     for path in (path for usage in usages for path in usage.paths.get(name, ())):
         at = value

@@ -1,4 +1,4 @@
-"""No comparison sees state that compiled code holds. So a call that looks to set some is announced."""
+"""Announces a call that looks to set state in compiled code, since no comparison sees such state."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nbexec.serialization.adapters import LIBRARIES
+from nbexec.serialization.adapters import LIBRARIES, library_file
 
 _SETTER = r"_?(set|enable|disable|register|configure|use_)\w*"
 _RUNS_SQL = r"sql|execute(many)?|query"
-#: Only a cell whose text matches this can hold such a call.
-MAY_SET = re.compile(rf"\b({_SETTER}|{_RUNS_SQL})\(")
+#: Only a call whose name matches this can be one.
+MAY_SET = re.compile(f"{_SETTER}|{_RUNS_SQL}")
 _OF_THE_PROCESS = re.compile("thread|cpu|device|trace|seed|rng|sharing", re.I)
 _CHANGES_DATABASE = re.compile(r"\s*(create|insert|update|delete|drop|alter|set|load|attach|pragma)\b", re.I)
 
@@ -22,7 +22,7 @@ _untold: dict[str, str] = {}  # by package: a call that the kernel has made
 
 
 def is_set_by(dotted: str, function: Any, texts: Iterable[str]) -> bool:
-    """Tell it of a library's function that is called as a statement. `texts` are its first argument."""
+    """Tell whether a library's function, called as a statement, sets some. `texts` are its first argument."""
     package, name = dotted.partition(".")[0], dotted.rpartition(".")[2]
     if package in sys.stdlib_module_names or _OF_THE_PROCESS.search(name):
         return False
@@ -31,9 +31,8 @@ def is_set_by(dotted: str, function: Any, texts: Iterable[str]) -> bool:
     if not re.fullmatch(_SETTER, name):
         return False
     # A library that has a file of its own has had its Python functions looked at.
-    return _is_compiled(function) or (
-        package not in LIBRARIES and any(map(_is_compiled, _setters_in(function)))
-    )
+    may_wrap = getattr(library_file(package), "WRAPS_SETTERS", package not in LIBRARIES)
+    return _is_compiled(function) or (may_wrap and any(map(_is_compiled, _setters_in(function))))
 
 
 def _is_compiled(function: Any) -> bool:
@@ -61,7 +60,7 @@ def note(calls: Iterable[str], *, is_everywhere: bool = False) -> None:
 
 
 def warnings_for(packages: Iterable[str]) -> list[str]:
-    """Each is given once, with the first job that uses its package."""
+    """Return the warnings for a job that uses these packages. Each is given once."""
     return [warning(_untold.pop(each), "the job lacks it") for each in sorted(_untold.keys() & set(packages))]
 
 

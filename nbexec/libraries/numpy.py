@@ -10,7 +10,7 @@ import operator
 import os
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from nbexec.configuration.environment import JOB_VARIABLE
@@ -77,7 +77,7 @@ class _Arrays(Adapter):
 
 
 class _Records(Adapter):
-    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
+    def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
         is_view = is_sent and value.base is not None and value.dtype.names
         return (
             "is one record of an array, and travels as a copy that is no view of that array"

@@ -8,7 +8,7 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from nbexec.configuration.environment import JOB_VARIABLE
@@ -64,8 +64,8 @@ class _Tensors(Adapter):
     def reduce(self, value: Any, sink: Sink, bases: Memory | None) -> Any:
         return reduce_tensor(value, sink, bases) if is_plain_tensor(value) else value.__reduce_ex__(5)
 
-    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
-        matters = (is_cut_off(value) if is_sent else _came(value)) and _SOME_GRADIENTS.search(source)
+    def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
+        matters = (is_cut_off(value) if is_sent else _came(value)) and _SOME_GRADIENTS.search(str(calls))
         travels = "goes" if is_sent else "came from its job"
         return f"{travels} without its autograd graph, so no gradient passes through it" if matters else ""
 

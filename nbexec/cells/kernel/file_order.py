@@ -44,27 +44,26 @@ class FileUse:
 
     @classmethod
     def of_jobs(cls, title: str, time: int, named: Collection[str], folders: Sequence[JobFolder]) -> FileUse:
-        record, remote = folders[0].record, folders[0].record.meta.get("remote")
+        record, replica = folders[0].record, folders[0].record.replica
         ran = [each for each in folders if (outcome := each.outcome()) and outcome.started]
-        ran = [] if remote and record.cwd else ran  # in a `workdir` there, none of its files are here
+        if replica.home and not replica.has_own_folder:  # in a `workdir` there, none of its files are here
+            ran = []
         whole = traces.joined(filter(None, map(traces.of, ran)))
         starts = (outcome.started or 0 for each in ran if (outcome := each.outcome()))
-        began = record.created if remote else min(starts, default=math.inf)
+        began = record.created if replica.home else min(starts, default=math.inf)
         ended = max((each.ended_here_at() for each in ran), default=0.0)
-        follows = {*record.after, *(remote or {}).get("inherits", ())}
-        root, ids = remote["folder"] if remote else record.cwd, {each.id for each in folders}
-        return cls(title, time, root, whole, began, ended, named, ids, follows, bool(remote))
+        follows = {*record.after, *record.meta.remote.inherits}
+        root, ids = replica.home or record.cwd, {each.id for each in folders}
+        return cls(title, time, root, whole, began, ended, named, ids, follows, bool(replica.home))
 
     @classmethod
     def since_submit(cls, folder: JobFolder) -> FileUse | None:
         """Return what has happened to the files here since a job, still on another machine, got them."""
-        if not (remote := folder.record.meta.get("remote")) or folder.record.cwd or folder.outcome():
+        if not folder.record.replica.has_own_folder or folder.outcome():
             return None
-        root, store = remote["folder"], folder.store
+        root, store, inherits = folder.record.replica.home, folder.store, folder.record.meta.remote.inherits
         changed, new_or_gone = Manifest.of(folder).differences(root, store.root)
-        names = (
-            n for n in (*changed, *new_or_gone) if author_of(store, f"{root}/{n}") not in remote["inherits"]
-        )
+        names = (n for n in (*changed, *new_or_gone) if author_of(store, f"{root}/{n}") not in inherits)
         trace = Trace(written={name: look(f"{root}/{name}") for name in names}, new_or_gone=new_or_gone)
         return cls("", 0, root, trace, 0.0, 0.0)
 
@@ -81,7 +80,7 @@ class FileUse:
         return {traces.absolute(name, self.root) for name in names}
 
     def _absolute(self, versions: Versions) -> Versions:
-        """Leave out folders, and what libraries keep for themselves in hidden ones elsewhere."""
+        """Return these by absolute path, without folders and what libraries keep in hidden ones elsewhere."""
         files = (name for name, each in versions.items() if each is None or each.is_file)
         wanted = (name for name in files if not (os.path.isabs(name) and is_hidden(name)))
         return {traces.absolute(name, self.root): versions[name] for name in wanted}
@@ -92,13 +91,13 @@ class FileUse:
 
     @functools.cached_property
     def seen(self) -> Versions:
-        """A job's modules are frozen at its submit, so it does no harm to edit their files."""
+        """Return what it read or looked for, but for modules: a job's are frozen at its submit."""
         found = self._absolute(self.trace.looked_for | self.trace.read)
         return {path: each for path, each in found.items() if not path.endswith(".py")}
 
     @functools.cached_property
     def doubtful(self) -> set[str]:
-        """These may have been used by another process, and its text does not name them."""
+        """Return the paths that another process may have used, and that its text does not name."""
         paths = self.paths(self.trace.doubtful)
         return paths.difference(footprint.among(self.named, sorted(paths)[:_MOST_MATCHED]))
 
@@ -118,7 +117,7 @@ class FileUse:
 
 
 class FileOrder:
-    """It keeps the uses of files for as long as any job is pending."""
+    """Keeps and compares the uses of files, for as long as any job is pending."""
 
     def __init__(self) -> None:
         self.clear()
@@ -148,10 +147,10 @@ class FileOrder:
         return warnings
 
     def _written(self, use: FileUse) -> set[str]:
-        """What may be another process's doing counts only if nothing that ran beside it has done it."""
+        """Return what it wrote. An unsure write counts only if nothing that ran beside it has made that."""
         unsure = use.written.keys() - use.surely_written
-        for other in self._uses if unsure else ():
-            if other.began <= use.ended and use.began <= other.ended:
+        for other in self._uses:
+            if unsure and other.began <= use.ended and use.began <= other.ended:
                 unsure -= other.surely_written
         return use.surely_written | unsure
 
@@ -188,7 +187,7 @@ class FileOrder:
             )
 
     def _changed_unseen(self, job: FileUse) -> Iterator[str]:
-        """What a cell's compiled code writes shows only in the file's time."""
+        """Yield warnings for what a cell's compiled code wrote, which shows only in the file's time."""
         if not (cells := [each for each in self._uses if not each.ids and each.time > job.time]):
             return
         read = (job.paths(job.trace.read) & job.seen.keys()) - job.doubtful
@@ -238,4 +237,4 @@ def _differ(seen: Version | None, left: Version | None) -> bool:
 
 def _shown(paths: Collection[str]) -> str:
     names = ", ".join(f"`{footprint.shown(path)}`" for path in sorted(paths)[:_MOST_NAMED])
-    return names + f" and {len(paths) - _MOST_NAMED:,} more" * (len(paths) > _MOST_NAMED)
+    return f"{names} and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else names

@@ -64,8 +64,13 @@ def renew_pathlib_stat() -> None:
 
 
 def never_free(value: Any) -> None:
-    """Its `__del__` will not run, not even when Python exits."""
+    """Keep it alive, even as Python exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def finalize(value: Any) -> None:
+    """Run its `__del__` now. Python then marks it, and does not run that again as it frees the object."""
+    ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(value))
 
 
 def finalizers() -> list[Any]:

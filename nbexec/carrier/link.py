@@ -179,8 +179,9 @@ class Bell:
                 self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
             self._connecting.release()
 
-        is_due = not self._socket and time.monotonic() >= self._retry_at
-        if is_due and files.read_note(contact) and self._connecting.acquire(blocking=False):
+        if self._socket or self._connecting.locked() or time.monotonic() < self._retry_at:
+            return
+        if files.read_note(contact) and self._connecting.acquire(blocking=False):
             start_thread("nbexec-link", connect)
 
     def send(self, *messages: wire.Message) -> None:
@@ -219,7 +220,7 @@ class Bell:
 
 
 def _dial(contact: dict[str, Any] | None) -> socket.socket | None:
-    if not contact:
+    if not (contact and contact.get("socket")):
         return None
     address, is_alive = contact["socket"], processes.alive(contact)
     is_unix = isinstance(address, str)

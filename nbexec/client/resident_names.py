@@ -36,7 +36,7 @@ def line_of(carrier: JobFolder) -> str:
 
 
 def last_of_each_line(store: Store, name: str) -> list[JobFolder]:
-    """Return them newest first. A copy of a store has residents that serve only the original."""
+    """List the last resident of each line, newest first, but none that serves a copy's original."""
     found: dict[str, JobFolder] = {}
     for folder in map(store.folder, store.index.find(f"resident:{name}")):
         if folder.exists() and (folder.record.origin == store.origin or folder.outcome()):
@@ -62,7 +62,7 @@ def is_in_use(carrier: JobFolder) -> bool:
     return owner not in ("", carrier.store.client_id) and carrier.store.client_alive(owner)
 
 
-def take(carrier: JobFolder) -> None:
+def make_mine(carrier: JobFolder) -> None:
     """Make it this process's and this notebook's."""
     if not is_mine(carrier):
         carrier.store.clients.announce()

@@ -38,7 +38,7 @@ _lock = threading.RLock()
 
 @dataclasses.dataclass
 class _Contact:
-    """What this process knows of a living resident that it uses."""
+    """Holds what this process knows of a living resident that it uses."""
 
     handle: JobHandle
     options: Options
@@ -80,7 +80,7 @@ class ResidentVisit(Visit):
             newest = None
         elif not contact and newest:
             with contextlib.suppress(OSError):  # its save can be read from a full disk too
-                resident_names.take(newest)
+                resident_names.make_mine(newest)
         self._contact = contact
         #: The living resident, or else this notebook's last one of its name.
         self.newest = newest
@@ -147,7 +147,7 @@ class ResidentVisit(Visit):
                 meta.restores = source.id
             task = submission.Task(job_kinds.RESIDENT, Payload(b""), "resident", meta)
             (handle,) = submission.submit([task], self._own)
-            resident_names.take(handle.folder)
+            resident_names.make_mine(handle.folder)
             carriers.index_name(handle.folder)
             self._contact = _contacts[self._key] = _Contact(handle, _options_of(handle.folder), self.known)
             self.newest = handle.folder
@@ -233,7 +233,7 @@ def adopt(carrier: JobFolder) -> None:
             f"This notebook has its own resident {name!r}, so it cannot take over {carrier.id} too. "
             f"End that one with `%jobs cancel {carrier.id}`, and then attach it to get what it saved."
         )
-    resident_names.take(carrier)
+    resident_names.make_mine(carrier)
 
 
 def _take_over(carrier: JobHandle) -> _Contact:

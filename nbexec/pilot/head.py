@@ -108,18 +108,18 @@ class Head:
         """Queue the new jobs, and look again at those that a client has entered again."""
         for message in self._inbox.collect():
             self.engine.tell_nodes("warm", message["client"], message["warm"])
-        parents = set()
+        freed = set()
         for job_id in self._inbox.job_ids():
             with contextlib.suppress(NbexecError):  # its folder does not show here yet
                 if job_id not in self.queue.jobs and not (folder := self.store.folder(job_id)).outcome():
                     self.queue.add(folder)
                     self._idle.restart()
+                    if (parent := folder.record.parent) in self.queue.running and parent not in freed:
+                        self.engine.tell_nodes("free_cores", parent)  # it probably waits for this job
+                        freed.add(parent)
                     self._check_size(folder)
-                    parents.add(folder.record.parent or "")
                 self.queue.review(job_id)
                 self._inbox.remove([job_id])
-        for parent in parents & self.queue.running.keys():  # it probably waits for the jobs that it submitted
-            self.engine.tell_nodes("free_cores", parent)
         self.dispatch()
 
     def _check_size(self, folder: JobFolder) -> None:

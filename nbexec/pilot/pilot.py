@@ -1,11 +1,15 @@
-"""Has `Pilot`, the object that users get, and finds the store's pilots."""
+"""Has `Pilot`, the object that users get, with the checks of its options and the copying to its sandbox."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import importlib.metadata
+import itertools
 import os
+import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,12 +19,27 @@ from nbexec.client.job import job_for
 from nbexec.client.supervisor_driver import SupervisorDriver
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config
+from nbexec.configuration import options as job_options
 from nbexec.configuration.options import Options
-from nbexec.errors import NbexecError
-from nbexec.pilot import pilot_options, staging
-from nbexec.pilot.files import PilotFiles
+from nbexec.errors import NbexecError, OptionError, SubmitError, suggest
+from nbexec.pilot.files import PilotFiles, pilots_named
 from nbexec.states import JobState
-from nbexec.store import Payload, job_kinds
+from nbexec.store import Meta, Payload, Store, current_store, job_kinds, layout
+from nbexec.system import user_files
+
+Name = str | os.PathLike[str]
+Paths = Name | Iterable[Name]
+
+_ENGINES = {"dask": ("distributed", "cryptography"), "radical": ("radical.pilot",)}
+_OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "refresh", "limit")
+_PARSERS = {
+    **job_options.PARSERS,
+    "engine": job_options.PARSERS["name"],
+    "idle_timeout": job_options.PARSERS["time"],
+    "interface": job_options.PARSERS["name"],
+    "trust_network": job_options.switch,
+}
+_IDLE_TIMEOUT_S = 1800.0
 
 _naming = threading.Lock()
 
@@ -41,7 +60,7 @@ class Pilot(carriers.Carrier):
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         with _naming:
-            asked, meta = pilot_options.parse({"name": name, **options})
+            asked, meta = _parse_options({"name": name, **options})
             task = submission.Task(job_kinds.PILOT, Payload(b""), "pilot", meta)
             self._attach(job_for(submission.submit([task], submission.prepare(asked))[0]))
             self._files.prepare()
@@ -115,13 +134,16 @@ class Pilot(carriers.Carrier):
             )
         return Path(self._files.sandbox)
 
-    def stage_in(self, source: staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
+    def stage_in(self, source: Paths, target: Name | None = None) -> Any:
         """Copy a file or folder into the sandbox, and return its path there; for a list, a list."""
-        return staging.stage_in(self.sandbox, source, target)
+        sandbox = self.sandbox
+        place = sandbox if target is None else _inside(sandbox, target)
+        return _stage(source, _outside, place, _names_folder(target), skip=sandbox.parents[2])
 
-    def stage_out(self, source: staging.Paths, target: str | os.PathLike[str] | None = None) -> Any:
+    def stage_out(self, source: Paths, target: Name | None = None) -> Any:
         """Copy from the sandbox to `target`, by default the working folder, also after the pilot's end."""
-        return staging.stage_out(self.sandbox, source, target)
+        locate, place = functools.partial(_inside, self.sandbox), _outside("." if target is None else target)
+        return _stage(source, locate, place, _names_folder(target), skip=None)
 
     # Following and ending it
 
@@ -185,3 +207,158 @@ def backend_names() -> list[str]:
     running = [pilot.name for pilot in pilots() if not pilot.state.final]
     names = (f"{name}:slurm" if name == "psij" else name for name in registry.names())
     return list(dict.fromkeys([*config.profiles(), *running, *names]))
+
+
+# A new pilot's options
+
+
+def _parse_options(options: Mapping[str, Any]) -> tuple[Options, Meta]:
+    """Divide them between the job that holds the allocation and the pilot itself."""
+    given = job_options.parse(options, _PARSERS)
+    meta = Meta(
+        nodes=given.pop("nodes", None) or 1,
+        engine=str(given.pop("engine", None) or "dask").lower(),
+        interface=given.pop("interface", None),
+        trust_network=bool(given.pop("trust_network", None)),
+        idle_timeout=given.pop("idle_timeout", _IDLE_TIMEOUT_S),
+    )
+    return _carrier_options(given, meta), meta
+
+
+def _carrier_options(given: Mapping[str, Any], meta: Meta) -> Options:
+    for key in _OF_JOBS_ONLY:
+        if given.get(key):
+            raise OptionError(f"A pilot cannot have {key!r}. Give it to the jobs that run in the pilot.")
+    if given.get("on") or given.get("idle"):
+        raise OptionError("`on` and `idle` are a resident's options. A pilot has `name` and `idle_timeout`.")
+    if given.get("ranks") or given.get("mpi"):
+        raise OptionError(
+            "A pilot cannot have ranks. Give `ranks` to a job, with the scheduler as its backend."
+        )
+    defaults = {key: getattr(Options(), key) for key in (*_OF_JOBS_ONLY, *layout.OPTIONS)}
+    asked = dataclasses.replace(config.combine([dict(given)]), **defaults)
+    store = current_store()
+    store.prepare()
+    if not registry.is_backend(asked.backend) and pilots_named(store, asked.backend):
+        raise OptionError(
+            f"The backend {asked.backend!r} is a pilot, and a pilot cannot run inside another. "
+            'Name where this one should run, as in backend="slurm".'
+        )
+    _check_engine(asked, meta)
+    native = dict(asked.native)
+    if "nodes" in native:
+        raise OptionError("Give a pilot's number of nodes as `nodes`, not in `native`.")
+    if meta.nodes > 1:
+        if asked.backend != "slurm":
+            raise OptionError(
+                f"A pilot on {asked.backend!r} has one node; only 'slurm' can give it {meta.nodes}. "
+                "Leave `nodes` out and ask for more `cpus`, or start several pilots."
+            )
+        native.update({"nodes": meta.nodes, "ntasks-per-node": 1})
+    return dataclasses.replace(
+        asked, name=_free_name(store, asked.name), native=native, given=asked.given - {"native"}
+    )
+
+
+def _check_engine(asked: Options, meta: Meta) -> None:
+    engine = meta.engine
+    if engine not in _ENGINES:
+        raise OptionError(
+            f"There is no engine {engine!r}.{suggest(engine, _ENGINES)} Choose from: {', '.join(_ENGINES)}."
+        )
+    if engine == "radical" and not meta.trust_network:
+        raise OptionError(
+            "RADICAL-Pilot opens ports with no authentication on every network interface, so anyone who "
+            "reaches its nodes can run code as you. It also pings a public address. Nothing was submitted. "
+            'Pass trust_network=True if you accept that, or use engine="dask".'
+        )
+    if asked.python or (asked.host and not asked.sync):
+        return  # another environment than this one runs the engine
+    for package in _ENGINES[engine]:
+        try:
+            importlib.metadata.distribution(package)  # an import is slow, and RADICAL's alters the process
+        except importlib.metadata.PackageNotFoundError:
+            raise SubmitError(
+                f"The engine {engine!r} needs the package {package}. Install nbexec with the extra "
+                f"[{engine}], from its folder or git URL, or give the pilot a `python` that has it."
+            ) from None
+
+
+def _user_of(store: Store, name: str) -> str:
+    if registry.is_backend(name):
+        return "a backend. Choose another"
+    if name in config.profiles():
+        return "a profile. Choose another"
+    for older in map(watcher.follow, pilots_named(store, name)[:1]):
+        if not older.state.final and older.driven:
+            watcher.settle(10.0)  # its scheduler may know that it has ended
+            if not older.state.final:
+                return (
+                    f"a pilot that is {older.state}. Use that one, through nbexec.get_pilot({name!r}), "
+                    "or cancel it, or choose another name"
+                )
+    return ""
+
+
+def _free_name(store: Store, name: str | None) -> str:
+    if name is None:
+        numbered = (f"pilot-{number}" for number in itertools.count(2))
+        return next(each for each in itertools.chain(["pilot"], numbered) if not _user_of(store, each))
+    if user := _user_of(store, name := name.strip()):
+        raise OptionError(f"The name {name!r} is in use by {user}.")
+    return name
+
+
+# Copying into and out of the sandbox. Each file appears whole or not at all.
+
+
+def _outside(name: Name) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(name)))
+
+
+def _inside(sandbox: Path, name: Name) -> Path:
+    path = Path(os.path.normpath(sandbox / name))
+    if not path.is_relative_to(sandbox):
+        raise ValueError(f"{os.fspath(name)!r} is outside the sandbox {sandbox}. Give a path within it.")
+    return path
+
+
+def _names_folder(target: Name | None) -> bool:
+    return target is None or os.fspath(target).endswith(os.sep)
+
+
+def _stage(
+    sources: Paths, locate: Callable[[Name], Path], place: Path, is_folder: bool, skip: Path | None
+) -> Path | list[Path]:
+    """Copy as `cp -r` does, but merge a folder given a name of its own into a folder of that name."""
+    single = isinstance(sources, str | os.PathLike)
+    paths = [locate(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    for path in paths:
+        if not path.exists():
+            near = os.listdir(path.parent) if path.parent.is_dir() else []
+            raise FileNotFoundError(f"There is no {path}. Nothing was copied.{suggest(path.name, near)}")
+    copies = [
+        place / path.name if is_folder or not single or (place.is_dir() and not path.is_dir()) else place
+        for path in paths
+    ]
+    if len(set(copies)) < len(copies):
+        raise ValueError(f"Two of these have one name, and would replace each other in {place}.")
+    for path, copy in zip(paths, copies, strict=True):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            _copy_folder(path, copy, {copy.resolve(), skip})
+        else:
+            _copy_file(path, copy)
+    return copies[0] if single else copies
+
+
+def _copy_folder(source: Path, target: Path, left_out: set[Path | None]) -> None:
+    def ignore(folder: str, names: list[str]) -> list[str]:  # or a folder that holds its copy never ends
+        return [name for name in names if Path(folder, name).resolve() in left_out]
+
+    shutil.copytree(source, target, ignore=ignore, copy_function=_copy_file, dirs_exist_ok=True)
+
+
+def _copy_file(source: Name, target: Name) -> None:
+    with user_files.replacing(target) as partial:
+        shutil.copy2(source, partial)

@@ -112,7 +112,7 @@ def _set_aside_stale(sent: JobContext, blobs: Blobs) -> list[str]:
 
 
 class _KernelsModules:
-    """What a job's context tells of the user's modules in its kernel."""
+    """Reads what a job's context tells of the user's modules in its kernel."""
 
     def __init__(self, sent: JobContext, blobs: Blobs) -> None:
         self._sent = sent

@@ -1,4 +1,4 @@
-"""The files in a resident's folder: its queue, what it says of itself, and who is using it."""
+"""Reads and writes the files in a resident's folder: what it says of itself, and who is using it."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class ResidentFiles:
         files.publish(self.carrier.file("owner"), [client.encode()])
 
     def knock(self) -> None:
-        """A client knocks, and then looks if the resident is ending. The resident does the reverse."""
+        """Announce a job. A client knocks, then looks if it is ending; the resident does the reverse."""
         files.append(self.carrier.file("knocks"), b".")
 
     def knocks(self) -> int:
@@ -62,13 +62,13 @@ class ResidentFiles:
 
     @property
     def is_ending(self) -> bool:
-        """This also holds once it has ended."""
+        """Tell whether it is ending, or has ended."""
         scan = self.carrier.scan()
         is_noted = scan.noticed and requests.read_notice(self.carrier, 1).phase == requests.Phase.ENDING
         return bool(scan.outcome or scan.cancelling or scan.empty or is_noted)
 
     def follow_refusal(self) -> None:
-        """Behind `host`: withdraw this folder's cancel too, once the resident has turned down its own."""
+        """Withdraw this folder's cancel too, once a resident behind `host` has turned down its own."""
         notice = files.read_note(self.carrier.file(requests.NOTICE, 1)) or {}
         refusals, path = notice.get("refusals", 0), self.carrier.file("refusals")
         if (new := refusals - len(files.read_text(path))) > 0:
@@ -108,7 +108,7 @@ class ResidentFiles:
         files.remove(path)
 
     def set_activity(self, **facts: Any) -> None:
-        """The key is `job`, with the id of the one that is running, or else `idle_since`."""
+        """Note the id of the `job` that is running, or else `idle_since`."""
         files.overwrite_note(self.carrier.file("activity.json"), facts)
 
     def activity(self) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class ResidentFiles:
         files.publish(self.carrier.file(HOLDINGS), [files.encode(facts)])
 
     def holdings(self) -> dict[str, Any] | None:
-        """The keys are `names`, `variables` and `blobs`. There are none until it has what it starts from."""
+        """Return its `names`, `variables` and `blobs`, or None until it has what it starts from."""
         return files.read_note(self.carrier.file(HOLDINGS))
 
     def names(self) -> set[str]:

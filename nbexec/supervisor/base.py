@@ -1,3 +1,5 @@
+"""Has the contract of the backends that have a process of ours behind them."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -7,7 +9,7 @@ from nbexec.store import JobFolder
 
 
 class SupervisedBackend(BaseBackend):
-    """A process of ours stands behind such a backend, and reads job folders by itself.
+    """Hands jobs to a process of ours, which reads their folders by itself.
 
     It gets each job at once, and sees to dependencies, holds, limits, retries and cancels with no
     client alive. It ends every job that it loses with `JobFolder.conclude`, and may explain a wait
@@ -22,11 +24,11 @@ class SupervisedBackend(BaseBackend):
         raise NotImplementedError
 
     def nudge(self, folders: Sequence[JobFolder]) -> None:
-        """These jobs were cancelled, held or released in their folders."""
+        """Pass on that these jobs were cancelled, held or released in their folders."""
         self.hand_over(folders)
 
     def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
-        """This is called every `poll_interval` while there are unfinished jobs, which `folders()` lists."""
+        """Look after the unfinished jobs, which `folders()` lists. It is called every `poll_interval`."""
 
     def warm_up(self) -> None:
         """Get ready for a job that is likely to come, and return at once."""

@@ -1,4 +1,4 @@
-"""The fork server has libraries imported but has never run user code, and forks a fresh copy for each job.
+"""Forks a fresh process for each job, from one that has libraries imported but has never run user code.
 
 It talks to its supervisor over two sockets: messages on one, and on the other a descriptor for each
 fork that is wanted. The fork gets its job through that descriptor.
@@ -80,16 +80,16 @@ class ForkServer:
 
     def _plan(self, message: wire.Message) -> None:
         with contextlib.suppress(StoreError):  # clean-up has taken it
-            self._take_environment(message["environment"])
+            self._use_environment(message["environment"])
         self.thread_pools.limit(0)  # else a library imported now might take the limit for its default
         sys.path.extend(entry for entry in message.get("path", []) if entry not in sys.path)
         if message.get("shell") and not self.has_shell:
             self.has_shell = True
             self.tasks.append(partial(_warm, job_kinds.CELL))
         self.tasks.extend(partial(importlib.import_module, name) for name in message.get("modules", []))
-        self.tasks.append(self._settle)
+        self.tasks.append(self._finish_imports)
 
-    def _take_environment(self, blob: str) -> None:
+    def _use_environment(self, blob: str) -> None:
         if blob != self.environment:
             environment.replace(environment.for_template(self.store.read_environment(blob).kernel))
             self.environment = blob
@@ -105,8 +105,8 @@ class ForkServer:
             traceback.print_exc()
         gc.freeze()  # else each job walks all that was imported, and copies its pages
 
-    def _settle(self) -> None:
-        if self._settle in self.tasks:
+    def _finish_imports(self) -> None:
+        if self._finish_imports in self.tasks:
             return
         self.thread_pools.find()
         self.prefaulter.forget_pages()
@@ -171,7 +171,7 @@ class ForkServer:
         run.leave(code)
 
     def _equip(self, folder: JobFolder, order: wire.Message) -> None:
-        self._take_environment(folder.record.environment)
+        self._use_environment(folder.record.environment)
         if order["node"] is not None:
             environment.replace(environment.on_node(os.environ, order["node"]))
         threads = environment.thread_variables(folder.record, os.environ)
@@ -185,7 +185,7 @@ class ForkServer:
 
 
 class _ThreadPools:
-    """Libraries that the fork server has loaded have read their variables too early for a job's."""
+    """Limits the threads of loaded libraries, which have read their variables too early for a job's."""
 
     def __init__(self) -> None:
         self._defaults: list[tuple[Any, int]] = []
@@ -200,7 +200,7 @@ class _ThreadPools:
             self._defaults = [(pool, pool.num_threads) for pool in pools]
 
     def limit(self, count: int) -> None:
-        """0 gives each library its own choice back."""
+        """Set the number of threads. 0 gives each library its own choice back."""
         if count != self._count:
             self._count = count
             for pool, default in self._defaults:

@@ -2,6 +2,13 @@
 
 A job stays among the unsettled until a step on it has gone through. So when a full disk cuts a step short,
 `recheck` takes it again, and no job depends on being told once.
+
+Say A, B and C are added. B waits for A, and C is held:
+
+    add, review    A is runnable. B is in `jobs` only, and waits for A. C stays unsettled.
+    next           returns A, which is running.
+    stopped(A)     finds A's outcome. After a success B is runnable; else B is cancelled, as is all after it.
+    recheck        looks at C again and again, and makes it runnable once it is released.
 """
 
 from __future__ import annotations
@@ -40,7 +47,7 @@ class JobQueue:
     def __init__(
         self, on_final: Callable[[str], None], has_room: Callable[[JobFolder], bool] | None = None
     ) -> None:
-        """Without `has_room`, jobs share this machine's CPUs and GPUs."""
+        """Make a queue. Without `has_room`, jobs share this machine's CPUs and GPUs."""
         self.cpus = processes.usable_cpus()
         self.jobs: dict[str, QueuedJob] = {}
         self.running: dict[str, QueuedJob] = {}
@@ -59,11 +66,11 @@ class JobQueue:
 
     @property
     def busy(self) -> bool:
-        """This is False when nothing can happen here until a client releases a job."""
+        """Tell whether anything can happen here without a client releasing a job."""
         return bool(self.running or self._runnable or self._unsettled.keys() - self.jobs.keys())
 
     def add(self, folder: JobFolder) -> QueuedJob:
-        """Call `review` next."""
+        """Enter a job, with those that it waits for. Call `review` next."""
         upstream = [each for each in map(folder.store.folder, folder.record.after) if self._awaited(each)]
         turn = folder.record.group is not None, next(self._turns)
         job = self.jobs[folder.id] = QueuedJob(turn, folder, {each.id for each in upstream})

@@ -31,7 +31,7 @@ _RUN = re.compile(rb"r+|w+")
 
 
 class Prefaulter:
-    """A fork server and all its forks share this memory. It holds only hints, so races do no harm."""
+    """Keeps hints in memory that a fork server and all its forks share. Races there do no harm."""
 
     def __init__(self) -> None:
         self._words = memoryview(mmap.mmap(-1, 8 * (_FIRST + 3 * _MOST_RUNS))).cast("Q")
@@ -40,7 +40,7 @@ class Prefaulter:
 
     @property
     def threads(self) -> int:
-        """The last job wanted this many. 0 leaves the choice to the libraries."""
+        """Give the number that the last job wanted. 0 leaves the choice to the libraries."""
         return self._words[_THREADS]
 
     @threads.setter
@@ -48,7 +48,7 @@ class Prefaulter:
         self._words[_THREADS] = count
 
     def note_comparison(self, of_all_modules: bool) -> None:
-        """The next job is likely to do as this one did."""
+        """Note whether this job compared all modules, as the next is likely to do the same."""
         self._words[_COMPARED] = of_all_modules
 
     def forget_pages(self) -> None:

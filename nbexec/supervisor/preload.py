@@ -1,3 +1,5 @@
+"""Tells a fork server which of the libraries that its client has imported to import too."""
+
 from __future__ import annotations
 
 import os
@@ -15,6 +17,7 @@ _FORK_SAFE = (
     *("matplotlib", "mpl_toolkits", "seaborn", "PIL", "skimage"),
     *("sklearn", "statsmodels", "xgboost", "lightgbm", "torch", "torchvision"),
 )
+_NOT_FORK_SAFE = ("tensorflow", "jax", "mpi4py")
 _ON_TORCH = ("transformers", "tokenizers")
 _STARTS_CUDA = ("torch.utils.cpp_extension", "torch._inductor")  # no fork could use it then
 _INSTALLED = ("site-packages", "dist-packages")
@@ -51,15 +54,15 @@ class Imports:
 
 
 def _installed(module: Any) -> bool:
-    """A checkout that the user is editing is frozen with each job instead."""
+    """Tell whether a module is installed. A checkout that is being edited is frozen with each job."""
     path = getattr(module, "__file__", None) or ""
     return any(f"/{folder}/" in path for folder in _INSTALLED)
 
 
 def _is_harmless(modules: dict[str, Any]) -> bool:
-    """Transformers imports whatever else is installed. What it may have brought in here, it would there."""
+    """Tell whether Transformers is safe to fork: what it may have brought in here, it would there."""
     has_gpus = "+cpu" not in str(getattr(modules.get("torch"), "__version__", "+cpu"))
-    return modules.keys().isdisjoint(["tensorflow", "jax", "mpi4py", *_STARTS_CUDA * has_gpus])
+    return modules.keys().isdisjoint(_NOT_FORK_SAFE + _STARTS_CUDA if has_gpus else _NOT_FORK_SAFE)
 
 
 def _wanted(name: str) -> bool:

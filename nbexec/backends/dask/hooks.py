@@ -1,4 +1,4 @@
-"""A job gets SIGTERM from outside when its Dask worker is gone."""
+"""Explains the SIGTERM that a job gets when its Dask worker is gone."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ def submit_in_parts(
     submit_part: Callable[[Sequence[JobSpec], str | None], list[str]],
     cancel: Callable[[Sequence[str]], None],
 ) -> list[str]:
-    """`submit_part` queues as many as fit in one array. It is also given the id of the last job so far.
+    """Submit arrays until all are queued. `submit_part` queues one, and is given the last id so far.
 
     A limit holds only within an array, so under a limit each part must wait for that job's array.
     """
@@ -57,7 +57,7 @@ def shorten(folder: str, old: int, new: int) -> None:
 
 
 def script(folder: str, specs: Sequence[JobSpec], variable: str, first: int = 0) -> str:
-    """`variable` holds a task's index."""
+    """Return the script that runs the task whose index is in `variable`."""
     cases = "".join(f"{index}) exec {shlex.join(spec.argv)} ;;\n" for index, spec in enumerate(specs, first))
     return f'exec >>{shlex.quote(folder)}/"${variable}" 2>&1\ncase ${variable} in\n{cases}esac\n'
 

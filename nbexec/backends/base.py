@@ -165,7 +165,7 @@ def _for_each(call: Callable[[str], None], native_ids: Sequence[str]) -> None:
 
 
 def warn_of_tasks(options: Options, asking: str) -> None:
-    """`asking` is a native option that asks the scheduler for several tasks, if there is one."""
+    """Warn if there is a native option that is `asking` for several tasks, and the job has no ranks."""
     if asking and not layout.of(vars(options)) and "native" in options.given:
         warn(
             f"The native option {asking} asks for several tasks, but the job's code runs in only one. "

@@ -72,7 +72,7 @@ def _disk_kind(path: str) -> str:
 
 
 def _exports() -> list[str]:
-    """On a small cluster, the login node is often the file server."""
+    """Return the folders that NFS exports. On a small cluster, the login node is often the file server."""
     try:
         with open(_NFS_EXPORTS, errors="replace") as table:
             return [line.split()[0] for line in table if line.startswith("/")]

@@ -22,7 +22,7 @@ _STOP_S = 5.0
 
 
 def request_cancel(jobs: Iterable[JobHandle], reason: str = "") -> None:
-    """This returns at once. A running job is "cancelling" until its processes are gone."""
+    """Ask for their end, and return at once. A job is "cancelling" until its processes are gone."""
     jobs = [job for job in jobs if not job.state.final]
     for job in reversed(jobs):  # from the back, so that none starts in the place of another
         try:
@@ -39,7 +39,7 @@ def request_cancel(jobs: Iterable[JobHandle], reason: str = "") -> None:
 
 
 def _saves_first(job: JobHandle) -> bool:
-    """A resident finds the request itself. Its scheduler would not leave it the time to save."""
+    """Tell whether it is a resident, which finds the request itself. A scheduler leaves no time to save."""
     return job_kinds.of(job.record).keeps_variables and job.folder.scan().started
 
 
@@ -97,7 +97,7 @@ def check_reachable(job: JobHandle, verb: str) -> None:
 
 
 def request_stop(jobs: Iterable[JobHandle], *, times: int = 1) -> None:
-    """This returns at once. A job that has not started is cancelled. For a resident, it forces a cancel."""
+    """Ask for a stop, and return at once. It cancels a job that has not started, and forces a resident."""
     jobs = [job for job in jobs if not job.state.final]
     scans = {job: job.folder.scan() for job in jobs}
     for job in jobs:

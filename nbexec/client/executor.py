@@ -198,7 +198,9 @@ def _submit(fn: Callable[..., Any], call: Call, options: Options, limit_key: str
 
 
 def _refuse_options_as_arguments(fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
-    for name in kwargs.keys() & PARSERS.keys() if type(fn) is FunctionType else ():
+    if type(fn) is not FunctionType:
+        return
+    for name in kwargs.keys() & PARSERS.keys():
         code = fn.__code__
         takes = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         if name not in takes and not code.co_flags & inspect.CO_VARKEYWORDS:
@@ -328,7 +330,7 @@ def _label(fn: Any) -> str:
 
 
 def _values(jobs: list[Job], deadline: float | None) -> Iterator[Any]:
-    """The jobs come last first, so that each batch can be dropped once it is read."""
+    """Yield the items' values. The jobs come last first, so that each can be dropped once it is read."""
     try:
         while jobs:
             batch = jobs[-1].result(None if deadline is None else max(0.0, deadline - time.monotonic()))

@@ -40,8 +40,9 @@ def _put(group: JobGroup, jobs: Sequence[Job]) -> list[Job]:
     """Return the jobs that have taken the places of others."""
     fresh = [new for old, new in zip(group, jobs, strict=False) if old is not new]
     group._jobs[:] = jobs  # noqa: SLF001
-    for listener in list(group._retry_listeners) if fresh else ():  # noqa: SLF001
-        listener(fresh)
+    if fresh:
+        for listener in list(group._retry_listeners):  # noqa: SLF001
+            listener(fresh)
     return fresh
 
 

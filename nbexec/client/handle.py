@@ -72,13 +72,13 @@ class JobHandle:
 
     @property
     def ended(self) -> bool:
-        """Unlike a final `state`, this says that the Job is done too."""
+        """Tell whether the state is final and the Job is done too."""
         with self.changed:
             return self.state.final and self._listener_told
 
     @property
     def ends_only_there(self) -> bool:
-        """Behind `host`, a resident may have run it unseen, and later jobs build on that."""
+        """Tell whether a resident behind `host` may have run it unseen. Later jobs build on that."""
         return bool(self.record.replica.host) and "resident" in self.record.options
 
     @property
@@ -100,7 +100,7 @@ class JobHandle:
         return (note["done"], note.get("total")) if note and "done" in note else None
 
     def worker_is_dead(self) -> bool:
-        """This is known only of a worker on this very host."""
+        """Tell whether its worker has died. That is known only of one on this very host."""
         return self.scan.started and processes.alive(self.folder.start_of(self.scan.attempt) or {}) is False
 
     def when_ended(self, fn: Callable[[], object]) -> None:
@@ -132,7 +132,7 @@ class JobHandle:
         )
 
     def enter(self, states: Iterable[JobState]) -> None:
-        """Only the watcher calls this, with what the state machine has decided."""
+        """Pass through the states that the state machine has decided on. Only the watcher calls this."""
         with self.changed:
             for state in states:
                 if state is not self.state or not self.been:
@@ -186,7 +186,7 @@ class Driver:
         self._jobs.pop(job, None)
 
     def note(self, job: JobHandle, *, ready: bool) -> None:
-        """The watcher has just read this job's folder. With `ready`, the job should be launched."""
+        """Take in what the watcher has just read of a job. With `ready`, the job should be launched."""
 
     def stop(self, job: JobHandle) -> None:
         raise NotImplementedError
@@ -210,7 +210,7 @@ class Driver:
         raise NotImplementedError
 
     def warm_up(self) -> None:
-        """A job is likely to come. This returns at once."""
+        """Get ready in the background for a job that is likely to come."""
 
     def settle(self, deadline: float) -> None:
         self._idle.wait(max(0.0, deadline - time.monotonic()))

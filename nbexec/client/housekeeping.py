@@ -35,7 +35,7 @@ def note_finished(folder: JobFolder) -> None:
 
 
 def take_warnings() -> list[str]:
-    """The user's thread shows these, since a warning from one of ours would land in some other cell."""
+    """Hand the warnings to the user's thread. One from a thread of ours would land in some other cell."""
     taken, _pending_warnings[:] = _pending_warnings[:], []
     return taken
 

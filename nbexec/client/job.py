@@ -108,23 +108,23 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
 
     @property
     def reason(self) -> str:
-        """This says why the job is waiting, queued, held, failed or cancelled."""
+        """Say why the job is waiting, queued, held, failed or cancelled."""
         return self._handle.reason
 
     @property
     def exit_code(self) -> int | None:
-        """The code is negative for a signal, as in `subprocess`."""
+        """Return the exit code. It is negative for a signal, as in `subprocess`."""
         outcome = self._handle.outcome
         return outcome.exit_code if outcome else None
 
     @property
     def attempts(self) -> int:
-        """This counts the attempts that have started."""
+        """Count the attempts that have started."""
         return self._folder.scan().attempts
 
     @property
     def progress(self) -> tuple[float, float | None] | None:
-        """This is `(done, total)`, from `nbexec.progress` or a tqdm bar."""
+        """Return `(done, total)`, from `nbexec.progress` or a tqdm bar."""
         return self._handle.progress
 
     def as_dict(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def as_seen(subject: Any) -> Any:
 
 
 def everything(problems: list[str] | None = None) -> list[Job]:
-    """Unlike `jobs`, this includes those that carry pilots and residents."""
+    """Return the store's jobs, with those that carry pilots and residents."""
     folders = search.oldest_first(current_store(), problems)
     return [open_job(folder) for folder in folders if not job_kinds.of(folder.record).is_errand]
 

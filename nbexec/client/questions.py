@@ -92,7 +92,7 @@ def stack(job: JobHandle) -> str:
 
 
 def stacks(jobs: Sequence[JobHandle]) -> str:
-    """Of a sweep, return those of the first few items that are running."""
+    """Return a job's stacks, or those of the first few items of a sweep that are running."""
     running = [job for job in jobs if job.state == "running"]
     if len(jobs) == 1 or not running:
         return stack(jobs[0]).rstrip()

@@ -71,7 +71,7 @@ def _find(name: str) -> type[BaseBackend]:
 
 
 def create(site: Site, *, is_carrier: bool = False) -> BaseBackend:
-    """A carrier's site is named as in `Options.carrier`."""
+    """Make the backend for a site. A carrier's is named as in `Options.carrier`."""
     built_in = _REMOTE if site.host else _OF_CARRIERS[site.name.partition(":")[0]] if is_carrier else None
     backend = pkgutil.resolve_name(built_in)() if built_in else _find(site.name)()
     backend.site = site

@@ -25,7 +25,7 @@ _told: set[tuple[str, str, str]] = set()
 
 
 def of(folders: Iterable[JobFolder]) -> list[str]:
-    """A difference between two versions of a library is told once in this process."""
+    """Return the remarks on these jobs. A difference in a library's version is told once in this process."""
     found: list[str] = []
     for folder in folders:
         options, outcome = folder.record.options, folder.outcome()
@@ -56,7 +56,7 @@ def listed(differing: list[tuple[str, str, str]], most: int = _MOST_NAMED) -> st
 
 
 def differences(versions: Mapping[str, str], *, look_further: bool) -> list[tuple[str, str, str]]:
-    """With `look_further`, a library that this process has not imported is looked up on the disk."""
+    """List the versions that differ. With `look_further`, also of libraries that are not imported here."""
     found = []
     for name, theirs in versions.items():
         if name not in _NOT_COMPARED:
@@ -69,7 +69,7 @@ def differences(versions: Mapping[str, str], *, look_further: bool) -> list[tupl
 
 
 def is_same(one: str, other: str) -> bool:
-    """A CPU build and a CUDA build of one release count as the same."""
+    """Compare two versions. A CPU build and a CUDA build of one release count as the same."""
     return one.partition("+")[0] == other.partition("+")[0]
 
 
@@ -80,7 +80,7 @@ def _distributions() -> Mapping[str, list[str]]:
 
 @functools.cache
 def _installed(module: str, theirs: str) -> str | None:
-    """A module may spell its version otherwise than its distribution does, as 4.9.0 for 4.9.0.80."""
+    """Return the version here. A module may spell it otherwise than its distribution: 4.9.0 for 4.9.0.80."""
     try:
         version = importlib.metadata.version(module)
     except (importlib.metadata.PackageNotFoundError, ValueError):

@@ -199,7 +199,8 @@ class LaunchQueue:
         return bool(self._ready.get(key))
 
     def launch_new(self, jobs: Sequence[JobHandle]) -> None:
-        """If the backend refuses the first of them, this raises, and nothing is queued."""
+        """Launch those that are ready."""
+        # If the backend refuses the first, this raises, and nothing is queued.
         with self.launching:
             self._refresh(jobs)
             new, first = set(jobs), True
@@ -261,7 +262,7 @@ class LaunchQueue:
         return []
 
     def _submit(self, batch: list[JobHandle]) -> None:
-        """The intent is saved first, so that no two clients queue one attempt."""
+        """Queue a batch. The intent is saved first, so that no two clients queue one attempt."""
         token = os.urandom(6).hex()
         attempts = {job: job.scan.attempt for job in batch}
         intended: list[JobHandle] = []

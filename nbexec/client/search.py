@@ -79,7 +79,7 @@ def where_else(store: Store) -> str:
 
 
 def _open(folder: JobFolder, folders: list[JobFolder]) -> Found:
-    """A limit can be kept only by a client that follows all the jobs under it."""
+    """Follow a job, and all others under its limit, since only then can a client keep that."""
     if (key := folder.record.limit_key) and not folder.outcome():
         for other in folders:
             if other.record.limit_key == key:

@@ -124,7 +124,7 @@ def _may_launch(facts: Facts) -> bool:
 
 
 def _gone(facts: Facts, status: Status, gone_for: float) -> Decision:
-    """The backend is done with it, and its folder has no outcome."""
+    """Decide on a job that the backend is done with, and whose folder has no outcome."""
     state = JobState.RUNNING if facts.scan.started else JobState.QUEUED
     if facts.scan.cancelling:
         return Decision(state, "cancelling", Action.CANCEL)

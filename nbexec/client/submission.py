@@ -106,7 +106,7 @@ def prepare(options: Options) -> Options:
 
 
 def _in_pilot(carrier: JobFolder, options: Options) -> dict[str, Any]:
-    """A job runs on its pilot's machine, and in the pilot's environment."""
+    """Return the options that put a job on its pilot's machine, and in the pilot's environment."""
     host = carrier.record.replica.host if carrier.exists() else None
     if "host" in options.given and options.host != host:
         where = f"on {host}" if host else "here"
@@ -168,7 +168,7 @@ def submit(
     limit_key: str | None = None,
     sweep: tuple[str, str] | None = None,
 ) -> list[JobHandle]:
-    """`options` are as `prepare` returned them. `sweep` is the id and the name of the tasks' group."""
+    """Make jobs of tasks. `options` are from `prepare`, and `sweep` is their group's id and name."""
     drafts = _drafts(tasks, options, limit_key or current_store().client_id)
     if sweep:
         for index, draft in enumerate(drafts):
@@ -311,7 +311,7 @@ def _take_back(jobs: Sequence[JobHandle], folders: Sequence[JobFolder]) -> None:
 def resubmit(
     jobs: Sequence[JobHandle], given: Mapping[str, Any], *, in_place: bool = False
 ) -> list[JobHandle]:
-    """With `in_place`, the new jobs take the old ones' places in their sweep."""
+    """Submit jobs again. With `in_place`, the new ones take the old ones' places in their sweep."""
     changes = parse(given)
     if "ship" in changes:
         raise OptionError(
@@ -331,8 +331,9 @@ def resubmit(
     options = prepare(_options_again(jobs[0].folder, changes))
     drafts = [_draft_again(job, options, changes, in_place) for job in jobs]
     fresh = start(drafts, options, jobs[0].folder.store)
-    for old, new in reversed(list(zip(jobs, fresh, strict=True))) if in_place else ():
-        old.folder.mark_replaced(new.id)  # the first goes last, since other kernels watch that one
+    if in_place:
+        for old, new in reversed(list(zip(jobs, fresh, strict=True))):
+            old.folder.mark_replaced(new.id)  # the first goes last, since other kernels watch that one
     return fresh
 
 

@@ -41,17 +41,17 @@ class OfOneJob(HasCard):
 
     @property
     def native_id(self) -> str | None:
-        """This is the backend's own id for the job, once there is one."""
+        """Return the backend's own id for the job, once there is one."""
         return self._handle.native_id or native_id_of(self._folder)
 
     @property
     def stdout(self) -> str:
-        """This is what the latest attempt has printed so far."""
+        """Return what the latest attempt has printed so far."""
         return self._folder.read_log("stdout", self._folder.scan().attempts or 1)
 
     @property
     def stderr(self) -> str:
-        """This is the latest attempt's stderr, after whatever `setup` and the scheduler printed."""
+        """Return the latest attempt's stderr, after whatever `setup` and the scheduler printed."""
         return self._folder.read_launch_log() + self._folder.read_log(
             "stderr", self._folder.scan().attempts or 1
         )

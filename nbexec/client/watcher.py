@@ -123,7 +123,7 @@ class Watcher:
         return added
 
     def drive(self, job: JobHandle) -> None:
-        """The user has asked for a job of a copied store, so it may start."""
+        """Let a job of a copied store start, since the user has asked for it."""
         with self.lock:
             chain = [job]
             for link in chain:
@@ -208,7 +208,8 @@ class Watcher:
                     job.status = Status(state, reason, stuck=note.get("stuck", False))
 
     def _is_mounted(self, store: Store) -> bool:
-        """A disk that is unmounted for a while takes the store's parents with it, up to another disk."""
+        """Tell whether the store's disk is there."""
+        # A disk that is unmounted for a while takes the store's parents with it, up to another disk.
         path = os.path.dirname(store.root)
         if os.path.isdir(path):
             return True

@@ -122,7 +122,7 @@ def _add_file(manifest: Manifest, name: str, path: str, blobs: Blobs, has_own_fo
 
 
 def _unseal_shipped(manifest: Manifest, ship: Sequence[str], warnings: list[str]) -> None:
-    """A folder that `ship` names is there whole, however many files it has."""
+    """List each folder that `ship` names whole, however many files it has."""
     here = os.getcwd()
     whole = fetch.matching(
         map(_absolute, ship), (os.path.join(here, name).rstrip("/") for name in manifest.sealed)
@@ -188,7 +188,7 @@ def _is_spelt(path: str, roots: Collection[str]) -> bool:
 def _without_hidden(
     asked: dict[str, str], ship: Sequence[str], named: Named, warnings: list[str], *, comes_when_opened: bool
 ) -> dict[str, str]:
-    """A hidden file may hold a secret, so it does not leave this machine just because its folder does."""
+    """Leave out the hidden files that would go only because their folder does. One may hold a secret."""
     roots = {*named.spelt, *(root for given in ship for root in _roots(given))}
     kept = {name: path for name, path in asked.items() if _is_spelt(path, roots)}
     out_of_reach = (path for name, path in asked.items() if name not in kept)
@@ -261,7 +261,7 @@ def store_file(path: str, blobs: Blobs) -> Version:
 
 
 def unpack(shipped: Sequence[Shipped], blobs: Blobs, root: str, *, remote: bool) -> None:
-    """On the submitter's own file system, a file that is there is never overwritten."""
+    """Put shipped files in place. On the submitter's own file system, none is ever overwritten."""
     for each in shipped:
         path = os.path.join(root, each.relative)
         if file_versions.holds(path, each.version):

@@ -96,7 +96,7 @@ def _as_last_error(error: BaseException) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _showing(sources: dict[str, str]) -> Iterator[None]:
-    """The files are shown as the job had them, though they may have been edited since."""
+    """Show the files as the job had them, though they may have been edited since."""
     cell_sources.install(sources)
     try:
         yield

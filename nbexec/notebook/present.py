@@ -67,7 +67,7 @@ def show(target: Any, *, notes: Sequence[str] = (), superseded: Any = None, wait
 
 
 def show_resident(carrier: Any) -> list[str]:
-    """A resident costs money, so the cell that starts one shows its card too, or else gets a note."""
+    """Show a new resident's card in the cell that started it, or else return a note. It costs money."""
     if frontend.has_widgets() and not is_headless() and not AllCards.attaching:
         show(carrier)
         return []
@@ -124,7 +124,7 @@ def follow(target: Any, at_breakpoint: Callable[[Any], object]) -> None:
 def _stream(
     job: Any, card: Card | None, readers: list[Reader], at_breakpoint: Callable[[Any], object]
 ) -> None:
-    """The last of `readers` tells how far it got."""
+    """Give a job's output to the running cell. The last of `readers` tells how far it got."""
     handle = handle_of(job)
     folder = handle.folder
     readers.append(reader := Reader(folder, folder.scan().attempt))
@@ -161,7 +161,7 @@ def _stream(
 
 
 def replay_if_unseen(target: Any) -> None:
-    """A cell uses this result. If the job's own cell could not be given its output, show it here."""
+    """Show a job's output in the cell that uses its result, if its own cell could not be given that."""
     card = AllCards.in_cells.get(target.id)
     if card and card.seen:
         return

@@ -34,7 +34,7 @@ def is_own_fault(end: Outcome) -> bool:
 
 
 def vanished(running: Sequence[RankFolder], ends: Mapping[int, Outcome]) -> dict[int, Outcome]:
-    """The launcher has ended, or has lost a rank, and these have left no outcome."""
+    """Blame one of the ranks that left no outcome when the launcher ended, or lost a rank."""
     if any(map(is_own_fault, ends.values())):
         return {}
     job, attempt = running[0].job, running[0].attempt
@@ -116,7 +116,7 @@ def _name_the_rank(outcome: Outcome, folder: RankFolder, host: str | None) -> No
 
 
 def _show_error(attempt: Attempt, folder: RankFolder, outcome: Outcome, *, is_named: bool) -> None:
-    """On the card, it takes the place of whatever rank 0 raised when the others had gone."""
+    """Put the error on the card, in the place of whatever rank 0 raised when the others had gone."""
     shown = folder.shown_error(attempt.number)
     text = outcome.error["traceback"] if outcome.error else ""
     if shown and outcome.error and outcome.error["type"]:  # it has the colours of a notebook

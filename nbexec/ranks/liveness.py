@@ -16,7 +16,7 @@ _MISSES = 3
 
 
 def answers(host: str, port: int) -> bool:
-    """Nothing listens on the port, and a refusal is an answer."""
+    """Tell whether a host answers. Nothing listens on the port, and a refusal is an answer."""
     try:
         socket.create_connection((host, port), _ANSWER_S).close()
     except (ConnectionRefusedError, socket.gaierror):  # the second says nothing of the node
@@ -27,7 +27,7 @@ def answers(host: str, port: int) -> bool:
 
 
 def await_death(host: str, port: int, heartbeat: Callable[[], object]) -> None:
-    """Call it only for a node that `answers` at first. One behind a firewall is left to the scheduler."""
+    """Wait until a node that `answers` now has died. One behind a firewall is left to the scheduler."""
     last, heard, misses = heartbeat(), time.monotonic(), 0
     while misses < _MISSES:
         time.sleep(1.0)

@@ -25,7 +25,7 @@ class Relay:
         self._peak = 0
 
     def tick(self, noticed: Sequence[RankFolder], ended: set[int]) -> None:
-        """`noticed` are the ranks that have a notice."""
+        """Pass on what is new. `noticed` are the ranks that have a notice."""
         self._pass_notices(noticed)
         self._pass_questions(ended)
         if time.monotonic() >= self._next_usage:
@@ -87,7 +87,7 @@ class Relay:
         return "\n".join(f"--- {format_ranks(ranks)}\n{text}\n" for text, ranks in places.items())
 
     def _sum_usage(self, ended: set[int]) -> None:
-        """The other nodes also take this file's changes as a sign that the leader's node lives."""
+        """Write the job's usage. The other nodes also take its changes as a sign that this node lives."""
         each = {folder.rank: folder.read_usage(self._attempt) or {} for folder in self._ranks}
         running = [usage for rank, usage in each.items() if rank not in ended]
         usage = {key: sum(one.get(key, 0) for one in running) for key in ("cpu", "memory")}

@@ -69,7 +69,7 @@ def _partial_file(path: str) -> Iterator[str]:
 def _fill(
     partial: str, size: int, read: Callable[[int, int], bytes], on_piece: Callable[[int], None]
 ) -> None:
-    """`read` takes a position and a length. The file may end up short, if the other one has shrunk."""
+    """Add what is lacking, through `read(position, length)`. It ends up short if the original has shrunk."""
     if os.path.getsize(partial) > size:
         os.truncate(partial, 0)
     on_piece(position := os.path.getsize(partial))

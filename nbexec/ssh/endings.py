@@ -64,7 +64,7 @@ class Endings:
                 known.append(outcome)
 
     def publish(self, link: AgentLink | None) -> None:
-        """This starts any download that is due, and does not wait for it."""
+        """Publish the outcomes that are ready, and start any download that is due without waiting for it."""
         published = []
         with self._lock:
             for job_id, outcomes in list(self._waiting.items()):
@@ -74,8 +74,9 @@ class Endings:
                 if any(_due(folder, outcomes[-1])):
                     self._to_download[job_id] = outcomes[-1]
                 else:
-                    for outcome in outcomes if folder.exists() else ():
-                        self._publish(folder, outcome)
+                    if folder.exists():
+                        for outcome in outcomes:
+                            self._publish(folder, outcome)
                     del self._waiting[job_id]
                     published.append(folder)
         if published:
@@ -84,7 +85,7 @@ class Endings:
             start_thread("nbexec-download", lambda: self._download_all(link))
 
     def _is_its_turn(self, folder: JobFolder, outcome: Outcome) -> bool:
-        """Its result and its files may build on those of the jobs before it: upstream, or on its resident."""
+        """Tell whether the jobs that it may build on have ended: upstream, or before it on its resident."""
         earlier = [*folder.record.after, *outcome.notes.follows]
         if carrier := folder.record.options.get("resident"):
             queued = Inbox.of(self._store.folder(carrier)).job_ids()
@@ -238,7 +239,8 @@ def _missed(folder: JobFolder, trace: Trace, there: str, here: str) -> Iterator[
 
 
 def _unsent(folder: JobFolder, outcome: Outcome) -> list[str]:
-    """Where system calls are not observed, a program tells only in words that it could not open a file."""
+    """Return the files that the job seems to have lacked."""
+    # Where system calls are not observed, a program tells only in words that it could not open a file.
     said = (outcome.error or {}).get("message", "") + folder.read_log("stderr", outcome.attempt, 10_000)
     if not _REFUSED.search(said := said + folder.read_log("stdout", outcome.attempt, 10_000)):
         return []

@@ -26,7 +26,7 @@ class AgentLink:
         store: Store,
         on_message: Callable[[AgentLink, mirror.Header, bytes], None],
     ) -> None:
-        """`on_message` runs on the reading thread, and so must neither `ask` nor write: it may `tell`."""
+        """Start reading. `on_message` runs on that thread, so it may `tell`, but neither `ask` nor write."""
         self.host, self.root = shell.host, root  # of the store at the other end
         self.place = f"{shell.host}:{root}"
         self.down = ""  # why, once it is

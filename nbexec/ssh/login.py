@@ -70,7 +70,7 @@ class Login:
     root = ""  # of the store there
 
     def __init__(self, host: str, remote: RemotePython, program: str = "", words: Sequence[str] = ()) -> None:
-        """It runs `program`, which is a file beside this one. By default that starts the agent."""
+        """Prepare to run `program`, which is a file beside this one. By default that starts the agent."""
         self.host = host
         self.remote = remote
         self.step = "login"  # the one under way
@@ -125,7 +125,7 @@ class Login:
                 raise
 
     def reply(self) -> dict[str, Any] | None:
-        """Whatever else a login prints is skipped."""
+        """Return the program's next message, and skip whatever else a login prints."""
         for line in self.shell.output:
             if line.startswith(self._marker.encode()):
                 return json.loads(line[len(self._marker) :])

@@ -72,7 +72,7 @@ def _run_ssh(*args: str) -> subprocess.CompletedProcess[str]:
 
 
 def _sharing_options(host: str) -> list[str]:
-    """The user's own shared connection may have passed a two-factor login, so it is left in place."""
+    """Share a connection, unless the user does: theirs may have passed a two-factor login."""
     settings = dict(line.partition(" ")[::2] for line in _run_ssh("-G", "--", host).stdout.splitlines())
     if settings.get("controlpath", "none") != "none":
         # If ours is the first connection, its end must not take the user's other sessions along.

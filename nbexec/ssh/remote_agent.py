@@ -86,7 +86,7 @@ class Agent:
         self._cleaner = start_thread("nbexec-tidy", self._clean_up)
 
     def finish_cleaning(self) -> None:
-        """A short script is gone before a large store is clean, and may be the only kind of client it has."""
+        """Wait for clean-up. A large store's only clients may be short scripts, gone before that ends."""
         if self._cleaner:
             self._cleaner.join()
 
@@ -173,7 +173,7 @@ class Agent:
         return found
 
     def _has_own_python(self, record: JobRecord) -> bool:
-        """A pilot's jobs run with the pilot's."""
+        """Tell whether a path named the job's Python. A pilot's jobs run with the pilot's."""
         carrier = self.store.folder(record.options.get("pilot", record.id))
         return os.sep in record.options.get("python", "") or (
             carrier.exists() and carrier.record.meta.own_python
@@ -205,7 +205,7 @@ class Agent:
         return [path for path in paths if not os.access(path, os.R_OK)]
 
     def _objection(self, job_id: str, purpose: str, changed: dict[str, str]) -> tuple[Any, str]:
-        """`changed` are the variables that the client had sent with the job, which it compares itself."""
+        """Say why a job cannot be reused. The client itself compares the variables that it has `changed`."""
         if not (folder := self.store.folder(job_id)).exists() or folder.dropped:
             return None, "it has been cleaned up on its machine"
         own_python = self._has_own_python(folder.record)
@@ -268,7 +268,7 @@ class Agent:
         self.reporter.collect(job_id, blobs)
 
     def _forget(self, ids: list[str], kept: Sequence[str] = ()) -> None:
-        """The client may yet come for what the jobs in `kept` have left here."""
+        """Let go of jobs. The client may yet come for what those in `kept` have left here."""
         folders = [folder for folder in map(self.store.folder, ids) if folder.exists()]
         for folder in folders:
             self.reporter.drop(folder.id)
@@ -280,7 +280,7 @@ class Agent:
         control.request_cancel([watcher.follow(folder) for folder in folders if not folder.outcome()])
 
     def finish_submitting(self) -> None:
-        """With the client gone, feed the scheduler until all is queued or another agent takes over."""
+        """Feed the scheduler once the client is gone, until all is queued or another agent takes over."""
         jobs, last_active = self.reporter.jobs(), time.monotonic()
         while any(map(_needs_client, jobs)) and time.monotonic() - last_active < _STALLED_S:
             if any(job.state in _ACTIVE for job in list(watcher.tracked.values())):

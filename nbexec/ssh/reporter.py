@@ -97,7 +97,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def _reading(self, followed: _Followed) -> Iterator[None]:
-        """A job whose files are gone must end, and must not stop the reports on the others."""
+        """End a job whose files turn out to be gone, so that it does not stop the reports on the others."""
         try:
             yield
         except (FileNotFoundError, PermissionError, NbexecError) as error:

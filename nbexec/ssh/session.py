@@ -127,7 +127,7 @@ class AgentSession:
     # Jobs
 
     def submit(self, folders: Sequence[JobFolder]) -> None:
-        """The jobs are new, and all alike. If this raises, none of them was started."""
+        """Send jobs that are new, and all alike. If this raises, none of them was started."""
         link = self.connect()
         with self._sending:
             ready = [folder for folder in folders if self._ready(folder, link)]
@@ -152,7 +152,7 @@ class AgentSession:
                 self.connect()
 
     def nudge(self, folders: Sequence[JobFolder]) -> None:
-        """With the link down, the next one carries the change."""
+        """Tell the agent of new requests. With the link down, the next one carries them."""
         if not (self._link or self._failure):
             self.adopt(folders)
         if (link := self._link) and not link.down:

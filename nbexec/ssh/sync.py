@@ -117,7 +117,7 @@ class Packages(NamedTuple):
         return digest(json.dumps([boot.VERSION, self.pins, sources], sort_keys=True).encode())[:16]
 
     def is_current(self) -> bool:
-        """An edit to a module that has been imported does not count, since each job is sent those."""
+        """Tell whether nothing has changed, but for imported modules, which each job is sent."""
         changed = {path for path, then in self.stamps.items() if _time_of(path) != then}
         imported = (origins.attributes(each).get("__file__") for each in list(sys.modules.values()))
         return not (changed and changed.difference(each for each in imported if type(each) is str))
@@ -197,8 +197,9 @@ def _files_of(distribution: Any, *, is_editable: bool) -> dict[str, str]:
     paths: dict[str, str] = {}
     for top in sorted(filter(str.isidentifier, tops)):
         with contextlib.suppress(ImportError, ValueError):
-            spec = importlib.util.find_spec(top)
-            for root in (spec.submodule_search_locations or [str(spec.origin)]) if spec else ():
+            if (spec := importlib.util.find_spec(top)) is None:
+                continue
+            for root in spec.submodule_search_locations or [str(spec.origin)]:
                 paths |= {
                     os.path.relpath(path, os.path.dirname(root)): path for path in _under(str(root), ())
                 }
@@ -241,7 +242,7 @@ def _wheel(name: str, distribution: Any, paths: dict[str, str]) -> tuple[str, by
 
 
 def _source(name: str, root: str, found: Packages) -> tuple[str, bytes]:
-    """A package with compiled code is built again there."""
+    """Pack the source of a package with compiled code, which is built again there."""
     if os.path.isfile(root):
         return os.path.basename(root), Path(root).read_bytes()
     if not any(os.path.exists(f"{root}/{each}") for each in ("pyproject.toml", "setup.py")):

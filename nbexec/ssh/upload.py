@@ -114,7 +114,7 @@ class Supplier:
         return answer
 
     def _store(self, folder: JobFolder, name: str) -> Version | str:
-        """The other machine gets only what the job's manifest lists, whatever it asks for."""
+        """Put a file in a blob. The other machine gets only what the manifest lists, whatever it asks for."""
         if self._listed[0] != (key := folder.record.meta.files.list):
             self._listed = key, manifest.Manifest.of(folder).entries
         if name not in self._listed[1]:

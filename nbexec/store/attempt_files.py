@@ -73,23 +73,23 @@ class JobFiles:
         (files.append if interrupted else files.remove)(self.file(INTERRUPTED))
 
     def mark_returned(self, token: str) -> None:
-        """This launch found the job held or waiting, and left it for another."""
+        """Say that this launch found the job held or waiting, and left it for another."""
         files.append(self.file(RETURNED + token))
 
     def mark_stopping(self, attempt: int) -> None:
-        """The attempt is being ended. What it returns from now on is no result."""
+        """Say that the attempt is being ended. What it returns from now on is no result."""
         files.append(self.file(STOPPING, attempt))
 
     def stopping(self, attempt: int) -> bool:
         return os.path.exists(self.file(STOPPING, attempt))
 
     def mark_delivered(self) -> None:
-        """The result has reached the user, so clean-up may drop it in time."""
+        """Say that the result has reached the user, so clean-up may drop it in time."""
         with contextlib.suppress(OSError):  # a read-only or full store only keeps the result longer
             files.append(self.file(DELIVERED))
 
     def mark_replaced(self, job_id: str) -> None:
-        """That job has taken this one's place in its sweep."""
+        """Say that another job has taken this one's place in its sweep."""
         with contextlib.suppress(OSError):
             files.publish(self.file(REPLACED), [job_id.encode()])
 
@@ -119,7 +119,7 @@ class JobFiles:
 
     @property
     def launch_log(self) -> str:
-        """This file gets what `setup`, the interpreter and the scheduler print outside the job's code."""
+        """Name the file for what `setup`, the interpreter and the scheduler print outside the job's code."""
         return self.file("launch.log")
 
     def read_log(self, stream: str, attempt: int, tail: int | None = None) -> str:

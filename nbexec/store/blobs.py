@@ -31,13 +31,13 @@ def _bytes_of(buffer: Any) -> memoryview:
 
 
 def digest(buffer: Any) -> str:
-    """A blob is named by its content: the hash and the length of this contiguous buffer."""
+    """Return the name of the blob for a contiguous buffer: its hash and its length."""
     view = _bytes_of(buffer)
     return f"{xxhash.xxh3_128_hexdigest(view)}-{len(view)}"
 
 
 def _predates_boot(info: os.stat_result) -> bool:
-    """A power cut may have left such a file with the right length and no content."""
+    """Tell whether a power cut may have left the file with the right length and no content."""
     return info.st_mtime < processes.boot_time()
 
 

@@ -71,7 +71,7 @@ def _is_damaged(folder: JobFolder) -> bool:
 
 
 def _blobs_named_in(folder: JobFolder) -> set[str]:
-    """Its outcome and its result may still be of use to someone."""
+    """Return the blobs that a damaged job names. Its outcome and result may still be of use."""
     names = (name for name in files.names_in(folder.path) if name.endswith(".json"))
     return {blob for name in names for blob in BLOB_NAME.findall(str(files.read_note(folder.file(name))))}
 
@@ -150,7 +150,7 @@ class _Survey:
         return freed + sum(Blobs.size(blob) for blob in job.blobs if self.references[blob] <= 0)
 
     def _keep_logins(self) -> None:
-        """A job's `setup` and `env` tell how to reach its machine, and stay while it has files there."""
+        """Keep a job's `setup` and `env`, which tell how to reach its machine, while it has files there."""
         for folder in (each for each in self._far_jobs if each.record.custom_environment and each.dropped):
             with contextlib.suppress(OSError, StoreError):
                 if folder.id in self._in_reach:

@@ -61,7 +61,7 @@ class Clients:
             self._pinned.add(blob)
 
     def pin_while(self, blob: str, mapping: object) -> None:
-        """On NFS, removing a file that another host has mapped kills the process there."""
+        """Keep a blob while it is mapped. On NFS, removing it would kill the process on another host."""
         if self._note(self.own_id, blob):
             weakref.finalize(mapping, self._note, self.own_id, f"-{blob}").atexit = False
 

@@ -365,11 +365,11 @@ class JobFolder(JobFiles):
     # How far it has got
 
     def read_progress(self, attempt: int | None = None) -> dict[str, Any] | None:
-        """The keys are done, total, text and time, and whatever else the writer gave."""
+        """Return done, total, text and time, and whatever else the writer gave."""
         return sound(files.read_note(self.file("progress.json", attempt or self.scan().attempt)))
 
     def read_usage(self, attempt: int | None = None) -> dict[str, Any] | None:
-        """The keys are cpu (in cores), cpu_seconds, memory and peak_memory (in bytes), and time."""
+        """Return cpu (in cores), cpu_seconds, memory and peak_memory (in bytes), and time."""
         return sound(files.read_note(self.file("usage.json", attempt or self.scan().attempt)))
 
     def last_checkpoint(self, attempt: int) -> str | None:

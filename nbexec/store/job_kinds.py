@@ -31,7 +31,7 @@ class JobKind(NamedTuple):
         return _function(self.loader)(folder, bind) if self.loader else None
 
     def join_results(self, datas: Sequence[bytes | None], blamed: int | None, error: Any) -> bytes | None:
-        """`blamed` is the rank that failed first, and `error` describes its exception."""
+        """Make one result of the ranks'. `blamed` failed first, and `error` describes its exception."""
         return _function(self.joiner)(datas, blamed, error) if self.joiner else None
 
     def load_items(self, folders: Sequence[Any]) -> list[dict[str, Any]]:
@@ -81,5 +81,5 @@ _BY_NAME = {kind.name: kind for kind in (CALL, CELL, COMMAND, PILOT, RESIDENT, F
 
 
 def of(record: Any) -> JobKind:
-    """A kind from a later release can be listed and cancelled, but not run."""
+    """Return a job's kind. One from a later release can be listed and cancelled, but not run."""
     return _BY_NAME.get(record.kind) or JobKind(record.kind)

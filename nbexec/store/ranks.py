@@ -34,7 +34,7 @@ class RankFolder(JobFolder):
             os.makedirs(path, 0o700, exist_ok=True)
 
     def mark_left(self, time: float) -> None:
-        """Its code has ended, and it is now saving what it has."""
+        """Say that the rank's code has ended, and that it is now saving what it has."""
         files.publish_note(self.file(LEFT, self.attempt), {"time": time})
 
     def left_at(self) -> float | None:
@@ -55,7 +55,7 @@ def _of_attempt(names: list[str], attempt: int) -> set[str]:
 
 
 def count(record: JobRecord) -> int:
-    """A job that is one plain process has none."""
+    """Count a job's ranks. One that is a plain process has none."""
     return found.ranks if (found := layout.of(record.options)) else 0
 
 

@@ -118,7 +118,7 @@ class Outcome:
 
     @property
     def is_void(self) -> bool:
-        """The job was cancelled, and left nothing to collect."""
+        """Tell whether the job was cancelled, and left nothing to collect."""
         return self.state is JobState.CANCELLED and self.result is None
 
     @classmethod

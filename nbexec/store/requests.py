@@ -93,7 +93,7 @@ def clear_notice(folder: JobFolder, attempt: int) -> None:
 
 
 def stack_path(folder: JobFolder, attempt: int) -> str:
-    """`faulthandler` writes here, for a job that cannot answer."""
+    """Return where `faulthandler` writes, for a job that cannot answer."""
     return folder.file("stack", attempt)
 
 

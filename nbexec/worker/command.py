@@ -17,7 +17,7 @@ from nbexec.worker.attempt import Attempt, Finish
 
 
 def _wait(attempt: Attempt, argv: list[str]) -> int:
-    """The program gets an interrupt too, and decides for itself whether to end."""
+    """Run the program. It gets an interrupt too, and decides for itself whether to end."""
 
     def wait() -> int:
         # An exception inside `wait` could lose the program's exit code.

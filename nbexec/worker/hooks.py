@@ -48,11 +48,11 @@ class Hooks:
         return None
 
     def slots(self) -> dict[str, int]:
-        """Without a `launcher`: return the CPUs that the job has on each host, this one first."""
+        """Return the CPUs that the job has on each host, this one first, where there is no `launcher`."""
         return {}
 
     def remote_shell(self, host: str) -> list[str]:
-        """Without a `launcher`: return the words that run a command on another host of the job."""
+        """Return the words that run a command on another host of the job, where there is no `launcher`."""
         raise NotImplementedError
 
 

@@ -36,7 +36,7 @@ paired: dict[str, ObjectPairs] = {}  # a cell's copies of the kernel's objects
 
 
 def start(attempt: Attempt) -> None:
-    """A resident calls it for each job."""
+    """Begin to answer questions to this attempt. A resident calls it for each job."""
     global _stack_file
     earlier, _stack_file = _stack_file, files.open_append(requests.stack_path(attempt.folder, attempt.number))
     faulthandler.register(stacks.SIGNAL, _stack_file, all_threads=True)
@@ -47,12 +47,12 @@ def start(attempt: Attempt) -> None:
 
 
 def start_unlisted_thread(target: Callable[[], object]) -> None:
-    """Unlike one of `threading`, it is in no list that the job's code may count or join."""
+    """Start a thread that is in no list which the job's code may count or join."""
     _own_threads.add(_thread.start_new_thread(target, ()))
 
 
 def note_cells() -> None:
-    """Call it once the job's code is loaded."""
+    """Write the cells' numbers to the stack file, once the job's code is loaded."""
     if _stack_file is not None:
         with contextlib.suppress(OSError):
             os.write(_stack_file, stacks.header())
@@ -124,7 +124,7 @@ def _find(home: str, key: str | int) -> Any:
 
 
 def _variables() -> dict[str, Any]:
-    """The outermost of the user's frames wins, so that a name means the same from one peek to the next."""
+    """Return what a peek sees. The outermost user's frame wins, so a name means the same at each peek."""
     stack = stacks.frames_from(sys._current_frames().get(threading.main_thread().ident or 0))  # noqa: SLF001
     frames = stack[stacks.first_of_the_code([each.f_code.co_filename for each in stack]) :]
     if not interrupts.is_running():

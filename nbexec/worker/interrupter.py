@@ -69,7 +69,8 @@ class Interrupter:
         self._tree.interrupt()
 
     def _help_with_stacks(self, names: list[str], now: float) -> None:
-        """The job answers unless compiled code holds its interpreter. Only then is a dump sure to be safe."""
+        """Dump the stacks if the job gives no answer."""
+        # Compiled code then has its lock, which makes that safe.
         asked = [
             token for token, each in requests.questions(self._folder, names).items() if each["do"] == "stack"
         ]

@@ -39,7 +39,8 @@ class LimitsMonitor:
         inherited: int = 0,
         allocation: Callable[[], Allocation | None] = lambda: None,
     ) -> None:
-        """`inherited` is the memory that the process got from its fork server, which is not its doing."""
+        """Watch a process."""
+        # `inherited` is the memory that it got from its fork server, and is not its doing.
         self.folder = folder
         self.attempt = attempt
         self.tree = ProcessTree(pid)
@@ -85,7 +86,7 @@ class LimitsMonitor:
                 self._check_memory()
 
     def _trim_logs(self, folder: JobFolder, attempt: int) -> None:
-        """A program's output is its result, so only the room on the disk limits that."""
+        """Keep the logs in bounds. A program's output is its result, so only the disk's room limits that."""
         most = None if job_kinds.of(folder.record).result_is_output else logs.MOST
         for stream in ("stdout", "stderr"):
             logs.trim(folder.log_path(stream, attempt), most)
@@ -100,7 +101,7 @@ class LimitsMonitor:
         return True
 
     def on_termination(self) -> None:
-        """A scheduler has sent SIGTERM."""
+        """Stop the job, since a scheduler has sent SIGTERM."""
         self.stop(self.verdict)
 
     def _check_time(self, now: float) -> None:
@@ -145,7 +146,7 @@ class LimitsMonitor:
             self.tree.await_end()
 
     def finish(self, exit_code: int | None) -> Outcome:
-        """The process is gone: end what it left, and say what happened, in case it did not."""
+        """End what the process left when it went, and say what happened, in case it did not."""
         self.kill_leftovers()
         outcome = self.verdict or (self.folder.cancellation() if self.folder.cancelling else None)
         if outcome is None and (said := self.folder.verdict(self.attempt)):

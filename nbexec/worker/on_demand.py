@@ -169,7 +169,8 @@ class LackingFiles:
             return False
 
     def _why_sealed(self, use: Use, path: str) -> str:
-        """A job may write in a folder past the limit, and read there what it wrote or was sent."""
+        """Say why a folder past the limit refuses this."""
+        # A job may write there, and read what it wrote or got.
         sealed = self._layout.sealed
         if not (sealed and f"{path}/".startswith(self._root)) or use in REPLACING:
             return ""
@@ -223,7 +224,7 @@ class LackingFiles:
         return name in self._offers and self._folder.store.blobs.keep(self._offers[name].digest)
 
     def _ahead_of(self, name: str) -> list[str]:
-        """A job that has opened several files of one kind in a folder is likely to want more of them."""
+        """Guess what comes next: a job that opened several files of one kind in a folder will want more."""
         kind = os.path.dirname(name), os.path.splitext(name)[1]
         self._asked[kind] += 1
         if self._asked[kind] < _AHEAD_FROM:

@@ -47,7 +47,7 @@ def _unpack(folder: JobFolder, root: str) -> None:
 
 
 def leave(folder: JobFolder) -> None:
-    """On a resident, note what a job has changed, and keep a copy of that for the client."""
+    """Note what a job on a resident has changed, and keep a copy of that for the client."""
     global _has_unlisted
     if not folder.record.replica.has_own_folder:
         return
@@ -91,7 +91,7 @@ def _open_files(root: str, starts: dict[str, Start]) -> dict[str, int]:
 
 
 def _copy(source: str, path: str) -> None:
-    """It is no link, since the job may change its file in place."""
+    """Copy an earlier job's file. A link will not do, since the job may change its file in place."""
     try:
         with contextlib.suppress(shutil.SameFileError):
             shutil.copy(source, path)
@@ -160,16 +160,22 @@ class _LayingOut:
 
     def _make_folder_or_link(self, name: str, target: str | None) -> None:
         path = self._path(name)
-        if target or os.path.islink(path) or os.path.isfile(path):
-            files.remove(path) if not os.path.isdir(path) or os.path.islink(path) else self._remove(name)
-        os.symlink(target, path) if target else os.makedirs(path, exist_ok=True)
+        if os.path.islink(path) or os.path.isfile(path):
+            files.remove(path)
+        elif target:
+            self._remove(name)
+        if target:
+            os.symlink(target, path)
+        else:
+            os.makedirs(path, exist_ok=True)
         _starts[name] = Start(FOLDER._replace(digest=target or ""), FOLDER)
 
     def _remove(self, name: str) -> None:
         path = self._path(name)
         with contextlib.suppress(OSError):  # it is gone, or it holds something that has to stay
             shutil.rmtree(os.path.join(path, "__pycache__"), ignore_errors=True)
-            os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+            is_folder = os.path.isdir(path) and not os.path.islink(path)
+            (os.rmdir if is_folder else os.unlink)(path)
 
     def _put(
         self, name: str, origin: Start, version: Version, mode: int, source: str, *, is_due: bool

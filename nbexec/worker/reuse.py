@@ -163,7 +163,7 @@ class Proof:
         return self._holds(path, version)
 
     def _looks_as(self, path: str, version: Version | None, *, was_written: bool) -> bool:
-        """A look tells a file's size and time. Those of a notebook change whenever it is saved."""
+        """Compare a file's size and time, as a look tells them. A notebook's change whenever it is saved."""
         now = self._look(path)
         if not (now and version and now.is_file and version.is_file) or version.job or version == UNKNOWN:
             return self._is_as(path, version)
@@ -172,7 +172,7 @@ class Proof:
         )
 
     def _lists_as(self, path: str, patterns: list[str], digest: str, own: Iterable[str]) -> bool:
-        """What a job has made or removed since it listed a folder is no reason to start it again."""
+        """Compare a folder's listing, apart from what the job has itself made or removed since."""
         if file_versions.listing(path, patterns, self._store.root) == digest:
             return True
         made = {traces.absolute(name, self._root) for name in own}
@@ -187,14 +187,14 @@ class Proof:
         return self._holds(path, version)
 
     def _changes_to_sent_files(self, earlier: JobFolder) -> Iterator[str]:
-        """It has its own copies of these, which it may yet read."""
+        """Yield the changes to the files of which the job has copies, since it may yet read those."""
         sent = manifest.Manifest.of(earlier)
         for each in sent.files:
             if each.relative not in sent.outputs and not self._holds(each.original, each.version):
                 yield f"{each.relative} has changed"
 
     def _changes_unseen(self, top: str, trace: Trace, submitted: int, purpose: Purpose) -> Iterator[str]:
-        """The job may have used any file there, so none but those of its trace may be newer than it is."""
+        """Yield what is newer than the job and not in its trace, since it may have used any file there."""
         began, count = trace.began or submitted, 0
         paths = [traces.absolute(name, self._root) for name in (*trace.read, *trace.written)]
         if not trace.began:  # it has no trace of its own. The user's modules are compared as its inputs
@@ -218,7 +218,7 @@ class Proof:
     # The environment
 
     def _variables_changed(self, earlier: JobFolder, trace: Trace) -> str:
-        """A job that has not ended may yet read any variable."""
+        """Name a variable that differs and may matter. A job that has not ended may yet read any."""
         then, now = earlier.read_environment().kernel, self._variables
         of_imports = {*imports.variables_set, *earlier.record.meta.basis.of_imports}
         may_read_any = trace.all_variables or not earlier.outcome()

@@ -125,8 +125,9 @@ def _enter(attempt: Attempt) -> None:
 
 def _mention_unused_python(folder: JobFolder) -> None:
     given = folder.read_environment()
-    matters = given.setup and job_kinds.of(folder.record).holds_code
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX") if matters else ():
+    if not (given.setup and job_kinds.of(folder.record).holds_code):
+        return
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         prefix = os.environ.get(variable)
         changed = prefix != given.kernel.get(variable)
         if prefix and changed and os.path.realpath(prefix) != os.path.realpath(sys.prefix):
@@ -187,7 +188,7 @@ def _announce_daemons() -> list[int]:
 
 
 def _has_children() -> bool:
-    """This is far quicker than a search, and most jobs have none."""
+    """Ask the system, which is far quicker than a search. Most jobs have none."""
     try:
         if sys.platform == "linux":
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

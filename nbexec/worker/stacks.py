@@ -63,7 +63,7 @@ def of_this_process(own_threads: Iterable[int]) -> str:
 
 
 def _awaited() -> Iterator[tuple[FrameType, int]]:
-    """A coroutine that waits is in no thread's stack."""
+    """Yield the frames of a coroutine that waits, which is in no thread's stack."""
     step = awaiting
     while (frame := getattr(step, "cr_frame", None)) and not step.cr_running:
         yield frame, frame.f_lineno
@@ -71,7 +71,7 @@ def _awaited() -> Iterator[tuple[FrameType, int]]:
 
 
 def header() -> bytes:
-    """The job writes this to its stack file, since the reader of that knows no cell."""
+    """Return the line that starts a job's stack file, since the reader of that knows no cell."""
     return json.dumps(cell_sources.numbers).encode() + b"\n"
 
 

@@ -25,7 +25,7 @@ def prepare() -> None:
 
 
 def _write(fd: int, data: Any) -> int:
-    """The monitor trims the log too, for what other code writes, but a small disk fills between its looks."""
+    """Write, and trim the log. The monitor trims it too, but a small disk fills between its looks."""
     global _unchecked
     view = memoryview(data).cast("B")
     for start in range(0, len(view), _CHECK_EVERY):

@@ -76,7 +76,7 @@ def _patch_text_bar(module: Any) -> None:
 
 
 def _patch_widget_bar(module: Any) -> None:
-    """The class keeps its identity, so that it still means the widget bar if it goes back to the kernel."""
+    """Patch the class in place, so that it still means the widget bar if it goes back to the kernel."""
     bar_class = module.tqdm_notebook
     for name in _WIDGET_METHODS:
         if name in vars(bar_class):

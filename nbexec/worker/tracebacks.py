@@ -69,7 +69,8 @@ def describe(error: BaseException) -> dict[str, str]:
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """A library may answer an interrupt with `sys.exit`, as Lightning does, or with an error of its own."""
+    """Tell whether an interrupt is behind the error."""
+    # A library may answer an interrupt with `sys.exit`, as Lightning does, or with an error of its own.
     reason = error.__context__ if isinstance(error, SystemExit) else error.__cause__
     return isinstance(error, KeyboardInterrupt) or isinstance(reason, KeyboardInterrupt)
 

@@ -63,7 +63,7 @@ def modules() -> dict[str, tuple[str, str, Version | None]]:
 
 
 def _note_module(name: str, parent: str) -> None:
-    """A package stands for its modules, unless it is a namespace, or the user's own."""
+    """Note a module, unless its package stands for it. A namespace does not, nor one of the user's own."""
     above = attributes(sys.modules.get(parent)).get("__file__") if parent else None
     if isinstance(above, str) and is_library(os.path.dirname(above)):
         return
@@ -118,7 +118,7 @@ def begin(attempt: Attempt, root: str) -> None:
 
 
 def tick() -> None:
-    """Call it now and then from one thread, beside the job's code."""
+    """Bring the trace up to date. One thread calls it now and then, beside the job's code."""
     if watch := _watch:
         watch.tick()
 
@@ -186,14 +186,15 @@ class Watch:
             python_events.listen(_ON_DEMAND, self._lacking.listener(is_observed=is_exact()))
         if _observer:
             _observer.begin((store, record.id, root, began))
-        if _observer and self._is_cached:
-            frozen.start_subprocesses_with_ours()
-            os.environ["NBEXEC_OBSERVED"] = "1"
-        for path in () if _observer else record.meta.elsewhere:  # no notice comes from there
-            if os.path.isdir(path):
-                self._ledger.note_unseen(path)
-            else:
-                self._ledger.note_past_read(path)
+            if self._is_cached:
+                frozen.start_subprocesses_with_ours()
+                os.environ["NBEXEC_OBSERVED"] = "1"
+        else:
+            for path in record.meta.elsewhere:  # no notice comes from there
+                if os.path.isdir(path):
+                    self._ledger.note_unseen(path)
+                else:
+                    self._ledger.note_past_read(path)
         python_events.wrap_functions()
         python_events.variables_read.clear()
         self._crowds = Crowds(None if _observer else self._ledger, self._catch_up)
@@ -216,7 +217,7 @@ class Watch:
                     self._hear(copied=named)
 
     def _hear(self, copied: Collection[str] = ()) -> None:
-        """It is not the job that has just read the files which the ledger has `copied`."""
+        """Enter the notices, but for reads of the files that the ledger itself has just `copied`."""
         notices = _notices.take() if _notices else []
         self._crowds.hand_over()
         if copied:
@@ -228,7 +229,7 @@ class Watch:
             _observer.note_own_write(path)
 
     def _catch_up(self) -> None:
-        """The job's own thread does this, since another would take turns with it at each file."""
+        """Enter the queued reads, on the job's own thread. Another would take turns with it at each file."""
         if self._pid != os.getpid():
             return self._crowds.hand_over()
         with looking_aside(), self._lock:
@@ -305,6 +306,6 @@ class Watch:
         traces.write(self._folder, self._number, trace)
 
     def _earlier_attempts(self) -> Trace:
-        """This attempt may have gone on from their checkpoints and files."""
+        """Return their trace, since this attempt may have gone on from their checkpoints and files."""
         job = self._folder.store.folder(self._folder.id)
         return traces.of(job, self._number - 1) or Trace(unseen=["."], began=int(job.record.created * 1e9))

@@ -72,7 +72,7 @@ def replay(events: Sequence[Event]) -> Status:
 
 
 def _ending(events: Sequence[Event]) -> Status | None:
-    """The first cause counts: a removal follows every error hold and every eviction."""
+    """Return how a job ended. The first cause counts: a removal follows every error hold and eviction."""
     for event in events:
         if event.kind == _TERMINATED and (found := _EXIT.search(event.text)):
             return _exit(-int(found[2]) if found[1] == "signal" else int(found[2]))

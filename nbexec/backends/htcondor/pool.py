@@ -54,7 +54,7 @@ def finished(native_ids: Collection[str]) -> dict[str, Ad]:
 
 
 def act(program: str, *args: str) -> None:
-    """It is no error if a job has moved on meanwhile."""
+    """Run a command on jobs. It is no error if one has moved on meanwhile."""
     done = run(program, *args, check=False)
     said = [line for line in done.stderr.splitlines() if line.strip() and not _NOTHING_TO_DO.search(line)]
     if done.returncode and said:
@@ -67,7 +67,7 @@ def _dry_run(lines: Sequence[str]) -> Any:
 
 
 def refuse_unknown(native: Mapping[str, Any]) -> None:
-    """`condor_submit` only warns of a command that it does not know."""
+    """Refuse the commands that `condor_submit` does not know, of which it would only warn."""
     transfer = ["should_transfer_files = YES"] if description.transfers_files(native) else []
     said = _dry_run([*transfer, *description.native_lines(native)]).stderr
     if unused := dict.fromkeys(line for line in said.splitlines() if "was unused" in line):

@@ -252,6 +252,6 @@ def _needs_no_quoting(text: str) -> bool:
 
 
 def _with_signal(status: Status) -> Status:
-    """A shell reports death by a signal as 128 and its number."""
+    """Undo a shell's way of reporting death by a signal, as 128 and its number."""
     code = status.exit_code or 0
     return dataclasses.replace(status, exit_code=128 - code) if 128 < code < 160 else status

@@ -77,12 +77,12 @@ class Broker:
         executor.get_submit_command = get_submit_command
 
     def ready(self) -> None:
-        """That the executor loads is all there is to know."""
+        """Answer, which shows that the executor loads."""
 
     def submit(
         self, argv: list[str], name: str, env: dict[str, str], extra: list[str] | None, **asked: Any
     ) -> str:
-        """`extra` are flags for the scheduler. With them, PSI/J asks for no CPUs, memory or GPUs."""
+        """Queue a job. With `extra` flags for the scheduler, PSI/J asks for no CPUs, memory or GPUs."""
         psij, prefix = self._psij, self._name.removesuffix("_classic")
         spec = psij.JobSpec(name=name, executable=argv[0], arguments=argv[1:], directory=Path(self._folder))
         if extra is None:

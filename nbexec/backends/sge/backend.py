@@ -271,7 +271,7 @@ def ask(*argv: str, check: bool = True) -> subprocess.CompletedProcess[str]:
 
 
 def act(program: str, native_ids: Sequence[str]) -> None:
-    """That a job is over already is no error."""
+    """Run a command on jobs. That one is over already is no error."""
     done = ask(program, *native_ids, check=False)
     lines = (done.stdout + done.stderr).splitlines()
     if done.returncode and not any(map(_OVER.search, lines)):
@@ -279,7 +279,7 @@ def act(program: str, native_ids: Sequence[str]) -> None:
 
 
 def job_name(name: str, folder: str) -> str:
-    """A listing shows no more of a job than its name, so that ends with its folder's."""
+    """Return a name that ends with the folder's, since a listing shows no more of a job than that."""
     plain = re.sub(r"[^A-Za-z0-9_-]+", "_", re.sub(r"\[\d+\]$", "", name))[:40]
     return f"{'' if plain[:1].isalpha() else '_'}{plain}.{os.path.basename(folder)}"
 
@@ -356,7 +356,7 @@ def _reasons(jobs: list[str]) -> dict[str, tuple[str, bool]]:
 
 
 def _history(job: str, array_home: str) -> dict[str, Status]:
-    """A job that was deleted while it waited has none."""
+    """Ask the accounting how a job's tasks ended. One that was deleted while it waited is not there."""
     statuses = {}
     for text in re.split(r"^=+$", ask("qacct", "-j", job, check=False).stdout, flags=re.MULTILINE)[1:]:
         record = {key: value.strip() for key, value in re.findall(r"^(\w+) +(.*)", text, re.MULTILINE)}

@@ -24,7 +24,7 @@ class NodeHooks(RequeueingHooks):
         self.native_id = os.environ.get("JOB_ID", "") + (f".{task}" if task.isdecimal() else "")
 
     def allocation(self) -> Allocation | None:
-        """The queue may have a limit of its own."""
+        """Read the job's limit, since the queue may have one of its own."""
         path = f"{os.environ.get('SGE_JOB_SPOOL_DIR')}/config"
         if not os.access(path, os.R_OK):
             return super().allocation()

@@ -45,7 +45,7 @@ def _pairs(found: list[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _seconds(text: str) -> int | None:
-    """A bare number is minutes, as are the first of two. After a number of days, hours come first."""
+    """Read a time. A bare number is minutes, as are the first of two. After days, hours come first."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
         return None
     parts = [*map(int, match[2].split(":"))]

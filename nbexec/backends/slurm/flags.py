@@ -151,7 +151,7 @@ def _time(limit: float | None) -> dict[str, int]:
 
 
 def dependencies(after: Sequence[str]) -> list[str]:
-    """A long list names whole arrays, however they end. The worker checks each outcome in any case."""
+    """Spell them for sbatch. A long list names whole arrays, however they end: the worker checks each job."""
     ids = [Id.parse(native_id) for native_id in after]
     sizes = Counter(one.job for one in ids) if len(ids) > _LONGEST_DEPENDENCY else {}
     whole = [job for job, size in sizes.items() if size > 1]

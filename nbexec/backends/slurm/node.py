@@ -38,7 +38,7 @@ class NodeHooks(RequeueingHooks):
         self.native_id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
 
     def allocation(self) -> Allocation | None:
-        """Only Slurm knows it: a partition has a default limit, and `setup` has used some of the time."""
+        """Ask Slurm, since a partition has a default limit, and `setup` has used some of the time."""
         try:
             left, whole = map(_seconds, _run("squeue", "-h", "-j", self.native_id, "-o", "%L %l").split())
         except SubmitError:
@@ -59,7 +59,7 @@ class NodeHooks(RequeueingHooks):
         return outcome
 
     def launcher(self, layout: Layout, script: list[str]) -> list[str]:
-        """Each rank sees all of its node's GPUs: NCCL needs that, and `set_device(LOCAL_RANK)`."""
+        """Use srun. Each rank sees all of its node's GPUs: NCCL needs that, and `set_device(LOCAL_RANK)`."""
         asked = {"nodes": layout.nodes, "ntasks": layout.ranks, "ntasks-per-node": layout.per_node}
         given = {"cpus-per-task": self.folder.record.options.get("cpus"), "mpi": layout.mpi}
         argv = [f"--{key}={value}" for key, value in (asked | given).items() if value]

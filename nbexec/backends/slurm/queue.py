@@ -125,7 +125,7 @@ class Queue:
         return chosen
 
     def find(self, job_id: str, *, fresh: bool = False) -> str | None:
-        """A job is known by the folder that Slurm starts it in. One listing serves a whole sweep."""
+        """Find a job by the folder that Slurm starts it in. One listing serves a whole sweep."""
         native = self._store.folder(job_id).record.options.get("native", {})
         clusters = next((str(v) for k, v in native.items() if k.strip(" -") in ("M", "clusters")), "")
         if fresh or time.monotonic() - self._listing[0] > _LISTING_KEEPS_S or clusters != self._listed_on:
@@ -224,7 +224,7 @@ def _listed(ids: list[Id], cluster: str) -> dict[Id, Row]:
 
 
 def _squeue(*which: str, cluster: str = "") -> dict[Id, Row]:
-    """Without `--me`, asking for two jobs has the controller send every user's."""
+    """List jobs. Without `--me`, asking for two has the controller send every user's."""
     form = ",".join(f"{field}:{parse_output.SEPARATOR}" for field in parse_output.SQUEUE_FIELDS)
     everything = ["--me", "--all", "--array", "--states=all"]
     try:

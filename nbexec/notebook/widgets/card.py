@@ -106,7 +106,7 @@ class Card(View):
         return self.subject.html() + notes + self.remarks.html()
 
     def widget_html(self) -> str:
-        """In a cell, the widget of a job that has ended is seen only if the cell could not be rewritten."""
+        """Add a hint for an ended job, whose widget is seen only if its cell could not be rewritten."""
         if not (self._place and self._place.slots and self.subject.final):
             return self.html()
         hint = f"If the page was reloaded, this is not saved. `%jobs attach {self.key}` puts it in a cell."
@@ -130,7 +130,7 @@ class Card(View):
         return markup.fallback(live[0]["text/html"]) if self._panel else None
 
     def _show_live(self) -> int:
-        """The job runs again, so its widget takes the place of its ordinary outputs."""
+        """Put the widget in the place of the ordinary outputs, since the job runs again."""
         above = 1 + len(self._tail or ())
         self._tail, self.seen = None, False
         if self._place is None:
@@ -202,7 +202,7 @@ class Card(View):
             self._start()
 
     def take_over(self, reader: Reader | None) -> None:
-        """The wait was interrupted, so the rest of the output needs slots after all."""
+        """Make slots for the rest of the output, since the wait was interrupted."""
         with self._lock:
             self.streamed = False
             if reader and isinstance(self.subject, OneJob):
@@ -287,7 +287,7 @@ class Card(View):
         return 0.5 if isinstance(self.subject, Sweep) else max(1, live_views / 2)
 
     def close(self) -> None:
-        """Call this only for a card that is inside another widget."""
+        """Close a card that is inside another widget."""
         with self._lock:
             self._closed = True
             pacer.forget(self)
@@ -351,7 +351,7 @@ class Card(View):
 
 @contextlib.contextmanager
 def attaching(card: Card) -> Iterator[None]:
-    """A click has no cell, so whatever would show a card meanwhile is given this one."""
+    """Give this card to whatever would show one meanwhile, since a click has no cell."""
     AllCards.attaching = card
     try:
         yield

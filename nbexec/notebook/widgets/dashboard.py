@@ -213,7 +213,7 @@ class Dashboard(View):
             return sent + self._update_fallback()
 
     def _update_fallback(self) -> int:
-        """It changes only with a row's state, since each change marks the notebook as unsaved."""
+        """Rewrite it only when a row's state changes, since each change marks the notebook as unsaved."""
         states = [(listed.key, listed.state) for listed in self._shown]
         if self._place is None or states == self._saved_states:
             return 0

@@ -47,7 +47,7 @@ def has_widgets() -> bool:
 
 
 def page() -> str | None:
-    """The value changes when the page is reloaded, which breaks every display id."""
+    """Return a value that changes when the page is reloaded, which breaks every display id."""
     return _request().get("header", {}).get("session")
 
 
@@ -62,7 +62,7 @@ def cell_number() -> int:
 
 
 def prepare_for_figures(names: Sequence[str]) -> None:
-    """A kernel learns to draw figures when it makes its first. If a job made that one, teach it now."""
+    """Teach the kernel to draw figures, if a job made its first one. It learns that by making one."""
     pyplot = sys.modules.get("matplotlib.pyplot")
     if pyplot is None or kernel() is None or "matplotlib_inline.backend_inline" in sys.modules:
         return

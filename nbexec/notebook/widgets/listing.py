@@ -73,7 +73,7 @@ class ListedJob:
 
     @property
     def holds_allocation(self) -> bool:
-        """A pilot or a resident that has not ended is always listed, since it costs whoever started it."""
+        """Tell whether it is a live pilot or resident. That is always listed, since it costs its starter."""
         return self.kind.is_service and self._folders[0].outcome() is None
 
     @property

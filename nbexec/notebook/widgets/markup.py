@@ -100,7 +100,7 @@ def callout(content_html: str, state: str = "queued") -> str:
 
 
 def bar(shares: Sequence[tuple[str, float]], label: str) -> str:
-    """Each share of the whole runs from 0 to 1, and gets its state's colour."""
+    """Draw shares of a whole, from 0 to 1, each in its state's colour."""
     parts = "".join(
         f'<div style="float:left;height:6px;width:{int(min(max(share, 0), 1) * 1000) / 10}%;'
         f'background:{COLOURS[state]}"></div>'
@@ -230,7 +230,7 @@ def _markdown_of(item: Item) -> str:
 
 
 def _html_block(item: Item) -> str:
-    """A blank line would end the block, and the signs of mathematics or code would be read as such."""
+    """Escape it for Markdown, where a blank line ends a block, and some signs start mathematics or code."""
     html = item_html(item)
     if "text/html" in item.data:
         return re.sub(r"\n\s*\n", "\n", html)

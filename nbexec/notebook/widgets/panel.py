@@ -52,7 +52,7 @@ class Panel:
         self.widget = parts.box([self._head, *self._buttons()], "card", "nbexec-card")
 
     def update(self, items: list[Item] | None) -> int:
-        """`items` is None to leave the outputs as they are."""
+        """Bring the widgets up to date. `items` is None to leave the outputs as they are."""
         made, final = len(self._made), self._card.subject.final
         sent = parts.put(self._head, "value", markup.block(self._card.widget_html()))
         if items is not None:

@@ -252,7 +252,7 @@ class Sweep:
         return f"{self.name}: sweep of {len(self.target)} on {self._backend}, {counts}{reasons}{errors}"
 
     def outputs(self) -> list[Item]:
-        """At the end, return what the first items showed, and one traceback."""
+        """Return, at the end, what the first items showed, and one traceback."""
         if not self.final:
             return []
         first_failed = min((items[0] for items in self.errors.values()), default=None)
@@ -308,11 +308,13 @@ class RankOutputs:
         return [self._together]
 
     def folded(self, attempt: int) -> list[Item]:
-        """At the end, what the others added is behind a click that needs no kernel."""
+        """Return what the other ranks added, behind a click that needs no kernel."""
         text = "\n".join(rank_logs.of_others(self._folder, attempt).split("\n")[-KEPT_LINES:])
         displays: dict[str, int] = {}
         for rank in range(ranks.count(self._folder.record)):
-            for item in self._items(attempt, rank) if len(displays) < _MOST_DISPLAYS else ():
+            if len(displays) >= _MOST_DISPLAYS:
+                break
+            for item in self._items(attempt, rank):
                 if item.kind == "display":
                     displays.setdefault(markup.item_html(item), rank)
         parts = [markup.pre(text)] if text else []

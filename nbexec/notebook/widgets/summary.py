@@ -26,7 +26,7 @@ _LEAST_TIME_S = 300
 
 
 def clock(seconds: float) -> str:
-    """It counts whole seconds, so that a live card changes once a second."""
+    """Write whole seconds, so that a live card changes once a second."""
     return format_duration(int(max(seconds, 0)))
 
 

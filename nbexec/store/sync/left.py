@@ -36,7 +36,7 @@ class LeftFile(NamedTuple):
 
     @property
     def is_awaited(self) -> bool:
-        """It has not come, and neither has a later job's file of that name."""
+        """Tell whether neither it nor a later job's file of that name has come."""
         return not placing.is_settled(self.folder, self.target)
 
 

@@ -72,7 +72,7 @@ class Writer:
                 position, piece = position + len(piece), following
 
     def detach(self) -> None:
-        """Call this before the descriptor is closed, since its number may be used again."""
+        """Stop using the descriptor before it is closed, since its number may be used again."""
         with self._lock:
             self._fd = -1
 
@@ -263,7 +263,10 @@ class Receiver:
                 os.makedirs(folder.file(parent), 0o700, exist_ok=True)
             logs.write(folder.file(name), header["at"], body, None if is_result else logs.MOST)
         elif kind == "note" and _NOTE.fullmatch(name):
-            files.publish(folder.file(name), [body]) if body else files.remove(folder.file(name))
+            if body:
+                files.publish(folder.file(name), [body])
+            else:
+                files.remove(folder.file(name))
         elif kind == "file" and _FILE.fullmatch(name):
             self._add(folder.file(name), header, body)
         elif kind == "fetched":

@@ -130,7 +130,7 @@ class Layout:
         self.refresh()
 
     def _migrate(self) -> None:
-        """A job of an earlier release noted only each file's size, time and mode."""
+        """Read the layout of an earlier release, which noted only each file's size, time and mode."""
         sent = {each.relative: each.version for each in Manifest.of(self._folder).files}
         for name, stamp in (files.read_note(self._folder.file("given.json")) or {}).items():
             there = Version(*stamp[:2]) if stamp else FOLDER
@@ -159,7 +159,8 @@ class Layout:
 
 
 def is_as_it_began(path: str, start: Start, now: Version | None) -> bool:
-    """A file with no content yet is so while it has its time, since nothing can write it without a trace."""
+    """Tell whether the job has left a path alone."""
+    # A file with no content yet is so while it has its time, since nothing can write it without a trace.
     there = start.there
     if now is None or there is None or not (now.is_file and there.is_file):
         is_unopenable = start.lacking is not None and now is not None and not os.path.isdir(path)
@@ -243,7 +244,7 @@ def _written(
 def _kin(
     name: str, starts: dict[str, Start], present: Collection[str]
 ) -> Iterator[tuple[str, Version | None]]:
-    """A database and its journal are one: neither may come home beside another version of the other."""
+    """Yield a database's journals, or the reverse. Neither may come home beside the other's wrong version."""
     for suffix in JOURNALS:
         if name.endswith(suffix) and (main := name.removesuffix(suffix)) in present:
             yield main, starts.get(main, Start()).home

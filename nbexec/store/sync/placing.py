@@ -2,6 +2,13 @@
 
 A job's version replaces the user's only if the job began with exactly that content. What a job has only added
 to a file is added to the user's. In every other case both are kept, and the user is told.
+
+Say the user's `log.txt` is version A when two jobs are sent, so each one's `Written.home` is A.
+
+    job 1 rewrites it        the user's still holds A, so it is replaced. `Placed` notes job 1 and version B
+    job 2 rewrites it too    the user's holds B, and job 2 never had that. Its version goes to `log.ID.txt`
+    ... but followed job 1   job 1 is in its `Written.jobs`, and the user's holds B, so it is replaced
+    ... or only appended     its part is added to whatever the user's file holds by now
 """
 
 from __future__ import annotations
@@ -199,7 +206,8 @@ class _Placing:
         return path
 
     def _append(self, start: int, skipped: int, is_in_step: bool) -> str:
-        """The file may come again, after a cut link or once it has grown, so a note says how much came."""
+        """Add the job's part to the user's file."""
+        # The file may come again, after a cut link or once it has grown, so a note says how much came.
         target = self._target
         end = (files.read_note(self._added_note) or {}).get("end", start)
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
@@ -218,7 +226,7 @@ class _Placing:
 
 
 def _link_or_copy(source: str, target: str, *, may_link: bool) -> None:
-    """The staged file may be the only copy, so it stays until the other is in place."""
+    """Give the staged file a second name. It may be the only copy, so it stays until that is in place."""
     with contextlib.suppress(OSError):
         if may_link:
             return os.link(source, target)
@@ -227,7 +235,7 @@ def _link_or_copy(source: str, target: str, *, may_link: bool) -> None:
 
 
 def _overwrite(path: str, source: str) -> None:
-    """The part past the old end is written first, so that a full disk leaves the old content whole."""
+    """Write into the file, past its old end first, so that a full disk leaves the old content whole."""
     with file_versions.opened(path, os.O_WRONLY) as fd, open(source, "rb") as new:
         old_size, size = os.fstat(fd).st_size, os.fstat(new.fileno()).st_size
 

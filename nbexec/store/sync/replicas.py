@@ -144,7 +144,7 @@ def sent_to(folder: JobFolder) -> str:
 
 
 def note_follower(folder: JobFolder) -> None:
-    """This process is the latest to drive the job on a client's behalf."""
+    """Say that this process is the latest to drive the job on a client's behalf."""
     files.publish(folder.file(_FOLLOWER), [folder.store.client_id.encode()])
 
 

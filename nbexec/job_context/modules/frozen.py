@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import pickle
@@ -106,16 +107,32 @@ def refresh(archive: str | None, blobs: Blobs, *, upgrades: bool) -> None:
             reload(sys.modules[name])
 
 
+@functools.cache
+def _startup_folder() -> str:
+    """Return a path to `startup/` that PYTHONPATH can hold. It is in the store, whose path may have a `:`."""
+    folder = os.path.dirname(nbexec_frozen.__file__)
+    if os.pathsep not in folder:
+        return folder
+    import atexit
+    import shutil
+    import tempfile
+
+    home = tempfile.mkdtemp(prefix="nbexec-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    os.symlink(folder, f"{home}/startup")
+    return f"{home}/startup"
+
+
 def start_subprocesses_with_ours() -> None:
     """Have each Python that the job starts run `startup/sitecustomize.py`."""
-    startup = os.path.dirname(nbexec_frozen.__file__)
+    startup = _startup_folder()
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != startup]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, *others)))
 
 
 def _install(archive: str | None, blobs: Blobs) -> list[str]:
     """Return the names of the modules that the kernel had imported."""
-    startup = os.path.dirname(nbexec_frozen.__file__)
+    startup = _startup_folder()
     if os.environ.pop(nbexec_frozen.VARIABLE, None):  # from the job that submitted this one
         others = [p for p in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
         if others:

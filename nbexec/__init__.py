@@ -64,14 +64,15 @@ def __dir__() -> list[str]:
 
 
 def _offer_magics() -> None:
-    """After a plain import, the first `%%submit` loads the extension."""
+    """Have the first `%%submit` after a plain import load the extension."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    for magic in ("submit", "jobs", "everywhere", "nowait") if shell else ():
-        shell.magics_manager.register_lazy(magic, "nbexec")  # type: ignore[union-attr]
+    if shell:
+        for magic in ("submit", "jobs", "everywhere", "nowait"):
+            shell.magics_manager.register_lazy(magic, "nbexec")
 
 
 def _watch_imports() -> None:
-    """A module's changes are found by comparing it with how it was when its import ended."""
+    """Note how each module is when its import ends, which is what its changes are found against."""
     if sys.platform != "win32" and "_IS_OUR_OWN_PROCESS" not in globals():  # `boot` sets that
         _module("job_context.state.imports").start()
 

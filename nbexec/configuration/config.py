@@ -28,7 +28,7 @@ Layer = dict[str, Any]
 
 @dataclass(frozen=True)
 class Settings:
-    """Settings hold for the whole process, not for one job. Times are in seconds, and sizes in bytes."""
+    """What holds for the whole process, not for one job. Times are in seconds, and sizes in bytes."""
 
     poll_interval: float = 30.0  # between queries to a scheduler
     grace: float = 60.0  # for a job's files to appear once it has left the queue
@@ -155,7 +155,7 @@ def wait_default() -> bool | None:
 
 
 def settings() -> Settings:
-    """A variable such as NBEXEC_POLL_INTERVAL wins over the files and over `configure`."""
+    """Read the settings. A variable such as NBEXEC_POLL_INTERVAL wins over the files and `configure`."""
     variables = {key: os.environ[v] for key in _SETTINGS if (v := f"NBEXEC_{key.upper()}") in os.environ}
     return Settings(**{**_latest(_SETTINGS), **options.parse(variables, _SETTINGS, "In the environment: ")})
 

@@ -58,7 +58,7 @@ _OF_THE_RUNTIME = re.compile(
 
 
 def travelling(environ: Mapping[str, str]) -> dict[str, str]:
-    """A job that is submitted from a rank is not that rank."""
+    """Return the variables that a job gets. One that is submitted from a rank is not that rank."""
     kept = {k: v for k, v in environ.items() if not k.startswith(_OF_THE_KERNEL)}
     return _without(kept, RANK_VARIABLE)
 
@@ -72,7 +72,7 @@ def _without(environ: dict[str, str], marker: str) -> dict[str, str]:
 
 
 def of_the_user(environ: Mapping[str, str]) -> dict[str, str]:
-    """Only these variables come back from a job."""
+    """Return the variables that come back from a job."""
     return {k: v for k, v in outside_allocation(travelling(environ)).items() if not _OF_A_RANK.match(k)}
 
 
@@ -83,7 +83,7 @@ def at_import() -> dict[str, str]:
 
 
 def changed_since_import() -> dict[str, str]:
-    """Only these variables travel to another machine."""
+    """Return the variables that travel to another machine."""
     before = at_import()
     return {k: v for k, v in travelling(os.environ).items() if before.get(k) != v}
 
@@ -141,7 +141,7 @@ def replace(wanted: Mapping[str, str]) -> None:
 
 @contextlib.contextmanager
 def having(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable. One that the block itself changes stays as it is then."""
+    """Set variables for a block. None unsets one, and one that the block itself changes stays so."""
     before = {name: os.environ.get(name) for name in variables}
     update(variables)
     try:

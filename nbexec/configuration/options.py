@@ -32,7 +32,7 @@ _OTHER_TOOLS = {
 
 @dataclass(frozen=True)
 class Options:
-    """These options have been checked. None means that nothing was asked for."""
+    """A job's checked options. None means that nothing was asked for."""
 
     name: str | None = None
     backend: str = "local"
@@ -68,11 +68,11 @@ class Options:
 
     @property
     def carrier(self) -> str | None:
-        """This names the job that runs this one, as in pilot:ID, if another does."""
+        """Name the job that runs this one, as in pilot:ID, if another does."""
         return f"pilot:{self.pilot}" if self.pilot else self.resident and f"resident:{self.resident}"
 
     def for_record(self) -> dict[str, Any]:
-        """A job's record keeps all that was asked for, but nothing that may be a secret."""
+        """Return all that was asked for, but nothing that may be a secret."""
         elsewhere = ("name", "backend", "env", "setup", "after", "hold", "idle", "given")
         return {key: value for key, value in vars(self).items() if value and key not in elsewhere}
 
@@ -132,7 +132,7 @@ def _positive(parse: Callable[[Any], float]) -> Callable[[Any], float]:
 
 
 def _name_of(value: Any) -> str:
-    """A pilot or a resident stands for its name."""
+    """Read a name, for which a pilot or a resident may stand."""
     return _line(value if isinstance(value, str) else getattr(value, "name", value)).strip()
 
 

@@ -29,7 +29,10 @@ class Batch:
     def __init__(
         self, fn: Any, calls: list[Call], reload: Callable[[], tuple[Any, list[Call]]] | None
     ) -> None:
-        """`reload` gives the function and the calls again, untouched. With None, the items share freely."""
+        """Note the state of what the items share.
+
+        `reload` gives the function and the calls again, untouched. With None, the items share freely.
+        """
         self._fn, self._calls = fn, calls
         self._untouched = functools.cache(reload or tuple)
         self._began, self._spent = time.monotonic(), 0.0
@@ -48,7 +51,7 @@ class Batch:
         return [advice] if slow else []
 
     def item(self, position: int) -> tuple[Any, Call]:
-        """Call it just before that item runs."""
+        """Return an item's function and arguments, just before it runs."""
         if not (self._digests and any(map(self._has_changed, self._shared[position].values()))):
             return self._fn, self._calls[position]
         fn, calls = self._untouched()
@@ -57,7 +60,7 @@ class Batch:
         return self._fn, self._timed(copy_of, calls[position])
 
     def keep(self, result: Any) -> Any:
-        """A result is packed at the end, and may hold a part of what a later item changes."""
+        """Copy a result, which is packed at the end and may hold a part of what a later item changes."""
         if self._digests and kind_of(type(result)) is not Kind.CONSTANT:
             with contextlib.suppress(*FAULTS):  # packing it reports that
                 return self._timed(copy_of, result)
@@ -90,12 +93,15 @@ def _shared_with_earlier(fn: Any, calls: list[Call]) -> list[dict[int, Any]]:
 
 
 def _carries_arguments(fn: Any) -> bool:
-    """A method or a callable object keeps its state instead, such as a model that it loads on first use."""
+    """Tell whether what the function holds counts among each item's arguments.
+
+    A method or a callable object keeps its state instead, such as a model that it loads on first use.
+    """
     return isinstance(fn, types.FunctionType | functools.partial)
 
 
 def _has_state(value: Any) -> bool:
-    """A function's globals do not count: they belong to the process, as in any pool."""
+    """Tell whether an item can change it. A function's globals belong to the process, as in any pool."""
     if type(value) is types.FunctionType:
         return bool(value.__closure__ or value.__defaults__ or value.__kwdefaults__)
     if type(value) is tuple:

@@ -186,7 +186,10 @@ def _own_code(dump: Dump, namespace: dict[str, Any]) -> list[Any]:
 
 
 def _written_globals(dump: Dump, namespace: dict[str, Any]) -> list[str]:
-    """A resident keeps a function's value for a global only as long as the caller's stays the same."""
+    """List the globals that the functions set, and that can be sent.
+
+    A resident keeps a function's value for a global only as long as the caller's stays the same.
+    """
     names = {name for code in _own_code(dump, namespace) for name in global_names(code)[1]} & namespace.keys()
     return sorted(
         names.difference(find_unpicklable.failing({name: namespace[name] for name in names}, namespace))
@@ -199,7 +202,7 @@ def _reads_unbound(dump: Dump, namespace: dict[str, Any]) -> bool:
 
 
 def _packages(dump: Dump) -> set[str]:
-    """Another job's result may be of any library, unless that job used none."""
+    """Return the packages in a dump. Another job's result may be of any, unless that job used none."""
     packages = extent.packages_in(dump.pickler)
     if id(ResultOf) in dump.pickler.types:
         results = (each for _, each in dump.pickler.memo.copy().values() if type(each) is ResultOf)

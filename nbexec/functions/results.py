@@ -30,7 +30,7 @@ def load_completed_process(folder: JobFolder, bind: Any = None) -> subprocess.Co
 
 
 def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
-    """`bind` gets the globals that the functions in the value need."""
+    """Return a function's value, or raise. `bind` gets the globals that the functions in it need."""
     outcome, payload = folder.outcome(), folder.read_result()
     blobs = folder.store.blobs
     if payload is None:

@@ -65,7 +65,7 @@ class Context(NamedTuple):
 
 
 class _Imports:
-    """What this process has imported. Sorting that out again is skipped while nothing changes."""
+    """Knows what this process has imported, and sorts that out again only when it has changed."""
 
     def __init__(self) -> None:
         self._modules: dict[str, Any] = {}

@@ -41,6 +41,7 @@ class EverywhereCell(Message):
     owns: list[str] = field(default_factory=list)
     needs: list[str] = field(default_factory=list)
     number: int | None = None  # as in In[3]
+    uses_shell: bool = True  # it has a magic, or calls `get_ipython`
 
 
 @dataclass
@@ -93,14 +94,14 @@ def run_all(
     namespace: dict[str, Any],
     need_shell: Callable[[], object],
 ) -> None:
-    """A resident has run some of them already."""
+    """Run the cells that have not run in this process, and drop those that the kernel no longer has."""
     cells = {cell.name: cell for cell in map(EverywhereCell.from_dict, stored)}
     for each in list(ran):
         if cells.pop(each.cell.name, None) is None:
             drop(each)
     for cell in cells.values():
         record = Ran(cell, blobs)
-        if "get_ipython" in cell.code:
+        if cell.uses_shell:
             need_shell()
         settings.apply(cell.settings)
         loader = Loader(blobs, namespace, bind=namespace)
@@ -114,7 +115,7 @@ def run_all(
 
 @contextlib.contextmanager
 def _as_it_was(cell: EverywhereCell) -> Iterator[None]:
-    """Afterwards the job has its own folder and environment again, which follow the kernel's later ones."""
+    """Give a block the folder, variables and generators that the cell had, and then the job's again."""
     folder, variables = os.getcwd(), dict(os.environ)
     with contextlib.suppress(OSError):  # on another machine
         os.chdir(cell.folder or folder)

@@ -120,6 +120,7 @@ class Recording:
             key=digest(ascii(key).encode()),
             needs=sorted({*syntax.of_definitions(body).reads, *plan.needed}),
             number=frontend.cell_number(),
+            uses_shell="get_ipython" in self._facts.words,
         )
         self._ran = Ran(cell, store.blobs, plan.state.changes, cell_id=cell_id)
         if not self._facts.words.isdisjoint(("environ", "getenv")):

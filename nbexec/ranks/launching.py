@@ -36,7 +36,7 @@ _OPEN_MPI = {
 
 
 def find_mpiexec() -> str | None:
-    """The one beside this Python belongs to the MPI that is installed there."""
+    """Find `mpiexec`, first beside this Python, where it belongs to the MPI that is installed there."""
     return shutil.which(
         "mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     )
@@ -87,7 +87,7 @@ class Launch:
         return hosts
 
     def _script(self) -> list[str]:
-        """Few launchers pass the environment on, and it may hold secrets, so it goes in a blob."""
+        """Put the environment in a script's blob: few launchers pass it on, and it may hold secrets."""
         lines = ["#!/bin/bash", *launch_script.exports(os.environ), f'exec {shlex.join(self._member)} "$1"']
         blobs = self._folder.store.blobs
         name = blobs.put("\n".join([*lines, ""]).encode(errors="surrogateescape"))
@@ -95,7 +95,7 @@ class Launch:
         return [launch_script.bash(), blobs.path(name)]
 
     def _commands(self, script: list[str], hosts: Sequence[str]) -> list[list[str]]:
-        """The script takes a rank's number, or the names of the variables that may hold it."""
+        """Return what starts the ranks. The script takes a rank's number, or variables that may hold it."""
         layout = self._layout
         if whole := self._hooks.launcher(layout, script):
             return [whole]
@@ -109,19 +109,19 @@ class Launch:
         ]
 
     def _free_port(self) -> int:
-        """It stays bound, so that nothing else is given it. On Linux, a server can still listen there."""
-        held = socket.socket()
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        held.bind(("", 0))
-        self._ports.append(held)
-        port: int = held.getsockname()[1]
+        """Return a port that stays bound, so nothing else gets it. On Linux, a server can still listen."""
+        bound = socket.socket()
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(("", 0))
+        self._ports.append(bound)
+        port: int = bound.getsockname()[1]
         if sys.platform != "linux":
-            held.close()
+            bound.close()
         return port
 
     @property
     def has_ended(self) -> bool:
-        """A rank's own failure is in its folder, so a launcher fails only if it has lost a rank."""
+        """Tell whether the launchers are done or have lost a rank. A rank's own failure is in its folder."""
         codes = [each.poll() for each in self._launchers]
         return None not in codes or any(codes)
 
@@ -136,7 +136,7 @@ class Launch:
 
 
 def _set_apart() -> None:
-    """A stop signals the leader's process group, and a launcher would end its ranks at that."""
+    """Leave the leader's process group, which a stop signals: a launcher would end its ranks at that."""
     os.setpgrp()
     processes.die_with_parent()
 
@@ -147,7 +147,7 @@ def _missing(program: str) -> str:
 
 
 def read_plan(folder: JobFolder, attempt: int) -> dict[str, Any]:
-    """It has the number of ranks on each node, rank 0's address, and three ports that are free there."""
+    """Return the number of ranks on each node, rank 0's address, and three ports that are free there."""
     plan: dict[str, Any] = files.read_json(folder.file(_PLAN, attempt))
     return plan
 

@@ -40,7 +40,7 @@ def run(attempt: Attempt) -> Finish:
     team = _Team(attempt, launch)
     try:
         launch.start()
-        team.follow()
+        team.follow_to_the_end()
     finally:
         if team.has_failed or len(team.ends) < spread.ranks:
             with contextlib.suppress(OSError):
@@ -81,7 +81,7 @@ class _Team:
     def has_failed(self) -> bool:
         return any(end.state is not JobState.DONE for end in self.ends.values())
 
-    def follow(self) -> None:
+    def follow_to_the_end(self) -> None:
         began, next_relay, next_trim = time.monotonic(), 0.0, 0.0
         while True:
             now = time.monotonic()
@@ -153,7 +153,7 @@ class _Team:
             self._dead.add(host)
 
     def _check_nodes_now(self) -> None:
-        """The others' connections break before a dead node has been silent for long."""
+        """Look for a dead node at once: the others' connections break before it has been silent long."""
         if any(joining.is_own_fault(end) for end in self.ends.values()) or not self.has_failed:
             return
         for host in list(self._answering):
@@ -163,7 +163,7 @@ class _Team:
                 return
 
     def _pass_interrupts(self, now: float) -> None:
-        """Rank 0 goes first. Else it might wait for ever, in compiled code, for a rank that has left."""
+        """Interrupt rank 0 first. Else it might wait for ever, in compiled code, for a rank that has left."""
         if self._is_signalled:
             self._is_signalled = False
             asked = requests.read_interrupt(self._job, self._attempt)
@@ -192,8 +192,9 @@ class _Team:
         is_doomed = self.has_failed if self.interrupt is None else 0 in self.ends or self._has_lost_one
         if is_doomed and self._give_up_at == math.inf:
             self._give_up_at = now + _LEAVE_S + self._interval
-            for folder in () if self.interrupt else running:
-                requests.request_stop(folder)
+            if not self.interrupt:
+                for folder in running:
+                    requests.request_stop(folder)
         is_saving = any(each.rank in self._left for each in running)
         return now > self._give_up_at + (LONGEST_SAVE_S if is_saving else 0)
 

@@ -69,7 +69,7 @@ class _RankHooks(Hooks):
 
 
 def _run(folder: RankFolder) -> NoReturn:
-    """This is the rank's own process."""
+    """Run the job's code in the rank's own process."""
     attempt = folder.attempt
     randomness.set_rank(folder.rank, folder.record.meta.seeded)
     interrupts.on_start.append(functools.partial(_tell_libraries, "before_rank"))
@@ -101,7 +101,7 @@ def _prepare_library(folder: RankFolder, library: str, module: object) -> None:
 
 
 def _mentions(folder: RankFolder, text: str) -> bool:
-    """A job's source is in its input, or in a blob that a sweep shares or that holds the user's modules."""
+    """Tell whether the job's source has this text: in its input, a sweep's blob or the user's modules."""
     blobs = folder.store.blobs
     small = (blobs.read(name) for name in folder.record.blobs if blobs.size(name) < _LARGEST_CODE)
     return not interrupts.has_begun and any(

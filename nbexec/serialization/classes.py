@@ -29,7 +29,7 @@ _WORD = re.compile(r"[^\W\d]\w*")
 
 
 def annotations_of(thing: Any) -> dict[str, Any]:
-    """From Python 3.14 they are worked out on demand. One that cannot be is given as text."""
+    """Return its own annotations. From Python 3.14, one that cannot be worked out is given as text."""
     if sys.version_info < (3, 14):
         own = vars(thing).get("__annotations__") if isinstance(thing, type) else thing.__annotations__
         return dict(own) if isinstance(own, dict) else {}
@@ -88,7 +88,7 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def _without_hooks(meta: type, bases: Iterable[type], spared: Any) -> Iterator[None]:
-    """These hooks ran when the class was defined, and what they did travels by itself."""
+    """Take away the hooks that ran when the class was defined. What they did travels by itself."""
     hooks = [(cls, "__init_subclass__") for base in bases for cls in base.__mro__]
     hooks += [(cls, name) for cls in meta.__mro__ for name in ("__prepare__", "__new__", "__init__")]
     taken = {(cls, name): vars(cls)[name] for cls, name in hooks if name in vars(cls) and not spared(cls)}
@@ -102,7 +102,10 @@ def _without_hooks(meta: type, bases: Iterable[type], spared: Any) -> Iterator[N
 
 
 def make_class(meta: type, name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> type:
-    """A library's hooks do run, since it may keep what they do out of sight, unless they need the members."""
+    """Make the empty class.
+
+    A library's hooks do run, since it may keep what they do out of sight, unless they need the members.
+    """
 
     def make(spared: Any) -> type:
         with _without_hooks(meta, types.resolve_bases(bases), spared):
@@ -135,7 +138,7 @@ def _own_attributes(member: Any) -> tuple[tuple[str, Any], ...]:
 
 
 def make_enum(meta: type, name: str, bases: tuple[type, ...], module: str, values: Any) -> type:
-    """The enum's own `__new__` and `__init__` are not run: its members get their attributes afterwards."""
+    """Make an enum without its own `__new__` and `__init__`. Its members get their attributes later."""
 
     def new(cls: Any, position: int) -> Any:
         _, value, raw = values[position]
@@ -160,7 +163,7 @@ def fill_enum(cls: Any, state: tuple[Any, Any]) -> None:
 
 
 def reduce_member(member: Any) -> tuple[Any, ...] | None:
-    """Its value need not be equal to a copy of itself."""
+    """Send a member by its name, since its value need not be equal to a copy of itself."""
     named = by_value(type(member)) and member._name_ in type(member).__members__
     return (rebuild_member, (type(member), member._name_)) if named else None
 
@@ -170,7 +173,13 @@ def rebuild_member(cls: Any, name: str) -> Any:
 
 
 def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: Any, args: Any) -> type:
-    """`received` says that the sender did not define this class, so the notebook may have."""
+    """Return this process's class for one that was sent by value, or else a new and empty one.
+
+    Say a notebook sends `Run` to a job, which returns `Run(0.5)`. The job does not know the `token`, so it
+    makes the class, and `fill_class` gives it its members. The result has the same token, by which the
+    kernel finds its own `Run`. A kernel that has restarted knows no token. But the job had `received` the
+    class, so it takes the notebook's `Run` if that has the same `shape`, and makes another if not.
+    """
     loader = loading.current()
     classes = loader.classes or loading.process_classes
     known = classes.by_token.get(token)
@@ -197,7 +206,7 @@ def rebuild_class(token: str, qualname: str, shape: str, received: bool, make: A
 
 
 def fill_class(cls: type, members: Any) -> None:
-    """A class that was there before this load is never altered, unless the loader `refills` it."""
+    """Give a new class its members. One that was there before is left, unless the loader `refills` it."""
     loader = loading.current()
     made = loader.new_classes.pop(id(cls), None)
     if made is not None:

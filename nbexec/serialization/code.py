@@ -103,7 +103,7 @@ def rebuild_code(python: str, data: bytes) -> types.CodeType:
 def reduce_function(
     function: Any, home: dict[str, Any] | None, values: dict[str, Any], annotations: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """`home` is None for a notebook function. `values` are the globals that go with it."""
+    """Send a function by value, with `values` as its globals. `home` is None for a notebook function."""
     fields = tuple((name, getattr(function, name)) for name in _FUNCTION_FIELDS)
     fields += (("__annotations__", annotations),)
     if parameters := getattr(function, "__type_params__", ()):

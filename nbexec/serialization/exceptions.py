@@ -54,7 +54,7 @@ def message_of(error: BaseException) -> str:
 
 
 def pack(error: BaseException, dumps: Callable[[Any], bytes]) -> bytes:
-    """This never fails. What cannot be pickled is left out, down to the exception itself."""
+    """Pickle an exception and its causes, leaving out what cannot be pickled. This never fails."""
     links: list[dict[str, Any]] = []
     each: BaseException | None = error
     while each is not None and len(links) < _DEEPEST_CAUSE:
@@ -106,7 +106,8 @@ def _forms(error: BaseException, dumps: Callable[[Any], bytes]) -> list[bytes]:
         args = tuple(arg if attempt(arg) else repr(arg) for arg in error.args)
         parts = attempt((kind, args, {key: value for key, value in state.items() if attempt(value)}))
     custom = any(isinstance(getattr(kind, name), FunctionType) for name in ("__reduce__", "__reduce_ex__"))
-    return [form for form in ((whole, parts) if custom else (parts, whole)) if form]
+    forms = (whole, parts) if custom else (parts, whole)
+    return [form for form in forms if form]
 
 
 def rebuild(data: bytes | None, loads: Callable[[bytes], Any], error: dict[str, str]) -> BaseException:

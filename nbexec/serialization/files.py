@@ -29,7 +29,7 @@ def rebuild_closed_file(name: Any, mode: str, encoding: str | None) -> Any:
 
 
 class PathToReopen:
-    """It arrives as a path's text. Behind `host`, one in the notebook's folder leads into the job's."""
+    """Arrives as a path's text. Behind `host`, one in the notebook's folder leads into the job's."""
 
     def __init__(self, path: str) -> None:
         self._path = paths.for_client(os.path.abspath(path))
@@ -45,7 +45,7 @@ def rebuild_path(*parts: str) -> str:
 
 
 def reduce_archive(archive: Any) -> tuple[Any, ...] | None:
-    """One that is open for reading is opened again by its path."""
+    """Have an archive that is open for reading opened again by its path."""
     is_readable = archive.mode == "r" and archive.fp and archive.filename and os.path.isfile(archive.filename)
     return (type(archive), (PathToReopen(archive.filename),)) if is_readable else None
 
@@ -57,7 +57,7 @@ def is_log(file: Any) -> bool:
 
 
 def share(file: Any) -> None:
-    """From now on it writes at the end, so that it overwrites nothing that a job has added."""
+    """Have a file write at its end from now on, so that it overwrites nothing that a job has added."""
     file.flush()
     fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
 

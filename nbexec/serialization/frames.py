@@ -58,7 +58,7 @@ class Frame(Message):
 
 
 class Text:
-    """It stands for a value that could not travel."""
+    """Stands for a value that could not travel."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -71,7 +71,7 @@ class Text:
 
 
 class _Values:
-    """It takes values while they fit, in the order that they are offered."""
+    """Keeps values while they fit, in the order that they are offered."""
 
     def __init__(self) -> None:
         self.places: dict[int, int] = {}
@@ -193,7 +193,7 @@ class Frames(Message):
 
 
 def _run_stub(frame: Frame, outer: dict[str, Any], own: dict[str, Any]) -> types.TracebackType:
-    """Only running code makes a frame. This code has the original's name, line and arguments, and raises."""
+    """Make a frame in the only way: run code that has the original's name, line and arguments."""
     arguments = [name for name in frame.arguments if name.isidentifier()]
     is_function = frame.function != "<module>"
     tree = ast.parse(f"def stub({', '.join(arguments)}): 1 / 0" if is_function else "1 / 0")

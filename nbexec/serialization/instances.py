@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbexec.serialization import code
-from nbexec.serialization.kinds import Adapter, Change, Kind, Snapshot, flat
+from nbexec.serialization.kinds import Adapter, Comparison, Kind, Snapshot, flat
 from nbexec.system import private_names
 
 PICKLING = (
@@ -33,7 +33,7 @@ _SETTABLE = ("builtins", "_io", "functools", "numpy.random", "random", "_random"
 class ByOwnPickling(Adapter):
     """Compares a value by its pickle, and patches it with the state and the items in that."""
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         cls = type(value)
         try:
             reduced = change.reduce(value)
@@ -76,7 +76,7 @@ class ByAttributes(ByOwnPickling):
     def snapshot(self, value: Any) -> Snapshot:
         return Snapshot([type(value), *flat(vars(value))])
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "attributes", (type(value), tuple(vars(value).items()))
 
 
@@ -85,7 +85,7 @@ class RandomGenerator(ByOwnPickling):
 
 
 class OtherData(ByOwnPickling):
-    """For a library's array or table that needs nothing but its own pickling."""
+    """Adapts a library's array or table that needs nothing but its own pickling."""
 
     kind, holds_only_data = Kind.DATA, True
 
@@ -140,10 +140,10 @@ def set_state(target: Any, state: Any, removed: Iterable[str]) -> None:
             target.__setstate__(state)
         return
     attributes, slots = state if type(state) is tuple else (state, {})
-    filtered = getattr(type(target), "__getstate__", None) is not getattr(object, "__getstate__", None)
-    for name in () if filtered else {*private_names.slot_names(type(target))} - slots.keys():
-        with contextlib.suppress(AttributeError):
-            object.__delattr__(target, name)
+    if getattr(type(target), "__getstate__", None) is getattr(object, "__getstate__", None):
+        for name in {*private_names.slot_names(type(target))} - slots.keys():
+            with contextlib.suppress(AttributeError):
+                object.__delattr__(target, name)
     if attributes:
         vars(target).update(attributes)
     for name, value in slots.items():
@@ -168,7 +168,7 @@ def _pickles_as(cls: type, base: type) -> bool:
 
 
 def _reducer_for(cls: type) -> Callable[[Any], Any] | None:
-    """Plain pickling gets these classes wrong, since it runs their own methods on a blank object."""
+    """Return a reducer for a class whose own methods plain pickling would run on a blank object."""
     if not cls.__dictoffset__ or _has_slots(cls):
         return None
     if (base := _base_of(cls)) and _pickles_as(cls, base):

@@ -6,7 +6,7 @@ import enum
 import gc
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.serialization import owned
@@ -37,12 +37,17 @@ class Snapshot(NamedTuple):
     attributes: Mapping[str, Any] | None = None
 
 
-class Change(NamedTuple):
+class Comparison(NamedTuple):
+    """What comparing an object with its snapshot has found."""
+
     reduce: Callable[[Any], Any]  # gives the parts that the object pickles as
     same_arguments: bool  # it would be made from the same arguments as before
     removed: tuple[str, ...]  # the attributes that it has lost
     moved: bool  # its `place` differs
     rebound: tuple[str, ...] = ()  # the attributes that are new, or are other objects now
+
+
+Change = Comparison
 
 
 class Adapter:
@@ -82,8 +87,8 @@ class Adapter:
         """
         return self._reducer and self._reducer(value)
 
-    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
-        """Say what a cell with this source will miss in a copy of the value, to follow the value's name.
+    def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
+        """Say what a cell that makes these calls will miss in a copy of the value, to follow its name.
 
         Unless the value `is_sent` to the cell's job, it may itself be a copy that came from one.
         """
@@ -108,7 +113,7 @@ class Adapter:
         """Return the array that it is a view of, or None."""
         return None
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         """Return a stored word and content with which `apply` makes a twin like this value, if it can."""
         return None
 

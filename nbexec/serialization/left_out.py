@@ -15,7 +15,7 @@ from typing import Any
 from nbexec.serialization import owned
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.instances import ByOwnPickling, set_state
-from nbexec.serialization.kinds import ATOMS, FAULTS, Change
+from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison
 
 _LARGEST = 64 << 20
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -89,7 +89,7 @@ class FiltersItsState(ByOwnPickling):
             (*reduced[:2], (reduced[2], tuple(more.items())), None, None, fill_left_out) if more else reduced
         )
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         try:
             reduced = change.reduce(value)
         except FAULTS:

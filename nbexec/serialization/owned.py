@@ -81,7 +81,7 @@ class Place:
 
     @property
     def is_leaf(self) -> bool:
-        """Its state is not in its attributes and items, as with an array or a connection."""
+        """Tell whether its state is beyond its attributes and items, as an array's or a connection's is."""
         return self.baseline[0] is None and self.baseline[1] is None
 
     @property

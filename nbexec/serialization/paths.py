@@ -25,7 +25,7 @@ def for_here(path: str) -> str:
 
 
 def for_log(path: str) -> str:
-    """A log whose folder is missing here goes into the working folder."""
+    """Return where a log goes here. One whose folder is missing goes into the working folder."""
     if is_own(path := for_here(path)):
         os.makedirs(os.path.dirname(path), exist_ok=True)
     return path if os.path.isdir(os.path.dirname(path)) else os.path.abspath(os.path.basename(path))

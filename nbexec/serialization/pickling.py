@@ -46,7 +46,7 @@ _HOOKS = frozenset(
 
 
 def within_the_stack(pickle_it: Callable[[Any], Any], value: Any) -> Any:
-    """Before Python 3.12, pickle trusts the recursion limit, and crashes if that is beyond the stack."""
+    """Pickle under a safe recursion limit. Before Python 3.12, one beyond the stack crashes pickle."""
     if (limit := sys.getrecursionlimit()) <= _DEEPEST:
         return pickle_it(value)
     sys.setrecursionlimit(_DEEPEST)
@@ -57,7 +57,7 @@ def within_the_stack(pickle_it: Callable[[Any], Any], value: Any) -> Any:
 
 
 class Pickler(cloudpickle.Pickler):
-    """Unlike in cloudpickle, notebook functions keep one namespace, and large buffers go to `sink`.
+    """Pickles as cloudpickle does, but notebook functions keep one namespace, and buffers go to `sink`.
 
     `needed` collects the globals of the notebook functions met. Unless `with_globals` is set, they
     are taken to be on the other side already.
@@ -137,7 +137,7 @@ class Pickler(cloudpickle.Pickler):
         return references.address_of(place, hashing=self.sink.hashing)
 
     def is_the_process_own(self, value: Any) -> bool:
-        """Its changes are not the cell's to find, since the other side has one of its own."""
+        """Tell whether the other side has one of its own, so that its changes are not the cell's to find."""
         if id(value) in self.shared or (id(value) in owned.places and self.address(value)):
             return True
         return bool(self.refer and kind_of(type(value)) is Kind.OBJECT and references.shared_namespace(value))
@@ -189,7 +189,7 @@ class Pickler(cloudpickle.Pickler):
         return address and (references.rebuild_owned, address)
 
     def _need_names_of(self, definition: Any) -> None:
-        """Plain pickle finds a class by its name, and type hints may be looked up long after."""
+        """Send the names by which plain pickle finds a class, and those that its type hints look up."""
         namespace, outermost = self.namespace, definition.__qualname__.partition(".")[0]
         if definition.__module__ == "__main__":
             names = {name for name in classes.names_in_annotations(definition) if name in namespace}
@@ -213,12 +213,13 @@ class Pickler(cloudpickle.Pickler):
             return code.reduce_function(function, self._homes[id(home)], {n: home[n] for n in names}, hints)
         self.needed.update(dict.fromkeys(names))
         # Other values follow in pickles of their own: one might be an instance of a class that is half built.
-        hook = function.__name__ in _HOOKS
-        early = {
-            name: home[name]
-            for name in (names if self.with_globals or hook else ())
-            if _is_light(home[name]) or (hook and self.with_globals and _is_library_type(home[name]))
-        }
+        hook, early = function.__name__ in _HOOKS, {}
+        if self.with_globals or hook:
+            early = {
+                name: home[name]
+                for name in names
+                if _is_light(home[name]) or (hook and self.with_globals and _is_library_type(home[name]))
+            }
         return code.reduce_function(function, None, early, hints)
 
     def reduce(self, value: Any) -> Any:
@@ -236,7 +237,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 class ThoroughPickler(Pickler):
-    """It keeps the identity of what pickle never asks about, which is slow.
+    """Also keeps the identity of what pickle never asks about, which is slow.
 
     `x is np.nan` and `np.nan in xs` hold only for that very object. A module's dict must stay its own.
     """

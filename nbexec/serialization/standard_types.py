@@ -19,12 +19,12 @@ import types
 import typing
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from nbexec.serialization import classes, clean_up, code, files, instances, owned
 from nbexec.serialization.instances import CONSTANT, HOLDER, ByOwnPickling, OtherData, RandomGenerator
-from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind, Snapshot, flat
+from nbexec.serialization.kinds import ATOMS, Adapter, Comparison, Kind, Snapshot, flat
 from nbexec.system import private_names
 
 ENTRIES = "entries"  # a stored word, for a patch to only some entries of a dict
@@ -36,7 +36,7 @@ class _Collections(Adapter):
     def snapshot(self, value: Any) -> Snapshot:
         return Snapshot(flat(value) if type(value) is dict else list(value))
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "items", tuple(value.items() if type(value) is dict else value)
 
     def apply(self, target: Any, how: str, content: Any) -> None:
@@ -52,7 +52,10 @@ class _Collections(Adapter):
 
 
 def entries_patch(before: dict[Any, Any], now: dict[Any, Any], earlier: tuple[Any, ...], new: Any) -> Any:
-    """Its new keys will come right after the `earlier` ones. `new` has the ids of replaced values."""
+    """Return a patch to only those entries of a dict that have changed.
+
+    Its new keys will come right after the `earlier` ones. `new` has the ids of replaced values.
+    """
     entries = tuple((k, v) for k, v in now.items() if before.get(k, before) is not v or id(v) in new)
     return tuple(key for key in before if key not in now), entries, earlier
 
@@ -63,7 +66,7 @@ class _ClosureCells(Adapter):
     def snapshot(self, value: Any) -> Snapshot:
         return Snapshot(code.cell_contents(value))
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "cell", code.cell_contents(value)
 
     def apply(self, target: Any, how: str, content: Any) -> None:
@@ -76,7 +79,7 @@ class _Functions(Adapter):
     def snapshot(self, value: Any) -> Snapshot:
         return Snapshot([value.__defaults__, *flat(vars(value))] if code.by_value(value) else ())
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "function", (value.__defaults__, tuple(vars(value).items()))
 
     def apply(self, target: Any, how: str, content: Any) -> None:
@@ -93,7 +96,7 @@ class Classes(Adapter):
         own = {name: member for name, member in members if name not in incidental}
         return Snapshot([*flat(own), *(_registered_with(value) if members else ())], attributes=own)
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         members = tuple((name, vars(value)[name]) for name in change.rebound)
         return "class", (members, change.removed, _registered_with(value))
 
@@ -113,7 +116,7 @@ def _registered_with(cls: type) -> list[type]:
 class _DecimalContexts(ByOwnPickling):
     FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "flags", "traps")
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "context", value.copy()
 
     def apply(self, target: Any, how: str, content: Any) -> None:
@@ -122,10 +125,10 @@ class _DecimalContexts(ByOwnPickling):
 
 
 class _CachedFunctions(Adapter):
-    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
-        """Working a value out again gives the same, unless the one in the cache has been changed since."""
+    def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
+        """Warn of a cache whose objects may have been changed. Working others out again gives the same."""
         parts = [each for each in gc.get_referents(value) if each is not vars(value)]
-        results = (result for each in parts for result in (each.values() if type(each) is dict else [each]))
+        results = [*parts, *(result for each in parts if type(each) is dict for result in each.values())]
         if is_sent and any(
             type(owned.namespace_of(each)) is dict and not inspect.isroutine(each) for each in results
         ):
@@ -134,7 +137,7 @@ class _CachedFunctions(Adapter):
 
 
 class _Tees(ByOwnPickling):
-    def caveat(self, value: Any, source: str, *, is_sent: bool) -> str:
+    def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
         return (
             "comes from itertools.tee, and what the job takes from it its twins may miss" if is_sent else ""
         )
@@ -165,12 +168,12 @@ def _reduce_weakref(reference: Any) -> tuple[Any, ...]:
 
 
 def _reduce_iterator(iterator: Any) -> tuple[Any, ...]:
-    """It would load as a list's iterator, whose state cannot be put back into this one."""
+    """Send what it has left. It would load as a list's iterator, whose state does not fit this one."""
     return map, (operator.itemgetter(0), zip(iterator.__reduce__()[1][0], strict=False))
 
 
 def _reduce_cycle(cycle: Any) -> Any:
-    """In its second round, its own pickle has a position in a list that may be filled only later."""
+    """Send a cycle in its second round. Its own pickle has a position in a list that is filled later."""
     if sys.version_info >= (3, 14):
         return None
     with warnings.catch_warnings():
@@ -213,7 +216,7 @@ def _reduce_weak_dict(value: Any) -> tuple[Any, ...]:
 
 
 def _reduce_forward_reference(value: Any) -> tuple[Any, ...]:
-    """What it has been evaluated to stays, and so do the globals that it holds from Python 3.14."""
+    """Send only its text: not what it was evaluated to, nor the globals it holds from Python 3.14."""
     cls: Any = type(value)
     return functools.partial(cls, module=value.__forward_module__), (value.__forward_arg__,)
 
@@ -225,7 +228,7 @@ def _reduce_alias(value: Any) -> Any:
 
 
 def _reduce_count(count: Any) -> Any:
-    """From Python 3.14 it has no pickling of its own."""
+    """Send a counter, which has no pickling of its own from Python 3.14."""
     if sys.version_info < (3, 14):
         return None
     return itertools.count, ast.literal_eval(f"({repr(count).removeprefix('count(').removesuffix(')')},)")

@@ -29,7 +29,7 @@ item: int | None = None
 
 
 class _Progress:
-    """It writes at most a few times a second, and never leaves the latest value unwritten."""
+    """Writes progress at most a few times a second, and never leaves the latest value unwritten."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -61,7 +61,7 @@ flush_progress = _progress.flush
 
 
 def report(note: dict[str, Any]) -> None:
-    """The note must be ready for JSON, and may have more keys than `progress` gives it."""
+    """Write a note of progress. It must be ready for JSON, and may have more keys than `progress` gives."""
     if Attempt.current:
         _progress.report(note)
 

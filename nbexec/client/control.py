@@ -13,7 +13,7 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, StoreError
 from nbexec.states import JobState
 from nbexec.store import files, job_kinds, requests
-from nbexec.store.requests import STOPPED
+from nbexec.store.attempt_files import STOPPED
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import replicas
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from nbexec.states import Cause, JobState
 from nbexec.store import Notes, Outcome, Payload, files, job_kinds, requests
+from nbexec.store.attempt_files import STOPPED
 from nbexec.store.folder import RESULT
 from nbexec.store.layout import format_ranks
 from nbexec.store.ranks import RankFolder
@@ -73,7 +74,7 @@ def join(
         outcome = interrupts.ended_by(stop, outcome, attempt.folder.id)
     if blamed is None and len(ends) < len(folders) and outcome.state is JobState.DONE:  # some never yielded
         outcome.state, outcome.cause = JobState.CANCELLED, Cause.CANCELLED
-        outcome.reason, outcome.stopped_job = requests.STOPPED, attempt.folder.id
+        outcome.reason, outcome.stopped_job = STOPPED, attempt.folder.id
     if attempt.folder.cancelling:
         return Finish(outcome=attempt.folder.cancellation())
     outcome.peak_memory = sum(end.peak_memory or 0 for end in ends.values()) or None

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from nbexec.store import files
 from nbexec.store.attempt_files import NOTICE, STOP
-from nbexec.store.attempt_files import STOPPED as STOPPED
 from nbexec.store.folder import JobFolder
 
 QUESTION = re.compile(r"question-([0-9a-f]{16})")

@@ -7,8 +7,8 @@ import time
 
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files, open_store
+from nbexec.store.attempt_files import STOPPED
 from nbexec.store.dependencies import readiness
-from nbexec.store.requests import STOPPED
 from nbexec.system import processes
 
 _DISK_PATIENCE_S = 20.0

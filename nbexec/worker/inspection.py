@@ -24,7 +24,7 @@ from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import files, requests
-from nbexec.store.requests import STOP
+from nbexec.store.attempt_files import STOP
 from nbexec.worker import interrupts, stacks, tracebacks, watch
 from nbexec.worker.attempt import Attempt
 

@@ -8,8 +8,9 @@ import time
 
 from nbexec.errors import NbexecError
 from nbexec.store import JobFolder, files, requests
+from nbexec.store.attempt_files import STOP
 from nbexec.store.ranks import leads_ranks
-from nbexec.store.requests import STOP, Interrupt, Phase
+from nbexec.store.requests import Interrupt, Phase
 from nbexec.worker import stacks
 from nbexec.worker.process_tree import ProcessTree
 

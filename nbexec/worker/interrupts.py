@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from nbexec.states import Cause, JobState
 from nbexec.store import Notes, Outcome, requests
-from nbexec.store.requests import STOPPED, Interrupt, Phase
+from nbexec.store.attempt_files import STOPPED
+from nbexec.store.requests import Interrupt, Phase
 from nbexec.worker.attempt import Attempt
 
 T = TypeVar("T")

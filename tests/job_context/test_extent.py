@@ -54,4 +54,4 @@ second = nbexec.submit(len, first)
     own_kernel.run("%%submit --name plain\ncount = len(values)", headless=True)
     assert own_kernel.value("count, second.result()") == (4, 4)
     jobs = "first, second, nbexec.get_job('plain')"
-    assert own_kernel.value(f"[job._folder.record.meta.get('plain') for job in ({jobs})]") == [True] * 3
+    assert own_kernel.value(f"[job._folder.record.meta.plain for job in ({jobs})]") == [True] * 3

@@ -112,7 +112,14 @@ def reduce_array(array: Any, sink: Sink) -> tuple[Any, ...] | None:
         axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         array = numpy.ascontiguousarray(array.transpose(axes))
     ref = sink.put(array.reshape(-1).view(numpy.uint8))
-    return rebuild_array, (ref, array.dtype, array.shape, axes and tuple(axes), writeable)
+    dtype = array.dtype if sink.hashing else _unshared(array.dtype)
+    return rebuild_array, (ref, dtype, array.shape, axes and tuple(axes), writeable)
+
+
+def _unshared(dtype: Any) -> Any:
+    """Return a plain number's dtype as text. The object would tie the array to others that have it too."""
+    is_plain = dtype.kind in "biufc" and dtype.metadata is None and dtype.names is None
+    return dtype.str if is_plain and sys.modules["numpy"].dtype(dtype.str).num == dtype.num else dtype
 
 
 def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, writeable: bool) -> Any:
@@ -200,7 +207,7 @@ def reduce_view(value: Any, array: Any, bases: Memory) -> tuple[Any, ...] | None
         return None
     base, memory = found
     offset = layout_of(array).address - layout_of(memory).address
-    place = (offset, array.shape, array.strides, array.dtype, array.flags.writeable)
+    place = (offset, array.shape, array.strides, _unshared(array.dtype), array.flags.writeable)
     return rebuild_view, (base, memory.strides, *place)
 
 
@@ -210,7 +217,7 @@ def rebuild_view(
     import numpy
     from numpy.lib.stride_tricks import as_strided
 
-    memory = memory_of(base, lasting=True)
+    memory, dtype = memory_of(base, lasting=True), numpy.dtype(dtype)
     axes = sorted(range(memory.ndim), key=lambda axis: -base_strides[axis])
     ordered = memory.transpose(axes)  # in the order that the other side's memory had
     is_raw = ordered.flags.c_contiguous and not dtype.hasobject

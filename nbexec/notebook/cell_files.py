@@ -33,7 +33,7 @@ def _hear_looks() -> None:
 
 
 class CellFiles:
-    """It observes until `stop`. `named` are the files that the text reads, or None if no read counts."""
+    """Observes until `stop`. `named` are the files that the text reads, or None if no read counts."""
 
     def __init__(self, table: NameTable, title: str, named: Collection[str] | None) -> None:
         _hear_looks()
@@ -51,7 +51,7 @@ class CellFiles:
             self._recorder(use, path, patterns)
 
     def _note_command(self, words: list[str]) -> None:
-        """Nothing tells what a program does, so it may use each file that its command names."""
+        """Note a use of each file that a command names, since nothing tells what the program does."""
         for path in python_events.paths_in(words):
             if os.path.isdir(path):
                 self._note(Use.LIST, path, ("*",))

@@ -68,7 +68,7 @@ def _end_of_bracket(line: str, start: int) -> int | None:
 
 
 def _straightened(match: re.Match[str]) -> str:
-    """A word processor turns quotes and dashes into others. Inside plain quotes, those stay."""
+    """Turn back the quotes and dashes that a word processor has changed, except inside plain quotes."""
     if match["flag"]:
         return next((each for each in (f"--{match['flag']}", f"-{match['flag']}") if each in FLAGS), match[0])
     if match["double"] is not None:
@@ -187,7 +187,7 @@ def _flags_and_values(words: list[Word]) -> Iterator[tuple[str, Word | None]]:
 
 
 def _as_python(word: Word) -> Word:
-    """Quotes in the expression are Python's, unless one pair is around all of it."""
+    """Return `name=expression` with its quotes kept as Python's, unless one pair is around all of it."""
     target, _, expression = (part.strip() for part in word.typed.partition("="))
     if _STRING.fullmatch(expression) or re.search("['\"]", _STRING.sub("", target)):
         return word

@@ -33,7 +33,7 @@ class _Packed(NamedTuple):
 
 
 class Items:
-    """With no `--each`, there is one item, which binds nothing."""
+    """The items of a cell. With no `--each` there is one, which binds nothing."""
 
     def __init__(self, session: Session, each: dict[tuple[str, ...], str], rerun: str | None) -> None:
         self._namespace = session.table.namespace

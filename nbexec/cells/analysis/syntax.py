@@ -29,9 +29,12 @@ def _read(tree: ast.Module, rules: Callable[[str], Collection[str]]) -> CellFact
 def of_tree(tree: ast.Module) -> CellFacts:
     """Return the facts of code that is to run here, which IPython has parsed."""
     try:
-        return _read(tree, effects_of)
+        facts = _read(tree, effects_of)
     except RecursionError:  # too deep to follow, so every word may be a name that it reads
         return CellFacts(dict.fromkeys(CellFacts(tree=tree).words, 0), tree=tree)
+    if any(call.name == "dir" and call.receiver is None and not call.node.args for call in facts.calls):
+        facts.invisible.add("dir()")  # it lacks the names whose values are elsewhere
+    return facts
 
 
 @functools.lru_cache(maxsize=256)

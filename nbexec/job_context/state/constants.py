@@ -61,9 +61,9 @@ def _constants_of(place: Place) -> Iterator[tuple[Step | None, Any]]:
 
 
 def settle(root: Root) -> None:
-    """Call it as the module's import ends, before another module can take anything from it."""
+    """Note a module's constants, which in a job become the kernel's. Call it just as the import ends."""
     if read := received.pop(root.name, None):
-        _take(root, pickle.loads(read()))
+        _write_constants(root, pickle.loads(read()))
     _as_imported[root] = [(each.path, *found) for each in root.places for found in _constants_of(each)]
 
 
@@ -73,7 +73,7 @@ def differ(root: Root, packed: bytes) -> bool:
     return any(own.get((path, step), ABSENT) != value for path, step, value in pickle.loads(packed))
 
 
-def _take(root: Root, constants: list[Constant]) -> None:
+def _write_constants(root: Root, constants: list[Constant]) -> None:
     from nbexec.job_context.state import differences, writing
 
     places = {place.path: place for place in root.places}

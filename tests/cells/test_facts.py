@@ -1,0 +1,118 @@
+"""What one reading of a cell tells, and what the rules make of it. These need no kernel."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+from nbexec.cells.analysis import footprint, ipython_syntax, outside_use, syntax
+from nbexec.serialization import cell_sources
+
+SETUP = """
+import os, pathlib, random
+from random import choice
+runs = pathlib.Path("runs")
+def keep(name, folder=runs): open(folder / f"{name}.txt", "w")
+"""
+
+
+def found(source):
+    namespace = {"__name__": "__main__"}
+    cell_sources.install({"<facts>": SETUP})
+    exec(compile(SETUP, "<facts>", "exec"), namespace)
+    return outside_use.read(syntax.of_cell(source), namespace, None)
+
+
+def shown(names):
+    return " ".join(sorted(map(footprint.shown, names)))
+
+
+@pytest.mark.parametrize(
+    ("source", "reads", "writes"),
+    [
+        ("keep('a')", "", "runs/a.txt"),
+        ("for name in ('a', 'b'): keep(name, pathlib.Path('x'))", "", "x/a.txt x/b.txt"),
+        ("def to(name): return name + '.csv'\ntable.to_csv(to('a'))", "", "a.csv"),
+        ("path = 'a'\nif new: path = 'b'\nopen(path)", "a b", ""),
+        ("path = 'a'\npath = 'b'\nopen(path)", "b", ""),
+        ("def unused(): open('a', 'w')", "", ""),
+        ("class Settings:\n    text = open('a').read()", "a", ""),
+        ("%time frame.sink_parquet('a')", "", "a"),
+        ("name = 'b'\n!cp a {name}", "a cp", "b"),
+    ],
+)
+def test_files(source, reads, writes):
+    got = found(source)
+    assert (shown(got.reads), shown(got.writes)) == (reads, writes)
+
+
+@pytest.mark.parametrize(
+    ("source", "uses", "resets"),
+    [
+        ("random.seed(0); choice([1])", "random", "random.random"),
+        ("if new: random.seed(0)", "random random.random", ""),
+        ("choice([1])", "random random.random", ""),
+        ("os.environ['A'] = 'b'", "os", "os.environ['A']"),
+        ("os.environ['A'] += 'b'", "os os.environ['A']", ""),
+    ],
+)
+def test_state(source, uses, resets):
+    got = found(source)
+    assert (shown(got.uses), shown(got.resets)) == (uses, resets)
+
+
+def test_a_librarys_rules_hold_before_it_is_imported():
+    code = """if True:
+        import sys
+        from nbexec.cells.analysis import outside_use, syntax
+        facts = syntax.of_cell("from torch import nn\\nnn.Linear(1, 1); nn.init.zeros_(w)")
+        print(outside_use.read(facts, {}, None).draws, "w" in facts.mutated, "torch" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'torch'} True False\n"
+
+
+def test_a_job_reads_its_cell_without_the_libraries_files():
+    code = """if True:
+        import sys
+        from nbexec.cells.analysis import syntax
+        print(syntax.in_job("y = x.view(out=z)").writes, "nbexec.libraries.torch" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'y'} False\n"
+
+
+def test_a_comment_or_a_string_is_no_code():
+    facts = syntax.of_cell("# grad(x)\ntext = '''\n%reset -f\ngrad(y, inputs=z)'''\n%time %jobs wait")
+    assert facts.magics.keys() == {"time", "jobs"}
+    assert "x" not in facts.words and facts.called.isdisjoint({"grad", "inputs="})
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("d['a'] = d[key, 1]", {"d": {"a", ("k", 1)}}),
+        ("%time d[f'{key}2'] = 1", {"d": {"k2"}}),
+        ("d['a'] = len(d)", {}),
+        ("[d[key] for key in 'ab']", {}),
+        ("def f(key): d[key] = 1\nf('a')", {}),
+        ("key = 'b'; d[key] = 1", {}),
+        ("d['a'] = eval('1')", {}),
+    ],
+)
+def test_the_entries_of_a_dict(source, expected):
+    entries = syntax.of_cell(source).entries({"d": {}, "key": "k"}, set())
+    assert {name: set(keys) for name, keys in entries.items()} == expected
+
+
+def test_a_plain_cell_that_is_too_deep_may_read_any_of_its_words():
+    tree, limit = ipython_syntax.parse("y = x" + ".f()" * 100), sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 200)
+    try:
+        facts = syntax.of_tree(tree)
+    finally:
+        sys.setrecursionlimit(limit)
+    assert facts.reads.keys() == {"x", "y", "f"}
+
+
+def test_a_bare_dir_hides_names_only_in_a_plain_cell():
+    assert syntax.of_tree(ipython_syntax.parse("print(dir(), dir(x))")).invisible == {"dir()"}
+    assert not syntax.of_tree(ipython_syntax.parse("dir(x)")).invisible
+    assert not syntax.of_cell("dir()").invisible

@@ -29,9 +29,6 @@ class PilotFiles:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder, 0o700)
 
-    def take_name(self) -> None:
-        self.carrier.store.index.add(f"pilot:{self.carrier.record.name}", self.carrier.id)
-
     def write_nodes(self, nodes: dict[str, dict[str, int]]) -> None:
         files.publish(self._nodes, [files.encode(nodes)])
 

@@ -18,6 +18,7 @@ from nbexec.carrier import link, orphans
 from nbexec.carrier.idle import IdleTimer
 from nbexec.carrier.inbox import Inbox
 from nbexec.errors import NbexecError
+from nbexec.migrations import pilot_inboxes
 from nbexec.pilot import node, rules
 from nbexec.pilot.files import PilotFiles
 from nbexec.states import Cause, JobState
@@ -78,6 +79,8 @@ class Head:
         signal.signal(signal.SIGTERM, self._terminated)
         signal.signal(signal.SIGINT, self._terminated)
         self.files.prepare()
+        left = map(self.store.folder, pilot_inboxes.job_ids(self.attempt.folder.path))
+        self._inbox.add(job for job in left if job.exists())
         self.files.note(f"got its allocation, and starts {self.record.meta.engine}")
         await self.engine.start()
         self.door.listen(node.listen_address(self.record))

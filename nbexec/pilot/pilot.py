@@ -188,7 +188,6 @@ def _is_held(job: JobHandle) -> bool:
 
 
 open_pilot = functools.partial(carriers.open_as, Pilot)
-_reopen = carriers.reopen
 
 
 def pilots(state: str | Iterable[str] | None = None) -> list[Pilot]:

@@ -53,7 +53,6 @@ class Resident(carriers.Carrier):
 
 
 open_resident = functools.partial(carriers.open_as, Resident)
-reopen_resident = carriers.reopen
 
 
 def residents(state: str | Iterable[str] | None = None) -> list[Resident]:

@@ -21,29 +21,10 @@ class ResidentFiles:
         self.carrier = carrier
         self._queue = carrier.file("queue")
 
-    def take_name(self) -> None:
-        self.carrier.store.index.add(f"resident:{self.carrier.record.name}", self.carrier.id)
-
-    # Each unfinished job has an empty file, whose name gives the order.
-
-    def enqueue(self, job: JobFolder) -> None:
-        try:
-            files.append(self._entry(job))
-        except FileNotFoundError:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(self._queue, 0o700)
-            files.append(self._entry(job))
-
-    def _entry(self, job: JobFolder) -> str:
-        return f"{self._queue}/{job.record.created:020.6f}-{job.id}"
-
     def queued(self) -> dict[str, str]:
         """Return the name of each entry by its job's id, oldest first."""
         names = sorted(files.names_in(self._queue))
         return {job_id: name for name in names if JOB_ID.fullmatch(job_id := name.partition("-")[2])}
-
-    def dequeue(self, entry: str) -> None:
-        files.remove(f"{self._queue}/{entry}")
 
     # From a client
 

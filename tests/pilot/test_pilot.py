@@ -18,6 +18,7 @@ from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
 from tests.pilot.helpers import head_of, in_another_process, running, runs
+from tests.support.programs import outcome_on_disk
 
 pytestmark = pytest.mark.dask
 
@@ -84,6 +85,19 @@ def test_it_outlives_its_client_and_runs_chains_without_one(store_dir, gate, tmp
         last = nbexec.Executor(backend="p").submit(time.sleep, 0.3)
         held = nbexec.Executor(backend="p", hold=True).submit(abs, 1)
     assert (last.state, held.state, pilot.state) == ("done", "cancelled", "cancelled")
+
+
+def test_it_runs_the_jobs_that_an_earlier_release_left_in_its_inbox(start, gate):
+    pilot = start(cpus=1, after=nbexec.submit(gate.block))
+    job_id = in_another_process(
+        "import nbexec, os; from nbexec.carrier.inbox import Inbox\n"
+        "Inbox.add = lambda self, jobs: None\n"
+        "print(nbexec.Executor(backend='p').submit(abs, -1).id, flush=True); os._exit(0)"
+    )
+    (inbox := pilot.sandbox.with_name("inbox")).mkdir()
+    (inbox / "01798914893123456789-0a1b2c3d.json").write_text(json.dumps({"jobs": [job_id, "0" * 12]}))
+    gate.open()
+    assert outcome_on_disk(job_id).state == "done"
 
 
 def test_jobs_get_its_sandbox_and_setup_and_may_submit_to_it(start, monkeypatch):

@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 import nbexec
+from nbexec.client import callbacks
 from tests.resident.test_values import BIG, ON, held
 from tests.support.clusters import client
 
@@ -32,6 +33,18 @@ def test_calls_share_one_process_and_run_in_order(executor, gate):
     )
     assert pickle.loads(pickle.dumps(resident)) is resident is nbexec.get_resident(resident.id[:8])
     assert nbexec.pilots() == [] and resident.id not in [job.id for job in nbexec.jobs()]
+
+
+def test_it_reports_its_states_as_a_pilot_does(executor):
+    assert executor.submit(abs, -1).result() == 1
+    resident, seen = nbexec.get_resident("r"), []
+    assert resident.wait("running") == resident.as_dict()["state"] == "running"
+    resident.add_state_callback(lambda *heard: seen.append(heard))
+    resident.add_state_callback(unwanted := lambda *heard: seen.append("removed"))
+    resident.remove_state_callback(unwanted)
+    assert resident.cancel()
+    callbacks.drain()
+    assert seen == [(resident, "cancelled")]
 
 
 def test_each_call_has_its_own_output_error_and_progress(executor):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-# The module as it is stored, the module that has the code now, and the names.
+# The module as it is stored, the module that has the code now, and the names. Oldest first.
 # "*" stands for all of them, and "a>b" for a name that has changed too.
 _MOVES = (
     # Stored by b9d5af0, 4b74432 and d620c92
@@ -24,9 +24,9 @@ _MOVES = (
     ("transport.failures", "serialization.exceptions", "RemoteTraceback"),
     ("transport.frames", "libraries.pandas", "rebuild_frame"),
     ("transport.instances", "serialization.instances", "rebuild_container fill_container rebuild_exception"),
-    ("transport.pickling", "serialization.standard_types", "rebuild_dead_weakref rebuild_shell"),
     ("transport.reducers", "serialization.standard_types", "rebuild_dead_weakref rebuild_shell"),
     ("transport.reducers", "serialization.standard_types", "rebuild_typed_dict"),
+    ("transport.pickling", "serialization.standard_types", "rebuild_dead_weakref rebuild_shell"),
     ("execution.executor", "client.executor", "Executor submit _StrayOption"),
     ("execution.group", "client.group", "JobGroup open_group _Counts"),
     ("execution.job", "client.job", "Job _reopen"),
@@ -48,6 +48,7 @@ MOVED = {
     for old, new, names in _MOVES
     for name in names.split()
 }
+_MOVED_FROM = {now: stored for stored, now in reversed(MOVED.items())}  # the first row counts
 
 #: By class of `Message` and by field, the key that it was stored under.
 EARLIER_KEYS = {
@@ -62,6 +63,13 @@ def locate(module: str, name: str) -> tuple[str, str]:
     if whole := MOVED.get((module, "*")):
         module = whole[0]
     return MOVED.get((module, name), (module, name))
+
+
+def key_name(module: Any, name: str) -> tuple[Any, str]:
+    """Return a function's module and full name as a cache key has them: as they were before any move."""
+    if stored := _MOVED_FROM.get((module, name.removeprefix(f"{module}."))):
+        return stored[0], ".".join(stored)
+    return module, name
 
 
 def find(module: str, name: str) -> Any:

@@ -40,6 +40,10 @@ class Installation:
         first = self.package / "__init__.py"
         first.write_text(first.read_text().replace(f'"{OLD}"', f'"{version}"'))
 
+    def install_release(self, commit):
+        shutil.rmtree(self.package)
+        unpack_source(commit, self.package.parent)
+
     def spoil(self):
         """Overwrite each file, so that any process which still reads one fails."""
         for path in self.package.rglob("*.py*"):
@@ -155,8 +159,7 @@ def test_a_queued_pilot_runs_the_jobs_of_both_versions(slurm, kernel, installati
 @pytest.mark.slurm
 @pytest.mark.parametrize("release", ["4b74432", "d620c92"])
 def test_a_job_that_an_earlier_release_left_in_slurms_queue_runs(slurm, tmp_path, installation, release):
-    shutil.rmtree(installation.package)
-    unpack_source(release, installation.package.parent)
+    installation.install_release(release)
     (tmp_path / "data.txt").write_text("shipped")
     (tmp_path / "elsewhere").mkdir()
     with Kernel(tmp_path, env=installation.env) as kernel:

@@ -64,8 +64,9 @@ class Card(View):
         self.remarks = AllCards.remarks.setdefault(self.key, Remarks())
         self.remarks.cards.add(self)
         record = handles_of(target)[0].record if jobs_of(target) else None
-        if record and record.replica.host and "resident" not in record.options:
-            self.remarks.place = f"{record.replica.host}, until a cell here reads them"
+        if record and "resident" not in record.options:
+            where = f"on {record.replica.host}" if record.replica.host else "in the store"
+            self.remarks.place = f"{where}, until a cell here reads them"
 
     def _start(self) -> None:
         for job in (self.subject.target, self._older):

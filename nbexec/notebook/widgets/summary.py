@@ -36,14 +36,14 @@ class Remarks:
 
     returned: Sequence[str] = ()
     stayed: Sequence[str] = ()
-    place: str = "the resident"  # where those stayed
+    place: str = "on the resident"  # where those stayed
     missing: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     problem: str = ""  # what went wrong with the last click
     cards: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # those that show them
 
     def _names(self) -> dict[str, Sequence[str]]:
-        lists = {"came back": self.returned, f"stayed on {self.place}": self.stayed}
+        lists = {"came back": self.returned, f"stayed {self.place}": self.stayed}
         return {words: names for words, names in lists.items() if names}
 
     def html(self) -> str:

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from nbexec.serialization.instances import ByOwnPickling
-from nbexec.serialization.kinds import Change, Snapshot
+from nbexec.serialization.kinds import Comparison, Snapshot
 from nbexec.store import digest
 
 
@@ -30,7 +30,7 @@ class _Layers(ByOwnPickling):
         digests = [digest(each.tobytes()) for each in (*_values(value), *_values(optimizer))]
         return Snapshot((), repr(_form(value)), repr((digests, flags, optimizer and optimizer.get_config())))
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         if not change.same_arguments:
             return None
         optimizer = getattr(value, "optimizer", None)

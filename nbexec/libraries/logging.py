@@ -11,7 +11,7 @@ from typing import Any
 from nbexec.job_context.standard_settings import Setting
 from nbexec.serialization import files, paths
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling
-from nbexec.serialization.kinds import Adapter, Change, Kind
+from nbexec.serialization.kinds import Adapter, Comparison, Kind
 
 _OF_THE_PROCESS = ("lock", "_closed", "_builtin_open")
 
@@ -35,7 +35,7 @@ class _Handlers(ByOwnPickling):
     def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
         return copyreg.__newobj__, (type(value),), _state(value), None, None, fill_handler  # type: ignore[attr-defined]
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "handler", tuple(item for item in _state(value) if item[0] in change.rebound)
 
     def apply(self, target: Any, how: str, content: Any) -> None:

@@ -20,7 +20,7 @@ from nbexec.serialization.array_overlap import Memory, layout_of, memory_of
 from nbexec.serialization.buffers import Ref, Sink
 from nbexec.serialization.files import PathToReopen
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenerator, fill_attributes
-from nbexec.serialization.kinds import ATOMS, Adapter, Change, Deferred, Kind, Snapshot
+from nbexec.serialization.kinds import ATOMS, Adapter, Comparison, Deferred, Kind, Snapshot
 from nbexec.serialization.pickling import picklable
 from nbexec.store import digest
 
@@ -55,7 +55,7 @@ class _Arrays(Adapter):
     def base(self, value: Any) -> Any:
         return value.base if type(value.base) is sys.modules["numpy"].ndarray else None
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         plain = self.memory(value) if type(value) is sys.modules["numpy"].memmap else value
         if type(plain) is sys.modules["numpy"].ndarray and plain.dtype.names and not plain.dtype.hasobject:
             plain = plain.view(pickle.loads(pickle.dumps(plain.dtype)))  # the paired one has the old names

@@ -19,7 +19,7 @@ from nbexec.libraries import numpy as arrays
 from nbexec.serialization import loading
 from nbexec.serialization.buffers import Ref, Sink
 from nbexec.serialization.instances import CONSTANT, OtherData, fill_attributes
-from nbexec.serialization.kinds import ATOMS, Adapter, Change, Kind
+from nbexec.serialization.kinds import ATOMS, Adapter, Comparison, Kind
 from nbexec.serialization.pickling import picklable
 from nbexec.store import digest
 
@@ -42,7 +42,7 @@ class _Frames(Adapter):
     def attributes(self, value: Any) -> dict[str, Any]:
         return {}
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         copy = value.copy(deep=False)
         copy._mgr.axes = list(value._mgr.axes)
         fill_attributes(copy, users_attributes(value))
@@ -85,7 +85,7 @@ class _Indexes(Adapter):
     def attributes(self, value: Any) -> dict[str, Any]:
         return {}
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "names", (tuple(value.names), getattr(value, "freq", None))
 
     def apply(self, target: Any, how: str, content: Any) -> None:

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from nbexec.serialization.instances import ByOwnPickling, OtherData, fill_attributes
-from nbexec.serialization.kinds import Adapter, Change, Kind
+from nbexec.serialization.kinds import Adapter, Comparison, Kind
 
 
 def _reduce(value: Any) -> Any:
@@ -20,7 +20,7 @@ class _Quantities(OtherData):
     def children(self, value: Any) -> Any:
         return [value._magnitude]
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "quantity", (value._magnitude, value._units)
 
     def apply(self, target: Any, how: str, content: Any) -> None:

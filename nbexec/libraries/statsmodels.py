@@ -6,7 +6,7 @@ import re
 import types
 from typing import Any
 
-from nbexec.serialization.kinds import Change
+from nbexec.serialization.kinds import Comparison
 from nbexec.serialization.left_out import FiltersItsState
 from nbexec.serialization.namespace import main_namespace
 
@@ -37,7 +37,7 @@ class _ModelData(FiltersItsState):
         make, arguments, state, *_ = value.__reduce_ex__(5)
         return make, arguments, (state, _named_by_formula(value)), None, None, fill_model_data
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         if not isinstance(vars(value).get("formula"), str):
             return super().patch(value, change)
         return "formula", change.reduce(value)[2]

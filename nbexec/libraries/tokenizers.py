@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from nbexec.serialization.instances import ByOwnPickling
-from nbexec.serialization.kinds import Change
+from nbexec.serialization.kinds import Comparison
 
 
 class _Tokenizers(ByOwnPickling):
-    def patch(self, value: Any, change: Change) -> tuple[str, Any]:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
         return "state", (value.__getstate__(), ())
 
 

@@ -19,7 +19,7 @@ from nbexec.serialization import loading
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenerator
-from nbexec.serialization.kinds import Adapter, Change, Deferred, Kind
+from nbexec.serialization.kinds import Adapter, Comparison, Deferred, Kind
 from nbexec.serialization.left_out import FiltersItsState
 from nbexec.serialization.namespace import main_namespace
 
@@ -83,7 +83,7 @@ class _Tensors(Adapter):
     def base(self, value: Any) -> Any:
         return None if value.requires_grad else value._base
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         if not is_plain_tensor(value):
             return None
         # A tensor that has moved, as by `p.data = x`, may now be a view of another value.
@@ -121,7 +121,7 @@ class _Distributed(ByOwnPickling):
     def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
         return object.__new__, (type(value),), _without_group(value), None, None, fill_distributed
 
-    def patch(self, value: Any, change: Change) -> tuple[str, Any] | None:
+    def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         return "distributed", _without_group(value)
 
     def apply(self, target: Any, how: str, content: Any) -> None:

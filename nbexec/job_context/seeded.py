@@ -89,7 +89,7 @@ def names_for_ranks() -> list[str]:
 
 
 def note_code(words: Collection[str]) -> None:
-    """Note the words of code that has run. Some functions put a state in place, and leave no trace."""
+    """Note the names in code that has run. Some functions put a state in place, and leave no trace."""
     for name, generator in GENERATORS.items():
         if generator.module in sys.modules and name not in _known:
             restorers = getattr(_access(name), "RESTORES_GENERATOR", ())
@@ -136,9 +136,8 @@ def cancel_restores() -> None:
     _arriving.clear()
 
 
-def seeded_again(names: Iterable[str]) -> None:
+def seeded_again(names: Collection[str]) -> None:
     """Note that code is about to seed these, since seeding as before leaves nothing to see."""
-    names = list(names)
     randomness.reset_counter(names)
     for name in names:
         getattr(_access(name), "forget_generator", tuple)()

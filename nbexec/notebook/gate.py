@@ -19,7 +19,7 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from nbexec.cells.analysis import footprint, outside_use, syntax
+from nbexec.cells.analysis import outside_use, syntax
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.analysis.rules import effects_of
 from nbexec.cells.kernel import outside_merge
@@ -125,11 +125,12 @@ class CellGate(ast.NodeTransformer):
 
     def _note_unseen_changes(self, facts: CellFacts, *, is_everywhere: bool) -> None:
         """Note what a plain cell has done that no comparison would show."""
-        if facts.assigned_to or any(map(hidden.MAY_SET.fullmatch, facts.called)):
+        if facts.sets_attribute or any(map(hidden.MAY_SET.fullmatch, facts.called)):
             found = outside_use.read(facts, self._session.table.namespace, None)
             bookkeeping.assigned |= found.assigns
             hidden.note(found.hidden, is_everywhere=is_everywhere)
-        seeded.note_code(facts.words)
+        if facts.called:
+            seeded.note_code(facts.called)
 
     def visit(self, node: Any) -> Any:
         # Silent requests have no cell, and a magic's own code was read with the cell that holds it.
@@ -169,11 +170,8 @@ class CellGate(ast.NodeTransformer):
 
     def _check_plain(self, cell: _RunningCell, tree: ast.Module, facts: CellFacts) -> None:
         session, table = self._session, self._session.table
-        if randomness.has_given_streams() and facts.calls:
-            resets = outside_use.read(facts, table.namespace, None).resets
-            seeded.seeded_again(
-                name for name in randomness.GENERATORS if footprint.of_generator(name) in resets
-            )
+        if randomness.has_given_streams() and facts.called:
+            seeded.seeded_again(outside_use.seeded_by(facts, table.namespace))
         if nowait.is_one(cell.source):
             if re.match(r"%%(submit|everywhere)\b", cell.source.lstrip().partition("\n")[2].lstrip()):
                 raise NbexecError("%%nowait goes on a plain cell. Leave it out, or the magic after it.")
@@ -189,7 +187,7 @@ class CellGate(ast.NodeTransformer):
         if any("notices_copies" in effects_of(name) for name in facts.called):
             for name in sorted(table.namespace.keys() & facts.words):
                 value = table.namespace[name]
-                if caveat := adapter_of(type(value)).caveat(value, cell.source, is_sent=False):
+                if caveat := adapter_of(type(value)).caveat(value, facts.called, is_sent=False):
                     tell(f"`{name}` {caveat}.")
         if session.unseen:
             session.first_use(facts.words)
@@ -240,6 +238,8 @@ def _of_submitted(tree: ast.Module) -> CellFacts:
 
 
 def _reads_last_value(facts: CellFacts, session: Session) -> bool:
+    if not any(map(_LAST_VALUE.fullmatch, facts.words)):
+        return False
     table, of_shell = session.table, session.shell.user_ns_hidden
     names = (name for name in facts.needed if _LAST_VALUE.fullmatch(name) and not table.is_unsettled(name))
     return any(table.namespace.get(name) is of_shell.get(name) for name in names)  # else it is a variable

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbexec.cells.analysis import syntax
-from nbexec.cells.analysis.facts import CellFacts
+from nbexec.cells.analysis.facts import CellFacts, function_name
 from nbexec.cells.analysis.rules import effects_of
 
 _PLAIN = (str, list, tuple, set, frozenset, dict)
@@ -20,9 +20,9 @@ def _is_set_of_text(value: Any) -> bool:
 def _taken_in_order(facts: CellFacts) -> dict[str, str | None]:
     """Return each `name` or `set(name)` that a call takes in order. The second kind has its name."""
     found: dict[str, str | None] = {}
-    for call in facts.calls:
-        if "takes_in_order" in effects_of(call.name or ""):
-            match call.node.args:
+    for call in facts.call_nodes:
+        if "takes_in_order" in effects_of(function_name(call.func) or ""):
+            match call.args:
                 case [ast.Name(name), *_]:
                     found[name] = None
                 case [ast.Call(ast.Name("set"), [ast.Name(name)]), *_]:

@@ -14,14 +14,20 @@ import os, pathlib, random
 from random import choice
 runs = pathlib.Path("runs")
 def keep(name, folder=runs): open(folder / f"{name}.txt", "w")
+def fix(): random.seed(0)
+steps = [fix]
 """
 
 
-def found(source):
+def variables():
     namespace = {"__name__": "__main__"}
     cell_sources.install({"<facts>": SETUP})
     exec(compile(SETUP, "<facts>", "exec"), namespace)
-    return outside_use.read(syntax.of_cell(source), namespace, None)
+    return namespace
+
+
+def found(source):
+    return outside_use.read(syntax.of_cell(source), variables(), None)
 
 
 def shown(names):
@@ -106,13 +112,28 @@ def test_a_plain_cell_that_is_too_deep_may_read_any_of_its_words():
     tree, limit = ipython_syntax.parse("y = x" + ".f()" * 100), sys.getrecursionlimit()
     sys.setrecursionlimit(len(inspect.stack(0)) + 200)
     try:
-        facts = syntax.of_tree(tree)
+        reads = syntax.of_tree(tree).reads
     finally:
         sys.setrecursionlimit(limit)
-    assert facts.reads.keys() == {"x", "y", "f"}
+    assert reads.keys() == {"x", "y", "f"}
 
 
 def test_a_bare_dir_hides_names_only_in_a_plain_cell():
     assert syntax.of_tree(ipython_syntax.parse("print(dir(), dir(x))")).invisible == {"dir()"}
     assert not syntax.of_tree(ipython_syntax.parse("dir(x)")).invisible
     assert not syntax.of_cell("dir()").invisible
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("random.seed(0)", ["random"]),
+        ("%time random.seed(0)", ["random"]),
+        ("fix()", ["random"]),
+        ("steps[0]()", ["random"]),
+        ("random.random(); fix()", []),
+        ("random.random()", []),
+    ],
+)
+def test_the_generators_that_a_plain_cell_seeds(source, expected):
+    assert outside_use.seeded_by(syntax.of_tree(ipython_syntax.parse(source)), variables()) == expected

@@ -19,6 +19,7 @@ from nbexec.cells.analysis.facts import (
     Read,
     Roots,
     Site,
+    function_name,
     holding,
     joined,
     part_of,
@@ -375,9 +376,3 @@ _SHARED: dict[str, Callable[[Roots, Roots, Call], Roots]] = {
     "gives_items": lambda own, given, call: holding(joined(part_of(given), *call.named.values())),
     "gives_pairs": lambda own, given, call: holding(holding(part_of(given))),
 }
-
-
-def function_name(node: ast.AST) -> str | None:
-    if isinstance(node, ast.Lambda):
-        return f"<lambda {node.lineno}:{node.col_offset}>"
-    return getattr(node, "id", None) or getattr(node, "attr", None)

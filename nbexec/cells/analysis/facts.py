@@ -16,11 +16,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec.cells.analysis.ipython_syntax import WORD, Escape
+from nbexec.cells.analysis.ipython_syntax import WORD, Escape, escape_in
 from nbexec.serialization.kinds import ATOMS
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_ACTIONS = (ast.Call, ast.For, ast.comprehension, ast.Attribute, ast.Subscript)
+_LEAVES = {ast.Name, ast.Constant, ast.Load, ast.Store}
+_ACTIONS = {ast.Call, ast.For, ast.comprehension, ast.Attribute, ast.Subscript}
 # Where a value may come from. A root is a global's name, a parameter ("$...") or a call's result ("#...").
 # Its number says how many fresh containers are around it: at 0, writing to the value writes to the root.
 Roots = dict[str, int]
@@ -140,7 +141,7 @@ class CellFacts:
     magics: dict[str, list[Escape]] = field(default_factory=dict)
     functions: dict[str, list[Signature]] = field(default_factory=dict)
 
-    queries: bool = False  # it has `query` or `eval` methods, which read @name from strings
+    queries: bool = field(default_factory=bool)  # it calls a `query` or `eval` that reads @name in strings
     invisible: set[str] = field(default_factory=set)  # eval, exec or globals
 
     sites: Sites = field(default_factory=list)
@@ -151,30 +152,51 @@ class CellFacts:
         """Return the names that it cannot do without, as far as that can be told."""
         return self.reads.keys() - self.guessed - (self.writes - self.deletes)
 
-    @functools.cached_property
-    def called(self) -> set[str]:
-        """Return the names of its calls, and their keywords with a "=" after each."""
-        keywords = {f"{keyword}=" for call in self.calls for keyword in call.named}
-        return keywords | {call.name for call in self.calls if call.name}
+    # These need no scopes, and so come cheaply from the tree. They cover all functions that it defines.
 
     @functools.cached_property
     def _nodes(self) -> list[ast.AST]:
-        return list(ast.walk(self.tree))
+        """Return all nodes, also of the code in magics. `ast.walk` takes several times as long."""
+        nodes = [self.tree]
+        for node in nodes:  # grows as it goes
+            if type(node) in _LEAVES:
+                continue
+            for part in node.__dict__.values():
+                if type(part) is list:
+                    nodes += [each for each in part if isinstance(each, ast.AST)]
+                elif type(part) is not int and isinstance(part, ast.AST):
+                    nodes.append(part)
+            if type(node) is ast.Call and (escape := escape_in(node)):
+                nodes += escape.code
+        return nodes
+
+    @functools.cached_property
+    def call_nodes(self) -> list[ast.Call]:
+        return [node for node in self._nodes if type(node) is ast.Call]
+
+    @functools.cached_property
+    def called(self) -> set[str]:
+        """Return the names of its calls, and their keywords with a "=" after each."""
+        keywords = {f"{keyword.arg}=" for call in self.call_nodes for keyword in call.keywords}
+        return keywords | {function_name(call.func) or "" for call in self.call_nodes}
 
     @property
     def is_inert(self) -> bool:
         """Tell whether it only binds names and computes with them, and so touches nothing else."""
-        return not any(isinstance(node, _ACTIONS) for node in self._nodes)
+        return _ACTIONS.isdisjoint(map(type, self._nodes))
+
+    @property
+    def sets_attribute(self) -> bool:
+        return ast.Store in [type(node.ctx) for node in self._nodes if type(node) is ast.Attribute]
 
     @functools.cached_property
     def strings(self) -> list[str]:
-        """Return all of its string literals, also in a function that it only defines."""
         return [node.value for node in self._nodes if type(node) is ast.Constant and type(node.value) is str]
 
     @functools.cached_property
     def words(self) -> set[str]:
-        """Return every word of its code and its strings, also in a function that it only defines."""
-        texts = [text for node in self._nodes for text in vars(node).values() if type(text) is str]
+        """Return every word of its code and its strings."""
+        texts = [text for node in self._nodes for text in node.__dict__.values() if type(text) is str]
         return set(WORD.findall(" ".join(texts)))
 
     def entries(self, values: Mapping[str, Any], unsettled: set[str]) -> dict[str, list[Any]]:
@@ -190,6 +212,12 @@ class CellFacts:
                 with contextlib.suppress(LookupError):
                     found[name] = [_exact(key, known) for key in self.keys[name]]
         return found
+
+
+def function_name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Lambda):
+        return f"<lambda {node.lineno}:{node.col_offset}>"
+    return getattr(node, "id", None) or getattr(node, "attr", None)
 
 
 def _exact(node: ast.expr | None, known: Mapping[str, Any]) -> Any:

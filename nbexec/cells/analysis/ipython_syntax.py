@@ -26,8 +26,10 @@ _SHELL = {"bash", "sh", "sx", "cat", "ls", "cp", "mv", "rm", "mkdir"}
 _transformer = TransformerManager()
 
 
-def parse(source: str, filename: str = "<cell>") -> ast.Module:
-    return ast.parse(_transformer.transform_cell(source), filename)
+@functools.lru_cache(256)
+def parse(source: str) -> ast.Module:
+    """Return a cell's tree. It is shared, so it must not be changed."""
+    return ast.parse(_transformer.transform_cell(source), "<cell>")
 
 
 @functools.lru_cache(64)

@@ -67,6 +67,25 @@ def read(
     return tracer.found
 
 
+def seeded_by(facts: CellFacts, values: Mapping[str, Any]) -> list[str]:
+    """Return the generators that a cell surely seeds. Only a seeding call or the user's code can do that."""
+    effects = {effect for name in facts.called for effect in effects_of(name)}
+    named = (values.get(word, sys.modules.get(word)) for word in facts.words)
+    if effects.isdisjoint(("seeds", "seeds_all")) and not any(map(_may_be_users, named)):
+        return []
+    resets = read(facts, values, None).resets
+    return [name for name in GENERATORS if footprint.of_generator(name) in resets]
+
+
+def _may_be_users(value: Any) -> bool:
+    """Tell whether it is the user's module, definition or object, or a container that starts with one."""
+    if type(value) in (list, tuple, dict):
+        value = next(iter(value.values() if type(value) is dict else value), None)
+    if issubclass(type(value), types.ModuleType):
+        return owned.is_users(owned.namespace_of(value).get("__name__"))
+    return owned.is_users((value if _is_own(value) else type(value)).__module__)
+
+
 class _Tracer:
     def __init__(self, cell: Guesser) -> None:
         self.found = Footprint()

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from nbexec.cells.analysis.expressions import ExpressionReader, Scope, function_name, function_scope, serial
+from nbexec.cells.analysis.expressions import ExpressionReader, Scope, function_scope, serial
 from nbexec.cells.analysis.facts import (
     Binding,
     CellFacts,
@@ -26,6 +26,7 @@ from nbexec.cells.analysis.facts import (
     Signature,
     Sites,
     Store,
+    function_name,
     holding,
     joined,
     part_of,

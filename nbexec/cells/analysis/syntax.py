@@ -9,6 +9,7 @@ import linecache
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from nbexec.cells.analysis import ipython_syntax
 from nbexec.cells.analysis.expressions import serial
@@ -18,23 +19,34 @@ from nbexec.cells.analysis.statements import StatementReader, bodies, takes_self
 from nbexec.serialization.code import global_names
 
 
-def _read(tree: ast.Module, rules: Callable[[str], Collection[str]]) -> CellFacts:
+def _read(tree: Any, rules: Callable[[str], Collection[str]]) -> CellFacts:
     reader = StatementReader(rules)
     reader.facts.tree = tree
     reader.block(tree.body)
     return reader.finish()
 
 
+class _OfPlainCell(CellFacts):
+    """Reads its tree only once a field is asked for. Most plain cells need no more than their words."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            facts = _read(self.tree, effects_of)
+        except RecursionError:  # too deep to follow, so every word may be a name that it reads
+            facts = CellFacts(dict.fromkeys(self.words, 0), tree=self.tree)
+        if any(call.name == "dir" and call.receiver is None and not call.node.args for call in facts.calls):
+            facts.invisible.add("dir()")  # it lacks the names whose values are elsewhere
+        vars(self).update(vars(facts))
+        return getattr(facts, name)
+
+
 @functools.lru_cache(maxsize=8)
 def of_tree(tree: ast.Module) -> CellFacts:
     """Return the facts of code that is to run here, which IPython has parsed."""
-    try:
-        facts = _read(tree, effects_of)
-    except RecursionError:  # too deep to follow, so every word may be a name that it reads
-        return CellFacts(dict.fromkeys(CellFacts(tree=tree).words, 0), tree=tree)
-    if any(call.name == "dir" and call.receiver is None and not call.node.args for call in facts.calls):
-        facts.invisible.add("dir()")  # it lacks the names whose values are elsewhere
-    return facts
+    return _OfPlainCell(tree)
 
 
 @functools.lru_cache(maxsize=256)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from nbexec.cells.analysis.rules import LibraryCall
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_SOME_GRADIENTS = re.compile(r"\bgrad\(|\binputs=")  # unlike a whole backward pass, these do not raise
+_SOME_GRADIENTS = ("grad", "inputs=")  # unlike a whole backward pass, these calls do not raise
 _DRAWING_CALLS = r"""(?x)
     rand\w* | \w*(normal|uniform|orthogonal)_? | \w*dropout\w* | r?sample | generate | fit | train
     | (bernoulli|poisson|exponential|geometric|cauchy|multinomial)_? | gumbel_softmax | reset_parameters
@@ -65,7 +65,10 @@ class _Tensors(Adapter):
         return reduce_tensor(value, sink, bases) if is_plain_tensor(value) else value.__reduce_ex__(5)
 
     def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
-        matters = (is_cut_off(value) if is_sent else _came(value)) and _SOME_GRADIENTS.search(str(calls))
+        if isinstance(calls, str):
+            calls = re.findall(r"\bgrad(?=\()|\binputs=", calls)
+        is_cut = is_cut_off(value) if is_sent else _came(value)
+        matters = is_cut and any(name in calls for name in _SOME_GRADIENTS)
         travels = "goes" if is_sent else "came from its job"
         return f"{travels} without its autograd graph, so no gradient passes through it" if matters else ""
 
@@ -416,7 +419,7 @@ def drawn_by_call(call: LibraryCall) -> Iterator[str]:
     if isinstance(call.function, type):
         makes_layer = any(base.__name__ == "Module" for base in _own_bases(call.function))
     else:
-        makes_layer = bool(re.fullmatch(r"torch\.nn\.[A-Z]\w*", call.full_name))
+        makes_layer = bool(re.fullmatch(r"torch\.nn\.(modules\.\w+\.)?[A-Z]\w*", call.full_name))
     if makes_layer or ("torch" in call.packages and re.fullmatch(_DRAWING_CALLS, call.name)):
         yield "torch"
 
@@ -438,7 +441,7 @@ CALLS = {
     "writes": "backward",
     "is_in_place": r"\w*[^_]_",
     "is_module": "torch nn init F",
-    "notices_copies": "grad inputs=",
+    "notices_copies": " ".join(_SOME_GRADIENTS),
     "gives_own_part": "contiguous cpu detach expand flatten float narrow numpy permute select t to unsqueeze",
     "gives_own_items": "chunk unbind",
     "gives_part": "as_tensor from_numpy",

@@ -139,7 +139,8 @@ class CellFacts:
     assigned_to: set[str] = field(default_factory=set)  # the text before the dot of such an assignment
     calls: list[Call] = field(default_factory=list)
     magics: dict[str, list[Escape]] = field(default_factory=dict)
-    functions: dict[str, list[Signature]] = field(default_factory=dict)
+    functions: dict[str, list[Signature]] = field(default_factory=dict)  # those that it mentions
+    defined: dict[Function, str | None] = field(default_factory=dict)  # all but inner ones, with their class
 
     queries: bool = field(default_factory=bool)  # it calls a `query` or `eval` that reads @name in strings
     invisible: set[str] = field(default_factory=set)  # eval, exec or globals

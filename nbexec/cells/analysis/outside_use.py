@@ -105,10 +105,8 @@ class _Tracer:
                     self.found.uses.update(_packages_of(guesser.of_name(name)))
                 case Binding(name, origin):
                     guesser.bind(name, origin, is_sure=self._is_sure)
-                case Call():
-                    guesser.results[site.node] = self._call(
-                        guesser.call(site.node), site.is_statement, guesser
-                    )
+                case Call(node=node, is_statement=is_statement):
+                    guesser.results[node] = self._call(guesser.call(node), is_statement, guesser)
                 case Lookup(container, key):
                     self._read_variables(guesser.of(container), guesser.of(key))
                 case Store(ast.Subscript(container, key)):

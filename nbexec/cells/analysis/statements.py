@@ -148,6 +148,8 @@ class StatementReader(ExpressionReader):
         for part in (*given.defaults, *given.kw_defaults, *hints, getattr(node, "returns", None)):
             self.value(part)
         owner = self.scope.class_name
+        if not self._entered:
+            self.facts.defined[node] = owner
         names = [name, owner] if owner and name == "__init__" else [name]
         definition = (node, self.scope, names, bool(owner) and takes_self(node))
         self._definitions.setdefault(owner or name, []).append(definition)

@@ -8,7 +8,7 @@ import functools
 import linecache
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from nbexec.cells.analysis import ipython_syntax
@@ -64,16 +64,6 @@ def tree_of(source: str) -> ast.Module:
     return of_cell(source).tree  # type: ignore[return-value]
 
 
-def _outermost(node: ast.AST, owner: str | None = None) -> Iterator[tuple[Function, str | None]]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, Function):
-            yield child, owner
-        elif isinstance(child, ast.Call) and (escape := ipython_syntax.escape_in(child)):
-            yield from _outermost(ast.Module([*escape.code], []))
-        else:
-            yield from _outermost(child, child.name if isinstance(child, ast.ClassDef) else owner)
-
-
 def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> CellFacts:
     reader = StatementReader(effects_of)
     for node, owner in functions:
@@ -86,7 +76,7 @@ def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> CellFacts
 @functools.lru_cache(maxsize=256)
 def of_definitions(source: str) -> CellFacts:
     """Return what the functions that a cell defines do when they are called later."""
-    return _of_functions(_outermost(of_cell(source).tree))
+    return _of_functions(of_cell(source).defined.items())
 
 
 _by_code: weakref.WeakKeyDictionary[types.CodeType, CellFacts] = weakref.WeakKeyDictionary()

@@ -1,29 +1,46 @@
-"""Behind `host`, a cell's result has two parts. The first comes home at once, and the remainder stays there.
+"""Divides a cell's result into a first part, which the kernel merges at once, and parts that can wait.
 
-The remainder has each large value, the changes to each large input, and whatever builds on an earlier job's
-remainder. It may refer to the objects of the first part, which never refers to it.
+A part is made for each name whose value is over the limit, for each input whose changes are, and for
+whatever builds on an earlier job's part, since the kernel may not have that. Say the cell is
+
+    big = load(); cfg = {"k": 1}; box = {"big": big, "cfg": cfg}; count = len(big)
+
+    first   cfg, count
+    +big    big
+    +box    box, which refers to the objects `big` and `cfg`, and so needs +big
+
+The parts are pickled in turn, and each pickler is told of the objects that came before it. So an object
+is in one part only, and a part refers only to earlier ones. Its pickle then shows which those are.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import collections
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.cells.loaded_result import LoadedResult
+from nbexec.cells.measuring import Unpaired
+from nbexec.cells.messages import OWN, Addresses, CellResult, PackedPart, Pickled
 from nbexec.objects.patches import may_change_hash
 from nbexec.objects.reach import Reach
 from nbexec.serialization import code, owned
 from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.array_overlap import Memory
-from nbexec.serialization.buffers import Counter
-from nbexec.serialization.kinds import Kind
-from nbexec.serialization.pickling import TooLarge, trial
-from nbexec.store.sync.outputs import LARGE
+from nbexec.serialization.buffers import MemoryBlobs
+from nbexec.serialization.dumping import PADDING, Dump
+from nbexec.serialization.kinds import ATOMS, Kind, type_name
+from nbexec.store import Blobs
+
+#: It pickles some contents, and is given the objects that those may refer to.
+MakeDump = Callable[[tuple[Any, ...], list[Any], Blobs], Dump]
 
 
-class Parts(NamedTuple):
-    """This is what a result's pickle holds. A place is a position among the paired objects."""
+class Contents(NamedTuple):
+    """What the pickle of a part holds. A place is a position among the paired objects."""
 
     values: dict[str, Any]
     changed: dict[str, Any]
@@ -34,105 +51,227 @@ class Parts(NamedTuple):
     def places(self) -> set[int]:
         return {*(patch[0] for patch in self.patches), *self.replaced}
 
+    def only(self, values: Iterable[str], changed: Iterable[str], places: set[int]) -> Contents:
+        return Contents(
+            {name: self.values[name] for name in values},
+            {name: self.changed[name] for name in changed},
+            [patch for patch in self.patches if patch[0] in places] if places else [],
+            {place: self.replaced[place] for place in places & self.replaced.keys()},
+        )
 
-class Division(NamedTuple):
-    first: Parts
-    rest: Parts
-    needs: list[str]  # the jobs whose remainders the rest builds on
+    def without(self, others: Iterable[Contents]) -> Contents:
+        names, places = set[str](), self.places
+        for other in others:
+            names.update(other.values, other.changed)
+            places -= other.places
+        values, changed = ([name for name in each if name not in names] for each in self[:2])
+        return self.only(values, changed, places)
 
 
-def _has_identity(value: Any) -> bool:
-    """Anything else can be pickled again, and nobody could tell."""
+class _Written(NamedTuple):
+    message: Pickled
+    dump: Dump
+    roots: list[Any]  # its named values, and the objects that it refers to
+
+
+def _goes_by_name(value: Any) -> bool:
     if kind_of(type(value)) in (Kind.FUNCTION, Kind.CLASS):
-        return code.by_value(value)
-    return kind_of(type(value)) is not Kind.CONSTANT and id(value) not in owned.places
+        return not code.by_value(value)
+    if type(value) is types.BuiltinFunctionType:
+        return isinstance(value.__self__, types.ModuleType)
+    return type(value) is types.ModuleType and sys.modules.get(vars(value).get("__name__", "")) is value
 
 
-def _can_be_claimed(value: Any) -> bool:
-    return kind_of(type(value)) in (Kind.DATA, Kind.OBJECT) and adapter_of(type(value)).can_change
+def _has_no_identity(value: Any) -> bool:
+    """Tell whether it can be pickled again, and nobody could tell."""
+    return kind_of(type(value)) is Kind.CONSTANT or id(value) in owned.places or _goes_by_name(value)
+
+
+def _blanked(values: list[Any], is_blank: Callable[[Any], bool]) -> list[Any]:
+    """Put a blank in the place of each object that a pickle is to copy or name, and not to refer to."""
+    return [object() if is_blank(each) else each for each in values]
 
 
 class Divider:
-    """`far` has the remainders that this job has loaded, by job. The kernel may not have any of them."""
+    """Writes one result. Call `write`, let go of the patches, and call `finish`."""
 
     def __init__(
         self,
-        far: Mapping[str, LoadedResult],
-        paired: Sequence[Any],
-        addresses: Sequence[tuple[str, list[int]]],
         namespace: dict[str, Any],
+        paired: list[Any],
+        seeds: list[Any],
+        addresses: Addresses,
+        earlier: Mapping[str, LoadedResult],
+        make_dump: MakeDump,
+        limit: float,
     ) -> None:
-        self._paired, self._addresses, self._namespace = paired, addresses, namespace
-        self._jobs = {table: job_id for job_id, result in far.items() for table in result.tables}
-        tables = (name for name, keys in addresses for _ in keys)
-        pairs = ((value, self._jobs.get(table)) for value, table in zip(paired, tables, strict=True))
-        self._far = {id(value): job_id for value, job_id in pairs if job_id}
-        self._new = {id(value) for value in paired if id(value) in self._far and _has_identity(value)}
-        self._patched = {job_id: [each.target for each in result.patches] for job_id, result in far.items()}
-        self._near = self.seeds(())[0]
+        """`seeds` are the paired objects, with blanks for those that travel whole.
 
-    def seeds(self, needs: Iterable[str]) -> tuple[list[Any], list[tuple[str, list[int]]]]:
-        """Return the paired objects and their addresses, with blanks for all remainders but these."""
-        absent = {table for table, job_id in self._jobs.items() if job_id not in needs}
-        tables = (name for name, keys in self._addresses for _ in keys)
-        objects = [
-            object() if name in absent else each for each, name in zip(self._paired, tables, strict=True)
-        ]
-        return objects, [("" if name in absent else name, keys) for name, keys in self._addresses]
+        `earlier` has the parts of upstream jobs that this one has loaded, by id.
+        """
+        self._namespace, self._paired, self._make_dump, self._limit = namespace, paired, make_dump, limit
+        self._owners = {table: part for part, result in earlier.items() for table in result.tables}
+        self._patched = {part: [each.target for each in result.patches] for part, result in earlier.items()}
+        self._addresses: Addresses = []
+        self._seeds: list[Any] = []
+        self._tables: list[str] = []  # of each seed
+        self._known = set(map(id, seeds))
+        self._written: list[_Written] = []
+        self._in_place: set[int] = set()
+        objects = iter(seeds)
+        for table, keys in addresses:
+            is_blank = _has_no_identity if table in self._owners else _goes_by_name
+            self._offer(table, keys, _blanked(list(itertools.islice(objects, len(keys))), is_blank))
 
-    def divide(self, whole: Parts, of_modules: Any, bases: Memory) -> Division | None:
-        """Return None if something that must come at once is too large, or builds on a remainder."""
-        self._bases, self._whole = bases, whole
-        if self._is_light((whole, of_modules), whole.places):
-            return Division(whole, Parts({}, {}, [], {}), [])
-        outputs, paired = whole.values | whole.changed, self._paired
-        heavy = {name for name, value in outputs.items() if not self._is_light(value)}
-        staying = {place for place in whole.places if not _can_be_claimed(paired[place])}
-        staying |= {place for place, how, *_ in whole.patches if may_change_hash(paired[place], how)}
-        places = {id(paired[place]): place for place in whole.places}
+    def _offer(self, table: str, keys: Sequence[int], objects: list[Any]) -> None:
+        """Let the pickles that follow refer to these objects."""
+        self._addresses = [*self._addresses, (table, keys)]
+        self._seeds += objects
+        self._tables += [table] * len(keys)
+
+    def write(
+        self, result: CellResult, whole: Contents, more: tuple[Any, ...], blobs: Blobs, *, by_name: bool
+    ) -> list[Dump]:
+        """Pickle all parts, and return their dumps. `more` goes in the first part.
+
+        With `by_name`, each name stands alone, and they go in order, so that a sweep's items agree.
+        """
+        pieces: dict[str, Contents] = {}
+        if self._patched or self._is_heavy(whole):
+            pieces = self._pieces(whole, result, by_name)
+        apart = {key: each for key, each in pieces.items() if self._is_heavy(each) or self._follows(each)}
+        first = self._pickle(result, whole.without(apart.values()), more, blobs)
+        if result.needs or self._is_large(first.dump, whole):
+            # A search sees neither into compiled objects, nor the base that a view takes along.
+            pieces = pieces or self._pieces(whole, result, by_name)
+            if found := {k: each for k, each in pieces.items() if k not in apart and self._fails_trial(each)}:
+                apart |= found
+                first = self._pickle(result, whole.without(apart.values()), more, blobs)
+        self._written = [first]
+        if apart:
+            self._offer_from(OWN, first.dump, _goes_by_name)
+            self._write_parts(apart, blobs, by_name)
+        return [each.dump for each in self._written]
+
+    def finish(self, result: CellResult) -> tuple[Sequence[str], Sequence[str]]:
+        """Complete the result's message. Return the blobs of the first part, and the others."""
+        # Whatever holds the objects of an earlier part would keep those from counting as temporary.
+        self._seeds = []
+        for message, dump, roots in reversed(self._written):
+            message.packed = dump.finish(roots)
+            if isinstance(message, PackedPart):
+                message.blobs = dump.blobs
+        first, *parts = self._written
+        result.parts = [each.message.to_dict() for each in parts]
+        later = dict.fromkeys(name for each in parts for name in each.dump.blobs)
+        return first.dump.blobs, [name for name in later if name not in first.dump.blobs]
+
+    # What goes apart
+
+    def spare_in_place(self, whole: Contents) -> None:
+        """Have the arrays and frames of the kernel's own patched at once, which takes no new memory."""
+        adapters = ((patch[0], adapter_of(type(self._paired[patch[0]]))) for patch in whole.patches)
+        places = {place for place, adapter in adapters if adapter.has_memory or adapter.holds_only_data}
+        self._in_place = {place for place in places if not self._parts_behind({place})}
+
+    def _pieces(self, whole: Contents, result: CellResult, by_name: bool) -> dict[str, Contents]:
+        """Return all that could be a part of its own, by the key that it would have."""
+        aliases = collections.defaultdict(list)
+        for name, value in whole.values.items():
+            aliases[name if by_name else id(value)].append(name)
+        pieces = {f"+{names[0]}": whole.only(names, (), set()) for names in aliases.values()}
+        if result.kept:  # which changes stand is decided over all of them, as they are loaded
+            return pieces
+        # The kernel could not tell that a cell needs a change to what its search passes over.
+        free = {place for place in whole.places - self._in_place if _can_be_found(self._paired[place])}
+        free -= {place for place, how, *_ in whole.patches if may_change_hash(self._paired[place], how)}
+        places = {id(self._paired[place]): place for place in free}
         own = {}
-        for name, value in outputs.items() if places else ():
+        for name, value in whole.changed.items():
             own[name] = {places[key] for key in Reach(self._namespace).add([value]).seen.keys() & places}
-            staying |= own[name] if self._is_light(self._changes(own[name]), own[name]) else set()
-        going = whole.places - staying
-        going = set() if self._is_light(self._changes(going), going) else going
-        heavy |= {name for name in whole.changed if not going.isdisjoint(own.get(name, ()))}
-        first, rest = (self._pick(outputs.keys() - heavy, whole.places - going), self._pick(heavy, going))
-        if self._weigh((first, of_modules), first.places, math.inf)[1]:
-            return None
-        return Division(first, rest, sorted(self._weigh(rest, going, math.inf)[1]))
+        for name in sorted(own, key=lambda name: len(own[name])):  # a model before its optimizer
+            pieces[f"*{name}"] = whole.only((), [name], own[name] & free)
+            free -= own[name]
+        return pieces | {"*": whole.only((), (), free)} if free else pieces
 
-    def forget(self) -> None:
-        """Let go of the patches, so that what they hold counts as made for the occasion."""
-        del self._whole
+    def _search(self, contents: Contents) -> Unpaired:
+        patched = [self._paired[each[0]] for each in contents.patches if each[0] not in self._in_place]
+        found = Unpaired(self._namespace, self._known, set(map(id, patched)))
+        return found.add([[*contents.values.values(), *patched, *contents.replaced.values()]])
 
-    def _pick(self, names: set[str], places: set[int]) -> Parts:
-        whole = self._whole
-        return Parts(
-            {name: value for name, value in whole.values.items() if name in names},
-            {name: value for name, value in whole.changed.items() if name in names},
-            [patch for patch in whole.patches if patch[0] in places],
-            {place: value for place, value in whole.replaced.items() if place in places},
-        )
+    def _is_heavy(self, contents: Contents) -> bool:
+        found = self._search(contents)
+        return found.size + found.overhead > self._limit
 
-    def _changes(self, places: set[int]) -> Parts:
-        return self._pick(set(), places)
+    def _is_large(self, dump: Dump, contents: Contents) -> bool:
+        spared = (self._paired[place] for place in self._in_place & contents.places)
+        return dump.size > self._limit + sum(adapter_of(type(each)).size(each) for each in spared)
 
-    def _is_light(self, value: Any, places: Iterable[int] = ()) -> bool:
-        try:
-            size, needs = self._weigh(value, places, LARGE)
-        except TooLarge:
+    def _follows(self, contents: Contents) -> bool:
+        return bool(self._parts_behind(contents.places))
+
+    def _fails_trial(self, contents: Contents) -> bool:
+        if not any(contents[1:]) and set(map(type, contents.values.values())) <= ATOMS - {str, bytes}:
             return False
-        return size <= LARGE and not needs
+        trial = self._pickle(PackedPart(), contents, (), MemoryBlobs([]))
+        return bool(trial.message.needs) or self._is_large(trial.dump, contents)
 
-    def _weigh(self, value: Any, places: Iterable[int], limit: float) -> tuple[int, set[str]]:
-        """Return a value's size, and the jobs whose remainders it or the changes to `places` build on."""
-        buffers = Counter()
-        pickler, size = trial(value, self._namespace, buffers, self._near, limit, self._bases)
+    def _parts_behind(self, places: set[int]) -> set[str]:
+        """Return the earlier parts that have brought these objects, or changed them or their memory."""
+        parts = {self._owners[table] for place in places if (table := self._tables[place]) in self._owners}
         targets = [self._paired[place] for place in places]
-        met = self._new.intersection(pickler.memo.copy() if self._new else ())
-        needs = {self._far[key] for key in self._far.keys() & {*met, *map(id, targets)}}
-        for job_id, earlier in self._patched.items() if targets else ():
-            is_shared = not set(map(id, earlier)).isdisjoint(map(id, targets))
-            needs.update([job_id] if is_shared or any(map(Memory(earlier).sharing, targets)) else ())
-        return size + buffers.size, needs
+        for part, patched in self._patched.items():
+            if targets and patched:
+                is_shared = not set(map(id, patched)).isdisjoint(map(id, targets))
+                if is_shared or any(map(Memory(patched).sharing, targets)):
+                    parts.add(part)
+        return parts
+
+    # Pickling
+
+    def _pickle(self, message: Pickled, contents: Contents, more: tuple[Any, ...], blobs: Blobs) -> _Written:
+        """Pickle some contents, and note in their message what they refer to."""
+        padding = PADDING if self._seeds else 0
+        seeds = [*(object() for _ in range(padding)), *self._seeds]
+        dump = self._make_dump((*contents, *more), seeds, blobs)
+        referred = {position - padding for position in dump.referred()} | contents.places
+        message.paired, message.padding, message.referred = self._addresses, padding, sorted(referred)
+        tables = {self._tables[position] for position in referred}
+        needs = {self._owners[table] for table in tables & self._owners.keys()}
+        message.needs = sorted(needs | self._parts_behind(contents.places))
+        message.reads = sorted(dump.pickler.needed)
+        return _Written(message, dump, [*contents.values.values(), *(self._seeds[at] for at in referred)])
+
+    def _write_parts(self, apart: dict[str, Contents], blobs: Blobs, by_name: bool) -> None:
+        found = {key: self._search(contents) for key, contents in apart.items()}
+        order = sorted(apart, key=lambda key: (0 if by_name else found[key].size, key))
+        for position, key in enumerate(order):
+            contents, own = apart[key], found.pop(key)
+            if position and not self._known.isdisjoint(own.seen.keys() - map(id, own.paired)):
+                own = self._search(contents)  # an earlier part has taken some of its objects
+            part = PackedPart(key=key, names=[*contents.values], changed=[*contents.changed])
+            self._written.append(written := self._pickle(part, contents, (), blobs))
+            pickler = written.dump.pickler
+            part.targets = sorted(contents.places)
+            part.size = written.dump.size + own.overhead
+            part.type = next(map(type_name, contents.values.values()), "")
+            part.types = sorted(f"{cls.__module__}.{cls.__qualname__}" for cls, *_ in pickler.types.values())
+            part.is_data = own.only_data and not pickler.definitions
+            part.reads, part.writes = sorted(own.names.union(part.reads)), sorted(own.writes)
+            # Listing the objects of a long pickle costs more than making it.
+            if any(not written.dump.is_long or _may_share(own, later) for later in found.values()):
+                self._offer_from(f"{OWN}/{key}", written.dump, _has_no_identity)
+
+    def _offer_from(self, table: str, dump: Dump, is_blank: Callable[[Any], bool]) -> None:
+        objects = dump.new_objects()
+        self._known.update(map(id, objects.values()))
+        self._offer(table, list(objects), _blanked(list(objects.values()), is_blank))
+
+
+def _can_be_found(value: Any) -> bool:
+    return kind_of(type(value)) in (Kind.DATA, Kind.OBJECT) and adapter_of(type(value)).can_change
+
+
+def _may_share(first: Unpaired, second: Unpaired) -> bool:
+    shared = first.seen.keys() & second.seen.keys() - set(map(id, first.paired))
+    return len(shared) > 1 or bool(first.arrays and second.arrays)  # each search has seen the namespace

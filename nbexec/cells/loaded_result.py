@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbexec.cells.messages import CellResult, Rest
+from nbexec.cells.messages import OWN, CellResult, Pickled
 from nbexec.cells.outside import Outside
 from nbexec.objects import patches
 from nbexec.objects.patches import Patch
@@ -67,14 +67,17 @@ class LoadedResult:
     holdings: dict[str, Any] | None = None  # a resident's
     unpatched: Sequence[tuple[Any, str]] = ()  # the objects whose changes did not load, and why
     stale: Sequence[Any] = ()  # the inputs' objects whose changes stay on a resident
-    rest: Rest | None = None  # it describes the remainder, which is not loaded
+    parts: Sequence[Any] = ()  # each `Part` that is not loaded
+    sources: dict[str, ObjectPairs] = field(default_factory=dict)  # the tables that those may refer to
 
-    def followed_by(self, rest: LoadedResult) -> LoadedResult:
-        lists = ("patches", "replaced", "warnings")
-        dicts = ("values", "changed", "missing", "partial", "tables")
-        joined = {name: [*getattr(self, name), *getattr(rest, name)] for name in lists}
-        joined |= {name: getattr(self, name) | getattr(rest, name) for name in dicts}
-        return dataclasses.replace(self, **joined, unloaded=self.unloaded or rest.unloaded, rest=None)  # type: ignore[arg-type]
+    def followed_by(self, part: LoadedResult) -> LoadedResult:
+        """Return this result with one of its parts added."""
+        joined: dict[str, Any] = {"sources": self.sources | part.tables}
+        for name in ("patches", "replaced", "warnings"):
+            joined[name] = [*getattr(self, name), *getattr(part, name)]
+        for name in ("values", "changed", "missing", "partial", "tables"):
+            joined[name] = getattr(self, name) | getattr(part, name)
+        return dataclasses.replace(self, **joined, unloaded=self.unloaded or part.unloaded)
 
     def patch_objects(self) -> LoadedResult:
         """Apply the patches. If some are refused, return a result that warns of their holders."""
@@ -123,54 +126,59 @@ class LoadedResult:
         return self.patch_objects().bindings(namespace, wanted).write_to(namespace)
 
 
-def load(
-    folder: JobFolder, tables: Tables, loader: Loader, *, portable: bool = False, rest: bool = False
-) -> LoadedResult | None:
-    """Return None if the job left no result. `tables` has the objects that the result may refer to.
+def table_name(stored: str, folder: JobFolder) -> str:
+    """Return what a table that this job's result names is called outside that result."""
+    return folder.id + stored.removeprefix(OWN) if stored.startswith(OWN) else stored
 
-    With `rest`, load the remainder and nothing else.
-    """
-    payload = folder.read_result()
-    if payload is None:
-        return None
-    result = CellResult.loads(payload.data)
-    if rest:
-        message = Rest.from_dict(result.rest or {})
-        result = CellResult([], {}, [], [], None, None, message.paired, message.packed)
+
+def load(result: CellResult, folder: JobFolder, tables: Tables, loader: Loader) -> LoadedResult:
+    """Load the first part of a result. `tables` has the objects that it may refer to."""
     for module in result.modules:
         with contextlib.suppress(Exception):  # then whatever needs it says so
             importlib.import_module(module)
-    paired = _paired_objects(result, tables, portable or bool(folder.record.cached_from))
-    parts: Any = loader.load(result.packed, paired, tolerant=True) if result.packed else ({}, {}, [], {})
-    values, changed, changes, replaced, *of_modules = parts
-    loaded = LoadedResult(
-        dict(values),
-        result.deleted,
-        dict(changed),
-        [Patch(paired[place], *rest) for place, *rest in changes],
-        [(paired[place], value) for place, value in replaced.items()],
-        result.missing,
-        Outside.from_dict(result.outside or {}),
-        warnings=[*result.warnings, *loader.warnings],
-        paired=paired,
-        tables={folder.id + "/rest" * rest: loader.table},
-        rest=Rest.from_dict(result.rest) if result.rest else None,
-        error=result.error,
-        holdings=result.holdings,
+    loaded = load_contents(result, folder, "", tables, loader)
+    loaded.deleted, loaded.error = result.deleted, result.error
+    loaded.missing |= result.missing
+    loaded.warnings[:0] = result.warnings
+    loaded.outside = dataclasses.replace(
+        Outside.from_dict(result.outside or {}), changes=loaded.outside.changes
     )
     for name, source in result.imported.items():
         try:
             loaded.values[name] = rebuild_attribute(*source)
         except FAULTS as error:
             loaded.missing[name] = f"it cannot be imported here ({type(error).__name__}: {error})"
-    loaded.outside.changes = of_modules[0] if of_modules else ()
     if kept := result.kept:
         loaded.keep_as_they_were({name: (loaded.changed.get(name), why) for name, why in kept.items()})
+    if result.gathered:
+        _gather_ranks(loaded, result.gathered, folder, loader)
+    return loaded
+
+
+def load_contents(
+    message: Pickled, folder: JobFolder, suffix: str, tables: Tables, loader: Loader
+) -> LoadedResult:
+    """Load one pickle. The table of the objects that it brings is named by the job's id and `suffix`."""
+    holdings = message.holdings if isinstance(message, CellResult) else None
+    paired = _paired_objects(message, folder, tables, is_answer=bool(holdings))
+    contents: Any = ({}, {}, [], {})
+    if message.packed:
+        contents = loader.load(message.packed, [*[None] * message.padding, *paired], tolerant=True)
+    values, changed, changes, replaced, *of_modules = contents
+    loaded = LoadedResult(
+        dict(values),
+        changed=dict(changed),
+        patches=[Patch(paired[place], *rest) for place, *rest in changes],
+        replaced=[(paired[place], value) for place, value in replaced.items()],
+        warnings=list(loader.warnings),
+        paired=paired,
+        tables={folder.id + suffix: loader.table},
+        holdings=holdings,
+    )
+    loaded.outside.changes = of_modules[0] if of_modules else ()
     if loader.broken:
         loaded.unloaded = True
         _leave_out_broken(loaded, loader)
-    if result.gathered:
-        _gather_ranks(loaded, result.gathered, folder, loader)
     return loaded
 
 
@@ -208,21 +216,20 @@ def _gather_ranks(
         loaded.values.pop(name, None)
 
 
-def _paired_objects(result: CellResult, tables: Tables, portable: bool) -> list[Any]:
+def _paired_objects(message: Pickled, folder: JobFolder, tables: Tables, *, is_answer: bool) -> list[Any]:
     why = (
-        "only its resident and that one's kernel have"
-        if result.holdings
-        else "an earlier job could not bring back"
+        "only its resident and that one's kernel have" if is_answer else "an earlier job could not bring back"
     )
-    if portable and result.portable:
-        objects = tables[CANONICAL].objects
-        return [objects.get(position) for position in result.portable]
     paired: list[Any] = []
-    for name, keys in result.paired:
+    for stored, keys in message.paired:
+        name = table_name(stored, folder)
         objects = tables[name].objects if name in tables else {}
-        gone = Broken(f"it refers to a value that {why}")
-        paired += [objects.get(key, gone if name else None) for key in keys]  # a blank is never referred to
-    return paired
+        gone = Broken(f"it refers to a value that {why}") if name else None  # a blank is never referred to
+        paired += [objects.get(key, gone) for key in keys]
+    if message.referred is None:
+        return paired
+    referred = set(message.referred)
+    return [None if type(each) is Broken and at not in referred else each for at, each in enumerate(paired)]
 
 
 def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
@@ -250,48 +257,3 @@ def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
     for change in [each for each in loaded.outside.changes or () if why(each)]:
         loaded.warnings.append(f"The job's change to {change[0]} cannot be loaded here ({why(change)}).")
     loaded.outside.changes = [each for each in loaded.outside.changes or () if not why(each)]
-
-
-def gather(
-    items: Sequence[LoadedResult | None], failed: Mapping[int, str], key: str = "", early: Any = None
-) -> LoadedResult:
-    """`failed` has the state of each item that did not succeed.
-
-    A name that is large in any item is part of the remainder in all. Its small values wait in the table
-    `key`, and are given as `early` once the remainders are gathered.
-    """
-    whole = LoadedResult()
-    if rests := [item.rest for item in items if item and item.rest]:
-        names, needs = (
-            {each for rest in rests for each in getattr(rest, kind)} for kind in ("names", "needs")
-        )
-        small = [
-            {n: item.values.pop(n) for n in names & item.values.keys()} if item else {} for item in items
-        ]
-        whole.rest, whole.tables[key] = Rest(sorted(names), needs=sorted(needs)), ObjectPairs({0: small})
-    for item, values in zip(items, early or (), strict=False):
-        (item.values if item else {}).update(values)
-    for item in filter(None, items):
-        whole.values |= dict.fromkeys(item.values)
-        whole.missing |= item.missing
-        whole.tables |= item.tables
-        whole.unloaded |= item.unloaded
-        whole.holdings = item.holdings
-        whole.warnings += [warning for warning in item.warnings if warning not in whole.warnings]
-    for name in whole.missing:
-        whole.values.pop(name, None)
-    for name in whole.values:
-        whole.values[name] = [item.values.get(name) if item else None for item in items]
-        if early is not None:
-            whole.tables[f"{key}/{name}"] = ObjectPairs({0: whole.values[name]})
-        gaps = [position for position, item in enumerate(items) if not item or name not in item.values]
-        if gaps or failed:
-            some = ", ".join(map(str, list(failed or gaps)[:10]))
-            if failed:
-                how = " or ".join(sorted(set(failed.values()), reverse=True)).replace(
-                    "cancelled", "was cancelled"
-                )
-                whole.partial[name] = f"item {some} of its sweep {how}, so None may stand there"
-            else:
-                whole.warnings.append(f"Item {some} of the sweep did not set `{name}`, so None stands there.")
-    return whole

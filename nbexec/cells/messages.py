@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
+from nbexec.migrations import cell_results
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.message import Message, read_shared
 from nbexec.store import JobFolder
 
 #: Among a cell's inputs, this key has the notebook's subclasses, for code that lists them.
 SUBCLASSES = "<subclasses>"
+#: It stands for the job's id in the names of the tables that its own result makes.
+OWN = "."
+
+Addresses = list[tuple[str, Sequence[int]]]  # some objects, as keys in each of some tables
 
 
 @dataclass
 class UpstreamJob(Message):
     """A job or sweep that was pending at submit, whose result the job applies before it runs."""
 
-    STORED_KEYS: ClassVar = {"superseded": "dropped"}
     ids: list[str]
     sweep: bool
     detached: bool  # its inputs were not in the kernel, so the job loads them from the store
     superseded: bool  # its objects may be referred to, but it sets no name
     overruled: list[str]  # the names that a later write took from it
-    only_rest: bool | None = None  # the kernel has merged the first part of its result
+    part: str | None = None  # the key of the only part to take, since the kernel has merged the first
+
+    @property
+    def id(self) -> str:
+        """Return the id of the job, or of the part."""
+        return self.ids[0] if self.part is None else f"{self.ids[0]}/{self.part}"
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> UpstreamJob:
+        return super().from_dict(cell_results.link(data))
 
 
 @dataclass
 class CellInput(Message):
     """The part of a job's input that all items of a sweep share."""
 
-    STORED_KEYS: ClassVar = {"only_deleted": "doomed", "context_key": "modules"}
     source: str
     packed: Sequence[Any]  # the variables, and the inputs and paired objects of each upstream job
     reads: list[str]  # the names that the cell's own text may read
@@ -55,6 +67,8 @@ class CellInput(Message):
     number: int | None = None  # as in In[3]
     update: dict[str, Any] | None = None  # for a resident, an Update in place of `packed` and `upstream`
     gather: Sequence[str] | None = None  # from --gather
+    limit: int | None = None  # a larger value becomes a part of its own. With None, the result stays whole
+    is_far: bool = False  # the kernel is on another machine, so a change in place is worth a part too
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"upstream": [job.to_dict() for job in self.upstream]}
@@ -75,39 +89,67 @@ class CellItem(Message):
 
 
 @dataclass
-class Rest(Message):
-    """The remainder of a result, which stays on the other machine. See `dividing`."""
+class Pickled(Message):
+    """One pickle of a result, and the objects that it may refer to. A place is a position among those."""
 
-    names: list[str] = field(default_factory=list)  # that it sets
-    changed: list[str] = field(default_factory=list)
-    targets: list[tuple[str, int]] = field(default_factory=list)  # the table and key of each changed object
-    needs: list[str] = field(default_factory=list)  # the jobs whose remainders it builds on
-    paired: list[tuple[str, list[int]]] = field(default_factory=list)
+    # New values, changed inputs, patches, replacements by place, and perhaps changes to modules.
     packed: Sequence[Any] = ()
+    paired: Addresses = field(default_factory=list)
+    padding: int = 0  # how many blanks the pickler was told of before those; see `Dump.referred`
+    referred: Sequence[int] | None = None  # the places that it holds or changes. With None, any may be
+    needs: Sequence[str] | None = None  # the ids of the upstream jobs' parts that it builds on, likewise
+    reads: Sequence[str] = ()  # the globals of the functions in it
+
+    def addresses(self, places: Iterable[int]) -> list[tuple[str, int]]:
+        """Return the table and the key of each place."""
+        everything = [(table, key) for table, keys in self.paired for key in keys]
+        return [everything[place] for place in places]
+
+    def referred_addresses(self) -> Iterator[tuple[str, int]]:
+        if self.referred is None:
+            yield from ((table, key) for table, keys in self.paired if table for key in keys)
+        elif self.referred:
+            yield from self.addresses(self.referred)
 
 
 @dataclass
-class CellResult(Message):
-    """The content of a cell job's `result` file. A position is one in the list of paired objects."""
+class PackedPart(Pickled):
+    """A part of a result that stays in the store until something needs it. See `dividing`."""
 
-    STORED_KEYS: ClassVar = {"paired": "seeds"}
-    deleted: list[str]
-    imported: dict[str, tuple[str, str]]  # names that `from module import name` bound
-    modules: list[str]  # submodules to import, since that changes their packages
-    warnings: list[str]
-    error: PackedError | None
-    portable: list[int] | None  # with --cache: each paired object's place in `CellInput.canonical`
-    paired: list[tuple[str, list[int]]] = field(default_factory=list)  # each one's table and memo key
-    # New values, changed inputs, patches, replacements by position, and perhaps changes to modules.
-    packed: Sequence[Any] = ()
+    key: str = ""
+    names: Sequence[str] = ()  # that it sets
+    changed: Sequence[str] = ()
+    targets: Sequence[int] = ()  # the places of the objects that it changes
+    blobs: Sequence[str] | None = None  # with None, it may need any of the job's
+    # The rest lets the kernel plan without loading it.
+    size: int = 0  # in memory
+    type: str = ""
+    types: Sequence[str] = ()  # of the objects in it, with their modules
+    is_data: bool = False  # it changes only where code visibly writes to it
+    writes: Sequence[str] = ()  # the globals that its functions may set
+
+
+@dataclass
+class CellResult(Pickled):
+    """The content of a cell job's `result` file: its first part, and the others."""
+
+    deleted: list[str] = field(default_factory=list)
+    imported: dict[str, tuple[str, str]] = field(default_factory=dict)  # by `from module import name`
+    modules: Sequence[str] = ()  # submodules to import, since that changes their packages
+    warnings: list[str] = field(default_factory=list)
+    error: PackedError | None = None
+    portable: list[int] | None = None  # with --cache: each paired object's position in `CellInput.canonical`
     missing: dict[str, str] = field(default_factory=dict)  # outputs that could not be pickled, and why
-    spoiled: list[int] = field(default_factory=list)  # always empty; a process of format 1 needs the key
     kept: dict[str, str] | None = None  # inputs whose change could not, and why
     outside: dict[str, Any] | None = None  # an Outside
     holdings: dict[str, Any] | None = None  # from a resident, its Holdings
     # For each rank, by name from --gather: the packed value, or why there is none.
     gathered: list[dict[str, Sequence[Any] | str]] | None = None
-    rest: dict[str, Any] | None = None
+    parts: Sequence[dict[str, Any]] = ()  # each is a PackedPart
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> CellResult:
+        return super().from_dict(cell_results.result(data))
 
 
 def read_input(folder: JobFolder) -> tuple[CellInput, CellItem]:

@@ -22,6 +22,7 @@ from nbexec.serialization.dumping import Dump
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import quoted, type_name
 from nbexec.serialization.references import Refer
+from nbexec.store import Blobs
 
 _SHELLS_OWN = frozenset({"_exit_code", "__warningregistry__", "__annotations__", "__builtins__", "__doc__"})
 _UNSET = object()
@@ -101,7 +102,10 @@ class Outputs:
         self.warnings += detached_attributes(values, namespace)
         imported = {} if self._swept else self._take_imports(values)
         modules = [name for name in self._usage.modules if name in sys.modules and "." in name]
-        return CellResult(deleted, imported, [] if self._swept else modules, self.warnings, error, [])
+        modules = [] if self._swept else modules
+        return CellResult(
+            deleted=deleted, imported=imported, modules=modules, warnings=self.warnings, error=error
+        )
 
     def _reach(self, values: Iterable[Any]) -> Reach:
         return Reach(self._namespace).add(values)
@@ -154,22 +158,19 @@ class Outputs:
                     del values[name]
         return imported
 
-    def _dump(self, parts: tuple[Any, ...], paired: list[Any], arrays: Iterable[Any]) -> Dump:
-        return self._dump_over(parts, paired, self._bases(parts[0], paired, arrays))
-
     def _bases(self, values: dict[str, Any], paired: list[Any], arrays: Iterable[Any]) -> Memory:
-        """A view of one of these `arrays` goes as a view, and so does one of a new value."""
+        """Return the arrays whose views go as views: the given ones, and those among the new values."""
         named = [value for value in values.values() if adapter_of(type(value)).has_memory]
         named += self._shared_bases(values)
         kept = set(map(id, paired))
         return Memory([*arrays, *(value for value in named if id(value) not in kept)])
 
-    def _dump_over(self, parts: tuple[Any, ...], paired: list[Any], bases: Memory) -> Dump:
+    def _dump(self, bases: Memory, contents: tuple[Any, ...], paired: list[Any], blobs: Blobs) -> Dump:
         # What an item of a sweep does to a module stays in its job, so the module's objects come as copies.
         refer = Refer.TO_SINGLETONS if self._swept else Refer.TO_NAMED
-        dump = Dump(self._blobs, self._namespace, with_globals=False, paired=paired, bases=bases, refer=refer)
+        dump = Dump(blobs, self._namespace, with_globals=False, paired=paired, bases=bases, refer=refer)
         # Copies, so that they count as made for the occasion.
-        return dump.write(tuple(type(part)(part) for part in parts), reopens=len(parts) > 4)
+        return dump.write(tuple(type(each)(each) for each in contents), reopens=len(contents) > 4)
 
     def _shared_bases(self, values: dict[str, Any]) -> list[Any]:
         """Views that overlap must go on doing so, also where their base has no name."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nbexec.cells.analysis.usage import Usage
-from nbexec.cells.dividing import Divider, Parts
+from nbexec.cells.dividing import Contents, Divider
 from nbexec.cells.job_namespace import JobNamespace
-from nbexec.cells.messages import CellResult, Rest
+from nbexec.cells.messages import CellResult
 from nbexec.cells.outputs import Outputs
 from nbexec.cells.outside import OutsideWatch
 from nbexec.errors import StoreError
@@ -17,7 +19,6 @@ from nbexec.objects.diff import ChangeFinder, Changes
 from nbexec.objects.reach import Reach
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.adapters import kind_of
-from nbexec.serialization.dumping import Dump
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, quoted
 from nbexec.serialization.standard_types import ENTRIES, entries_patch
@@ -27,18 +28,12 @@ from nbexec.store import Payload
 class ResultPacker(Outputs):
     """Make it just before the cell runs, and call `pack` after."""
 
-    #: If the result was divided, the blobs that only its remainder needs.
-    later: list[str] | None = None
+    later: Sequence[str] = ()  # the blobs that the first part of the result does not need
 
-    def __init__(
-        self, job: JobNamespace, usage: Usage, canonical: Sequence[Any] | None, own_id: str = ""
-    ) -> None:
-        """With `canonical`, the result can also be loaded over equal inputs that list their objects alike.
-
-        With the job's `own_id`, what is large is kept apart.
-        """
+    def __init__(self, job: JobNamespace, usage: Usage, canonical: Sequence[Any] | None) -> None:
+        """With `canonical`, the result can also be loaded over equal inputs that list their objects alike."""
         super().__init__(job, usage)
-        self._own_id, self._far = own_id, job.far
+        self._upstream_parts = job.parts
         namespace = job.namespace
         self._paired, self._addresses = job.paired_objects()
         self._portable = None
@@ -96,79 +91,64 @@ class ResultPacker(Outputs):
     def _store(
         self, result: CellResult, values: dict[str, Any], changed: dict[str, Any], changes: Changes
     ) -> Payload:
-        small = all(type(value) in ATOMS and sys.getsizeof(value) < 1000 for value in values.values())
-        paired: list[Any] = []
         of_modules: list[Any] = []
         if self._outside:
             held = lambda: {*map(id, self._paired), *self._reach(values.values()).seen}  # noqa: E731
             of_modules, result.outside = self._outside.pack(held)
         more = (of_modules,) if of_modules else ()
-        if not small or changes.patches or changes.replaced or more:
-            # What has to travel whole gives up its place to a stand-in.
+        if result.gathered:  # those come as lists
+            values = {name: value for name, value in values.items() if name not in result.gathered[0]}
+        paired: list[Any] = []
+        is_small = all(type(value) in ATOMS and sys.getsizeof(value) < 1000 for value in values.values())
+        if not is_small or changes.patches or changes.replaced or more:
+            # What has to travel whole gives up its place to a blank.
             portable = self._portable or [0] * len(self._paired)
             paired = [
                 object() if id(value) in changes.replaced or position < 0 else value
                 for value, position in zip(self._paired, portable, strict=True)
             ]
-            result.paired, result.portable = self._addresses, self._portable
+            result.portable = self._portable
         places = {id(value): place for place, value in enumerate(self._paired)} if changes.replaced else {}
         replaced = {places[key]: value for key, value in changes.replaced.items() if not self._swept}
-        patches = [tuple(patch) for patch in changes.patches.values()]
-        kept = set(map(id, paired))
-        arrays = [value for value in self._finder.unmoved_arrays() if id(value) in kept]
-        whole = Parts(values, changed, patches, replaced)
+        whole = Contents(values, changed, [tuple(patch) for patch in changes.patches.values()], replaced)
         try:
-            dump, rest = self._dump_first(result, whole, more, paired, arrays)
+            divider = self._write(result, whole, more, paired)
         except StoreError:
             raise
         except FAULTS:
-            self._leave_out_failures(values, changed, patches, replaced, paired)
-            dump, rest = self._dump_first(result, whole, more, paired, arrays)
-        dump.hand_over()
-        if self._swept and (lost := dump.pickler.needed.keys() & {*self._swept, *self._usage.variables}):
+            self._leave_out_failures(*whole, paired)
+            result.kept = self._kept or None
+            divider = self._write(result, whole, more, paired)
+        del whole, replaced, more, of_modules
+        changes.patches.clear()  # so that what they hold counts as made for the occasion
+        at_once, self.later = divider.finish(result)
+        result.missing = self.missing
+        return Payload(result.dumps(), (*at_once, *self.later))
+
+    def _write(
+        self, result: CellResult, whole: Contents, more: tuple[Any, ...], paired: list[Any]
+    ) -> Divider:
+        kept = set(map(id, paired))
+        arrays = [value for value in self._finder.unmoved_arrays() if id(value) in kept]
+        divider = Divider(
+            self._namespace,
+            self._paired,
+            paired,
+            self._addresses if paired else [],
+            self._upstream_parts if paired else {},
+            functools.partial(self._dump, self._bases(whole.values, paired, arrays)),
+            math.inf if self._sent.limit is None else self._sent.limit,
+        )
+        if not self._sent.is_far:
+            divider.spare_in_place(whole)
+        dumps = divider.write(result, whole, more, self._blobs, by_name=bool(self._swept))
+        needed = {name for dump in dumps for name in dump.hand_over().pickler.needed}
+        if self._swept and (lost := needed & {*self._swept, *self._usage.variables}):
             self.warnings.append(
                 f"Functions or classes that came back from the sweep read {quoted(lost)}, which here is not "
                 "what it was in their job. Pass it as an argument or a default, or keep it in an attribute."
             )
-        roots = list(values.values())
-        del patches, replaced, more, of_modules, whole
-        changes.patches.clear()  # so that what they hold counts as made for the occasion
-        result.packed, result.missing, result.kept = dump.finish(roots), self.missing, self._kept or None
-        later = rest(dump) if rest else ()
-        if self.later is not None:
-            self.later = [name for name in later if name not in dump.blobs]
-        return Payload(result.dumps(), (*dump.blobs, *later))
-
-    def _dump_first(
-        self, result: CellResult, whole: Parts, more: tuple[Any, ...], paired: list[Any], arrays: list[Any]
-    ) -> tuple[Dump, Callable[[Dump], Sequence[str]] | None]:
-        """Also return what packs the remainder, if there is one, once the first dump is finished."""
-        bases, self.later = self._bases(whole.values, paired, arrays), None
-        addresses = self._addresses if paired else []
-        may_divide = self._own_id and self._portable is None and not (result.gathered or self._kept)
-        divider = Divider(self._far, paired, addresses, self._namespace) if may_divide else None
-        if not (divider and (division := divider.divide(whole, more, bases))):
-            result.paired = addresses
-            return self._dump_over((*whole, *more), paired, bases), None
-        (near, result.paired), self.later = divider.seeds(()), []
-        dump = self._dump_over((*division.first, *more), near, bases)
-        rest, needs = division.rest, division.needs
-
-        def pack_rest(first: Dump) -> Sequence[str]:
-            (seeds, places), own = divider.seeds(needs), first.table.objects
-            taken = set(map(id, seeds))  # the first part has copies of the constants in other remainders
-            seeds += [object() if id(value) in taken else value for value in own.values()]
-            second = self._dump_over(tuple(rest), seeds, bases).hand_over()
-            flat = [(table, key) for table, keys in places for key in keys]
-            message = Rest([*rest.values], [*rest.changed], [flat[place] for place in rest.places], needs)
-            message.paired = [*places, (self._own_id, [*own])]
-            rest.patches.clear()
-            message.packed = second.finish(rest.values.values())
-            result.rest = message.to_dict()
-            return second.blobs
-
-        divider.forget()
-        return dump, pack_rest if any(rest) else None
+        return divider
 
     def _leave_out_failures(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbexec.cells.job_namespace import load_detached
 from nbexec.cells.messages import CellItem
+from nbexec.cells.stored_result import StoredResult
 from nbexec.errors import warn
 from nbexec.serialization.exceptions import load_error
 from nbexec.serialization.kinds import quoted
@@ -16,7 +17,7 @@ from nbexec.store import JobFolder
 
 
 def load_outputs(folder: JobFolder, bind: dict[str, Any] | None = None) -> dict[str, Any]:
-    result = load_detached([folder], main_namespace(), sweep=False)
+    result = load_detached(StoredResult([folder]), main_namespace(), whole=True)
     if result.error:
         raise load_error(result.error, folder.store.blobs)
     for name, why in result.missing.items():

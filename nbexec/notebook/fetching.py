@@ -63,7 +63,11 @@ def only_for_calls(table: NameTable, tree: ast.Module, source: str) -> set[str]:
     direct = set(_names_outside_functions(tree))
     named = {resident_of(each) for each in map(table.namespace.get, direct) if type(each) is Executor}
     is_any = bool(_EXECUTOR_ON.search(source))
-    return {name for name, each in held.items() if is_any or each.holder.name in named} - direct
+    return {
+        name
+        for name, each in held.items()
+        if not each.holder.is_part and (is_any or each.holder.name in named)
+    } - direct
 
 
 def _names_outside_functions(tree: ast.AST) -> Iterator[str]:
@@ -83,6 +87,9 @@ def why_it_stays(held: Held, name: str) -> str:
 
 def advice(name: str, held: Held) -> str:
     pairing: Any = held.holder
+    if pairing.is_part:
+        where = f"on {pairing.host}" if pairing.host else "in the store"
+        return f"`{name}` is {where}, where {pairing.title} left it. A cell that names it brings it."
     if why := why_it_stays(held, name):
         return f"`{name}` is on {pairing.title}, and cannot come here: {why}. {_use_there(pairing)}"
     return f"`{name}` is on {pairing.title}. A cell that names it fetches it."

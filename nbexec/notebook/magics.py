@@ -207,7 +207,7 @@ class JobMagics(Magics):
         except KeyboardInterrupt:
             raise waits.stopped() from None
         waited_for = {job.id for job in jobs}
-        for submission in self._session.table.running:
+        for submission in self._session.table.pending:
             is_waited_for = all(job.id in waited_for for job in jobs_of(submission.target))
             (self._session.take_in if is_waited_for else self._session.collect)(submission)
         self._session.announce()
@@ -215,7 +215,7 @@ class JobMagics(Magics):
 
     def _wait_for_all(self) -> None:
         table, own = self._session.table, current_store().client_id
-        jobs = [job for each in table.running if not each.superseded for job in jobs_of(each.target)]
+        jobs = [job for each in table.pending if not each.superseded for job in jobs_of(each.target)]
         dropped = {job.id for each in table.pending if each.superseded for job in jobs_of(each.target)}
         unfinished = [job for job in lookup.jobs() if not job.done() and job.id not in dropped]
         jobs += [job for job in unfinished if handle_of(job).record.client == own]

@@ -16,8 +16,8 @@ from nbexec.cells.analysis import footprint, ipython_syntax, named_files
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import Block
 from nbexec.cells.kernel.planning import Plan
-from nbexec.cells.kernel.remainders import Remainder
 from nbexec.cells.kernel.resident_plan import ResidentPlan
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import AttachedCell, Submission
 from nbexec.cells.messages import CellItem
 from nbexec.client import remote_inputs, residents
@@ -40,6 +40,7 @@ from nbexec.worker.reuse import Basis
 
 _FUTURES = __future__.annotations.compiler_flag
 _LONGEST_LABEL = 40
+_LEAST_LIMIT = 4096
 _NOT_IN_KEYS = (
     "on",
     "idle",
@@ -75,7 +76,7 @@ class PackedCell:
         self._store = store = current_store()
         items.pack(store.blobs)
         self._plan = plan = self._make_plan(source, flags.limits, rerun, items.needed)
-        self.submission = plan.cell
+        self.submission, plan.host = plan.cell, options.host
         self.wait_first = _obstacle(session, plan, options.host)
         if self.wait_first:
             return
@@ -139,6 +140,8 @@ class PackedCell:
     def _tasks(self) -> list[Task]:
         session, store, submission, sent = self._session, self._store, self.submission, self.sent
         content = self._plan.content_key(sent) if self._options.cache and not submission.upstream else None
+        if sent.limit and submission.sweep:  # the kernel gets the values of all items
+            sent.limit = max(sent.limit // len(self._items), min(sent.limit, _LEAST_LIMIT))
         shared: bytes | str = sent.dumps()
         blobs = self._blobs
         remote_inputs.refuse_absent_files(store, self._options, [sent.dumps()] if self._options.host else ())
@@ -161,6 +164,10 @@ class PackedCell:
         meta |= {"beside": True} if submission.beside else {}
         meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
         needs = [job for other in submission.upstream for job in _with_own_needs(other)]
+        blobs_read: dict[str, list[str]] = {}
+        for part in (each for each in submission.upstream if isinstance(each, StoredPart)):
+            for folder in part.folders():
+                blobs_read.setdefault(folder.id, []).extend(part.part.absent_blobs())
         tasks = []
         streams = randomness.next_streams(len(self._items), () if submission.sweep else sent.generators or ())
         for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
@@ -177,6 +184,7 @@ class PackedCell:
                     basis,
                     stream,
                     files=self._files.reads | self._files.words,
+                    blobs_read=blobs_read,
                 )
             )
         return tasks
@@ -234,12 +242,10 @@ def _obstacle(session: Session, plan: Plan, host: str | None) -> Callable[[], ob
 
 
 def _across_machines(session: Session, plan: Plan, host: str | None) -> Iterator[Block]:
-    """A value on another machine comes through the kernel. So does a file, unless the job runs here."""
+    """Yield the jobs elsewhere that write a file which a job behind `host` names. It comes through here."""
     for each in plan.cell.upstream:
         claims = each.claims(session.table.namespace)
-        if isinstance(each, Remainder) and (each.host != host or each.has_failed):
-            yield Block(each, min(claims.names or claims.holders.values(), default=""), False)
-        elif host and each.host != host and plan.reach:
+        if host and each.host != host and plan.reach:
             named = plan.reach.outside.reads | plan.reach.outside.writes  # type: ignore[attr-defined]
             for path in footprint.among(named, claims.outside.writes):
                 yield Block(each, footprint.shown(path), False)
@@ -252,6 +258,8 @@ def _must_end_first(plan: Plan, submission: Submission, may_be_stopping: bool) -
 
 def _with_own_needs(submission: Submission) -> list[JobHandle]:
     """The result of a job from another kernel is rebuilt from its own upstream jobs."""
+    if isinstance(submission, StoredPart):  # its sweep may have other items by now
+        return [*map(watcher.follow, submission.folders())]
     jobs = handles_of(submission.target)
     needs = jobs[0].record.needs if isinstance(submission, AttachedCell) else ()
     return [*(watcher.follow(jobs[0].folder.store.folder(job_id)) for job_id in needs), *jobs]

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from nbexec.carrier.inbox import Inbox
 from nbexec.cells.kernel import interrupts, merging
 from nbexec.cells.kernel.name_states import Lost
 from nbexec.cells.kernel.name_table import NameTable
@@ -209,7 +210,7 @@ class Pairings:
 def _names_of(carrier: JobFolder) -> set[str]:
     files = ResidentFiles(carrier)
     names = files.names()
-    for folder in map(carrier.store.folder, () if carrier.outcome() else files.queued()):
+    for folder in map(carrier.store.folder, () if carrier.outcome() else Inbox.of(carrier).job_ids()):
         with contextlib.suppress(NbexecError):
             if job_kinds.of(folder.record).has_variables:
                 names.update(folder.record.meta.get("sets", ()))

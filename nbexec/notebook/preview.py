@@ -15,6 +15,7 @@ from nbexec.notebook import set_order
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
+from nbexec.objects.reach import StandIn
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Counter, MemoryBlobs
 from nbexec.serialization.kinds import quoted, type_name
@@ -65,10 +66,12 @@ def show(
     lines = [f"Dry run: nothing was submitted. This would be {what} on {where}."]
     for holder, names, _ in session.table.held_in(plan.reach) if plan.reach else ():
         if names:
-            verb = "use" if holder.name == options.on else "fetch"
-            lines.append(f"Would {verb} {quoted(names)}, held by {holder.title}.")
+            verb = "use" if holder.name == options.on or (holder.is_part and not options.on) else "fetch"
+            lines.append(
+                f"Would {verb} {quoted(names)}, {'left' if holder.is_part else 'held'} by {holder.title}."
+            )
     lines.append("Would send, unless it is there already:" if options.on else "Would send:")
-    inputs = sorted(plan.cell.inputs.items())
+    inputs = sorted(each for each in plan.cell.inputs.items() if type(each[1]) is not StandIn)
     rows = [(name, type_name(value), _size(value, namespace)) for name, value in inputs]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += [f"  {name:{widths[0]}}  {kind:{widths[1]}}  {size:>{widths[2]}}" for name, kind, size in rows]

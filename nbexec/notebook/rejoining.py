@@ -79,7 +79,7 @@ def repeated_upstream(session: Session, cell: SubmittedCell) -> list[Submission]
     own = [
         each
         for each in cell.upstream
-        if not each.is_remainder and each.folders()[0].record.client == store.client_id
+        if not (each.is_part and each.host) and each.folders()[0].record.client == store.client_id
     ]
     if not own or not any(older is None for older, _ in _candidates(session, cell)):
         return []

@@ -14,19 +14,22 @@ from typing import Any
 
 from nbexec.cells.kernel import interrupts, merging
 from nbexec.cells.kernel.merging import MergeReport
+from nbexec.cells.kernel.name_states import MissingVariable
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.resident_cell import ResidentCell
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import LoadedResult
-from nbexec.client import remarks, waiting
+from nbexec.client import downloads, remarks, waiting
 from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config
-from nbexec.notebook import left_behind, present
+from nbexec.notebook import present
 from nbexec.notebook.pairings import Pairings
 from nbexec.notebook.widgets.plain import TextCard
+from nbexec.serialization.kinds import quoted
 from nbexec.states import JobState
 from nbexec.store import JobFolder
 
@@ -147,8 +150,7 @@ class Session:
                 if submission in self._ready:
                     self._collect(submission, reports)
             self._ready = {each for each in self._ready if self.table.is_pending(each)}
-            for dropped in self.table.drop_unneeded():
-                self._uncollected += dropped.folders()
+        self.table.drop_unneeded_parts()
         self.pairings.follow()
         while self.depth and self.table.arrived:
             with interrupts.deferred():
@@ -160,9 +162,9 @@ class Session:
         jobs = jobs_of(submission.target)
         if not self.table.is_pending(submission) or not all(job.done() for job in jobs):
             return
-        for earlier in list(submission.upstream):
+        for earlier in [each for each in submission.upstream if not each.is_part]:
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
-        if not self._has_all_it_needs(submission, reports):
+        if not self._has_all_it_needs(submission):
             return
         if submission.holder and not self._collect_earlier(submission, reports):
             return
@@ -174,13 +176,8 @@ class Session:
         self, submission: Submission, result: LoadedResult, reports: dict[Submission, MergeReport]
     ) -> None:
         jobs = jobs_of(submission.target)
-        failed = any(job.state is not JobState.DONE for job in jobs) and not submission.is_remainder
+        failed = any(job.state is not JobState.DONE for job in jobs)
         report = reports[submission] = merging.apply(self.table, submission, result, failed=failed)
-        self._ready.update(each for each in self.table.pending if each.is_remainder)
-        if submission.is_remainder:
-            self._warnings += report.warnings
-            self._uncollected += submission.folders() if report.whole else ()
-            return
         if isinstance(submission, ResidentCell) and submission.is_fetch:
             self.table.acknowledge([submission])
             self._warnings += report.warnings
@@ -211,24 +208,37 @@ class Session:
         if not isinstance(card, TextCard):  # which has printed them
             self._warnings += warnings
 
-    def _has_all_it_needs(self, submission: Submission, reports: dict[Submission, MergeReport]) -> bool:
-        """Merging never downloads. What stayed on another machine is pending until a cell has brought it."""
-        for earlier in [each for each in submission.upstream if each.is_remainder]:
-            self._collect(earlier, reports)
-        has_result = any(job.outcome and job.outcome.result for job in handles_of(submission.target))
-        is_behind = has_result and any(map(self.table.is_pending, left_behind.awaited(submission)))
-        return not is_behind and left_behind.is_here(submission)
+    def _has_all_it_needs(self, submission: Submission) -> bool:
+        """Tell whether a job can be merged with no download, and with no large part loaded for it."""
+        if not any(job.outcome and job.outcome.result for job in handles_of(submission.target)):
+            return True
+        is_behind = any(not each.is_part for each in submission.upstream) or submission.needed_parts()
+        return not (is_behind or submission.absent_results())
 
     def take_in(self, submission: Submission, name: str = "") -> dict[Submission, MergeReport]:
-        """It has ended. Merge it, and first download whatever that takes."""
-        reports = self.collect(submission)
+        """Merge a job that has ended, and first bring whatever that takes."""
+        reports, what = self.collect(submission), quoted([name]) if name else ""
         while self.table.is_pending(submission):
-            before = len(self.table.pending), len(reports)
-            for each in left_behind.bring(submission, name):
-                reports |= self.collect(each)
-            if before == (len(self.table.pending), len(reports)):
+            first = next(each for each in (*submission.upstream, submission) if not each.is_part)
+            if not all(job.done() for job in jobs_of(first.target)):
+                break
+            with contextlib.suppress(MissingVariable):  # then the values that refer to it are lost
+                self.bring(first.needed_parts(), what)
+            downloads.values(first.absent_results(), what)
+            reports |= self.collect(first)
+            if self.table.is_pending(first):
                 break
         return reports
+
+    def bring(self, parts: Iterable[StoredPart], what: str = "") -> None:
+        """Merge these parts and those that they need. `what` names them in a message."""
+        wanted = {earlier for each in parts for earlier in (each, *each.upstream)}
+        chain = [each for each in self.table.parts if each in wanted]
+        absent = {blob for each in chain for blob in each.part.absent_blobs()}
+        downloads.values((folder for each in chain for folder in each.folders()), what, only=absent)
+        for part in chain:
+            if self.table.is_pending(part):
+                self._warnings += merging.merge_part(self.table, part).warnings
 
     def _collect_earlier(self, submission: Submission, reports: dict[Submission, MergeReport]) -> bool:
         """A resident's answers are merged in order. Return whether it is this one's turn."""
@@ -248,9 +258,16 @@ class Session:
         warnings, self._warnings = self._warnings, []
         for warning in warnings:
             tell(warning)
-        folders, self._uncollected = self._uncollected, []
+        waiting = (
+            {folder.id for part in self.table.parts for folder in part.folders()} if self._uncollected else ()
+        )
+        folders, self._uncollected = (
+            self._uncollected,
+            [each for each in self._uncollected if each.id in waiting],
+        )
         for folder in folders:
-            folder.mark_delivered()
+            if folder.id not in waiting:
+                folder.mark_delivered()
 
     def first_use(self, names: set[str]) -> None:
         used = (t for name, t in self.unseen.items() if name in names or name.startswith(_ANY_CELL))

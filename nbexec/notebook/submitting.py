@@ -11,6 +11,7 @@ from typing import Any
 
 from nbexec.cells.analysis import ipython_syntax, syntax
 from nbexec.cells.kernel import interrupts
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client import residents
 from nbexec.client.group import handles_of, jobs_of
@@ -171,7 +172,7 @@ def _will_wait(flags: Flags, options: Options) -> bool:
 
 def _check_names(session: Session, flags: Flags, source: str) -> None:
     table, usage = session.table, syntax.of_cell(source)
-    known = {*table.namespace, *table.all_claims.names, *flags.swept}
+    known = {*table.namespace, *table.held(), *table.all_claims.names, *flags.swept}
     for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
         for name in set(names) - known:
             raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")
@@ -192,7 +193,8 @@ def _set_by_functions(session: Session, name: str) -> bool:
 
 
 def _await_repeats(session: Session, repeats: list[Submission]) -> None:
-    for other in repeats:
+    session.bring(each for each in repeats if isinstance(each, StoredPart))
+    for other in (each for each in repeats if not each.is_part):
         text = f"Waiting for {other.title}, to see if this cell can rejoin its job from an earlier kernel."
         waits.until_done(jobs_of(other.target), "This cell waits", text)
         session.take_in(other)

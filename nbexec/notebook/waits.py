@@ -12,8 +12,10 @@ from typing import Any
 
 from IPython.display import DisplayHandle, display
 
-from nbexec.cells.kernel.name_states import Failed, Held, Lost, Wanted
+from nbexec.carrier.inbox import Inbox
+from nbexec.cells.kernel.name_states import Failed, Held, Lost, MissingVariable, Wanted
 from nbexec.cells.kernel.name_table import Block
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.callbacks import call_later
 from nbexec.client.group import handles_of, jobs_of
@@ -27,6 +29,7 @@ from nbexec.notebook.session import Session, stopped_among, tell, title_of
 from nbexec.notebook.widgets import frontend
 from nbexec.objects.reach import Reach
 from nbexec.serialization.exceptions import blame
+from nbexec.serialization.kinds import quoted
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, job_kinds
 from nbexec.store.resident_files import ResidentFiles
@@ -47,13 +50,6 @@ def _nothing(name: str) -> bool:
 
 class JobHeld(NbexecError):
     """Waiting would never end, since the kernel could not run the cell that releases the job."""
-
-
-class MissingVariable(NbexecError, NameError):
-    """A job could not bring this variable back."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"\x1b[31mNameError\x1b[0m: {self}"]
 
 
 def stopped(text: str = "Stopped waiting. The job is still running.") -> KeyboardInterrupt:
@@ -99,7 +95,7 @@ def _first_in_queues(jobs: Iterable[Job]) -> Iterator[Job]:
     """On a resident, each job waits for those before it."""
     folders = (handle_of(job).folder for job in jobs if job.state is JobState.QUEUED)
     for store, carrier in {(each.store, each.record.options.get("resident")) for each in folders}:
-        for job_id in list(ResidentFiles(store.folder(carrier)).queued())[:1] if carrier else ():
+        for job_id in Inbox.of(store.folder(carrier)).job_ids()[:1] if carrier else ():
             with contextlib.suppress(NbexecError):
                 yield open_job(store.folder(job_id))
 
@@ -181,8 +177,10 @@ def until_done(
 
 
 def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing) -> Wanted | None:
-    """Return some of what the code needs from residents, as long as there is any that can come."""
+    """Return some of what the code needs from elsewhere, as long as there is any that can come."""
     for holder, names, stale in needs:
+        if isinstance(holder, StoredPart):
+            return Wanted(holder, names, stale)
         held = session.table.held(holder)
         names = [n for n in names if not skip(n) and not fetching.why_it_stays(held[n], n)]
         wanted = Wanted(holder, names, stale)
@@ -194,6 +192,10 @@ def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing)
 
 
 def fetch(session: Session, wanted: Wanted, notice: Notice | None = None) -> None:
+    if isinstance(part := wanted.holder, StoredPart):
+        with interruptible():
+            session.bring([part], quoted(wanted.names or part.part.changed))
+        return
     pairing, what = wanted.holder, fetching.describe(session, wanted)
     errand = fetching.start(session, pairing, wanted.names, wanted.stale)
     with contextlib.nullcontext(notice) if notice else Notice() as shown:
@@ -303,7 +305,12 @@ def check_reads(
     for name, state in states.items():
         if isinstance(state, Lost) and name in direct:
             raise MissingVariable(state.error)
-        if isinstance(state, Held) and name in direct and state.holder is not home:
+        if (
+            isinstance(state, Held)
+            and name in direct
+            and state.holder is not home
+            and not state.holder.is_part
+        ):
             raise MissingVariable(fetching.advice(name, state))
     for name, state in states.items():
         if isinstance(state, Held) and state.failed:

@@ -23,11 +23,13 @@ R = TypeVar("R", bound="Reach")
 
 @dataclass(eq=False)
 class StandIn:
-    """It takes the place of a value that another process holds, and has what that value leads to here."""
+    """It takes the place of a value that is elsewhere, and has what that value leads to here."""
 
     held_objects: list[Any]
     read_globals: Sequence[str] = ()  # by the functions in it
     written_globals: Sequence[str] = ()
+    is_data: bool = False  # the value changes only where code visibly writes to it
+    types: Sequence[str] = ()  # of the objects in it, with their modules, as far as they are known
 
 
 class Reach:
@@ -58,6 +60,7 @@ class Reach:
             int, Any
         ] = {}  # the tables whose parts are being listed, which may lead back to them
         self.only_data = True
+        self.remote_types: set[str] = set()  # of the stand-ins
         self.met_again: dict[int, Any] | None = None  # filled only if a caller has set it
 
     def add_names(self: R, names: Iterable[str], entries: Mapping[str, list[Any]] | None = None) -> R:
@@ -111,7 +114,8 @@ class Reach:
             self.classes.append(value)
             return [*vars(value).values(), *value.__bases__, cls]
         if cls is StandIn:
-            self.only_data = False
+            self.only_data = self.only_data and value.is_data
+            self.remote_types.update(value.types)
             self.writes.update(value.written_globals)
             return [*value.held_objects, *self._look_up(value.read_globals)]
         if kind is Kind.OBJECT:

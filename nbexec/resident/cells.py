@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from nbexec.cells.analysis import syntax
 from nbexec.cells.analysis.usage import Usage
@@ -19,7 +18,7 @@ from nbexec.resident import takeover
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
-from nbexec.store import Payload
+from nbexec.store import Notes, Payload
 from nbexec.worker import cell, inspection, job_api, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
@@ -83,7 +82,7 @@ def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], Non
         update = _take(attempt, sent, resident, restore)
     except FAULTS as fault:
         finish = cell.not_loaded(fault)
-        finish.notes["refusal"] = resident.refusal().to_dict()
+        finish.notes = Notes(refusal=resident.refusal().to_dict())
         return finish, None
     job = resident.inputs(sent, update)
     if update.is_fetch:
@@ -117,7 +116,7 @@ def _run(
     sent, job_shell = job.sent, shell.job_shell(attempt)
     watch = cell.watch_outside(job, stream, has_starts=has_starts)
     error = cell.run_body(attempt, job_shell, sent)
-    notes: dict[str, Any] = {"exits": job_shell.exits} if job_shell.exits else {}
+    notes = Notes(exits=job_shell.exits).trimmed()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
     watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
     for each in watch.chosen:
@@ -126,7 +125,7 @@ def _run(
     packer = ValuePacker(job.blobs, job.namespace)
     packed = None if error is None else packer.pack_error(cell.explained(error, job))
     result, blobs = outputs.pack(packed, watch)
-    notes |= packer.pack_frames(error) if error is not None else {}
+    notes |= packer.pack_frames(error) if error is not None else Notes()
     payload = Payload(result.dumps(), tuple(dict.fromkeys((*blobs, *packer.blobs))))
     if error is None or packed is None:
         return Finish(payload, notes=notes)

@@ -80,11 +80,13 @@ class BufferWriter(Sink):
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
         self.names: dict[str, None] = {}
+        self.size = 0
         self._bundles: list[Stored] = []
         self._open = bytearray()
 
     def put(self, buffer: Any) -> Ref:
         view = memoryview(buffer)
+        self.size += view.nbytes
         if view.nbytes >= LARGE:
             name = _name_if_untouched(view)
             if name is None or not self._blobs.keep(name):

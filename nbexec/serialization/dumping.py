@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -24,6 +25,9 @@ from nbexec.serialization.pickling import Pickler, ThoroughPickler
 from nbexec.serialization.references import Refer
 from nbexec.store import Blobs
 
+#: From this position on, a pickle refers to an object by five bytes, which its data hardly ever spells.
+PADDING = 256
+_REFERENCE = re.compile(pickle.LONG_BINGET + rb"(?=(...\0))", re.S)
 _SMALL_STREAM = 1 << 20
 _NAN = pickle.BINFLOAT + struct.pack(">d", float("nan"))
 
@@ -66,6 +70,30 @@ class Dump:
     @property
     def blobs(self) -> tuple[str, ...]:
         return tuple(self._writer.names)
+
+    @property
+    def size(self) -> int:
+        """Return the bytes of the pickle and its buffers so far."""
+        return self._file.tell() + self._writer.size
+
+    @property
+    def is_long(self) -> bool:
+        return self._file.tell() > _SMALL_STREAM
+
+    def referred(self) -> set[int]:
+        """Return the positions of the paired objects that it refers to, but for the first `PADDING`.
+
+        Data that looks like a reference may add some, but none is ever missed.
+        """
+        if self._first <= PADDING:
+            return set()
+        with self._file.getbuffer() as view:
+            found = {int.from_bytes(each, "little") for each in set(_REFERENCE.findall(view))}
+        return {position for position in found if PADDING <= position < self._first}
+
+    def new_objects(self) -> dict[int, Any]:
+        """Return by key the objects that it has copied, and that a later pickle may refer to."""
+        return ObjectPairs.of_large_dump(self.pickler, self._first, with_tuples=not self.is_long).objects
 
     def write(self, value: Any, *, reopens: bool = False) -> Dump:
         first, start = self.pickler, self._file.tell()
@@ -130,9 +158,9 @@ class Dump:
 
     def finish(self, tracking: Iterable[Any] | None = None) -> tuple[Any, ...]:
         """Return the stored form. With `tracking`, the named values in it, `table` is made as well."""
-        self._written.clear()
+        self._written, self._seeds = [], ()
         tracked: list[int] | None = []
-        if tracking is not None and self._file.tell() > _SMALL_STREAM:
+        if tracking is not None and self.is_long:
             self.table, tracked = ObjectPairs.of_large_dump(self.pickler, self._first), None
         elif tracking is not None:
             self.table = ObjectPairs.of_dump(self.pickler, self._first, tracking)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from nbexec import stored_names
+from nbexec.migrations import renames
 from nbexec.serialization import cell_sources, partial_unpickler
 from nbexec.serialization.buffers import BufferReader, Ref, Stored
 from nbexec.serialization.kinds import FAULTS
@@ -52,7 +52,7 @@ class _Unpickler(pickle.Unpickler):
     paired: Iterator[Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(stored_names.home(module, name), name)
+        return super().find_class(*renames.locate(module, name))
 
     def persistent_load(self, pid: Any) -> Any:
         return next(self.paired) if pid is None else partial_unpickler.persistent(pid)

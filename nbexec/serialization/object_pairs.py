@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 _TEXT = (str, bytes)
@@ -55,19 +55,20 @@ class ObjectPairs:
         return cls(objects)
 
     @classmethod
-    def of_large_dump(cls, pickler: Any, first: int) -> ObjectPairs:
-        return cls(lambda: _without_bulk(pickler.memo.copy().values(), first))
+    def of_large_dump(cls, pickler: Any, first: int, *, with_tuples: bool = False) -> ObjectPairs:
+        left_out = _TEXT if with_tuples else _UNTRACKED_IN_BULK
+        return cls(lambda: _without(left_out, pickler.memo.copy().values(), first))
 
     @classmethod
     def of_load(cls, unpickler: Any, first: int, tracked: list[int] | None) -> ObjectPairs:
         if tracked is None:
-            return cls(lambda: _without_bulk(unpickler.memo.copy().items(), first))
+            return cls(lambda: _without(_UNTRACKED_IN_BULK, unpickler.memo.copy().items(), first))
         memo = unpickler.memo.copy() if tracked else {}
         return cls({key: memo[key] for key in tracked})
 
 
-def _without_bulk(entries: Iterable[tuple[int, Any]], first: int) -> dict[int, Any]:
-    return {key: value for key, value in entries if type(value) not in _UNTRACKED_IN_BULK and key >= first}
+def _without(types: Container[type], entries: Iterable[tuple[int, Any]], first: int) -> dict[int, Any]:
+    return {key: value for key, value in entries if type(value) not in types and key >= first}
 
 
 def _drop_temporaries(objects: dict[int, Any]) -> None:

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from nbexec import stored_names
+from nbexec.migrations import renames
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS, nan_of
 from nbexec.system import private_names
@@ -97,7 +97,7 @@ class Unpickler(private_names.PythonUnpickler):
         self.damage = damage
 
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(stored_names.home(module, name), name)
+        return super().find_class(*renames.locate(module, name))
 
     def persistent_load(self, pid: Any) -> Any:
         try:

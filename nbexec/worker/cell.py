@@ -15,6 +15,7 @@ from nbexec.cells.job_namespace import JobInputs, JobNamespace
 from nbexec.cells.messages import CellInput, CellResult, read_input
 from nbexec.cells.outside import OutsideWatch
 from nbexec.cells.pack_result import ResultPacker
+from nbexec.cells.stored_result import StoredResult, with_parts
 from nbexec.errors import JobFailed, StoreError
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.seeded import GeneratorWatch
@@ -26,7 +27,7 @@ from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.states import Cause
-from nbexec.store import JobFolder, Outcome, Payload
+from nbexec.store import JobFolder, Notes, Outcome, Payload
 from nbexec.store import trace as traces
 from nbexec.worker import inspection, interrupts, reuse, shell, tracebacks
 from nbexec.worker import watch as observer
@@ -69,31 +70,29 @@ def run(attempt: Attempt) -> Finish:
     inspection.paired = job.tables
     if attempt.folder.rank:
         return _run_other_rank(attempt, job_shell, job, own.stream)
-    notes: dict[str, Any] = {}
+    notes = Notes()
     canonical, earlier = None, None
     if sent.canonical is not None:
         objects = job.tables[loaded_result.INPUT].objects
         canonical = [objects.get(key) for key in sent.canonical]
     elif sent.cache:  # the inputs were still pending at submit
-        canonical, notes["cache_key"] = _cache_key(attempt, job, own.digest)
+        canonical, notes.cache_key = _cache_key(attempt, job, own.digest)
         if attempt.folder.rank is None:  # the other ranks are running the cell by now
             proof = reuse.Proof(
                 attempt.store, attempt.folder.workdir, attempt.folder.read_environment().kernel
             )
             with observer.looking_aside():
-                earlier, notes["miss"] = reuse.find(attempt.store, notes["cache_key"], attempt.record, proof)
+                earlier, notes.miss = reuse.find(attempt.store, notes.cache_key, attempt.record, proof)
 
-    outputs = ResultPacker(
-        job, syntax.of_cell(sent.source), canonical, attempt.folder.id * ("remote" in attempt.record.meta)
-    )
+    outputs = ResultPacker(job, syntax.of_cell(sent.source), canonical)
     watch, trace = watch_outside(job, own.stream), None
     if earlier and canonical is not None and _reuse(earlier, job, canonical, outputs):
-        error, notes["cached_from"] = None, earlier[0].id
-        notes["drew"], trace = earlier[1].notes.get("drew", []), traces.of(earlier[0])
+        error, notes.cached_from = None, earlier[0].id
+        notes.drew, trace = earlier[1].notes.drew, traces.of(earlier[0])
     else:
         error = run_body(attempt, job_shell, sent)
-        notes |= {"exits": job_shell.exits} if job_shell.exits else {}
-        notes["drew"] = randomness.drawn()
+        notes |= Notes(exits=job_shell.exits).trimmed()
+        notes.drew = randomness.drawn()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
     watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
 
@@ -101,16 +100,16 @@ def run(attempt: Attempt) -> Finish:
     packed = None if error is None else packer.pack_error(explained(error, job))
     gathered = _gathered(sent, packer, namespace)
     result = outputs.pack(packed, watch, gathered)
-    needed_at_once = {*packer.blobs, *result.blobs} - {*(outputs.later or ())}
-    notes |= packer.pack_frames(error) if error is not None else {}
+    needed_at_once = {*packer.blobs, *result.blobs} - {*outputs.later}
+    notes |= packer.pack_frames(error) if error is not None else Notes()
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))
-    if outputs.later is not None:  # only a debugger reads the frames
-        notes["later"] = [name for name in (*outputs.later, *packer.blobs) if name not in needed_at_once]
+    if sent.is_far:  # only a debugger reads the frames
+        notes.later = [name for name in (*outputs.later, *packer.blobs) if name not in needed_at_once]
     if error is not None and packed is not None:
         return Finish(payload, packed[1], tracebacks.exit_code(error), notes)
-    if "cache_key" in notes:
+    if notes.cache_key:
         with contextlib.suppress(OSError):
-            attempt.store.index.add(notes["cache_key"], attempt.folder.id)
+            attempt.store.index.add(notes.cache_key, attempt.folder.id)
     return Finish(payload, notes=notes, trace=trace)
 
 
@@ -119,10 +118,10 @@ def _run_other_rank(attempt: Attempt, job_shell: JobShell, job: JobNamespace, st
     sent = job.sent
     _start_generators(job, stream)
     error = run_body(attempt, job_shell, sent)
-    notes = {"drew": randomness.drawn()}
+    notes = Notes(drew=randomness.drawn())
     packer = ValuePacker(job.blobs, job.namespace)
     packed = None if error is None else packer.pack_error(explained(error, job))
-    result = CellResult([], {}, [], [], packed, None, gathered=_gathered(sent, packer, job.namespace))
+    result = CellResult(error=packed, gathered=_gathered(sent, packer, job.namespace))
     if error is None or packed is None:
         return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=notes)
     frames = packer.pack_frames(error)
@@ -208,16 +207,19 @@ def _cache_key(attempt: Attempt, job: JobNamespace, of_item: str) -> tuple[list[
 
 
 def _reuse(
-    earlier: tuple[JobFolder, Outcome], job: JobNamespace, canonical: Sequence[Any], outputs: ResultPacker
+    earlier: tuple[JobFolder, Outcome],
+    job: JobNamespace,
+    canonical: Sequence[Any],
+    outputs: ResultPacker,
 ) -> bool:
     """Do to the inputs what an earlier job did to equal ones, and show what it showed."""
     folder, outcome = earlier
     tables = {loaded_result.CANONICAL: ObjectPairs(dict(enumerate(canonical)))}
     try:
-        result = loaded_result.load(folder, tables, job.loader(), portable=True)
+        if not (stored := StoredResult([folder])).messages:
+            return False
+        result = with_parts(stored.load(tables, job.loader, portable=True), stored.parts, job.loader)
     except JobFailed:
-        return False
-    if result is None:
         return False
     result.apply(job.namespace)
     applying.is_watched = False  # these count as the cell's own changes

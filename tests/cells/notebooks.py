@@ -17,7 +17,7 @@ import pytest
 _CHECK = "get_ipython().magics_manager.registry['JobMagics']._session.table.check()"
 _NOTHING_IS_SMALL = """\
 __import__("nbexec").Executor(on={!r}).submit(
-    exec, "import nbexec.cells.resident.measuring as m; m.SMALL = 0", {{}}
+    exec, "import nbexec.cells.measuring as m; m.SMALL = 0", {{}}
 ).result()"""
 _GATE = "import os as _os, time as _time\nwhile not _os.path.exists({path!r}): _time.sleep(0.01)\n"
 

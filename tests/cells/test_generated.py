@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from nbexec.cells.resident import measuring
+from nbexec.cells import measuring
+from nbexec.cells.kernel import planning
 from nbexec.states import Cause
 from nbexec.store import Store
 from tests.cells import generator, notebooks
@@ -60,8 +61,7 @@ def check_in_one_process(store, seed, homes=()):
     # A job that waited for one that failed never ran, and the user is told so.
     cancelled = [number for job, number in jobs.items() if notebook.end(job).cause is Cause.UPSTREAM]
     expected = plain(cell for number, cell in enumerate(cells) if number not in cancelled)
-    if homes:
-        notebook.run("".join(f"{name}\n" for name in [*notebook.table.held(), *notebook.namespace]))
+    notebook.run("".join(f"{name}\n" for name in [*notebook.table.held(), *notebook.namespace]))
     got = picture(notebook.namespace)
     differing = {name: (got.get(name), expected.get(name)) for name in got | expected}
     story.append(str({name: pair for name, pair in differing.items() if pair[0] != pair[1]}))
@@ -71,6 +71,16 @@ def check_in_one_process(store, seed, homes=()):
 @pytest.mark.parametrize("first", range(FIRST, STOP, AT_ONCE))
 def test_in_one_process(tmp_path, first):
     for seed in range(first, first + AT_ONCE):
+        check_in_one_process(Store(tmp_path / "store"), seed)
+
+
+@pytest.mark.parametrize("first", range(FIRST, STOP, AT_ONCE))
+def test_with_parts_in_one_process(tmp_path, monkeypatch, first):
+    """The limit varies, so that all values stay in the store, or some. Behind `host`, so do all changes."""
+    for seed in range(first, first + AT_ONCE):
+        monkeypatch.setattr(measuring, "LARGE", limit := [0, 150, 400][seed % 3])
+        monkeypatch.setattr(planning, "LARGE_FOR_HOST", limit)
+        monkeypatch.setattr(planning.Plan, "host", "far" if seed % 2 else None)
         check_in_one_process(Store(tmp_path / "store"), seed)
 
 

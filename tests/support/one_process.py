@@ -125,13 +125,20 @@ class Notebook:
         elif first := next(filter(must_end_first, blocking), None):
             self.waited_for.append(first)
             self.merge(first)
-        elif wanted := next(iter(find_wanted()), None):
+        elif (wanted := next(iter(find_wanted()), None)) and wanted.holder.is_part:
+            self.bring([wanted.holder])
+        elif wanted:
             plan = FetchPlan(wanted.holder, self.store.blobs, wanted.names, wanted.stale)
             self.merge(self._start(plan, plan.sent, plan.blobs))
             assert not self.table.held(wanted.holder).keys() & set(wanted.names), "it cannot be fetched"
         else:
             return False
         return True
+
+    def bring(self, parts):
+        for part in [earlier for each in parts for earlier in (*each.upstream, each)]:
+            if self.table.is_pending(part):
+                self.warnings += merging.merge_part(self.table, part).warnings
 
     def end(self, cell):
         """Run the job, after those that it waits for, and return its outcome. Nothing is merged."""
@@ -150,7 +157,7 @@ class Notebook:
 
     def _before(self, cell):
         queue = cell.holder.pending() if cell.holder else [cell]
-        return [*queue[: queue.index(cell)], *cell.upstream]
+        return [*queue[: queue.index(cell)], *(each for each in cell.upstream if not each.is_part)]
 
     def _work(self, folder):
         with mock.patch.object(loading, "process_classes", loading.ClassRegistry()):
@@ -163,7 +170,9 @@ class Notebook:
         for earlier in self._before(cell):
             if self.table.is_pending(earlier):
                 self.merge(earlier)
+        self.bring(cell.needed_parts())
         report = merging.merge(self.table, cell, failed=failed)
+        self.table.drop_unneeded_parts()
         self.warnings += report.warnings
         self.table.check()
         return report

@@ -18,6 +18,8 @@ from nbexec.serialization.array_overlap import Memory
 class HeldValues:
     """This is the table's `Holder`. All that it has is as of the resident's last answer."""
 
+    is_part = False
+
     def __init__(self, table: NameTable, name: str) -> None:
         self.name, self.title = name, f"the resident {name!r}"
         self.table, self.twins = table, Twins(table.namespace)
@@ -62,6 +64,9 @@ class HeldValues:
             unknown = () if name in self.held else sorted(self.names() - self.table.held(self).keys())
             self._stand_ins[name] = self._stand_in_for(self.held.get(name) or HeldValue(reads=unknown))
         return self._stand_ins[name]
+
+    def describe(self, name: str) -> tuple[str, int]:
+        return self.held.get(name, HeldValue())[:2]
 
     def within(self) -> StandIn:
         return self._stand_in_for(self._within)

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbexec.cells.kernel import interrupts, outside_merge
-from nbexec.cells.kernel.name_states import Failed, Held, Lost, Trouble
+from nbexec.cells.kernel.name_states import Failed, Held, Lost, MissingVariable, Trouble
 from nbexec.cells.kernel.name_table import MergePlan, NameTable, Use, titles_of
-from nbexec.cells.kernel.remainders import Remainder
 from nbexec.cells.kernel.resident_cell import ResidentCell
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.job_context import seeded
@@ -36,14 +36,35 @@ class MergeReport(NamedTuple):
     missing: dict[str, str]
     warnings: list[str]
     error: PackedError | None  # the cell's own exception
-    whole: bool  # else the store has the only copy of something
-    stayed: list[str]  # on its resident, or on its machine
+    whole: bool  # else something could not be loaded
+    stayed: list[str]  # on its resident, or in the store
 
 
 def merge(table: NameTable, job: Submission, *, failed: bool) -> MergeReport:
     result = load(table, job)
     with interrupts.deferred():
         return apply(table, job, result, failed=failed)
+
+
+def merge_part(table: NameTable, part: StoredPart) -> MergeReport:
+    """Merge a part whose upstream parts are merged. One that does not load stays, for jobs to read."""
+    result = load(table, part)
+    if result.unloaded:
+        part.why = next(iter(result.missing.values()), "") or result.warnings[0].rstrip(".")
+        raise MissingVariable(
+            f"{quoted(part.part.names | part.part.changed) or 'A change'} stays in the store, since "
+            f"{part.why}. Nothing is lost: a cell that starts with %%submit can use it."
+        )
+    with interrupts.deferred():
+        return apply(table, part, result, failed=False)
+
+
+def _merge_due_parts(table: NameTable) -> Iterator[MergeReport]:
+    while part := next((each for each in table.parts if each.is_due), None):
+        if (result := load(table, part)).unloaded:
+            part.why = "it could not be loaded"  # the cell that reads it will try again, and say why
+        else:
+            yield _apply(table, part, result, failed=False)
 
 
 def load(table: NameTable, job: Submission) -> LoadedResult:
@@ -58,7 +79,18 @@ def load(table: NameTable, job: Submission) -> LoadedResult:
 
 
 def apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergeReport:
-    """Patch the objects and commit the names. Call it with interrupts deferred."""
+    """Patch the objects and commit the names, also of the parts that are due. Defer interrupts for it."""
+    report = _apply(table, job, result, failed=failed)
+    for other in _merge_due_parts(table):
+        report.warnings.extend(each for each in other.warnings if each not in report.warnings)
+    waiting = {
+        name for each in table.parts if each.id == job.id for name in each.part.names | each.part.changed
+    }
+    stayed = waiting.intersection(report.returned).union(report.stayed)
+    return report._replace(returned=sorted({*report.returned} - stayed), stayed=sorted(stayed))
+
+
+def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergeReport:
     namespace, inputs = table.namespace, job.inputs
     try:
         table.notice_writes()
@@ -68,24 +100,22 @@ def apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: bo
     except FAULTS as error:
         table.notice_writes()
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
-    said = [] if job.superseded else outside_merge.take(table, job, plan.result)
+    said = [] if job.superseded or job.is_part else outside_merge.take(table, job, plan.result)
     if isinstance(job, ResidentCell):
         plan = job.settle(plan)
-    if rest := plan.result.rest:
-        plan = plan._replace(remainder=Remainder.of(job, plan.result, failed=failed))
-    table.commit(plan)
+    parts = StoredPart.all_of(job, plan.result, failed=failed)
+    said += _contest(table, job, parts, plan.result)
+    table.commit(plan._replace(parts=parts))
     result, lost = plan.result, plan.bindings.lost
     returned = plan.bindings.values.keys() & result.values.keys() | (
         set() if job.superseded else {*result.changed}
     )
     warnings = [*result.warnings, *said, *(() if job.superseded else _old_holders(inputs, result, namespace))]
     stayed = {*plan.bindings.names, *result.changed} & job.holder.names_there() if job.holder else set()
-    stayed |= {*rest.names, *rest.changed} if rest else set()
+    returned |= {name for each in parts if not job.superseded for name in each.part.names | each.part.changed}
     returned -= {*lost, *stayed}
     warnings = [*dict.fromkeys(warnings)]
-    return MergeReport(
-        sorted(returned), lost, warnings, result.error, not (result.unloaded or rest), sorted(stayed)
-    )
+    return MergeReport(sorted(returned), lost, warnings, result.error, not result.unloaded, sorted(stayed))
 
 
 def plan_merge(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergePlan:
@@ -102,7 +132,7 @@ def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed:
         return MergePlan(job, failed, result, Bindings({}, [], {}), {})
     namespace, claimed = table.namespace, job.claims(table.namespace).names
     bindings = result.bindings(namespace, functools.partial(table.may_write, job))
-    warnings, written = list(result.warnings), bindings.names | {*(result.rest.names if result.rest else ())}
+    warnings, written = list(result.warnings), bindings.names.union(*(each.names for each in result.parts))
     for name in sorted(written - claimed - result.changed.keys()):
         users = [use for use in table.uses_since(job) if name in use.names and job.id not in use.upstream]
         warnings += _stale_use(job, f"`{name}`", users)
@@ -119,7 +149,8 @@ def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed:
             troubles[name] = (
                 dataclasses.replace(earlier, failed=never) if isinstance(earlier, Held) else never
             )
-    for name in result.partial.keys() & written:
+    troubles |= {name: each.failed for name, each in table.held(job).items() if each.failed}
+    for name in result.partial.keys() & bindings.names:
         troubles[name] = Failed(f"`{name}` is incomplete: {result.partial[name]}.")
     for name, why in bindings.lost.items():
         troubles[name] = Lost(f"`{name}` could not come back from {job.title}: {why}.")
@@ -152,7 +183,9 @@ def _settle_unclaimed(
         if patch.how == ENTRIES and id(target) in claimed:
             return True
         # An array can also have been written to through a view.
-        if not users and (id(target) in claimed or not adapter.has_memory or adapter.is_parameter):
+        if not users and (
+            job.is_part or id(target) in claimed or not adapter.has_memory or adapter.is_parameter
+        ):
             return True
         if adapter.is_up_to_date(target, patch.content):
             return False
@@ -177,6 +210,17 @@ def _settle_unclaimed(
     return standing, warnings
 
 
+def _contest(table: NameTable, job: Submission, parts: list[StoredPart], first: LoadedResult) -> list[str]:
+    """Warn of the cells that used an object whose change stays in the store, and did not wait for that."""
+    bystanders = [use for use in table.uses_since(job) if job.id not in use.upstream]
+    warnings: list[str] = []
+    for part in parts:
+        if not part.superseded:
+            part.contest(bystanders, first.sources)
+            warnings += _stale_use(job, quoted(part.part.changed) or "an input", part.bystanders)
+    return warnings
+
+
 def _name_of(target: Any, result: LoadedResult, namespace: dict[str, Any]) -> str:
     changed = result.changed.items()
     names = [name for name, value in changed if value is target]
@@ -185,7 +229,7 @@ def _name_of(target: Any, result: LoadedResult, namespace: dict[str, Any]) -> st
 
 
 def _stale_use(job: Submission, what: str, users: Iterable[Use]) -> Iterator[str]:
-    if titles := titles_of(users):
+    if not job.is_part and (titles := titles_of(users)):  # a part's was said with its job's
         yield (
             f"{what} was changed by {job.title}, which had not claimed it, and {titles} used the old value "
             "meanwhile. Run that again."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from nbexec.cells.kernel.submissions import Submission
+from nbexec.errors import NbexecError
 from nbexec.objects.reach import Reach, StandIn
 
 
@@ -37,28 +38,35 @@ class Lost:
 
 
 class Holder(Protocol):
-    """Another process, which has values and changes to objects that the kernel lacks."""
-
-    name: str
-
-    def names_there(self) -> set[str]: ...
+    """A resident, or a part of a result in a store. It has values and changes that the kernel lacks."""
 
     @property
-    def has_stale(self) -> bool: ...
+    def name(self) -> str: ...
 
-    def stand_in(self, name: str) -> StandIn: ...
+    def stand_in(self, name: str) -> StandIn:
+        """Return what a search finds in place of this name's value."""
 
     def stale_in(self, reach: Reach) -> list[Any]:
         """Return the objects there that it has a newer state of."""
 
+    def describe(self, name: str) -> tuple[str, int]:
+        """Return the type and the size of this name's value."""
+
 
 @dataclass(frozen=True)
 class Held:
-    """Only a resident has the value, so the name is unbound, and reading it fetches that."""
+    """The value is elsewhere, so the name is unbound, and reading it brings that."""
 
-    holder: Holder
+    holder: Any  # a Holder
     why: str = ""  # the kernel cannot have it, if that is known
-    failed: Failed | None = None  # what it will be once it has been fetched
+    failed: Failed | None = None  # what it will be once it has been brought
+
+
+class MissingVariable(NbexecError, NameError):
+    """A job could not bring this variable back."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31mNameError\x1b[0m: {self}"]
 
 
 #: What a merge can leave a name in, besides Present.

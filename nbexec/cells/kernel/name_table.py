@@ -1,13 +1,11 @@
 """The state of every name in the notebook. Only this table changes one, and only on the kernel's thread.
 
     Present --a job claims it--> Pending --the job's result is committed--> Present, Failed, Lost or Held
-    Held --its value is fetched--> Present
+    Held --its value is brought--> Present
     any state --a cell writes it--> Present
 
-A large value that has stayed on another machine is Pending still, and its claimant is a `Remainder`.
-
 A pending job also claims objects, so a Present name may still have to wait: `blocks` tells both. Likewise a
-resident may have a newer state of a Present name's objects: `held_in` tells both.
+resident or a stored part may have a newer state of a Present name's objects: `held_in` tells both.
 """
 
 from __future__ import annotations
@@ -24,8 +22,8 @@ from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.file_order import FileOrder
-from nbexec.cells.kernel.name_states import Failed, Held, Holder, Lost, Pending, Present, Trouble, Wanted
-from nbexec.cells.kernel.remainders import Remainder
+from nbexec.cells.kernel.name_states import Failed, Held, Lost, Pending, Present, Trouble, Wanted
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.cells.outside import Outside
@@ -79,7 +77,7 @@ class MergePlan(NamedTuple):
     bindings: Bindings
     troubles: dict[str, Trouble]
     fetched: Mapping[str, Any] = {}  # the values of Held names, which count as no write
-    remainder: Remainder | None = None  # it takes the submission's place
+    parts: Sequence[StoredPart] = ()  # those of the result that stay in the store
 
 
 def _outside(reach: Reach) -> Footprint:
@@ -96,6 +94,7 @@ class NameTable:
         self.namespace = namespace
         self.reported_writes: dict[str, bool] = {}  # a running cell's code adds to this
         self._pending: dict[Submission, None] = {}  # in the order of submission
+        self._parts: dict[StoredPart, None] = {}  # each after those that it needs
         self._failures: list[Submission] = []
         self._troubles: dict[str, Trouble] = {}
         self._uses: list[Use] = []
@@ -105,7 +104,7 @@ class NameTable:
         self._all_claims: Claims | None = None
         #: Changes to modules that were merged, with their jobs. Some hold only in a cell's own context.
         self.arrived: list[tuple[Submission, Outside]] = []
-        self.holders: list[Holder] = []
+        self.holders: list[Any] = []  # the pairings with residents
         self.files = FileOrder()
 
     # What it knows
@@ -116,12 +115,15 @@ class NameTable:
 
     @property
     def running(self) -> Sequence[Submission]:
-        return tuple(each for each in self._pending if not each.is_remainder)
+        return self.pending
 
     def elsewhere(self) -> set[str]:
-        """Return the names whose values have stayed on another machine."""
-        left = (each for each in self._pending if each.is_remainder)
-        return {n for each in left for n in each.claims(self.namespace).names if self.may_write(each, n)}
+        return set()
+
+    @property
+    def parts(self) -> Sequence[StoredPart]:
+        """Return the parts of results that are still in the store."""
+        return tuple(self._parts)
 
     @property
     def failures(self) -> Sequence[Submission]:
@@ -135,14 +137,14 @@ class NameTable:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending or self._failures) or self.holds
+        return bool(self._pending or self._failures or self._parts) or self.holds
 
     @property
     def holds(self) -> bool:
-        """Tell whether any value, or any object's latest state, is elsewhere."""
-        return bool(self.holders) and (bool(self.held()) or any(each.has_stale for each in self.holders))
+        """Tell whether only a resident has some value, or some object's latest state."""
+        return any(each.has_stale or self.held(each) for each in self.holders)
 
-    def held(self, holder: Holder | None = None) -> dict[str, Held]:
+    def held(self, holder: object = None) -> dict[str, Held]:
         found = ((name, each) for name, each in self._troubles.items() if type(each) is Held)
         return {name: each for name, each in found if holder in (None, each.holder)}
 
@@ -150,19 +152,16 @@ class NameTable:
         """`reach` comes from this table."""
         if isinstance(reach, CellReach) and reach.wanted is not None:
             return reach.wanted
-        found = []
-        for holder in self.holders:
-            names = [
-                n
-                for n in sorted(reach.names & self.held(holder).keys())
-                if id(holder.stand_in(n)) in reach.seen
-            ]
-            if (stale := holder.stale_in(reach)) or names:
-                found.append(Wanted(holder, names, stale))
-        return found
+        names = collections.defaultdict(list)
+        for name in sorted(reach.names & self._troubles.keys()):
+            if type(state := self._troubles[name]) is Held and id(state.holder.stand_in(name)) in reach.seen:
+                names[state.holder].append(name)
+        found = (Wanted(each, names[each], each.stale_in(reach)) for each in (*self._parts, *self.holders))
+        return [each for each in found if each.names or each.stale]
 
     def is_pending(self, submission: Submission) -> bool:
-        return submission in self._pending
+        """Tell whether a job or a part has yet to be merged."""
+        return submission in self._pending or submission in self._parts
 
     def state(self, name: str) -> Present | Pending | Trouble:
         for each in self._newest_first() if name in self.all_claims.names else ():
@@ -174,9 +173,17 @@ class NameTable:
         return name in self.all_claims.names or name in self._troubles
 
     def may_write(self, submission: Submission, name: str) -> bool:
+        if isinstance(submission, StoredPart):  # any other name that it binds has an object that it replaces
+            trouble = self._troubles.get(name)
+            return name not in submission.part.names or (
+                type(trouble) is Held and trouble.holder is submission
+            )
         return self._written.get(name, 0) <= submission.time
 
     def overruled(self, submission: Submission) -> set[str]:
+        """Return the names that a later write has taken from it."""
+        if isinstance(submission, StoredPart):
+            return {name for name in submission.part.names if not self.may_write(submission, name)}
         return {name for name, time in self._written.items() if time > submission.time}
 
     def earlier_runs(self, cell: str | None, run: int) -> list[Submission]:
@@ -197,10 +204,12 @@ class NameTable:
         return found
 
     def uses_since(self, submission: Submission) -> list[Use]:
+        if isinstance(submission, StoredPart):
+            return list(submission.bystanders)
         return [use for use in self._uses if use.time > submission.time]
 
-    def downstream(self, submission: Submission) -> list[SubmittedCell]:
-        return [e for e in self._pending if isinstance(e, SubmittedCell) and submission in e.upstream]
+    def downstream(self, submission: Submission) -> list[Submission]:
+        return [each for each in (*self._parts, *self._pending) if submission in each.upstream]
 
     @property
     def all_claims(self) -> Claims:
@@ -216,9 +225,7 @@ class NameTable:
 
         Here and below, `rerun` is a cell that is being run again, whose earlier jobs do not count.
         """
-        stand_ins = (
-            {name: each.holder.stand_in(name) for name, each in self.held().items()} if self.holders else {}
-        )
+        stand_ins = {name: each.holder.stand_in(name) for name, each in self.held().items()}
         values = collections.ChainMap(stand_ins, self.namespace) if stand_ins else self.namespace
         return CellReach(self.namespace, values, lambda name: self.will_set(name, rerun))
 
@@ -335,8 +342,6 @@ class NameTable:
     def reopen(self, submission: Submission) -> None:
         """Make it pending, at the time that it has, as when a sweep's failed items are tried again."""
         self._failures = [each for each in self._failures if each is not submission]
-        for each in self._pending if submission.sweep else ():
-            each.superseded |= each.is_remainder and each.id == submission.id
         self._pending[submission] = None
         self.watch([*submission.claims(self.namespace).names, *submission.inputs])
         self._changed()
@@ -366,17 +371,17 @@ class NameTable:
         self.record_writes(plan.bindings.write_to(self.namespace).names, submission.time)
         self.deliver(plan.fetched)
         self.mark(plan.troubles)
-        if remainder := plan.remainder:
-            self._leave(submission, remainder)
+        for part in plan.parts:
+            self._add_part(part)
         for other in self.downstream(submission):
-            other.upstream |= {remainder: other.upstream[submission]} if remainder else {}
-            other.learn(submission, plan.result)
-            for use in self._uses:
-                if use.job == other.id:  # some of what that job uses has only now arrived
-                    later = {name for each in other.upstream for name in syntax.of_cell(each.source).sure}
-                    reach = Reach(self.namespace, other.inputs, later.__contains__)
-                    use.ids.update(_ids(reach.add_names(other.reads)))
-        del self._pending[submission]
+            other.learn(submission, plan.result, plan.parts)
+            self._widen_uses(other)
+        if isinstance(submission, StoredPart):
+            del self._parts[submission]
+            for use in (use for use in self._uses if id(submission.token) in use.ids):
+                use.ids.update(_ids(Reach(self.namespace).add(plan.result.values.values())))
+        else:
+            del self._pending[submission]
         if plan.failed and not submission.superseded:
             submission.claims(self.namespace)  # they can be worked out only while it has its inputs
             self._failures.append(submission)
@@ -384,31 +389,40 @@ class NameTable:
             submission.release_values(keep_claims=submission in self._failures)
         self._changed()
 
-    def _leave(self, submission: Submission, remainder: Remainder) -> None:
-        """The names that it will set lose their older values now."""
-        names = [name for name in remainder.claims(self.namespace).names if self.may_write(remainder, name)]
-        for name in names:
-            self.namespace.pop(name, None)
-        self.record_writes(names, remainder.time)
-        self.watch(remainder.claims(self.namespace).names)
-        order = (
-            new for each in self._pending for new in ((each, remainder) if each is submission else (each,))
-        )
-        self._pending = dict.fromkeys(order)
+    def _widen_uses(self, job: Submission) -> None:
+        """Note what a job uses of the values that have only now arrived."""
+        if isinstance(job, SubmittedCell):
+            for use in (use for use in self._uses if use.job == job.id):
+                running = (each for each in job.upstream if not each.is_part)
+                later = {name for each in running for name in syntax.of_cell(each.source).sure}
+                reach = Reach(self.namespace, job.inputs, later.__contains__)
+                use.ids.update(_ids(reach.add_names(job.reads)))
 
-    def drop_unneeded(self) -> list[Submission]:
-        """Take out and return the remainders that no name, no object and no job needs any more."""
-        dropped = []
-        for each in (each for each in self.pending[::-1] if each.is_remainder):
-            claims = each.claims(self.namespace)
-            is_claiming = (
-                claims.objects or claims.provisional or any(self.may_write(each, n) for n in claims.names)
-            )
-            if not is_claiming and not self.downstream(each):
-                del self._pending[each]
-                dropped.append(each)
-                self._changed()
-        return dropped
+    def _add_part(self, part: StoredPart) -> None:
+        """Leave a part in the store. The names that it sets lose their older values now."""
+        self._parts[part] = None
+        if not part.superseded:
+            names = [name for name in part.part.names if self._written.get(name, 0) <= part.time]
+            self.record_writes(names, part.time)
+            self.mark(dict.fromkeys(names, Held(part)))
+
+    def drop_unneeded_parts(self) -> None:
+        """Forget the parts that no name, no object here and no job needs any more."""
+        if not self._parts:
+            return
+        needed = {each.holder for each in self.held().values()}
+        needed.update(each for job in self._pending for each in job.upstream)
+        tokens = {id(each.token): each for each in self._parts}
+        changing = [each for each in self._parts if each.stale and not each.superseded]
+        while True:
+            more = {earlier for each in needed if each in self._parts for earlier in each.upstream}
+            for part in changing:
+                if any(id(each) not in tokens or tokens[id(each)] in needed for each in part.stale):
+                    more.add(part)
+            if more <= needed:
+                break
+            needed |= more
+        self._parts = {each: None for each in self._parts if each in needed}
 
     @property
     def time(self) -> int:
@@ -432,8 +446,8 @@ class NameTable:
         assert len({*everyone}) == len(everyone), "a job is both pending and failed"
         assert not any(each.superseded for each in self._failures), "a superseded job still blocks cells"
         assert max([0, *self._written.values(), *(each.time for each in everyone)]) <= self._clock
-        for each in self._pending:
-            assert self._pending.keys() >= each.upstream.keys(), f"{each.title} waits for a merged job"
+        for each in (*self._parts, *self._pending):
+            assert all(map(self.is_pending, each.upstream)), f"{each.title} waits for a merged job"
         fresh = Claims.joined(each.claims(self.namespace) for each in everyone)
         assert (cached.names, cached.objects.keys()) == (fresh.names, fresh.objects.keys()), "stale claims"
         for name in {*self._troubles, *(n for each in everyone for n in each.claims(self.namespace).names)}:

@@ -22,13 +22,14 @@ from nbexec.objects.reach import Reach
 _REPORTS = "__nbexec_written__"  # among the builtins, so that the notebook's namespace stays as it is
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)  # these always bind a new object
 _PLACEHOLDER = object()
+_LONGEST_TEXT = 10_000
 
 
 class PlainCell:
     """Wait until nothing blocks `reach()`. Then call `begin`, run the tree, and call `finish`."""
 
     def __init__(self, table: NameTable, tree: ast.Module, source: str) -> None:
-        self._table, self._tree = table, tree
+        self._table, self._tree, self._source = table, tree, source
         table.notice_writes()
         try:
             self.usage = syntax.of_tree(tree)
@@ -38,7 +39,6 @@ class PlainCell:
         self._may_act = table.busy and not outside_use.is_inert(tree)
         self._outside = Footprint()
         self._resets = bool(re.search(r"^\s*%reset(_selective)?\b", source, re.M))
-        self._selects = self._resets and "%reset_selective" in source
         self._placeholders: list[str] = []
 
     def reach(self) -> Reach:
@@ -49,18 +49,11 @@ class PlainCell:
             if table.all_claims.objects and not table.holds
             else {}
         )
-        deletes = usage.deletes
-        if len(table.running) < len(table.pending):  # what is only deleted need not be downloaded
-            deletes = {
-                name
-                for name in deletes
-                if any(name in e.claims(table.namespace).names for e in table.running)
-            }
-        reach.add_names(usage.reads if table.holders else [*usage.reads, *deletes], entries)
-        if table.holders:
-            reach.add_names(table.held() if self._selects else ())
-            reach.wanted = table.held_in(reach)  # a value that is only deleted need not be fetched
-            reach.add_names(deletes)
+        reach.add_names(usage.reads, entries)
+        if usage.invisible:
+            self._add_what_it_may_find(reach)
+        reach.wanted = table.held_in(reach)  # a value that is only deleted need not be brought
+        reach.add_names(usage.deletes)
         if self._may_act:
             reach.outside = self._outside = outside_use.read(
                 self._tree, table.namespace, reach, {n: [] for n in unsettled}
@@ -70,18 +63,32 @@ class PlainCell:
         reach.names |= {name for name in bound if isinstance(table.state(name), Pending)}
         if self._resets:  # or a job's variables would arrive after it
             reach.names |= {
-                name for each in table.running for name in each.claims(table.namespace).names
+                name for each in table.pending for name in each.claims(table.namespace).names
             } & table.coming().keys()
         return reach
+
+    def _add_what_it_may_find(self, reach: Reach) -> None:
+        """Add, for `eval` and the like, the names that its texts spell, and the stale objects of the store.
+
+        Any other name that is elsewhere raises an error, but a stale object would pass for the right one.
+        """
+        table = self._table
+        texts = [
+            self._source,
+            *(each for name in reach.names if type(each := table.namespace.get(name)) is str),
+        ]
+        words = {word for text in texts for word in ipython_syntax.WORD.findall(text[:_LONGEST_TEXT])}
+        reach.add_names(words & table.held().keys())
+        tokens = {id(part.token) for part in table.parts}
+        reach.add(
+            each for part in table.parts if not part.host for each in part.stale if id(each) not in tokens
+        )
 
     def begin(self, title: str, reach: Reach) -> None:
         table, usage = self._table, self.usage
         table.note_use(title, reach)
-        elsewhere = table.elsewhere() if usage.deletes or self._resets else set()
-        for name in usage.deletes | (elsewhere if self._resets else set()):
-            if name in elsewhere or isinstance(
-                table.state(name), Lost | Held
-            ):  # so that deleting it works as it would have
+        for name in usage.deletes.union(table.held()) if self._resets else usage.deletes:
+            if isinstance(table.state(name), Lost | Held):  # so that deleting it works as it would have
                 table.namespace.setdefault(name, _PLACEHOLDER)
                 self._placeholders.append(name)
         table.watch(usage.writes if table.pending else ())

@@ -7,12 +7,13 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from nbexec.cells import cache_key
+from nbexec.cells import cache_key, measuring
 from nbexec.cells.analysis import footprint, ipython_syntax, keys, outside_use, syntax
 from nbexec.cells.job_namespace import canonical_table
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_states import Wanted
 from nbexec.cells.kernel.name_table import Block, NameTable
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import FunctionValue, Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import SUBCLASSES, CellInput, UpstreamJob
@@ -24,7 +25,7 @@ from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.observing import all_classes
 from nbexec.job_context.state.outgoing import Outgoing
-from nbexec.objects.reach import Reach
+from nbexec.objects.reach import Reach, StandIn
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.dumping import Dump
@@ -32,6 +33,7 @@ from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.namespace import is_sendable
 from nbexec.serialization.references import Refer
 from nbexec.store import Blobs
+from nbexec.store.sync.outputs import LARGE as LARGE_FOR_HOST
 
 _LONGEST_QUERY = 10_000
 
@@ -40,6 +42,7 @@ class Plan:
     """`rerun` is the cell's id, if it has older jobs: the new one does not wait for those."""
 
     known: KnownState | None = None
+    host: str | None = None  # where the job will run
 
     def __init__(
         self, table: NameTable, source: str, limits: Limits, rerun: str | None, needed: Iterable[str] = ()
@@ -62,6 +65,7 @@ class Plan:
         self.left_out: dict[str, str] = {}
         self.imports = {*usage.modules}
         self.blocks: list[Block] = []
+        self._elsewhere: list[Wanted] = []
         self.reach: Reach | None = None
         self.state = Outgoing()
         self.packages = {name.partition(".")[0] for name in usage.modules}  # besides those of its inputs
@@ -90,24 +94,40 @@ class Plan:
         """Tell whether this cell can have that job's result only through the kernel."""
         return submission.holder is not None or isinstance(submission, FunctionValue)
 
+    def can_follow(self, part: StoredPart) -> bool:
+        """Tell whether the job can take this part from the store."""
+        return not part.has_failed and part.host in (None, self.host or part.host)
+
     def wanted(self) -> list[Wanted]:
-        """Return what must be fetched from residents before the cell is submitted."""
-        return self._table.held_in(self.reach) if self.reach else []
+        """Return what must be brought into the kernel before the cell is submitted."""
+        parts = (each for each in self.cell.upstream if isinstance(each, StoredPart))
+        found = [
+            Wanted(each, sorted(self._table.held(each)), each.stale)
+            for each in parts
+            if not self.can_follow(each)
+        ]
+        return found + [each for each in self._elsewhere if not isinstance(each.holder, StoredPart)]
 
     def _find_upstream(self, reach: Reach) -> None:
         table, found = self._table, set(self.cell.upstream)
         while True:
             self.blocks = table.blocks(reach, self._rerun)
             direct = {block.submission for block in self.blocks if table.is_pending(block.submission)}
+            self._elsewhere = table.held_in(reach)
+            direct.update(each.holder for each in self._elsewhere if isinstance(each.holder, StoredPart))
             new = {each for job in direct for each in (job, *job.upstream)} - found
             if not new:
                 break
             found |= new
             for job in new:
-                # Its outputs may hold any of its inputs, and any function that it defines.
-                reach.add(value for pairs in job.tables.values() for value in pairs.objects.values())
-                reach.add_names(syntax.of_definitions(job.source).reads)
-        self.cell.upstream = {job: table.overruled(job) for job in table.pending if job in found}
+                if isinstance(job, StoredPart):
+                    reach.add([job.stand_in()])
+                else:  # its outputs may hold any of its inputs, and any function that it defines
+                    reach.add(value for pairs in job.tables.values() for value in pairs.objects.values())
+                    reach.add_names(syntax.of_definitions(job.source).reads)
+        self.cell.upstream = {
+            job: table.overruled(job) for job in (*table.parts, *table.pending) if job in found
+        }
         self.cell.follows = {cell for job in found for cell in (job.cell, *job.follows) if cell}
         self.names |= reach.names
 
@@ -127,9 +147,12 @@ class Plan:
         job.names = self.names = self.names | dump.pickler.needed.keys()
         packed = dump.finish(job.inputs.values())
         job.tables = {INPUT: dump.table}
+        for name, state in self._table.held().items():
+            if state.holder in job.upstream and name in self.names - self._skipped():
+                job.inputs[name] = state.holder.stand_in(name)
         job.work_out_claims(self._namespace, self._definitions, only_data=self._only_data)
         job.extent, is_plain = self.state.extent, self.state.extent == extent.PLAIN
-        job.beside = [each.title for each in self._table.running[-5:] if each not in job.upstream]
+        job.beside = [each.title for each in self._table.pending[-5:] if each not in job.upstream]
         sent = CellInput(
             source=job.source,
             packed=packed,
@@ -144,6 +167,8 @@ class Plan:
             canonical=None,
             generators=None if is_plain else seeded.states(),
             resets=sorted(job.outside.resets),
+            limit=LARGE_FOR_HOST if self.host else measuring.LARGE,
+            is_far=bool(self.host),
             entries={name: self._earlier_keys(name) for name in job.entries} or None,
         )
         return sent, dump.blobs
@@ -178,7 +203,10 @@ class Plan:
 
     def _dump(self, blobs: Blobs) -> Dump:
         upstream = [
-            (dict(job.inputs), {name: dict(pairs.objects) for name, pairs in job.tables.items()})
+            (
+                {name: value for name, value in job.inputs.items() if type(value) is not StandIn},
+                {name: dict(pairs.objects) for name, pairs in job.tables.items()},
+            )
             for job in self.cell.upstream
         ]
         for last_try in (False, True):
@@ -234,7 +262,7 @@ class Plan:
 
     def _linked_arrays(self) -> Memory | None:
         """What an upstream job writes to an array has to show in the views of it that this one reads."""
-        claimed = [job.claims(self._namespace).memory for job in self.cell.upstream]
+        claimed = [job.written_memory(self._namespace) for job in self.cell.upstream]
         if not any(claimed) or self.reach is None:
             return None
         arrays = (a for a in self.reach.arrays if any(memory.sharing(a) for memory in claimed))
@@ -268,6 +296,5 @@ def _subclasses(namespace: dict[str, Any]) -> list[type]:
 def _link(other: Submission, overruled: set[str], names: set[str]) -> UpstreamJob:
     overruled = {name for name in overruled if name in names or not name.isidentifier()}
     ids, detached = [folder.id for folder in other.folders()], other.is_detached
-    return UpstreamJob(
-        ids, other.sweep, detached, other.superseded, sorted(overruled), other.is_remainder or None
-    )
+    part = other.part.key if isinstance(other, StoredPart) else None
+    return UpstreamJob(ids, other.sweep, detached, other.superseded, sorted(overruled), part)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+from typing import Any
 
-from nbexec.cells.job_namespace import JobNamespace, canonical_table, load_whole
+from nbexec.cells.job_namespace import JobNamespace, canonical_table
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import CellInput, CellResult, read_input
 from nbexec.cells.outside import Outside
+from nbexec.cells.stored_result import StoredResult, with_parts
 from nbexec.objects.fingerprint import Fingerprint
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import ClassRegistry
@@ -25,19 +27,25 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
     so that neither shows a difference that only comes from pickling.
     """
     earlier = read_input(folder)[0]
-    pending = [link.ids[0] for link in sent.upstream]
-    ended = [i for link in earlier.upstream if link.ids[0] not in pending for i in link.ids]
-    if [link.ids[0] for link in earlier.upstream if link.ids[0] in pending] != pending:
+    # The jobs, and the parts, that the kernel has yet to merge. The earlier job must have followed them too.
+    pending = [link.id for link in sent.upstream]
+    jobs = [link.id for link in sent.upstream if link.part is None]
+    followed = [link.id for link in earlier.upstream]
+    if [each for each in followed if each in jobs] != jobs:
         return None
-    if not all((outcome := folder.store.folder(i).outcome()) and outcome.state == "done" for i in ended):
+    if not all(link.id in followed or link.ids[0] in followed for link in sent.upstream):
         return None
-    then, merged = ({link.ids[0] for link in each.upstream if link.only_rest} for each in (earlier, sent))
-    if (then - merged) & set(pending) or any(left.values_of(folder.store.folder(i)) for i in ended):
+    unmerged = {link.ids[0] for link in sent.upstream}
+    ended = [
+        folder.store.folder(i) for link in earlier.upstream if link.ids[0] not in unmerged for i in link.ids
+    ]
+    if not all((outcome := each.outcome()) and outcome.state == "done" for each in ended):
         return None
-    old = _load(folder, earlier).take_upstream(skip=pending, only_first=merged - then)
-    new = _load(folder, sent).take_upstream(skip=pending)
+    if any(map(left.values_of, ended)):
+        return None
+    old, new = (_load(folder, each).take_upstream(skip=pending) for each in (earlier, sent))
     names = sent.names if pending else sent.reads
-    was, now = _fingerprint(old, names, pending), _fingerprint(new, names, pending)
+    was, now = _fingerprint(old, new, names), _fingerprint(new, new, names)
     if was.digest() != now.digest() or (earlier.generators is not None and old.generators != new.generators):
         return None
     originals = {id(copy): live.objects[key] for key, copy in new.tables[INPUT].objects.items()}
@@ -61,8 +69,11 @@ def follows_on(folder: JobFolder, sent: CellInput) -> bool:
         if _values(old, sent.reads) == now:
             return True
         tables = old.tables | canonical_table(earlier.canonical, old.tables[INPUT])
-        result = None if sent.swept else load_whole([folder], tables, old.loader, sweep=False)
-        return bool(result and result.apply(old.values)) and _values(old, sent.reads) == now
+        if sent.swept:
+            return False
+        first = StoredResult([folder]).load(tables, old.loader)
+        with_parts(first, first.parts, old.loader).apply(old.values)
+        return _values(old, sent.reads) == now
     except FAULTS:  # inputs that cannot be compared are not known to be equal
         return False
 
@@ -83,8 +94,15 @@ def _load(folder: JobFolder, sent: CellInput) -> JobNamespace:
     return JobNamespace(folder.store, sent, namespace, namespace, classes=ClassRegistry())
 
 
-def _fingerprint(job: JobNamespace, names: list[str], pending: list[str]) -> Fingerprint:
+def _fingerprint(job: JobNamespace, now: JobNamespace, names: list[str]) -> Fingerprint:
+    """Fingerprint a job's variables, and the kernel's objects that unmerged results may lead it to."""
     own = tuple((name, job.values[name]) for name in names if is_sendable(name, job.values))
-    links = zip(job.sent.upstream, job.upstream, strict=True)
-    theirs = tuple(tuple(sorted(inputs.items())) for link, (inputs, _) in links if link.ids[0] in pending)
-    return Fingerprint(job.namespace).add((own, theirs))
+    inputs = {link.id: sent[0] for link, sent in zip(job.sent.upstream, job.upstream, strict=True)}
+    theirs: list[Any] = []
+    for link, (_, tables) in zip(now.sent.upstream, now.upstream, strict=True):
+        if link.part is None:
+            theirs.append(tuple(sorted(inputs[link.id].items())))
+        else:
+            sources = job.sources[link.id]
+            theirs += (sources[table].objects[key] for table, keys in tables.items() for key in keys)
+    return Fingerprint(job.namespace).add((own, tuple(theirs)))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbexec.cells import job_namespace
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.name_states import Held, Lost
@@ -51,15 +50,11 @@ class ResidentCell(SubmittedCell):
             return
         held = self.names & self.pairing.table.held(self.pairing).keys() - self.inputs.keys()
         self.inputs |= {name: self.pairing.stand_in(name) for name in held}
-        stand_ins = [each for each in self.inputs.values() if type(each) is StandIn]
-        super().work_out_claims(namespace, definitions, only_data=only_data and not stand_ins)
+        super().work_out_claims(namespace, definitions, only_data=only_data)
         assert self._claims
-        if not self.sweep and self.limits.out is None:
-            self._claims.names.update(name for each in stand_ins for name in each.written_globals)
-            for name in {n for each in stand_ins for n in each.read_globals} - set(self.limits.readonly):
-                self._claims.hold(name, Reach(namespace, self.inputs).add_names([name]), guess=True)
-            if (within := self.inputs.get(WITHIN)) and (names := self._claims.holders.values()):
-                self._claims.hold(min(names), Reach(namespace).add([within]), guess=True)
+        within, names = self.inputs.get(WITHIN), self._claims.holders.values()
+        if within and names and not self.sweep and self.limits.out is None:
+            self._claims.hold(min(names), Reach(namespace).add([within]), guess=True)
 
     def _held_guesses(self) -> dict[str, Guess]:
         held = (name for name, each in self.inputs.items() if type(each) is StandIn)
@@ -84,8 +79,8 @@ class ResidentCell(SubmittedCell):
         super().release_values(keep_claims=keep_claims)
 
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
-        tables = {PAIRS: ObjectPairs(self.pairing.twins.objects)}
-        result = job_namespace.load_results(self.folders(), tables, namespace, sweep=self.sweep)
+        self.tables[PAIRS] = ObjectPairs(self.pairing.twins.objects)
+        result = super().load(namespace)
         if result.holdings is None:
             return result
         holdings = self._holdings = Holdings.from_dict(result.holdings)
@@ -155,9 +150,9 @@ class ResidentCell(SubmittedCell):
 
     def _after_refusal(self, plan: MergePlan) -> MergePlan:
         pairing, outcome = self.pairing, self.folders()[0].outcome()
-        if not (outcome and "refusal" in outcome.notes and pairing.awaits(self.number)):
+        if not (outcome and outcome.notes.refusal and pairing.awaits(self.number)):
             return plan
-        refusal, why = Holdings.from_dict(outcome.notes["refusal"]), "its save could not be loaded there"
+        refusal, why = Holdings.from_dict(outcome.notes.refusal), "its save could not be loaded there"
         if self.known:
             self.known.distrust()
         lost = pairing.lose_pairs(refusal.unpaired, why) if pairing.roll_back(refusal) else pairing.close(why)

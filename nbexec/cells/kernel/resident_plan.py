@@ -11,6 +11,7 @@ from nbexec.cells.kernel.name_states import Wanted
 from nbexec.cells.kernel.pairing import Pairing, Prepared
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.resident_cell import WITHIN, ResidentCell
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import SUBCLASSES, CellInput
@@ -74,6 +75,9 @@ class ResidentPlan(Plan):
         if submission.holder is not self._pairing or submission.sweep:
             return True
         return bool(self._separate(submission.claims(self._namespace).memory))
+
+    def can_follow(self, part: StoredPart) -> bool:
+        return False
 
     def wanted(self) -> list[Wanted]:
         found = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -18,14 +19,19 @@ from nbexec.cells.kernel import claims
 from nbexec.cells.kernel.claims import Claims, Limits, Upstream
 from nbexec.cells.loaded_result import LoadedResult
 from nbexec.cells.outside import Outside
+from nbexec.cells.stored_result import StoredResult
+from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state.baseline import Extent
 from nbexec.objects.patches import Patch
-from nbexec.objects.reach import Reach
+from nbexec.objects.reach import Reach, StandIn
 from nbexec.objects.snapshot import Snapshots
+from nbexec.serialization.array_overlap import Memory
+from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import JobFolder, job_kinds
+from nbexec.store.sync import left
 
 
 @dataclass(eq=False)
@@ -55,13 +61,13 @@ class Submission:
     superseded: bool = False  # its cell was run again
     _claims: Claims | None = None
     _waived: Claims = field(default_factory=Claims)
-    is_remainder = False
+    is_part = False  # it is a `StoredPart`
     is_detached = False  # its inputs are not in this kernel
 
     @functools.cached_property
     def host(self) -> str | None:
         """Ask only once it has a job."""
-        return next((each.record.options.get("host") for each in self.folders()), None)
+        return next((each.record.replica.host for each in self.folders()), None)
 
     @property
     def sweep(self) -> bool:
@@ -76,6 +82,29 @@ class Submission:
 
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
         raise NotImplementedError
+
+    def written_memory(self, namespace: dict[str, Any]) -> Memory:
+        """Return the arrays of the kernel's that its result may write to."""
+        return self.claims(namespace).memory
+
+    def stored_result(self) -> StoredResult:
+        return StoredResult(self.folders(), sweep=self.sweep)
+
+    def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
+        """Take in that something upstream has been merged, and has left these parts in the store."""
+        raise NotImplementedError
+
+    def needed_parts(self) -> list[Any]:
+        """Return the upstream parts that must be merged before its result, if they can be."""
+        parts: list[Any] = [each for each in self.upstream if each.is_part]
+        stored = self.stored_result()
+        with contextlib.suppress(NbexecError):  # loading the result will say what is wrong with it
+            return [each for each in parts if not each.why and stored.needs(each.part.id)]
+        return []
+
+    def absent_results(self) -> list[JobFolder]:
+        """Return the jobs whose values must come from another machine before it can be merged."""
+        return []
 
     def finds_changed(self, patch: Patch, snapshots: Callable[[], Snapshots]) -> bool:
         """Tell whether the kernel's object is no longer as the job found its twin."""
@@ -99,7 +128,13 @@ class AttachedCell(Submission):
         super().__init__(_claims=Claims(names), **fields)
 
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
-        return job_namespace.load_detached(self.folders(), namespace, sweep=self.sweep)
+        return job_namespace.load_detached(self.stored_result(), namespace)
+
+    def absent_results(self) -> list[JobFolder]:
+        """Its result may be rebuilt from its inputs, and from the results that it read."""
+        own = list(self.folders())
+        absent = list(filter(left.values_of, (*map(own[0].store.folder, own[0].record.needs), *own)))
+        return absent if absent and not self.stored_result().stands_alone else []
 
 
 class FunctionValue(Submission):
@@ -128,7 +163,8 @@ class SubmittedCell(Submission):
         return [*syntax.of_cell(self.source).reads, *self.limits.also]
 
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
-        return job_namespace.load_results(self.folders(), self.tables, namespace, sweep=self.sweep)
+        blobs = self.folders()[0].store.blobs
+        return self.stored_result().load(self.tables, lambda: Loader(blobs, namespace, takes_over=True))
 
     def claims(self, namespace: dict[str, Any]) -> Claims:
         if self._claims is None and not self.superseded:
@@ -139,14 +175,36 @@ class SubmittedCell(Submission):
         self, namespace: dict[str, Any], definitions: Sequence[Any] | None = None, *, only_data: bool = False
     ) -> None:
         usage, upstream = syntax.of_cell(self.source), self._pending(namespace)
-        if definitions is None or self.upstream:
+        stand_ins = [each for each in self.inputs.values() if type(each) is StandIn]
+        if definitions is None or self.upstream or stand_ins:
             reach = Reach(namespace, self.inputs).add_names(self.reads)
             reach.add_names(name for each in upstream.usages for name in each.reads).add(upstream.inputs)
             definitions, only_data = [*reach.functions, *reach.classes], False
         inputs = claims.CellInputs(self.inputs, namespace, definitions, only_data, self.entries)
         self._claims = claims.of_cell(usage, self.limits, inputs, upstream)
+        if not self.sweep and self.limits.out is None:
+            self._claim_what_is_elsewhere(self._claims, stand_ins, namespace)
         self._claims.outside = self._outside_claims(namespace, upstream, only_data=only_data)
         self.waive(self._waived)
+
+    def _claim_what_is_elsewhere(
+        self, own: Claims, stand_ins: list[StandIn], namespace: dict[str, Any]
+    ) -> None:
+        """Claim what the functions in such values use, and what stale inputs hold once they are changed."""
+        own.names.update(name for each in stand_ins for name in each.written_globals)
+        for name in {n for each in stand_ins for n in each.read_globals} - set(self.limits.readonly):
+            own.hold(name, Reach(namespace, self.inputs).add_names([name]), guess=True)
+        parts: list[Any] = [each for each in self.upstream if each.is_part]
+        changing = [each for each in parts if each.stale]
+        if not changing:
+            return
+        for name in sorted({*self.reads} - {*self.limits.readonly}):
+            reach = Reach(namespace, self.inputs).add_names([name])
+            for part in changing:  # each may lead to the stale objects of the next
+                if stale := part.stale_in(reach):
+                    reach.add([part.stand_in()])
+                    if not part.part.is_data or any(id(each) in own.objects for each in stale):
+                        own.hold(name, Reach(namespace).add([part.stand_in(), stale]), guess=True)
 
     def _outside_claims(self, namespace: dict[str, Any], upstream: Upstream, *, only_data: bool) -> Footprint:
         tree = syntax.tree_of(self.source)
@@ -196,7 +254,8 @@ class SubmittedCell(Submission):
 
     def _pending(self, namespace: dict[str, Any]) -> Upstream:
         unsettled: set[str] = set()
-        for other, overruled in self.upstream.items():
+        running = {other: overruled for other, overruled in self.upstream.items() if not other.is_part}
+        for other, overruled in running.items():
             usage = syntax.of_cell(other.source)
             settled = set() if other.sweep else usage.writes - usage.computed - {*other.limits.gather}
             unsettled |= other.claims(namespace).names - settled - overruled
@@ -207,10 +266,16 @@ class SubmittedCell(Submission):
             [value for other in self.upstream for value in other.inputs.values()],
         )
 
-    def learn(self, other: Submission, result: LoadedResult) -> None:
-        """An upstream job has ended. Now that its values are known, the claims can narrow."""
-        wanted = self.names - self.upstream.pop(other)
+    def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
+        """Take in an upstream result. Now that its values are known, the claims can narrow."""
+        overruled = self.upstream.pop(other)
+        wanted = self.names - overruled
+        if other.is_part:  # a later job may have set its names since
+            standing = other.stand_in()  # type: ignore[attr-defined]
+            wanted -= {name for name in result.values if self.inputs.get(name) is not standing}
         if not other.superseded:
             result.bindings(self.inputs, wanted.__contains__).write_to(self.inputs)
+            self.inputs |= {name: each.stand_in() for each in parts for name in each.part.names & wanted}
+        self.upstream |= dict.fromkeys(parts, overruled)
         self.tables |= result.tables
         self._claims = None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from nbexec.cells.job_namespace import JobInputs, Undefined
+from nbexec.cells.measuring import Unpaired
 from nbexec.cells.messages import SUBCLASSES, CellInput
 from nbexec.cells.outside import Outside
-from nbexec.cells.resident.measuring import Unpaired
 from nbexec.cells.resident.messages import HeldValue, Holdings, Update
 from nbexec.errors import NbexecError
 from nbexec.objects import patches
@@ -151,8 +152,14 @@ class ResidentNamespace:
         for name in names:
             value = self.namespace[name]
             found = Unpaired(self.namespace, self.twins.keys).add([value])
-            self.held[name] = found.describe(value, arrays, self.held[name].why)
+            self.held[name] = self._describe(value, found, arrays, self.held[name].why)
             (self._long.add if len(found.seen) > _LONG_WALK else self._long.discard)(name)
+
+    def _describe(self, value: Any, found: Unpaired, paired_arrays: Memory, why: str = "") -> HeldValue:
+        views = [view for array in found.arrays for view in paired_arrays.sharing(array)]
+        keys = sorted({self.twins.keys[id(each)] for each in (*found.paired, *views)})
+        size = found.size or sys.getsizeof(value)
+        return HeldValue(type_name(value), size, why, keys, sorted(found.names), sorted(found.writes))
 
     def measure_all(self, named: Collection[str]) -> None:
         """Any of them may share a part with those that a cell has `named`."""
@@ -166,7 +173,7 @@ class ResidentNamespace:
         self.deeper &= self.twins.objects.keys()
         through = stale | {id(self.twins.objects[key]): self.twins.objects[key] for key in self.deeper}
         found = Unpaired(self.namespace, self.twins.keys, through).add(through.values())
-        self.within = found.describe(None, Memory(()))
+        self.within = self._describe(None, found, Memory(()))
         self.stale_names &= self.names - self.held.keys() if stale else set()
 
     def stale_objects(self) -> list[Any]:

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from nbexec.cells import measuring
 from nbexec.cells.analysis.usage import Usage
 from nbexec.cells.job_namespace import JobInputs
+from nbexec.cells.measuring import Unpaired
 from nbexec.cells.messages import CellResult
 from nbexec.cells.outputs import Outputs
 from nbexec.cells.outside import OutsideWatch
-from nbexec.cells.resident import measuring
-from nbexec.cells.resident.measuring import Unpaired
 from nbexec.cells.resident.messages import PAIRS, HeldValue, Holdings, Update
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.errors import StoreError
@@ -208,7 +208,7 @@ class ResidentPacker(Outputs):
 
         def dump(paired: list[Any], patches: list[tuple[Any, ...]], replaced: dict[int, Any]) -> Dump:
             parts = (going, inputs, patches, replaced, *([of_modules] if of_modules else ()))
-            return self._dump(parts, paired, arrays).hand_over()
+            return self._dump(self._bases(going, paired, arrays), parts, paired, self._blobs).hand_over()
 
         written = twins.write(dump, changes, likely, list(going.values()))
         if not self._swept:  # the lists of a sweep are the kernel's own

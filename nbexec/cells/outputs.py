@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_namespace import JobInputs
 from nbexec.cells.messages import CellResult
 from nbexec.cells.outside import OutsideWatch
@@ -42,7 +42,7 @@ def detached_attributes(values: Mapping[str, Any], others: Mapping[str, Any]) ->
 class Outputs:
     """Make it just before the cell runs."""
 
-    def __init__(self, job: JobInputs, usage: Usage) -> None:
+    def __init__(self, job: JobInputs, usage: CellFacts) -> None:
         self._sent, self._blobs = job.sent, job.blobs
         self._usage = usage
         self._namespace = namespace = job.namespace

@@ -62,9 +62,9 @@ class OutsideWatch:
         self.chosen: list[Chosen] = []
         self.warnings: list[str] = []
 
-    def stop(self, source: str, resets: Iterable[str], *, is_elsewhere: bool) -> None:
+    def stop(self, words: set[str], resets: Iterable[str], *, is_elsewhere: bool) -> None:
         found = self.found
-        if self._generators and (moved := self._generators.changes(source)):
+        if self._generators and (moved := self._generators.changes(words)):
             found.generators, found.resets = moved, sorted(resets)
         if self._modules:
             self.chosen, refused = selection.choose(self._modules.changes())

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.dividing import Contents, Divider
 from nbexec.cells.job_namespace import JobNamespace
 from nbexec.cells.messages import CellResult
@@ -30,7 +30,7 @@ class ResultPacker(Outputs):
 
     later: Sequence[str] = ()  # the blobs that the first part of the result does not need
 
-    def __init__(self, job: JobNamespace, usage: Usage, canonical: Sequence[Any] | None) -> None:
+    def __init__(self, job: JobNamespace, usage: CellFacts, canonical: Sequence[Any] | None) -> None:
         """With `canonical`, the result can also be loaded over equal inputs that list their objects alike."""
         super().__init__(job, usage)
         self._upstream_parts = job.parts

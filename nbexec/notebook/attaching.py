@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
 from nbexec.cells.kernel.claims import Limits
+from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
 from nbexec.client import resident_names, residents
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job
-from nbexec.client.search import listed_id, listed_name, oldest_first
+from nbexec.client.search import listed_id, listed_name
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
 from nbexec.notebook import fetching, present
@@ -35,7 +38,7 @@ def attach(session: Session, target: Job | JobGroup) -> None:
         present.show(target, notes=_attach_resident(session, first))
         return
     if submission is None and (carrier := _lasting_resident(first)):
-        only = {*first.record.meta["sets"], *first.record.meta["changes"]}
+        only = {*first.record.meta.sets, *first.record.meta.changes}
         present.show(target, notes=_attach_resident(session, carrier, only))
         return
     if not job_kinds.of(first.record).has_variables:
@@ -44,9 +47,9 @@ def attach(session: Session, target: Job | JobGroup) -> None:
     if submission is None:
         meta, source = first.record.meta, read_input(first)[0].source
         # One item of a sweep, attached by itself, brings its own values.
-        limits = Limits(swept=tuple(meta["swept"]) if isinstance(target, JobGroup) else ())
-        names = {*meta["sets"], *meta["changes"]}
-        submission = AttachedCell(names, source=source, limits=limits, cell=meta["cell"], run=session.run)
+        limits = Limits(swept=tuple(meta.swept) if isinstance(target, JobGroup) else ())
+        names = {*meta.sets, *meta.changes}
+        submission = AttachedCell(names, source=source, limits=limits, cell=meta.cell, run=session.run)
         table.acknowledge([each for each in table.failures if each.id in (target.id, first.record.resubmits)])
     if submission.superseded or not table.is_pending(submission):
         session.take_on(submission, target)
@@ -94,11 +97,41 @@ def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str]
     return [f"This kernel now has {shorten(quoted(names), 400)} from the resident {name!r}."] if names else []
 
 
+class _Setters:
+    """Knows which of a store's jobs set each name. It reads a job's record once, since that never changes."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._seen = store, set[str]()
+        self._by_name: dict[str, list[JobFolder]] = collections.defaultdict(list)
+        self._residents: list[JobFolder] = []  # they may have any name
+
+    def note(self, folder: JobFolder) -> None:
+        record = folder.record
+        if folder.id not in self._seen:
+            self._seen.add(folder.id)
+            if job_kinds.of(record).keeps_variables:
+                self._residents.append(folder)
+            for name in record.meta.sets:
+                self._by_name[name].append(folder)
+
+    def of(self, name: str) -> list[JobFolder]:
+        """Return the jobs that may have this variable, newest first."""
+        ids = set(self._store.ids() if self._store.check() else ())
+        for job_id in ids - self._seen:
+            with contextlib.suppress(NbexecError, OSError):
+                self.note(self._store.folder(job_id))
+        found = (each for each in (*self._by_name.get(name, ()), *self._residents) if each.id in ids)
+        return sorted(found, key=lambda each: -each.record.created)
+
+
+_setters = functools.lru_cache(1)(_Setters)
+
+
 def whereabouts(name: str) -> str:
     """Say how to get a variable that a job of another kernel has set, if one has."""
     with contextlib.suppress(NbexecError, OSError):
         store = current_store()
-        for folder in reversed(oldest_first(store)):
+        for folder in _setters(store).of(name):
             record, outcome = folder.record, folder.outcome()
             is_lost = folder.dropped or (outcome and not outcome.result)
             is_others = job_kinds.of(record).keeps_variables and not resident_names.is_mine(folder)
@@ -108,17 +141,19 @@ def whereabouts(name: str) -> str:
                 return f"The resident {record.name!r} has `{name}`. `%jobs attach {key}` brings it."
             if "resident" in record.options:
                 continue
-            if name in record.meta.get("sets", ()) and record.client != store.client_id and not is_lost:
+            if name in record.meta.sets and record.client != store.client_id and not is_lost:
                 job = f"{listed_name(record)!r} of an earlier kernel {'set' if outcome else 'will set'}"
                 return f"The job {job} `{name}`. `%jobs attach {listed_id(record)}` brings it."
     return ""
 
 
-def show_traceback(usual: Callable[..., None], *args: Any, **options: Any) -> None:
-    """It stands in for the shell's method, and adds to a NameError where the variable is."""
+def show_traceback(table: NameTable, usual: Callable[..., None], *args: Any, **options: Any) -> None:
+    """Show a traceback as the shell's `usual` method does, and add to a NameError where the variable is."""
     error = sys.exc_info()[1]
-    if type(error) is NameError and error.name and (hint := whereabouts(error.name)) not in str(error):
-        error.args = (f"{error}. {hint}",)
+    if type(error) is NameError and error.name:
+        hint = fetching.explain_absence(table, error) or whereabouts(error.name)
+        if hint not in str(error):
+            error.args = (f"{error}. {hint}",)
     usual(*args, **options)
 
 
@@ -129,10 +164,11 @@ def mention(store: Store) -> str | None:
     services: dict[str, str] = {}
     for folder in map(store.folder, store.ids() if store.check() else ()):
         with contextlib.suppress(NbexecError, OSError):
+            _setters(store).note(folder)
             kind = job_kinds.of(folder.record)
             if kind.keeps_variables and not folder.delivered and resident_names.is_of_this_notebook(folder):
                 outcome = folder.outcome()
-                if not outcome or outcome.notes.get("saved"):
+                if not outcome or outcome.notes.saved:
                     services[folder.record.name] = "has saved its variables" if outcome else "is alive"
             if folder.delivered or kind.is_service or kind.is_errand or folder.record.parent:
                 continue

@@ -19,12 +19,13 @@ from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
 from nbexec.job_context.state import earlier, hidden
-from nbexec.notebook import attaching, debugging, everywhere, magics, peeking, present
+from nbexec.notebook import attaching, debugging, everywhere, fetching, magics, peeking, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
 from nbexec.store import current_store
 
+_LISTING = ("who", "whos", "who_ls")  # the magics that list variables
 _loaded: dict[int, tuple[Session, CellGate]] = {}  # by the shell's id
 _paused: dict[int, Session] = {}
 _noted: list[Any] = []  # the shells that have had the extension
@@ -49,7 +50,13 @@ def load(shell: Any) -> None:
     present.install(shell, functools.partial(attaching.attach, session), session)
     questions.find_aliases = functools.partial(peeking.aliases, session.table)
     shell.debugger = functools.partial(debugging.debugger, session, shell.debugger)
-    shell.showtraceback = functools.partial(attaching.show_traceback, shell.showtraceback)
+    shell.showtraceback = functools.partial(attaching.show_traceback, session.table, shell.showtraceback)
+    line_magics = shell.magics_manager.magics["line"]
+    for magic in _LISTING:
+        usual = line_magics[magic]
+        line_magics[magic] = functools.wraps(usual)(
+            functools.partial(fetching.list_too, session.table, usual)
+        )
     try:
         if line := attaching.mention(current_store()):
             print(line)
@@ -82,10 +89,8 @@ def unload(shell: Any) -> None:
     session, gate = _loaded.pop(id(shell))
     session.loop = None
     session.collect()
-    session.pairings.forget_if_reset()
     is_over = all(job.done() for submission in session.table.pending for job in jobs_of(submission.target))
-    has_left_values = len(session.table.running) < len(session.table.pending)
-    if not is_over or has_left_values or session.pairings.are_in_use:
+    if not is_over or session.table.parts or session.pairings.are_in_use:
         _paused[id(shell)] = session
     shell.input_transformers_cleanup.remove(everywhere.strip_magic)
     shell.ast_transformers.remove(gate)
@@ -99,6 +104,8 @@ def unload(shell: Any) -> None:
     for method in ("debugger", "showtraceback"):
         with contextlib.suppress(AttributeError):  # another extension has put its own in front
             setattr(shell, method, getattr(shell, method).args[-1])
+    line_magics = shell.magics_manager.magics["line"]
+    line_magics |= {name: getattr(line_magics[name], "__wrapped__", line_magics[name]) for name in _LISTING}
     questions.find_aliases = None
     present.uninstall(shell)
 

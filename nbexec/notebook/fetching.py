@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbexec.cells.analysis.facts import Binding, CellFacts, Read
 from nbexec.cells.kernel import interrupts
-from nbexec.cells.kernel.name_states import Held, Wanted
+from nbexec.cells.kernel.name_states import Held, Lost, Wanted
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.resident_cell import ResidentCell
@@ -25,8 +24,6 @@ from nbexec.objects.reach import Reach
 from nbexec.serialization.kinds import quoted, type_name
 from nbexec.store import Payload, current_store, job_kinds
 from nbexec.system.units import format_size
-
-_EXECUTOR_ON = re.compile(r"\b(Executor|options)\([^)]*\bon\s*=")
 
 
 def start(
@@ -56,27 +53,18 @@ def start(
     return plan.cell
 
 
-def only_for_calls(table: NameTable, tree: ast.Module, source: str) -> set[str]:
+def only_for_calls(table: NameTable, facts: CellFacts) -> set[str]:
     """Return the held names that can stay, since the cell only gives functions to their resident."""
     if not (held := table.held()):
         return set()
-    direct = set(_names_outside_functions(tree))
+    direct = {site.name for site, _ in facts.sites if isinstance(site, Read | Binding)}
     named = {resident_of(each) for each in map(table.namespace.get, direct) if type(each) is Executor}
-    is_any = bool(_EXECUTOR_ON.search(source))
+    is_any = any(call.name in ("Executor", "options") and "on" in call.named for call in facts.calls)
     return {
         name
         for name, each in held.items()
         if not each.holder.is_part and (is_any or each.holder.name in named)
     } - direct
-
-
-def _names_outside_functions(tree: ast.AST) -> Iterator[str]:
-    pending = [tree]
-    while pending:
-        if isinstance(node := pending.pop(), ast.Name):
-            yield node.id
-        is_function = isinstance(node, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef)
-        pending += [node.args] if is_function else ast.iter_child_nodes(node)  # type: ignore[attr-defined]
 
 
 def why_it_stays(held: Held, name: str) -> str:
@@ -88,11 +76,38 @@ def why_it_stays(held: Held, name: str) -> str:
 def advice(name: str, held: Held) -> str:
     pairing: Any = held.holder
     if pairing.is_part:
-        where = f"on {pairing.host}" if pairing.host else "in the store"
-        return f"`{name}` is {where}, where {pairing.title} left it. A cell that names it brings it."
+        return f"`{name}` is {pairing.where}, where {pairing.title} left it. A cell that names it brings it."
     if why := why_it_stays(held, name):
         return f"`{name}` is on {pairing.title}, and cannot come here: {why}. {_use_there(pairing)}"
     return f"`{name}` is on {pairing.title}. A cell that names it fetches it."
+
+
+def explain_absence(table: NameTable, error: BaseException | None) -> str:
+    """Say where a variable is, if this error is for want of it. `globals()` raises a KeyError."""
+    name = error.name if type(error) is NameError else None
+    if type(error) is KeyError and error.args:
+        name = error.args[0]
+    if type(name) is not str or not isinstance(state := table.state(name), Lost | Held):
+        return ""
+    return state.error if isinstance(state, Lost) else advice(name, state)
+
+
+def list_too(table: NameTable, magic: Callable[[str], Any], line: str = "") -> Any:
+    """Run `%whos` or its like, and have it list the names whose values are elsewhere too."""
+    entries = {name: _entry(name, held) for name, held in table.held().items() if name not in table.namespace}
+    table.namespace.update(entries)
+    try:
+        return magic(line)
+    finally:
+        for name in entries:
+            del table.namespace[name]
+
+
+def _entry(name: str, held: Held) -> object:
+    """Make what `%whos` shows as a row. It would look into an object whose type is called just `list`."""
+    kind, size = held.holder.describe(name)
+    text = f"{format_size(size)} {held.holder.where}" if size else held.holder.where
+    return type(f"({kind.rpartition('.')[2] or 'value'})", (), {"__str__": lambda _: text})()
 
 
 def refusal(session: Session, wanted: Wanted) -> str:

@@ -23,7 +23,7 @@ from nbexec.cells.analysis import outside_use, syntax
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.analysis.rules import effects_of
 from nbexec.cells.kernel import outside_merge
-from nbexec.cells.kernel.name_states import Failed, Held, Lost
+from nbexec.cells.kernel.name_states import Failed
 from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
 from nbexec.errors import NbexecError
@@ -114,10 +114,10 @@ class CellGate(ast.NodeTransformer):
             if result is not None and not result.success:
                 session.last_error = id(result.error_before_exec or result.error_in_exec), time.time()
             error = getattr(result, "error_in_exec", None)
-            if type(error) is NameError and isinstance(state := table.state(str(error.name)), Lost | Held):
-                tell(state.error if isinstance(state, Lost) else fetching.advice(str(error.name), state))
-            if isinstance(error, FileNotFoundError) and table.running and cell.guarded:
-                tell(outside_merge.missing_file(each.title for each in table.running[-5:]))
+            if hint := fetching.explain_absence(table, error):
+                tell(hint)
+            if isinstance(error, FileNotFoundError) and table.pending and cell.guarded:
+                tell(outside_merge.missing_file(each.title for each in table.pending[-5:]))
         session.depth, session.context = len(self._cells), contextvars.copy_context()
         session.collect_when_idle()
         context.note_imports()
@@ -154,7 +154,6 @@ class CellGate(ast.NodeTransformer):
 
     def _check(self, cell: _RunningCell, tree: ast.Module) -> None:
         session, table = self._session, self._session.table
-        session.pairings.forget_if_reset()
         session.collect()
         follows_job, self._was_submitted = self._was_submitted, cell.source.lstrip().startswith("%%submit")
         session.is_plain_cell = not self._was_submitted
@@ -179,7 +178,7 @@ class CellGate(ast.NodeTransformer):
             return
         if table.busy or any(isinstance(t, Failed) or n in facts.words for n, t in table.troubles.items()):
             self._guard(cell, tree)
-        left_behind.bring_files(table, tree, cell.source)
+        left_behind.bring_files(table, facts)
         if everywhere.is_one(cell.source):
             cell.recording = self._everywhere.begin(session.cell if session.depth == 1 else None, cell.source)
             for warning in cell.recording.warnings:
@@ -194,22 +193,19 @@ class CellGate(ast.NodeTransformer):
 
     def _guard(self, cell: _RunningCell, tree: ast.Module) -> None:
         session = self._session
-        plain = PlainCell(session.table, tree, cell.source)
-        left_there = functools.partial(fetching.only_for_calls, session.table, tree, cell.source)
+        plain = PlainCell(session.table, tree)
+        left_there = functools.partial(fetching.only_for_calls, session.table, plain.usage)
         reach = waits.for_reach(session, plain.reach, skip=lambda name: name in left_there())
         waits.check_reads(session, plain.usage.needed - left_there(), reach.names)
-        if session.table.running and plain.usage.invisible:
+        if session.table.pending and plain.usage.invisible:
             tell(
                 f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not wait "
                 "for them. If it needs a job's variables, run `%jobs wait` first."
             )
-        elif plain.usage.invisible and (
-            held := {*session.table.held(), *session.table.elsewhere()} - reach.names
-        ):
+        elif plain.usage.invisible and (held := session.table.held().keys() - reach.names):
             tell(
                 f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not "
-                f"fetch {quoted(sorted(held)[:5])}, which only a resident or another machine has. Name what "
-                "it needs."
+                f"fetch {quoted(sorted(held)[:5])}, which a resident or the store has. Name what it needs."
             )
         cell.guarded = plain
         plain.begin(_title(cell.source), reach)
@@ -220,13 +216,13 @@ class CellGate(ast.NodeTransformer):
     def _let_through(self, cell: _RunningCell, tree: ast.Module) -> None:
         """Let a `%%nowait` cell read what there is. What it writes still wins over a pending job's writes."""
         table = self._session.table
-        cell.guarded = plain = PlainCell(table, tree, cell.source)
+        cell.guarded = plain = PlainCell(table, tree)
         plain.begin(_title(cell.source), table.reach())
         self._observe(cell, plain, None)
 
     def _observe(self, cell: _RunningCell, plain: PlainCell, named: set[str] | None) -> None:
         table = self._session.table
-        if plain.usage.calls and self._session.depth == 1 and any(e.may_use_files for e in table.running):
+        if plain.usage.calls and self._session.depth == 1 and any(e.may_use_files for e in table.pending):
             cell.files = CellFiles(table, _title(cell.source), named)
 
 

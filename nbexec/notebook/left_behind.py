@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import os
 import threading
 from collections.abc import Collection
 
-from nbexec.cells.analysis import ipython_syntax, named_files, outside_use
+from nbexec.cells.analysis import named_files, outside_use
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.client import downloads
 from nbexec.observing import python_events
@@ -18,7 +18,7 @@ from nbexec.store.sync import left
 from nbexec.store.sync.left import LeftFile
 
 
-def bring_files(table: NameTable, tree: ast.Module, source: str) -> None:
+def bring_files(table: NameTable, facts: CellFacts) -> None:
     """Call it before a plain cell, and `stop_watching` after.
 
     In between, opening a file that was left brings it, also if the text did not show that.
@@ -26,9 +26,9 @@ def bring_files(table: NameTable, tree: ast.Module, source: str) -> None:
     store = current_store()
     if not (listed := left.listed(store)):
         return
-    reach = table.reach().add_names(ipython_syntax.WORD.findall(source))
-    found = outside_use.read(tree, table.namespace, reach)
-    named = named_files.of_cell(found, reach, map(table.namespace.get, reach.names), source)
+    reach = table.reach().add_names(facts.words)
+    found = outside_use.read(facts, table.namespace, reach)
+    named = named_files.of_cell(found, reach, map(table.namespace.get, reach.names), facts.strings)
     downloads.files([*left.among(store, named.reads | named.words).values()])
     python_events.listen(__name__, functools.partial(_bring_if_used, listed, os.getpid()))
 

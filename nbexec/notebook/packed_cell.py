@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from nbexec.cells import cache_key
 from nbexec.cells.analysis import footprint, ipython_syntax, named_files
@@ -35,7 +34,7 @@ from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.sweeps import Items, generator_warnings
 from nbexec.objects.reach import Reach
-from nbexec.store import Payload, current_store, digest, job_kinds, layout
+from nbexec.store import Meta, Payload, current_store, digest, job_kinds, layout
 from nbexec.worker.reuse import Basis
 
 _FUTURES = __future__.annotations.compiler_flag
@@ -91,7 +90,7 @@ class PackedCell:
         context = packing.capture_context(
             store.blobs, options, plan.imports, plan.state, visit.known, self._files
         )
-        self._meta = {**context.meta, **visit.meta}
+        self._meta = Meta.from_json({**context.meta, **visit.meta})
         self._blobs = (*context.payload.blobs, *blobs)
         self.sent.context, self.sent.context_key = context.payload.data, context.fingerprint
         self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES
@@ -106,7 +105,7 @@ class PackedCell:
         work = (ipython_syntax.essence(source), flags.limits, items.digest(), context.fingerprint, asked)
         submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
         self._basis = Basis.of(*work[:2], context=context.fingerprint)
-        self._meta["items"] = work[2]
+        self._meta.items = work[2]
         self.notes = [*context.warnings, *preview.notes(plan)]
         for name in sorted(plan.usage.needed - session.table.namespace.keys() - vars(builtins).keys()):
             if not session.table.is_unsettled(name) and name not in flags.swept and not submission.holder:
@@ -121,7 +120,7 @@ class PackedCell:
             return Named()
         inputs = [*map(namespace.get, self._plan.names), *self._items.values.values()]
         named = named_files.of_cell(
-            cell.outside, Reach(namespace, namespace).add(inputs), inputs, cell.source
+            cell.outside, Reach(namespace, namespace).add(inputs), inputs, self._plan.usage.strings
         )
         remote_inputs.bring_files(store, self._options, named.reads | named.words)
         return named
@@ -149,20 +148,15 @@ class PackedCell:
             shared = store.blobs.put(shared)
             blobs += (shared,)
         claims = submission.claims(session.table.namespace)
-        meta: dict[str, Any] = {
-            "cell": submission.cell,
-            "swept": list(submission.limits.swept),
-            "sets": sorted(claims.names),
-        }
-        meta |= self._meta
-        if (
-            "plain" not in meta
-            and not self._options.host
-            and (paths := named_files.elsewhere(submission.outside, submission.source))
-        ):
-            meta["elsewhere"] = paths
-        meta |= {"beside": True} if submission.beside else {}
-        meta["changes"] = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
+        changes = sorted({*claims.holders.values(), *claims.provisional} & set(sent.reads))
+        meta = Meta(
+            cell=submission.cell, swept=submission.limits.swept, sets=sorted(claims.names), changes=changes
+        )
+        meta |= self._meta | Meta(beside=bool(submission.beside)).trimmed()
+        if not (meta.plain or self._options.host):
+            meta |= Meta(
+                elsewhere=named_files.elsewhere(submission.outside, self._plan.usage.strings)
+            ).trimmed()
         needs = [job for other in submission.upstream for job in _with_own_needs(other)]
         blobs_read: dict[str, list[str]] = {}
         for part in (each for each in submission.upstream if isinstance(each, StoredPart)):
@@ -190,7 +184,7 @@ class PackedCell:
         return tasks
 
     def _submit(self, tasks: list[Task]) -> Job | JobGroup:
-        resumed = resuming.find(self._store, self._basis.work, self._meta["items"], self.sent, self._options)
+        resumed = resuming.find(self._store, self._basis.work, self._meta.items, self.sent, self._options)
         self.notes += [resumed.note] if resumed.note else []
         for task, checkpoint in zip(tasks, resumed.checkpoints, strict=False):
             task.checkpoint = checkpoint

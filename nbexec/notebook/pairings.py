@@ -20,10 +20,10 @@ from nbexec.client.residents import ResidentVisit
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.serialization.kinds import FAULTS, quoted
-from nbexec.store import JobFolder, job_kinds
+from nbexec.store import JobFolder, Notes, job_kinds
 from nbexec.store.resident_files import ResidentFiles
 
-_MARK = "__nbexec_residents__"  # `%reset` takes it from the namespace
+_MARK = "__nbexec_elsewhere__"  # `%reset` takes it from the namespace
 _DEFINITIONS = (types.ModuleType, types.FunctionType, type)
 
 
@@ -31,6 +31,7 @@ class Pairings:
     def __init__(self, shell: Any, table: NameTable, warn: Callable[[str], object]) -> None:
         self._shell, self._table, self._warn = shell, table, warn
         self._was_reset = False  # and no resident has been used since
+        self._is_marked = False
         self._by_name: dict[str, Pairing] = {}
         self._carriers: dict[Pairing, JobHandle] = {}
         self._noted: set[tuple[str, str]] = set()  # the pairings and carriers whose ends have been taken in
@@ -57,7 +58,7 @@ class Pairings:
             self._close(pairing, "its save is no longer in the store")  # or nothing was submitted to it
         if (pairing := self._by_name.get(visit.name)) is None or pairing not in self._table.holders:
             pairing = self._by_name[visit.name] = Pairing(self._table, visit.name)
-            self._shell.user_ns[_MARK] = self._shell.user_ns_hidden[_MARK] = True
+            self._mark()
             if visit.newest and visit.goes_on:
                 names, table = _names_of(visit.newest), self._table
                 taken = {*self._known.get(visit.name, ()), *table.namespace}
@@ -98,16 +99,23 @@ class Pairings:
         downloads.values([carrier])
         saved = saving.read(carrier)[1]
         loaded = saving.load(carrier, saved, table.namespace, takes_over=True)
-        names = loaded.values.keys() & outcome.notes["saved"]
+        names = loaded.values.keys() & outcome.notes.saved
         table.namespace.update({name: loaded.values[name] for name in names})
         table.record_writes(names)
         return sorted(names)
 
     def forget_if_reset(self) -> None:
-        if self._table.holders and _MARK not in self._shell.user_ns:
+        """Give up the values that are elsewhere, if the namespace has been reset since the last call."""
+        if self._is_marked and _MARK not in self._shell.user_ns:
             self._table.record_writes(list(self._table.held()))
-            self._was_reset = True
-            self._shell.user_ns[_MARK] = self._shell.user_ns_hidden[_MARK] = True
+            for part in self._table.parts:
+                part.superseded = True
+            self._was_reset, self._is_marked = True, False
+        if self._table.holders or self._table.parts:
+            self._mark()
+
+    def _mark(self) -> None:
+        self._shell.user_ns[_MARK] = self._shell.user_ns_hidden[_MARK] = self._is_marked = True
 
     # Ends
 
@@ -138,7 +146,7 @@ class Pairings:
                 holdings, saved = saving.read(source)
                 if pairing.roll_back(holdings):
                     is_ours = holdings.pairing == pairing.id
-                    notes = outcome.notes | ({} if is_ours else {"unpaired": ()})
+                    notes = outcome.notes | (Notes() if is_ours else Notes(unpaired=()))
                     if lost := pairing.take_save(holdings, saved.states if is_ours else (), notes):
                         self._warn(f"Lost with {pairing.title}, which could not save them: {quoted(lost)}.")
                     return True
@@ -213,7 +221,7 @@ def _names_of(carrier: JobFolder) -> set[str]:
     for folder in map(carrier.store.folder, () if carrier.outcome() else Inbox.of(carrier).job_ids()):
         with contextlib.suppress(NbexecError):
             if job_kinds.of(folder.record).has_variables:
-                names.update(folder.record.meta.get("sets", ()))
+                names.update(folder.record.meta.sets)
     return {name for name in names if name.isidentifier()}
 
 
@@ -222,6 +230,6 @@ def _successor(source: JobFolder, carrier: JobFolder) -> JobFolder | None:
     store = source.store
     ids: Sequence[str] = store.index.find(f"resident:{carrier.record.name}")
     for folder in map(store.folder, ids[: ids.index(carrier.id)][::-1] if carrier.id in ids else ()):
-        if folder.exists() and folder.record.meta.get("restores") == source.id:
+        if folder.exists() and folder.record.meta.restores == source.id:
             return folder if folder.record.client == store.client_id else None
     return None

@@ -66,10 +66,9 @@ def show(
     lines = [f"Dry run: nothing was submitted. This would be {what} on {where}."]
     for holder, names, _ in session.table.held_in(plan.reach) if plan.reach else ():
         if names:
-            verb = "use" if holder.name == options.on or (holder.is_part and not options.on) else "fetch"
-            lines.append(
-                f"Would {verb} {quoted(names)}, {'left' if holder.is_part else 'held'} by {holder.title}."
-            )
+            is_home = holder.name == options.on if not holder.is_part else not options.on
+            how = "left" if holder.is_part else "held"
+            lines.append(f"Would {'use' if is_home else 'fetch'} {quoted(names)}, {how} by {holder.title}.")
     lines.append("Would send, unless it is there already:" if options.on else "Would send:")
     inputs = sorted(each for each in plan.cell.inputs.items() if type(each[1]) is not StandIn)
     rows = [(name, type_name(value), _size(value, namespace)) for name, value in inputs]

@@ -122,7 +122,7 @@ def _candidates(session: Session, cell: SubmittedCell) -> Iterator[tuple[Submiss
         with contextlib.suppress(NbexecError):
             if not (folder.id in taken or folder.delivered or store.client_alive(folder.record.client)):
                 found.append(folder)
-    for folder in sorted(reversed(found), key=lambda each: each.record.meta.get("cell") != cell.cell):
+    for folder in sorted(reversed(found), key=lambda each: each.record.meta.cell != cell.cell):
         with contextlib.suppress(NbexecError):
             group = folder.record.group
             target = lookup.get_group(group["id"]) if group else open_job(folder)

@@ -29,7 +29,7 @@ def find(store: Store, work: str, items: str, sent: CellInput, options: Options)
     """Look at the cell's last job. `work` is as in a `Basis`, and `items` is the digest of a sweep's."""
     with contextlib.suppress(NbexecError):  # it has been cleaned up
         for first in map(store.folder, () if options.refresh else store.index.find(work)[:1]):
-            if first.record.meta.get("items") != items or not _has_more(options, first):
+            if first.record.meta.items != items or not _has_more(options, first):
                 break
             sweep = first.record.group
             folders = [job.folder for job in search.find(sweep["id"]).jobs] if sweep else [first]

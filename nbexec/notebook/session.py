@@ -138,6 +138,7 @@ class Session:
 
     def collect(self, ended: Submission | None = None) -> dict[Submission, MergeReport]:
         """Merge the results that have arrived. `ended` is known to have, though no thread has said so yet."""
+        self.pairings.forget_if_reset()
         with interrupts.deferred():
             self._reopen()
             if ended:
@@ -150,6 +151,7 @@ class Session:
                 if submission in self._ready:
                     self._collect(submission, reports)
             self._ready = {each for each in self._ready if self.table.is_pending(each)}
+        self.pairings.forget_if_reset()
         self.table.drop_unneeded_parts()
         self.pairings.follow()
         while self.depth and self.table.arrived:

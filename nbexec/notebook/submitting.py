@@ -180,7 +180,7 @@ def _check_names(session: Session, flags: Flags, source: str) -> None:
         return  # it may set any name out of sight
     for flag, wanted in (("--out", flags.limits.out), ("--gather", flags.limits.gather)):
         for name in set(wanted or ()) - known - usage.writes:
-            if name not in source and not _set_by_functions(session, name):
+            if name not in usage.words and not _set_by_functions(session, name):
                 raise OptionError(
                     f"{flag} names `{name}`, which the cell never sets.{suggest(name, usage.writes)}"
                 )

@@ -12,7 +12,7 @@ import xxhash
 
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Hasher, Ref
-from nbexec.serialization.kinds import ATOMS, FAULTS, Change, Kind, Snapshot
+from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, Kind, Snapshot
 from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.pickling import Pickler
 from nbexec.serialization.references import Refer
@@ -68,7 +68,7 @@ class Snapshots:
         rebound = tuple(
             name for name, each in (after.attributes or {}).items() if old.get(name, old) is not each
         )
-        change = Change(
+        change = Comparison(
             self.signer.reduce, before.made == after.made and not new_args, removed, moved, rebound
         )
         return adapter_of(type(value)).patch(value, change)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nbexec.cells.analysis import syntax
-from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_namespace import JobInputs
 from nbexec.cells.messages import CellInput, read_input
 from nbexec.cells.resident.messages import PAIRS, Update
@@ -96,7 +96,7 @@ def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], Non
     hidden = {name: namespace[name] for name in items if name in namespace}
     namespace.update(items)
     inspection.paired = {PAIRS: ObjectPairs(resident.twins.objects)}
-    outputs = ResidentPacker(resident, job, update, syntax.of_cell(sent.source))
+    outputs = ResidentPacker(resident, job, update, syntax.in_job(sent.source))
     try:
         finish = _run(attempt, job, outputs, own.stream, has_starts=has_starts and resident.took_only_atoms)
         _Ahead.context = sent.context if context.job_extent() is None else b""
@@ -118,7 +118,7 @@ def _run(
     error = cell.run_body(attempt, job_shell, sent)
     notes = Notes(exits=job_shell.exits).trimmed()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
-    watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
+    watch.stop(syntax.in_job(sent.source).words, sent.resets, is_elsewhere=is_elsewhere)
     for each in watch.chosen:
         if each.change.how == SET and each.is_setting:
             applying.follow(each.change._replace(old=each.change.value))
@@ -133,7 +133,7 @@ def _run(
 
 
 def _fetch(resident: ResidentNamespace, job: JobInputs, update: Update) -> tuple[Finish, Undo]:
-    outputs, written = ResidentPacker(resident, job, update, Usage()), 0
+    outputs, written = ResidentPacker(resident, job, update, CellFacts()), 0
 
     def wrote(length: int) -> None:
         nonlocal written

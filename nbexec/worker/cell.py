@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 def warm() -> None:
     context.warm()
     shell.warm()
-    syntax.of_cell("y = f(x.a)[0] + 1")
+    syntax.in_job("y = f(x.a)[0] + 1")
 
 
 def run(attempt: Attempt) -> Finish:
@@ -84,7 +84,7 @@ def run(attempt: Attempt) -> Finish:
             with observer.looking_aside():
                 earlier, notes.miss = reuse.find(attempt.store, notes.cache_key, attempt.record, proof)
 
-    outputs = ResultPacker(job, syntax.of_cell(sent.source), canonical)
+    outputs = ResultPacker(job, syntax.in_job(sent.source), canonical)
     watch, trace = watch_outside(job, own.stream), None
     if earlier and canonical is not None and _reuse(earlier, job, canonical, outputs):
         error, notes.cached_from = None, earlier[0].id
@@ -94,7 +94,7 @@ def run(attempt: Attempt) -> Finish:
         notes |= Notes(exits=job_shell.exits).trimmed()
         notes.drew = randomness.drawn()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
-    watch.stop(sent.source, sent.resets, is_elsewhere=is_elsewhere)
+    watch.stop(syntax.in_job(sent.source).words, sent.resets, is_elsewhere=is_elsewhere)
 
     packer = ValuePacker(job.blobs, namespace)
     packed = None if error is None else packer.pack_error(explained(error, job))

@@ -14,11 +14,14 @@ from pathlib import Path
 
 import pytest
 
+from nbexec.cells import measuring
+
 _CHECK = "get_ipython().magics_manager.registry['JobMagics']._session.table.check()"
 _NOTHING_IS_SMALL = """\
 __import__("nbexec").Executor(on={!r}).submit(
     exec, "import nbexec.cells.measuring as m; m.SMALL = 0", {{}}
 ).result()"""
+_SET_LIMIT = "__import__('nbexec.cells.measuring').cells.measuring.LARGE = {}"
 _GATE = "import os as _os, time as _time\nwhile not _os.path.exists({path!r}): _time.sleep(0.01)\n"
 
 
@@ -100,8 +103,17 @@ def run(kernel, cells, mode, rng=None):
 
 
 def run_in_mode(kernel, cells, mode, seed):
-    """Besides those of `run`, there are the modes "resident", "held" and "mixed", as in `on_residents`."""
-    if mode in ("resident", "held", "mixed"):
+    """Besides those of `run`, there are the modes "resident", "held" and "mixed", as in `on_residents`.
+
+    In the mode "stored", every value counts as large, and stays in the store until a cell reads it.
+    """
+    if mode == "stored":
+        kernel.run(_SET_LIMIT.format(0), silent=True)
+        try:
+            run(kernel, cells, random.Random(seed).choice(["pending", "finished"]))
+        finally:
+            kernel.run(_SET_LIMIT.format(measuring.LARGE), silent=True)
+    elif mode in ("resident", "held", "mixed"):
         if any("#! fresh" in code for code in cells):
             pytest.skip("it tests a limit of fresh jobs")
         rng = random.Random(f"{seed}{os.environ.get('NBEXEC_TEST_SEEDS')}") if mode == "mixed" else None

@@ -66,7 +66,7 @@ class _Resident:
             self._variables.take(update, lambda attached: None)
             if not folder.outcome():
                 job = self._variables.inputs(sent, update)
-                packer = ResidentPacker(self._variables, job, update, syntax.of_cell(sent.source))
+                packer = ResidentPacker(self._variables, job, update, syntax.in_job(sent.source))
                 _run(folder, job, lambda error: Payload(packer.pack(error)[0].dumps()))
 
 
@@ -108,7 +108,7 @@ class Notebook:
     def run(self, source):
         """Run a plain cell. If it meets a job's failure, run it again, as its user would."""
         tree = ast.parse(source)
-        cell = PlainCell(self.table, tree, source)
+        cell = PlainCell(self.table, tree)
         while self._wait(self.table.blocks(cell.reach()), bool, lambda: self.table.held_in(cell.reach())):
             pass
         cell.begin(f"the cell `{source}`", cell.reach())
@@ -163,7 +163,7 @@ class Notebook:
         with mock.patch.object(loading, "process_classes", loading.ClassRegistry()):
             sent, namespace = read_input(folder)[0], new_namespace()
             job = JobNamespace(self.store, sent, namespace, namespace).take_upstream()
-            _run(folder, job, ResultPacker(job, syntax.of_cell(sent.source), None).pack)
+            _run(folder, job, ResultPacker(job, syntax.in_job(sent.source), None).pack)
 
     def merge(self, cell):
         failed = self.end(cell).state is not JobState.DONE

@@ -22,6 +22,7 @@ class HeldValues:
 
     def __init__(self, table: NameTable, name: str) -> None:
         self.name, self.title = name, f"the resident {name!r}"
+        self.where = f"on {self.title}"
         self.table, self.twins = table, Twins(table.namespace)
         self.held: dict[str, HeldValue] = {}
         self.guesses: dict[str, Guess] = {}  # of those

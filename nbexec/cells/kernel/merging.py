@@ -100,7 +100,7 @@ def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: b
     except FAULTS as error:
         table.notice_writes()
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
-    said = [] if job.superseded or job.is_part else outside_merge.take(table, job, plan.result)
+    said = [] if job.superseded or job.is_part else outside_merge.merge(table, job, plan.result)
     if isinstance(job, ResidentCell):
         plan = job.settle(plan)
     parts = StoredPart.all_of(job, plan.result, failed=failed)

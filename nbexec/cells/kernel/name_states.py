@@ -41,7 +41,8 @@ class Holder(Protocol):
     """A resident, or a part of a result in a store. It has values and changes that the kernel lacks."""
 
     @property
-    def name(self) -> str: ...
+    def where(self) -> str:
+        """Say where it is, as in "in the store"."""
 
     def stand_in(self, name: str) -> StandIn:
         """Return what a search finds in place of this name's value."""

@@ -117,9 +117,6 @@ class NameTable:
     def running(self) -> Sequence[Submission]:
         return self.pending
 
-    def elsewhere(self) -> set[str]:
-        return set()
-
     @property
     def parts(self) -> Sequence[StoredPart]:
         """Return the parts of results that are still in the store."""

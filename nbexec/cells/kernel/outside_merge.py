@@ -12,13 +12,13 @@ from nbexec.cells.loaded_result import LoadedResult
 from nbexec.job_context import seeded
 
 
-def take(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
-    """Call it before the job is committed. Return the warnings."""
+def merge(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
+    """Take in a job's generators and files, and return the warnings. Call it before the job is committed."""
     outside, uses = result.outside, table.uses_since(job)
     others = [use for use in uses if use.job != job.id and job.id not in use.upstream]
     if outside.changes or outside.parcels or outside.settings:
         table.arrived.append((job, outside))
-    warnings = [*_take_generators(table, job, result, others), *_used_early(table, job, result, others)]
+    warnings = [*_restore_generators(table, job, result, others), *_used_early(table, job, result, others)]
     warnings += _files_out_of_order(table, job)
     if result.error and result.error[1]["type"] == "FileNotFoundError" and job.beside:
         warnings.append(missing_file(job.beside))
@@ -40,7 +40,7 @@ def missing_file(titles: Iterable[str]) -> str:
     )
 
 
-def _take_generators(
+def _restore_generators(
     table: NameTable, job: Submission, result: LoadedResult, others: list[Use]
 ) -> Iterator[str]:
     clashes = []

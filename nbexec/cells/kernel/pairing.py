@@ -19,7 +19,7 @@ from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.kinds import ATOMS
 from nbexec.serialization.references import Refer
-from nbexec.store import Blobs
+from nbexec.store import Blobs, Notes
 
 _UNSURE = object()  # the resident may have any value under this name
 _ABSENT = object()
@@ -240,14 +240,14 @@ class Pairing(HeldValues):
     def awaits(self, number: int) -> bool:
         return any(each.number == number for each in self._unanswered)
 
-    def take_save(self, holdings: Holdings, stale: Iterable[int], notes: Mapping[str, Any]) -> list[str]:
+    def take_save(self, holdings: Holdings, stale: Iterable[int], notes: Notes) -> list[str]:
         """The resident has ended. Return the names that are lost, since it could not save them."""
         self._set_stale(dict.fromkeys(stale, "") | self._stale)
         self._stale_names = holdings.stale_names if holdings.pairing == self.id else ()
-        unsaved = notes["unsaved"].keys() & self.table.held(self).keys()
-        lost = self.lose({name: f"it cannot be pickled: {notes['unsaved'][name]}" for name in unsaved})
-        lost += self.lose_pairs(notes["unpaired"], "it cannot be pickled")
-        self._bound |= dict.fromkeys(self._bound.keys() - {*notes["names"]}, _UNSURE)
+        unsaved = notes.unsaved.keys() & self.table.held(self).keys()
+        lost = self.lose({name: f"it cannot be pickled: {notes.unsaved[name]}" for name in unsaved})
+        lost += self.lose_pairs(notes.unpaired, "it cannot be pickled")
+        self._bound |= dict.fromkeys(self._bound.keys() - {*notes.names}, _UNSURE)
         return lost
 
 

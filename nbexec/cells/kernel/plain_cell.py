@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import ast
 import builtins
-import re
 from typing import Any
 
-from nbexec.cells.analysis import ipython_syntax, keys, outside_use, syntax
+from nbexec.cells.analysis import ipython_syntax, outside_use, syntax
 from nbexec.cells.analysis.footprint import Footprint
-from nbexec.cells.analysis.usage import Usage
 from nbexec.cells.kernel.name_states import Held, Lost, Pending
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.objects.reach import Reach
@@ -28,26 +26,21 @@ _LONGEST_TEXT = 10_000
 class PlainCell:
     """Wait until nothing blocks `reach()`. Then call `begin`, run the tree, and call `finish`."""
 
-    def __init__(self, table: NameTable, tree: ast.Module, source: str) -> None:
-        self._table, self._tree, self._source = table, tree, source
+    def __init__(self, table: NameTable, tree: ast.Module) -> None:
+        self._table, self._tree = table, tree
         table.notice_writes()
-        try:
-            self.usage = syntax.of_tree(tree)
-        except RecursionError:  # too deep to follow, so every word may be a name that it reads
-            self.usage = Usage(dict.fromkeys(ipython_syntax.WORD.findall(source), 0))
+        self.usage = syntax.of_tree(tree)
         self._contested: set[str] = set()
-        self._may_act = table.busy and not outside_use.is_inert(tree)
+        self._may_act = table.busy and not self.usage.is_inert
         self._outside = Footprint()
-        self._resets = bool(re.search(r"^\s*%reset(_selective)?\b", source, re.M))
+        self._resets = not {"reset", "reset_selective"}.isdisjoint(self.usage.magics)
         self._placeholders: list[str] = []
 
     def reach(self) -> Reach:
         table, usage = self._table, self.usage
         reach, unsettled = table.reach(), set(table.coming(usage.reads))
         entries = (
-            keys.used_by(self._tree, usage, table.namespace, unsettled)
-            if table.all_claims.objects and not table.holds
-            else {}
+            usage.entries(table.namespace, unsettled) if table.all_claims.objects and not table.holds else {}
         )
         reach.add_names(usage.reads, entries)
         if usage.invisible:
@@ -56,7 +49,7 @@ class PlainCell:
         reach.add_names(usage.deletes)
         if self._may_act:
             reach.outside = self._outside = outside_use.read(
-                self._tree, table.namespace, reach, {n: [] for n in unsettled}
+                usage, table.namespace, reach, {n: [] for n in unsettled}
             )
         unreported = (usage.indirect | reach.writes) - usage.sure
         bound = unreported & table.all_claims.names & table.namespace.keys()
@@ -73,12 +66,9 @@ class PlainCell:
         Any other name that is elsewhere raises an error, but a stale object would pass for the right one.
         """
         table = self._table
-        texts = [
-            self._source,
-            *(each for name in reach.names if type(each := table.namespace.get(name)) is str),
-        ]
-        words = {word for text in texts for word in ipython_syntax.WORD.findall(text[:_LONGEST_TEXT])}
-        reach.add_names(words & table.held().keys())
+        values = map(table.namespace.get, reach.names)
+        texts = " ".join(each[:_LONGEST_TEXT] for each in values if type(each) is str)
+        reach.add_names(self.usage.words.union(ipython_syntax.WORD.findall(texts)) & table.held().keys())
         tokens = {id(part.token) for part in table.parts}
         reach.add(
             each for part in table.parts if not part.host for each in part.stale if id(each) not in tokens

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbexec.cells import cache_key, measuring
-from nbexec.cells.analysis import footprint, ipython_syntax, keys, outside_use, syntax
+from nbexec.cells.analysis import footprint, ipython_syntax, outside_use, syntax
 from nbexec.cells.job_namespace import canonical_table
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_states import Wanted
@@ -71,18 +71,18 @@ class Plan:
         self.packages = {name.partition(".")[0] for name in usage.modules}  # besides those of its inputs
         self._with_modules, self._only_data = False, False
         self._definitions: list[Any] = []
-        tree, coming = syntax.tree_of(source), table.coming()
+        coming = table.coming()
         coming.update((name, []) for name in limits.swept)
         is_whole = limits.swept or limits.also or self.cell.holder or table.holds
-        entries = {} if is_whole else keys.used_by(tree, usage, namespace, set(coming))
+        entries = {} if is_whole else usage.entries(namespace, set(coming))
         if not (table.busy or table.troubles or entries):
             return
         reach = table.reach(rerun)
         reach.add_names(self.names, entries)
         self.cell.entries = entries if reach.entries else {}
         if table.busy or table.troubles:
-            if not outside_use.is_inert(tree):
-                reach.outside = outside_use.read(tree, namespace, reach, coming)
+            if not usage.is_inert:
+                reach.outside = outside_use.read(usage, namespace, reach, coming)
                 reach.outside.uses -= set(map(footprint.of_generator, GENERATORS if limits.swept else ()))
             self.reach = reach
             self._find_upstream(reach)
@@ -232,7 +232,7 @@ class Plan:
 
     def _lists_subclasses(self, dump: Dump) -> bool:
         functions = (each for each in dump.pickler.definitions if type(each) is types.FunctionType)
-        if "__subclasses__" in self.cell.source or any(
+        if "__subclasses__" in self.usage.words or any(
             b"__subclasses__" in marshal.dumps(e.__code__) for e in functions
         ):
             return True
@@ -250,7 +250,7 @@ class Plan:
                 self.packages,
                 names,
                 alone=not self.cell.sweep,
-                text=self.cell.source,
+                text=" ".join([*self.usage.words, *self.usage.strings]),
                 upstream=self._extent_beyond(),
                 known=self.known,
             )

@@ -102,8 +102,8 @@ class StoredPart(Submission):
     # As a place
 
     @property
-    def name(self) -> str:
-        return self.host or "the store"
+    def where(self) -> str:
+        return f"on {self.host}" if self.host else "in the store"
 
     def stand_in(self, name: str = "") -> StandIn:
         return self._stand_in

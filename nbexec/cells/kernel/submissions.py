@@ -14,7 +14,7 @@ from typing import Any
 from nbexec.cells import job_namespace
 from nbexec.cells.analysis import footprint, outside_use, syntax
 from nbexec.cells.analysis.footprint import Footprint
-from nbexec.cells.analysis.guesses import Guess
+from nbexec.cells.analysis.guesses import Guess, lasting
 from nbexec.cells.kernel import claims
 from nbexec.cells.kernel.claims import Claims, Limits, Upstream
 from nbexec.cells.loaded_result import LoadedResult
@@ -207,21 +207,20 @@ class SubmittedCell(Submission):
                         own.hold(name, Reach(namespace).add([part.stand_in(), stale]), guess=True)
 
     def _outside_claims(self, namespace: dict[str, Any], upstream: Upstream, *, only_data: bool) -> Footprint:
-        tree = syntax.tree_of(self.source)
+        facts = syntax.of_cell(self.source)
         guessed = self._held_guesses()
         for other, overruled in self.upstream.items():
             guessed |= {name: guess for name, guess in other.guesses.items() if name not in overruled}
         guessed |= {name: [] for name in self.limits.swept}
-        is_inert = outside_use.is_inert(tree)
         reach = (
             None
-            if is_inert or (only_data and not self.holder)
+            if facts.is_inert or (only_data and not self.holder)
             else Reach(namespace, self.inputs).add_names(self.reads)
         )
-        found = self.outside = outside_use.read(tree, self.inputs, reach, guessed)
-        own = syntax.of_cell(self.source).writes & guessed.keys()
-        self.guesses = {} if self.sweep else outside_use.lasting({name: guessed[name] for name in own})
-        if is_inert:
+        found = self.outside = outside_use.read(facts, self.inputs, reach, guessed)
+        own = facts.writes & guessed.keys()
+        self.guesses = {} if self.sweep else lasting({name: guessed[name] for name in own})
+        if facts.is_inert:
             return Footprint()
         coming = [each.outside for each in upstream.claims]
         # Until upstream ends, its values may be anything that its own code drew with.

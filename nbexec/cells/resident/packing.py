@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from nbexec.cells import measuring
-from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_namespace import JobInputs
 from nbexec.cells.measuring import Unpaired
 from nbexec.cells.messages import CellResult
@@ -35,7 +35,7 @@ class _Identity(NamedTuple):
 class ResidentPacker(Outputs):
     """Make it just before the cell runs, and call `pack` after. Call `undo` if the result is not stored."""
 
-    def __init__(self, resident: ResidentNamespace, job: JobInputs, update: Update, usage: Usage) -> None:
+    def __init__(self, resident: ResidentNamespace, job: JobInputs, update: Update, usage: CellFacts) -> None:
         super().__init__(job, usage)
         self._resident, self._twins, self._update = resident, resident.twins, update
         if self._out is None and not self._swept:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbexec.cells.analysis.usage import Usage
+from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_namespace import JobInputs
 from nbexec.cells.messages import CellInput, CellResult
 from nbexec.cells.resident.messages import HeldValue, Holdings, Saved, Update
@@ -106,7 +106,7 @@ def _fetch_of_everything(resident: ResidentNamespace, names: list[str], keys: li
     number = resident.applied + 1
     update = Update(resident.pairing, number, 0, [], (), [], [], [], {}, True, names, keys)
     sent = CellInput("", (), [], [], (), {}, None, (), [], None)
-    return ResidentPacker(resident, JobInputs(resident.store, sent, resident.namespace), update, Usage())
+    return ResidentPacker(resident, JobInputs(resident.store, sent, resident.namespace), update, CellFacts())
 
 
 def read(folder: JobFolder) -> tuple[Holdings, Saved]:

@@ -53,7 +53,7 @@ def load(shell: Any) -> None:
     shell.showtraceback = functools.partial(attaching.show_traceback, session.table, shell.showtraceback)
     line_magics = shell.magics_manager.magics["line"]
     for magic in _LISTING:
-        usual = line_magics[magic]
+        usual = shell.find_line_magic(magic)
         line_magics[magic] = functools.wraps(usual)(
             functools.partial(fetching.list_too, session.table, usual)
         )

@@ -83,10 +83,12 @@ def advice(name: str, held: Held) -> str:
 
 
 def explain_absence(table: NameTable, error: BaseException | None) -> str:
-    """Say where a variable is, if this error is for want of it. `globals()` raises a KeyError."""
+    """Say where a variable is, if this error is for want of it. It may come from `globals()` or `__main__`."""
     name = error.name if type(error) is NameError else None
     if type(error) is KeyError and error.args:
         name = error.args[0]
+    elif type(error) is AttributeError and getattr(error.obj, "__dict__", None) is table.namespace:
+        name = error.name
     if type(name) is not str or not isinstance(state := table.state(name), Lost | Held):
         return ""
     return state.error if isinstance(state, Lost) else advice(name, state)

@@ -55,6 +55,7 @@ def test_whos_lists_it_and_eval_gets_it_or_says_how(kernel):
     assert kernel.value("'big' in get_ipython().run_line_magic('who_ls', ''), has('big')") == (True, False)
     assert "A cell that names it" in kernel.run("eval('bi' + 'g')", check=False).error
     assert "A cell that names it" in kernel.run("globals()['bi' + 'g']", check=False).stderr
+    assert "A cell that names it" in kernel.run("__import__('__main__').big", check=False).stderr
     kernel.run("name = 'other'")
     assert kernel.value("len(eval('big')), len(globals()[name]), has('thi' + 'rd')") == (N, N, False)
     kernel.run("%reset -f")
@@ -132,4 +133,4 @@ def test_a_new_kernel_attaches_one_name_without_the_inputs_or_the_others(own_ker
     own_kernel.run("%jobs attach maker")
     assert own_kernel.value("means.tolist(), 'big' in get_ipython().user_ns") == ([2], False)
     own_kernel.run("%%submit\ntotal = float(big.sum())")
-    assert own_kernel.value("total == big.sum()") and "was loaded" not in own_kernel.text
+    assert own_kernel.value("total == float(big.sum())") and "was loaded" not in own_kernel.text

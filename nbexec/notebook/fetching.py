@@ -83,7 +83,7 @@ def advice(name: str, held: Held) -> str:
 
 
 def explain_absence(table: NameTable, error: BaseException | None) -> str:
-    """Say where a variable is, if this error is for want of it. It may come from `globals()` or `__main__`."""
+    """Say where a variable is, if this error is for want of it. `globals()` raises a KeyError."""
     name = error.name if type(error) is NameError else None
     if type(error) is KeyError and error.args:
         name = error.args[0]

@@ -49,7 +49,7 @@ def notes(plan: Plan) -> list[str]:
     if plan.usage.mutated & inputs.keys():
         lines += detached_attributes(inputs, inputs)
     for name, value in inputs.items():
-        if caveat := adapter_of(type(value)).caveat(value, source, is_sent=True):
+        if caveat := adapter_of(type(value)).caveat(value, plan.usage.called, is_sent=True):
             lines.append(f"`{name}` {caveat}.")
     return lines
 

@@ -1,6 +1,6 @@
 """Digests of content that hold across kernels, which pickles do not.
 
-A pickle varies with hash paired, with which equal strings are one object, and with where code was
+A pickle varies with hash seeds, with which equal strings are one object, and with where code was
 written. Here sets are sorted, text goes by value, and code goes by what it does.
 """
 
@@ -18,6 +18,7 @@ from typing import Any
 
 import xxhash
 
+from nbexec.migrations import renames
 from nbexec.serialization import classes, code
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.buffers import Hasher
@@ -98,7 +99,7 @@ class Fingerprint:
             return parts
         reduced = self._reducer.reduce(value)
         if isinstance(reduced, str):
-            return (getattr(value, "__module__", None), reduced)
+            return renames.key_name(getattr(value, "__module__", None), reduced)
         make, args, state, items, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict:  # whether it is the object's own or a copy is no part of the content
             state = dict(state)

@@ -1,5 +1,6 @@
 """The installed package is replaced while jobs are queued or running. They finish on their own code."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -172,3 +173,30 @@ def test_a_job_that_an_earlier_release_left_in_slurms_queue_runs(slurm, tmp_path
         kernel.run("%jobs attach changes\n%jobs release changes\n%jobs release ships")
         kernel.run(scenario.CHANGES_ARRIVED)
         assert kernel.value("nbexec.get_job('ships').result()") == "shipped"
+
+
+@pytest.mark.parametrize("release", ["4b74432", "d620c92"])
+def test_an_earlier_releases_job_is_rejoined_and_its_result_is_in_the_cache(tmp_path, installation, release):
+    installation.install_release(release)
+    cached = "nbexec.Executor(cache=True).submit(lambda a, f: checkpoint(a) or Run(a.sum()), grid, frame)"
+    inputs = 'grid, frame = np.zeros((2, 3)), pd.DataFrame({"x": [1, 2], "s": ["a", "b"]})'
+    # Changes to a module count in the keys, and the first release found those in another way.
+    data = re.sub(r"(?m)^settings\..*", "", scenario.DATA).replace("0.1", "0.5").replace("[1]}", "[1, 2]}")
+    with Kernel(tmp_path, env=installation.env) as kernel:
+        kernel.run(scenario.DEFINITIONS + inputs)
+        kernel.run(data)
+        first = kernel.value(f"[(job := {cached}).wait(), job.id][1]")
+        scenario.submit(kernel, "changes")
+        installation.install(OLD)  # under another version number, no result would be reused
+        kernel.restart(kill=True)
+        kernel.run(scenario.DEFINITIONS + inputs)
+        kernel.run(data)
+        assert kernel.value(f"{cached}.as_dict()['cached_from']") == first
+        (tmp_path / "new.csv").touch()  # the old job has no trace, so it may have listed its folder
+        assert "new.csv has changed" in kernel.value(f"{cached}.as_dict()['cache_miss']")
+        kernel.run("originals = history, run, grid, frame")
+        scenario.submit(kernel, "changes")
+        kernel.shows("Rejoined")
+        kernel.run("%jobs release changes")
+        kernel.run(scenario.CHANGES_ARRIVED)
+        assert kernel.value("[*map(id, originals)] == [*map(id, (history, run, grid, frame))]")

@@ -65,8 +65,6 @@ class _Tensors(Adapter):
         return reduce_tensor(value, sink, bases) if is_plain_tensor(value) else value.__reduce_ex__(5)
 
     def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
-        if isinstance(calls, str):
-            calls = re.findall(r"\bgrad(?=\()|\binputs=", calls)
         is_cut = is_cut_off(value) if is_sent else _came(value)
         matters = is_cut and any(name in calls for name in _SOME_GRADIENTS)
         travels = "goes" if is_sent else "came from its job"

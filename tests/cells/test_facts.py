@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from nbexec.cells.analysis import footprint, ipython_syntax, outside_use, syntax
+from nbexec.objects.reach import Reach, StandIn
 from nbexec.serialization import cell_sources
 
 SETUP = """
@@ -66,6 +67,20 @@ def test_files(source, reads, writes):
 def test_state(source, uses, resets):
     got = found(source)
     assert (shown(got.uses), shown(got.resets)) == (uses, resets)
+
+
+@pytest.mark.parametrize(
+    ("kind", "package", "draws"),
+    [
+        ("sklearn.ensemble._forest.RandomForestRegressor", "<sklearn>", {"numpy"}),
+        ("torch.nn.modules.dropout.Dropout", "<torch>", {"torch"}),
+        ("collections.OrderedDict", "<collections>", set()),
+    ],
+)
+def test_a_value_that_is_elsewhere_counts_by_its_types(kind, package, draws):
+    values = {"model": StandIn([], types=[kind])}
+    got = outside_use.read(syntax.of_cell("run(model)"), {}, Reach({}, values).add_names(values))
+    assert package in got.uses and got.draws == draws
 
 
 def test_a_librarys_rules_hold_before_it_is_imported():

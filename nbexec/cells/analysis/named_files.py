@@ -31,7 +31,6 @@ _CALL = ast.parse("_function()")
 
 def of_cell(found: Footprint, reach: Reach, values: Iterable[Any], strings: Iterable[str] = ()) -> Named:
     """Return the files that a cell names. `values` are the variables that it reaches."""
-    strings = _strings_of(strings)
     values = list(values)
     reads = {path for path in found.reads if _is_telling(path, is_listed=path in found.listed)}
     given = set(_in_values(values, reach))
@@ -46,16 +45,9 @@ def of_cell(found: Footprint, reach: Reach, values: Iterable[Any], strings: Iter
 
 def elsewhere(found: Footprint, strings: Iterable[str]) -> list[str]:
     """Return the files and folders outside the working folder that a cell's text names, and may read."""
-    strings = _strings_of(strings)
     named = {*found.reads, *_files_in(text for text in strings if "/" in text)} - found.writes - found.makes
     outside = (path for path in named if not path.startswith(os.path.join(os.getcwd(), "")))
     return sorted(path for path in outside if os.path.exists(path) and path.count("/") > 1)[:_MOST_ELSEWHERE]
-
-
-def _strings_of(source: Iterable[str]) -> Iterable[str]:
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        return syntax.of_cell(source).strings if isinstance(source, str) else source
-    return ()
 
 
 def _constants(code: types.CodeType) -> Iterator[str]:

@@ -18,7 +18,18 @@ from pathlib import PurePath
 from typing import Any
 
 from nbexec.cells.analysis import footprint, guesses, rules, syntax
-from nbexec.cells.analysis.facts import Binding, Call, CellFacts, Lookup, Loop, Read, Return, Sites, Store
+from nbexec.cells.analysis.facts import (
+    Binding,
+    Call,
+    CellFacts,
+    Import,
+    Lookup,
+    Loop,
+    Read,
+    Return,
+    Sites,
+    Store,
+)
 from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Defined, Guess, GuessedCall, Guesser, Library, texts
 from nbexec.cells.analysis.ipython_syntax import Escape
@@ -37,25 +48,13 @@ _FILE_NAME = re.compile(r"[^:=]+\.\w+")
 _WRITING_MODE = re.compile(r"[wax][bt+]*(-|:\w*)?|r[bt]?\+b?")
 
 
-def is_inert(tree: ast.Module) -> bool:
-    return CellFacts(tree=tree).is_inert
-
-
-lasting = guesses.lasting
-
-
 def read(
-    facts: CellFacts | ast.Module,
-    values: Mapping[str, Any],
-    reach: Reach | None,
-    coming: dict[str, Guess] | None = None,
+    facts: CellFacts, values: Mapping[str, Any], reach: Reach | None, coming: dict[str, Guess] | None = None
 ) -> Footprint:
     """Return a cell's footprint. `values` are the notebook's variables, and `reach` is what it has of them.
 
     `coming` has guesses for those that pending cells will set. It is left with the cell's own added.
     """
-    if isinstance(facts, ast.Module):
-        facts = syntax.of_tree(facts)
     cell = Guesser(values, {} if coming is None else coming, {})
     tracer = _Tracer(cell)
     with contextlib.suppress(*FAULTS):  # as for an expression that is too deep to follow
@@ -128,6 +127,7 @@ class _Tracer:
     def note_packages(self, reach: Reach) -> None:
         for cls in {id(type(each)): type(each) for each in reach.objects.values()}.values():
             self.found.uses.update(footprint.of_package(base.__module__) for base in cls.__mro__)
+        self.found.uses.update(map(footprint.of_package, reach.remote_types))
 
     def note_objects(self, reach: Reach) -> None:
         """Note what the objects may draw, since a library may call their methods. Ignore what those save."""
@@ -145,6 +145,10 @@ class _Tracer:
             if self._fills_outputs:
                 outputs = [each for name, each in state.items() if "is_output" in effects_of(f"{name}=")]
                 self._note_paths(self.found.writes, outputs)
+        for dotted in reach.remote_types:  # its state is not here, so it counts as made without a seed
+            module, _, name = dotted.rpartition(".")
+            callees = guesses.attributes(self._cell.of(Import(module)), name)
+            self._draw(self._drawn_by(GuessedCall(name, callees, [], [], {})))
         bases = (base for cls in classes.values() for base in cls.__mro__ if owned.is_users(base.__module__))
         methods = (each for base in bases for name, each in vars(base).items() if name != "__init__")
         whole, self.found, self._is_sure = self.found, Footprint(uses=set(self.found.uses)), False

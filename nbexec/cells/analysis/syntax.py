@@ -60,10 +60,6 @@ def in_job(source: str) -> CellFacts:
     return _read(ipython_syntax.parse(source), lambda name: ())
 
 
-def tree_of(source: str) -> ast.Module:
-    return of_cell(source).tree  # type: ignore[return-value]
-
-
 def _of_functions(functions: Iterable[tuple[Function, str | None]]) -> CellFacts:
     reader = StatementReader(effects_of)
     for node, owner in functions:

@@ -1,5 +1,6 @@
 """What one reading of a cell tells, and what the rules make of it. These need no kernel."""
 
+import ast
 import inspect
 import subprocess
 import sys
@@ -131,6 +132,13 @@ def test_a_plain_cell_that_is_too_deep_may_read_any_of_its_words():
     finally:
         sys.setrecursionlimit(limit)
     assert reads.keys() == {"x", "y", "f"}
+
+
+def test_what_a_traceback_leaves_on_a_shared_node_is_no_part_of_a_cell(monkeypatch):
+    """IPython's tracebacks give each node a `parent`, and all trees have the same node for `/`."""
+    tree = ast.parse("a / b")
+    monkeypatch.setattr(tree.body[0].value.op, "parent", ast.Name("other"), raising=False)
+    assert syntax.of_tree(tree).words == {"a", "b"}
 
 
 def test_a_bare_dir_hides_names_only_in_a_plain_cell():

@@ -162,10 +162,11 @@ class CellFacts:
         for node in nodes:  # grows as it goes
             if type(node) in _LEAVES:
                 continue
-            for part in node.__dict__.values():
+            for name in node._fields:  # a traceback's library adds `parent`, also to nodes that trees share
+                part = getattr(node, name, None)
                 if type(part) is list:
                     nodes += [each for each in part if isinstance(each, ast.AST)]
-                elif type(part) is not int and isinstance(part, ast.AST):
+                elif isinstance(part, ast.AST):
                     nodes.append(part)
             if type(node) is ast.Call and (escape := escape_in(node)):
                 nodes += escape.code
@@ -197,8 +198,8 @@ class CellFacts:
     @functools.cached_property
     def words(self) -> set[str]:
         """Return every word of its code and its strings."""
-        texts = [text for node in self._nodes for text in node.__dict__.values() if type(text) is str]
-        return set(WORD.findall(" ".join(texts)))
+        parts = [getattr(node, name, None) for node in self._nodes for name in node._fields]
+        return set(WORD.findall(" ".join([part for part in parts if type(part) is str])))
 
     def entries(self, values: Mapping[str, Any], unsettled: set[str]) -> dict[str, list[Any]]:
         """Return the keys of each dict of which it uses only certain entries, as in `results["a"] = fit()`.

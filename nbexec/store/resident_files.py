@@ -7,7 +7,6 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from nbexec.store import files, requests
-from nbexec.store.records import JOB_ID
 
 if TYPE_CHECKING:
     from nbexec.store.folder import JobFolder
@@ -19,12 +18,6 @@ _RESERVE_BYTES = 1 << 16
 class ResidentFiles:
     def __init__(self, carrier: JobFolder) -> None:
         self.carrier = carrier
-        self._queue = carrier.file("queue")
-
-    def queued(self) -> dict[str, str]:
-        """Return the name of each entry by its job's id, oldest first."""
-        names = sorted(files.names_in(self._queue))
-        return {job_id: name for name in names if JOB_ID.fullmatch(job_id := name.partition("-")[2])}
 
     # From a client
 

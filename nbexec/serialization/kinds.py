@@ -47,9 +47,6 @@ class Comparison(NamedTuple):
     rebound: tuple[str, ...] = ()  # the attributes that are new, or are other objects now
 
 
-Change = Comparison
-
-
 class Adapter:
     """How to find, compare, pickle and patch the values of one family of types."""
 

@@ -90,7 +90,7 @@ class PackedCell:
         context = packing.capture_context(
             store.blobs, options, plan.imports, plan.state, visit.known, self._files
         )
-        self._meta = Meta.from_json({**context.meta, **visit.meta})
+        self._meta = context.meta | visit.meta
         self._blobs = (*context.payload.blobs, *blobs)
         self.sent.context, self.sent.context_key = context.payload.data, context.fingerprint
         self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES

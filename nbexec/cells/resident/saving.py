@@ -24,7 +24,7 @@ from nbexec.serialization.dumping import Dump
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.references import Refer
-from nbexec.store import JobFolder, Payload
+from nbexec.store import JobFolder, Notes, Payload
 
 
 class Loaded(NamedTuple):
@@ -34,7 +34,7 @@ class Loaded(NamedTuple):
     warnings: list[str]
 
 
-def save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tuple[Payload, dict[str, Any]]:
+def save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tuple[Payload, Notes]:
     """Return the resident's own result, and the notes of its outcome.
 
     `check` is given the result's data. If that or the save raises, the resident and the store are as before.
@@ -43,7 +43,7 @@ def save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tuple
         return _save(resident, check)
 
 
-def _save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tuple[Payload, dict[str, Any]]:
+def _save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tuple[Payload, Notes]:
     namespace, twins = resident.namespace, resident.twins
     _find_all_changes(resident)
     values = {name: namespace[name] for name in sorted(resident.names) if name in namespace}
@@ -62,12 +62,12 @@ def _save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tupl
     states = {key: tuple(twins.describe_state(pairs[key])) for key in resident.stale if key in pairs}
     held = [name for name in resident.held if name in values]
     saved = Saved(dump.finish(), held, sorted(resident.of_functions.intersection(held)), states)
-    notes = {
-        "saved": {name: about for name, about in only_here.items() if name not in unsaved},
-        "unsaved": {name: why for name, why in unsaved.items() if name in only_here},
-        "names": list(values),
-        "unpaired": sorted(twins.objects.keys() - pairs.keys()),
-    }
+    notes = Notes(
+        saved={name: about for name, about in only_here.items() if name not in unsaved},
+        unsaved={name: why for name, why in unsaved.items() if name in only_here},
+        names=list(values),
+        unpaired=sorted(twins.objects.keys() - pairs.keys()),
+    )
     stale_names = sorted(resident.stale_names)
     packer = _fetch_of_everything(resident, held, list(states))
     try:

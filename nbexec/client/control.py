@@ -170,6 +170,20 @@ def release(jobs: Iterable[JobHandle]) -> None:
         watcher.drive(job)
 
 
+def waive(job: JobHandle, upstream_ids: Iterable[str]) -> None:
+    """Let a job start without some of those that it waits for. If that comes too late, it waits as before."""
+    record, folder = job.record, job.folder
+    new = set(record.after).intersection(upstream_ids) - folder.waived()
+    ships_to_shared_folder = record.cwd and record.meta.files.count  # where the others may have theirs
+    if not new or ships_to_shared_folder or job.state.final or folder.scan().started:
+        return
+    with contextlib.suppress(OSError):
+        folder.waive(new)
+        if job.driver and job.driven and any(each.id in new for each in list(job.upstream)):
+            job.driver.pass_on_waiver(job)
+    watcher.refresh([job])
+
+
 def _by_driver(jobs: Iterable[JobHandle]) -> dict[Driver, list[JobHandle]]:
     groups = defaultdict(list)
     for job in jobs:

@@ -131,10 +131,10 @@ def fetch(folder: JobFolder, patterns: Sequence[str]) -> list[str]:
     return files(found, is_final=is_final)
 
 
-def for_job_here(upstream: JobFolder, patterns: Sequence[str]) -> None:
-    """Bring what a job here needs: now if it exists, and else before `upstream` counts as done."""
+def for_job_here(upstream: JobFolder, patterns: Sequence[str], *, is_awaited: bool) -> None:
+    """Note what a job here needs of one elsewhere. It comes while the job waits, or else now."""
     left.want(upstream, patterns)
-    if outcome := upstream.outcome():
+    if not is_awaited and (outcome := upstream.outcome()):
         needed, named = left.wanted(upstream, outcome)
         values([upstream], only=needed)
         files(named)

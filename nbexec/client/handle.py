@@ -16,7 +16,7 @@ from nbexec.client.callbacks import log
 from nbexec.configuration import config
 from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, Outcome, Scan
-from nbexec.store.requests import Notice, Phase
+from nbexec.store.requests import Notice, Phase, read_notice
 from nbexec.system import processes
 from nbexec.system.threads import start_thread
 
@@ -56,6 +56,7 @@ class JobHandle:
         self._when_ended: list[Callable[[], object]] = []
         self.been: set[JobState] = set()
         self.upstream: dict[JobHandle, None] = {}  # those not finished yet
+        self.fetching: list[JobFolder] = []  # those that are done elsewhere, while what it needs comes
         self.dependents: list[JobHandle] = []
 
     @property
@@ -115,6 +116,11 @@ class JobHandle:
         self.misses = 0
 
     def waits_for(self) -> str:
+        if self.fetching and not self.upstream:
+            there = self.fetching[0]
+            said = read_notice(there, there.scan().attempt).text
+            what = f"what job {there.record.name!r} ({there.id}) left on {there.record.replica.host}"
+            return f"{what}: {said}" if said else what
         if not self.upstream:
             return ""
         first, others = next(iter(self.upstream)), len(self.upstream) - 1
@@ -123,12 +129,16 @@ class JobHandle:
     def backend_can_wait(self) -> bool:
         """Tell whether the backend knows every upstream job by an id that will last."""
         can = self.driver.capabilities if self.driver else frozenset()
-        return Capability.DEPENDENCIES in can and all(
-            job.driver is self.driver
-            and job.native_id
-            and job.gone_since is None
-            and (Capability.RETRIES in can or job.scan.attempt > job.record.retries)
-            for job in self.upstream
+        return (
+            Capability.DEPENDENCIES in can
+            and not self.fetching
+            and all(
+                job.driver is self.driver
+                and job.native_id
+                and job.gone_since is None
+                and (Capability.RETRIES in can or job.scan.attempt > job.record.retries)
+                for job in self.upstream
+            )
         )
 
     def enter(self, states: Iterable[JobState]) -> None:
@@ -208,6 +218,11 @@ class Driver:
 
     def set_held(self, jobs: Sequence[JobHandle], held: bool) -> None:
         raise NotImplementedError
+
+    def pass_on_waiver(self, job: JobHandle) -> None:
+        """Have the backend wait no more for the jobs that this one has just waived."""
+        with self._lock:
+            self.tell(job)
 
     def warm_up(self) -> None:
         """Get ready in the background for a job that is likely to come."""

@@ -35,7 +35,11 @@ def may_matter(store: Store, options: Options, upstream: Iterable[JobHandle] = (
 
 
 def bring_upstream(
-    options: Options, needs: Sequence[JobHandle], named: Iterable[str], blobs: Mapping[str, Collection[str]]
+    options: Options,
+    needs: Sequence[JobHandle],
+    after: Collection[str],
+    named: Iterable[str],
+    blobs: Mapping[str, Collection[str]],
 ) -> None:
     """See that a job here gets the files and the blobs that it needs of upstream jobs elsewhere."""
     if options.host:
@@ -43,7 +47,7 @@ def bring_upstream(
     for job in dict.fromkeys((*needs, *options.after)):
         if job.record.replica.host:
             values = blobs.get(job.id, [left.VALUES]) if job in needs else ()
-            downloads.for_job_here(job.folder, [*named, *values])
+            downloads.for_job_here(job.folder, [*named, *values], is_awaited=job.id in after)
 
 
 def with_folder(meta: Meta, options: Options, needs: Sequence[JobHandle], limit_key: str | None) -> Meta:

@@ -90,6 +90,14 @@ class SchedulerDriver(Driver):
                     self._take_status(job, Status(JobState.QUEUED))
         self._poll_soon()
 
+    def pass_on_waiver(self, job: JobHandle) -> None:
+        """Replace a launch that waits in the scheduler's queue. The watcher sees that it was returned."""
+        with self.launching, self._lock:
+            if Capability.DEPENDENCIES in self.capabilities and job.native_id and job.token:
+                job.folder.mark_returned(job.token)
+                if not job.folder.scan().started:  # so that launch never will, and may be cancelled
+                    self.stop(job)
+
     def _poll_soon(self) -> None:
         with self._lock:
             now = time.monotonic()

@@ -61,6 +61,8 @@ class Task:
     files: Collection[str] = ()  # that its code names, where an upstream job may leave one elsewhere
     #: The blobs that it reads of a result, by the id of a job in `needs`. It reads all of any other's.
     blobs_read: Mapping[str, Collection[str]] = field(default_factory=dict)
+    #: The ids in `needs` whose success does not matter. Each has ended, or ends before one that is awaited.
+    unawaited: Collection[str] = ()
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Draft:
     payload: Payload
     copy_of: tuple[JobFolder, Any] | None = None  # a folder and its outcome, to take in place of a run
     checkpoint: str | None = None
+    waived: Collection[str] = ()
 
 
 def prepare(options: Options) -> Options:
@@ -211,11 +214,13 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
                     f"{job.title} is in another store, so a job in {store.root} cannot wait for it."
                 )
         needs = list(dict.fromkeys(job.id for job in task.needs))
+        awaited = [*(job for job in task.needs if job.id not in task.unawaited), *options.after]
+        after = list(dict.fromkeys(job.id for job in awaited))
         if not (last and task.needs is last.needs and task.meta is last.meta):  # as in a sweep of a cell
             meta = Meta.from_json({**task.meta}) | of_ranks
             if task.basis:
                 meta.basis = task.basis.for_record()
-            remote_inputs.bring_upstream(options, task.needs, task.files, task.blobs_read)
+            remote_inputs.bring_upstream(options, task.needs, after, task.files, task.blobs_read)
             meta = remote_inputs.with_folder(meta, options, task.needs, shared["limit_key"])
         last = task
         record = JobRecord(
@@ -225,7 +230,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
             label=task.label,
             created=0.0,
             needs=needs,
-            after=list(dict.fromkeys([*needs, *(job.id for job in options.after)])),
+            after=after,
             meta=meta,
             stream=task.stream,
             **shared,
@@ -234,7 +239,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
         if proof and task.basis and task.basis.content:
             record.cache_key = reuse.cache_key(task.basis.content, record, options.env, options.setup)
             # A hit ends at once, which must not be ahead of its release or of the jobs that it follows.
-            if not options.hold and all(job.state == "done" for job in (*task.needs, *options.after)):
+            if not options.hold and all(job.state == "done" for job in awaited):
                 drafts[-1].copy_of, miss = reuse.find(store, record.cache_key, record, proof)
             else:
                 miss = "it is held, or waits for another job"
@@ -281,6 +286,7 @@ def _create(store: Store, draft: Draft, held: bool) -> JobFolder:
     def fill(folder: JobFolder) -> None:
         if held:
             folder.set_held(True)
+        folder.waive(draft.waived)
         if draft.checkpoint:
             folder.inherit_checkpoint(draft.checkpoint)
         if draft.copy_of:
@@ -359,6 +365,7 @@ def _draft_again(job: JobHandle, options: Options, changes: Mapping[str, Any], i
     after = [other.id for other in options.after] if "after" in changes else old.record.after
     if old.scan().attempts and "after" not in changes:
         after = []  # they have succeeded, and clean-up may have removed them since
+    after = list(dict.fromkeys([*(each for each in old.record.needs if each in old.record.after), *after]))
     moved = options.host != old.record.replica.host
     needs = [watcher.follow(store.folder(job_id)) for job_id in old.record.needs] if moved else []
     record = dataclasses.replace(
@@ -371,14 +378,15 @@ def _draft_again(job: JobHandle, options: Options, changes: Mapping[str, Any], i
         cwd=options.workdir or ("" if moved else old.record.cwd),
         environment=store.put_environment(environment),
         custom_environment=bool(options.env or options.setup),
-        after=list(dict.fromkeys([*old.record.needs, *after])),
+        after=after,
         limit_key=(old.record.limit_key or search.listed_id(old.record)) if options.limit else None,
         group=old.record.group if in_place else None,
         cache_key=old.record.cache_key if same_work else None,
         cached_from=None,
-        meta=_meta_again(old, options, needs, moved=moved),
+        meta=_meta_again(old, options, needs, after, moved=moved),
         resubmits=old.record.resubmits or old.id,
     )
+    waived = old.waived() - {job.id for job in options.after}
     late = old.late_outcome() if job.state is JobState.FAILED and same_work else None
     checkpoint = None if job.state is JobState.DONE else old.last_checkpoint(old.scan().attempt)
     if checkpoint and not job_kinds.of(old.record).is_service and (why := _objection(old)):
@@ -386,13 +394,15 @@ def _draft_again(job: JobHandle, options: Options, changes: Mapping[str, Any], i
         checkpoint = None
     if in_place:
         old.mark_delivered()  # nobody will collect a job that was replaced
-    return Draft(record, payload, (old, late) if late else None, checkpoint)
+    return Draft(record, payload, (old, late) if late else None, checkpoint, waived)
 
 
-def _meta_again(old: JobFolder, options: Options, needs: Sequence[JobHandle], *, moved: bool) -> Meta:
+def _meta_again(
+    old: JobFolder, options: Options, needs: Sequence[JobHandle], after: list[str], *, moved: bool
+) -> Meta:
     meta = (old.record.meta | Meta(miss=None, remote=RemoteFolder())).trimmed()
     if moved:
-        remote_inputs.bring_upstream(options, needs, (), {})
+        remote_inputs.bring_upstream(options, needs, after, (), {})
         return remote_inputs.with_folder(meta, options, needs, None)
     if remote := old.record.meta.remote:  # it finds the files that the old job wrote, as it would on one disk
         meta.remote = remote | RemoteFolder(inherits=[*remote.inherits, old.id])

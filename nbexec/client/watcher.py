@@ -29,6 +29,7 @@ from nbexec.store import JobFolder, Outcome, Scan, Store, requests
 from nbexec.store.clients import HEARTBEAT_S
 from nbexec.store.dependencies import readiness
 from nbexec.store.resident_files import ResidentFiles
+from nbexec.store.sync import left
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.system.threads import start_thread
 
@@ -107,10 +108,13 @@ class Watcher:
 
     def _link(self, job: JobHandle) -> list[JobHandle]:
         added = []
-        for folder in map(job.folder.store.folder, job.record.after):
+        for folder in job.folder.awaited():
             if (upstream := self.tracked.get(folder.path)) is None:
-                if ready := readiness(folder):
-                    job.broken = job.broken if ready is True else ready
+                if (outcome := folder.outcome()) and outcome.state is JobState.DONE:
+                    self._await_download(job, folder)
+                    continue
+                if isinstance(ready := readiness(folder), Outcome):
+                    job.broken = ready
                     continue
                 try:
                     upstream = self._add(folder, None)
@@ -121,6 +125,38 @@ class Watcher:
             job.upstream[upstream] = None
             upstream.dependents.append(job)
         return added
+
+    def _await_download(self, job: JobHandle, upstream: JobFolder) -> None:
+        """Have what a job needs brought from another machine, where its upstream job is done."""
+        outcome, host = upstream.outcome(), job.record.replica.host
+        if not (outcome and (outcome.notes.deferred or outcome.notes.left)) or job.scan.started:
+            return
+        try:
+            if (record := upstream.record).replica.host in (None, host):
+                return
+            if host and upstream.id in job.record.needs and left.values_of(upstream):
+                left.want(upstream, [left.VALUES])  # they go on from here
+            if readiness(upstream) is not True:
+                job.fetching.append(upstream)
+                backend = self.driver(
+                    upstream.store, Options.from_record(record.backend, record.options)
+                ).backend
+                if isinstance(backend, SupervisedBackend):
+                    backend.bring_wanted(upstream)
+        except (NbexecError, OSError) as error:
+            job.broken = Outcome.stopped(
+                Cause.UPSTREAM, f"it cannot get what job {upstream.id} made: {error}"
+            )
+
+    def _update_waits(self, job: JobHandle) -> None:
+        """Drop the upstream jobs that were waived, and the downloads that are over."""
+        waived = job.folder.waived()
+        for upstream in [each for each in job.upstream if each.id in waived]:
+            del job.upstream[upstream]
+            upstream.dependents.remove(job)
+        ready = {each: readiness(each) for each in job.fetching if each.id not in waived}
+        job.fetching = [each for each in ready if ready[each] is False]
+        job.broken = job.broken or next((each for each in ready.values() if isinstance(each, Outcome)), None)
 
     def drive(self, job: JobHandle) -> None:
         """Let a job of a copied store start, since the user has asked for it."""
@@ -161,6 +197,8 @@ class Watcher:
         """Return the jobs to look at next."""
         known, last_scan = job.native_id, job.scan
         self._read(job)
+        if job.scan.waived or job.fetching:
+            self._update_waits(job)
         decision = decide(self._facts(job, last_scan))
         is_news = decision.state is not job.state or not job.been or decision.state.final
         job.reason = decision.reason
@@ -176,7 +214,7 @@ class Watcher:
         if decision.state.final:
             return self._retire(job)
         starting = job.status and job.status.state is JobState.RUNNING
-        if job.scan.started or starting or job.gone_since is not None:
+        if job.scan.started or starting or job.fetching or job.gone_since is not None:
             self._active[job] = None
         else:
             self._active.pop(job, None)
@@ -250,6 +288,8 @@ class Watcher:
             if (folder.submission(attempt) or {}).get("token") == job.token:
                 folder.withdraw(attempt)
             job.leave_backend()
+            for upstream in filter(JobFolder.outcome, folder.awaited()):  # a download may have become due
+                self._await_download(job, upstream)
             return
         if decision.action is Action.CONCLUDE_LAUNCH:
             outcome = folder.failed_launch(job.status.exit_code if job.status else None, decision.reason)
@@ -265,7 +305,10 @@ class Watcher:
         broken = job.folder.broken_dependency() if job.dependents and job.state is not JobState.DONE else None
         for dependent in job.dependents:
             dependent.upstream.pop(job, None)
-            dependent.broken = dependent.broken or broken
+            if broken is None:
+                self._await_download(dependent, job.folder)
+            elif job.id not in dependent.folder.waived():
+                dependent.broken = dependent.broken or broken
         self.forget(job)
         dependents, job.dependents, job.upstream, job.listener = job.dependents, [], {}, None
         housekeeping.note_finished(job.folder)
@@ -347,15 +390,15 @@ os.register_at_fork(after_in_child=watcher.__init__)  # type: ignore[misc]
 def _before_exit() -> None:
     watcher.settle(10.0)
     callbacks.drain(2.0)
-    left = [
+    unsent = [
         job
         for job in list(watcher.tracked.values())
         if job.state is JobState.WAITING and job.driver and not job.scan.submitted
         if not job.supervised and job.record.client == job.folder.store.client_id
     ]
-    if left:
+    if unsent:
         print(
-            f"nbexec: {len(left)} job(s) are not in their backend's queue yet. They go on while a kernel "
-            f"or `nbexec wait` is running on {left[0].folder.store.root}.",
+            f"nbexec: {len(unsent)} job(s) are not in their backend's queue yet. They go on while a kernel "
+            f"or `nbexec wait` is running on {unsent[0].folder.store.root}.",
             file=sys.stderr,
         )

@@ -122,6 +122,9 @@ class RemoteBackend(SupervisedBackend, RemoteLink):
         with self._session_for(options).in_use() as link:
             return link.ask("lacking_paths", paths=list(paths))
 
+    def bring_wanted(self, folder: JobFolder) -> None:
+        self._session(self._remote_python(self._carrier or folder)).bring_wanted(folder)
+
     def download_value(self, folder: JobFolder, name: str, on_piece: OnPiece) -> None:
         with self._link_to(folder) as link:
             download.value(link, folder.store.blobs, name, on_piece)

@@ -54,7 +54,7 @@ class Endings:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._waiting or self._to_download)
+        return bool(self._waiting or self._to_download) or self._downloading.locked()
 
     def add(self, job_id: str, body: bytes) -> None:
         outcome = Outcome.from_json(json.loads(body))
@@ -81,12 +81,27 @@ class Endings:
                     published.append(folder)
         if published:
             self._on_published(published)
+        self._start_downloads(link)
+
+    def bring_wanted(self, folder: JobFolder, link: AgentLink | None) -> None:
+        """Download for a job whose outcome is published already."""
+        if outcome := folder.outcome():
+            self._to_download[folder.id] = outcome
+            self._start_downloads(link)
+
+    def explain_wait(self, text: str) -> None:
+        """Say why the downloads for published outcomes do not go on. The jobs that wait show it."""
+        for job_id, outcome in list(self._to_download.items()):
+            if job_id not in self._waiting:
+                _say(self._store.folder(job_id), outcome, text)
+
+    def _start_downloads(self, link: AgentLink | None) -> None:
         if self._to_download and link and not link.down and self._downloading.acquire(blocking=False):
             start_thread("nbexec-download", lambda: self._download_all(link))
 
     def _is_its_turn(self, folder: JobFolder, outcome: Outcome) -> bool:
         """Tell whether the jobs that it may build on have ended: upstream, or before it on its resident."""
-        earlier = [*folder.record.after, *outcome.notes.follows]
+        earlier = [*(each.id for each in folder.awaited()), *outcome.notes.follows]
         if carrier := folder.record.options.get("resident"):
             queued = Inbox.of(self._store.folder(carrier)).job_ids()
             before = queued[: queued.index(folder.id)] if folder.id in queued else []
@@ -114,14 +129,16 @@ class Endings:
 
     def _download_all(self, link: AgentLink) -> None:
         try:
-            for job_id, outcome in list(self._to_download.items()):
-                folder = self._store.folder(job_id)
+            for job_id in list(self._to_download):
+                # It leaves the list first, so that a wish which comes meanwhile enters it again.
+                folder, outcome = self._store.folder(job_id), self._to_download.pop(job_id)
                 try:
                     self._download(link, folder, outcome)
-                except OSError as error:  # say, a full disk here; the next look tries again
+                except (OSError, LinkDown) as error:  # say, a full disk here; the next look tries again
+                    self._to_download[job_id] = outcome
+                    if isinstance(error, LinkDown):
+                        raise
                     _say(folder, outcome, f"its result cannot be stored here: {error}")
-                    continue
-                del self._to_download[job_id]
         except LinkDown as error:
             log.debug("A download was cut: %s", error)
         finally:
@@ -140,6 +157,8 @@ class Endings:
             except LinkDown:
                 raise
             except NbexecError as error:
+                if folder.outcome():
+                    return left.give_up(folder, str(error))
                 folder.remark(f"cannot fetch {each.name}. {error}")
                 notes.left = {name: size for name, size in notes.left.items() if name != each.name}
             notes.asked = {name: about for name, about in notes.asked.items() if name != each.name}
@@ -149,8 +168,11 @@ class Endings:
         except LinkDown:
             raise
         except NbexecError as error:
+            if folder.outcome():
+                return left.give_up(folder, str(error))
             lost = Outcome.stopped(Cause.LOST, f"its result cannot be sent back: {error}")
             vars(outcome).update(vars(lost), attempt=outcome.attempt)
+        return None
 
 
 def _say(folder: JobFolder, outcome: Outcome, text: str) -> None:

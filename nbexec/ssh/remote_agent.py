@@ -35,7 +35,7 @@ from nbexec.worker import reuse
 
 _CLEAN_EVERY_S = 3600.0
 _STALLED_S = 60.0
-_REQUESTS = ("cancel", "over", "stops", "questions")
+_REQUESTS = ("cancel", "over", "stops", "questions", "waived")
 _ACTIVE = (JobState.QUEUED, JobState.RUNNING, JobState.SUSPENDED)
 _NEWEST_KEPT = 3
 _SHORTEST_S, _LONGEST_S = 86400.0, 30 * 86400.0  # since its last use
@@ -156,7 +156,8 @@ class Agent:
                 self.reporter.add(open_job(self.store.folder(record.id)), {})
                 continue
             checkpoint = header["checkpoint"] and self.store.blobs.path(header["checkpoint"])
-            drafts.append(submission.Draft(record, Payload(data, tuple(record.blobs)), None, checkpoint))
+            payload = Payload(data, tuple(record.blobs))
+            drafts.append(submission.Draft(record, payload, None, checkpoint, header["waived"]))
         _refuse_clashes(self.store, [draft.record for draft in drafts])
         for record in (each.record for each in drafts if each.record.meta.remote.turns_from is not None):
             self.store.index.add(f"turns:{record.limit_key}", record.id)
@@ -262,6 +263,7 @@ class Agent:
         if (more := asked["stops"] - requests.stops(handle.folder)) > 0:
             with contextlib.suppress(NbexecError):  # the client refuses the same
                 control.request_stop([handle], times=more)
+        control.waive(handle, asked["waived"])
         self.reporter.relay(job.id, asked["questions"])
 
     def _collect(self, job_id: str, blobs: list[str]) -> None:

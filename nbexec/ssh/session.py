@@ -160,6 +160,10 @@ class AgentSession:
                 link.ask("nudge", jobs=[_wanted_state(folder) for folder in folders])
                 self._drop_ended(folders)
 
+    def bring_wanted(self, folder: JobFolder) -> None:
+        """Download in the background what is wanted of an ended job. A link that is down is awaited."""
+        self._endings.bring_wanted(folder, self._link)
+
     def _drop_ended(self, folders: Sequence[JobFolder]) -> None:
         for folder in folders:
             if is_over(folder):
@@ -188,12 +192,20 @@ class AgentSession:
         """Tell whether all that the job waits for has succeeded, or is in the same store over there."""
         store, options = self.site.store, folder.record.options
         carrier = store.folder(options["pilot"]) if "pilot" in options else None
-        return not (carrier and carrier.id in self._unsent) and all(
-            outcome.state is JobState.DONE
-            if (outcome := job.outcome())
-            else replicas.sent_to(job) == link.place
-            for job in map(store.folder, folder.record.after)
-        )
+        if carrier and carrier.id in self._unsent:
+            return False
+        for job in folder.awaited():
+            if (outcome := job.outcome()) is None:
+                if replicas.sent_to(job) != link.place:
+                    return False
+            elif outcome.state is not JobState.DONE or self._awaits_values(folder, job):
+                return False
+        return True
+
+    def _awaits_values(self, folder: JobFolder, upstream: JobFolder) -> bool:
+        """Tell whether they have yet to come from a third machine. A resident's job cannot stay unsent."""
+        may_wait = upstream.id in folder.record.needs and "resident" not in folder.record.options
+        return may_wait and bool(left.values_of(upstream)) and upstream.record.replica.host != self.host
 
     def _start(self, link: AgentLink, folders: Sequence[JobFolder], *, waiting: bool) -> None:
         upload.send(link, folders, waiting=waiting)
@@ -239,7 +251,10 @@ class AgentSession:
             self._send_unsent(self._link)
             self._closed.wait(min(2.0, 10 * (time.thread_time() - began)))  # a large sweep may wait for long
         elif self._due():
-            self.connect()
+            try:
+                self.connect()
+            finally:
+                self._endings.explain_wait(self.problem)
 
     def _due(self) -> bool:
         now = time.monotonic()
@@ -253,7 +268,7 @@ class AgentSession:
         store, ready, sent = self.site.store, [], []
         for folder in list(self._unsent.values()):
             record = folder.record
-            if (key := (record.client, *record.after)) not in verdicts:
+            if (key := (record.client, *record.after, "", *folder.waived())) not in verdicts:
                 # A live submitter may be in the middle of sending it.
                 theirs = record.client != store.client_id and store.client_alive(record.client)
                 verdicts[key] = not theirs and self._ready(folder, link)
@@ -336,6 +351,7 @@ def _wanted_state(folder: JobFolder) -> dict[str, Any]:
     wanted = {"id": folder.id, "held": scan.held, "cancel": scan.cancelling, "over": is_over(folder)}
     wanted["kept"] = wanted["over"] and _is_kept(folder)
     stops = requests.stops(folder) if scan.stop_asked else 0
+    wanted["waived"] = sorted(folder.waived())
     return wanted | {"stops": stops, "questions": requests.questions(folder) if scan.started else {}}
 
 

@@ -58,7 +58,7 @@ def send(link: AgentLink, folders: Sequence[JobFolder], *, waiting: bool) -> Non
         for folder in folders:
             record = {**vars(folder.record), "after": _still_needed(folder)}
             header = {"do": "draft", "record": record, "checkpoint": checkpoints[folder.id]}
-            out.send(header, folder.read_input().data)
+            out.send(header | {"waived": sorted(folder.waived())}, folder.read_input().data)
 
 
 def _still_needed(folder: JobFolder) -> list[str]:

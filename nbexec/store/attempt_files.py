@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Collection
 from typing import Any
 
 from nbexec.states import Cause, JobState
@@ -27,6 +28,7 @@ STOP = "stop"
 CANCEL = "cancel"
 INTERRUPTED = "interrupted"
 RETURNED = "returned-"
+WAIVED = "waived"
 REPLACED = "replaced"
 DELIVERED = "delivered"
 DROPPED = "dropped"
@@ -69,11 +71,16 @@ class JobFiles:
             return files.reveal(path)
         return os.path.exists(path)
 
+    def waive(self, job_ids: Collection[str]) -> None:
+        """Let the job start without these upstream jobs, however they end."""
+        if job_ids:
+            files.append(self.file(WAIVED), "".join(f"{job_id}\n" for job_id in job_ids).encode())
+
     def set_interrupted(self, interrupted: bool) -> None:
         (files.append if interrupted else files.remove)(self.file(INTERRUPTED))
 
     def mark_returned(self, token: str) -> None:
-        """Say that this launch found the job held or waiting, and left it for another."""
+        """Say that this launch leaves the job for another, as when it found the job held or waiting."""
         files.append(self.file(RETURNED + token))
 
     def mark_stopping(self, attempt: int) -> None:

@@ -112,7 +112,7 @@ class _Survey:
                 self.report.unfinished += 1
                 self._code_in_use.add(folder.record.code)
                 meta = folder.record.meta
-                needed.update([*folder.record.after, meta.restores, *meta.remote.inherits])
+                needed.update(folder.record.after, folder.record.needs, [meta.restores], meta.remote.inherits)
             elif DELIVERED in names:
                 removable.append(_Finished(folder, blobs, _last_use(folder, outcome)))
             elif uncollected_too or _has_nothing_to_collect(folder, outcome):

@@ -14,7 +14,11 @@ def readiness(upstream: JobFolder) -> bool | Outcome:
     """
     outcome = upstream.outcome()
     if outcome and outcome.state is JobState.DONE:
-        return not left.keeps_waiting(upstream, outcome)
+        if not left.keeps_waiting(upstream, outcome):
+            return True
+        if why := left.why_unbrought(upstream):
+            return Outcome.stopped(Cause.UPSTREAM, f"it cannot get what job {upstream.id} made: {why}")
+        return False
     try:
         return upstream.broken_dependency() if outcome or not upstream.exists() else False
     except StoreError as error:  # its record is damaged

@@ -15,7 +15,7 @@ import shutil
 import stat
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import xxhash
@@ -34,6 +34,7 @@ from nbexec.store.attempt_files import (
     START,
     STOP,
     TRACE,
+    WAIVED,
     JobFiles,
 )
 from nbexec.store.blobs import Blobs, digest
@@ -68,6 +69,7 @@ class Scan(NamedTuple):
     empty: bool = False
     stop_asked: bool = False
     noticed: bool = False  # there is a notice
+    waived: bool = False  # it need not wait for all that is in `after`
 
     @property
     def attempts(self) -> int:
@@ -174,10 +176,24 @@ class JobFolder(JobFiles):
             not names,
             STOP in names,
             f"{attempt}.{NOTICE}" in names,
+            WAIVED in names,
         )
         if outcome:
             self._final = scan
         return scan
+
+    def waived(self) -> set[str]:
+        """Return the jobs in `after` that it need not wait for. Once it has started, those it did not."""
+        if not self.record.after or not (scan := self.scan()).waived:
+            return set()
+        if scan.started:
+            return set((self.start_of(scan.attempt) or {}).get("waived", ()))
+        return set(files.read_text(self.file(WAIVED)).split())
+
+    def awaited(self) -> list[JobFolder]:
+        """Return the jobs that must succeed before this one starts."""
+        waived = self.waived()
+        return [self.store.folder(job_id) for job_id in self.record.after if job_id not in waived]
 
     def outcome(self) -> Outcome | None:
         return self.scan().outcome
@@ -207,10 +223,12 @@ class JobFolder(JobFiles):
     def verdict(self, attempt: int) -> Outcome | None:
         return self.outcome_of(attempt, _VERDICT)
 
-    def mark_started(self, attempt: int, token: str = "") -> bool:
+    def mark_started(self, attempt: int, token: str = "", waived: Collection[str] = ()) -> bool:
         """Start an attempt in this process. Of all who try, one gets True."""
         start = {**processes.identity(), "time": time.time(), "token": token}
         start["reachable"] = self.record.replica.has_link
+        if waived:
+            start["waived"] = sorted(waived)
         return files.publish_once(self.file(START, attempt), files.encode(start))
 
     def withdraw_start(self, attempt: int) -> None:

@@ -29,6 +29,9 @@ class RankFolder(JobFolder):
         is_shared = name in _OF_THE_JOB or (self.rank == 0 and name in _OF_THE_CARD)
         return self.job.file(name, attempt) if is_shared else super().file(name, attempt)
 
+    def waived(self) -> set[str]:
+        return self.job.waived()
+
     def create(self) -> None:
         for path in (os.path.dirname(self.path), self.path):
             os.makedirs(path, 0o700, exist_ok=True)

@@ -61,7 +61,7 @@ class JobRecord:
     custom_environment: bool = False  # it has `env` or `setup`
     blobs: list[str] = field(default_factory=list)  # of its input
     after: list[str] = field(default_factory=list)  # ids of the jobs that must succeed first
-    needs: list[str] = field(default_factory=list)  # those among them whose results it reads
+    needs: list[str] = field(default_factory=list)  # it reads their results; most are in `after` too
     limit_key: str | None = None  # jobs with one key share options["limit"]
     group: dict[str, Any] | None = None  # id, name, index and size of its sweep
     meta: Meta = field(default_factory=Meta)

@@ -30,6 +30,9 @@ class SupervisedBackend(BaseBackend):
     def tend(self, folders: Callable[[], Sequence[JobFolder]]) -> None:
         """Look after the unfinished jobs, which `folders()` lists. It is called every `poll_interval`."""
 
+    def bring_wanted(self, folder: JobFolder) -> None:
+        """Begin to download what is wanted here of a job that has ended elsewhere, and return at once."""
+
     def warm_up(self) -> None:
         """Get ready for a job that is likely to come, and return at once."""
 

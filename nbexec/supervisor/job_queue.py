@@ -71,15 +71,20 @@ class JobQueue:
 
     def add(self, folder: JobFolder) -> QueuedJob:
         """Enter a job, with those that it waits for. Call `review` next."""
-        upstream = [each for each in map(folder.store.folder, folder.record.after) if self._awaited(each)]
         turn = folder.record.group is not None, next(self._turns)
-        job = self.jobs[folder.id] = QueuedJob(turn, folder, {each.id for each in upstream})
+        job = QueuedJob(turn, folder)
+        self._link(job)
+        self.jobs[folder.id] = job
         self._children[folder.record.parent] += 1
-        self._unsettled |= {each.id: each for each in upstream if each.id not in self.jobs}
         self._unsettled[folder.id] = folder
-        for each in upstream:
-            self._dependents[each.id].add(folder.id)
         return job
+
+    def _link(self, job: QueuedJob) -> None:
+        upstream = [each for each in job.folder.awaited() if self._awaited(each)]
+        job.waits_for = {each.id for each in upstream}
+        self._unsettled |= {each.id: each for each in upstream if each.id not in self.jobs}
+        for each in upstream:
+            self._dependents[each.id].add(job.folder.id)
 
     def _awaited(self, upstream: JobFolder) -> bool:
         return upstream.id in self.jobs or readiness(upstream) is not True
@@ -92,6 +97,10 @@ class JobQueue:
             del self._unsettled[job_id]
             return
         scan = folder.scan()
+        if scan.waived:
+            for waived in folder.waived() & job.waits_for:
+                job.waits_for.remove(waived)
+                self._dependents[waived].discard(job_id)
         if scan.cancelling and not scan.outcome:
             folder.conclude(scan.attempt, folder.cancellation())
         if scan.outcome or scan.cancelling or not folder.exists():
@@ -137,6 +146,8 @@ class JobQueue:
         self.running.pop(job.folder.id, None)
         job.placed, job.gpus = False, []
         self._readmit_one(job.folder.record.limit_key)
+        if job.folder.record.after and not job.folder.scan().attempts:  # a download may have become due
+            self._link(job)
         self.review(job.folder.id)
 
     def _active(self, limit_key: str) -> int:
@@ -186,7 +197,7 @@ class JobQueue:
             for job_id in self._dependents.get(folder.id, ()):
                 if (job := self.jobs.get(job_id)) is None or job_id in self.running:
                     continue
-                if ready is True:
+                if ready is True or folder.id in job.folder.waived():
                     job.waits_for.discard(folder.id)
                     self._enqueue(job)
                 else:

@@ -18,7 +18,7 @@ import pytest
 
 import nbexec
 from nbexec.backends import Backend
-from nbexec.client import registry
+from nbexec.client import control, registry
 from nbexec.client.handle import handle_of
 from nbexec.store import requests
 from nbexec.testing import work
@@ -153,6 +153,18 @@ class BackendSuite:
         assert "culprit" in middle.reason and "culprit" in last.reason
         late = ex.submit(gate.block, bad)
         assert late.wait(timeout=SOON) == "cancelled" and not gate.entered
+
+    def test_a_waived_job_neither_holds_up_nor_cancels(self, ex: nbexec.Executor) -> None:
+        first = ex.options(hold=True).submit(work.invert, 0)
+        free, held = (ex.options(after=[first], hold=hold).submit(abs, -1) for hold in (False, True))
+        last = ex.submit(operator.neg, free)
+        for job in (free, held):
+            control.waive(handle_of(job), [first.id])
+        assert (last.result(SOON), first.state) == (-1, "held")
+        first.release()
+        assert first.wait(timeout=SOON) == "failed"
+        held.release()
+        assert held.result(SOON) == 1 and handle_of(held).folder.waived() == {first.id}
 
     def test_one_bad_item_spoils_no_other_and_can_be_retried(self, ex: nbexec.Executor) -> None:
         group = ex.sweep(functools.partial(work.fail_without, "MENDED"), range(3))

@@ -45,14 +45,16 @@ def admit(folder: JobFolder, token: str = "", patience: float = 0.0) -> int | No
         folder.conclude(scan.attempt, Outcome.stopped(Cause.PREEMPTED, reason))
         if folder.scan().attempt > scan.attempt:
             carry_submission(folder, scan.attempt)
-    ready = not scan.held and _upstream_done(folder, scan.attempt, patience)
-    if ready and folder.mark_started(scan.attempt, token):
-        # Start first, look second; `cancel` and `hold` write first and look second.
+    waived = folder.waived()
+    ready = not scan.held and _upstream_done(folder, scan.attempt, patience, waived)
+    if ready and folder.mark_started(scan.attempt, token, waived):
+        # Start first, look second; `cancel`, `hold` and `waive` write first and look second.
         now = folder.scan()
         if now.stop_asked:
             folder.request_cancel(STOPPED)
             now = now._replace(cancelling=True)
-        if not (now.outcome or now.cancelling or now.held or now.attempt != scan.attempt):
+        is_replaced = now.waived and token in now.returned
+        if not (now.outcome or now.cancelling or now.held or is_replaced or now.attempt != scan.attempt):
             return scan.attempt
         folder.withdraw_start(scan.attempt)
         if now.cancelling:
@@ -69,10 +71,10 @@ def carry_submission(folder: JobFolder, attempt: int) -> None:
         folder.note_submitted(attempt + 1, submission["native_id"], token=submission.get("token"))
 
 
-def _upstream_done(folder: JobFolder, attempt: int, patience: float) -> bool:
+def _upstream_done(folder: JobFolder, attempt: int, patience: float, waived: set[str]) -> bool:
     # A scheduler's dependency is not enough: Slurm counts a job that it has forgotten as a success.
     deadline = time.monotonic() + patience
-    for upstream in map(folder.store.folder, folder.record.after):
+    for upstream in (folder.store.folder(each) for each in folder.record.after if each not in waived):
         while (ready := readiness(upstream)) is False:
             if time.monotonic() >= deadline or folder.cancelling:
                 return False

@@ -5,6 +5,11 @@ from pathlib import Path
 import pytest
 
 import nbexec
+from nbexec.client import submission
+from nbexec.client.handle import handle_of
+from nbexec.client.job import job_for
+from nbexec.configuration import config
+from nbexec.store import Payload, cleanup, current_store, job_kinds
 from nbexec.testing.gate import Gate
 from tests.support.programs import cli, outcome_on_disk, script
 
@@ -96,3 +101,26 @@ def test_a_held_chain_outlives_its_supervisor():
     assert cli("release", "head").returncode == 0
     assert outcome_on_disk(last).state == "done"
     assert nbexec.get_job(last).result() == 3
+
+
+def test_a_job_that_is_read_but_not_awaited_may_have_failed_and_is_spared():
+    failed = nbexec.submit(divmod, 1, 0)
+    assert isinstance(failed.exception(60), ZeroDivisionError)
+    task = submission.Task(
+        job_kinds.COMMAND, Payload(b'["true"]'), "true", needs=[handle_of(failed)], unawaited=[failed.id]
+    )
+    job = job_for(submission.submit([task], submission.prepare(config.resolve({"hold": True})))[0])
+    assert cleanup.collect(current_store(), 0).needed == 1 and failed.folder.exists()
+    job.release()
+    assert job.wait(timeout=60) == "done"
+    again = job.resubmit()
+    assert again.wait(timeout=60) == "done"
+    assert (handle_of(again).record.needs, handle_of(again).record.after) == ([failed.id], [])
+
+
+def test_a_waiver_that_comes_after_the_start_does_not_count(gate):
+    first = nbexec.submit(int)
+    job = nbexec.submit(gate.block, first)
+    gate.await_entered()
+    handle_of(job).folder.waive([first.id])
+    assert handle_of(job).folder.waived() == set()

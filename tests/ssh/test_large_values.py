@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import nbexec
+from nbexec.client import registry
+from nbexec.client.handle import handle_of
 from nbexec.ssh import session
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
 from tests.support import account, disks
+from tests.support.minimal import Minimal
 
 pytestmark = pytest.mark.ssh
 FAR = "%%submit --host cluster"
@@ -197,3 +200,33 @@ def test_clean_up_warns_before_it_gives_up_the_only_copy(ex, sshd):
     assert "only copy" not in gc("--uncollected") and not job.folder.exists()
     nbexec.Executor(host="cluster", setup="true").submit(int).result(SOON)  # a new link
     until((sshd.store / "jobs" / job.id / "delivered").exists, "the other machine to hear of it")
+
+
+@pytest.mark.parametrize("where", [{}, {"backend": "minimal"}, {"host": "other"}], ids=str)
+def test_a_job_waits_for_a_download_and_its_submit_does_not(
+    where, wire, sshd, store_dir, monkeypatch, shared
+):
+    monkeypatch.setattr(session, "_RETRY_S", (0.2, 0.2))
+    registry.register("minimal", Minimal)
+    if "host" in where:  # a second name for the machine, with another store and no wire
+        sshd.config.write_text(
+            f"{sshd.config.read_text()}\n{wire.direct.replace('Host cluster', 'Host other')}"
+        )
+        where = where | {"env": {"NBEXEC_REMOTE_HOME": str(shared / "other")}}
+    large = nbexec.Executor(host="cluster").submit(np.ones, N)
+    assert large.wait(timeout=SOON) == "done"
+    wire.cut()
+    job = nbexec.Executor(**where).submit(np.sum, large)
+    until(lambda: "left on cluster: the link to cluster is down" in job.reason, "the reason")
+    assert job.state == "waiting"
+    wire.mend()
+    assert job.result(SOON) == N
+
+
+def test_a_job_whose_input_cannot_come_is_cancelled(ex, sshd):
+    large = ex.submit(np.full, N, 0.25)
+    assert large.wait(timeout=SOON) == "done"
+    [blob] = handle_of(large).outcome.notes.deferred
+    (sshd.store / "blobs" / blob).unlink()
+    job = nbexec.submit(np.sum, large)
+    assert job.wait(timeout=SOON) == "cancelled" and f"cannot get what job {large.id} made" in job.reason

@@ -9,7 +9,7 @@ import threading
 
 class Wire:
     def __init__(self, sshd):
-        config = sshd.config.read_text()
+        config = self.direct = sshd.config.read_text()
         self._port = int(re.search(r"Port (\d+)", config)[1])
         self._listener = socket.create_server(("127.0.0.1", 0))
         sshd.config.write_text(

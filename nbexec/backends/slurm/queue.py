@@ -102,7 +102,9 @@ class Queue:
         return _explain(row.status, folder)
 
     def cancel(self, native_ids: Sequence[str]) -> None:
-        ending = self._select(native_ids, lambda scan: bool(scan.cancelling or scan.outcome or scan.empty))
+        ending = self._select(
+            native_ids, lambda scan: bool(scan.cancelling or scan.outcome or scan.empty or scan.waived)
+        )
         act("scancel", on=ending)
 
     def set_held(self, native_ids: Sequence[str], held: bool) -> None:

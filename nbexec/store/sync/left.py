@@ -21,6 +21,7 @@ from nbexec.system import file_versions
 
 VALUES = "<values>"  # among the paths and blobs that are wanted, it stands for all the job's blobs
 _WANTED = "wanted"
+_UNBROUGHT = "unbrought"
 _WITH_FILES = "files left"
 
 
@@ -128,6 +129,9 @@ def was_released(folder: JobFolder) -> bool:
 
 def want(folder: JobFolder, patterns: Iterable[str]) -> None:
     """Note what a job here needs of this one: absolute paths or patterns, names of blobs, or `VALUES`."""
+    if why_unbrought(folder):  # the jobs that wanted that have ended, and this one may want something else
+        files.remove(folder.file(_WANTED))
+        files.remove(folder.file(_UNBROUGHT))
     files.append(folder.file(_WANTED), b"".join(os.fsencode(each) + b"\0" for each in patterns))
 
 
@@ -138,6 +142,15 @@ def wanted(folder: JobFolder, outcome: Outcome) -> tuple[list[str], list[LeftFil
     own = {each.target: each for each in files_of(folder, outcome)}
     named = [own[path] for path in fetch.matching(patterns, own) if is_current(own[path])]
     return [name for name in values_of(folder, outcome) if VALUES in patterns or name in patterns], named
+
+
+def give_up(folder: JobFolder, why: str) -> None:
+    """Say that what is wanted cannot come, so that no job waits for it or runs without it."""
+    files.publish(folder.file(_UNBROUGHT), [why.encode(errors="replace")])
+
+
+def why_unbrought(folder: JobFolder) -> str:
+    return files.read_text(folder.file(_UNBROUGHT))
 
 
 def keeps_waiting(upstream: JobFolder, outcome: Outcome) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from nbexec.store import files, job_kinds
-from nbexec.store.attempt_files import DELIVERED, DROPPED, OUTCOME
+from nbexec.store.attempt_files import DELIVERED, DROPPED, OUTCOME, JobFiles
 from nbexec.store.folder import INPUT, RECORD, RESULT, JobFolder
 from nbexec.store.records import JobRecord
 from nbexec.store.sync import fetch, outputs
@@ -109,7 +109,8 @@ def export(folder: JobFolder, record: JobRecord, root: str, *, link: bool) -> No
     for name in blobs_for([folder], upstream):
         folder.store.blobs.bring(name)
         put(folder.store.blobs.path(name), f"{root}/blobs/{name}")
-    ready = dataclasses.replace(record, after=[])
+    ready = dataclasses.replace(record, after=sorted(folder.waived()))
+    JobFiles(folder.id, f"{root}/jobs/{folder.id}").waive(ready.after)
     files.write_new(f"{root}/jobs/{folder.id}/{RECORD}", [files.encode(vars(ready))])
     _export_files(folder, root)
 

@@ -78,6 +78,7 @@ class Ledger:
         self._only_opened: set[str] = set()  # among them, those that a notice says no more of
         self._excused: dict[str, float] = {}
         self._doubtful: set[str] = set()
+        self._only_heard: set[str] = set()  # among the doubtful, those that the code has not opened since
         self._maybe_written: set[str] = set()
         self._heard_listed: set[str] = set()
         self._heard_kinds: dict[str, set[str]] = {}  # by folder: patterns for the files that notices told of
@@ -110,6 +111,10 @@ class Ledger:
         if not self.counts(path):
             return
         self._has_news = True
+        if path in self._only_heard and use is not Use.LOOK:
+            self._only_heard.discard(path)
+            if use is Use.APPEND:
+                self._forget_others(path)
         if use is Use.READ or use is Use.UPDATE or use is Use.MOVE:
             self._note_read(path)
         if self._copies and use in self._copies.before:
@@ -134,6 +139,18 @@ class Ledger:
             if use is Use.CREATE and path.startswith(self.root):  # elsewhere, the name is one made up
                 self._note_look(path)
             self._note_write(path, look(path))
+
+    def _forget_others(self, path: str) -> None:
+        """Forget what other processes did to a file that the code now adds to, since they may share a log.
+
+        Notices that come after this use are ignored too, so it makes no difference when they are heard.
+        """
+        is_alone = self.root.startswith(self.store)  # in its own folder, any other process is the job's
+        if not is_alone and path not in self._named:
+            for each in (self._doubtful, self._maybe_written, self._only_opened):
+                each.discard(path)
+            self.read.pop(path, None)
+            self._appended[path] = self._replaced.pop(path, look(path))
 
     def note_command(self, paths: Collection[str]) -> None:
         """Note the paths that a command names. Nothing tells beforehand what it will do to them."""
@@ -206,8 +223,8 @@ class Ledger:
             if is_read:
                 self._only_opened.discard(path)
             if is_write and path in self._only_opened:
-                self._only_opened.remove(path)
-                self._note_write(path, self.read.pop(path))
+                self._only_opened.discard(path)
+                self._note_write(path, self.read.pop(path, UNKNOWN))
             elif is_write and is_ours:
                 self.note_own_write(path)
             elif is_write and has_subprocess and path in self._doubtful and path not in self._replaced:
@@ -231,6 +248,7 @@ class Ledger:
     def _hear_first(self, path: str, is_new: int, is_ours: bool | None) -> None:
         if not is_ours:
             self._doubtful.add(path)
+            self._only_heard.add(path)
         if is_new:
             if self._excused.pop(path, None):
                 self._looked_for.pop(path, None)
@@ -268,7 +286,7 @@ class Ledger:
     def note_own_write(self, path: str) -> None:
         """Note that a file which the code may have written was written by it."""
         if path in self.read and path not in self._appended:
-            self._note_write(path, self.read[path])
+            self._note_write(path, UNKNOWN)
             self._has_news = True
 
     def own_all_changes(self) -> None:

@@ -71,6 +71,21 @@ def test_cells_that_keep_to_their_own_files_draw_no_word(kernel, latch):
     assert kernel.value("value") == 1 and "nbexec:" not in kernel.text
 
 
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(("mode", "clashes"), [("a", False), ("w", True)])
+def test_a_job_that_heard_of_a_cells_write_still_only_adds_to_that_file(kernel, latch, exists, mode, clashes):
+    if exists:
+        (kernel.folder / "log").write_text("old")
+    started = kernel.folder / "started"
+    hear = "__import__('nbexec.worker.watch').worker.watch.save()"
+    kernel.run(f"%%submit\nos.system('touch started')\n{latch}\n{hear}\nvalue = open('log', 'a').write('j')")
+    kernel.until(started.exists)
+    assert not waits(kernel, f"open('gol'[::-1], '{mode}').write('c')")
+    latch.open()
+    assert kernel.value("value") == 1
+    assert ("`log` was written by" in kernel.text) is ("nbexec:" in kernel.text) is clashes
+
+
 @pytest.mark.parametrize("line", ["%%nowait", "%%nowait  # a look", "\n%%nowait\r"])
 def test_nowait_runs_on_things_as_they_stand(kernel, latch, line):
     kernel.run("rows, best = [1], 0")

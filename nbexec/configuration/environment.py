@@ -64,11 +64,9 @@ def travelling(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _without(environ: dict[str, str], marker: str) -> dict[str, str]:
-    return (
-        {k: v for k, v in environ.items() if not _ONLY_BESIDE[marker].match(k)}
-        if marker in environ
-        else environ
-    )
+    if marker not in environ:
+        return environ
+    return {k: v for k, v in environ.items() if not _ONLY_BESIDE[marker].match(k)}
 
 
 def of_the_user(environ: Mapping[str, str]) -> dict[str, str]:
@@ -129,14 +127,8 @@ def for_template(kernel: Mapping[str, str]) -> dict[str, str]:
 
 
 def replace(wanted: Mapping[str, str]) -> None:
-    zone = os.environ.get("TZ")
-    for key in os.environ.keys() - wanted.keys():
-        del os.environ[key]
-    for key, value in wanted.items():
-        if os.environ.get(key) != value:
-            os.environ[key] = value
-    if wanted.get("TZ") != zone:
-        time.tzset()
+    changed = {key: value for key, value in wanted.items() if os.environ.get(key) != value}
+    update(dict.fromkeys(os.environ.keys() - wanted.keys()) | changed)
 
 
 @contextlib.contextmanager

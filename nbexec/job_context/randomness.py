@@ -129,10 +129,6 @@ def set_rank(rank: int, seeded: Container[str]) -> None:
     _of_rank.update({name: f"#{rank}" for name in GENERATORS if rank and name not in seeded})
 
 
-def _start_stream(name: str, module: Any, number: int) -> None:
-    GENERATORS[name].seed(module, number)
-
-
 def seed(stream: str, *, watch: bool = True, start: Callable[[str, Any, int], object] | None = None) -> None:
     """Start a job, or an item of a batch, on its stream. A library that is imported later is seeded then.
 
@@ -152,7 +148,10 @@ def seed(stream: str, *, watch: bool = True, start: Callable[[str, Any, int], ob
 def _seed(name: str, module: Any) -> None:
     try:
         number = xxhash.xxh3_128_intdigest((_part(_stream or "", name) + _of_rank.get(name, "")).encode())
-        (_start or _start_stream)(name, module, number)
+        if _start:
+            _start(name, module, number)
+        else:
+            GENERATORS[name].seed(module, number)
     except AttributeError:
         return  # another module of that name
     if _watching and name not in _drawn:

@@ -31,13 +31,16 @@ def for_each_key(write: Callable[[Any, str, Any], object]) -> Callable[[Any, Val
     return write_all
 
 
-def _find(name: str) -> tuple[str, Setting | None]:
-    return STANDARD.get(name) or (name, getattr(library_file(name), "SETTING", None))
+def package_of(name: str) -> str:
+    return STANDARD[name][0] if name in STANDARD else name
+
+
+def _find(name: str) -> Setting | None:
+    return STANDARD[name][1] if name in STANDARD else getattr(library_file(name), "SETTING", None)
 
 
 def read(name: str) -> Values | None:
-    home = STANDARD[name][0] if name in STANDARD else name
-    if (module := sys.modules.get(home)) is None or not (setting := _find(name)[1]):
+    if (module := sys.modules.get(package_of(name))) is None or not (setting := _find(name)):
         return None
     try:
         return {
@@ -73,14 +76,15 @@ def capture(within: Container[str] | None) -> tuple[dict[str, bytes], list[str],
         if name not in _last or not equal(_last[name][0], values):
             _last[name] = values, *_pack(name, values)
         _, packed[name], problem, bearing[name] = _last[name]
-        problems += [problem] if problem else []
+        if problem:
+            problems.append(problem)
     return {k: v for k, v in packed.items() if v}, problems, {k: v for k, v in bearing.items() if v}
 
 
 def _pack(name: str, values: Values) -> tuple[bytes, str, Values]:
-    home, setting = _find(name)
+    setting = _find(name)
     assert setting
-    defaults, ever = setting.defaults(sys.modules[home]), _ever_set.setdefault(name, set())
+    defaults, ever = setting.defaults(sys.modules[package_of(name)]), _ever_set.setdefault(name, set())
     changed = {key: value for key, value in values.items() if not equal(defaults.get(key, ever), value)}
     ever.update(changed)
     bearing = {key: value for key, value in changed.items() if setting.bears_on_values(key)}
@@ -97,7 +101,7 @@ def _pack(name: str, values: Values) -> tuple[bytes, str, Values]:
 
 def apply(packed: dict[str, bytes]) -> None:
     for name, data in packed.items():
-        module, hook = _find(name)[0], functools.partial(_write, name, data)
+        module, hook = package_of(name), functools.partial(_write, name, data)
         if module not in sys.modules:
             _waiting.append((module, hook))
         when_imported(module, hook)
@@ -115,21 +119,19 @@ def _prepare(name: str, module: Any) -> None:
 
 def _write(name: str, data: bytes, module: Any) -> None:
     try:
-        if setting := _find(name)[1]:
+        if setting := _find(name):
             setting.write(module, pickle.loads(data))
     except Exception as error:
         print(f"nbexec: the kernel's {name} settings do not apply here: {error}", file=sys.stderr)
 
 
 class SettingsWatch:
-    """Make it in a job, just before the cell runs. A resident also has one for its whole life."""
+    """Finds the settings that change from now on: in a job as its cell runs, in a resident all its life."""
 
     def __init__(self, within: Container[str] | None) -> None:
         self.before: dict[str, Values | None] = {}
         names = (*(name for name, (_, each) in STANDARD.items() if each.comes_back), *_libraries(within))
-        self._hooks = [
-            (STANDARD[n][0] if n in STANDARD else n, functools.partial(self._note, n)) for n in names
-        ]
+        self._hooks = [(package_of(name), functools.partial(self._note, name)) for name in names]
         for module, hook in self._hooks:
             when_imported(module, hook)
 
@@ -152,18 +154,13 @@ class SettingsWatch:
         while _waiting:
             on_import.cancel(*_waiting.pop())
         for name, key, before, _ in list(self.changes()):
-            home, setting = _find(name)
-            if setting and name not in spared:
+            if name not in spared and (setting := _find(name)):
                 with contextlib.suppress(Exception):  # the key was added later, and has no earlier value
-                    setting.write(sys.modules[home], {key: before})
+                    setting.write(sys.modules[package_of(name)], {key: before})
 
 
 def bears_on_values(name: str, key: str) -> bool:
-    return bool((setting := _find(name)[1]) and setting.bears_on_values(key))
-
-
-def package_of(name: str) -> str:
-    return _find(name)[0]
+    return bool((setting := _find(name)) and setting.bears_on_values(key))
 
 
 def take_change(name: str, key: str, data: bytes, time: int) -> None:
@@ -171,13 +168,14 @@ def take_change(name: str, key: str, data: bytes, time: int) -> None:
     before, after = pickle.loads(data)
     _ever_set.setdefault(name, set()).add(key)  # so that a resident hears if it is set back
     last_time, last = _last_set.setdefault(name, {}).get(key, (0, before))
-    if last_time <= time or _find(name)[1].accumulates:  # type: ignore[union-attr]
+    if last_time <= time or _find(name).accumulates:  # type: ignore[union-attr]
         _last_set[name][key] = time, after
-        when_imported(_find(name)[0], functools.partial(_take_change, name, key, [before, last], after))
+        write = functools.partial(_write_unless_changed, name, key, [before, last], after)
+        when_imported(package_of(name), write)
 
 
-def _take_change(name: str, key: str, expected: list[Any], after: Any, module: Any) -> None:
-    setting, now, before = _find(name)[1], (read(name) or {}).get(key), expected[0]
+def _write_unless_changed(name: str, key: str, expected: list[Any], after: Any, module: Any) -> None:
+    setting, now, before = _find(name), (read(name) or {}).get(key), expected[0]
     if setting is None or equal(now, after):
         return
     if setting.accumulates:

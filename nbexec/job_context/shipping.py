@@ -67,7 +67,8 @@ def pack(
         manifest, asked = _manifest(store, ship, named or Named(), host, workdir, warnings)
     listing = blobs.put(json.dumps(vars(manifest)).encode())
     key = sorted(each[1:3] for each in manifest.files if each.relative in asked)
-    key += sorted(manifest.left_by.items()) if workdir else ()
+    if workdir:
+        key += sorted(manifest.left_by.items())
     names = sorted((each.relative for each in manifest.files), key=lambda name: (not is_hidden(name), name))
     sent = SentFiles(list=listing, time=began, sent=names[:_MOST_SHOWN], count=len(names))
     needed = (listing, *(each.blob for each in manifest.files))
@@ -193,7 +194,9 @@ def _without_hidden(
     kept = {name: path for name, path in asked.items() if _is_spelt(path, roots)}
     out_of_reach = (path for name, path in asked.items() if name not in kept)
     if lost := [path for path in out_of_reach if not (comes_when_opened and _relative(path))]:
-        shown = ", ".join(_relative(path) or path for path in lost[:3]) + " and others" * (len(lost) > 3)
+        shown = ", ".join(_relative(path) or path for path in lost[:3])
+        if lost[3:]:
+            shown += " and others"
         warnings.append(
             f"Hidden files were not shipped with their folder: {shown}. To send one, name it in --ship."
         )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbexec.configuration import environment
-from nbexec.job_context import warning_filters
+from nbexec.job_context.on_import import when_imported
 
 _LOCALE = ("LC_COLLATE", "LC_TIME", "LC_NUMERIC", "LC_MONETARY")
 Values = dict[str, Any]
@@ -94,13 +96,13 @@ def _shell_state(_: Any) -> dict[str, Any]:
 
 
 def _start_method(multiprocessing: Any) -> str | None:
-    """Starting a process fixes the method too, which is no choice of the user's."""
+    """Return the method unless it is the default, which starting any process fixes too."""
     method = multiprocessing.get_start_method(allow_none=True)
     return None if method == multiprocessing.get_all_start_methods()[0] else method
 
 
 def _umask(_: Any = None) -> int:
-    """It can be read only by setting it. Meanwhile another thread's new file is private, which is safe."""
+    """Read the umask by setting it. Meanwhile another thread's new file is private, which is safe."""
     os.umask(mask := os.umask(0o077))
     return mask
 
@@ -110,6 +112,66 @@ _FIRST_UMASK = _umask()
 
 def _set_path(_: Any, values: Values) -> None:
     sys.path[:] = values["entries"]
+
+
+class _Pattern(NamedTuple):
+    """A regular expression that is compiled only if a warning is ever raised."""
+
+    pattern: str
+    flags: int
+
+    def match(self, text: str) -> Any:
+        return re.match(self.pattern, text, self.flags)
+
+
+def _pattern(regex: Any) -> Any:
+    return regex if regex is None or isinstance(regex, str) else (regex.pattern, regex.flags)
+
+
+def _describe_filter(entry: tuple[Any, ...]) -> tuple[Any, ...]:
+    action, message, category, module, line = entry
+    kinds = category if isinstance(category, tuple) else (category,)
+    return action, _pattern(message), kinds[0].__module__, kinds[0].__qualname__, _pattern(module), line
+
+
+class _ByName(type):
+    """Matches a warning class that the notebook defines, which arrives later with the inputs."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any(c.__module__ == "__main__" and c.__qualname__ == cls.__name__ for c in other.__mro__)
+
+
+def _build_filter(described: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    action, message, home, name, module, line = described
+    if home == "__main__":
+        category: Any = _ByName(name, (Warning,), {})
+    else:
+        category = functools.reduce(lambda o, n: getattr(o, n, None), name.split("."), sys.modules.get(home))
+    if not isinstance(category, type):
+        return None
+
+    message, module = (_Pattern(*text) if isinstance(text, tuple) else text for text in (message, module))
+    return action, message, category, module, line
+
+
+def _set_filters(_: Any, values: Values) -> None:
+    wanted = values["filters"]
+    filters: list[Any] = warnings.filters  # type: ignore[assignment]
+
+    def arrange(first: bool) -> None:
+        present = {_describe_filter(entry): entry for entry in filters}
+        kernel = [entry for d in wanted if (entry := present.pop(d, None) or _build_filter(d))]
+        filters[:] = kernel if first else [*present.values(), *kernel]
+        warnings.simplefilter("default", Warning, lineno=sys.maxsize, append=True)  # drops the caches
+        filters.pop()
+
+    arrange(first=True)
+    for home in {described[2] for described in wanted if described[2] not in sys.modules}:
+        when_imported(home, lambda _: arrange(first=False))
+
+
+def _filters(_: Any) -> Values:
+    return {"filters": [*map(_describe_filter, warnings.filters)]}
 
 
 #: By the name that each is stored under, with the module that has it.
@@ -157,14 +219,7 @@ STANDARD: dict[str, tuple[str, Setting]] = {
         "multiprocessing",
         switch(_start_method, lambda mp, method: mp.set_start_method(method, force=True), None),
     ),
-    "warnings": (
-        "warnings",
-        Setting(
-            lambda _: {"filters": warning_filters.read()},
-            lambda _, values: warning_filters.write(values["filters"]),
-            accumulates=True,
-        ),
-    ),
+    "warnings": ("warnings", Setting(_filters, _set_filters, accumulates=True)),
     "shell": ("builtins", Setting(_shell_state, lambda _, values: shell.update(values), comes_back=False)),
     # These reach a job by other ways.
     "environment": (

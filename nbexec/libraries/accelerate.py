@@ -19,7 +19,7 @@ _added: list[str] = []
 
 
 def in_rank(_: Any, mentions: Callable[[str], bool]) -> None:
-    """With no GPU, each rank would stay alone. `accelerate launch --cpu` sets the same."""
+    """Join ranks that have no GPU and would each stay alone, as `accelerate launch --cpu` does."""
     torch = sys.modules["torch"]
     if not (torch.cuda.device_count() or (hasattr(torch, "xpu") and torch.xpu.is_available())):
         _added.extend({_USE_CPU} - os.environ.keys())
@@ -36,7 +36,7 @@ def _count_again(accelerate: Any) -> None:
 
 
 def before_rank(accelerate: Any) -> None:
-    """A record that came from the kernel, or from another job, is not this rank's."""
+    """Renew a record that came from the kernel or from another job, since it is not this rank's."""
     if not accelerate.state.PartialState._shared_state:
         return
     if made := [
@@ -50,7 +50,7 @@ def before_rank(accelerate: Any) -> None:
 
 
 def after_rank(accelerate: Any) -> None:
-    """What goes back is the record of a single process, as the kernel is."""
+    """Make the record that goes back that of a single process, as the kernel is."""
     if accelerate.state.PartialState._shared_state:
         of_ranks = [name for name in os.environ if name.endswith(("RANK", "_SIZE", "NTASKS"))]
         with environment.having(dict.fromkeys(of_ranks)):

@@ -24,7 +24,7 @@ def _read(jax: Any) -> dict[str, Any]:
 
 
 def _write(jax: Any, values: dict[str, Any]) -> None:
-    """An option keeps what the job's own environment gives it, as through `--env JAX_PLATFORMS=cuda`."""
+    """Set the options, but for those that the job's own environment gives, as `--env JAX_PLATFORMS=cuda`."""
     now, variables = jax.config.values, values.get(_FROM_VARIABLES, os.environ)
     for name, value in values.items():
         if now.get(name, value) != value and variables.get(name.upper()) == os.environ.get(name.upper()):
@@ -38,7 +38,7 @@ def _register_pytree(cls: type, entry: Any) -> None:
 
 
 def in_rank(jax: Any, mentions: Callable[[str], bool]) -> None:
-    """JAX does not read torchrun's variables, and under Slurm it takes a port that may be in use."""
+    """Tell JAX of the ranks. It does not read torchrun's variables, and under Slurm may take a busy port."""
     clusters = importlib.import_module("jax._src.clusters.cluster")
     bridge: Any = sys.modules["jax._src.xla_bridge"]
 

@@ -51,7 +51,7 @@ def fill_handler(handler: Any, state: Any) -> None:
 
 
 class _Loggers(Adapter):
-    """Using a logger claims nothing, but for the notebook's own handlers that its records reach."""
+    """Has a cell that uses a logger claim only the notebook's own handlers that its records reach."""
 
     def children(self, value: Any) -> Iterable[Any]:
         own = [each for each in value.handlers if type(each).__module__ == "__main__"]

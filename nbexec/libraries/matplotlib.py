@@ -45,7 +45,7 @@ def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
 
 
 class _Callbacks(FiltersItsState):
-    """Its pickles drop the callbacks by which an image follows its norm, and a colorbar its image."""
+    """Keeps the callbacks that pickles drop, by which an image follows its norm, and a colorbar its image."""
 
     def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
         for cid, reference in value.callbacks.get("changed", {}).items():

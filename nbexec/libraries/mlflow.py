@@ -20,7 +20,7 @@ def _set_active_runs(mlflow: Any, runs: list[bytes]) -> None:
 
 
 def in_job(mlflow: Any) -> None:
-    """The notebook's run goes on when the job ends."""
+    """Let the notebook's run go on when the job ends."""
     atexit.unregister(mlflow.tracking.fluent._safe_end_run)
 
 

@@ -12,8 +12,9 @@ from nbexec.job_context.on_import import when_imported
 def _check_world(mpi: Any) -> None:
     wanted = int(os.environ["WORLD_SIZE"])
     if mpi.Is_initialized() and (size := mpi.COMM_WORLD.Get_size()) != wanted:
+        ranks = "ranks" if size > 1 else "rank"
         raise RuntimeError(
-            f"MPI's world has {size} rank{'s' * (size > 1)}, but the job has {wanted}. Start them as "
+            f"MPI's world has {size} {ranks}, but the job has {wanted}. Start them as "
             "one world with --mpi KIND, and the kind that this MPI needs: pmix for Open MPI, pmi2 for MPICH."
         )
 

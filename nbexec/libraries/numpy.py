@@ -135,13 +135,14 @@ def rebuild_array(ref: Ref, dtype: Any, shape: tuple[int, ...], axes: Any, write
 
 
 def rebuild_atoms(ref: Ref, shape: tuple[int, ...], writeable: bool, nans: Ref | None = None) -> Any:
-    """`nans` marks the items that are `numpy.nan` itself."""
+    """Make an array of scalar objects. `nans` marks the items that are `numpy.nan` itself."""
     import numpy
 
     array, reader = numpy.empty(shape, object), loading.current().reader
     items = pickle.loads(reader.get(ref))
-    for position in () if nans is None else numpy.frombuffer(reader.get(nans), bool).nonzero()[0].tolist():
-        items[position] = numpy.nan
+    if nans is not None:
+        for position in numpy.frombuffer(reader.get(nans), bool).nonzero()[0].tolist():
+            items[position] = numpy.nan
     fill_objects(array, (items, writeable))
     return array
 
@@ -153,7 +154,7 @@ def fill_objects(array: Any, state: tuple[Any, bool]) -> None:
 
 
 def _reduce_subclass(value: Any, sink: Sink, bases: Memory | None) -> Any:
-    """NumPy's own pickling leaves out a subclass's attributes, and whether a mask is hard."""
+    """Send a subclass with what NumPy's pickling leaves out: its attributes, and whether a mask is hard."""
     numpy, cls = sys.modules["numpy"], type(value)
     if cls is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None) and value.hardmask:
         return *value.__reduce__(), None, None, fill_hard_masked
@@ -252,7 +253,7 @@ def _through_gaps(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) 
 
 
 def _copy_into(target: Any, source: Any) -> None:
-    """A large source is a mapping. It is let go piece by piece, and equal pieces are not written."""
+    """Copy elements. A large source is a mapping, let go piece by piece; equal pieces are not written."""
     numpy, mapping = sys.modules["numpy"], source
     while getattr(mapping, "base", None) is not None:
         mapping = mapping.base

@@ -73,7 +73,7 @@ def _labels(frame: Any) -> str:
 
 
 class _Indexes(Adapter):
-    """An index is a constant but for its name. No cell waits for that, but a change to it is seen."""
+    """Treats an index as a constant but for its name. No cell waits for that, but a change to it is seen."""
 
     def __init__(self) -> None:
         super().__init__(Kind.CONSTANT)
@@ -154,7 +154,7 @@ def reduce_frame(frame: Any, sink: Sink) -> tuple[Any, ...]:
 
 
 def users_attributes(frame: Any) -> tuple[tuple[str, Any], ...]:
-    """pandas leaves those that users set, as by `df.name = "train"`, out of its pickles and copies."""
+    """Return those that users set, as by `df.name = "train"`, which pandas neither pickles nor copies."""
     own = vars(frame).items()
     return picklable(
         (name, value) for name, value in own if name[:1] != "_" and not hasattr(type(frame), name)

@@ -29,7 +29,7 @@ class _Quantities(OtherData):
 
 
 class _Registries(ByOwnPickling):
-    """Using a registry fills only its caches, so no cell waits for that."""
+    """Has no cell wait for the use of a registry, which fills only its caches."""
 
     kind = Kind.DATA
 

@@ -12,7 +12,7 @@ from nbexec.serialization.namespace import main_namespace
 
 
 def _named_by_formula(data: Any) -> dict[str, Any]:
-    """patsy keeps the right side's values as they were when the model was made. The notebook has the rest."""
+    """Return what the formula names: the right side as patsy kept it, and the rest from the notebook."""
     notebook = main_namespace()
     called = re.findall(r"(?<![\w.])(\w+)(?:\.\w+)*\(", data.formula)
     named = {name: notebook[name] for name in called if name in notebook}
@@ -24,7 +24,7 @@ def _named_by_formula(data: Any) -> dict[str, Any]:
 
 
 def fill_model_data(data: Any, content: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    """`__setstate__` looks for the names in the frames of its callers, up to four of them."""
+    """Call `__setstate__` under frames that have the names, since it looks in up to four of its callers."""
     state, named = content
     call = types.FunctionType((lambda f, *args: f(*args)).__code__, main_namespace() | named)
     call(call, call, call, data.__setstate__, state)

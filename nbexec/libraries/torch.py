@@ -110,14 +110,14 @@ class _Tensors(Adapter):
 
 
 class _Scripts(FiltersItsState):
-    """A TorchScript module keeps its tensors in compiled code, and may share them with an ordinary one."""
+    """Finds the tensors that a TorchScript module keeps in compiled code, and may share with another."""
 
     def children(self, value: Any) -> Iterable[Any]:
         return [*super().children(value), *value.parameters(), *value.buffers()]
 
 
 class _Distributed(ByOwnPickling):
-    """A DistributedDataParallel travels without its process group, and joins the one that it next finds."""
+    """Sends a DistributedDataParallel without its process group. It joins the one that it next finds."""
 
     def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
         return object.__new__, (type(value),), _without_group(value), None, None, fill_distributed
@@ -311,12 +311,12 @@ def _reduce_attributes(value: Any, **others: Any) -> tuple[Any, ...]:
 
 
 def _reduce_loader(loader: Any) -> Any:
-    """Persistent workers belong to a process, and the loader starts new ones."""
+    """Send a loader without its persistent workers, which belong to a process. It starts new ones."""
     return getattr(loader, "persistent_workers", False) and _reduce_attributes(loader, _iterator=None)
 
 
 def _reduce_module(module: Any) -> Any:
-    """Under `weight_norm` and the like, a module gets a class of its own that refuses pickling."""
+    """Send a module whose class refuses pickling, as the one does that `weight_norm` gives it."""
     return "parametrizations" in vars(module).get("_modules", ()) and _reduce_attributes(module)
 
 
@@ -376,7 +376,7 @@ _SWITCHES: dict[str, _Switch] = {
 
 
 def in_job(torch: Any) -> None:
-    """PyTorch keeps hooks under a count of each process's own, so the job's would replace the kernel's."""
+    """Number the job's hooks apart from the kernel's, which they would otherwise replace."""
     torch.utils.hooks.RemovableHandle.next_id = int.from_bytes(os.urandom(7), "big")
 
 
@@ -387,7 +387,7 @@ def save_generator(torch: Any) -> bytes:
 
 
 def load_generator(torch: Any, data: bytes) -> None:
-    """A process with no GPU keeps the states of the GPUs' generators for the next job that has one."""
+    """Set the generators. A process with no GPU keeps the GPUs' states for the next job that has one."""
     seed, of_cpu, of_gpus = pickle.loads(data)
     GENERATORS["torch"].seed(torch, seed << 65)
     first, *others = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in (of_cpu, *of_gpus))
@@ -403,7 +403,7 @@ def forget_generator() -> None:
 
 
 def is_seeded(torch: Any) -> bool:
-    """PyTorch starts from a seed of 64 random bits."""
+    """Tell whether the seed differs from the one of 64 random bits that PyTorch starts from."""
     seed = torch.initial_seed()
     return seed < 1 << 32 or _unseeded.setdefault(os.getpid(), seed) != seed
 

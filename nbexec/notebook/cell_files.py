@@ -68,5 +68,6 @@ class CellFiles:
         use = FileUse(
             self._title, self._time, self._ledger.root, trace, self._began, time.time(), self._named or ()
         )
-        for warning in self._table.files.add(use) if self._table.pending else ():
-            tell(warning)
+        if self._table.pending:
+            for warning in self._table.files.add(use):
+                tell(warning)

@@ -10,7 +10,7 @@ from nbexec.configuration.options import Options
 
 
 def resolve(flags: Mapping[str, Any], source: str) -> tuple[Options, list[str]]:
-    """Also return the notes for its card."""
+    """Return a cell's options, and the notes for its card."""
     asked = config.resolve(flags)
     if "#SBATCH" not in source:
         return asked, []

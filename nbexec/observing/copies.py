@@ -21,7 +21,7 @@ earlier_versions: dict[tuple[str, Version], str] = {}
 
 
 class Copies:
-    """What the code leaves is at risk only if it `runs_beside` an earlier job."""
+    """Keeps the copies of one cell or job. What that leaves is at risk only if it `runs_beside` another."""
 
     def __init__(self, blobs: Blobs, *, runs_beside: bool, is_for_host: bool = False) -> None:
         self.kept: dict[str, list[str]] = {}  # the blobs of each path

@@ -31,7 +31,7 @@ class Crowds:
         self._names: dict[str, set[str]] = collections.defaultdict(set)
         self._began = self._since = time.monotonic_ns()
 
-    def takes_read(self, path: str) -> bool:
+    def queues_read(self, path: str) -> bool:
         """Queue a read if its folder is crowded, and else count it."""
         folder, _, name = path.rpartition("/")
         if folder in self.folders:
@@ -44,7 +44,7 @@ class Crowds:
             self.folders.add(folder)
         return False
 
-    def takes_look(self, path: str) -> bool:
+    def queues_look(self, path: str) -> bool:
         if is_crowded := path.rpartition("/")[0] in self.folders:
             self.looked_for.append(path)
         return is_crowded

@@ -65,7 +65,14 @@ class Notice(NamedTuple):
 
 
 class Ledger:
-    """All paths are absolute. `root` is the folder that the code starts in, at the disk's time `began`."""
+    """Takes in the uses of absolute paths, and makes a Trace of them.
+
+    `root` is the folder that the code starts in, at the disk's time `began`. Say the code reads `a.csv`,
+    overwrites it, and writes `b.csv` and reads that back. The trace has `a.csv` as read, in the version
+    before, and both as written. The read of `b.csv` does not count, since the code found only its own work
+    there. If a subprocess then opens `c.csv`, only a notice tells, and not who it was. So that read is
+    doubtful, and its version is unknown unless the file is older than `began`.
+    """
 
     def __init__(self, root: str, store: str, began: int = 0, copies: Copies | None = None) -> None:
         self.root, self.store, self.began, self._copies = root, store, began, copies
@@ -160,7 +167,7 @@ class Ledger:
             self.note(Use.LIST if os.path.isdir(path) and path != self.root else Use.LOOK, path)
 
     def _keep_copy(self, path: str) -> None:
-        """Call it before the code may destroy what a file in its folder holds."""
+        """Copy a file in the code's folder before the code may destroy what it holds."""
         is_new = self._copies and path not in self._copies.kept and not self._is_own(path)
         if self._copies and is_new and path.startswith(self.root):
             self._copies.keep(path, look(path))
@@ -234,7 +241,7 @@ class Ledger:
             self._note_past_listing(folder, self._heard_kinds.pop(folder))
 
     def _note_past_listing(self, folder: str, patterns: set[str]) -> None:
-        """No notice tells what a listing was for. It is taken to be for files like those opened there."""
+        """Note a listing as one for files like those opened there, since no notice tells what it was for."""
         known = self._listed.get(folder, ([], ""))[0]
         if "*" in known or patterns.issubset(known):
             return
@@ -353,7 +360,7 @@ class Ledger:
         return self._replaced.get(path, UNKNOWN) is None and look(path) is None
 
     def _hash_reads(self, deadline: float, is_final: bool) -> None:
-        """A file that is open for writing may soon be locked, so it waits: see `file_versions.opened`."""
+        """Hash the read files. One that is open for writing may soon be locked, so it waits: see `opened`."""
         later, in_use = [], file_versions.open_here() if self._to_hash and not is_final else {}
         while self._to_hash and (room := self._room_for_hashing(deadline)) > 0:
             path = self._to_hash.pop()
@@ -368,7 +375,7 @@ class Ledger:
         self._to_hash[:0] = later
 
     def _room_for_hashing(self, deadline: float) -> float:
-        """A few small files are hashed however busy the machine is."""
+        """Return how many bytes there is time for. A few small files are hashed even on a busy machine."""
         room = (deadline - time.perf_counter()) * _HASHED_A_SECOND
         return max(room, _SMALL) if self._hashed < _FEW else room
 

@@ -35,7 +35,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Notices:
-    """`unwatched` has the folders of which it cannot tell, with all that is below them."""
+    """Watches a tree. `unwatched` has the folders of which it cannot tell, with all that is below them."""
 
     def __init__(self, root: str, store: str) -> None:
         self.unwatched: set[str] = set()
@@ -135,7 +135,7 @@ class Notices:
 
 
 def _subfolders(folder: str, root: str) -> Iterator[str]:
-    """Most file systems count a folder's subfolders among its links, which saves reading a long one."""
+    """Yield a folder's subfolders. Most file systems count them among its links, which saves a long read."""
     with os.scandir(folder) as found:
         for number, entry in enumerate(found):
             if number == _LONG_FOLDER and os.stat(folder).st_nlink == 2:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import re
 import sys
@@ -76,7 +77,7 @@ def unseen() -> Iterator[None]:
 def _hook(event: str, args: tuple[Any, ...]) -> None:
     if event in _HANDLERS and _listeners and not _thread.is_unseen:
         is_read = event == "open" and args[1] and not args[2] & _WRITING and type(args[0]) is str
-        if is_read and crowds and crowds.takes_read(args[0]):
+        if is_read and crowds and crowds.queues_read(args[0]):
             return
         _thread.is_unseen = True
         try:
@@ -86,7 +87,7 @@ def _hook(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _tell(use: Use, given: Any, folder: int | None = -1, patterns: Collection[str] = _ALL) -> None:
-    """`given` is as the code gave it: a path, which may be relative to the descriptor `folder`."""
+    """Tell the listeners of a use. `given` is the code's path, which may be relative to the fd `folder`."""
     try:
         path = given if type(given) is str else os.fsdecode(given)
         if path[:1] != "/":
@@ -110,7 +111,7 @@ def _on_open(path: Any, mode: str | None, flags: int) -> None:
 
 
 def _on_listing(path: Any) -> None:
-    """Imports list folders on their way to a module, and a glob on its way to some names."""
+    """Tell of a listing with what it is for: an import wants no name, and a glob only some."""
     frame: FrameType | None = sys._getframe(1).f_back
     owners = set()
     while frame and (name := str(frame.f_globals.get("__name__")).partition(".")[0]) in _LISTERS:
@@ -162,7 +163,7 @@ def _hand_over(*_: object) -> None:
 def _on_command(*words: Any) -> None:
     _hand_over()
     if on_subprocess:
-        flat = (each for word in words for each in (word if isinstance(word, list | tuple) else [word]))
+        flat = itertools.chain(*(word if isinstance(word, list | tuple) else [word] for word in words))
         with contextlib.suppress(FileNotFoundError):  # the working folder is gone
             on_subprocess([os.fsdecode(each) for each in flat if isinstance(each, str | bytes | os.PathLike)])
 
@@ -247,7 +248,7 @@ def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
         __tracebackhide__ = True
         if _listeners and not _thread.is_unseen:
             text = path if type(path) is str or not isinstance(path, os.PathLike) else os.fspath(path)
-            if crowds and type(text) is str and "dir_fd" not in named and crowds.takes_look(text):
+            if crowds and type(text) is str and "dir_fd" not in named and crowds.queues_look(text):
                 return original(path, *args, **named)
             _thread.is_unseen = True
             try:

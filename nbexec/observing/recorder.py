@@ -75,7 +75,7 @@ def caller() -> tuple[Step | None, bool]:
 
 
 def _is_same_line(one: Step | None, other: Step | None) -> bool:
-    """Python compiles the test of a `while` twice, so that is two steps."""
+    """Tell whether two steps are on one line, as the two copies of a `while`'s test are."""
     return bool(one and other and one[0] is other[0] and _line_of(one) == _line_of(other))
 
 

@@ -100,7 +100,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Guard(Protocol):
-    """It has a say in the calls of a job whose files may have yet to come."""
+    """Has a say in the calls of a job whose files may have yet to come."""
 
     def lacks(self, use: Use, path: str) -> bool: ...
 
@@ -162,7 +162,7 @@ class Observer:
 
     @classmethod
     def start(cls, begin: Begin, *, with_looks: bool) -> Observer | None:
-        """Return None where it cannot be. Call it before this process adopts orphans.
+        """Start an observer, or return None where it cannot be. Call it before this process adopts orphans.
 
         Without `with_looks`, it hears only from Python code that a path was looked at, and costs less.
         """
@@ -221,7 +221,7 @@ class Observer:
 
 
 def _allow_reading(observer: int) -> None:
-    """Under Yama, as on Ubuntu, a process must ask to have its memory read by one that is no ancestor."""
+    """Let the observer read this process's memory, which Yama, as on Ubuntu, allows only to ancestors."""
     _libc.prctl(_SET_PTRACER, observer, 0, 0, 0)
 
 
@@ -275,7 +275,10 @@ class _Server:
             fcntl.ioctl(fd, _SET_FLAGS, 1)
 
     def serve(self) -> None:
-        """It never waits to send. The thread that reads may need the lock of one whose call waits here."""
+        """Answer calls and the job's questions until no process with the filter is left.
+
+        It never waits to send. The thread that reads may need the lock of one whose call waits here.
+        """
         poll, stream, unsent = select.poll(), self._channel.makefile("rb"), memoryview(b"")
         for each in (self._fd, self._channel):
             poll.register(each, select.POLLIN)
@@ -292,7 +295,7 @@ class _Server:
                         self._channel.shutdown(socket.SHUT_WR)
                         self._ledger = self._guard = None
                 elif event & select.POLLIN:
-                    self._take_call()
+                    self._answer_call()
                 else:
                     return
 
@@ -310,7 +313,7 @@ class _Server:
             self._ledger = self._guard = None
         return trace
 
-    def _take_call(self) -> None:
+    def _answer_call(self) -> None:
         request = bytearray(_REQUEST.size)
         try:
             fcntl.ioctl(self._fd, _RECEIVE, request)
@@ -354,7 +357,7 @@ class _Server:
         for use, position, folder in paths:
             path = "" if position is None else self._read_text(thread, args[position])
             if path.startswith(HINT):
-                self._take_hint(ledger, thread, *path.removeprefix(HINT).split(":", 1))
+                self._follow_hint(ledger, thread, *path.removeprefix(HINT).split(":", 1))
             if path.startswith(("/proc/", "/sys/")) or thread in self._ignored:
                 return
             flags = 0
@@ -382,13 +385,11 @@ class _Server:
                     yield Use.CREATE, path
 
     def _is_queued(self, use: Use, path: str) -> bool:
-        return (
-            self._crowds.takes_read(path)
-            if use is Use.READ
-            else use is Use.LOOK and self._crowds.takes_look(path)
-        )
+        if use is Use.READ:
+            return self._crowds.queues_read(path)
+        return use is Use.LOOK and self._crowds.queues_look(path)
 
-    def _take_hint(self, ledger: Ledger, thread: int, what: str, text: str) -> None:
+    def _follow_hint(self, ledger: Ledger, thread: int, what: str, text: str) -> None:
         if what.endswith("_look") or what == "note_own_write":
             self._crowds.hand_over()
         if what == "patterns":

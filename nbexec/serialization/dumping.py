@@ -10,11 +10,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from nbexec.serialization import (
-    clean_up,
-    owned,
-    references,
-)
+from nbexec.serialization import clean_up, owned, references
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import BufferWriter, MemoryBlobs
 from nbexec.serialization.kinds import FAULTS
@@ -45,7 +41,7 @@ class Dump:
         bases: Memory | None = None,
         refer: Refer = Refer.TO_SINGLETONS,
     ) -> None:
-        """Each of `paired`, which are distinct objects, goes as its position."""
+        """Begin a pickle in which each of `paired`, which are distinct objects, goes as its position."""
         self._blobs = blobs
         self._seeds = paired
         self._first = len(paired)
@@ -117,7 +113,10 @@ class Dump:
         return self._file.getvalue().find(_NAN, start) >= 0
 
     def _holds_owned(self, value: Any, *, failed: bool = False) -> bool:
-        """Listing all that is in a large value of plain data would cost as much as pickling it."""
+        """Tell whether a module's container went as a copy.
+
+        Of large plain data only the outer parts count, since listing all would cost as much as pickling.
+        """
         if self.refer < Refer.TO_NAMED or not owned.places:
             return False
         if failed or self._file.tell() <= _SMALL_STREAM or not self.pickler.only_data:
@@ -140,7 +139,7 @@ class Dump:
         return self.write([value], reopens=True)
 
     def hand_over(self) -> Dump:
-        """In a job: what is in its result must outlive it."""
+        """Keep what is in a job's result from cleaning up, since it must outlive the job."""
         if self.pickler.types:
             clean_up.hand_over(self.pickler.cleaners, functools.cache(self.pickler.memo.copy))
         return self
@@ -177,7 +176,8 @@ class Dump:
 def _outer_parts(value: Any, depth: int = 5) -> Iterator[Any]:
     yield value
     if depth and type(value) in (dict, list, tuple) and len(value) <= 200:
-        for part in value.values() if type(value) is dict else value:
+        parts = value.values() if type(value) is dict else value
+        for part in parts:
             yield from _outer_parts(part, depth - 1)
 
 
@@ -188,12 +188,17 @@ def copy_of(value: Any, kept: Sequence[Any] = (), twins: Sequence[Any] = ()) -> 
     return Loader(blobs, namespace).load(dump.finish(), twins)
 
 
-def to_bytes(value: Any) -> bytes:
-    """Pickle a value with all its buffers, apart from any store."""
-    held = MemoryBlobs([])
-    return pickle.dumps(
-        (Dump(held, main_namespace(), with_globals=False).write(value).finish(), held.pieces), 5
-    )
+def in_memory(value: Any, refer: Refer, *, reopens: bool = False) -> tuple[Dump, list[Any]]:
+    """Write a value apart from any store. The list has all its blobs once the dump is finished."""
+    blobs = MemoryBlobs([])
+    dump = Dump(blobs, main_namespace(), with_globals=False, refer=refer)
+    return dump.write(value, reopens=reopens), blobs.pieces
+
+
+def to_bytes(value: Any, refer: Refer = Refer.TO_SINGLETONS, *, reopens: bool = False) -> bytes:
+    """Pickle a value with all its buffers."""
+    dump, pieces = in_memory(value, refer, reopens=reopens)
+    return pickle.dumps((dump.finish(), pieces), 5)
 
 
 def from_bytes(data: bytes) -> Any:

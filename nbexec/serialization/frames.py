@@ -33,7 +33,7 @@ _SHELLS_OWN = {"In", "Out", "exit", "quit", "get_ipython", "open", "_", "_ih", "
 
 class _Short(reprlib.Repr):
     def repr_bytes(self, value: bytes | bytearray, level: int) -> str:
-        """reprlib would spell out all of it before it cuts the text."""
+        """Cut the bytes before they are spelled out, which reprlib would do the other way round."""
         room = self.maxother
         return self.repr_instance(value if len(value) <= 2 * room else value[:room] + value[-room:], level)
 

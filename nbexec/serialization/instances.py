@@ -210,18 +210,13 @@ def rebuild_container(cls: Any) -> Any:
 
 
 def fill_container(value: Any, content: tuple[Any, Any]) -> None:
-    (items, attributes), base = content, _base_of(type(value))
+    items, attributes = content
     if attributes is None:
         object.__setattr__(value, "__dict__", value)
     elif hasattr(value, "__dict__"):
         vars(value).clear()
         vars(value).update(attributes)
-    base.clear(value)
-    if base is list:
-        list.extend(value, items)
-    else:
-        for key, item in items:
-            base.__setitem__(value, key, item)
+    set_items(value, items)
 
 
 def _reduce_exception(error: BaseException) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nbexec.serialization import owned
 from nbexec.serialization.buffers import Sink
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ATOMS = owned.ATOMS
 NAN_HOMES = ("math", "numpy")  # their `nan` is stored as its position here, a persistent id
 FAULTS = (Exception, SystemExit)  # what a value's own pickling code may raise
 
@@ -92,7 +92,7 @@ class Adapter:
         return ""
 
     def snapshot(self, value: Any) -> Snapshot | None:
-        """Return None to have the value compared by its pickle."""
+        """Return the value's state, or None to have it compared by its pickle."""
         return None
 
     def attributes(self, value: Any) -> dict[str, Any]:

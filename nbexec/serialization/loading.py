@@ -108,7 +108,7 @@ class Loader:
             self.namespace.update(absent)
 
     def load(self, stored: Sequence[Any], paired: Sequence[Any] = (), *, tolerant: bool = False) -> Any:
-        """`paired` are the objects that the dump was told to refer to, in the same order.
+        """Load a value. `paired` are the objects that the dump was told to refer to, in the same order.
 
         With `tolerant`, what cannot be loaded becomes a placeholder, noted in `broken`.
         """
@@ -141,26 +141,26 @@ class Loader:
     def load_inputs(
         self,
         stored: Sequence[Any],
-        take: Callable[[list[Any]], object],
+        apply: Callable[[list[Any]], object],
         paired: Sequence[Any] = (),
         *,
         tolerant: bool = False,
     ) -> Any:
-        """`take` applies what is attached. A value may need that to load, as Keras needs its registry."""
+        """Load a value and `apply` what is attached. It may need that first, as Keras needs its registry."""
         try:
             value = self.load(stored, paired, tolerant=tolerant)
             if not (self.broken and self.attached):
-                take(self.attached)
+                apply(self.attached)
                 return value
         except FAULTS:
             self.new_classes.clear()
             self.load(stored, paired, tolerant=True)
             if not self.attached:
                 raise
-        take(self.attached)
+        apply(self.attached)
         self.attached, self.broken = [], partial_unpickler.Damage()
         value = self.load(stored, paired, tolerant=tolerant)
-        take(self.attached)
+        apply(self.attached)
         return value
 
     def _buffers(self, packed: Packed) -> Iterator[Any]:
@@ -181,10 +181,11 @@ class Loader:
     def _read(self, unpickler: Any, packed: Packed, first: int) -> Any:
         # Some objects look for names in their caller's frame as they load, as those of a model formula do.
         value = types.FunctionType((lambda load: load()).__code__, self.namespace)(unpickler.load)
-        for _ in range(packed.parts if self._bind is not None else 0):
-            if type(part := unpickler.load()) is list:
-                self.attached += part
-            else:
-                self.offer(part)
+        if self._bind is not None:
+            for _ in range(packed.parts):
+                if type(part := unpickler.load()) is list:
+                    self.attached += part
+                else:
+                    self.offer(part)
         self.table = ObjectPairs.of_load(unpickler, first, packed.tracked)
         return value

@@ -18,7 +18,7 @@ _MOST_PASSES = 12
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Making a million objects would otherwise set off full collections that free nothing."""
+    """Pause the collector. Making a million objects would set off full collections that free nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -29,7 +29,7 @@ def collector_paused() -> Iterator[None]:
 
 
 class ObjectPairs:
-    """In a very large value, the memo is read only on demand, and tuples are left out."""
+    """The objects of one pickle, by key. A very large one's memo is read on demand, and without tuples."""
 
     def __init__(self, objects: dict[int, Any] | Callable[[], dict[int, Any]]) -> None:
         self._objects = objects
@@ -43,7 +43,7 @@ class ObjectPairs:
 
     @classmethod
     def of_dump(cls, pickler: Any, first: int, roots: Iterable[Any]) -> ObjectPairs:
-        """Leaves out text that is not one of `roots`, and what pickling made only for the occasion."""
+        """Number a dump's objects, but for text that is not one of `roots`, and pickling's temporaries."""
         kept = {id(root) for root in roots}
         objects = {
             key: value

@@ -27,6 +27,7 @@ Contents = tuple[dict[str, Any] | None, Any]
 EVERYWHERE = "%%everywhere"  # starts the name of a root that such a cell made
 STANDARD = "the standard library"
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (dict, list, set, collections.deque)
 DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _OF_A_LOGGER = ("level", "propagate", "disabled", "handlers", "filters")
@@ -188,6 +189,16 @@ def entry(contents: Contents, step: Step) -> Any:
     if type(items) is list:
         return items[step[0]] if type(step[0]) is int and step[0] < len(items) else ABSENT
     return items.get(step[0], ABSENT) if items else ABSENT
+
+
+def set_entry(contents: Contents, step: Step, value: Any) -> None:
+    """Set one attribute or item in a copy of an object's contents. ABSENT removes it."""
+    entries, key = (contents[0], step) if type(step) is str else (contents[1], step[0])
+    assert entries is not None
+    if value is ABSENT:
+        entries.pop(key, None)
+    else:
+        entries[key] = value
 
 
 def as_imported(module: str, qualname: str) -> Any:

@@ -46,7 +46,7 @@ class Damage:
         return next((self._objects[i][1] for i in ids if i in self._objects), None)
 
     def inside(self, value: Any, depth: int = 4) -> str | None:
-        """Looks through plain containers only: other objects are noted when they are built."""
+        """Say why a value, or one in its plain containers, is broken. Other objects are noted when built."""
         if not self._objects:
             return None
         if id(value) in self._objects:
@@ -58,7 +58,7 @@ class Damage:
 
 
 def persistent(pid: Any) -> Any:
-    """A persistent id is the position of a library's `nan`, or the address of a module's container."""
+    """Return the object for a persistent id: the position of a library's `nan`, or a container's address."""
     return nan_of(pid) if type(pid) is int else owned.find(pid)
 
 

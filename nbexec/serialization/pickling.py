@@ -22,7 +22,6 @@ from nbexec.serialization import (
     classes,
     clean_up,
     code,
-    compiled,
     files,
     left_out,
     owned,
@@ -184,7 +183,7 @@ class Pickler(cloudpickle.Pickler):
         return self._reduce_function(value)
 
     def _reduce_compiled(self, value: Any) -> Any:
-        if address := compiled.address_of(value):
+        if address := references.compiled_address(value):
             self.referred.add(address[0])
         return address and (references.rebuild_owned, address)
 
@@ -237,7 +236,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 class ThoroughPickler(Pickler):
-    """Also keeps the identity of what pickle never asks about, which is slow.
+    """Pickles slowly, and so keeps the identity of what pickle never asks about.
 
     `x is np.nan` and `np.nan in xs` hold only for that very object. A module's dict must stay its own.
     """

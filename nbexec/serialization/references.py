@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import enum
+import sys
 import types
 from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 from nbexec.serialization import code, owned
@@ -14,6 +16,7 @@ from nbexec.serialization.kinds import Kind
 from nbexec.serialization.owned import Address, Origin, Place
 
 _PLAIN = (*owned.CONTAINERS, tuple, collections.OrderedDict, collections.defaultdict, collections.Counter)
+_COMPILED_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
 
 
 class Refer(enum.IntEnum):
@@ -60,3 +63,39 @@ def shared_namespace(value: Any) -> Place | None:
 
 def fill_shared_namespace(value: Any, address: Address) -> None:
     object.__setattr__(value, "__dict__", owned.find(address))
+
+
+def _is_unnamed_module(value: Any) -> bool:
+    return type(value) is types.ModuleType and sys.modules.get(value.__name__) is not value
+
+
+def _may_be_compiled(value: Any) -> bool:
+    if type(value) is types.BuiltinFunctionType:
+        return value.__module__ is not None and value.__module__ not in sys.modules
+    if isinstance(value, type):
+        methods = (each for each in vars(value).values() if type(each) in _COMPILED_METHODS)
+        return any(
+            getattr(each, "__objclass__", getattr(each, "__self__", None)) is value for each in methods
+        )
+    return _is_unnamed_module(value)
+
+
+def compiled_address(value: Any) -> Address | None:
+    """Find a submodule, class or function of an extension module that its own name does not lead to.
+
+    Bindings to Rust and C++ often make those. A copy of one would lack its compiled code.
+    """
+    if not _may_be_compiled(value):
+        return None
+    homes: list[tuple[Address, Any]] = [
+        ((name, ()), module)
+        for name, module in sorted(sys.modules.items())
+        if type(module) is types.ModuleType and type(vars(module).get("__loader__")) is ExtensionFileLoader
+    ]
+    for (name, path), home in homes:
+        for key, member in list(vars(home).items()):
+            if member is value:
+                return name, (*path, key)
+            if len(path) < 3 and _is_unnamed_module(member):
+                homes.append(((name, (*path, key)), member))
+    return None

@@ -58,7 +58,7 @@ def wrap_process_start(before: Any) -> None:
 
 
 def renew_pathlib_stat() -> None:
-    """In Python 3.10, `pathlib` keeps the `os.stat` that it found as it was imported."""
+    """Give `pathlib` today's `os.stat`. In Python 3.10 it keeps the one that it found at its import."""
     if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):
         accessor.stat = staticmethod(os.stat)
 
@@ -106,5 +106,5 @@ def zmq_receiver(stream: Any) -> Any:
 
 
 def cell_numbers(shell: Any) -> dict[str, int]:
-    """IPython's tracebacks name a cell by the number that its file name has here."""
+    """Return the numbers by which IPython's tracebacks name cells, by their file names."""
     return shell.compile._filename_map

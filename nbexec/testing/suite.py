@@ -70,7 +70,7 @@ class BackendSuite:
         executor.shutdown(cancel_futures=True)
 
     def is_running(self, job: nbexec.Job, pid: int) -> bool:
-        """Override it where jobs run on other machines."""
+        """Tell whether a job's process is alive. Override it where jobs run on other machines."""
         try:
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
@@ -246,7 +246,7 @@ class BackendSuite:
 
 
 def _open_folder(path: Path) -> Path:
-    """Jobs may run as another user."""
+    """Make a folder that anyone may write in, since jobs may run as another user."""
     path.mkdir(exist_ok=True)
     path.chmod(0o777)
     return path

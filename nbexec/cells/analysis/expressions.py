@@ -65,7 +65,7 @@ class Scope:
         self.roots, self.bound = dict(state[0]), set(state[1])
 
     def join(self, other: State) -> None:
-        """The code may also have come here with that state."""
+        """Merge in another state with which the code may have come here."""
         for name in self.roots.keys() | other[0].keys():
             unset = {name: 0} if self.kind == "module" else {}
             self.roots[name] = joined(self.roots.get(name, unset), other[0].get(name, unset))
@@ -101,7 +101,7 @@ def _is_false(node: ast.expr) -> bool:
 
 
 class ExpressionReader:
-    """`effects_of` gives the rules for the name of a call or a keyword."""
+    """Reads a cell's expressions. `effects_of` gives the rules for the name of a call or a keyword."""
 
     # The reader of statements adds these methods.
     bind: Any

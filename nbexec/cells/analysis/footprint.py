@@ -24,7 +24,9 @@ def of_variable(name: str) -> str:
 
 @dataclass
 class Footprint:
-    """Each piece of state has a name in angle brackets, which no variable can have.
+    """The files and the state outside its variables that some code may use.
+
+    Each piece of state has a name in angle brackets, which no variable can have.
 
     A path is absolute, and `*` stands for a part that the text does not tell.
     """
@@ -67,8 +69,9 @@ class Footprint:
 
 def among(named: Iterable[str], paths: Iterable[str]) -> Iterator[str]:
     """Yield each of `paths` that may be one of `named`, or lie in one, or hold one."""
-    named = list(named)
-    for path in sorted(paths) if named else ():
+    if not (named := list(named)):
+        return
+    for path in sorted(paths):
         if any(_is_within(path, other) or _is_within(other, path) for other in named):
             yield path
 

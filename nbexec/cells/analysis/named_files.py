@@ -55,7 +55,11 @@ def _constants(code: types.CodeType) -> Iterator[str]:
         if isinstance(each, types.CodeType):
             yield from _constants(each)
         else:
-            yield from (text for text in (each if type(each) is tuple else [each]) if type(text) is str)
+            yield from (text for text in _unpacked(each) if type(text) is str)
+
+
+def _unpacked(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
 
 
 def _files_in(texts: Iterable[str]) -> Iterator[str]:
@@ -135,7 +139,7 @@ def _parts(values: Iterable[Any], reach: Reach) -> Iterator[tuple[Any, bool]]:
         with contextlib.suppress(*FAULTS):
             if type(holder) in (list, tuple, set):
                 for item in holder:
-                    yield from ((each, False) for each in (item if type(item) is tuple else [item]))
+                    yield from ((each, False) for each in _unpacked(item))
             elif id(holder) in reach.objects:
                 attributes: Mapping[Any, Any] = (
                     holder if type(holder) is dict else owned.namespace_of(holder) or {}

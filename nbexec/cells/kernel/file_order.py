@@ -22,9 +22,10 @@ from nbexec.store.sync.left import author_of
 from nbexec.store.sync.manifest import Manifest, is_hidden
 from nbexec.store.trace import Trace, Versions
 from nbexec.system.file_versions import UNKNOWN, Version, holds, look, starts_with
+from nbexec.system.units import first_few
 
 _KEPT = "nbexec-kept"
-_MOST_USES, _MOST_NAMED, _MOST_MATCHED = 500, 3, 300
+_MOST_USES, _MOST_MATCHED = 500, 300
 
 
 @dataclass(eq=False)
@@ -158,6 +159,12 @@ class FileOrder:
         return use.seen.keys() - (use.doubtful & self._surely_read)
 
     def _between(self, earlier: FileUse, later: FileUse) -> Iterator[str]:
+        """Yield the warnings for a job and for something later in the notebook that ran beside it.
+
+        Say the job reads `a` and writes `b` and `c`, while a cell writes `a` and `c` and reads `b`. The job
+        may have seen the new `a`, so that is `changed`. The cell saw another `b` than the job left, so that
+        is `missed`. And `both` wrote `c`, which is no clash only if each just added to it.
+        """
         if not earlier.ids or later.began > earlier.ended or not set(earlier.ids).isdisjoint(later.follows):
             return
         first, second = self._written(earlier), self._written(later) - (earlier.doubtful & later.doubtful)
@@ -236,5 +243,4 @@ def _differ(seen: Version | None, left: Version | None) -> bool:
 
 
 def _shown(paths: Collection[str]) -> str:
-    names = ", ".join(f"`{footprint.shown(path)}`" for path in sorted(paths)[:_MOST_NAMED])
-    return f"{names} and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else names
+    return first_few([f"`{footprint.shown(path)}`" for path in sorted(paths)])

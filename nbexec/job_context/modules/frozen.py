@@ -92,7 +92,7 @@ def thaw(archive: str | None, blobs: Blobs) -> None:
 
 
 def refresh(archive: str | None, blobs: Blobs, *, upgrades: bool) -> None:
-    """In a resident: reload the modules that the kernel has reloaded since the last job.
+    """Reload in a resident the modules that the kernel has reloaded since the last job.
 
     With `upgrades`, old objects get the new code, as `%autoreload` has done for the kernel's.
     """

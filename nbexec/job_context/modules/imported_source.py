@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+from nbexec.system import file_versions
+
 Version = bytes | tuple[bytes]  # source, or marshalled code when the source is gone
 
 
@@ -28,20 +30,12 @@ def _process_start() -> float:
 class Imported:
     spec: Any  # a reload makes a new one
     path: str
-    stamp: tuple[int, ...] | None
+    stamp: file_versions.Version | None
     on_disk: bytes | None
     imported: Version | None  # None if it cannot be read at all
     settled: bool = False
     warning: str = ""
     told: bool = False  # of a harmless edit, which is mentioned once
-
-
-def _stamp(path: str) -> tuple[int, ...] | None:
-    try:
-        stat = os.stat(path)
-    except OSError:
-        return None
-    return stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size, stat.st_ino
 
 
 def read(path: str) -> bytes | None:
@@ -57,7 +51,7 @@ def look(name: str, names: dict[str, Any], before: Imported | None) -> Imported:
     if before and before.spec is not spec:
         before = None
     path = before.path if before else os.path.abspath(names["__file__"])
-    stamp = _stamp(path)
+    stamp = file_versions.look(path)
     # A warning is checked again: autoreload may have patched the functions since.
     if before and before.stamp == stamp and not before.warning:
         return before
@@ -66,7 +60,7 @@ def look(name: str, names: dict[str, Any], before: Imported | None) -> Imported:
     loader = getattr(spec, "loader", None)
     if hasattr(loader, "nbexec_frozen"):  # this process is itself a job
         found.imported = loader.nbexec_frozen  # type: ignore[union-attr]
-    elif stamp and stamp[0] / 1e9 < _process_start():
+    elif stamp and stamp.ctime / 1e9 < _process_start():
         found.settled = True
     elif type(loader) is importlib.machinery.SourceFileLoader:
         older = before.imported if before else _cached_code(names, source, path)

@@ -9,6 +9,8 @@ import os
 import re
 from typing import Any
 
+from nbexec.serialization import owned
+
 _NEVER = {"nbexec", "nbexec_frozen", "__main__", "__mp_main__", "sitecustomize", "usercustomize"}
 
 
@@ -32,10 +34,7 @@ def installed_beside(folder: str) -> frozenset[str]:
 
 def attributes(module: Any) -> dict[str, Any]:
     """Return the namespace of a module or any object, without waking a lazy one."""
-    try:
-        return (type if issubclass(type(module), type) else object).__getattribute__(module, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
+    return {} if (names := owned.namespace_of(module)) is None else names
 
 
 def is_local(name: str, module: Any) -> bool:

@@ -40,7 +40,7 @@ def _kernel() -> tuple[dict[str, list[str]], dict[str, str]]:
 
 
 def kernel_versions() -> dict[str, str]:
-    return _kernel()[1] if _read else {}
+    return _kernel()[1]
 
 
 def kernel_has(name: str) -> bool:
@@ -57,7 +57,7 @@ def follow(read: Callable[[], bytes]) -> None:
 
 
 def prepare_loaded() -> None:
-    """A fork server does this before it forks, so that its jobs need not."""
+    """Have the loaded packages offer their children. A fork server does it so that its jobs need not."""
     global _modules_seen
     if len(sys.modules) != _modules_seen:
         new = max(len(sys.modules) - _modules_seen, 0)
@@ -89,12 +89,7 @@ def _offer(package: Any, children: list[str] | None = None) -> None:
             raise AttributeError(f"module {parent!r} has no attribute {name!r}")
         except AttributeError:
             full = f"{parent}.{name}"
-            if (
-                not _read
-                or name.startswith("__")
-                or full in _tried
-                or name not in _kernel()[0].get(parent, ())
-            ):
+            if name.startswith("__") or full in _tried or not kernel_has(full):
                 raise
         _tried.add(full)  # the child may ask its parent for itself as it loads
         try:

@@ -68,5 +68,6 @@ def _locate(name: str, folders: list[str]) -> tuple[str | None, list[str]]:
             return f"{base}/__init__.py", [base]
         if os.path.isfile(f"{base}.py"):
             return f"{base}.py", []
-        portions += [base] if os.path.isdir(base) else []
+        if os.path.isdir(base):
+            portions.append(base)
     return None, portions

@@ -35,7 +35,7 @@ def say(text: str) -> None:
 
 
 def once_imported(modules: Sequence[str], action: Callable[[], object], parcel: Parcel | None = None) -> None:
-    """Unlike with `when_imported`, no import is under way by then, so the action can import any module."""
+    """Run an action once one of the modules is imported and no import is under way, so it can import any."""
     if _is_there(modules):
         action()
         return
@@ -55,7 +55,7 @@ def _after_import(importer: str | None) -> None:
 
 
 def _make_again(importer: str | None) -> None:
-    """The kernel made its changes after its imports. An import here may undo one, as of a logger's level."""
+    """Make again those of the kernel's changes that an import here has undone, as of a logger's level."""
     if not importer:
         undone = [_made.get((each.place, each.step)) for each in imports.last_absorbed]
         imports.last_absorbed.clear()
@@ -79,7 +79,10 @@ def import_with(package: Sequence[str], module: str) -> None:
 
 
 def take(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], time: int | None = None) -> None:
-    """With no `time`, they are the kernel's, and hold. A job's give way to what was set after its submit."""
+    """Make changes, and open parcels, each once its module is imported.
+
+    With no `time`, they are the kernel's, and hold. A job's give way to what was set after its submit.
+    """
     for parcel in map(Parcel._make, parcels):
         once_imported(parcel.modules, functools.partial(_open, parcel, time), parcel)
     for change in map(Change._make, changes):
@@ -124,7 +127,7 @@ def _open(parcel: Parcel, time: int | None) -> None:
 
 
 def follow(change: Difference) -> None:
-    """From now on, a change within the object that this one has put into a module is seen too."""
+    """Watch for changes within the object that this change has put into a module."""
     if brought is not None and type(change.value) not in ATOMS and id(change.value) not in owned.places:
         brought[change.place, change.step] = change, state_digest(change.value, _LARGEST_FOLLOWED)
 
@@ -165,17 +168,11 @@ def _follow(start: owned.Contents, changes: Iterable[Difference], now: owned.Con
     for each in list(changes):
         if each.step == CLASS:
             each.place.cls = each.value
-            continue
-        if each.step is None:
+        elif each.step is None:
             start[1].clear()
             (start[1].extend if type(start[1]) is list else start[1].update)(now[1])
-            continue
-        entries, key = (start[0], each.step) if type(each.step) is str else (start[1], each.step[0])
-        assert entries is not None
-        if each.how == DELETE:
-            entries.pop(key, None)
         else:
-            entries[key] = each.value
+            owned.set_entry(start, each.step, each.value)
 
 
 def _write(change: Change, target: Any, place: owned.Place | None, *, onto_baseline: bool) -> None:
@@ -196,7 +193,7 @@ def _write(change: Change, target: Any, place: owned.Place | None, *, onto_basel
 
 
 def _stands(change: Change, target: Any, time: int) -> bool:
-    """A later write wins, as it does for a variable."""
+    """Tell whether a job's change is to be made. A later write wins, as it does for a variable."""
     if change.step in (None, CLASS):
         return True
     assert change.step

@@ -18,7 +18,7 @@ from typing import Any
 
 from nbexec.serialization import owned
 from nbexec.serialization.object_pairs import collector_paused
-from nbexec.serialization.owned import ABSENT, Contents, Origin, Place, Root, Step
+from nbexec.serialization.owned import Contents, Origin, Place, Root, Step
 from nbexec.system import private_names
 
 #: These run the kernel or nbexec itself. Nothing of theirs is watched or carried.
@@ -34,8 +34,7 @@ MACHINERY = frozenset(
 _DEEPEST = {Origin.INSTALLED: 4, Origin.USER: 14}
 _MOST_ITEMS = 1000  # a larger container is not looked into, or for the user's modules is compared as a whole
 _BATCH = 400
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_NEVER = _ATOMS | {
+_NEVER = owned.ATOMS | {
     types.BuiltinFunctionType,
     property,
     classmethod,
@@ -147,7 +146,7 @@ def changed(extent: Extent = None) -> dict[Place, Contents]:
 
 
 def touch(interrupted: Callable[[], object]) -> None:
-    """A fork's first look copies every page that it sees. One that has time on its hands does that early."""
+    """Look at every batch while a fork is idle, since its first look copies every page that it sees."""
     for batch in _batches:
         if interrupted():
             return
@@ -174,7 +173,7 @@ def _watch(places: Iterable[Place], *, fresh: bool = False) -> None:
 
 
 def forget(root: Root) -> None:
-    """Its addresses can still be followed, but nothing is sent as one, and no change is seen."""
+    """Stop watching a root and sending its objects as addresses. Those can still be followed."""
     with lock:
         users_roots[:] = [each for each in users_roots if each is not root]
         for place in root.places:
@@ -197,7 +196,8 @@ def add(modules: Iterable[tuple[Root, Any]]) -> None:
                 forget(old)
             if id(module) not in owned.places and owned.namespace_of(module) is not None:
                 owned.roots[root.name] = root
-                users_roots.extend([root] if root.origin is Origin.USER else ())
+                if root.origin is Origin.USER:
+                    users_roots.append(root)
                 level.append(_place(module, root, None, "", owned.contents_of(module)))
         _grow(level)
 
@@ -221,7 +221,7 @@ def _entries(place: Place) -> Iterator[tuple[Step, Any]]:
     (attributes, items), deep = place.baseline, place.root.origin is Origin.USER
     if place.depth >= _DEEPEST[max(place.root.origin, Origin.INSTALLED)]:
         return
-    for name, value in attributes.items() if attributes else ():
+    for name, value in (attributes or {}).items():
         cls = type(value)
         if cls is types.FunctionType and not deep and (place.depth or value.__code__ is not owned.DISPATCHER):
             if place.depth or "<" not in value.__qualname__:  # else it is a closure, which only we can name
@@ -231,7 +231,8 @@ def _entries(place: Place) -> Iterator[tuple[Step, Any]]:
         if type(name) is str and (not name[:2] == name[-2:] == "__" or (deep and name in _OF_FUNCTIONS)):
             yield name, value
     if items and len(items) <= _MOST_ITEMS and (deep or type(place.value) is not tuple):
-        for key, value in enumerate(items) if type(items) is list else items.items():
+        pairs = enumerate(items) if type(items) is list else items.items()
+        for key, value in pairs:
             cls = type(value)
             if (
                 not (type(cls) is type and cls in _NEVER) and (type(key) is str or (deep and _is_key(key)))
@@ -310,13 +311,13 @@ def _treatment(cls: type, deep: bool) -> int:
             return _users_treatment(cls)
         if issubclass(cls, owned.CONTAINERS) or _is_pure_python(cls):
             return _OPEN
-        return _SKIP if hasattr(cls, "__get__") or issubclass(cls, tuple(_ATOMS)) else _LEAF
+        return _SKIP if hasattr(cls, "__get__") or issubclass(cls, tuple(owned.ATOMS)) else _LEAF
     except Exception:
         return _SKIP
 
 
 def _is_pure_python(cls: type) -> bool:
-    """Its instances keep all their state in attributes."""
+    """Tell whether its instances keep all their state in attributes."""
     if cls is types.SimpleNamespace:
         return True
     written = all(
@@ -365,7 +366,7 @@ def _users_treatment(cls: type) -> int:
 
 
 def add_loggers(is_an_imports: Callable[[str], bool]) -> None:
-    """A new logger's baseline is as it is now if an import has set it up, and else is a blank logger."""
+    """Take the baseline of new loggers: as they are now if an import has set them up, and else blank."""
     with lock:
         _add_loggers(is_an_imports)
 
@@ -402,24 +403,19 @@ def absorb(place: Place, step: Step | None, value: Any) -> None:
         for contents in filter(None, (place.baseline, place.start)):
             if step is None:
                 contents[1][:] = value
-                continue
-            entries, key = (contents[0], step) if type(step) is str else (contents[1], step[0])
-            assert entries is not None
-            if value is ABSENT:
-                entries.pop(key, None)
             else:
-                entries[key] = value
+                owned.set_entry(contents, step, value)
 
 
 def poll(place: Place) -> None:
-    """Call it when a baseline has been edited so that it differs from what the object holds."""
+    """Have each look read this object, whose baseline has been edited to differ from what it holds."""
     with lock:
         if owned.places.get(id(place.value)) is place:
             _polled[id(place.value)] = place
 
 
-def settle(places: Iterable[Place]) -> None:
-    """After `absorb`: watch the objects that these now hold, and stop polling those that are as at import."""
+def watch_again(places: Iterable[Place]) -> None:
+    """Watch the objects that these hold after `absorb`, and stop polling those that are as at import."""
     with lock, collector_paused():
         for place in places:
             children = list(_children(place, _entries(place)))

@@ -13,10 +13,8 @@ from nbexec.job_context.state.baseline import MACHINERY, package_of
 from nbexec.job_context.state.differences import DELETE, EXTEND, ITEMS, SET, Difference
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import library_file
-from nbexec.serialization.buffers import MemoryBlobs
-from nbexec.serialization.dumping import Dump
+from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS
-from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.owned import ABSENT, Origin, Place
 from nbexec.serialization.references import Refer
 
@@ -113,7 +111,7 @@ def _is_in_a_cache(place: Place, *, grows: bool) -> bool:
 
 
 def _is_code_of(value: Any, change: Difference) -> bool:
-    """A lazy import, or a reload, puts a module's own functions and classes in their place."""
+    """Tell whether it is the module's own code, as a lazy import or a reload puts in its place."""
     if type(value) in (property, classmethod, staticmethod):
         value = value.fget if type(value) is property else value.__func__
     if issubclass(type(value), types.ModuleType):
@@ -166,7 +164,7 @@ def _is_self_made(change: Difference) -> bool:
 
 
 def _is_within_a_handle(place: Place) -> bool:
-    """What a library's writer or client keeps in its attributes belongs to the process that made it."""
+    """Tell whether it is in a library's writer or client, whose attributes belong to one process."""
     at: Place | None = place if place.root.origin is Origin.USER else None
     while at and type(at.value) in owned.CONTAINERS:
         at = at.parent
@@ -179,7 +177,7 @@ def _is_a_handle(place: Place) -> bool:
     if issubclass(type(place.value), type) or not home or home.origin is Origin.USER:
         return False
     try:
-        Dump(MemoryBlobs([]), main_namespace(), with_globals=False, refer=Refer.NEVER).write(place.value)
+        in_memory(place.value, Refer.NEVER)
     except FAULTS:
         return home.origin is not Origin.BUILTINS
     return False
@@ -208,7 +206,7 @@ def is_cached(change: Difference) -> bool:
 
 
 def _is_own_wrapper(change: Difference) -> bool:
-    """A library wraps its own functions on first use, and does so again in each process."""
+    """Tell whether a library has wrapped its own function, as it does on first use in each process."""
     if change.place.parent and not issubclass(type(change.place.value), type):
         return False  # an instance, such as a config, may be given any callable
     value = change.value
@@ -220,7 +218,7 @@ def _is_own_wrapper(change: Difference) -> bool:
 
 
 def needs_a_reason(change: Difference) -> bool:
-    """A library makes these changes for itself. They travel only if the user's own code is in them."""
+    """Tell whether a library makes this change for itself. It travels only with the user's code in it."""
     place, step = change.place, change.step
     homes = homes_of(place)
     if type(step) is str and _is_own_wrapper(change) and not has_setter(change):
@@ -241,7 +239,7 @@ def needs_a_reason(change: Difference) -> bool:
 
 
 def is_setting(change: Difference) -> bool:
-    """A count, or an entry that a private table has gained, may be no more than the library's bookkeeping."""
+    """Tell whether the user means it. A count, or a private table's new entry, may be mere bookkeeping."""
     if _is_per_thread(change.place) and change.old is ABSENT and change.value is None:
         return False
     if is_offered(change):
@@ -265,7 +263,7 @@ def is_offered(change: Difference) -> bool:
 
 
 def is_worth_a_word(change: Difference) -> bool:
-    """Tell it of a change that cannot be carried."""
+    """Tell whether the user should hear that this change cannot be carried."""
     if is_users(change):
         return not is_cached(change) and (_attribute_of(change)[1][:1] != "_" or has_setter(change))
     is_addition = type(change.step) is str and change.old is ABSENT

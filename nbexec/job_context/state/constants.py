@@ -20,7 +20,6 @@ from nbexec.job_context.state import baseline
 from nbexec.serialization import owned
 from nbexec.serialization.owned import ABSENT, Place, Root, Step
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _HOMES = ("pathlib", "datetime", "uuid", "decimal", "fractions")
 _OF_THE_MACHINE = re.compile(
     "cuda|mps|xpu|accelerator|(local_)?devices|(local_)?device_count|default_backend|list_physical_devices"
@@ -40,7 +39,7 @@ def _is_constant(value: Any) -> bool:
     cls = type(value)
     if cls is tuple or cls is frozenset:
         return all(map(_is_constant, value))
-    return any(cls is each for each in _ATOMS) or baseline.package_of(cls.__module__) in _HOMES
+    return any(cls is each for each in owned.ATOMS) or baseline.package_of(cls.__module__) in _HOMES
 
 
 def _constants_of(place: Place) -> Iterator[tuple[Step | None, Any]]:

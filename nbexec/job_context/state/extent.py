@@ -47,7 +47,7 @@ def packages_in(pickler: Pickler) -> set[str]:
 
 
 def of(packages: Iterable[str], names: Iterable[str] = ()) -> Extent:
-    """`names` are the globals that the job's own text reads."""
+    """Return the extent of a job that uses these packages, and whose own text reads the globals `names`."""
     packages = set(packages)
     if not _NAMES.isdisjoint(names) or not _MODULES.isdisjoint(packages):
         return None
@@ -65,7 +65,7 @@ def joined(extents: Iterable[Extent]) -> Extent:
 
 
 def may_be_users(package: str) -> bool:
-    """A module that has not been imported here may be."""
+    """Tell whether a package may be the user's own, as any may that has not been imported here."""
     root = owned.roots.get(package)
     if root or package.startswith(owned.EVERYWHERE):
         return not root or root.origin is Origin.USER

@@ -43,7 +43,7 @@ def _functions(module: str) -> tuple[types.CodeType, ...]:
 
 
 def forget() -> None:
-    """Call it when a module has been reloaded."""
+    """Forget all that was read, since a module has been reloaded."""
     for each in (_functions, _writes, is_cache, has_adder):
         each.cache_clear()
 
@@ -101,7 +101,7 @@ def _returns_a_result(code: types.CodeType) -> bool:
 
 
 def _is_for_users(code: types.CodeType, modules: Iterable[str]) -> bool:
-    """As with `enable()`, which looks first only to do nothing twice."""
+    """Tell whether only users call it, as with `enable()`, which looks first only to do nothing twice."""
     called = any(code.co_name in other.co_names for module in modules for other in _functions(module))
     return code.co_name[:1] not in "_<" and not called and not _returns_a_result(code)
 

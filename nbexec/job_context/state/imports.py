@@ -2,6 +2,10 @@
 
 An import may also change older modules, as by filling a registry. A job's own import does the same, so that
 becomes part of their baseline. To tell which changes those are, everything is compared before and after.
+
+Say a cell sets `a.LIMIT = 5` and then imports `b`, which adds an entry to `a.REGISTRY`. Before the import,
+`a` differs from its baseline by the limit, and after it by the entry too. So the entry is absorbed, and only
+the limit goes to a job.
 """
 
 from __future__ import annotations
@@ -51,12 +55,8 @@ _ended: list[tuple[Root, Any]] = []
 _environment: dict[Any, Any] = {}
 
 
-def is_on() -> bool:
-    return _following in on_import.around
-
-
 def start() -> None:
-    if not is_on():
+    if _following not in on_import.around:
         on_import.around.append(_following)
         add_unseen(predate_us=True)
 
@@ -99,7 +99,7 @@ def _root(name: str, module: Any) -> Root | None:
 
 
 def _take_baselines(importing: Container[str] = ()) -> None:
-    """A package's own modules set each other up, so their baselines wait while it is `importing`."""
+    """Take the baselines that are due. A package's modules set each other up, so wait while `importing`."""
     with baseline.lock:
         waits = [root.origin is not Origin.USER and package_of(root.name) in importing for root, _ in _ended]
         ended = [each for each, waiting in zip(_ended, waits, strict=True) if not waiting]
@@ -136,8 +136,9 @@ def _following(spec: Any) -> Iterator[None]:
         root = _root(name, module := sys.modules.get(name))
         if root and root.origin is Origin.USER:  # not while the lock is held, which another import may await
             importlib.import_module("nbexec.serialization.adapters")
-        with baseline.lock:
-            _ended.extend([(root, module)] if root else [])
+        if root:
+            with baseline.lock:
+                _ended.append((root, module))
         importing, is_users = set(map(package_of, stack)), root and root.origin is Origin.USER
         if importer and not is_users and (is_standard or package_of(name) in importing):
             return
@@ -164,7 +165,7 @@ def is_asked_for() -> bool:
 
 @contextlib.contextmanager
 def absorbing(found: list[Difference]) -> Iterator[None]:
-    """What the block does to modules becomes part of their baseline, and is added to `found`."""
+    """Make what the block does to modules part of their baseline, and add it to `found`."""
     before, environment = baseline.changed(), dict(private_names.raw_environment())
     before = {place: baseline.copy(contents) for place, contents in before.items()}
     try:
@@ -184,7 +185,7 @@ def absorb_all(before: dict[owned.Place, owned.Contents] | None = None) -> list[
             touched.append(place)
             with contextlib.suppress(Exception):  # a key no longer hashes
                 found += [_absorb(each, now) for each in list(differences.between(place, old, now))]
-    baseline.settle(touched)
+    baseline.watch_again(touched)
     return found
 
 

@@ -16,10 +16,8 @@ from nbexec.job_context.standard_settings import Values
 from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.differences import PATCH, REGISTER, RESET, Difference
 from nbexec.job_context.state.selection import Chosen
-from nbexec.serialization.buffers import MemoryBlobs
-from nbexec.serialization.dumping import Dump
+from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS
-from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.owned import ABSENT, Place
 from nbexec.serialization.pickling import plain_dumps
 from nbexec.serialization.references import Refer
@@ -42,21 +40,18 @@ def _entry(change: Difference) -> _Entry:
     value, bare = change.value, change._replace(value=None, old=None)
     if type(value) in ATOMS or value is ABSENT:
         return _Entry(bare, (change.how, digest(ascii(value).encode())))
-    blobs = MemoryBlobs([])
     try:
-        dump = Dump(blobs, main_namespace(), with_globals=False, refer=Refer.TO_ALL).write(
-            value, reopens=True
-        )
+        dump, pieces = in_memory(value, Refer.TO_ALL, reopens=True)
     except FAULTS:
         return _Entry(bare, None)
-    return _Entry(bare, (change.how, digest(pickle.dumps(dump.finish())), *map(digest, blobs.pieces)))
+    return _Entry(bare, (change.how, digest(pickle.dumps(dump.finish())), *map(digest, pieces)))
 
 
 class KnownState:
-    """Ask it what to send, as often as a job is packed. Call `commit` once that job is submitted."""
+    """Tells what a resident has yet to be sent. Ask as often as a job is packed; `commit` at its submit."""
 
     def __init__(self, surroundings: Mapping[str, Values], fixed: Mapping[str, Iterable[str]]) -> None:
-        """The resident starts with these `surroundings`. Its own options decide the `fixed` keys."""
+        """Start from a resident's first `surroundings`. Its own options decide the `fixed` keys."""
         self._changes: dict[tuple[Any, ...], _Entry] = {}
         self._settings: dict[str, Values] = {name: dict(values) for name, values in surroundings.items()}
         self._surroundings = {name: set(fixed.get(name, ())) for name in surroundings}
@@ -67,7 +62,7 @@ class KnownState:
         self._next: dict[str, Any] = {}
 
     def begin(self, everywhere: list[str]) -> None:
-        """An `%%everywhere` cell sets things as they were when it ran, so after a new one all goes again."""
+        """Begin a job. After a new `%%everywhere` cell all goes again, as that sets things as they were."""
         self._next = {}
         if everywhere != self._everywhere:
             self._everywhere = everywhere
@@ -97,7 +92,10 @@ class KnownState:
         return {change.place for change, _ in self._changes.values() if change.how == PATCH}
 
     def news(self, chosen: list[Chosen], found: Iterable[Difference], within: Extent) -> list[Chosen]:
-        """`found` are all the changes `within` these packages, and `chosen` those that travel."""
+        """Return the `chosen` changes that the resident lacks, and resets of those that the kernel took back.
+
+        `found` are all the changes `within` these packages, whether or not they travel.
+        """
         entries = [(_key(each.change), _entry(each.change), each) for each in chosen]
         present = {*map(_key, found), *(key for key, _, _ in entries)}
         undone = {
@@ -139,7 +137,7 @@ class KnownState:
         return {name: plain_dumps(values) for name, values in new.items()}
 
     def note_own(self, parcels: Iterable[tuple[Any, ...]], changed: Iterable[tuple[str, str, bytes]]) -> None:
-        """The resident has these already, since they came from there."""
+        """Note that the resident has these already, since they came from there."""
         self._parcels.update(parcel[2] for parcel in parcels)
         for name, key, data in changed:
             with contextlib.suppress(*FAULTS):
@@ -149,7 +147,7 @@ class KnownState:
 
     @contextlib.contextmanager
     def following(self, look: Callable[[], Iterable[Chosen]]) -> Iterator[None]:
-        """The block makes the resident's own changes here. `look()` gives all that would travel."""
+        """Note as known the resident's own changes, which the block makes here. `look()` gives all."""
         before = {_key(each.change): _entry(each.change) for each in look()}
         yield
         after = {_key(each.change): _entry(each.change) for each in look()}

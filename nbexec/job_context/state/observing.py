@@ -53,7 +53,7 @@ def all_classes() -> list[type]:
 
 
 def registrations() -> list[Difference]:
-    """An abstract class keeps those in compiled code. Only the notebook's own classes are looked for."""
+    """List the notebook's classes that are registered with an abstract one, which compiled code keeps."""
     global _token, _registered
     if _token != abc.get_cache_token():
         _token, _registered = abc.get_cache_token(), []
@@ -68,7 +68,7 @@ def registrations() -> list[Difference]:
 
 
 def leaves_of(roots: Iterable[Root]) -> Iterator[Place]:
-    """These are what the user's modules own besides containers and attributes, such as arrays."""
+    """Yield what these modules own besides containers and attributes, such as arrays."""
     for root in roots:
         leaves = (place for place in root.places if place.is_leaf and type(place.value) is not object)
         yield from (place for place in leaves if adapter_of(type(place.value)).can_change)
@@ -109,12 +109,12 @@ class Leaves:
 
 
 def _facts(value: Any) -> tuple[Any, Any]:
-    """A container's snapshot has only the identity of its items."""
+    """Return what a snapshot lacks: the value's place, and a digest of a container's items."""
     return adapter_of(type(value)).place(value), isinstance(value, owned.CONTAINERS) and state_digest(value)
 
 
 class _Copy:
-    """It pickles as a copy of a module's object, where that itself would go as its address."""
+    """Pickles as a copy of a module's object, where that itself would go as its address."""
 
     __module__ = "builtins"
 
@@ -126,13 +126,13 @@ class _Copy:
 
 
 def note_starts(extent: Extent) -> None:
-    """What has changed by now is not the next cell's doing."""
+    """Note what has changed by now, which is not the next cell's doing."""
     for place, now in baseline.changed(extent).items():
         place.start, place.cls = now, type(place.value)
 
 
 class CellWatch:
-    """Make it in a job, just before the cell runs. Unless it `has_starts` already, it notes them."""
+    """Finds what a job's cell changes from now on. Unless it `has_starts` already, it notes them."""
 
     def __init__(self, extent: Extent, *, has_starts: bool = False) -> None:
         self._extent, self._leaves = extent, Leaves()

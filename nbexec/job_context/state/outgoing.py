@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import types
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec.job_context import randomness
 from nbexec.job_context.state import (
-    additions,
     applying,
     baseline,
+    bookkeeping,
     earlier,
     extent,
     imports,
@@ -28,13 +30,15 @@ from nbexec.objects.fingerprint import Fingerprint
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import find_unpicklable, owned
-from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.adapters import LIBRARIES, adapter_of, library_file
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.namespace import is_sendable
-from nbexec.serialization.owned import ABSENT, Place, Root
+from nbexec.serialization.owned import ABSENT, Origin, Place, Root
 from nbexec.store import digest
 
+_Addition = tuple[str, str]  # the module that it is made to, and a word that a job which needs it has
+_added_by: dict[str, tuple[list[Difference], set[_Addition]]] = {}
 _told: set[str] = set()
 _first_digests: weakref.WeakKeyDictionary[Root, dict[Place, Any]] = weakref.WeakKeyDictionary()
 
@@ -75,7 +79,7 @@ def attach(
     again: Iterable[Difference] = (),
     known: KnownState | None = None,
 ) -> Outgoing:
-    """Call it once the job's values are in `dump`. It adds the changes that must be pickled with them.
+    """Gather a job's changes, and add to the `dump` of its values those that must be pickled with them.
 
     `packages` are those that the job visibly uses. A job that is not `alone` must not repeat others' numbers.
     `text` is its own code. `again` are changes that it will have made already, and that may have been
@@ -116,7 +120,7 @@ def attach(
         sent.attached = [packing.as_stored(each.change, is_setting=each.is_setting) for each in together]
         dump.attach(sent.attached).write_globals()
     sent.parcels = [*packing.parcels(apart), *unopened]
-    sent.additions = additions.for_job(within, lambda word: word in text or dump.mentions(word))
+    sent.additions = _adding_modules(within, lambda word: word in text or dump.mentions(word))
     sent.changes = [each.change for each in chosen]
     if not known:
         sent.fingerprint = _fingerprint([each for each in (*chosen, *leaves) if each.is_setting], namespace)
@@ -147,7 +151,7 @@ def all_chosen() -> list[Chosen]:
 
 
 def _leaves(sent: Outgoing, always: Container[Place], *, alone: bool) -> list[Chosen]:
-    """The job's own import may make another array, as from random numbers or from a file that has changed."""
+    """Choose the arrays and the like of the user's modules, which the job's import may make differently."""
     note_leaves()
     leaves, found = observing.Leaves(), []
     for place in observing.leaves_of(baseline.users_roots):
@@ -172,3 +176,48 @@ def _fingerprint(chosen: list[Chosen], namespace: dict[str, Any]) -> str:
             content = "" if value is ABSENT else Fingerprint(namespace).add(value).digest()
             whole = digest(ascii((whole, str(change), content)).encode())
     return whole
+
+
+def _adding_modules(within: Extent, mentions: Callable[[str], bool]) -> list[tuple[list[str], str]]:
+    """Return the modules that a job must import for what they add to others, as `hvplot.pandas` does.
+
+    Each comes after the modules that it adds to.
+    """
+    found = []
+    for name, effects in list(imports.effects.items()):
+        if name not in _added_by or _added_by[name][0] is not effects:
+            _added_by[name] = effects, {each for change in effects for each in _additions(change, name)}
+        reached = (each for each in _added_by[name][1] if within is None or package_of(each[0]) in within)
+        if name in sys.modules and (
+            targets := sorted({target for target, word in reached if mentions(word)})
+        ):
+            found.append((targets, name))
+    if within is not None:
+        return found
+    for library in LIBRARIES:
+        # What a package's modules do to each other in one import is part of their baselines.
+        if library in sys.modules and (package := getattr(library_file(library), "SWITCHES", None)):
+            found += [([library], name) for name in list(sys.modules) if name.startswith(f"{package}.")]
+    return found
+
+
+def _additions(change: Difference, importer: str) -> Iterator[_Addition]:
+    root = change.place.root
+    with contextlib.suppress(*FAULTS):
+        if root.origin is Origin.USER or extent.may_be_users(package_of(importer)):
+            yield from ((root.name, "") for _ in selection.choose([change])[0])
+        elif root.origin is Origin.INSTALLED and change.how == SET and change.old is ABSENT and change.step:
+            key = change.step if type(change.step) is str else change.step[0]
+            is_public = type(key) is str and key[:1] != "_" and not isinstance(change.value, types.ModuleType)
+            if is_public and not bookkeeping.is_machinery(change.value) and not bookkeeping.is_cached(change):
+                # A library may look up the importer's code by a name that the job never gives.
+                is_own = (
+                    not bookkeeping.is_never_carried(change)
+                    and type(change.step) is not str
+                    and _home(change.value) == package_of(importer)
+                )
+                yield root.name, "" if is_own and root.package != package_of(importer) else key
+
+
+def _home(value: Any) -> str:
+    return package_of((value if isinstance(value, type | types.FunctionType) else type(value)).__module__)

@@ -6,22 +6,19 @@ stays one. The others go in parcels. A parcel is opened only once its module has
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from nbexec.job_context.state import writing
 from nbexec.job_context.state.differences import Difference
 from nbexec.job_context.state.selection import Chosen
-from nbexec.serialization.buffers import MemoryBlobs
-from nbexec.serialization.dumping import Dump
-from nbexec.serialization.namespace import main_namespace
+from nbexec.serialization.dumping import to_bytes
 from nbexec.serialization.owned import ABSENT, Origin, Step
 from nbexec.serialization.references import Refer
 
 
 class Change(NamedTuple):
-    """It is stored as a plain tuple."""
+    """One change to a module, as it travels. It is stored as a plain tuple."""
 
     module: str
     path: tuple[Step, ...]
@@ -33,7 +30,7 @@ class Change(NamedTuple):
 
 
 class Parcel(NamedTuple):
-    """It is stored as a plain tuple."""
+    """Some modules' changes, pickled apart. It is stored as a plain tuple."""
 
     modules: list[str]
     settings: list[str]  # the changes in it that the user means, spelled out
@@ -73,9 +70,7 @@ def parcels(chosen: Iterable[Chosen]) -> list[tuple[Any, ...]]:
 
 
 def _parcel(members: list[Chosen]) -> Parcel:
-    blobs = MemoryBlobs([])
     changes = [as_stored(each.change, is_setting=each.is_setting) for each in members]
-    dump = Dump(blobs, main_namespace(), with_globals=False, refer=Refer.TO_ALL).write(changes, reopens=True)
     modules = sorted({each.change.place.root.name for each in members})
     settings = [str(each.change) for each in members if each.is_setting]
-    return Parcel(modules, settings, pickle.dumps((dump.finish(), blobs.pieces), 5))
+    return Parcel(modules, settings, to_bytes(changes, Refer.TO_ALL, reopens=True))

@@ -11,8 +11,7 @@ from nbexec.job_context.state.bookkeeping import is_machinery
 from nbexec.job_context.state.differences import CLASS, DELETE, EXTEND, ITEMS, SET, Difference
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import kind_of
-from nbexec.serialization.buffers import MemoryBlobs
-from nbexec.serialization.dumping import Dump
+from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, type_name
 from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.owned import ABSENT, Origin, Place
@@ -85,8 +84,8 @@ def _candidates(
             if bookkeeping.is_never_carried(found) or not (change := _without_machinery(found)):
                 continue
             place = change.place
-            is_held = id(place.value) in addressed and place.baseline[0] is None  # by the job's own values
-            is_sure = bookkeeping.is_users(change) or is_held or place in whole
+            is_input = id(place.value) in addressed and place.baseline[0] is None  # a container of the job's
+            is_sure = bookkeeping.is_users(change) or is_input or place in whole
             if is_sure or (place.is_in_place() and not bookkeeping.is_cached(change)):
                 yield change
         except FAULTS:  # an object of some library's answered our look with an error
@@ -108,15 +107,14 @@ def _look_into(change: Difference) -> _Contents:
     value = None if change.value is ABSENT else change.value
     if type(value) in ATOMS and type(key) in ATOMS:
         return _Contents(set(), False, False, 0)
-    nowhere = MemoryBlobs([])
-    dump = Dump(nowhere, main_namespace(), with_globals=False, refer=Refer.TO_ALL)
-    pickler = dump.write((key, value), reopens=True).pickler
+    dump, pieces = in_memory((key, value), Refer.TO_ALL, reopens=True)
+    pickler = dump.pickler
     homes = (owned.roots.get(name) for name in pickler.referred)
     has_users_code = any(root and root.origin is Origin.USER for root in homes)
     ids = {key for key, (_, each) in pickler.memo.copy().items() if _can_change(each)}
     packages = frozenset(extent.packages_in(pickler))
     dump.finish()
-    size = sum(memoryview(piece).nbytes for piece in nowhere.pieces)
+    size = sum(memoryview(piece).nbytes for piece in pieces)
     return _Contents(ids, any(map(_is_the_notebooks, pickler.definitions)), has_users_code, size, packages)
 
 
@@ -130,7 +128,7 @@ def _can_change(value: Any) -> bool:
 
 
 def _goes_with(change: Difference, failed: Difference, whole: set[Place]) -> bool:
-    """A flag must not arrive without the connection that it stands for."""
+    """Tell whether a change stays with a failed one, as a flag must with the connection it stands for."""
     if change.place is not failed.place or type(failed.step) is not str:
         return False
     return change.place in whole or change.step in first_use.set_together(
@@ -143,7 +141,7 @@ def _why_not(change: Difference) -> str:
 
 
 def _emptied_caches(changes: list[Difference], chosen: list[Chosen]) -> Iterator[Chosen]:
-    """An object that empties its cache when it is changed needs that done on the other side too."""
+    """Yield changes that empty a cache on the other side too, where a changed object emptied it here."""
     owners = {each.change.place for each in chosen}
     emptied = dict.fromkeys(
         each.place for each in changes if each.how == DELETE and each.place.parent in owners

@@ -32,7 +32,7 @@ def adder_of(address: owned.Address) -> Any:
 
 
 def write(target: Any, how: str, step: Step | None, value: Any, *, onto_baseline: bool = False) -> None:
-    """With `onto_baseline`, a list's new items replace any others that it has gained since its import."""
+    """Make a change. With `onto_baseline`, a list's new items replace others that it gained since import."""
     if how in (SET, DELETE) and step is not None:
         value = ABSENT if how == DELETE else value
         (_set_attribute(target, step, value) if type(step) is str else _set_item(target, step[0], value))

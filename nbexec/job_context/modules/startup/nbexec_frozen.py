@@ -62,7 +62,7 @@ class FrozenLoader(SourceFileLoader):
 
 
 class Finder:
-    """In the job, a name means what it meant in the kernel. A subprocess searches its own path."""
+    """Finds the frozen modules: in the job as the kernel had them, in a subprocess by its own path."""
 
     nbexec_finder = True
 
@@ -89,7 +89,9 @@ class Finder:
         if not known and tail not in self._words:
             return None
         namespace = []
-        for entry in sys.path if path is None else path:
+        if path is None:
+            path = sys.path
+        for entry in path:
             base = os.path.join(os.path.abspath(entry), tail)
             for file, package in ((os.path.join(base, "__init__.py"), [base]), (base + ".py", None)):
                 if file in self._files:

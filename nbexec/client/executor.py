@@ -31,7 +31,7 @@ from nbexec.functions.packing import Call, ResultOf, pack_calls
 from nbexec.job_context import shipping
 from nbexec.job_context.shipping import Named
 from nbexec.serialization.namespace import main_namespace
-from nbexec.store import Meta, Payload, Store, current_store, digest, job_kinds, layout
+from nbexec.store import Payload, Store, current_store, digest, job_kinds, layout
 from nbexec.worker.reuse import Basis
 
 MAX_MAP_ITEMS = 10_000_000
@@ -260,7 +260,7 @@ def _tasks(
                 job_kinds.CALL,
                 one.payload,
                 label,
-                Meta() | one.meta | visit.meta,
+                one.meta | visit.meta,
                 upstream,
                 Basis.of(label, context=one.context, content=one.cache_key) if options.cache else None,
                 one.stream,

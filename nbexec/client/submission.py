@@ -52,7 +52,7 @@ class Task:
     kind: job_kinds.JobKind
     payload: Payload
     label: str
-    meta: Meta | Any = field(default_factory=Meta)
+    meta: Meta = field(default_factory=Meta)
     needs: Sequence[JobHandle] = ()  # it reads their results
     basis: Basis | None = None
     stream: str | None = None  # names its random numbers
@@ -217,7 +217,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
         awaited = [*(job for job in task.needs if job.id not in task.unawaited), *options.after]
         after = list(dict.fromkeys(job.id for job in awaited))
         if not (last and task.needs is last.needs and task.meta is last.meta):  # as in a sweep of a cell
-            meta = Meta.from_json({**task.meta}) | of_ranks
+            meta = task.meta | of_ranks
             if task.basis:
                 meta.basis = task.basis.for_record()
             remote_inputs.bring_upstream(options, task.needs, after, task.files, task.blobs_read)

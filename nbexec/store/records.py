@@ -103,7 +103,7 @@ class Outcome:
     reason: str = ""
     exit_code: int | None = None  # negative for a signal
     error: dict[str, str] | None = None  # type, message and traceback, as text
-    notes: Notes | Any = field(default_factory=Notes)
+    notes: Notes = field(default_factory=Notes)
     attempt: int = 1
     retry: bool = False
     started: float | None = None
@@ -149,7 +149,6 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "Cause": (str,),
     "Meta": (dict,),
     "Notes": (dict,),
-    "Any": (),
 }
 _LATEST = 2.0**37  # within what `datetime` can show
 _LISTS_OF_TEXT = frozenset({"blobs", "after", "needs"})

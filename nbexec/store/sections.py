@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -27,33 +27,12 @@ class Section(_Attributes):
     def __bool__(self) -> bool:
         return bool(vars(self))
 
-    @overload
-    def __or__(self: _S, other: _S) -> _S: ...
-    @overload
-    def __or__(self, other: Mapping[str, Any]) -> Any: ...
-    def __or__(self, other: Any) -> Any:
-        return type(self)(**{**vars(self), **other})
+    def __or__(self: _S, other: _S) -> _S:
+        return type(self)(**vars(self) | vars(other))
 
     def trimmed(self: _S) -> _S:
         """Return a copy with only what is not empty."""
         return type(self)(**{key: value for key, value in vars(self).items() if value})
-
-    # Access by key, for the code that does not use attributes yet
-
-    def keys(self) -> Any:
-        return vars(self).keys()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return vars(self).get(key, default)
-
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        vars(self)[key] = value
-
-    def __contains__(self, key: str) -> bool:
-        return key in vars(self)
 
 
 def to_json(section: object) -> dict[str, Any]:
@@ -174,7 +153,7 @@ class _ReplicaNotes(Section):
 
 
 class _ResidentNotes(Section):
-    saved: Mapping[str, Mapping[str, Any]] = _EMPTY  # the type and size of each value that only the save has
+    saved: Mapping[str, dict[str, Any]] = _EMPTY  # the type and size of each value that only the save has
     unsaved: Mapping[str, str] = _EMPTY  # why each could not be pickled
     names: Sequence[str] = ()  # all that are in the save
     unpaired: Sequence[int] = ()  # the paired objects that are not

@@ -27,7 +27,7 @@ class Finish:
     payload: Payload | None = None
     error: dict[str, str] | None = None  # type, message and traceback; set only if the job failed
     exit_code: int = 0
-    notes: Notes | Any = field(default_factory=Notes)
+    notes: Notes = field(default_factory=Notes)
     cause: Cause | None = None  # of the error, if it is not an exception of the code
     outcome: Outcome | None = None  # a resident gives its own, and has a result even if it was cancelled
     trace: Trace | None = None  # of the earlier job whose result it has taken

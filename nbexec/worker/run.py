@@ -39,7 +39,6 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
             prepare_files(attempt, os.getcwd(), is_watched=not is_leader)
         finish: Finish = runner.run(attempt)
         outcome = finish.outcome or outcome_of(attempt, finish)
-        outcome.notes = Notes() | outcome.notes
     except BaseException as error:
         finish, outcome = Finish(), own_failure(error)
     if os.getpid() != pid:  # a fork of the job has fallen off the end of its code
@@ -143,12 +142,12 @@ def outcome_of(attempt: Attempt, finish: Finish) -> Outcome:
 
 def _as_the_code_ended(finish: Finish) -> Outcome:
     if finish.error is None:
-        return Outcome(JobState.DONE, exit_code=finish.exit_code, notes=Notes() | finish.notes)
+        return Outcome(JobState.DONE, exit_code=finish.exit_code, notes=finish.notes)
     kind, message = finish.error["type"], finish.error["message"].strip()
     reason = f"{kind}: {message}"[:2000] if message else kind
     cause = finish.cause or Cause.EXCEPTION
     code = 0 if kind == "SystemExit" and not finish.exit_code else finish.exit_code or 1
-    return Outcome(JobState.FAILED, cause, reason, code, finish.error, Notes() | finish.notes)
+    return Outcome(JobState.FAILED, cause, reason, code, finish.error, finish.notes)
 
 
 def own_failure(error: BaseException, cause: Cause = Cause.SETUP, lead: str = "") -> Outcome:

@@ -23,7 +23,7 @@ from nbexec.resident import calls, cells, takeover
 from nbexec.serialization.buffers import mapped_blobs
 from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Notes, Outcome, files, job_kinds, requests
+from nbexec.store import JobFolder, Outcome, files, job_kinds, requests
 from nbexec.store.requests import Phase
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.system import processes
@@ -181,8 +181,7 @@ class _Process:
                 orphans.give_up(job, Outcome.stopped(Cause.CANCELLED, left))
         if self._published is None:  # it never took what it was to start from
             return Finish(outcome=outcome)
-        payload, notes = saving.save(self._variables, check)
-        outcome.notes = Notes() | notes
+        payload, outcome.notes = saving.save(self._variables, check)
         if saved := outcome.notes.saved:
             outcome.reason += f". It saved {quoted(saved)}"
         if unsaved := outcome.notes.unsaved:

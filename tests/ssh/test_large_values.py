@@ -202,7 +202,7 @@ def test_clean_up_warns_before_it_gives_up_the_only_copy(ex, sshd):
     until((sshd.store / "jobs" / job.id / "delivered").exists, "the other machine to hear of it")
 
 
-@pytest.mark.parametrize("where", [{}, {"backend": "minimal"}, {"host": "other"}], ids=str)
+@pytest.mark.parametrize("where", [{}, {"on": "near"}, {"backend": "minimal"}, {"host": "other"}], ids=str)
 def test_a_job_waits_for_a_download_and_its_submit_does_not(
     where, wire, sshd, store_dir, monkeypatch, shared
 ):
@@ -221,6 +221,8 @@ def test_a_job_waits_for_a_download_and_its_submit_does_not(
     assert job.state == "waiting"
     wire.mend()
     assert job.result(SOON) == N
+    for resident in nbexec.residents():
+        resident.cancel()
 
 
 def test_a_job_whose_input_cannot_come_is_cancelled(ex, sshd):

@@ -11,6 +11,11 @@ from nbexec.client.watcher import watcher
 from nbexec.configuration import config
 from nbexec.supervisor import preload
 from nbexec.testing.gate import Gate
+from tests.support.quick import (  # noqa: F401
+    _no_process_when_quick,
+    pytest_addoption,
+    pytest_collection_modifyitems,
+)
 from tests.support.rigs import slurm, slurm_rig  # noqa: F401
 
 

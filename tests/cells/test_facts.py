@@ -84,6 +84,7 @@ def test_a_value_that_is_elsewhere_counts_by_its_types(kind, package, draws):
     assert package in got.uses and got.draws == draws
 
 
+@pytest.mark.slow
 def test_a_librarys_rules_hold_before_it_is_imported():
     code = """if True:
         import sys
@@ -93,6 +94,7 @@ def test_a_librarys_rules_hold_before_it_is_imported():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'torch'} True False\n"
 
 
+@pytest.mark.slow
 def test_a_job_reads_its_cell_without_the_libraries_files():
     code = """if True:
         import sys

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TOOL = Path(__file__).parents[2] / "benchmarks" / "compare_notebooks.py"
 EXAMPLES = Path("/usr/share/doc/python-sklearn-doc/html/_downloads")
 

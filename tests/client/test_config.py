@@ -12,6 +12,8 @@ from nbexec.configuration import config, options
 from nbexec.system import units
 from tests.support.properties import seeded
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("text", ["4G", "4GB", "4 GiB", "4g", "4096M", " 4.0gb ", "4194304k"])
 def test_sizes(text):
@@ -109,6 +111,7 @@ def test_a_profile_beats_defaults_and_loses_to_flags():
     assert (got.backend, got.queue, got.cpus, got.gpus) == ("slurm", "gpu", 8, 4)
 
 
+@pytest.mark.slow
 def test_a_schedulers_defaults_do_not_follow_a_job_to_another_backend():
     nbexec.configure(backend="slurm", queue="gpu", time="1h")
     assert config.resolve({"backend": "slurm"}).queue == "gpu"

@@ -11,6 +11,8 @@ from nbexec.client.state_machine import Action, Facts, decide
 from nbexec.states import JobState
 from nbexec.store import Outcome, Scan
 
+pytestmark = pytest.mark.quick
+
 QUEUED = Scan(submitted=True)
 RUNNING = Scan(submitted=True, started=True)
 HOLDS = frozenset({Capability.HOLD})

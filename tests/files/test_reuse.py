@@ -197,6 +197,7 @@ def test_a_variable_that_was_not_read_changes_nothing(kernel):
 
 
 @pytest.mark.parametrize("version", ["__version__ = '{}.0'", ""])
+@pytest.mark.slow
 def test_the_cache_misses_once_a_library_is_upgraded(tmp_path, version):
     library = tmp_path / "site-packages/scale/__init__.py"
     library.parent.mkdir(parents=True)

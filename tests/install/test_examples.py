@@ -43,6 +43,7 @@ def test_pipeline_survives_a_restart(kernel):
     assert "train ran" in first and "train came from the cache" in second
 
 
+@pytest.mark.slow
 def test_the_run_script_lists_the_notebooks_for_a_wrong_name():
     done = subprocess.run([ROOT / "notebooks/run", "swep"], capture_output=True, text=True)
     assert done.returncode == 2 and "pilot pipeline quickstart ranks resident slurm sweep" in done.stderr

@@ -27,6 +27,7 @@ def run(*argv, cwd=None):
     [("NBEXEC_OLDEST_PYTHON", "wheel", lowest.pins()), ("NBEXEC_NEWEST_PYTHON", "git", [])],
     ids=["wheel-oldest", "git-newest"],
 )
+@pytest.mark.slow
 def test_a_fresh_install_runs_a_cell(tmp_path, variable, source, pins):
     require(variable in os.environ, f"set {variable} to the interpreter to install into")
     copy = tmp_path / "source"

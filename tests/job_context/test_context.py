@@ -134,6 +134,7 @@ def test_shipping_what_is_not_there_is_refused(tmp_path):
         context.capture(Store(tmp_path).blobs, ship=[str(tmp_path / "absent")])
 
 
+@pytest.mark.slow
 def test_on_another_machine_the_job_has_its_code_and_names_what_is_missing(tmp_path):
     home, away, site = tmp_path / "home", tmp_path / "away", tmp_path / "site-packages"
     for folder in (home, away, site):

@@ -224,6 +224,7 @@ logging.basicConfig(filename="train.log", level=logging.INFO, format="%(message)
     assert (own_kernel.folder / "train.log").read_text() == "epoch!\n" * 2
 
 
+@pytest.mark.slow
 def test_what_was_changed_before_nbexec_was_loaded(tmp_path):
     with Kernel(tmp_path, load=False) as kernel:
         kernel.run("""

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import nbexec
 from tests.support.kernel import Kernel
 
@@ -26,6 +28,7 @@ ADAPTERS = {"Grid": Grids()}
 """
 
 
+@pytest.mark.slow
 def test_its_values_travel_are_claimed_as_data_and_are_updated_in_place(tmp_path):
     site = tmp_path / "site-packages"
     shutil.copytree(Path(nbexec.__file__).parent, site / "nbexec")

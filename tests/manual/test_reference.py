@@ -41,6 +41,7 @@ def test_every_flag_and_option_is_described():
     assert missing([*flags.FLAGS, *options.PARSERS], page) == []
 
 
+@pytest.mark.slow
 def test_every_command_is_described():
     usage = subprocess.check_output([sys.executable, "-m", "nbexec", "--help"], text=True)
     commands = re.findall(r"^    ([a-z]+)  ", usage, re.MULTILINE)

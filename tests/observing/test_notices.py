@@ -10,6 +10,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux give
 
 
 @pytest.mark.parametrize("interface", ["fanotify", "inotify"])
+@pytest.mark.slow
 def test_reads_and_writes_are_heard_in_old_and_new_folders(tmp_path, monkeypatch, interface):
     if interface == "inotify":
         monkeypatch.setattr(notices, "_FAN_INIT", -1)  # as in a container, where it is refused

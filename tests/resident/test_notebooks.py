@@ -8,6 +8,8 @@ from tests.resident.test_life import cli
 from tests.resident.test_values import ON
 from tests.support.kernel import Kernel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def notebook(tmp_path, prelude):

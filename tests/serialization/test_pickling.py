@@ -191,6 +191,7 @@ for old, new in [("", ""), ("E = 3", "E = 4"), ("len(v)", "id(v)"), ("else 0", "
 """
 
 
+@pytest.mark.slow
 def test_fingerprints_hold_across_processes_and_see_every_change():
     first, second = (
         subprocess.check_output(

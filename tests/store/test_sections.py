@@ -5,6 +5,8 @@ import pytest
 from nbexec.states import JobState
 from nbexec.store import JobRecord, Meta, Notes, Outcome, files
 
+pytestmark = pytest.mark.quick
+
 
 def test_keys_of_a_later_release_survive_a_round_trip():
     meta = {"plain": True, "new": [1], "remote": {"folder": "/home", "newer": 2}}

@@ -122,8 +122,9 @@ class Kernel:
         self._env.pop("PYTEST_CURRENT_TEST", None)  # or ipykernel would not capture file descriptors
         self._launch()
 
-    def _launch(self, tries: int = 3) -> None:
-        self.manager = KernelManager()
+    def _launch(self) -> None:
+        # Another process can take a TCP port between its choice and the kernel's start, which then hangs.
+        self.manager = KernelManager(transport="ipc", ip=f"/tmp/nbx-kernel-{os.urandom(8).hex()}")
         argv = [self._python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(
             argv=[*argv, "--HistoryManager.enabled=False"], language="python"
@@ -133,12 +134,9 @@ class Kernel:
         self.client.start_channels()
         try:
             self.client.wait_for_ready(120)
-        except RuntimeError:  # another process can take a port between its choice and the kernel's start
+        except BaseException:
             self.close()
-            if tries == 1:
-                raise
-            self._launch(tries - 1)
-            return
+            raise
         if self._load:
             self.run("%load_ext nbexec")
 

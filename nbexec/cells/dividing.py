@@ -60,11 +60,11 @@ class Contents(NamedTuple):
         )
 
     def without(self, others: Iterable[Contents]) -> Contents:
-        names, places = set[str](), self.places
+        values, changed, places = dict(self.values), dict(self.changed), self.places
         for other in others:
-            names.update(other.values, other.changed)
+            values = {name: value for name, value in values.items() if name not in other.values}
+            changed = {name: value for name, value in changed.items() if name not in other.changed}
             places -= other.places
-        values, changed = ([name for name in each if name not in names] for each in self[:2])
         return self.only(values, changed, places)
 
 

@@ -13,6 +13,10 @@ from nbexec.store import JobFolder
 
 #: Among a cell's inputs, this key has the notebook's subclasses, for code that lists them.
 SUBCLASSES = "<subclasses>"
+#: This one has, by pairing and by key, the kernel's objects that residents' answers may refer to.
+PAIRED = "<paired>"
+#: In an update for a resident, this one has the inputs and the objects of each upstream job.
+UPSTREAM = "<upstream>"
 #: It stands for the job's id in the names of the tables that its own result makes.
 OWN = "."
 
@@ -29,6 +33,9 @@ class UpstreamJob(Message):
     superseded: bool  # its objects may be referred to, but it sets no name
     overruled: list[str]  # the names that a later write took from it
     part: str | None = None  # the key of the only part to take, since the kernel has merged the first
+    pairing: str = ""  # its result is an answer in this pairing with a resident
+    number: int = 0  # of its update there
+    is_borrowed: bool = False  # it is not waited for or applied, but a later answer may refer to its objects
 
     @property
     def id(self) -> str:
@@ -65,8 +72,9 @@ class CellInput(Message):
         None  # by dict that it has only entries of: the keys before its own
     )
     number: int | None = None  # as in In[3]
-    update: dict[str, Any] | None = None  # for a resident, an Update in place of `packed` and `upstream`
+    update: dict[str, Any] | None = None  # for a resident, an Update in place of `packed`
     gather: Sequence[str] | None = None  # from --gather
+    remote: dict[str, str] | None = None  # the pairing of each input that only a resident has
     limit: int | None = None  # a larger value becomes a part of its own. With None, the result stays whole
     is_far: bool = False  # the kernel is on another machine, so a change in place is worth a part too
 

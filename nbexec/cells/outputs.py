@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nbexec.cells.analysis.facts import CellFacts
-from nbexec.cells.job_namespace import JobInputs
+from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.messages import CellResult
 from nbexec.cells.outside import OutsideWatch
 from nbexec.objects.diff import Changes

@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import xxhash
+
 from nbexec.objects import garbage
 from nbexec.objects.diff import ChangeFinder, Changes
 from nbexec.objects.snapshot import Snapshots
@@ -17,8 +19,9 @@ from nbexec.serialization import code, owned
 from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.dumping import Dump
-from nbexec.serialization.kinds import Deferred, Kind, Snapshot
+from nbexec.serialization.kinds import Deferred, Kind, Snapshot, shared_objects
 from nbexec.serialization.loading import Packed
+from nbexec.serialization.object_pairs import ObjectPairs
 
 _ELSEWHERE = ("elsewhere",)  # a place that no array has, so that one which is given it counts as moved
 #: What `Twins.describe_state` gives: a snapshot's `made`, its attributes' names, and whether it has moved.
@@ -37,6 +40,11 @@ class Written(NamedTuple):
 def first_key(number: int, *, is_answer: bool) -> int:
     """Return what is added to the memo keys of an update, or of the answer to it, to make pairs' keys."""
     return (2 * number + is_answer) << 32
+
+
+def first_key_of_table(name: str) -> int:
+    """Return the same for a table of another job's result, which both sides have loaded."""
+    return (1 << 64 | xxhash.xxh3_64_intdigest(name.encode())) << 32
 
 
 class Twins(ChangeFinder):
@@ -66,6 +74,29 @@ class Twins(ChangeFinder):
                 for value in values:
                     if id(value) in self.keys:
                         self._note(value)
+
+    def add_loaded(self, tables: Mapping[str, ObjectPairs], changed: Iterable[Any]) -> list[int]:
+        """Pair the objects that both sides have loaded from one result, and return their keys."""
+        new = {
+            first_key_of_table(name) + key: value
+            for name, table in tables.items()
+            for key, value in table.objects.items()
+        }
+        shared = shared_objects()
+        copies = {
+            key: each
+            for key, each in new.items()
+            if _is_copied(each) and id(each) not in owned.places and id(each) not in shared
+        }
+        self.objects |= new  # a message may refer to the others too
+        self.add(0, copies, changed)
+        return list(new)
+
+    def distrust(self, values: Iterable[Any]) -> None:
+        """Have these count as changed, since the other side may have them in any state."""
+        for value in values:
+            if id(value) in self._before:
+                self.restore_state(value, (_ELSEWHERE, self.describe_state(value)[1], False))
 
     def forget(self, keys: Iterable[int]) -> None:
         for key in keys:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from nbexec.cells.analysis import syntax
 from nbexec.cells.analysis.facts import CellFacts
-from nbexec.cells.job_namespace import JobInputs
+from nbexec.cells.job_inputs import JobInputs
+from nbexec.cells.job_namespace import Undefined
 from nbexec.cells.messages import CellInput, read_input
 from nbexec.cells.resident.messages import PAIRS, Update
 from nbexec.cells.resident.namespace import ResidentNamespace
@@ -45,7 +46,7 @@ def forget_look() -> None:
 
 def catch_up(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> None:
     forget_look()
-    _take(attempt, read_input(attempt.folder)[0], resident, restore)
+    _apply_inputs(attempt, read_input(attempt.folder)[0], resident, restore)
 
 
 def run_everywhere(resident: ResidentNamespace) -> None:
@@ -60,9 +61,10 @@ def run_everywhere(resident: ResidentNamespace) -> None:
         namespace.update(before)
 
 
-def _take(
+def _apply_inputs(
     attempt: Attempt, sent: CellInput, resident: ResidentNamespace, restore: Callable[[], None]
-) -> Update:
+) -> tuple[Update, JobInputs]:
+    """Apply all that a job brings: its context, its update, and the results that it follows."""
     update = Update.from_dict(sent.update or {})
     if sent.context:
         with takeover.following_kernel(attempt, lambda: sent.context):
@@ -70,7 +72,10 @@ def _take(
         run_everywhere(resident)
     restore()
     resident.take(update, applying.take_attached)
-    return update
+    job = resident.inputs(sent, update)
+    for outside in job.new_outside:
+        outside.apply_state(0)
+    return update, job
 
 
 def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], None]) -> tuple[Finish, Undo]:
@@ -79,12 +84,11 @@ def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], Non
     has_starts = _Ahead.is_taken and sent.context == _Ahead.context and not own.item
     forget_look()
     try:
-        update = _take(attempt, sent, resident, restore)
+        update, job = _apply_inputs(attempt, sent, resident, restore)
     except FAULTS as fault:
         finish = cell.not_loaded(fault)
         finish.notes = Notes(refusal=resident.refusal().to_dict())
         return finish, None
-    job = resident.inputs(sent, update)
     if update.is_fetch:
         return _fetch(resident, job, update)
     namespace, job_shell = resident.namespace, shell.job_shell(attempt)
@@ -93,6 +97,7 @@ def run(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[], Non
         items = {name: Loader(job.blobs, namespace).load(stored) for name, stored in own.item.items()}
     except FAULTS as fault:
         return cell.not_loaded(fault), None
+    namespace.update({name: Undefined() for name in sent.only_deleted if name not in namespace})
     hidden = {name: namespace[name] for name in items if name in namespace}
     namespace.update(items)
     inspection.paired = {PAIRS: ObjectPairs(resident.twins.objects)}

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from nbexec.cells import cache_key, loaded_result
 from nbexec.cells.analysis import syntax
-from nbexec.cells.job_namespace import JobInputs, JobNamespace
+from nbexec.cells.job_inputs import JobInputs
+from nbexec.cells.job_namespace import JobNamespace
 from nbexec.cells.messages import CellInput, CellResult, read_input
 from nbexec.cells.outside import OutsideWatch
 from nbexec.cells.pack_result import ResultPacker
@@ -60,7 +61,7 @@ def run(attempt: Attempt) -> Finish:
             del namespace[name]
         job = JobNamespace(attempt.store, sent, namespace, namespace, take_changes=applying.take_attached)
         context.link(namespace)
-        for time, outside in enumerate(job.take_upstream(frees=True).outside, 1):
+        for time, outside in enumerate(job.apply_upstream(frees=True).outside, 1):
             outside.apply_state(time)
         for name, stored in own.item.items():
             namespace[name] = Loader(job.blobs, namespace).load(stored)

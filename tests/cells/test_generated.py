@@ -53,10 +53,10 @@ def check_in_one_process(store, seed, homes=()):
             story.append(cell)
             notebook.run(cell)
         while notebook.table.pending and rng.random() < 0.2:
-            story.append(f"# merge {jobs[job := rng.choice(notebook.table.pending)]}")
+            story.append(f"# merge {jobs.get(job := rng.choice(notebook.table.pending), 'a fetch')}")
             notebook.merge(job)
     while notebook.table.pending:
-        story.append(f"# merge {jobs[job := rng.choice(notebook.table.pending)]}")
+        story.append(f"# merge {jobs.get(job := rng.choice(notebook.table.pending), 'a fetch')}")
         notebook.merge(job)
     # A job that waited for one that failed never ran, and the user is told so.
     cancelled = [number for job, number in jobs.items() if notebook.end(job).cause is Cause.UPSTREAM]

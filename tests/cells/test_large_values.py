@@ -126,11 +126,13 @@ def test_a_job_is_collected_only_once_its_parts_are_read_or_replaced(kernel):
 
 
 def test_a_new_kernel_attaches_one_name_without_the_inputs_or_the_others(own_kernel):
-    own_kernel.run("import numpy as np\nclass Loud:\n    def __reduce__(self): return print, ('was loaded',)")
-    own_kernel.run(f"given = [Loud(), np.ones({N})]")
+    own_kernel.run("class Loud:\n    def __reduce__(self): return exec, ('import os; os.loud = 1',)")
+    own_kernel.run(f"import numpy as np\ngiven = [Loud(), np.ones({N})]")
     own_kernel.run("%%submit --wait -n maker\nbig = given[1] + 1; means = np.array([big.mean()])")
     own_kernel.restart()
     own_kernel.run("%jobs attach maker")
     assert own_kernel.value("means.tolist(), 'big' in get_ipython().user_ns") == ([2], False)
     own_kernel.run("%%submit\ntotal = float(big.sum())")
-    assert own_kernel.value("total == float(big.sum())") and "was loaded" not in own_kernel.text
+    assert own_kernel.value("total == float(big.sum())") and not own_kernel.value(
+        "hasattr(__import__('os'), 'loud')"
+    )

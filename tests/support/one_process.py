@@ -7,11 +7,12 @@ resident is such a namespace that stays.
 
 import ast
 import builtins
+import collections
 import itertools
 from unittest import mock
 
 from nbexec.cells.analysis import syntax
-from nbexec.cells.job_namespace import JobNamespace
+from nbexec.cells.job_namespace import JobNamespace, Undefined
 from nbexec.cells.kernel import merging
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
@@ -64,8 +65,11 @@ class _Resident:
             sent = read_input(folder)[0]
             update = Update.from_dict(sent.update)
             self._variables.take(update, lambda attached: None)
+            job = self._variables.inputs(sent, update)
             if not folder.outcome():
-                job = self._variables.inputs(sent, update)
+                job.namespace.update(
+                    {name: Undefined() for name in sent.only_deleted if name not in job.namespace}
+                )
                 packer = ResidentPacker(self._variables, job, update, syntax.in_job(sent.source))
                 _run(folder, job, lambda error: Payload(packer.pack(error)[0].dumps()))
 
@@ -78,6 +82,7 @@ class Notebook:
         self.table = NameTable(self.namespace)
         self.warnings = []
         self.waited_for = []
+        self._waived = collections.defaultdict(set)
         self._pairings, self._residents = {}, {}
 
     def submit(self, source, on=None, **limits):
@@ -90,7 +95,11 @@ class Notebook:
             arguments = source, Limits(**limits), None
             plan = ResidentPlan(home, None, *arguments) if home else Plan(self.table, *arguments)
             if not self._wait(plan.blocks, plan.must_end_first, plan.wanted):
-                return self._start(plan, *plan.snapshot(self.store.blobs))
+                sent, blobs = plan.snapshot(self.store.blobs)
+                for pairing in plan.residents:
+                    fetch = FetchPlan.for_plan(pairing, self.store.blobs, plan)
+                    plan.follow_fetch(self._start(fetch, fetch.sent, fetch.blobs), sent)
+                return self._start(plan, sent, blobs)
 
     def _start(self, plan, sent, blobs):
         cell, after = plan.cell, [each.id for each in plan.cell.upstream]
@@ -146,7 +155,11 @@ class Notebook:
         if not folder.outcome():
             for earlier in self._before(cell):
                 self.end(earlier)
-            verdicts = (readiness(self.store.folder(job_id)) for job_id in folder.record.after)
+            verdicts = (
+                readiness(self.store.folder(job_id))
+                for job_id in folder.record.after
+                if job_id not in self._waived[cell.id]
+            )
             if broken := next((verdict for verdict in verdicts if verdict is not True), None):
                 folder.conclude(1, broken)
             if cell.holder:
@@ -162,7 +175,7 @@ class Notebook:
     def _work(self, folder):
         with mock.patch.object(loading, "process_classes", loading.ClassRegistry()):
             sent, namespace = read_input(folder)[0], new_namespace()
-            job = JobNamespace(self.store, sent, namespace, namespace).take_upstream()
+            job = JobNamespace(self.store, sent, namespace, namespace).apply_upstream(self._waived[folder.id])
             _run(folder, job, ResultPacker(job, syntax.in_job(sent.source), None).pack)
 
     def merge(self, cell):
@@ -172,6 +185,8 @@ class Notebook:
                 self.merge(earlier)
         self.bring(cell.needed_parts())
         report = merging.merge(self.table, cell, failed=failed)
+        for job, dropped in self.table.drop_needless_upstream().items():
+            self._waived[job.id].update(each.id for each in dropped)
         self.table.drop_unneeded_parts()
         self.warnings += report.warnings
         self.table.check()

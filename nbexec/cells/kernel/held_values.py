@@ -12,6 +12,7 @@ from nbexec.cells.resident.messages import HeldValue, Holdings
 from nbexec.job_context.state import outgoing
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.objects.twins import Twins
+from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
 
 
@@ -74,6 +75,14 @@ class HeldValues:
 
     def _stand_in_for(self, value: HeldValue) -> StandIn:
         return StandIn([self._everything, *self._objects(value.keys)], value.reads, value.writes)
+
+    def objects_for(self, reach: Reach) -> dict[int, Any]:
+        """Return by key the paired objects that the answers to code with this reach may refer to."""
+        found = reach.seen.keys() | reach.objects.keys()
+        pairs = self.twins.objects.items()
+        return {
+            key: each for key, each in pairs if id(each) in found or not adapter_of(type(each)).can_change
+        }
 
     def leads_further(self, reach: Reach) -> bool:
         """Tell whether some of these objects hold more on the resident than here."""

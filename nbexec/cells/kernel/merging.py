@@ -60,7 +60,13 @@ def merge_part(table: NameTable, part: StoredPart) -> MergeReport:
 
 
 def _merge_due_parts(table: NameTable) -> Iterator[MergeReport]:
-    while part := next((each for each in table.parts if each.is_due), None):
+    """Merge the parts that nothing is gained by leaving. A resident pairs its objects with the kernel's."""
+
+    def is_due(part: StoredPart) -> bool:
+        is_paired = not part.has_failed and any(each.holder for each in table.downstream(part))
+        return (part.is_small or is_paired) and part.is_at_hand
+
+    while part := next(filter(is_due, table.parts), None):
         if (result := load(table, part)).unloaded:
             part.why = "it could not be loaded"  # the cell that reads it will try again, and say why
         else:

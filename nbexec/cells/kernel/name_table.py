@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -232,7 +233,8 @@ class NameTable:
             name in each.claims(self.namespace).sure and self.may_write(each, name) for each in others
         )
 
-    def blocks(self, reach: Reach, rerun: str | None = None) -> list[Block]:
+    def blocks(self, reach: Reach, rerun: str | None = None, *, only_firm: bool = False) -> list[Block]:
+        """Return the jobs that code must wait for. A firm reason is none that rests on values to come."""
         whole = self.all_claims
         if whole.names.isdisjoint(reach.names) and not whole.open_ended and not whole.object_in(reach):
             outside = _outside(reach)
@@ -241,12 +243,12 @@ class NameTable:
                 and (outside.state_in(whole.outside.changes) or any(outside.files_in(whole.outside)))
             ):
                 return []
-        return list(self._blocks(reach, rerun))[::-1]
+        return list(self._blocks(reach, rerun, only_firm))[::-1]
 
     def _newest_first(self) -> list[Submission]:
         return sorted((*self._pending, *self._failures), key=lambda each: -each.time)
 
-    def _blocks(self, reach: Reach, rerun: str | None) -> Iterator[Block]:
+    def _blocks(self, reach: Reach, rerun: str | None, only_firm: bool) -> Iterator[Block]:
         names, outside = set(reach.names), _outside(reach)
         reset: set[str] = set()
         for each in self._newest_first():
@@ -263,7 +265,9 @@ class NameTable:
                 continue
             elif holder := claims.object_in(reach):
                 yield Block(each, holder, holder in claims.guesses)
-            elif unsettled := [name for name in claims.provisional & names if self.may_write(each, name)]:
+            elif not only_firm and (
+                unsettled := [n for n in claims.provisional & names if self.may_write(each, n)]
+            ):
                 yield Block(each, min(unsettled), True)
             elif claims.outside:
                 state = (
@@ -370,8 +374,9 @@ class NameTable:
         self.mark(plan.troubles)
         for part in plan.parts:
             self._add_part(part)
+        learned = dataclasses.replace(plan.result, values={**plan.result.values, **plan.fetched})
         for other in self.downstream(submission):
-            other.learn(submission, plan.result, plan.parts)
+            other.learn(submission, learned, plan.parts)
             self._widen_uses(other)
         if isinstance(submission, StoredPart):
             del self._parts[submission]
@@ -402,6 +407,18 @@ class NameTable:
             names = [name for name in part.part.names if self._written.get(name, 0) <= part.time]
             self.record_writes(names, part.time)
             self.mark(dict.fromkeys(names, Held(part)))
+
+    def drop_needless_upstream(self) -> dict[SubmittedCell, list[Submission]]:
+        """Let pending cells off the jobs that they turn out not to need, and return those."""
+        found = {}
+        for cell in (each for each in self._pending if isinstance(each, SubmittedCell) and each.tentative):
+            if dropped := cell.drop_needless_upstream(self.namespace):
+                found[cell], ids = dropped, {each.id for each in dropped}
+                self._uses = [
+                    u._replace(upstream=u.upstream - ids) if u.job == cell.id else u for u in self._uses
+                ]
+                self._changed()
+        return found
 
     def drop_unneeded_parts(self) -> None:
         """Forget the parts that no name, no object here and no job needs any more."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from nbexec.cells.kernel.held_values import HeldValues
 from nbexec.cells.kernel.name_states import Held
 from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.loaded_result import LoadedResult
 from nbexec.cells.resident.messages import Holdings, Update
 from nbexec.objects.twins import Written, first_key
 from nbexec.serialization.adapters import adapter_of
@@ -53,6 +54,8 @@ class Pairing(HeldValues):
         self._bound: dict[str, Any] = {}  # what each name stands for there, once all that was sent is applied
         self._number = self._follows = self._acknowledged = 0
         self._unanswered: list[_Sent] = []
+        # The keys and the changed objects of results that the resident is to load, until it has answered.
+        self._unconfirmed: list[tuple[int, list[int], list[Any]]] = []
         self._forgotten: set[int] = set()
         self._dropped = 0  # how many updates have let go of an object since the last search
 
@@ -216,7 +219,24 @@ class Pairing(HeldValues):
 
     def take_holdings(self, holdings: Holdings) -> None:
         self._acknowledge(holdings.applied)
+        self._unconfirmed = [each for each in self._unconfirmed if each[0] > holdings.applied]
         super().take_holdings(holdings)
+
+    def add_result(self, number: int, result: LoadedResult, *, is_applied: bool) -> None:
+        """Pair the objects of another job's result, which the resident loads for this update's cell."""
+        targets = [patch.target for patch in result.patches]
+        for old, _ in result.replaced:
+            self.twins.unpair(old)
+        self._unconfirmed.append((number, self.twins.add_loaded(result.tables, targets), targets))
+        self.twins.distrust([*(each for each, _ in result.unpatched), *(() if is_applied else targets)])
+        self.note_names({}, [*result.values, *result.deleted, *result.missing], {})
+
+    def withdraw_results(self) -> None:
+        """Take back `add_result` for the cells that never ran, and that no later answer vouches for."""
+        while self._unconfirmed:
+            _, keys, targets = self._unconfirmed.pop()
+            self.twins.distrust(targets)
+            self.forget(keys)
 
     def _acknowledge(self, applied: int) -> None:
         self._unanswered = [each for each in self._unanswered if each.number > applied]

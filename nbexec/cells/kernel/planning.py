@@ -13,10 +13,11 @@ from nbexec.cells.job_namespace import canonical_table
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_states import Wanted
 from nbexec.cells.kernel.name_table import Block, NameTable
+from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import FunctionValue, Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
-from nbexec.cells.messages import SUBCLASSES, CellInput, UpstreamJob
+from nbexec.cells.messages import PAIRED, SUBCLASSES, CellInput, UpstreamJob
 from nbexec.errors import StoreError, SubmitError
 from nbexec.job_context import context, seeded
 from nbexec.job_context.randomness import GENERATORS
@@ -65,6 +66,7 @@ class Plan:
         self.left_out: dict[str, str] = {}
         self.imports = {*usage.modules}
         self.blocks: list[Block] = []
+        self.residents: list[Any] = []  # the pairings that must be asked for some of its inputs
         self._elsewhere: list[Wanted] = []
         self.reach: Reach | None = None
         self.state = Outgoing()
@@ -92,7 +94,7 @@ class Plan:
 
     def must_end_first(self, submission: Submission) -> bool:
         """Tell whether this cell can have that job's result only through the kernel."""
-        return submission.holder is not None or isinstance(submission, FunctionValue)
+        return isinstance(submission, FunctionValue)
 
     def can_follow(self, part: StoredPart) -> bool:
         """Tell whether the job can take this part from the store."""
@@ -101,44 +103,87 @@ class Plan:
     def wanted(self) -> list[Wanted]:
         """Return what must be brought into the kernel before the cell is submitted."""
         parts = (each for each in self.cell.upstream if isinstance(each, StoredPart))
-        found = [
-            Wanted(each, sorted(self._table.held(each)), each.stale)
-            for each in parts
-            if not self.can_follow(each)
-        ]
-        return found + [each for each in self._elsewhere if not isinstance(each.holder, StoredPart)]
+        unreachable = (each for each in parts if not self.can_follow(each))
+        return [Wanted(each, sorted(self._table.held(each)), each.stale) for each in unreachable]
+
+    def follow_fetch(self, fetch: Submission, sent: CellInput) -> None:
+        """Have the cell follow a fetch from one of its `residents`, which came after its snapshot."""
+        self.cell.upstream[fetch] = set()
+        self.cell.work_out_claims(self._namespace)
+        sent.upstream.append(_link(fetch, set(), self.names))
 
     def _find_upstream(self, reach: Reach) -> None:
-        table, found = self._table, set(self.cell.upstream)
+        """Find the jobs and the parts that it follows: first for firm reasons, and then for any."""
+        table, before = self._table, self.cell.upstream.keys() - self.cell.tentative
+        is_first = not self.cell.tentative
+        firm = self._follow_blocks(reach, set(self.cell.upstream), only_firm=is_first)
+        found = self._follow_blocks(reach, firm, only_firm=False) if table.all_claims.names else firm
+        self.cell.upstream = {
+            job: table.overruled(job) for job in (*table.parts, *table.pending) if job in found
+        }
+        if is_first and not self.cell.holder:
+            self.cell.tentative = {job for job in found - firm - before if not (job.is_part or job.holder)}
+        else:
+            self.cell.tentative = set()
+        self.cell.follows = {cell for job in found for cell in (job.cell, *job.follows) if cell}
+        self.names |= reach.names
+
+    def _follow_blocks(self, reach: Reach, found: set[Submission], *, only_firm: bool) -> set[Submission]:
+        """Return `found` with all that is in the way of `reach`, and widen that by their inputs."""
+        table = self._table
         while True:
-            self.blocks = table.blocks(reach, self._rerun)
+            self.blocks = table.blocks(reach, self._rerun, only_firm=only_firm)
             direct = {block.submission for block in self.blocks if table.is_pending(block.submission)}
             self._elsewhere = table.held_in(reach)
-            direct.update(each.holder for each in self._elsewhere if isinstance(each.holder, StoredPart))
+            direct.update(each.holder for each in self._elsewhere if each.holder.is_part)
+            pairings = {*(each.holder for each in self._elsewhere), *(each.holder for each in direct)}
+            pairings = {each for each in table.holders if each in pairings} - {
+                self.cell.holder,
+                *self.residents,
+            }
+            for pairing in pairings:
+                self.residents.append(pairing)
+                reach.add([pairing.within()])
+                direct.update(each for each in pairing.pending() if each.is_fetch)  # a change comes only once
             new = {each for job in direct for each in (job, *job.upstream)} - found
-            if not new:
-                break
-            found |= new
+            if not (new or pairings):
+                return found
+            found = found | new
             for job in new:
                 if isinstance(job, StoredPart):
                     reach.add([job.stand_in()])
                 else:  # its outputs may hold any of its inputs, and any function that it defines
                     reach.add(value for pairs in job.tables.values() for value in pairs.objects.values())
-                    reach.add_names(syntax.of_definitions(job.source).reads)
-        self.cell.upstream = {
-            job: table.overruled(job) for job in (*table.parts, *table.pending) if job in found
-        }
-        self.cell.follows = {cell for job in found for cell in (job.cell, *job.follows) if cell}
-        self.names |= reach.names
+                    reach.add_names(syntax.of_definitions(job.source).reads).add(job.brings()[1])
+
+    def _chain(self) -> list[Submission]:
+        """Return its upstream, and the other pending cells of the residents that it has answers from."""
+        upstream = self.cell.upstream
+        pairings = {*self.residents, *(job.holder for job in upstream)} - {None, self.cell.holder}
+        if not pairings:
+            return list(upstream)
+        everything = (*self._table.parts, *self._table.pending)
+        return [job for job in everything if job in upstream or (job.holder in pairings and not job.sweep)]
+
+    def borrowed(self) -> list[Submission]:
+        """Return the cells whose answers it reads, though it does not depend on them."""
+        return [job for job in self._chain() if job not in self.cell.upstream]
+
+    def _paired(self) -> dict[str, Any]:
+        """Return the input that has the objects which those answers may refer to."""
+        pairings = {*self.residents, *(job.holder for job in self.cell.upstream)} - {None, self.cell.holder}
+        if not (pairings and self.reach):
+            return {}
+        return {PAIRED: {each.id: each.objects_for(self.reach) for each in pairings}}
 
     def snapshot(self, blobs: Blobs, *, with_modules: bool = False) -> tuple[CellInput, tuple[str, ...]]:
         """Return what the job is sent, and the blobs that it needs. This completes `cell` and `state`."""
         self._with_modules = with_modules
         dump = self._dump(blobs)
         while self.reach and (unforeseen := dump.pickler.needed.keys() - self.reach.names):
-            before = len(self.cell.upstream)
+            before = len(self.cell.upstream), len(self.residents)
             self._find_upstream(self.reach.add_names(unforeseen))
-            if len(self.cell.upstream) > before:
+            if self.residents or before != (len(self.cell.upstream), len(self.residents)):
                 dump = self._dump(blobs)
         job = self.cell
         job.inputs |= dump.globals
@@ -147,9 +192,11 @@ class Plan:
         job.names = self.names = self.names | dump.pickler.needed.keys()
         packed = dump.finish(job.inputs.values())
         job.tables = {INPUT: dump.table}
-        for name, state in self._table.held().items():
-            if state.holder in job.upstream and name in self.names - self._skipped():
-                job.inputs[name] = state.holder.stand_in(name)
+        held, sources = self._table.held(), {*job.upstream, *self.residents}
+        remote = {
+            name: held[name].holder for name in self.names & held.keys() if held[name].holder in sources
+        }
+        job.inputs |= {name: remote[name].stand_in(name) for name in remote.keys() - self._skipped()}
         job.work_out_claims(self._namespace, self._definitions, only_data=self._only_data)
         job.extent, is_plain = self.state.extent, self.state.extent == extent.PLAIN
         job.beside = [each.title for each in self._table.pending[-5:] if each not in job.upstream]
@@ -163,7 +210,8 @@ class Plan:
             out=job.limits.out,
             swept=job.limits.swept,
             gather=job.limits.gather or None,
-            upstream=[_link(other, overruled, self.names) for other, overruled in job.upstream.items()],
+            upstream=[_link(other, job.upstream.get(other), self.names) for other in self._chain()],
+            remote={name: each.id for name, each in remote.items() if not each.is_part} or None,
             canonical=None,
             generators=None if is_plain else seeded.states(),
             resets=sorted(job.outside.resets),
@@ -207,10 +255,14 @@ class Plan:
                 {name: value for name, value in job.inputs.items() if type(value) is not StandIn},
                 {name: dict(pairs.objects) for name, pairs in job.tables.items()},
             )
-            for job in self.cell.upstream
+            if job in self.cell.upstream
+            else ({}, {})
+            for job in self._chain()
         ]
+        paired = self._paired()
         for last_try in (False, True):
-            values = self.cell.inputs = self.values()
+            self.cell.inputs = self.values()
+            values = self.cell.inputs | paired
             try:
                 dump = self._write(blobs, values, upstream)
                 if self._lists_subclasses(dump):
@@ -220,7 +272,7 @@ class Plan:
                 raise
             except FAULTS as error:
                 if not last_try:
-                    self._leave_out_failures(upstream)
+                    self._leave_out_failures([*upstream, *(({}, each) for each in paired.values())])
                 why = f"Cannot send the cell's inputs: {type(error).__name__}: {error}"
         raise SubmitError(f"{why}\nNothing was submitted.")
 
@@ -293,8 +345,13 @@ def _subclasses(namespace: dict[str, Any]) -> list[type]:
     return [cls for cls in own if not any(find_unpicklable.find_with_globals({"it": cls}, namespace))]
 
 
-def _link(other: Submission, overruled: set[str], names: set[str]) -> UpstreamJob:
-    overruled = {name for name in overruled if name in names or not name.isidentifier()}
+def _link(other: Submission, overruled: set[str] | None, names: set[str]) -> UpstreamJob:
+    """Describe an upstream job to the cell's own. With no `overruled`, its answer is only borrowed."""
+    is_borrowed = overruled is None
+    overruled = {name for name in overruled or () if name in names or not name.isidentifier()}
     ids, detached = [folder.id for folder in other.folders()], other.is_detached
     part = other.part.key if isinstance(other, StoredPart) else None
-    return UpstreamJob(ids, other.sweep, detached, other.superseded, sorted(overruled), part)
+    link = UpstreamJob(ids, other.sweep, detached, other.superseded, sorted(overruled), part)
+    if isinstance(other, ResidentCell):
+        link.pairing, link.number, link.is_borrowed = other.pairing.id, other.number, is_borrowed
+    return link

@@ -43,7 +43,7 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
         return None
     if any(map(left.values_of, ended)):
         return None
-    old, new = (_load(folder, each).take_upstream(skip=pending) for each in (earlier, sent))
+    old, new = (_load(folder, each).apply_upstream(skip=pending) for each in (earlier, sent))
     names = sent.names if pending else sent.reads
     was, now = _fingerprint(old, new, names), _fingerprint(new, new, names)
     if was.digest() != now.digest() or (earlier.generators is not None and old.generators != new.generators):
@@ -64,7 +64,7 @@ def follows_on(folder: JobFolder, sent: CellInput) -> bool:
     if earlier.context_key != sent.context_key and not _changed_modules(folder):
         return False
     try:
-        old, new = (_load(folder, each).take_upstream() for each in (earlier, sent))
+        old, new = (_load(folder, each).apply_upstream() for each in (earlier, sent))
         now = _values(new, sent.reads)
         if _values(old, sent.reads) == now:
             return True

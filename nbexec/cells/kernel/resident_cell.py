@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,19 +12,22 @@ from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.name_states import Held, Lost
 from nbexec.cells.kernel.name_table import MergePlan
 from nbexec.cells.kernel.pairing import Pairing
-from nbexec.cells.kernel.submissions import SubmittedCell
+from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
-from nbexec.cells.outside import Outside
 from nbexec.cells.resident.messages import PAIRS, Holdings
-from nbexec.job_context.state import outgoing
 from nbexec.job_context.state.known import KnownState
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.objects.snapshot import Snapshots
 from nbexec.objects.twins import first_key
 from nbexec.serialization.object_pairs import ObjectPairs
+from nbexec.store import JobFolder
 
 WITHIN = "<within>"  # among the inputs: what some of them lead to only on the resident
+
+
+def _is_void(folder: JobFolder) -> bool:
+    return bool((outcome := folder.outcome()) and not (outcome.started or outcome.result))
 
 
 @dataclass(eq=False)
@@ -35,8 +37,13 @@ class ResidentCell(SubmittedCell):
     is_fetch: bool = False
     wanted: Sequence[str] = ()  # by a fetch, as are the next
     wanted_stale: Sequence[Any] = ()
+    has_followed_others: bool = False  # it was to apply other jobs' results on the resident
     _holdings: Holdings | None = None
     _fetched: LoadedResult = field(default_factory=LoadedResult)
+
+    def __post_init__(self) -> None:
+        if self.known:
+            self.applied_by.append(self.known)
 
     @property
     def pairing(self) -> Pairing:
@@ -56,23 +63,27 @@ class ResidentCell(SubmittedCell):
         if within and names and not self.sweep and self.limits.out is None:
             self._claims.hold(min(names), Reach(namespace).add([within]), guess=True)
 
+    def brings(self) -> tuple[Sequence[str], list[Any]]:
+        if not self.is_fetch:
+            return (), []
+        held = self.pairing.table.held(self.pairing).keys() & self.wanted
+        return self.wanted, [*map(self.pairing.stand_in, held), self.pairing.within(), *self.wanted_stale]
+
+    def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
+        is_foreign = other.holder is not self.pairing or other.sweep
+        if is_foreign and other.has_succeeded() and not any(map(_is_void, self.folders())):
+            self.pairing.add_result(self.number, result, is_applied=not other.superseded)
+            self.has_followed_others = True
+            if self.known and self.known not in other.applied_by:
+                other.applied_by.append(self.known)
+        super().learn(other, result, parts)
+
     def _held_guesses(self) -> dict[str, Guess]:
         held = (name for name, each in self.inputs.items() if type(each) is StandIn)
         return {name: self.pairing.guesses.get(name, []) for name in held}
 
     def finds_changed(self, patch: Patch, snapshots: Callable[[], Snapshots]) -> bool:
         return self.pairing.twins.differs(patch.target) or self.pairing.was_patched(patch.target, self.number)
-
-    def apply_outside(self, outside: Outside) -> None:
-        if self.known:
-            self.known.note_own(outside.parcels, outside.settings)
-        is_followed = self.known and (outside.changes or outside.parcels)
-        with (
-            self.known.following(outgoing.all_chosen)
-            if self.known and is_followed
-            else contextlib.nullcontext()
-        ):
-            super().apply_outside(outside)
 
     def release_values(self, *, keep_claims: bool) -> None:
         self.wanted_stale = ()
@@ -98,6 +109,10 @@ class ResidentCell(SubmittedCell):
         """Call it once the patches are applied. Return the plan with the names that are held or fetched."""
         pairing, result, holdings = self.pairing, plan.result, self._holdings
         if holdings is None or result.holdings is None:
+            if len(pairing.pending()) == 1:
+                pairing.withdraw_results()
+            if self.known and self.has_followed_others:
+                self.known.distrust()
             pairing.note_names({}, self.claims(pairing.table.namespace).names, {})
             return self._after_failure_to_load(plan) if result.unloaded else self._after_refusal(plan)
         self._pair(result)

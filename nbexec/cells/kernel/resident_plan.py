@@ -14,8 +14,9 @@ from nbexec.cells.kernel.resident_cell import WITHIN, ResidentCell
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import INPUT
-from nbexec.cells.messages import SUBCLASSES, CellInput
+from nbexec.cells.messages import PAIRED, SUBCLASSES, UPSTREAM, CellInput
 from nbexec.errors import StoreError
+from nbexec.job_context.state import outgoing
 from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.known import KnownState
 from nbexec.objects.reach import Reach, StandIn
@@ -44,7 +45,7 @@ class ResidentPlan(Plan):
         needed: Iterable[str] = (),
     ) -> None:
         self._pairing, self.known = pairing, known
-        self._subclasses: dict[str, Any] = {}
+        self._extras: dict[str, Any] = {}
         self._within: dict[str, StandIn] = {}
         self._prepared: Prepared | None = None
         pairing.forget_unused()
@@ -72,19 +73,20 @@ class ResidentPlan(Plan):
         return ResidentCell(source, limits, holder=self._pairing, known=self.known)
 
     def must_end_first(self, submission: Submission) -> bool:
-        if submission.holder is not self._pairing or submission.sweep:
+        # Behind `host`, a cell that waited here for a job elsewhere would be overtaken by the next.
+        is_apart = bool(self.host) and submission.host != self.host and submission.holder is not self._pairing
+        if is_apart or submission.is_detached or super().must_end_first(submission):
             return True
-        return bool(self._separate(submission.claims(self._namespace).memory))
+        return bool(self._separate(submission.written_memory(self._namespace)))
 
     def can_follow(self, part: StoredPart) -> bool:
-        return False
+        # Its answer will be merged only after the part, so what is here may as well come now.
+        return bool(part.host) and not (part.has_failed or self.must_end_first(part))
 
     def wanted(self) -> list[Wanted]:
-        found = []
-        for each in super().wanted():
-            if each.holder is not self._pairing:
-                found.append(each)
-            elif stale := self._separate(Memory(each.stale)):
+        found = super().wanted()
+        for each in self._elsewhere:
+            if each.holder is self._pairing and (stale := self._separate(Memory(each.stale))):
                 found.append(Wanted(each.holder, [], stale))
         return found
 
@@ -110,7 +112,11 @@ class ResidentPlan(Plan):
         return bool(self._stand_ins()) or super()._has_unseen_code()
 
     def _write(self, blobs: Blobs, values: dict[str, Any], upstream: list[Any]) -> Dump:
-        self._subclasses = {name: each for name, each in values.items() if name == SUBCLASSES}
+        self._extras = {name: values[name] for name in (SUBCLASSES, PAIRED) if name in values}
+        foreign = [job.holder is not self._pairing or job.sweep for job in self._chain()]
+        if any(foreign):
+            pairs = zip(upstream, foreign, strict=True)
+            self._extras[UPSTREAM] = [each if is_foreign else ({}, {}) for each, is_foreign in pairs]
         return super()._write(blobs, values, upstream)
 
     def _extent_beyond(self) -> Extent:
@@ -138,7 +144,7 @@ class ResidentPlan(Plan):
         is_unsure = bool(held) and bool(pairing.pending() or held - {WITHIN, *pairing.held})
         self._prepared = prepared = pairing.prepare(
             blobs,
-            self._subclasses | values,
+            self._extras | values,
             reached,
             self.state.attached,
             reaches_all=bool(cell.upstream) or is_unsure,
@@ -146,7 +152,7 @@ class ResidentPlan(Plan):
         cell.number = prepared.update.number
         self.state.warnings += prepared.warnings
         update = prepared.update.to_dict()
-        return dataclasses.replace(sent, packed=(), upstream=[], update=update), prepared.written.blobs
+        return dataclasses.replace(sent, packed=(), update=update), prepared.written.blobs
 
     def commit(self) -> None:
         assert self._prepared
@@ -165,10 +171,12 @@ class FetchPlan:
         stale: Sequence[Any],
         *,
         only_small: bool = False,
+        for_job: bool = False,
     ) -> None:
         self._pairing = pairing
         # A view that has gone ahead of its base may have been written to since.
-        parts = Reach(pairing.table.namespace, {}).add(map(pairing.stand_in, names))
+        held = pairing.table.held(pairing).keys() & names
+        parts = Reach(pairing.table.namespace, {}).add(map(pairing.stand_in, held))
         try:
             self._prepared = pairing.prepare(blobs, {}, parts.arrays)
         except StoreError:
@@ -179,11 +187,32 @@ class FetchPlan:
         update = dataclasses.replace(
             self._prepared.update, wanted=names, wanted_keys=keys, only_small=only_small
         )
+        if for_job:
+            # The kernel cannot tell which objects of other jobs' results its pending cells may have changed.
+            is_open = any(
+                other.holder is not pairing for each in pairing.pending() for other in each.upstream
+            )
+            update.for_job, update.reaches_all = True, is_open
+            stale = pairing.stale_in(Reach({}).add(stale))
         self.cell = ResidentCell(
             holder=pairing, number=update.number, is_fetch=True, wanted=names, wanted_stale=stale
         )
         self.sent = CellInput("", (), [], [], (), {}, None, (), [], None, update=update.to_dict())
         self.blobs = self._prepared.written.blobs
+
+    @classmethod
+    def for_plan(cls, pairing: Pairing, blobs: Blobs, plan: Plan) -> FetchPlan:
+        """Ask for all that a cell elsewhere may need, as it is after the pending cells."""
+        table, reach = pairing.table, plan.reach
+        assert reach
+        names = set(table.held(pairing))
+        for each in plan.cell.upstream:
+            if each.holder is pairing and not each.sweep:
+                names |= each.claims(table.namespace).names
+        of_modules = {key for each in outgoing.all_chosen() for key in each.ids}
+        ids = (reach.seen.keys() | reach.objects.keys() | of_modules) & pairing.twins.keys.keys()
+        objects = [pairing.twins.objects[pairing.twins.keys[each]] for each in ids]
+        return cls(pairing, blobs, sorted(names & plan.names), objects, for_job=True)
 
     def commit(self) -> None:
         self._pairing.commit(self._prepared)

@@ -120,10 +120,13 @@ class StoredPart(Submission):
     # Loading
 
     @property
-    def is_due(self) -> bool:
-        """Tell whether nothing is gained by leaving it: it is small, and here with all that it needs."""
-        is_small = self.part.size <= measuring.LARGE
-        return is_small and not (self.upstream or self.superseded or self.why or self.part.absent_blobs())
+    def is_small(self) -> bool:
+        return self.part.size <= measuring.LARGE and not self.superseded
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Tell whether it can be merged with no download and no other part."""
+        return not (self.upstream or self.why or self.part.absent_blobs())
 
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
         blobs = self.folders()[0].store.blobs

@@ -23,7 +23,9 @@ from nbexec.cells.stored_result import StoredResult
 from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
 from nbexec.job_context.randomness import GENERATORS
+from nbexec.job_context.state import outgoing
 from nbexec.job_context.state.baseline import Extent
+from nbexec.job_context.state.known import KnownState
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.objects.snapshot import Snapshots
@@ -55,6 +57,7 @@ class Submission:
     beside: Sequence[str] = ()  # the titles of some pending jobs that it did not wait for
     unknown_files: Any = None  # it rejoined a job on another machine, which does not know of this `FileUse`
     holder: Any = None  # the pairing with its resident, if it runs on one
+    applied_by: list[KnownState] = field(default_factory=list)  # of the residents that have its result
     # Once it is in the table of names, only the table changes the rest.
     upstream: dict[Submission, set[str]] = field(default_factory=dict)  # with the names that were overruled
     time: int = 0  # on the table's clock
@@ -112,7 +115,25 @@ class Submission:
         return bool(now and snapshots().signature(patch.target, now) != patch.before)
 
     def apply_outside(self, outside: Outside) -> None:
-        outside.apply_state(self.time)
+        """Make the job's changes to modules and settings here, and not send them on to who has them."""
+        with contextlib.ExitStack() as stack:
+            for known in self.applied_by:
+                known.note_own(outside.parcels, outside.settings)
+                if outside.changes or outside.parcels:
+                    stack.enter_context(known.following(outgoing.all_chosen))
+            outside.apply_state(self.time)
+
+    @property
+    def has_given_way(self) -> bool:
+        """Tell whether it has left some of its claims to a new run of a cell that it follows."""
+        return bool(self._waived.names or self._waived.objects)
+
+    def has_succeeded(self) -> bool:
+        return all((outcome := each.outcome()) and outcome.state == "done" for each in self.folders())
+
+    def brings(self) -> tuple[Sequence[str], list[Any]]:
+        """Return the names that it fetches from a resident, and all that their values may lead to."""
+        return (), []
 
     def release_values(self, *, keep_claims: bool) -> None:
         self.inputs, self.tables, self.upstream = {}, {}, {}
@@ -157,6 +178,8 @@ class SubmittedCell(Submission):
     names: set[str] = field(default_factory=set)  # all that it may read
     entries: dict[str, list[Any]] = field(default_factory=dict)  # see `Reach.add_names`
     outside: Footprint = field(default_factory=Footprint)
+    #: The upstream jobs that it follows only because they may change a value that is still to come.
+    tentative: set[Submission] = field(default_factory=set)
 
     @property
     def reads(self) -> list[str]:
@@ -194,6 +217,9 @@ class SubmittedCell(Submission):
         own.names.update(name for each in stand_ins for name in each.written_globals)
         for name in {n for each in stand_ins for n in each.read_globals} - set(self.limits.readonly):
             own.hold(name, Reach(namespace, self.inputs).add_names([name]), guess=True)
+        for fetch in self.upstream:
+            names, values = fetch.brings()
+            own.hold(min(names, default="its inputs"), Reach(namespace).add(values), guess=True)
         parts: list[Any] = [each for each in self.upstream if each.is_part]
         changing = [each for each in parts if each.stale]
         if not changing:
@@ -257,12 +283,49 @@ class SubmittedCell(Submission):
         for other, overruled in running.items():
             usage = syntax.of_cell(other.source)
             settled = set() if other.sweep else usage.writes - usage.computed - {*other.limits.gather}
-            unsettled |= other.claims(namespace).names - settled - overruled
+            unsettled |= other.claims(namespace).names.union(other.brings()[0]) - settled - overruled
         return Upstream(
             [other.claims(namespace) for other in self.upstream],
             [syntax.of_definitions(other.source) for other in self.upstream],
             unsettled,
             [value for other in self.upstream for value in other.inputs.values()],
+        )
+
+    def drop_needless_upstream(self, namespace: dict[str, Any]) -> list[Submission]:
+        """Take out and return the tentative upstream jobs that turn out to leave its inputs alone."""
+        self.tentative &= self.upstream.keys()
+        if not self.tentative or self.superseded:
+            return []
+        self.claims(namespace)  # that reads its use of files and generators again
+        reach = Reach(namespace, self.inputs).add_names(self.reads)
+        needed = self.upstream.keys() - self.tentative
+        searched: set[Submission] = set()
+        while True:
+            for each in needed - searched:
+                reach.add([*each.inputs.values(), *each.brings()[1]])
+                reach.add_names(syntax.of_definitions(each.source).reads)
+                if each.is_part and each.stale_in(reach):  # type: ignore[attr-defined]
+                    reach.add([each.stand_in()])  # type: ignore[attr-defined]
+            searched |= needed
+            needed |= {each for each in self.tentative if self._meets(each, reach, namespace)}
+            needed |= {earlier for each in needed for earlier in each.upstream}
+            if needed <= searched:
+                break
+        dropped = [each for each in self.upstream if each not in needed]
+        for each in dropped:
+            del self.upstream[each]
+            self._claims = None
+        return dropped
+
+    def _meets(self, other: Submission, reach: Reach, namespace: dict[str, Any]) -> bool:
+        """Tell whether an upstream job may change something that this one uses."""
+        theirs = other.claims(namespace)
+        if other.superseded or other.has_given_way or theirs.open_ended or theirs.object_in(reach):
+            return True
+        if ((theirs.names | theirs.provisional) & reach.names) - self.upstream[other]:
+            return True
+        return bool(
+            self.outside.state_in(theirs.outside.changes) or any(self.outside.files_in(theirs.outside))
         )
 
     def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:

@@ -41,10 +41,11 @@ class Update(Message):
     wanted: Sequence[str] = ()
     wanted_keys: Sequence[int] = ()
     only_small: bool = False
+    for_job: bool = False  # that cannot ask again, so also for the changes to all that those lead to
 
     @property
     def is_fetch(self) -> bool:
-        return bool(self.wanted or self.wanted_keys)
+        return bool(self.wanted or self.wanted_keys or self.for_job)
 
 
 @dataclass

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from nbexec.cells.job_namespace import JobInputs, Undefined
+from nbexec.cells.job_inputs import JobInputs, Link
+from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.cells.measuring import Unpaired
-from nbexec.cells.messages import SUBCLASSES, CellInput
+from nbexec.cells.messages import PAIRED, SUBCLASSES, UPSTREAM, CellInput, UpstreamJob
 from nbexec.cells.outside import Outside
 from nbexec.cells.resident.messages import HeldValue, Holdings, Update
 from nbexec.errors import NbexecError
@@ -20,6 +22,8 @@ from nbexec.objects.twins import Twins, first_key
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.kinds import ATOMS, type_name
 from nbexec.serialization.loading import Loader
+from nbexec.serialization.object_pairs import ObjectPairs
+from nbexec.states import JobState
 from nbexec.store import Store
 
 _LONG_WALK = 20_000  # a held value with more objects is looked into again only by a cell that names it
@@ -48,6 +52,8 @@ class ResidentNamespace:
         self.unpaired: list[int] = []
         self._written: dict[str, int] = {}  # by which update's cell, until the kernel has merged that
         self._outsides: dict[int, Outside] = {}
+        self._upstream: tuple[Sequence[Any], dict[str, Any]] = (), {}  # of the last update
+        self._loaded: dict[str, tuple[int, LoadedResult]] = {}  # other jobs' results, and the update of each
         self.held = {name: each._replace(keys=()) for name, each in self.held.items()}
 
     @contextlib.contextmanager
@@ -95,6 +101,8 @@ class ResidentNamespace:
         twins.forget(update.forgotten)
         twins.add(first, loader.table.objects, (each.target for each in made))
         self.reached = [*update.seeds, *(first + key for key in loader.table.objects)]
+        self._upstream = values.pop(UPSTREAM, ()), values.pop(PAIRED, {})
+        self._loaded = {key: each for key, each in self._loaded.items() if each[0] in update.unmerged}
         self._subclasses = values.pop(SUBCLASSES, self._subclasses)
         self.bind({name: value for name, value in values.items() if name not in spared})
         self._agree_on_held(update.held, spared)
@@ -109,12 +117,24 @@ class ResidentNamespace:
         self.held = {name: self.held.get(name, HeldValue()) for name in kept}
         self.measure(unknown)
 
-    def inputs(self, sent: CellInput, update: Update) -> JobInputs:
-        job = JobInputs(self.store, sent, self.namespace)
-        for number, outside in self._outsides.items():
-            job.follow_generators(outside, update.unmerged.get(number, ()))
-        self.namespace.update({name: Undefined() for name in sent.only_deleted if name not in self.namespace})
+    def inputs(self, sent: CellInput, update: Update) -> ResidentInputs:
+        """Apply the results that a cell follows, after its update, and return what it starts from."""
+        job = ResidentInputs(self, sent, self._loaded, self._written, self._outsides)
+        job.upstream, pairs = self._upstream
+        job.pairs = {key: dict(each) for key, each in pairs.items()}
+        linked = {link.number for link in sent.upstream if job.is_own(link)}
+        for number in sorted(self._outsides.keys() - linked):
+            job.follow_generators(self._outsides[number], update.unmerged.get(number, ()))
+        if any(not job.is_own(link) for link in sent.upstream):
+            self.took_only_atoms = False
+        # A cancelled cell is caught up with, and then only some may have succeeded.
+        links = (link for link in sent.upstream if not (link.is_borrowed or job.is_own(link)))
+        job.apply_upstream({link.ids[0] for link in links if not self._has_succeeded(link)})
         return job
+
+    def _has_succeeded(self, link: UpstreamJob) -> bool:
+        outcomes = (self.store.folder(job_id).outcome() for job_id in link.ids)
+        return all(outcome and outcome.state is JobState.DONE for outcome in outcomes)
 
     def bind(self, values: dict[str, Any]) -> None:
         self.namespace.update(values)
@@ -200,3 +220,70 @@ class ResidentNamespace:
             size = Unpaired(self.namespace, {}).add([self.namespace[name]]).size
             found[name] = {"type": type_name(self.namespace[name]), "size": size}
         return dict(sorted(found.items()))
+
+
+class ResidentInputs(JobInputs):
+    """Applies other jobs' results to a resident's variables, and pairs their objects as the kernel will.
+
+    Several cells may follow one result. It is loaded for the first, and the others only bind its names.
+    """
+
+    def __init__(
+        self,
+        resident: ResidentNamespace,
+        sent: CellInput,
+        loaded: dict[str, tuple[int, LoadedResult]],
+        written: dict[str, int],
+        outsides: dict[int, Outside],
+    ) -> None:
+        super().__init__(resident.store, sent, resident.namespace)
+        self._resident, self._loaded, self._written, self._outsides = resident, loaded, written, outsides
+        self.new_outside: list[Outside] = []  # what the results that are new here have changed in modules
+
+    def is_own(self, link: UpstreamJob) -> bool:
+        """Tell whether it is an earlier cell here, whose effects the variables have already."""
+        return link.pairing == self._resident.pairing and not link.sweep
+
+    def _wanted_parts(self, chain: Sequence[Link]) -> set[str]:
+        return {part.id for each in chain if not self.is_own(each.link) for part in each.parts}
+
+    def _apply_link(self, upstream: Link, wanted: Collection[str]) -> None:
+        link, objects = upstream.link, self._resident.twins.objects
+        if self.is_own(link):
+            first = first_key(link.number, is_answer=True)
+            self.tables[link.id] = ObjectPairs(
+                lambda: {key - first: each for key, each in objects.items() if key >> 32 == first >> 32}
+            )
+            self.follow_generators(self._outsides.get(link.number, Outside()), link.overruled)
+        elif link.pairing == self._resident.pairing:
+            self.pairs[link.pairing] = objects
+            super()._apply_link(upstream, wanted)
+            del self.pairs[link.pairing]
+            self._stale.pop(link.pairing, None)
+        else:
+            super()._apply_link(upstream, wanted)
+
+    def _load(self, link: UpstreamJob, key: str, load: Callable[[], LoadedResult]) -> LoadedResult:
+        resident = self._resident
+        if key not in self._loaded:
+            result = load()
+            if link.superseded:
+                result = dataclasses.replace(result, patches=[], replaced=[], outside=Outside())
+            result.patch_objects()
+            for old, _ in result.replaced:
+                resident.twins.unpair(old)
+            resident.twins.add_loaded(result.tables, (patch.target for patch in result.patches))
+            self.new_outside.append(result.outside)
+            self._loaded[key] = resident.applied, dataclasses.replace(result, patches=[])
+        self._loaded[key] = resident.applied, self._loaded[key][1]
+        return self._loaded[key][1]
+
+    def _bind(self, link: UpstreamJob, result: LoadedResult, wanted: set[str]) -> Bindings:
+        links = self.sent.upstream
+        later = {each.number for each in links[links.index(link) :] if self.is_own(each)}
+        wanted -= {name for name, number in self._written.items() if number in later}
+        bound = result.bindings(self.namespace, wanted.__contains__)
+        self._resident.unbind(bound.names)
+        self._resident.bind(bound.values)
+        self._resident.forget_written(bound.names)
+        return bound

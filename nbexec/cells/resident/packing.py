@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbexec.cells import measuring
 from nbexec.cells.analysis.facts import CellFacts
-from nbexec.cells.job_namespace import JobInputs
+from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.measuring import Unpaired
 from nbexec.cells.messages import CellResult
 from nbexec.cells.outputs import Outputs
@@ -21,6 +21,7 @@ from nbexec.objects.reach import Reach
 from nbexec.objects.twins import Written, first_key
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import ATOMS, FAULTS, quoted
@@ -154,9 +155,9 @@ class ResidentPacker(Outputs):
             values[name] = namespace[name]
             if update.only_small and (why := self._why_it_stays(name, namespace[name])) is not None:
                 self._staying[name] = why
-        wanted = [twins.objects[key] for key in update.wanted_keys if key in self._resident.stale]
-        others = set(map(id, self._resident.stale_objects())) - set(map(id, wanted))
         going = [value for name, value in values.items() if name not in self._staying]
+        wanted = self._wanted_changes(going)
+        others = set(map(id, self._resident.stale_objects())) - set(map(id, wanted))
         views = twins.make_views(Unpaired(namespace, twins.keys).add(going).arrays, others)
         # A function or a thread may have changed a pair that only these lead to.
         behind = Reach(namespace, {}).add([*going, *wanted]).objects.values()
@@ -165,6 +166,17 @@ class ResidentPacker(Outputs):
         changes.patches |= more.patches
         changes.replaced |= more.replaced
         return list(update.wanted)
+
+    def _wanted_changes(self, going: list[Any]) -> list[Any]:
+        update, objects, stale = self._update, self._twins.objects, self._resident.stale_objects()
+        if not update.for_job:
+            return [objects[key] for key in update.wanted_keys if key in self._resident.stale]
+        if update.reaches_all:
+            return stale
+        reach = Reach(self._namespace, {}).add([*going, *map(objects.get, update.wanted_keys)])
+        memory = Memory(stale)
+        sharing = {id(each) for array in reach.arrays for each in memory.sharing(array)}
+        return [each for each in stale if id(each) in reach.seen or id(each) in sharing]
 
     # What goes
 

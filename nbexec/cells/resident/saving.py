@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbexec.cells.analysis.facts import CellFacts
-from nbexec.cells.job_namespace import JobInputs
+from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.messages import CellInput, CellResult
 from nbexec.cells.resident.messages import HeldValue, Holdings, Saved, Update
 from nbexec.cells.resident.namespace import ResidentNamespace

@@ -12,6 +12,7 @@ from typing import Any
 
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.resident_plan import FetchPlan
 from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
 from nbexec.client import resident_names, residents
@@ -89,7 +90,11 @@ def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str]
             names = pairings.claim(pairing, visit, only)
             pairings.follow()
             if names:
-                fetching.start(session, pairing, names, only_small=True)
+                fetching.start(
+                    session,
+                    pairing,
+                    lambda: FetchPlan(pairing, carrier.store.blobs, names, (), only_small=True),
+                )
         else:
             names = pairings.take_ended(carrier)
     if session.depth:

@@ -26,15 +26,8 @@ from nbexec.store import Payload, current_store, job_kinds
 from nbexec.system.units import format_size
 
 
-def start(
-    session: Session,
-    pairing: Pairing,
-    names: Sequence[str],
-    stale: Sequence[Any] = (),
-    *,
-    only_small: bool = False,
-) -> ResidentCell | None:
-    """Return the fetch to wait for, or None if the resident has ended."""
+def start(session: Session, pairing: Pairing, make_plan: Callable[[], FetchPlan]) -> ResidentCell | None:
+    """Submit a fetch and return it, or None if the resident has ended."""
     carrier = session.pairings.carrier(pairing)
     if carrier is None or carrier.state.final:
         return None
@@ -43,7 +36,7 @@ def start(
         assert isinstance(visit, residents.ResidentVisit)
         if not (visit.is_alive and visit.newest and visit.newest.id == carrier.id):
             return None
-        plan = FetchPlan(pairing, blobs, names, stale, only_small=only_small)
+        plan = make_plan()
         payload = Payload(CellItem(plan.sent.dumps(), {}, "", "").dumps(), plan.blobs)
         # The resident gives each change once, so a fetch that it may have seen must be merged.
         rest.enter_context(interrupts.deferred())
@@ -70,7 +63,7 @@ def only_for_calls(table: NameTable, facts: CellFacts) -> set[str]:
 def why_it_stays(held: Held, name: str) -> str:
     """Say why a held value cannot be had in the kernel, if that is known."""
     pairing: Any = held.holder
-    return str(held.why or (name in pairing.held and pairing.held[name].why) or "")
+    return str(held.why or (not pairing.is_part and name in pairing.held and pairing.held[name].why) or "")
 
 
 def advice(name: str, held: Held) -> str:

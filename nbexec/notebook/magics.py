@@ -203,7 +203,10 @@ class JobMagics(Magics):
         stops = waits.StopWatch()
         stops.add(map(handle_of, jobs))
         try:
-            waits.until_done(jobs, f"This cell waits for {what}", f"Waiting for {what}.")
+            with waits.Notice() as notice:
+                why, text = f"This cell waits for {what}", f"Waiting for {what}."
+                while not waits.until_done(jobs, why, text, notice, self._session.narrow_claims):
+                    pass
         except KeyboardInterrupt:
             raise waits.stopped() from None
         waited_for = {job.id for job in jobs}

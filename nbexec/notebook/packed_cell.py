@@ -15,7 +15,7 @@ from nbexec.cells.analysis import footprint, ipython_syntax, named_files
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import Block
 from nbexec.cells.kernel.planning import Plan
-from nbexec.cells.kernel.resident_plan import ResidentPlan
+from nbexec.cells.kernel.resident_plan import FetchPlan, ResidentPlan
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import AttachedCell, Submission
 from nbexec.cells.messages import CellItem
@@ -29,7 +29,7 @@ from nbexec.configuration.options import Options
 from nbexec.functions import packing
 from nbexec.job_context import randomness
 from nbexec.job_context.shipping import Named
-from nbexec.notebook import attaching, preview, resuming, waits
+from nbexec.notebook import attaching, fetching, preview, resuming, waits
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.sweeps import Items, generator_warnings
@@ -76,6 +76,7 @@ class PackedCell:
         items.pack(store.blobs)
         self._plan = plan = self._make_plan(source, flags.limits, rerun, items.needed)
         self.submission, plan.host = plan.cell, options.host
+        self.residents = plan.residents
         self.wait_first = _obstacle(session, plan, options.host)
         if self.wait_first:
             return
@@ -96,6 +97,10 @@ class PackedCell:
         self.sent.cache, self.sent.futures = options.cache, session.shell.compile.flags & _FUTURES
         self.sent.filename = f"<cell {digest(source.encode(errors='replace'))[:12]}>"
         submission = plan.cell
+        explicit = set(options.after)
+        submission.tentative = {
+            each for each in submission.tentative if explicit.isdisjoint(handles_of(each.target))
+        }
         submission.cell, submission.run = session.cell, session.run
         # Names of jobs are compared, not ids, since those are the same after a restart.
         after = tuple(job.record.name for job in options.after)
@@ -128,6 +133,19 @@ class PackedCell:
     def _make_plan(self, source: str, limits: Limits, rerun: str | None, needed: set[str]) -> Plan:
         return Plan(self._session.table, source, limits, rerun, needed)
 
+    def ask_residents(self) -> bool:
+        """Have residents put the inputs that they hold into the store. Return False if one has ended."""
+        for pairing in self._plan.residents:
+            plan = functools.partial(FetchPlan.for_plan, pairing, self._store.blobs, self._plan)
+            if not (fetch := fetching.start(self._session, pairing, plan)):
+                return False
+            self._plan.follow_fetch(fetch, self.sent)
+        return True
+
+    def wait_for_inputs(self, rerun: str | None) -> None:
+        """Wait until the kernel has all that the cell reads."""
+        waits.for_names(self._session, self._plan.names, rerun)
+
     def start(self) -> None:
         session, submission = self._session, self.submission
         target = self._submit(self._tasks())
@@ -158,10 +176,13 @@ class PackedCell:
                 elsewhere=named_files.elsewhere(submission.outside, self._plan.usage.strings)
             ).trimmed()
         needs = [job for other in submission.upstream for job in _with_own_needs(other)]
+        failed = (each for each in submission.upstream if isinstance(each, StoredPart) and each.has_failed)
+        unawaited = [job for each in (*failed, *self._plan.borrowed()) for job in _with_own_needs(each)]
         blobs_read: dict[str, list[str]] = {}
         for part in (each for each in submission.upstream if isinstance(each, StoredPart)):
             for folder in part.folders():
                 blobs_read.setdefault(folder.id, []).extend(part.part.absent_blobs())
+        needs += unawaited
         tasks = []
         streams = randomness.next_streams(len(self._items), () if submission.sweep else sent.generators or ())
         for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
@@ -179,6 +200,7 @@ class PackedCell:
                     stream,
                     files=self._files.reads | self._files.words,
                     blobs_read=blobs_read,
+                    unawaited=[job.id for job in unawaited],
                 )
             )
         return tasks
@@ -231,6 +253,9 @@ def _obstacle(session: Session, plan: Plan, host: str | None) -> Callable[[], ob
         return functools.partial(waits.for_first, session, blocks, waits.StopWatch())
     if blocks := [*_across_machines(session, plan, host)]:
         return functools.partial(waits.for_first, session, blocks, waits.StopWatch())
+    for each in plan.elsewhere:
+        if each.holder in plan.residents and not each.holder.pending():
+            waits.next_fetch(session, [each])  # it raises if a change cannot leave its resident
     wanted = waits.next_fetch(session, plan.wanted())
     return functools.partial(waits.fetch, session, wanted) if wanted else None
 

@@ -63,6 +63,10 @@ def rejoin(session: Session, cell: SubmittedCell, sent: CellInput, options: Opti
     return Rejoining(False, refusal)
 
 
+def has_candidates(session: Session, cell: SubmittedCell) -> bool:
+    return any(_candidates(session, cell))
+
+
 def _caveat(folder: JobFolder) -> str:
     trace = traces.of(folder)
     if not trace or trace.is_whole or not trace.all_variables:

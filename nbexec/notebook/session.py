@@ -18,9 +18,9 @@ from nbexec.cells.kernel.name_states import MissingVariable
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.stored_part import StoredPart
-from nbexec.cells.kernel.submissions import Submission
+from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
-from nbexec.client import downloads, remarks, waiting
+from nbexec.client import control, downloads, remarks, waiting
 from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job
@@ -151,6 +151,9 @@ class Session:
                 if submission in self._ready:
                     self._collect(submission, reports)
             self._ready = {each for each in self._ready if self.table.is_pending(each)}
+            for cell, needless in self.table.drop_needless_upstream().items():
+                for job in handles_of(cell.target):
+                    control.waive(job, [folder.id for each in needless for folder in each.folders()])
         self.pairings.forget_if_reset()
         self.table.drop_unneeded_parts()
         self.pairings.follow()
@@ -159,6 +162,12 @@ class Session:
                 submission, outside = self.table.arrived.pop(0)
                 submission.apply_outside(outside)
         return reports
+
+    def narrow_claims(self) -> bool:
+        """Merge, during a wait, what has ended, if that may free a job or a cell. Return whether it did."""
+        guessing = (each for each in self.table.pending if isinstance(each, SubmittedCell))
+        may_help = self._ended and any(each.tentative or each.follows_fetch for each in guessing)
+        return bool(may_help and self.collect())
 
     def _collect(self, submission: Submission, reports: dict[Submission, MergeReport]) -> None:
         jobs = jobs_of(submission.target)

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from nbexec.cells.analysis import ipython_syntax, syntax
@@ -113,6 +114,7 @@ def _start_or_rejoin(
     number: int,
 ) -> PackedCell:
     pack, blobs = PackedForResident if options.on else PackedCell, current_store().blobs
+    has_waited = False
     while True:
         with (
             contextlib.ExitStack() as rest,
@@ -123,26 +125,37 @@ def _start_or_rejoin(
             # A cell that a resident may have seen must be merged.
             visit.on_ready = functools.partial(rest.enter_context, interrupts.deferred())
             packed = pack(session, source, flags, visit, items, rerun)
-            submission = packed.submission
             if not (wait := packed.wait_first):
                 packed.sent.number = number
-                has_rejoined, note = (
-                    (False, "") if options.on else rejoining.rejoin(session, submission, packed.sent, options)
-                )
-                packed.notes[:0] = filter(None, [note])
-                if has_rejoined:
+                # An earlier job's inputs can be compared only with values that are here.
+                may_rejoin = not (has_waited or options.on) and packed.residents
+                if (
+                    may_rejoin and rejoining.has_candidates(session, packed.submission)
+                ) or not packed.ask_residents():
+                    wait, has_waited = functools.partial(packed.wait_for_inputs, rerun), True
+                elif not (wait := _rejoin_or_start(session, packed, options)):
                     return packed
-                if options.on or not (repeats := rejoining.repeated_upstream(session, submission)):
-                    packed.notes += () if options.on or options.cache else rejoining.repeats(submission)
-                    packed.start()
-                    return packed
-                wait = functools.partial(_await_repeats, session, repeats)
         try:
             wait()
         except KeyboardInterrupt as error:
             if "_render_traceback_" in vars(error):  # a job that it waited for was stopped
                 raise
             raise waits.stopped("Stopped waiting. This cell was not submitted.") from None
+
+
+def _rejoin_or_start(session: Session, packed: PackedCell, options: Options) -> Callable[[], None] | None:
+    """Give the cell its job, or else return the wait after which an earlier job may fit."""
+    submission = packed.submission
+    if not options.on:
+        has_rejoined, note = rejoining.rejoin(session, submission, packed.sent, options)
+        packed.notes[:0] = filter(None, [note])
+        if has_rejoined:
+            return None
+        if repeats := rejoining.repeated_upstream(session, submission):
+            return functools.partial(_await_repeats, session, repeats)
+        packed.notes += () if options.cache else rejoining.repeats(submission)
+    packed.start()
+    return None
 
 
 def _check_syntax(source: str) -> None:

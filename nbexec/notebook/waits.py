@@ -15,6 +15,7 @@ from IPython.display import DisplayHandle, display
 from nbexec.carrier.inbox import Inbox
 from nbexec.cells.kernel.name_states import Failed, Held, Lost, MissingVariable, Wanted
 from nbexec.cells.kernel.name_table import Block
+from nbexec.cells.kernel.resident_plan import FetchPlan
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client.callbacks import call_later
@@ -31,7 +32,7 @@ from nbexec.objects.reach import Reach
 from nbexec.serialization.exceptions import blame
 from nbexec.serialization.kinds import quoted
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, job_kinds
+from nbexec.store import JobFolder, current_store, job_kinds
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.system.units import format_size
 
@@ -86,7 +87,7 @@ def refuse_if_held(jobs: Iterable[Job], why: str, *, may_pause: Collection[str] 
         if job.state is JobState.HELD or (not job.done() and folder.scan().held):
             name = listed_id(folder.record)
             raise JobHeld(f"{why}, but {title_of(job)} is held. Run `%jobs release {name}` first.")
-        earlier = [] if job.done() else [job_id for job_id in folder.record.after if job_id not in seen]
+        earlier = [] if job.done() else [each.id for each in folder.awaited() if each.id not in seen]
         seen.update(earlier)
         pending += [open_job(folder.store.folder(job_id)) for job_id in earlier]
 
@@ -162,8 +163,13 @@ def halted(folder: JobFolder) -> KeyboardInterrupt:
 
 
 def until_done(
-    jobs: Sequence[Job], why: str, text: str | Callable[[], str], notice: Notice | None = None
-) -> None:
+    jobs: Sequence[Job],
+    why: str,
+    text: str | Callable[[], str],
+    notice: Notice | None = None,
+    meanwhile: Callable[[], object] = lambda: False,
+) -> bool:
+    """Wait for jobs to end. Return False sooner if `meanwhile` returns something true."""
     checked, shown = -_HELD_CHECK_S, contextlib.nullcontext(notice) if notice else Notice()
     with shown as own, interruptible(), TerminalBar([*map(handle_of, jobs)]) as bar:
         for job in reversed(jobs):
@@ -174,6 +180,9 @@ def until_done(
                 if not job.wait(timeout=_POLL_S).final:
                     own.show((text() if callable(text) else text) + _INTERRUPT)
                     bar.tick()
+                    if meanwhile():
+                        return False
+    return True
 
 
 def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing) -> Wanted | None:
@@ -197,7 +206,7 @@ def fetch(session: Session, wanted: Wanted, notice: Notice | None = None) -> Non
             session.bring([part], quoted(wanted.names or part.part.changed))
         return
     pairing, what = wanted.holder, fetching.describe(session, wanted)
-    errand = fetching.start(session, pairing, wanted.names, wanted.stale)
+    errand = fetching.start(session, pairing, lambda: FetchPlan(pairing, current_store().blobs, *wanted[1:]))
     with contextlib.nullcontext(notice) if notice else Notice() as shown:
         for each in [errand] if errand else pairing.pending():
             jobs = jobs_of(each.target)
@@ -253,8 +262,10 @@ def for_first(
         text += f" If it only reads that, submit it with --readonly {name}."
     if session.is_plain_cell:
         text += _NOWAIT
-    until_done(jobs_of(submission.target), f"This cell needs `{name}`", text, notice)
-    session.take_in(submission, name)
+    if until_done(
+        jobs_of(submission.target), f"This cell needs `{name}`", text, notice, session.narrow_claims
+    ):
+        session.take_in(submission, name)
     stops.check()
 
 
@@ -290,7 +301,7 @@ def explain(job: Job, lead: str = "") -> JobFailed:
         return blame(type(error)(f"{lead}{error}{kept if is_kept else ''}"), folder)
     text = f"{lead}The {title_of(job)} was cancelled: {job.reason.rstrip('.')}."
     if outcome and outcome.cause is Cause.UPSTREAM:
-        for earlier in map(folder.store.folder, folder.record.after):
+        for earlier in folder.awaited():
             if (ended := earlier.outcome()) and ended.state is JobState.FAILED:
                 return blame(JobFailed(f"{text}\n{failure_of(earlier, ended)}"), earlier)
     return JobFailed(text)
@@ -309,7 +320,7 @@ def check_reads(
             isinstance(state, Held)
             and name in direct
             and state.holder is not home
-            and not state.holder.is_part
+            and fetching.why_it_stays(state, name)
         ):
             raise MissingVariable(fetching.advice(name, state))
     for name, state in states.items():

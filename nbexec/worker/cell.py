@@ -61,7 +61,7 @@ def run(attempt: Attempt) -> Finish:
             del namespace[name]
         job = JobNamespace(attempt.store, sent, namespace, namespace, take_changes=applying.take_attached)
         context.link(namespace)
-        for time, outside in enumerate(job.apply_upstream(frees=True).outside, 1):
+        for time, outside in enumerate(job.apply_upstream(attempt.folder.waived(), frees=True).outside, 1):
             outside.apply_state(time)
         for name, stored in own.item.items():
             namespace[name] = Loader(job.blobs, namespace).load(stored)

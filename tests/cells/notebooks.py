@@ -74,7 +74,7 @@ def run(kernel, cells, mode, rng=None):
         cell = kernel.start(code)
         kernel.until(lambda cell=cell: cell.idle or "Waiting for" in cell.text, 120, code)
         if not cell.idle:
-            may_wait = "--each" in first or any("%%submit --on" in each for each in cells[: number + 1])
+            may_wait = "--each" in first
             assert not first.startswith("%%submit") or may_wait, f"This blocked:\n{code}"
             while gates:
                 gates.pop().touch()

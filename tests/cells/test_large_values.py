@@ -136,3 +136,33 @@ def test_a_new_kernel_attaches_one_name_without_the_inputs_or_the_others(own_ker
     assert own_kernel.value("total == float(big.sum())") and not own_kernel.value(
         "hasattr(__import__('os'), 'loud')"
     )
+
+
+def test_a_stopped_or_failed_job_gives_its_large_values_to_the_next(kernel):
+    kernel.run(f"%%submit --wait\nbig = np.ones({N}); 1 / 0", check=False)
+    kernel.run("%%submit\ntotal = float(big.sum())")
+    assert kernel.value("total, has('big')") == (N, False)
+
+
+@pytest.mark.parametrize("wait", ["first, second", "%jobs wait", None])
+@pytest.mark.parametrize("size", [3, N])
+def test_readers_of_a_pending_array_run_side_by_side_once_it_exists(kernel, latch, wait, size):
+    """Each reader ends only when the other has started."""
+    meet = "os.mkdir('{}')\nwhile not os.path.isdir('{}'): __import__('time').sleep(0.01)"
+    kernel.run(f"meet = {meet!r}")
+    kernel.run(f"%%submit\n{latch}\nX = np.ones({size})")
+    kernel.run("%%submit -i os -n one\nexec(meet.format('a', 'b'), {'os': os}); first = float(X.sum())")
+    kernel.run("%%submit -i os -n two\nexec(meet.format('b', 'a'), {'os': os}); second = float(X.max())")
+    cell = kernel.start(wait or "pass")
+    latch.open()
+    kernel.finish(cell)
+    kernel.until((kernel.folder / "b").exists)
+    assert kernel.value("first, second") == (size, 1)
+
+
+def test_users_of_a_pending_object_still_run_in_turn(kernel, latch):
+    kernel.run(f"%%submit\n{latch}\nrng = np.random.default_rng(0); X = np.ones(3)")
+    kernel.run("%%submit\n__import__('time').sleep(0.5); first = rng.random()")
+    kernel.run("%%submit\nsecond = rng.random()")
+    latch.open()
+    assert kernel.value("[first, second] == np.random.default_rng(0).random(2).tolist()")

@@ -53,7 +53,7 @@ class FileUse:
         starts = (outcome.started or 0 for each in ran if (outcome := each.outcome()))
         began = record.created if replica.home else min(starts, default=math.inf)
         ended = max((each.ended_here_at() for each in ran), default=0.0)
-        follows = {*record.after, *record.meta.remote.inherits}
+        follows = {*(each.id for each in folders[0].awaited()), *record.meta.remote.inherits}
         root, ids = replica.home or record.cwd, {each.id for each in folders}
         return cls(title, time, root, whole, began, ended, named, ids, follows, bool(replica.home))
 

@@ -67,7 +67,7 @@ class Plan:
         self.imports = {*usage.modules}
         self.blocks: list[Block] = []
         self.residents: list[Any] = []  # the pairings that must be asked for some of its inputs
-        self._elsewhere: list[Wanted] = []
+        self.elsewhere: list[Wanted] = []
         self.reach: Reach | None = None
         self.state = Outgoing()
         self.packages = {name.partition(".")[0] for name in usage.modules}  # besides those of its inputs
@@ -96,15 +96,9 @@ class Plan:
         """Tell whether this cell can have that job's result only through the kernel."""
         return isinstance(submission, FunctionValue)
 
-    def can_follow(self, part: StoredPart) -> bool:
-        """Tell whether the job can take this part from the store."""
-        return not part.has_failed and part.host in (None, self.host or part.host)
-
     def wanted(self) -> list[Wanted]:
         """Return what must be brought into the kernel before the cell is submitted."""
-        parts = (each for each in self.cell.upstream if isinstance(each, StoredPart))
-        unreachable = (each for each in parts if not self.can_follow(each))
-        return [Wanted(each, sorted(self._table.held(each)), each.stale) for each in unreachable]
+        return []
 
     def follow_fetch(self, fetch: Submission, sent: CellInput) -> None:
         """Have the cell follow a fetch from one of its `residents`, which came after its snapshot."""
@@ -134,9 +128,9 @@ class Plan:
         while True:
             self.blocks = table.blocks(reach, self._rerun, only_firm=only_firm)
             direct = {block.submission for block in self.blocks if table.is_pending(block.submission)}
-            self._elsewhere = table.held_in(reach)
-            direct.update(each.holder for each in self._elsewhere if each.holder.is_part)
-            pairings = {*(each.holder for each in self._elsewhere), *(each.holder for each in direct)}
+            self.elsewhere = table.held_in(reach)
+            direct.update(each.holder for each in self.elsewhere if each.holder.is_part)
+            pairings = {*(each.holder for each in self.elsewhere), *(each.holder for each in direct)}
             pairings = {each for each in table.holders if each in pairings} - {
                 self.cell.holder,
                 *self.residents,

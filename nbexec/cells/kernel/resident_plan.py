@@ -79,13 +79,15 @@ class ResidentPlan(Plan):
             return True
         return bool(self._separate(submission.written_memory(self._namespace)))
 
-    def can_follow(self, part: StoredPart) -> bool:
-        # Its answer will be merged only after the part, so what is here may as well come now.
-        return bool(part.host) and not (part.has_failed or self.must_end_first(part))
-
     def wanted(self) -> list[Wanted]:
-        found = super().wanted()
-        for each in self._elsewhere:
+        found = []
+        for part in self.cell.upstream:
+            # Its answer will be merged only after the part, so what is here may as well come now.
+            if isinstance(part, StoredPart) and (
+                not part.host or part.has_failed or self.must_end_first(part)
+            ):
+                found.append(Wanted(part, sorted(self._table.held(part)), part.stale))
+        for each in self.elsewhere:
             if each.holder is self._pairing and (stale := self._separate(Memory(each.stale))):
                 found.append(Wanted(each.holder, [], stale))
         return found

@@ -291,6 +291,10 @@ class SubmittedCell(Submission):
             [value for other in self.upstream for value in other.inputs.values()],
         )
 
+    @property
+    def follows_fetch(self) -> bool:
+        return any(each.brings()[1] for each in self.upstream)
+
     def drop_needless_upstream(self, namespace: dict[str, Any]) -> list[Submission]:
         """Take out and return the tentative upstream jobs that turn out to leave its inputs alone."""
         self.tentative &= self.upstream.keys()
@@ -315,6 +319,8 @@ class SubmittedCell(Submission):
         for each in dropped:
             del self.upstream[each]
             self._claims = None
+        if all(each.is_part or each in self.tentative for each in self.upstream):  # all is known by now
+            self.tentative = set()
         return dropped
 
     def _meets(self, other: Submission, reach: Reach, namespace: dict[str, Any]) -> bool:

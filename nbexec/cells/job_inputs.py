@@ -96,7 +96,9 @@ class JobInputs:
         self.sources: dict[str, dict[str, ObjectPairs]] = {}  # by part: the tables that it refers to
         self._remote = dict(sent.remote or {})  # the pairing that has the latest value of each name
         self.missing = dict.fromkeys(self._remote, _STAYS)
-        self._stale: dict[str, dict[int, str]] = {}  # by pairing, as of its last answer
+        # By pairing: the objects whose changes stayed there as of its last answer, or did not load here.
+        self._stale: dict[str, list[tuple[Any, str]]] = {}
+        self._unpatched: list[tuple[Any, str]] = []
 
     def loader(self, bind: dict[str, Any] | None = None) -> Loader:
         return Loader(self.blobs, self.namespace, bind=bind)
@@ -167,12 +169,7 @@ class JobInputs:
         return upstream.result.load(sources, loader)
 
     def _apply(self, link: UpstreamJob, result: LoadedResult) -> None:
-        self.tables |= result.tables
-        for (
-            pairs
-        ) in self.pairs.values():  # a resident that has applied it too knows its objects by these keys
-            for name, table in result.tables.items():
-                pairs |= {first_key_of_table(name) + key: each for key, each in table.objects.items()}
+        self._add_tables(result.tables)
         if link.superseded:
             return
         bound = self._bind(link, result, set(self.sent.names) - set(link.overruled))
@@ -183,6 +180,12 @@ class JobInputs:
         self._remote |= {name: link.pairing for name, why in bound.lost.items() if why is _STAYS}
         self.outside.append(result.outside)
         self.follow_generators(result.outside, link.overruled)
+
+    def _add_tables(self, tables: Tables) -> None:
+        self.tables |= tables
+        for pairs in self.pairs.values():  # a resident that has loaded them too knows them by these keys
+            for name, table in tables.items():
+                pairs |= {first_key_of_table(name) + key: each for key, each in table.objects.items()}
 
     def _bind(self, link: UpstreamJob, result: LoadedResult, wanted: set[str]) -> Bindings:
         return result.apply(self.values, wanted.__contains__)
@@ -215,7 +218,9 @@ class JobInputs:
         """Return an answer as a result. A fetch sets only the names whose latest values were there."""
         self._pair_answer(link, answer)
         holdings = Holdings.from_dict(answer.holdings or {})
-        self._stale[link.pairing] = holdings.stale
+        pairs = self.pairs[link.pairing]
+        self._stale[link.pairing] = [(pairs[key], why) for key, why in holdings.stale.items() if key in pairs]
+        self._unpatched += answer.unpatched
         outdated = {name for name in holdings.fetched if self._remote.get(name) != link.pairing}
         missing = {name: why for name, why in answer.missing.items() if name not in outdated}
         return dataclasses.replace(
@@ -227,13 +232,12 @@ class JobInputs:
 
     def _refuse_stale(self) -> None:
         """Raise if the cell can reach an object whose latest state could not leave its resident."""
-        if not any(self._stale.values()):
+        if not (stale := [*itertools.chain(*self._stale.values()), *self._unpatched]):
             return
         seen = Reach(self.namespace, self.values).add_names(self.sent.reads).seen
-        for pairing, stale in self._stale.items():
-            for key, why in stale.items():
-                if key in self.pairs[pairing] and id(value := self.pairs[pairing][key]) in seen:
-                    raise NbexecError(
-                        f"The latest state of a {type_name(value)} is on a resident, and cannot come here: "
-                        f"{why or 'it was not sent'}. Use it in a cell that runs there, with --on."
-                    )
+        for value, why in stale:
+            if id(value) in seen:
+                raise NbexecError(
+                    f"The latest state of a {type_name(value)} is on a resident, and cannot come here: "
+                    f"{why or 'it was not sent'}. Use it in a cell that runs there, with --on."
+                )

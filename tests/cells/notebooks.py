@@ -74,7 +74,8 @@ def run(kernel, cells, mode, rng=None):
         cell = kernel.start(code)
         kernel.until(lambda cell=cell: cell.idle or "Waiting for" in cell.text, 120, code)
         if not cell.idle:
-            may_wait = "--each" in first
+            # A resident needs the kernel to pass on a write to an array that it has a separate view of.
+            may_wait = "--each" in first or ("--on" in first and re.search("numpy|torch", "".join(cells)))
             assert not first.startswith("%%submit") or may_wait, f"This blocked:\n{code}"
             while gates:
                 gates.pop().touch()

@@ -51,8 +51,19 @@ def test_a_failure_on_the_resident_stops_only_what_needs_it(kernel, tmp_path):
     submit(kernel, "\nfine = second + 1")
     submit(kernel, "\nbroken = first + 1")
     (tmp_path / "go").touch()
-    assert kernel.value("float(fine)") == 3
     assert "ZeroDivisionError" in kernel.run("broken", check=False).error
+    assert kernel.value("float(fine)") == 3
+
+
+@pytest.mark.parametrize("home", ["", "--on $on"])
+def test_a_job_that_only_reads_a_residents_array_holds_up_no_other(kernel, tmp_path, home):
+    submit(kernel, f"--on $on\n{blocked(tmp_path / 'go')}X = np.ones(1 << 17); Y = X + 1")
+    submit(kernel, f"\n{blocked(tmp_path / 'later')}slow = float(X.sum())")
+    submit(kernel, f"{home}\nquick = float(X.max() + Y.max())")
+    (tmp_path / "go").touch()
+    assert kernel.value("quick", timeout=60) == 3
+    (tmp_path / "later").touch()
+    assert kernel.value("slow") == 1 << 17
 
 
 def test_what_cannot_leave_the_resident_fails_the_job_that_needs_it(kernel, tmp_path):

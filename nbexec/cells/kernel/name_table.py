@@ -263,7 +263,7 @@ class NameTable:
                 names -= claims.sure.intersection(written)  # what earlier jobs set there no longer matters
             elif rerun and rerun in each.follows:
                 continue
-            elif holder := claims.object_in(reach):
+            elif not (only_firm and each.follows_fetch) and (holder := claims.object_in(reach)):
                 yield Block(each, holder, holder in claims.guesses)
             elif not only_firm and (
                 unsettled := [n for n in claims.provisional & names if self.may_write(each, n)]

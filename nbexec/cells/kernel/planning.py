@@ -115,7 +115,7 @@ class Plan:
         self.cell.upstream = {
             job: table.overruled(job) for job in (*table.parts, *table.pending) if job in found
         }
-        if is_first and not self.cell.holder:
+        if is_first:
             self.cell.tentative = {job for job in found - firm - before if not (job.is_part or job.holder)}
         else:
             self.cell.tentative = set()

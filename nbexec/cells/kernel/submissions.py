@@ -131,6 +131,11 @@ class Submission:
     def has_succeeded(self) -> bool:
         return all((outcome := each.outcome()) and outcome.state == "done" for each in self.folders())
 
+    @property
+    def follows_fetch(self) -> bool:
+        """Tell whether some inputs are still on their way from a resident, so that it claims all there."""
+        return any(each.brings()[1] for each in self.upstream)
+
     def brings(self) -> tuple[Sequence[str], list[Any]]:
         """Return the names that it fetches from a resident, and all that their values may lead to."""
         return (), []
@@ -290,10 +295,6 @@ class SubmittedCell(Submission):
             unsettled,
             [value for other in self.upstream for value in other.inputs.values()],
         )
-
-    @property
-    def follows_fetch(self) -> bool:
-        return any(each.brings()[1] for each in self.upstream)
 
     def drop_needless_upstream(self, namespace: dict[str, Any]) -> list[Submission]:
         """Take out and return the tentative upstream jobs that turn out to leave its inputs alone."""

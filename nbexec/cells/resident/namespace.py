@@ -251,9 +251,10 @@ class ResidentInputs(JobInputs):
         link, objects = upstream.link, self._resident.twins.objects
         if self.is_own(link):
             first = first_key(link.number, is_answer=True)
-            self.tables[link.id] = ObjectPairs(
+            table = ObjectPairs(
                 lambda: {key - first: each for key, each in objects.items() if key >> 32 == first >> 32}
             )
+            self._add_tables({link.id: table})
             self.follow_generators(self._outsides.get(link.number, Outside()), link.overruled)
         elif link.pairing == self._resident.pairing:
             self.pairs[link.pairing] = objects

@@ -18,9 +18,8 @@ from nbexec.serialization.code import rebuild_attribute
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.find_unpicklable import WAY_OUT
 from nbexec.serialization.kinds import FAULTS
-from nbexec.serialization.loading import Loader
+from nbexec.serialization.loading import Broken, Loader
 from nbexec.serialization.object_pairs import ObjectPairs
-from nbexec.serialization.partial_unpickler import Broken
 from nbexec.store import JobFolder
 from nbexec.store.layout import format_ranks
 

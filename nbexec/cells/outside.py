@@ -22,7 +22,7 @@ from nbexec.serialization.pickling import plain_dumps
 @dataclass
 class Outside(Message):
     parcels: list[tuple[Any, ...]] = field(default_factory=list)
-    settings: list[tuple[str, str, bytes]] = field(default_factory=list)  # see `settings.take_change`
+    settings: list[tuple[str, str, bytes]] = field(default_factory=list)  # see `settings.apply_change`
     labels: dict[str, str] = field(default_factory=dict)  # a change that is meant, by its name in a Footprint
     generators: dict[str, tuple[str | None, tuple[str, bytes]]] = field(default_factory=dict)
     resets: list[str] = field(default_factory=list)  # as in a Footprint
@@ -36,10 +36,10 @@ class Outside(Message):
         )
 
     def apply_state(self, time: int) -> None:
-        applying.take(self.changes or (), self.parcels, time)
+        applying.apply(self.changes or (), self.parcels, time)
         for name, key, data in self.settings:
             try:
-                settings.take_change(name, key, data, time)
+                settings.apply_change(name, key, data, time)
             except FAULTS as error:
                 applying.say(f"A job's {name} setting {key!r} cannot be made here: {error}.")
 

@@ -264,7 +264,7 @@ def warm() -> None:
     imports.start()
 
 
-def settle() -> None:
+def absorb_imports() -> None:
     """Make all that a fork server has imported part of the baseline."""
     submodules.prepare_loaded()
     imports.add_unseen()
@@ -335,7 +335,7 @@ def _apply_state(sent: JobContext, blobs: Blobs) -> None:
     for package, module in sent.additions:
         applying.import_with(package, module)
     settings.apply(sent.library_settings or {})
-    applying.take((), [(*parcel[:2], read_shared(parcel[2], blobs)) for parcel in sent.parcels])
+    applying.apply((), [(*parcel[:2], read_shared(parcel[2], blobs)) for parcel in sent.parcels])
 
 
 def run_everywhere(blobs: Blobs, namespace: dict[str, Any], need_shell: Callable[[], object]) -> None:

@@ -67,7 +67,7 @@ def own(cell: EverywhereCell, namespace: dict[str, Any]) -> None:
 
 def drop(each: Ran) -> None:
     ran.remove(each)
-    imports.take_back(each.made)
+    imports.undo(each.made)
     if root := owned.roots.pop(each.cell.name, None):
         baseline.forget(root)
 
@@ -105,8 +105,8 @@ def run_all(
             need_shell()
         settings.apply(cell.settings)
         loader = Loader(blobs, namespace, bind=namespace)
-        applying.take((), cell.parcels)
-        namespace.update(loader.load_inputs(cell.packed, applying.take_attached)[0])
+        applying.apply((), cell.parcels)
+        namespace.update(loader.load_inputs(cell.packed, applying.apply_attached)[0])
         with _as_it_was(cell), imports.absorbing(record.made):
             _run(cell, namespace)
         own(cell, namespace)

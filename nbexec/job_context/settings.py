@@ -149,7 +149,7 @@ class SettingsWatch:
                 keys = (key for key in {**before, **after} if not equal(before.get(key), after.get(key)))
                 yield from ((name, key, before.get(key), after.get(key)) for key in keys)
 
-    def take_back(self, spared: Container[str]) -> None:
+    def undo(self, spared: Container[str]) -> None:
         """Put each setting back as it was when the watch began, or when its library was imported."""
         while _waiting:
             on_import.cancel(*_waiting.pop())
@@ -163,7 +163,7 @@ def bears_on_values(name: str, key: str) -> bool:
     return bool((setting := _find(name)) and setting.bears_on_values(key))
 
 
-def take_change(name: str, key: str, data: bytes, time: int) -> None:
+def apply_change(name: str, key: str, data: bytes, time: int) -> None:
     """Make a job's change here, unless something else was set after that job's submit at `time`."""
     before, after = pickle.loads(data)
     _ever_set.setdefault(name, set()).add(key)  # so that a resident hears if it is set back

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbexec.job_context.standard_settings import Setting
-from nbexec.serialization import files, paths
+from nbexec.serialization import files
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling
 from nbexec.serialization.kinds import Adapter, Comparison, Kind
 
@@ -22,7 +22,7 @@ def _state(handler: Any) -> tuple[tuple[str, Any], ...]:
         if files.is_log(stream := state.pop("stream", None)):
             files.share(stream)
         del state["mode"]
-        state["baseFilename"] = paths.for_client(handler.baseFilename)
+        state["baseFilename"] = files.for_client(handler.baseFilename)
     elif type(state.get("stream")).__module__.startswith("ipykernel") and state["stream"] is not sys.stdout:
         state["stream"] = sys.stderr
     return tuple(state.items())
@@ -47,7 +47,7 @@ def fill_handler(handler: Any, state: Any) -> None:
     vars(handler).update(state)
     if isinstance(handler, logging.FileHandler):
         vars(handler).update(stream=None, mode="a", _builtin_open=open)
-        handler.baseFilename = paths.for_log(handler.baseFilename)
+        handler.baseFilename = files.for_log(handler.baseFilename)
 
 
 class _Loggers(Adapter):

@@ -15,7 +15,7 @@ from typing import Any
 
 from nbexec.configuration.environment import JOB_VARIABLE
 from nbexec.job_context.standard_settings import Setting
-from nbexec.serialization import loading, paths
+from nbexec.serialization import files, loading
 from nbexec.serialization.array_overlap import Memory, layout_of, memory_of
 from nbexec.serialization.buffers import Ref, Sink
 from nbexec.serialization.files import PathToReopen
@@ -171,7 +171,7 @@ def _reduce_subclass(value: Any, sink: Sink, bases: Memory | None) -> Any:
     made_in_a_job = JOB_VARIABLE in os.environ and value.filename and value.base is value._mmap
     if made_in_a_job and value.mode in ("r+", "w+") and not sink.hashing:
         value.flush()
-        return rebuild_memmap, (data, paths.for_client(os.fspath(value.filename)), value.offset)
+        return rebuild_memmap, (data, files.for_client(os.fspath(value.filename)), value.offset)
     return rebuild_subclass, (data, cls)
 
 
@@ -188,7 +188,7 @@ def rebuild_memmap(data: Any, path: str, offset: int) -> Any:
     """Return a map of the file that the job had mapped, if that is here and holds the same."""
     import numpy
 
-    copy, path = rebuild_subclass(data, numpy.memmap), paths.for_here(path)
+    copy, path = rebuild_subclass(data, numpy.memmap), files.for_here(path)
     with contextlib.suppress(OSError, ValueError):
         if os.path.getsize(path) >= offset + copy.nbytes:  # else mapping it would make it longer
             order: Any = "C" if copy.flags.c_contiguous else "F"

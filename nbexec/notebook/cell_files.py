@@ -15,9 +15,8 @@ from nbexec.cells.kernel.name_table import NameTable
 from nbexec.job_context.state import imports
 from nbexec.notebook.session import tell
 from nbexec.observing import python_events
-from nbexec.observing.copies import Copies
-from nbexec.observing.ledger import Ledger
-from nbexec.observing.recorder import Recorder
+from nbexec.observing.ledger import Copies, Ledger
+from nbexec.observing.python_events import Recorder
 from nbexec.observing.uses import Use
 from nbexec.store import current_store
 from nbexec.store.trace import Trace

@@ -1,4 +1,7 @@
-"""Runs an `%%everywhere` cell as a plain one, and records it for later jobs."""
+"""Runs an `%%everywhere` cell as a plain one, and records it for later jobs.
+
+A cell that starts with `%%nowait` runs as a plain one too, at once, on the variables and files as they stand.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +22,12 @@ from nbexec.job_context.everywhere import EverywhereCell, Ran
 from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import imports
-from nbexec.notebook import nowait
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization import find_unpicklable, owned
 from nbexec.store import current_store, digest
 
 _FIRST_LINE = re.compile(r"\s*%%everywhere[ \t]*(#.*)?(\n|$)")
+_NOWAIT = re.compile(r"\s*%%nowait[ \t]*(#.*)?(\r?\n|$)")
 _MARK = "__nbexec_everywhere__"  # `%reset` takes it from the namespace
 NOT_BOTH = "A cell cannot have both %%everywhere and %%submit. Leave one out."
 _UNSET = object()
@@ -34,9 +37,13 @@ def is_one(source: str) -> bool:
     return bool(_FIRST_LINE.match(source))
 
 
+def is_nowait(source: str) -> bool:
+    return bool(_NOWAIT.match(source))
+
+
 def strip_magic(lines: list[str]) -> list[str]:
     """Take off `%%everywhere` or `%%nowait`. The rest runs as any cell does, and keeps its line numbers."""
-    if not (lines and (is_one(lines[0]) or nowait.is_one(lines[0]))):
+    if not (lines and (is_one(lines[0]) or is_nowait(lines[0]))):
         return lines
     return lines[1:] if "".join(lines[1:]).lstrip().startswith("%%") else ["\n", *lines[1:]]
 
@@ -139,7 +146,7 @@ class Recording:
         self._is_running = False
         self._watching.__exit__(None, None, None)
         if not succeeded:
-            imports.take_back(self._ran.made)
+            imports.undo(self._ran.made)
             return
         namespace, cell = self._namespace, self._ran.cell
         bound = (n for n, v in namespace.items() if self._before.get(n, _UNSET) is not v and type(n) is str)

@@ -6,13 +6,15 @@ import ast
 import keyword
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import ipython_syntax
 from nbexec.cells.kernel.claims import Limits
+from nbexec.configuration import config, options
 from nbexec.configuration.config import BUILT_IN_BACKENDS
+from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, suggest
 
 _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")
@@ -263,3 +265,20 @@ def _names(flag: str, texts: list[str]) -> tuple[str, ...]:
         if not name.isidentifier() or keyword.iskeyword(name):
             raise OptionError(f"Bad value for --{flag}: {name!r} is not the name of a variable.")
     return tuple(dict.fromkeys(names))
+
+
+def options_of(flags: Mapping[str, Any], source: str) -> tuple[Options, list[str]]:
+    """Return a cell's options, from the defaults, its `#SBATCH` lines and its flags, and its card's notes."""
+    asked = config.resolve(flags)
+    if "#SBATCH" not in source:
+        return asked, []
+    from nbexec.backends.slurm import directives
+
+    if not (lines := directives.lines(source)):
+        return asked, []
+    if asked.backend != "slurm":
+        return asked, [f"The #SBATCH lines are unused, since the backend is {asked.backend}, not slurm."]
+    own, notes = directives.options(lines, flags)
+    given = options.parse(flags)
+    backend = {"backend": given.pop("backend")} if "backend" in given else {}  # it may name a profile
+    return config.combine([backend, options.parse(own, where="In an #SBATCH line: "), given]), notes

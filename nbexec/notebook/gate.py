@@ -29,7 +29,7 @@ from nbexec.client import submission
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.state import bookkeeping, hidden
-from nbexec.notebook import everywhere, fetching, left_behind, nowait, waits
+from nbexec.notebook import everywhere, fetching, left_behind, waits
 from nbexec.notebook.cell_files import CellFiles
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.set_order import SetOrders
@@ -171,7 +171,7 @@ class CellGate(ast.NodeTransformer):
         session, table = self._session, self._session.table
         if randomness.has_given_streams() and facts.called:
             seeded.seeded_again(outside_use.seeded_by(facts, table.namespace))
-        if nowait.is_one(cell.source):
+        if everywhere.is_nowait(cell.source):
             if re.match(r"%%(submit|everywhere)\b", cell.source.lstrip().partition("\n")[2].lstrip()):
                 raise NbexecError("%%nowait goes on a plain cell. Leave it out, or the magic after it.")
             self._let_through(cell, tree)

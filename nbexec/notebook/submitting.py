@@ -21,7 +21,7 @@ from nbexec.client.submission import prepare
 from nbexec.configuration import config
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, suggest
-from nbexec.notebook import cell_options, debugging, everywhere, nowait, present, preview, rejoining, waits
+from nbexec.notebook import debugging, everywhere, present, preview, rejoining, waits
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.packed_cell import PackedCell, PackedForResident
@@ -46,7 +46,7 @@ def submit_cell(session: Session, line: str, source: str) -> None:
     flags = line_flags.parse(line, table.namespace)
     if everywhere.is_one(source):
         raise SubmitError(everywhere.NOT_BOTH)
-    if nowait.is_one(source):
+    if everywhere.is_nowait(source):
         raise SubmitError(
             "A cell cannot have both %%nowait and %%submit, which waits for no job. Leave one out."
         )
@@ -67,7 +67,7 @@ def _run_again(
 
 def _submit(session: Session, source: str, flags: Flags, rerun: str | None, number: int) -> None:
     table = session.table
-    options, notes = cell_options.resolve(flags.options, source)
+    options, notes = line_flags.options_of(flags.options, source)
     options = prepare(options)
     if options.on:
         residents.check(options)

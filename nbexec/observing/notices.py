@@ -48,7 +48,7 @@ class Notices:
                 self.close()
                 self._fd, self._tells_who = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), False
         self._watch_tree(root)
-        self.take()  # of its own listings
+        self.drain()  # of its own listings
 
     def close(self) -> None:
         if self._fd >= 0:
@@ -94,7 +94,7 @@ class Notices:
         mask = ctypes.c_uint64(_WANTED | _FOLDER | _FAN_CHILDREN)
         return not _libc.fanotify_mark(self._fd, _FAN_ADD, mask, _AT_CWD, path)
 
-    def take(self) -> list[Notice]:
+    def drain(self) -> list[Notice]:
         """Return what has happened since the last call, in order."""
         notices = []
         with contextlib.suppress(OSError):  # there is no more

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.functions.messages import CallInput
-from nbexec.job_context.state.applying import take_attached
+from nbexec.job_context.state.applying import apply_attached
 from nbexec.objects.snapshot import state_digest
 from nbexec.resident import cells, takeover
 from nbexec.serialization import classes
@@ -44,7 +44,7 @@ class _LentGlobals(call.Globals):
         namespace, sent = self.namespace, dict[str, Any]()
         loader = Loader(self.blobs, namespace, bind=sent)
         loader.refills = lambda cls, outline: classes.outline(cls) != outline
-        value = loader.load_inputs(packed, take_attached)
+        value = loader.load_inputs(packed, apply_attached)
         self._ids = {name: id(each) for name, each in namespace.items()}
         self._hidden = {name: namespace.get(name, _ABSENT) for name in sent}
         self._digests = {name: _digest(each) for name, each in sent.items()}

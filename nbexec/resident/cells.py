@@ -71,7 +71,7 @@ def _apply_inputs(
             context.apply(sent.context, resident.store.blobs)
         run_everywhere(resident)
     restore()
-    resident.take(update, applying.take_attached)
+    resident.take(update, applying.apply_attached)
     job = resident.inputs(sent, update)
     for outside in job.new_outside:
         outside.apply_state(0)

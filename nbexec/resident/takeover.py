@@ -74,8 +74,8 @@ def _take_back() -> None:
     chosen = [each.change for each in selection.choose(made)[0]]
     for each in everywhere.ran[::-1]:
         everywhere.drop(each)
-    _State.altered |= applying.take_back(chosen)
-    _State.settings.take_back(spared=("working folder", "sys.path"))
+    _State.altered |= applying.undo(chosen)
+    _State.settings.undo(spared=("working folder", "sys.path"))
     context.forget_kernel()
     _State.unchecked, _State.checked_with = frozenset(root.name for root in baseline.users_roots), None
 
@@ -105,7 +105,7 @@ def _set_aside_stale(sent: JobContext, blobs: Blobs) -> list[str]:
         renewing.set_aside(name)
     for name in (used - stale) & kernels.constants.keys():
         constants.received[name] = functools.partial(bytes, kernels.constants[name])
-        constants.settle(roots[name])
+        constants.note_at_import(roots[name])
     _State.unchecked = frozenset(roots.keys() - used)
     _State.altered -= used
     return [name for name in roots if name in stale]

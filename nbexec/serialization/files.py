@@ -8,8 +8,6 @@ import os
 import pickle
 from typing import Any
 
-from nbexec.serialization import paths
-
 TYPES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
@@ -32,16 +30,16 @@ class PathToReopen:
     """Arrives as a path's text. Behind `host`, one in the notebook's folder leads into the job's."""
 
     def __init__(self, path: str) -> None:
-        self._path = paths.for_client(os.path.abspath(path))
+        self._path = for_client(os.path.abspath(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        here = os.path.join(paths.for_client(os.path.join(os.getcwd(), "")), "")
+        here = os.path.join(for_client(os.path.join(os.getcwd(), "")), "")
         # A whole path would count as one that the other machine must have: see `refuse_absent_files`.
         return rebuild_path, (here, self._path[len(here) :]) if self._path.startswith(here) else (self._path,)
 
 
 def rebuild_path(*parts: str) -> str:
-    return paths.for_here(os.path.join(*parts))
+    return for_here(os.path.join(*parts))
 
 
 def reduce_archive(archive: Any) -> tuple[Any, ...] | None:
@@ -64,9 +62,38 @@ def share(file: Any) -> None:
 
 def reduce_log(file: Any) -> tuple[Any, ...]:
     share(file)
-    return rebuild_log_file, (paths.for_client(os.path.abspath(file.name)), getattr(file, "encoding", None))
+    return rebuild_log_file, (for_client(os.path.abspath(file.name)), getattr(file, "encoding", None))
 
 
 def rebuild_log_file(path: str, encoding: str | None) -> Any:
-    path = paths.for_log(path)
+    path = for_log(path)
     return open(path, "a", buffering=1, encoding=encoding) if encoding else open(path, "ab", buffering=0)
+
+
+# On another machine, a job's own folder stands for the client's. A path that travels is the client's.
+
+_own = _clients = ""
+
+
+def set_folders(own: str, clients: str) -> None:
+    global _own, _clients
+    _own, _clients = os.path.join(own, ""), os.path.join(clients, "")
+
+
+def is_own(path: str) -> bool:
+    return bool(_own) and path.startswith(_own)
+
+
+def for_client(path: str) -> str:
+    return _clients + path.removeprefix(_own) if is_own(path) else path
+
+
+def for_here(path: str) -> str:
+    return _own + path.removeprefix(_clients) if path.startswith(_clients) else path
+
+
+def for_log(path: str) -> str:
+    """Return where a log goes here. One whose folder is missing goes into the working folder."""
+    if is_own(path := for_here(path)):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    return path if os.path.isdir(os.path.dirname(path)) else os.path.abspath(os.path.basename(path))

@@ -8,15 +8,16 @@ import pickle
 import struct
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from nbexec.migrations import renames
-from nbexec.serialization import cell_sources, partial_unpickler
+from nbexec.serialization import cell_sources, owned
 from nbexec.serialization.buffers import BufferReader, Ref, Stored
-from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.kinds import FAULTS, nan_of
 from nbexec.serialization.object_pairs import ObjectPairs, collector_paused
 from nbexec.store import Blobs
+from nbexec.system import private_names
 
 _current: contextvars.ContextVar[Loader] = contextvars.ContextVar("nbexec_loader")
 
@@ -55,7 +56,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(*renames.locate(module, name))
 
     def persistent_load(self, pid: Any) -> Any:
-        return next(self.paired) if pid is None else partial_unpickler.persistent(pid)
+        return next(self.paired) if pid is None else _persistent(pid)
 
 
 class Loader:
@@ -86,7 +87,7 @@ class Loader:
         self.adopt = adopt
         self.classes = classes
         self.warnings: list[str] = []
-        self.broken: partial_unpickler.Damage = partial_unpickler.Damage()
+        self.broken = Damage()
         self.new_classes: dict[int, tuple[type, Any]] = {}  # those that this load made and has yet to fill
         self.table = ObjectPairs({})
         self.attached: list[Any] = []  # see `Dump.attach`
@@ -126,9 +127,7 @@ class Loader:
                         if not tolerant:
                             raise
                         self.new_classes.clear()
-                unpickler = partial_unpickler.Unpickler(
-                    io.BytesIO(stream), self._buffers(packed), paired, self.broken
-                )
+                unpickler = _PartialUnpickler(io.BytesIO(stream), self._buffers(packed), paired, self.broken)
                 return self._read(unpickler, packed, len(paired))
         finally:
             _current.reset(token)
@@ -158,7 +157,7 @@ class Loader:
             if not self.attached:
                 raise
         apply(self.attached)
-        self.attached, self.broken = [], partial_unpickler.Damage()
+        self.attached, self.broken = [], Damage()
         value = self.load(stored, paired, tolerant=tolerant)
         apply(self.attached)
         return value
@@ -189,3 +188,121 @@ class Loader:
                     self.offer(part)
         self.table = ObjectPairs.of_load(unpickler, first, packed.tracked)
         return value
+
+
+# Loading in part
+
+
+class Broken:
+    """Stands where a value could not be loaded, and takes whatever the pickle would put into that."""
+
+    def __init__(self, why: str) -> None:
+        self.why = why
+
+    def _ignore(self, *args: Any) -> None:
+        pass
+
+    append = extend = add = __setitem__ = _ignore
+
+
+class Damage:
+    def __init__(self) -> None:
+        self._objects: dict[int, tuple[Any, str]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._objects)
+
+    def note(self, value: Any, why: str) -> None:
+        self._objects.setdefault(id(value), (value, why))
+
+    def note_paired(self, paired: Sequence[Any]) -> bool:
+        if Broken not in set(map(type, paired)):
+            return False
+        for seed in paired:
+            if type(seed) is Broken:
+                self.note(seed, seed.why)
+        return True
+
+    def among(self, ids: Iterable[int]) -> str | None:
+        return next((self._objects[i][1] for i in ids if i in self._objects), None)
+
+    def inside(self, value: Any, depth: int = 4) -> str | None:
+        """Say why a value, or one in its plain containers, is broken. Other objects are noted when built."""
+        if not self._objects:
+            return None
+        if id(value) in self._objects:
+            return self._objects[id(value)][1]
+        if depth and type(value) in (tuple, list, dict, set, frozenset):
+            items = (*value, *value.values()) if type(value) is dict else value
+            return next(filter(None, (self.inside(item, depth - 1) for item in items)), None)
+        return None
+
+
+def _persistent(pid: Any) -> Any:
+    """Return the object for a persistent id: the position of a library's `nan`, or a container's address."""
+    return nan_of(pid) if type(pid) is int else owned.find(pid)
+
+
+def _why(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _guarded(count: int, build: Callable[..., Any]) -> Callable[[_PartialUnpickler], None]:
+    def load(self: _PartialUnpickler) -> None:
+        parts = self.stack[-count:]
+        del self.stack[-count:]
+        why = self.damage.inside(parts, 5)
+        if why is None:
+            try:
+                self.stack.append(build(self, *parts))
+                return
+            except FAULTS as error:
+                why = _why(error)
+        # A state setter is called with its object and the state, and its result is thrown away.
+        if getattr(parts[0], "__name__", "").startswith(("fill_", "_function_setstate")):
+            self.damage.note(parts[1][0], why)
+        self.stack.append(Broken(why))
+        self.damage.note(self.stack[-1], why)
+
+    return load
+
+
+class _PartialUnpickler(private_names.PythonUnpickler):
+    """Loads what can be loaded from a pickle that fails as a whole."""
+
+    stack: list[Any]
+    memo: dict[int, Any]
+    dispatch: ClassVar[dict[int, Any]] = dict(private_names.PythonUnpickler.dispatch)
+
+    def __init__(self, file: Any, buffers: Iterator[Any], paired: Sequence[Any], damage: Damage) -> None:
+        super().__init__(file, buffers=buffers)
+        self.memo.update(enumerate(paired))
+        self.damage = damage
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*renames.locate(module, name))
+
+    def persistent_load(self, pid: Any) -> Any:
+        try:
+            return _persistent(pid)
+        except FAULTS as error:
+            self.damage.note(broken := Broken(_why(error)), broken.why)
+            return broken
+
+    def _load_build(self) -> None:
+        below = len(self.stack) - 1
+        target, why = self.stack[-2], self.damage.inside(self.stack[-2:], 5)
+        if why is None:
+            try:
+                self.load_build()  # type: ignore[attr-defined]
+            except FAULTS as error:
+                why = _why(error)
+        del self.stack[below:]
+        if why is not None:
+            self.damage.note(target, why)
+
+    dispatch[pickle.BUILD[0]] = _load_build
+    dispatch[pickle.STACK_GLOBAL[0]] = _guarded(2, lambda self, module, name: self.find_class(module, name))
+    dispatch[pickle.REDUCE[0]] = _guarded(2, lambda _, make, args: make(*args))
+    dispatch[pickle.NEWOBJ[0]] = _guarded(2, lambda _, cls, args: cls.__new__(cls, *args))
+    dispatch[pickle.NEWOBJ_EX[0]] = _guarded(3, lambda _, cls, args, named: cls.__new__(cls, *args, **named))

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from nbexec.client.downloads import Progress, to_stderr
 from nbexec.errors import NbexecError
 from nbexec.job_context import shipping
-from nbexec.observing import copies
+from nbexec.observing import ledger
 from nbexec.ssh.link import AgentLink
 from nbexec.states import JobState
 from nbexec.store import Blobs, JobFolder, files
@@ -121,7 +121,7 @@ class Supplier:
             return "it is not in the notebook's folder"
         path = os.path.join(folder.record.replica.home, name)
         version = self._listed[1][name][0]
-        if (blob := copies.earlier_versions.get((path, version))) and folder.store.blobs.keep(blob):
+        if (blob := ledger.earlier_versions.get((path, version))) and folder.store.blobs.keep(blob):
             return version._replace(digest=blob)  # a cell has changed it since
         try:
             return shipping.store_file(path, folder.store.blobs)

@@ -30,7 +30,7 @@ class Trace:
     appended: list[str] = field(default_factory=list)  # the written files that it only added to
     new_or_gone: list[str] = field(default_factory=list)  # those that it made or removed
     listed: dict[str, tuple[list[str], str]] = field(default_factory=dict)  # see `file_versions.listing`
-    copies: dict[str, list[str]] = field(default_factory=dict)  # see `observing/copies.py`
+    copies: dict[str, list[str]] = field(default_factory=dict)  # see `observing.ledger.Copies`
     doubtful: list[str] = field(default_factory=list)  # it may be another process that used these
     maybe_written: list[str] = field(default_factory=list)  # it read these, but another may be the writer
     unseen: list[str] = field(default_factory=list)  # the folders in which it may have used any other file

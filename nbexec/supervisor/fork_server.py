@@ -111,7 +111,7 @@ class ForkServer:
         self.thread_pools.find()
         self.prefaulter.forget_pages()
         watch.modules()
-        context.settle()
+        context.absorb_imports()
         gc.unfreeze()
         gc.collect()
         gc.freeze()

@@ -11,7 +11,7 @@ from nbexec.functions.batch import Batch
 from nbexec.functions.messages import CallInput, CallResult
 from nbexec.functions.packing import Call
 from nbexec.job_context import context, randomness
-from nbexec.job_context.state.applying import take_attached
+from nbexec.job_context.state.applying import apply_attached
 from nbexec.serialization.adapters import load_library_files
 from nbexec.serialization.dumping import copy_of
 from nbexec.serialization.exceptions import PackedError
@@ -66,7 +66,7 @@ class Globals:
     def load(self, packed: Sequence[Any]) -> tuple[Loader, Any]:
         """Load the call, and bind the globals that came with it."""
         loader = Loader(self.blobs, self.namespace, bind=self.namespace)
-        return loader, loader.load_inputs(packed, take_attached)
+        return loader, loader.load_inputs(packed, apply_attached)
 
 
 def read(attempt: Attempt) -> tuple[CallInput, Sequence[Any]]:

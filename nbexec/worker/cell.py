@@ -59,7 +59,7 @@ def run(attempt: Attempt) -> Finish:
             sent.names
         ):  # the kernel may have deleted it since
             del namespace[name]
-        job = JobNamespace(attempt.store, sent, namespace, namespace, take_changes=applying.take_attached)
+        job = JobNamespace(attempt.store, sent, namespace, namespace, take_changes=applying.apply_attached)
         context.link(namespace)
         for time, outside in enumerate(job.apply_upstream(attempt.folder.waived(), frees=True).outside, 1):
             outside.apply_state(time)

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Collection, Iterable, Sequence
 
 from nbexec.errors import NbexecError
-from nbexec.observing import python_events, recorder
+from nbexec.observing import python_events
 from nbexec.observing.uses import NEED_CONTENT, REPLACING, Use
 from nbexec.store import JobFolder, files
 from nbexec.store.sync import needs, outputs
@@ -112,7 +112,7 @@ class LackingFiles:
                 if patterns and (why := self._why_sealed(use, path)):
                     self._refuse(f"{path.removeprefix(self._root)}/", why)
                     # A library that probes, as for a git commit, gets the system's refusal and a warning.
-                    if recorder.caller()[1]:
+                    if python_events.caller()[1]:
                         raise NotListed(why)
             elif not is_observed or self._why_sealed(use, path):
                 self.bring(use, path)

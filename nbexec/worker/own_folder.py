@@ -12,7 +12,7 @@ import shutil
 
 from nbexec.errors import NbexecError
 from nbexec.job_context import shipping
-from nbexec.serialization import paths
+from nbexec.serialization.files import set_folders
 from nbexec.store import JobFolder, files
 from nbexec.store import trace as traces
 from nbexec.store.sync import fetch, outputs
@@ -33,7 +33,7 @@ def enter(folder: JobFolder, root: str) -> None:
     if replica.has_own_folder:
         if folder.rank is None and not Layout(job).exists:  # else an earlier attempt has made it
             _LayingOut(job, root).run()
-        paths.set_folders(root, replica.home)
+        set_folders(root, replica.home)
     elif folder.rank is None and folder.record.meta.files:
         _unpack(job, root if replica.home else os.getcwd())
 

@@ -16,11 +16,10 @@ from nbexec import boot
 from nbexec.job_context.modules import frozen
 from nbexec.job_context.modules.origins import attributes
 from nbexec.observing import python_events, system_calls
-from nbexec.observing.copies import Copies
 from nbexec.observing.crowds import Crowds
-from nbexec.observing.ledger import Ledger, is_library
+from nbexec.observing.ledger import Copies, Ledger, is_library
 from nbexec.observing.notices import Notices
-from nbexec.observing.recorder import Recorder
+from nbexec.observing.python_events import Recorder
 from nbexec.observing.system_calls import Observer
 from nbexec.store import JobFolder, JobRecord, job_kinds, open_store, requests
 from nbexec.store import trace as traces
@@ -177,7 +176,7 @@ class Watch:
         began = os.stat(attempt.folder.file(START, attempt.number)).st_ctime_ns
         self._ledger = _new_ledger(attempt.folder, root, began)
         if _notices:
-            _notices.take()
+            _notices.drain()
         elif not self._is_plain and not (_observer and record.replica.has_own_folder):
             _notices = Notices(root, store)
         self._lacking = None
@@ -218,7 +217,7 @@ class Watch:
 
     def _hear(self, copied: Collection[str] = ()) -> None:
         """Enter the notices, but for reads of the files that the ledger itself has just `copied`."""
-        notices = _notices.take() if _notices else []
+        notices = _notices.drain() if _notices else []
         self._crowds.hand_over()
         if copied:
             notices = [n for n in notices if n.is_write or n.is_ours is False or n.path not in copied]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbexec
-from nbexec.notebook.cell_options import resolve
+from nbexec.notebook.flags import options_of as resolve
 from nbexec.testing.gate import PATIENCE_S as SOON
 from tests.support.kernel import Kernel
 from tests.support.properties import seeded

@@ -21,7 +21,7 @@ def test_reads_and_writes_are_heard_in_old_and_new_folders(tmp_path, monkeypatch
     subprocess.run(
         "mkdir new store; touch store/a; cat old/in > new/out", shell=True, cwd=tmp_path, check=True
     )
-    heard = watching.take()
+    heard = watching.drain()
     watching.close()
     read, written = ({os.path.relpath(e.path, tmp_path) for e in heard if e[at]} for at in (1, 2))
     assert (read, written, watching.unwatched) == ({"old/in"}, {"new/out"}, set())

@@ -78,7 +78,9 @@ def import_with(package: Sequence[str], module: str) -> None:
     once_imported(package, load)
 
 
-def take(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], time: int | None = None) -> None:
+def apply(
+    changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], time: int | None = None
+) -> None:
     """Make changes, and open parcels, each once its module is imported.
 
     With no `time`, they are the kernel's, and hold. A job's give way to what was set after its submit.
@@ -89,12 +91,12 @@ def take(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], tim
         once_imported([change.module], functools.partial(_make, change, time))
 
 
-def take_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:
+def apply_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:
     """Make the kernel's changes that were pickled with a job's values."""
-    take([change for part in attached for change in part], ())
+    apply([change for part in attached for change in part], ())
 
 
-def take_back(others: Iterable[Difference]) -> set[str]:
+def undo(others: Iterable[Difference]) -> set[str]:
     """Undo the kernel's changes and these `others`, and drop those that wait. Return the modules' names."""
     changes = [Difference(place, each.how, step, None) for (place, step), each in _made.items()]
     undone = set()

@@ -59,7 +59,7 @@ def _constants_of(place: Place) -> Iterator[tuple[Step | None, Any]]:
         yield from (((key,), each) for key, each in items.items() if _is_constant((key, each)))
 
 
-def settle(root: Root) -> None:
+def note_at_import(root: Root) -> None:
     """Note a module's constants, which in a job become the kernel's. Call it just as the import ends."""
     if read := received.pop(root.name, None):
         _write_constants(root, pickle.loads(read()))

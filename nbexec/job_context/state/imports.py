@@ -107,7 +107,7 @@ def _take_baselines(importing: Container[str] = ()) -> None:
         baseline.add(ended)
         for root, _ in ended:
             if root.origin is Origin.USER and root.places:
-                constants.settle(root)
+                constants.note_at_import(root)
 
 
 @contextlib.contextmanager
@@ -189,7 +189,7 @@ def absorb_all(before: dict[owned.Place, owned.Contents] | None = None) -> list[
     return found
 
 
-def take_back(changes: list[Difference]) -> None:
+def undo(changes: list[Difference]) -> None:
     """Undo `absorbing`, so that these count as changes again."""
     for change in reversed(changes):
         if change.step is not None or type(change.old) is list:

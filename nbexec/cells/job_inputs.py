@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 
 from nbexec.cells.analysis import footprint
 from nbexec.cells.loaded_result import INPUT, Bindings, LoadedResult, Tables
-from nbexec.cells.messages import CellInput, UpstreamJob
+from nbexec.cells.messages import PAIRS, CellInput, Holdings, UpstreamJob
 from nbexec.cells.outside import Outside
-from nbexec.cells.resident.messages import PAIRS, Holdings
 from nbexec.cells.stored_result import Part, StoredResult
 from nbexec.errors import NbexecError
 from nbexec.objects.garbage import held_only_by

@@ -94,7 +94,7 @@ class Outputs:
         if error is None and (absent := {*(self._out or ())} - {*namespace, *deleted}):
             self.warnings.append(f"--out names {quoted(absent)}, which the cell did not set.")
         for name, value in changed.items():
-            if id(value) in changes.held:
+            if id(value) in changes.nested:
                 self.warnings.append(
                     f"`{name}` changed, but a {type_name(value)} cannot be updated in place. It is now a new "
                     "object, also where the job's other inputs held it; anything else holds the old one."

@@ -72,7 +72,7 @@ class ResultPacker(Outputs):
             deleted = [name for name in deleted if name in self._out]
             wanted = self._reach([*values.values(), *changed.values()]).seen
             changes.patches = {key: patch for key, patch in changes.patches.items() if key in wanted}
-            changes.held &= wanted.keys()
+            changes.nested &= wanted.keys()
             if outside:
                 named = (namespace[name] for name in self._out if name in namespace)
                 outside.keep_only(self._reach(named).seen)

@@ -55,6 +55,7 @@ EARLIER_KEYS = {
     "UpstreamJob": {"superseded": "dropped"},
     "CellInput": {"only_deleted": "doomed", "context_key": "modules"},
     "CellResult": {"paired": "seeds"},
+    **{name: {"remote": "held"} for name in ("Update", "Holdings", "Saved")},
 }
 
 

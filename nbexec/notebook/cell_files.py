@@ -38,7 +38,7 @@ class CellFiles:
         _hear_looks()
         self._table, self._title, self._named, self._time = table, title, named, table.time
         self._began = time.clock_gettime_ns(_FILE_CLOCK) / 1e9  # rounded as a file's time is
-        store, is_for_host = current_store(), any(each.host for each in table.running)
+        store, is_for_host = current_store(), any(each.host for each in table.pending)
         copies = Copies(store.blobs, runs_beside=True, is_for_host=is_for_host)
         self._ledger = Ledger(os.getcwd(), store.root, copies=copies)
         self._recorder = Recorder(self._ledger)

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbexec.cells.analysis.facts import Binding, CellFacts, Read
 from nbexec.cells.kernel import interrupts
-from nbexec.cells.kernel.name_states import Held, Lost, Wanted
+from nbexec.cells.kernel.name_states import Lost, Remote, Wanted
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.resident_cell import ResidentCell
@@ -47,30 +47,32 @@ def start(session: Session, pairing: Pairing, make_plan: Callable[[], FetchPlan]
 
 
 def only_for_calls(table: NameTable, facts: CellFacts) -> set[str]:
-    """Return the held names that can stay, since the cell only gives functions to their resident."""
-    if not (held := table.held()):
+    """Return the remote names that can stay, since the cell only gives functions to their resident."""
+    if not (remote := table.remote()):
         return set()
     direct = {site.name for site, _ in facts.sites if isinstance(site, Read | Binding)}
     named = {resident_of(each) for each in map(table.namespace.get, direct) if type(each) is Executor}
     is_any = any(call.name in ("Executor", "options") and "on" in call.named for call in facts.calls)
     return {
         name
-        for name, each in held.items()
+        for name, each in remote.items()
         if not each.holder.is_part and (is_any or each.holder.name in named)
     } - direct
 
 
-def why_it_stays(held: Held, name: str) -> str:
-    """Say why a held value cannot be had in the kernel, if that is known."""
-    pairing: Any = held.holder
-    return str(held.why or (not pairing.is_part and name in pairing.held and pairing.held[name].why) or "")
+def why_it_stays(remote: Remote, name: str) -> str:
+    """Say why a remote value cannot be had in the kernel, if that is known."""
+    pairing: Any = remote.holder
+    return str(
+        remote.why or (not pairing.is_part and name in pairing.remote and pairing.remote[name].why) or ""
+    )
 
 
-def advice(name: str, held: Held) -> str:
-    pairing: Any = held.holder
+def advice(name: str, remote: Remote) -> str:
+    pairing: Any = remote.holder
     if pairing.is_part:
         return f"`{name}` is {pairing.where}, where {pairing.title} left it. A cell that names it brings it."
-    if why := why_it_stays(held, name):
+    if why := why_it_stays(remote, name):
         return f"`{name}` is on {pairing.title}, and cannot come here: {why}. {_use_there(pairing)}"
     return f"`{name}` is on {pairing.title}. A cell that names it fetches it."
 
@@ -82,14 +84,16 @@ def explain_absence(table: NameTable, error: BaseException | None) -> str:
         name = error.args[0]
     elif type(error) is AttributeError and getattr(error.obj, "__dict__", None) is table.namespace:
         name = error.name
-    if type(name) is not str or not isinstance(state := table.state(name), Lost | Held):
+    if type(name) is not str or not isinstance(state := table.state(name), Lost | Remote):
         return ""
     return state.error if isinstance(state, Lost) else advice(name, state)
 
 
 def list_too(table: NameTable, magic: Callable[[str], Any], line: str = "") -> Any:
     """Run `%whos` or its like, and have it list the names whose values are elsewhere too."""
-    entries = {name: _entry(name, held) for name, held in table.held().items() if name not in table.namespace}
+    entries = {
+        name: _entry(name, remote) for name, remote in table.remote().items() if name not in table.namespace
+    }
     table.namespace.update(entries)
     try:
         return magic(line)
@@ -98,10 +102,10 @@ def list_too(table: NameTable, magic: Callable[[str], Any], line: str = "") -> A
             del table.namespace[name]
 
 
-def _entry(name: str, held: Held) -> object:
+def _entry(name: str, remote: Remote) -> object:
     """Make what `%whos` shows as a row. It would look into an object whose type is called just `list`."""
-    kind, size = held.holder.describe(name)
-    text = f"{format_size(size)} {held.holder.where}" if size else held.holder.where
+    kind, size = remote.holder.describe(name)
+    text = f"{format_size(size)} {remote.holder.where}" if size else remote.holder.where
     return type(f"({kind.rpartition('.')[2] or 'value'})", (), {"__str__": lambda _: text})()
 
 
@@ -130,5 +134,5 @@ def _holders(session: Session, values: Sequence[Any]) -> list[str]:
 def describe(session: Session, wanted: Wanted) -> str:
     pairing = wanted.holder
     names = quoted([*wanted.names, *_holders(session, wanted.stale)][:5]) or "some changed objects"
-    size = sum(pairing.held[name].size for name in wanted.names if name in pairing.held)
+    size = sum(pairing.remote[name].size for name in wanted.names if name in pairing.remote)
     return f"{names}{f' ({format_size(size)})' if size and not wanted.stale else ''} from {pairing.title}"

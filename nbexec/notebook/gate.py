@@ -202,10 +202,10 @@ class CellGate(ast.NodeTransformer):
                 f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not wait "
                 "for them. If it needs a job's variables, run `%jobs wait` first."
             )
-        elif plain.usage.invisible and (held := session.table.held().keys() - reach.names):
+        elif plain.usage.invisible and (remote := session.table.remote().keys() - reach.names):
             tell(
                 f"Names reached through {min(plain.usage.invisible)} are not seen, so this cell did not "
-                f"fetch {quoted(sorted(held)[:5])}, which a resident or the store has. Name what it needs."
+                f"fetch {quoted(sorted(remote)[:5])}, which a resident or the store has. Name what it needs."
             )
         cell.guarded = plain
         plain.begin(_title(cell.source), reach)

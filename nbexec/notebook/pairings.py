@@ -80,11 +80,11 @@ class Pairings:
         namespace, there = self._table.namespace, _names_of(visit.newest)
         names = there - pairing.settled - self._known.get(visit.name, set())
         names &= there if only is None else set(only)
-        held = sorted(name for name in names if not isinstance(namespace.get(name), _DEFINITIONS))
+        remote = sorted(name for name in names if not isinstance(namespace.get(name), _DEFINITIONS))
         with interrupts.deferred():
-            self._table.record_writes(held)
-            pairing.take_over(there, held)
-        return held
+            self._table.record_writes(remote)
+            pairing.take_over(there, remote)
+        return remote
 
     def take_ended(self, carrier: JobFolder) -> list[str]:
         """Bind what a resident held that no pairing goes on from. Return the names that have values."""
@@ -92,9 +92,9 @@ class Pairings:
         assert outcome
         if not outcome.result:
             holdings = ResidentFiles(carrier).holdings() or {}
-            held = set(holdings.get("variables", ())) - table.namespace.keys()
+            remote = set(holdings.get("variables", ())) - table.namespace.keys()
             lead, why = f"was lost with the resident {carrier.record.name!r}", outcome.reason.rstrip(".")
-            table.mark({name: Lost(f"`{name}` {lead}: {why}.") for name in held})
+            table.mark({name: Lost(f"`{name}` {lead}: {why}.") for name in remote})
             return []
         downloads.values([carrier])
         saved = saving.read(carrier)[1]
@@ -107,7 +107,7 @@ class Pairings:
     def forget_if_reset(self) -> None:
         """Give up the values that are elsewhere, if the namespace has been reset since the last call."""
         if self._is_marked and _MARK not in self._shell.user_ns:
-            self._table.record_writes(list(self._table.held()))
+            self._table.record_writes(list(self._table.remote()))
             for part in self._table.parts:
                 part.superseded = True
             self._was_reset, self._is_marked = True, False
@@ -178,7 +178,7 @@ class Pairings:
             unloadable = self._load_save(pairing, source)
         except FAULTS as error:
             why = f"its save cannot be loaded here ({type(error).__name__}: {error})"
-            unloadable = dict.fromkeys(self._table.held(pairing), why)
+            unloadable = dict.fromkeys(self._table.remote(pairing), why)
         advice = f"Use it in a cell that starts with `%%submit --on {pairing.name}`."
         left = {
             n: Lost(f"`{n}` is in the save of {pairing.title}, but {why}. {advice}")
@@ -189,10 +189,10 @@ class Pairings:
         self._close(pairing, "that could not be loaded from its save")
 
     def _load_save(self, pairing: Pairing, source: JobFolder) -> dict[str, str]:
-        """Return the held names that cannot be loaded here, and why."""
+        """Return the remote names that cannot be loaded here, and why."""
         table, (holdings, saved) = self._table, saving.read(source)
         if holdings.pairing == pairing.id:
-            number, names = holdings.applied + 1, list(table.held(pairing))
+            number, names = holdings.applied + 1, list(table.remote(pairing))
             answer = ResidentCell(
                 holder=pairing, number=number, is_fetch=True, wanted=names, title=pairing.title
             )
@@ -200,13 +200,16 @@ class Pairings:
             table.add(answer)
             report = merging.merge(table, answer, failed=False)
             warnings, is_whole = report.warnings, report.whole
-            unloadable = {name: each.why for name, each in table.held(pairing).items() if each.why}
+            unloadable = {name: each.why for name, each in table.remote(pairing).items() if each.why}
         else:
-            loaded, held = saving.load(source, saved, table.namespace, takes_over=True), table.held(pairing)
-            table.deliver({name: value for name, value in loaded.values.items() if name in held})
+            loaded, remote = (
+                saving.load(source, saved, table.namespace, takes_over=True),
+                table.remote(pairing),
+            )
+            table.deliver({name: value for name, value in loaded.values.items() if name in remote})
             warnings, is_whole = loaded.warnings, not loaded.missing
             unloadable = {
-                n: f"it cannot be loaded here ({why})" for n, why in loaded.missing.items() if n in held
+                n: f"it cannot be loaded here ({why})" for n, why in loaded.missing.items() if n in remote
             }
         for warning in warnings:
             self._warn(warning)

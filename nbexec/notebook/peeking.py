@@ -12,7 +12,7 @@ from typing import Any
 
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.submissions import Submission
-from nbexec.cells.resident.messages import PAIRS
+from nbexec.cells.messages import PAIRS
 from nbexec.store.requests import Aliases
 
 

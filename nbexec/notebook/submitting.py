@@ -185,7 +185,7 @@ def _will_wait(flags: Flags, options: Options) -> bool:
 
 def _check_names(session: Session, flags: Flags, source: str) -> None:
     table, usage = session.table, syntax.of_cell(source)
-    known = {*table.namespace, *table.held(), *table.all_claims.names, *flags.swept}
+    known = {*table.namespace, *table.remote(), *table.all_claims.names, *flags.swept}
     for flag, names in (("--in", flags.limits.also), ("--readonly", flags.limits.readonly)):
         for name in set(names) - known:
             raise OptionError(f"{flag} names `{name}`, which is not defined.{suggest(name, known)}")

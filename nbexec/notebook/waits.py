@@ -13,7 +13,7 @@ from typing import Any
 from IPython.display import DisplayHandle, display
 
 from nbexec.carrier.inbox import Inbox
-from nbexec.cells.kernel.name_states import Failed, Held, Lost, MissingVariable, Wanted
+from nbexec.cells.kernel.name_states import Failed, Lost, MissingVariable, Remote, Wanted
 from nbexec.cells.kernel.name_table import Block
 from nbexec.cells.kernel.resident_plan import FetchPlan
 from nbexec.cells.kernel.stored_part import StoredPart
@@ -41,7 +41,7 @@ _HELD_CHECK_S = 1.0
 _NOWAIT = " With %%nowait, the cell would run at once, on things as they stand."
 _INTERRUPT = " Interrupt to stop waiting; the job goes on."
 
-#: Given a held name, it tells whether the code can do without that value here.
+#: Given a remote name, it tells whether the code can do without that value here.
 Skip = Callable[[str], bool]
 
 
@@ -190,8 +190,8 @@ def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing)
     for holder, names, stale in needs:
         if isinstance(holder, StoredPart):
             return Wanted(holder, names, stale)
-        held = session.table.held(holder)
-        names = [n for n in names if not skip(n) and not fetching.why_it_stays(held[n], n)]
+        remote = session.table.remote(holder)
+        names = [n for n in names if not skip(n) and not fetching.why_it_stays(remote[n], n)]
         wanted = Wanted(holder, names, stale)
         if why := fetching.refusal(session, wanted):
             raise MissingVariable(why)
@@ -242,7 +242,7 @@ def for_reach(
             blocks = session.table.blocks(reach, rerun)
             raise_failures(session, blocks)
             if not blocks:
-                if not (wanted := next_fetch(session, session.table.held_in(reach), skip)):
+                if not (wanted := next_fetch(session, session.table.remote_in(reach), skip)):
                     return reach
                 fetch(session, wanted, notice)
             else:
@@ -317,14 +317,14 @@ def check_reads(
         if isinstance(state, Lost) and name in direct:
             raise MissingVariable(state.error)
         if (
-            isinstance(state, Held)
+            isinstance(state, Remote)
             and name in direct
             and state.holder is not home
             and fetching.why_it_stays(state, name)
         ):
             raise MissingVariable(fetching.advice(name, state))
     for name, state in states.items():
-        if isinstance(state, Held) and state.failed:
+        if isinstance(state, Remote) and state.failed:
             tell(f"{state.failed.warning} This is an older value.")
         elif isinstance(state, Failed):
             tell(state.warning + " This is an older value." * (state.never_set and name in table.namespace))

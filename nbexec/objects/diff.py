@@ -18,7 +18,7 @@ from nbexec.serialization.kinds import Snapshot, flat
 class Changes:
     patches: dict[int, Patch] = field(default_factory=dict)  # by the object's id, as is the next
     replaced: dict[int, Any] = field(default_factory=dict)  # these have to travel whole
-    held: set[int] = field(default_factory=set)  # those among them that another object holds
+    nested: set[int] = field(default_factory=set)  # those among them that another object holds
 
     @property
     def ids(self) -> set[int]:
@@ -83,7 +83,7 @@ class ChangeFinder:
             changes.replaced[key] = value
             holders = self._holders(now) if holders is None else holders
             if holders[key]:
-                changes.held.add(key)
+                changes.nested.add(key)
             pending += holders[key]
         return changes
 

@@ -25,7 +25,7 @@ R = TypeVar("R", bound="Reach")
 class StandIn:
     """It takes the place of a value that is elsewhere, and has what that value leads to here."""
 
-    held_objects: list[Any]
+    objects_here: list[Any]
     read_globals: Sequence[str] = ()  # by the functions in it
     written_globals: Sequence[str] = ()
     is_data: bool = False  # the value changes only where code visibly writes to it
@@ -117,7 +117,7 @@ class Reach:
             self.only_data = self.only_data and value.is_data
             self.remote_types.update(value.types)
             self.writes.update(value.written_globals)
-            return [*value.held_objects, *self._look_up(value.read_globals)]
+            return [*value.objects_here, *self._look_up(value.read_globals)]
         if kind is Kind.OBJECT:
             if self._shared is None:
                 self._shared = shared_objects()

@@ -8,8 +8,7 @@ from nbexec.cells.analysis import syntax
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.job_namespace import Undefined
-from nbexec.cells.messages import CellInput, read_input
-from nbexec.cells.resident.messages import PAIRS, Update
+from nbexec.cells.messages import PAIRS, CellInput, Update, read_input
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.cells.resident.packing import ResidentPacker
 from nbexec.job_context import context
@@ -71,7 +70,7 @@ def _apply_inputs(
             context.apply(sent.context, resident.store.blobs)
         run_everywhere(resident)
     restore()
-    resident.take(update, applying.apply_attached)
+    resident.apply(update, applying.apply_attached)
     job = resident.inputs(sent, update)
     for outside in job.new_outside:
         outside.apply_state(0)

@@ -61,7 +61,7 @@ def check_in_one_process(store, seed, homes=()):
     # A job that waited for one that failed never ran, and the user is told so.
     cancelled = [number for job, number in jobs.items() if notebook.end(job).cause is Cause.UPSTREAM]
     expected = plain(cell for number, cell in enumerate(cells) if number not in cancelled)
-    notebook.run("".join(f"{name}\n" for name in [*notebook.table.held(), *notebook.namespace]))
+    notebook.run("".join(f"{name}\n" for name in [*notebook.table.remote(), *notebook.namespace]))
     got = picture(notebook.namespace)
     differing = {name: (got.get(name), expected.get(name)) for name in got | expected}
     story.append(str({name: pair for name, pair in differing.items() if pair[0] != pair[1]}))

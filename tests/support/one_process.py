@@ -20,9 +20,8 @@ from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.resident_plan import FetchPlan, ResidentPlan
-from nbexec.cells.messages import CellItem, read_input
+from nbexec.cells.messages import CellItem, Update, read_input
 from nbexec.cells.pack_result import ResultPacker
-from nbexec.cells.resident.messages import Update
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.cells.resident.packing import ResidentPacker
 from nbexec.serialization import cell_sources, loading
@@ -64,7 +63,7 @@ class _Resident:
         with mock.patch.object(loading, "process_classes", self._classes):
             sent = read_input(folder)[0]
             update = Update.from_dict(sent.update)
-            self._variables.take(update, lambda attached: None)
+            self._variables.apply(update, lambda attached: None)
             job = self._variables.inputs(sent, update)
             if not folder.outcome():
                 job.namespace.update(
@@ -118,7 +117,7 @@ class Notebook:
         """Run a plain cell. If it meets a job's failure, run it again, as its user would."""
         tree = ast.parse(source)
         cell = PlainCell(self.table, tree)
-        while self._wait(self.table.blocks(cell.reach()), bool, lambda: self.table.held_in(cell.reach())):
+        while self._wait(self.table.blocks(cell.reach()), bool, lambda: self.table.remote_in(cell.reach())):
             pass
         cell.begin(f"the cell `{source}`", cell.reach())
         error = execute(source, self.namespace, tree)
@@ -139,7 +138,7 @@ class Notebook:
         elif wanted:
             plan = FetchPlan(wanted.holder, self.store.blobs, wanted.names, wanted.stale)
             self.merge(self._start(plan, plan.sent, plan.blobs))
-            assert not self.table.held(wanted.holder).keys() & set(wanted.names), "it cannot be fetched"
+            assert not self.table.remote(wanted.holder).keys() & set(wanted.names), "it cannot be fetched"
         else:
             return False
         return True

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbexec.cells.kernel import interrupts, outside_merge
-from nbexec.cells.kernel.name_states import Failed, Held, Lost, MissingVariable, Trouble
-from nbexec.cells.kernel.name_table import MergePlan, NameTable, Use, titles_of
+from nbexec.cells.kernel.name_states import Failed, Lost, MissingVariable, Remote, Trouble
+from nbexec.cells.kernel.name_table import Access, MergePlan, NameTable, titles_of
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
@@ -108,7 +108,7 @@ def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: b
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
     said = [] if job.superseded or job.is_part else outside_merge.merge(table, job, plan.result)
     if isinstance(job, ResidentCell):
-        plan = job.settle(plan)
+        plan = job.complete(plan)
     parts = StoredPart.all_of(job, plan.result, failed=failed)
     said += _contest(table, job, parts, plan.result)
     table.commit(plan._replace(parts=parts))
@@ -127,7 +127,7 @@ def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: b
 def plan_merge(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergePlan:
     """Decide which patches stand, and what becomes of each name. It changes nothing."""
     if not job.superseded:
-        standing, warnings = _settle_unclaimed(table, job, result)
+        standing, warnings = _check_unclaimed(table, job, result)
         warnings = [*result.warnings, *warnings, *_shared_memory(job, standing, table.namespace)]
         result = dataclasses.replace(result, patches=standing, warnings=warnings)
     return _plan_names(table, job, result, failed)
@@ -153,9 +153,9 @@ def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed:
         if table.may_write(job, name) and not isinstance(earlier := table.troubles.get(name), Lost):
             never = Failed(f"`{name}` was never set by {job.title}, which did not succeed.", True)
             troubles[name] = (
-                dataclasses.replace(earlier, failed=never) if isinstance(earlier, Held) else never
+                dataclasses.replace(earlier, failed=never) if isinstance(earlier, Remote) else never
             )
-    troubles |= {name: each.failed for name, each in table.held(job).items() if each.failed}
+    troubles |= {name: each.failed for name, each in table.remote(job).items() if each.failed}
     for name in result.partial.keys() & bindings.names:
         troubles[name] = Failed(f"`{name}` is incomplete: {result.partial[name]}.")
     for name, why in bindings.lost.items():
@@ -171,7 +171,7 @@ def _unloadable(job: Submission, error: BaseException, namespace: dict[str, Any]
     return LoadedResult(missing=dict.fromkeys(claims.sure, f"the {why}"), warnings=[warning], unloaded=True)
 
 
-def _settle_unclaimed(
+def _check_unclaimed(
     table: NameTable, job: Submission, result: LoadedResult
 ) -> tuple[list[Patch], list[str]]:
     """Where nothing waited for a change, the user may have used the object, or changed it too."""
@@ -234,7 +234,7 @@ def _name_of(target: Any, result: LoadedResult, namespace: dict[str, Any]) -> st
     return quoted(names or holders) or f"a {type(target).__name__}"
 
 
-def _stale_use(job: Submission, what: str, users: Iterable[Use]) -> Iterator[str]:
+def _stale_use(job: Submission, what: str, users: Iterable[Access]) -> Iterator[str]:
     if not job.is_part and (titles := titles_of(users)):  # a part's was said with its job's
         yield (
             f"{what} was changed by {job.title}, which had not claimed it, and {titles} used the old value "

@@ -37,7 +37,7 @@ class Lost:
     error: str
 
 
-class Holder(Protocol):
+class Place(Protocol):
     """A resident, or a part of a result in a store. It has values and changes that the kernel lacks."""
 
     @property
@@ -55,10 +55,10 @@ class Holder(Protocol):
 
 
 @dataclass(frozen=True)
-class Held:
+class Remote:
     """The value is elsewhere, so the name is unbound, and reading it brings that."""
 
-    holder: Any  # a Holder
+    holder: Any  # a Place
     why: str = ""  # the kernel cannot have it, if that is known
     failed: Failed | None = None  # what it will be once it has been brought
 
@@ -71,7 +71,7 @@ class MissingVariable(NbexecError, NameError):
 
 
 #: What a merge can leave a name in, besides Present.
-Trouble = Failed | Lost | Held
+Trouble = Failed | Lost | Remote
 
 
 class Wanted(NamedTuple):

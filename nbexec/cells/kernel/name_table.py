@@ -1,11 +1,11 @@
 """The state of every name in the notebook. Only this table changes one, and only on the kernel's thread.
 
-    Present --a job claims it--> Pending --the job's result is committed--> Present, Failed, Lost or Held
-    Held --its value is brought--> Present
+    Present --a job claims it--> Pending --the job's result is committed--> Present, Failed, Lost or Remote
+    Remote --its value is brought--> Present
     any state --a cell writes it--> Present
 
 A pending job also claims objects, so a Present name may still have to wait: `blocks` tells both. Likewise a
-resident or a stored part may have a newer state of a Present name's objects: `held_in` tells both.
+resident or a stored part may have a newer state of a Present name's objects: `remote_in` tells both.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.file_order import FileOrder
-from nbexec.cells.kernel.name_states import Failed, Held, Lost, Pending, Present, Trouble, Wanted
+from nbexec.cells.kernel.name_states import Failed, Lost, Pending, Present, Remote, Trouble, Wanted
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import Bindings, LoadedResult
@@ -42,7 +42,7 @@ class Block(NamedTuple):
     only_reads: bool = False  # a file, which the other code is about to write
 
 
-class Use(NamedTuple):
+class Access(NamedTuple):
     """What one cell or job could reach while others were pending."""
 
     time: int
@@ -54,7 +54,7 @@ class Use(NamedTuple):
     outside: Footprint
 
 
-def titles_of(uses: Iterable[Use]) -> str:
+def titles_of(uses: Iterable[Access]) -> str:
     titles = list(dict.fromkeys(use.title for use in uses))
     return ", ".join(titles[:_MOST_TITLES]) + f" and {len(titles) - _MOST_TITLES} more" * (
         len(titles) > _MOST_TITLES
@@ -77,7 +77,7 @@ class MergePlan(NamedTuple):
     result: LoadedResult  # with only the patches that stand, and all warnings
     bindings: Bindings
     troubles: dict[str, Trouble]
-    fetched: Mapping[str, Any] = {}  # the values of Held names, which count as no write
+    fetched: Mapping[str, Any] = {}  # the values of Remote names, which count as no write
     parts: Sequence[StoredPart] = ()  # those of the result that stay in the store
 
 
@@ -98,7 +98,7 @@ class NameTable:
         self._parts: dict[StoredPart, None] = {}  # each after those that it needs
         self._failures: list[Submission] = []
         self._troubles: dict[str, Trouble] = {}
-        self._uses: list[Use] = []
+        self._uses: list[Access] = []
         self._clock = 0
         self._written: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
@@ -113,10 +113,6 @@ class NameTable:
     @property
     def pending(self) -> Sequence[Submission]:
         return tuple(self._pending)
-
-    @property
-    def running(self) -> Sequence[Submission]:
-        return self.pending
 
     @property
     def parts(self) -> Sequence[StoredPart]:
@@ -140,19 +136,22 @@ class NameTable:
     @property
     def holds(self) -> bool:
         """Tell whether only a resident has some value, or some object's latest state."""
-        return any(each.has_stale or self.held(each) for each in self.holders)
+        return any(each.has_stale or self.remote(each) for each in self.holders)
 
-    def held(self, holder: object = None) -> dict[str, Held]:
-        found = ((name, each) for name, each in self._troubles.items() if type(each) is Held)
+    def remote(self, holder: object = None) -> dict[str, Remote]:
+        found = ((name, each) for name, each in self._troubles.items() if type(each) is Remote)
         return {name: each for name, each in found if holder in (None, each.holder)}
 
-    def held_in(self, reach: Reach) -> list[Wanted]:
+    def remote_in(self, reach: Reach) -> list[Wanted]:
         """`reach` comes from this table."""
         if isinstance(reach, CellReach) and reach.wanted is not None:
             return reach.wanted
         names = collections.defaultdict(list)
         for name in sorted(reach.names & self._troubles.keys()):
-            if type(state := self._troubles[name]) is Held and id(state.holder.stand_in(name)) in reach.seen:
+            if (
+                type(state := self._troubles[name]) is Remote
+                and id(state.holder.stand_in(name)) in reach.seen
+            ):
                 names[state.holder].append(name)
         found = (Wanted(each, names[each], each.stale_in(reach)) for each in (*self._parts, *self.holders))
         return [each for each in found if each.names or each.stale]
@@ -174,7 +173,7 @@ class NameTable:
         if isinstance(submission, StoredPart):  # any other name that it binds has an object that it replaces
             trouble = self._troubles.get(name)
             return name not in submission.part.names or (
-                type(trouble) is Held and trouble.holder is submission
+                type(trouble) is Remote and trouble.holder is submission
             )
         return self._written.get(name, 0) <= submission.time
 
@@ -201,7 +200,7 @@ class NameTable:
             found |= {name: each.guesses.get(name, []) for name in names if self.may_write(each, name)}
         return found
 
-    def uses_since(self, submission: Submission) -> list[Use]:
+    def uses_since(self, submission: Submission) -> list[Access]:
         if isinstance(submission, StoredPart):
             return list(submission.bystanders)
         return [use for use in self._uses if use.time > submission.time]
@@ -223,7 +222,7 @@ class NameTable:
 
         Here and below, `rerun` is a cell that is being run again, whose earlier jobs do not count.
         """
-        stand_ins = {name: each.holder.stand_in(name) for name, each in self.held().items()}
+        stand_ins = {name: each.holder.stand_in(name) for name, each in self.remote().items()}
         values = collections.ChainMap(stand_ins, self.namespace) if stand_ins else self.namespace
         return CellReach(self.namespace, values, lambda name: self.will_set(name, rerun))
 
@@ -308,7 +307,7 @@ class NameTable:
             )
             ids = job.id if job else "", frozenset(each.id for each in earlier)
             self._uses.append(
-                Use(self._tick(), title, frozenset(reach.names), _ids(reach), *ids, _outside(reach))
+                Access(self._tick(), title, frozenset(reach.names), _ids(reach), *ids, _outside(reach))
             )
             del self._uses[:-_MOST_USES]
 
@@ -321,12 +320,12 @@ class NameTable:
             self._watched[name] = self.namespace.get(name, _ABSENT)
 
     def deliver(self, values: Mapping[str, Any]) -> None:
-        """Give Held names their values."""
+        """Give Remote names their values."""
         for name, value in values.items():
-            held = self._troubles.pop(name)
+            remote = self._troubles.pop(name)
             self.namespace[name] = self._watched[name] = value
-            if isinstance(held, Held) and held.failed:
-                self._troubles[name] = held.failed
+            if isinstance(remote, Remote) and remote.failed:
+                self._troubles[name] = remote.failed
 
     # Jobs
 
@@ -406,7 +405,7 @@ class NameTable:
         if not part.superseded:
             names = [name for name in part.part.names if self._written.get(name, 0) <= part.time]
             self.record_writes(names, part.time)
-            self.mark(dict.fromkeys(names, Held(part)))
+            self.mark(dict.fromkeys(names, Remote(part)))
 
     def drop_needless_upstream(self) -> dict[SubmittedCell, list[Submission]]:
         """Let pending cells off the jobs that they turn out not to need, and return those."""
@@ -424,7 +423,7 @@ class NameTable:
         """Forget the parts that no name, no object here and no job needs any more."""
         if not self._parts:
             return
-        needed = {each.holder for each in self.held().values()}
+        needed = {each.holder for each in self.remote().values()}
         needed.update(each for job in self._pending for each in job.upstream)
         tokens = {id(each.token): each for each in self._parts}
         changing = [each for each in self._parts if each.stale and not each.superseded]
@@ -467,6 +466,6 @@ class NameTable:
         for name in {*self._troubles, *(n for each in everyone for n in each.claims(self.namespace).names)}:
             assert name in self._watched, f"a write to `{name}` would go unseen"
             bound = name in self.namespace
-            assert not (bound and isinstance(self._troubles.get(name), Lost | Held)), (
+            assert not (bound and isinstance(self._troubles.get(name), Lost | Remote)), (
                 f"`{name}` is elsewhere, yet bound"
             )

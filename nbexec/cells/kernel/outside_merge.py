@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from nbexec.cells.analysis import footprint
 from nbexec.cells.kernel.file_order import FileUse
-from nbexec.cells.kernel.name_table import NameTable, Use, titles_of
+from nbexec.cells.kernel.name_table import Access, NameTable, titles_of
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
 from nbexec.job_context import seeded
@@ -41,7 +41,7 @@ def missing_file(titles: Iterable[str]) -> str:
 
 
 def _restore_generators(
-    table: NameTable, job: Submission, result: LoadedResult, others: list[Use]
+    table: NameTable, job: Submission, result: LoadedResult, others: list[Access]
 ) -> Iterator[str]:
     clashes = []
     for generator, (before, state) in result.outside.generators.items():
@@ -63,7 +63,9 @@ def _restore_generators(
         )
 
 
-def _used_early(table: NameTable, job: Submission, result: LoadedResult, others: list[Use]) -> Iterator[str]:
+def _used_early(
+    table: NameTable, job: Submission, result: LoadedResult, others: list[Access]
+) -> Iterator[str]:
     outside, claimed = result.outside, job.claims(table.namespace).outside.changes
     for name, label in outside.labels.items():
         users = (use for use in others if use.outside.state_in({name}))

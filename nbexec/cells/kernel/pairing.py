@@ -9,11 +9,11 @@ import os
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbexec.cells.kernel.held_values import HeldValues
-from nbexec.cells.kernel.name_states import Held
+from nbexec.cells.kernel.name_states import Remote
 from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.remote_values import RemoteValues
 from nbexec.cells.loaded_result import LoadedResult
-from nbexec.cells.resident.messages import Holdings, Update
+from nbexec.cells.messages import Holdings, Update
 from nbexec.objects.twins import Written, first_key
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
@@ -45,7 +45,7 @@ class _Sent(NamedTuple):
     undo: Callable[[], None]
 
 
-class Pairing(HeldValues):
+class Pairing(RemoteValues):
     def __init__(self, table: NameTable, name: str) -> None:
         super().__init__(table, name)
         self.id = os.urandom(6).hex()
@@ -62,11 +62,11 @@ class Pairing(HeldValues):
     def names(self) -> set[str]:
         return set(self._bound)
 
-    def take_over(self, names: Collection[str], held: Iterable[str]) -> None:
-        """The resident has these `names` from an earlier pairing. Its values stand for the `held` ones."""
+    def take_over(self, names: Collection[str], remote: Iterable[str]) -> None:
+        """The resident has these `names` from an earlier pairing. Its values stand for the `remote` ones."""
         self._bound = dict.fromkeys(names, _UNSURE) | self._bound
         self._stand_ins.clear()
-        self.table.mark({name: Held(self) for name in held})
+        self.table.mark({name: Remote(self) for name in remote})
 
     # Updates
 
@@ -96,7 +96,7 @@ class Pairing(HeldValues):
             made.write((dict(bound), list(patches), dict(replaced)))
             return made.attach(list(attached)) if attached else made
 
-        warnings = self._replaced_in_held(changes.replaced)
+        warnings = self._replaced_in_remote(changes.replaced)
         written = twins.write(dump, changes, objects.values(), list(bound.values()))
         self._number += 1  # also if it is given up, since the resident may have taken it by then
         update = Update(
@@ -107,7 +107,7 @@ class Pairing(HeldValues):
             packed=written.packed,
             unbound=unbound,
             forgotten=sorted(self._forgotten),
-            held=sorted(self.table.held(self)),
+            remote=sorted(self.table.remote(self)),
             unmerged=unmerged,
             reaches_all=reaches_all,
         )
@@ -129,7 +129,7 @@ class Pairing(HeldValues):
                 self._bound.get(name, _UNSURE) is value and name not in unsure and id(value) not in replaced
             )
 
-        others = {*self._bound, *unsure} - values.keys() - table.held(self).keys()
+        others = {*self._bound, *unsure} - values.keys() - table.remote(self).keys()
         unbound = sorted(name for name in others if not has(name, table.namespace.get(name, _ABSENT)))
         return {name: value for name, value in values.items() if not has(name, value)}, unbound
 
@@ -142,12 +142,12 @@ class Pairing(HeldValues):
     def _targets(self, ids: Iterable[int]) -> list[Any]:
         return [self.twins.objects[self.twins.keys[each]] for each in ids]
 
-    def _replaced_in_held(self, replaced: Mapping[int, Any]) -> list[str]:
+    def _replaced_in_remote(self, replaced: Mapping[int, Any]) -> list[str]:
         return [
             f"A {type(each).__name__} that `{name}` holds has changed here, and cannot be updated in place. "
             f"On {self.title}, `{name}` still has it as it was."
-            for name in (self.table.held(self) if replaced else ())
-            for each in self.stand_in(name).held_objects
+            for name in (self.table.remote(self) if replaced else ())
+            for each in self.stand_in(name).objects_here
             if id(each) in replaced
         ]
 
@@ -195,7 +195,7 @@ class Pairing(HeldValues):
         self._bound |= dict.fromkeys(gone, _UNSURE)
         if is_large or self._dropped > len(self.twins.objects) // _PAIRS_PER_SEARCH:
             self._dropped, self._stale_memory = 0, None
-            self._stand_ins = {name: self.stand_in(name) for name in self.table.held(self)}
+            self._stand_ins = {name: self.stand_in(name) for name in self.table.remote(self)}
             self.forget(self.twins.unused())
 
     def forget(self, keys: Collection[int]) -> None:
@@ -217,10 +217,10 @@ class Pairing(HeldValues):
         self._bound |= {**values, **dict.fromkeys(unsure, _UNSURE)}
         self.settled.update(values, unsure)
 
-    def take_holdings(self, holdings: Holdings) -> None:
+    def note_holdings(self, holdings: Holdings) -> None:
         self._acknowledge(holdings.applied)
         self._unconfirmed = [each for each in self._unconfirmed if each[0] > holdings.applied]
-        super().take_holdings(holdings)
+        super().note_holdings(holdings)
 
     def add_result(self, number: int, result: LoadedResult, *, is_applied: bool) -> None:
         """Pair the objects of another job's result, which the resident loads for this update's cell."""
@@ -264,7 +264,7 @@ class Pairing(HeldValues):
         """The resident has ended. Return the names that are lost, since it could not save them."""
         self._set_stale(dict.fromkeys(stale, "") | self._stale)
         self._stale_names = holdings.stale_names if holdings.pairing == self.id else ()
-        unsaved = notes.unsaved.keys() & self.table.held(self).keys()
+        unsaved = notes.unsaved.keys() & self.table.remote(self).keys()
         lost = self.lose({name: f"it cannot be pickled: {notes.unsaved[name]}" for name in unsaved})
         lost += self.lose_pairs(notes.unpaired, "it cannot be pickled")
         self._bound |= dict.fromkeys(self._bound.keys() - {*notes.names}, _UNSURE)

@@ -13,7 +13,7 @@ from typing import Any
 
 from nbexec.cells.analysis import ipython_syntax, outside_use, syntax
 from nbexec.cells.analysis.footprint import Footprint
-from nbexec.cells.kernel.name_states import Held, Lost, Pending
+from nbexec.cells.kernel.name_states import Lost, Pending, Remote
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.objects.reach import Reach
 
@@ -45,7 +45,7 @@ class PlainCell:
         reach.add_names(usage.reads, entries)
         if usage.invisible:
             self._add_what_it_may_find(reach)
-        reach.wanted = table.held_in(reach)  # a value that is only deleted need not be brought
+        reach.wanted = table.remote_in(reach)  # a value that is only deleted need not be brought
         reach.add_names(usage.deletes)
         if self._may_act:
             reach.outside = self._outside = outside_use.read(
@@ -68,7 +68,7 @@ class PlainCell:
         table = self._table
         values = map(table.namespace.get, reach.names)
         texts = " ".join(each[:_LONGEST_TEXT] for each in values if type(each) is str)
-        reach.add_names(self.usage.words.union(ipython_syntax.WORD.findall(texts)) & table.held().keys())
+        reach.add_names(self.usage.words.union(ipython_syntax.WORD.findall(texts)) & table.remote().keys())
         tokens = {id(part.token) for part in table.parts}
         reach.add(
             each for part in table.parts if not part.host for each in part.stale if id(each) not in tokens
@@ -77,8 +77,8 @@ class PlainCell:
     def begin(self, title: str, reach: Reach) -> None:
         table, usage = self._table, self.usage
         table.note_use(title, reach)
-        for name in usage.deletes.union(table.held()) if self._resets else usage.deletes:
-            if isinstance(table.state(name), Lost | Held):  # so that deleting it works as it would have
+        for name in usage.deletes.union(table.remote()) if self._resets else usage.deletes:
+            if isinstance(table.state(name), Lost | Remote):  # so that deleting it works as it would have
                 table.namespace.setdefault(name, _PLACEHOLDER)
                 self._placeholders.append(name)
         table.watch(usage.writes if table.pending else ())

@@ -128,7 +128,7 @@ class Plan:
         while True:
             self.blocks = table.blocks(reach, self._rerun, only_firm=only_firm)
             direct = {block.submission for block in self.blocks if table.is_pending(block.submission)}
-            self.elsewhere = table.held_in(reach)
+            self.elsewhere = table.remote_in(reach)
             direct.update(each.holder for each in self.elsewhere if each.holder.is_part)
             pairings = {*(each.holder for each in self.elsewhere), *(each.holder for each in direct)}
             pairings = {each for each in table.holders if each in pairings} - {
@@ -186,9 +186,9 @@ class Plan:
         job.names = self.names = self.names | dump.pickler.needed.keys()
         packed = dump.finish(job.inputs.values())
         job.tables = {INPUT: dump.table}
-        held, sources = self._table.held(), {*job.upstream, *self.residents}
+        places = {name: each.holder for name, each in self._table.remote().items() if name in self.names}
         remote = {
-            name: held[name].holder for name in self.names & held.keys() if held[name].holder in sources
+            name: each for name, each in places.items() if each in job.upstream or each in self.residents
         }
         job.inputs |= {name: remote[name].stand_in(name) for name in remote.keys() - self._skipped()}
         job.work_out_claims(self._namespace, self._definitions, only_data=self._only_data)

@@ -9,12 +9,12 @@ from typing import Any
 
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
-from nbexec.cells.kernel.name_states import Held, Lost
+from nbexec.cells.kernel.name_states import Lost, Remote
 from nbexec.cells.kernel.name_table import MergePlan
 from nbexec.cells.kernel.pairing import Pairing
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
-from nbexec.cells.resident.messages import PAIRS, Holdings
+from nbexec.cells.messages import PAIRS, Holdings
 from nbexec.job_context.state.known import KnownState
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach, StandIn
@@ -55,8 +55,8 @@ class ResidentCell(SubmittedCell):
         if self.is_fetch:
             self._claims = Claims()
             return
-        held = self.names & self.pairing.table.held(self.pairing).keys() - self.inputs.keys()
-        self.inputs |= {name: self.pairing.stand_in(name) for name in held}
+        remote = self.names & self.pairing.table.remote(self.pairing).keys() - self.inputs.keys()
+        self.inputs |= {name: self.pairing.stand_in(name) for name in remote}
         super().work_out_claims(namespace, definitions, only_data=only_data)
         assert self._claims
         within, names = self.inputs.get(WITHIN), self._claims.holders.values()
@@ -66,8 +66,8 @@ class ResidentCell(SubmittedCell):
     def brings(self) -> tuple[Sequence[str], list[Any]]:
         if not self.is_fetch:
             return (), []
-        held = self.pairing.table.held(self.pairing).keys() & self.wanted
-        return self.wanted, [*map(self.pairing.stand_in, held), self.pairing.within(), *self.wanted_stale]
+        remote = self.pairing.table.remote(self.pairing).keys() & self.wanted
+        return self.wanted, [*map(self.pairing.stand_in, remote), self.pairing.within(), *self.wanted_stale]
 
     def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
         is_foreign = other.holder is not self.pairing or other.sweep
@@ -78,9 +78,9 @@ class ResidentCell(SubmittedCell):
                 other.applied_by.append(self.known)
         super().learn(other, result, parts)
 
-    def _held_guesses(self) -> dict[str, Guess]:
-        held = (name for name, each in self.inputs.items() if type(each) is StandIn)
-        return {name: self.pairing.guesses.get(name, []) for name in held}
+    def _remote_guesses(self) -> dict[str, Guess]:
+        remote = (name for name, each in self.inputs.items() if type(each) is StandIn)
+        return {name: self.pairing.guesses.get(name, []) for name in remote}
 
     def finds_changed(self, patch: Patch, snapshots: Callable[[], Snapshots]) -> bool:
         return self.pairing.twins.differs(patch.target) or self.pairing.was_patched(patch.target, self.number)
@@ -105,8 +105,8 @@ class ResidentCell(SubmittedCell):
         result.stale = self.pairing.newly_stale(holdings)
         return result
 
-    def settle(self, plan: MergePlan) -> MergePlan:
-        """Call it once the patches are applied. Return the plan with the names that are held or fetched."""
+    def complete(self, plan: MergePlan) -> MergePlan:
+        """Return the plan with the names that stayed or were fetched. Its patches must have been applied."""
         pairing, result, holdings = self.pairing, plan.result, self._holdings
         if holdings is None or result.holdings is None:
             if len(pairing.pending()) == 1:
@@ -117,20 +117,20 @@ class ResidentCell(SubmittedCell):
             return self._after_failure_to_load(plan) if result.unloaded else self._after_refusal(plan)
         self._pair(result)
         values, bindings, table = result.values, plan.bindings, pairing.table
-        held = table.held(pairing)
-        fetched = {name: value for name, value in self._fetched.values.items() if name in held}
+        remote = table.remote(pairing)
+        fetched = {name: value for name, value in self._fetched.values.items() if name in remote}
         standing = {} if self.sweep else {n: v for n, v in values.items() if n in bindings.values}
         unsure = {*values, *result.deleted, *result.missing, *holdings.fetched} - {*standing, *fetched}
         pairing.note_names(standing | fetched, unsure, {id(old): new for old, new in result.replaced})
-        pairing.take_holdings(holdings)
+        pairing.note_holdings(holdings)
         pairing.guesses |= self.guesses
         troubles = dict(plan.troubles)
-        troubles |= {name: Held(pairing) for name in holdings.stayed if name in bindings.deleted}
+        troubles |= {name: Remote(pairing) for name in holdings.stayed if name in bindings.deleted}
         # What cannot be loaded here is still there.
         unloadable = {} if self.sweep else {n: why for n, why in bindings.lost.items() if n in result.missing}
-        unloadable |= {name: why for name, why in self._fetched.missing.items() if name in held}
-        troubles |= {name: Held(pairing, why) for name, why in unloadable.items()}
-        for name in held.keys() & self._fetched.deleted:
+        unloadable |= {name: why for name, why in self._fetched.missing.items() if name in remote}
+        troubles |= {name: Remote(pairing, why) for name, why in unloadable.items()}
+        for name in remote.keys() & self._fetched.deleted:
             troubles[name] = Lost(f"`{name}` is no longer on {pairing.title}.")
         self._fetched = LoadedResult()
         return plan._replace(troubles=troubles, fetched=fetched)
@@ -160,8 +160,8 @@ class ResidentCell(SubmittedCell):
         """Asking again for what a fetch wanted would end in the same way."""
         why, pairing = plan.result.warnings[0].rstrip("."), self.pairing
         pairing.note_patches((), [(each, why) for each in self.wanted_stale])
-        held = pairing.table.held(pairing).keys() & self.wanted
-        return plan._replace(troubles=plan.troubles | {name: Held(pairing, why) for name in held})
+        remote = pairing.table.remote(pairing).keys() & self.wanted
+        return plan._replace(troubles=plan.troubles | {name: Remote(pairing, why) for name in remote})
 
     def _after_refusal(self, plan: MergePlan) -> MergePlan:
         pairing, outcome = self.pairing, self.folders()[0].outcome()

@@ -59,7 +59,7 @@ class ResidentPlan(Plan):
     def _see_all(self) -> None:
         """Through `eval` or `globals`, code finds any name that is there. So each must be up to date."""
         self._sees_all = True
-        self._widen(self._pairing.names() & {*self._namespace, *self._table.held(self._pairing)})
+        self._widen(self._pairing.names() & {*self._namespace, *self._table.remote(self._pairing)})
 
     def _widen(self, names: Collection[str]) -> None:
         if names or not self.reach:
@@ -86,7 +86,7 @@ class ResidentPlan(Plan):
             if isinstance(part, StoredPart) and (
                 not part.host or part.has_failed or self.must_end_first(part)
             ):
-                found.append(Wanted(part, sorted(self._table.held(part)), part.stale))
+                found.append(Wanted(part, sorted(self._table.remote(part)), part.stale))
         for each in self.elsewhere:
             if each.holder is self._pairing and (stale := self._separate(Memory(each.stale))):
                 found.append(Wanted(each.holder, [], stale))
@@ -104,8 +104,8 @@ class ResidentPlan(Plan):
         return [other for each, other in pairs if base(each) is not base(other)]
 
     def _stand_ins(self) -> dict[str, StandIn]:
-        held = self.names.intersection(self._table.held(self._pairing)) - self._skipped()
-        return {name: self._pairing.stand_in(name) for name in sorted(held)} | self._within
+        remote = self.names.intersection(self._table.remote(self._pairing)) - self._skipped()
+        return {name: self._pairing.stand_in(name) for name in sorted(remote)} | self._within
 
     def values(self) -> dict[str, Any]:
         return super().values() | self._stand_ins()
@@ -141,9 +141,9 @@ class ResidentPlan(Plan):
         values = {name: each for name, each in cell.inputs.items() if type(each) is not StandIn}
         of_modules = (pairing.twins.objects[keys[each]] for each in self.state.ids if each in keys)
         reached = [*cell.tables[INPUT].objects.values(), *of_modules]
-        # What a held value leads to is known only as of the last answer.
-        held = self._stand_ins().keys()
-        is_unsure = bool(held) and bool(pairing.pending() or held - {WITHIN, *pairing.held})
+        # What a remote value leads to is known only as of the last answer.
+        remote = self._stand_ins().keys()
+        is_unsure = bool(remote) and bool(pairing.pending() or remote - {WITHIN, *pairing.remote})
         self._prepared = prepared = pairing.prepare(
             blobs,
             self._extras | values,
@@ -163,7 +163,7 @@ class ResidentPlan(Plan):
 
 
 class FetchPlan:
-    """It asks for some held values, and for the changes to some stale objects."""
+    """It asks for some remote values, and for the changes to some stale objects."""
 
     def __init__(
         self,
@@ -177,8 +177,8 @@ class FetchPlan:
     ) -> None:
         self._pairing = pairing
         # A view that has gone ahead of its base may have been written to since.
-        held = pairing.table.held(pairing).keys() & names
-        parts = Reach(pairing.table.namespace, {}).add(map(pairing.stand_in, held))
+        remote = pairing.table.remote(pairing).keys() & names
+        parts = Reach(pairing.table.namespace, {}).add(map(pairing.stand_in, remote))
         try:
             self._prepared = pairing.prepare(blobs, {}, parts.arrays)
         except StoreError:
@@ -207,7 +207,7 @@ class FetchPlan:
         """Ask for all that a cell elsewhere may need, as it is after the pending cells."""
         table, reach = pairing.table, plan.reach
         assert reach
-        names = set(table.held(pairing))
+        names = set(table.remote(pairing))
         for each in plan.cell.upstream:
             if each.holder is pairing and not each.sweep:
                 names |= each.claims(table.namespace).names

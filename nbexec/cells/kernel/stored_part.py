@@ -73,7 +73,7 @@ class StoredPart(Submission):
         for (table, key), value in self.part.objects_in(tables).items():
             self.tables.setdefault(table, ObjectPairs({})).objects[key] = value
         earlier = [each for each in self.upstream if isinstance(each, StoredPart)]
-        self._stand_in.held_objects = [
+        self._stand_in.objects_here = [
             self.token,
             *(each.stand_in() for each in earlier),
             *self.part.objects_in(self.tables).values(),

@@ -239,7 +239,7 @@ class SubmittedCell(Submission):
 
     def _outside_claims(self, namespace: dict[str, Any], upstream: Upstream, *, only_data: bool) -> Footprint:
         facts = syntax.of_cell(self.source)
-        guessed = self._held_guesses()
+        guessed = self._remote_guesses()
         for other, overruled in self.upstream.items():
             guessed |= {name: guess for name, guess in other.guesses.items() if name not in overruled}
         guessed |= {name: [] for name in self.limits.swept}
@@ -272,7 +272,7 @@ class SubmittedCell(Submission):
             found, changes=changes, resets=found.resets & changes, reads=reads, draws=drawn
         )
 
-    def _held_guesses(self) -> dict[str, Guess]:
+    def _remote_guesses(self) -> dict[str, Guess]:
         return {}
 
     def waive(self, taken: Claims) -> None:

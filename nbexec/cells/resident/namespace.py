@@ -12,9 +12,17 @@ from typing import Any
 from nbexec.cells.job_inputs import JobInputs, Link
 from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.cells.measuring import Unpaired
-from nbexec.cells.messages import PAIRED, SUBCLASSES, UPSTREAM, CellInput, UpstreamJob
+from nbexec.cells.messages import (
+    PAIRED,
+    SUBCLASSES,
+    UPSTREAM,
+    CellInput,
+    Holdings,
+    RemoteValue,
+    Update,
+    UpstreamJob,
+)
 from nbexec.cells.outside import Outside
-from nbexec.cells.resident.messages import HeldValue, Holdings, Update
 from nbexec.errors import NbexecError
 from nbexec.objects import patches
 from nbexec.objects.patches import Patch
@@ -26,15 +34,15 @@ from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.states import JobState
 from nbexec.store import Store
 
-_LONG_WALK = 20_000  # a held value with more objects is looked into again only by a cell that names it
+_LONG_WALK = 20_000  # a remote value with more objects is looked into again only by a cell that names it
 
 
 class ResidentNamespace:
     def __init__(self, store: Store, namespace: dict[str, Any]) -> None:
         self.store, self.namespace = store, namespace
         self.names: set[str] = set()  # the notebook's, among those of the namespace
-        self.held: dict[str, HeldValue] = {}  # the kernel has no value of these
-        self.of_functions: set[str] = set()  # the held names that a function has set, which no kernel knows
+        self.remote: dict[str, RemoteValue] = {}  # the kernel has no value of these
+        self.of_functions: set[str] = set()  # the remote names that a function has set, which no kernel knows
         self.warnings: list[str] = []
         self._long: set[str] = set()
         self.took_only_atoms = False  # with the last update, so no library's code ran for it
@@ -47,19 +55,19 @@ class ResidentNamespace:
         self.stale: dict[int, str] = {}  # by key: the pairs whose changes stay, and why they cannot be sent
         self.stale_names: set[str] = set()
         self.deeper: set[int] = set()  # see `Holdings`
-        self.within = HeldValue()
+        self.within = RemoteValue()
         self.reached: list[int] = []  # the keys of the pairs that the last update's cell can reach
         self.unpaired: list[int] = []
         self._written: dict[str, int] = {}  # by which update's cell, until the kernel has merged that
         self._outsides: dict[int, Outside] = {}
         self._upstream: tuple[Sequence[Any], dict[str, Any]] = (), {}  # of the last update
         self._loaded: dict[str, tuple[int, LoadedResult]] = {}  # other jobs' results, and the update of each
-        self.held = {name: each._replace(keys=()) for name, each in self.held.items()}
+        self.remote = {name: each._replace(keys=()) for name, each in self.remote.items()}
 
     @contextlib.contextmanager
     def restored_on_error(self) -> Iterator[None]:
         """If the block raises, put back the record of what only this process has."""
-        fields = ("held", "of_functions", "stale", "stale_names", "deeper", "within", "warnings")
+        fields = ("remote", "of_functions", "stale", "stale_names", "deeper", "within", "warnings")
         before = {name: copy.copy(getattr(self, name)) for name in fields}
         try:
             yield
@@ -67,8 +75,8 @@ class ResidentNamespace:
             vars(self).update(before)
             raise
 
-    def take(self, update: Update, take_changes: Callable[[list[Any]], object]) -> None:
-        """If it raises, no object has changed, and the kernel will send all that again."""
+    def apply(self, update: Update, take_changes: Callable[[list[Any]], object]) -> None:
+        """Apply an update. If that raises, no object has changed, and the kernel will send it all again."""
         if update.pairing != self.pairing:
             self.pair_with(update.pairing)
         if update.number <= self.applied:  # the items of a sweep share one
@@ -105,16 +113,16 @@ class ResidentNamespace:
         self._loaded = {key: each for key, each in self._loaded.items() if each[0] in update.unmerged}
         self._subclasses = values.pop(SUBCLASSES, self._subclasses)
         self.bind({name: value for name, value in values.items() if name not in spared})
-        self._agree_on_held(update.held, spared)
+        self._agree_on_remote(update.remote, spared)
         self._outsides = {n: each for n, each in self._outsides.items() if n in update.unmerged}
         self.applied, self._followed = update.number, update.follows
 
-    def _agree_on_held(self, of_kernel: Iterable[str], spared: set[str]) -> None:
+    def _agree_on_remote(self, of_kernel: Iterable[str], spared: set[str]) -> None:
         names = {name for name in of_kernel if name in self.names and name not in spared}
         self.of_functions -= names
-        kept = names | self.of_functions | (spared & self.held.keys())
-        unknown = kept - self.held.keys()
-        self.held = {name: self.held.get(name, HeldValue()) for name in kept}
+        kept = names | self.of_functions | (spared & self.remote.keys())
+        unknown = kept - self.remote.keys()
+        self.remote = {name: self.remote.get(name, RemoteValue()) for name in kept}
         self.measure(unknown)
 
     def inputs(self, sent: CellInput, update: Update) -> ResidentInputs:
@@ -147,7 +155,7 @@ class ResidentNamespace:
             self.release(name)
 
     def release(self, name: str) -> None:
-        self.held.pop(name, None)
+        self.remote.pop(name, None)
         self.of_functions.discard(name)
 
     def note_written(self, names: Iterable[str], outside: Outside | None) -> None:
@@ -162,9 +170,9 @@ class ResidentNamespace:
 
     def keep_for_functions(self, names: Iterable[str]) -> None:
         names = list(names)
-        self.of_functions.update(name for name in names if name not in self.held)
+        self.of_functions.update(name for name in names if name not in self.remote)
         self.names.update(names)
-        self.held |= dict.fromkeys(names, HeldValue())
+        self.remote |= dict.fromkeys(names, RemoteValue())
         self.measure(names)
 
     def measure(self, names: Collection[str]) -> None:
@@ -172,29 +180,29 @@ class ResidentNamespace:
         for name in names:
             value = self.namespace[name]
             found = Unpaired(self.namespace, self.twins.keys).add([value])
-            self.held[name] = self._describe(value, found, arrays, self.held[name].why)
+            self.remote[name] = self._describe(value, found, arrays, self.remote[name].why)
             (self._long.add if len(found.seen) > _LONG_WALK else self._long.discard)(name)
 
-    def _describe(self, value: Any, found: Unpaired, paired_arrays: Memory, why: str = "") -> HeldValue:
+    def _describe(self, value: Any, found: Unpaired, paired_arrays: Memory, why: str = "") -> RemoteValue:
         views = [view for array in found.arrays for view in paired_arrays.sharing(array)]
         keys = sorted({self.twins.keys[id(each)] for each in (*found.paired, *views)})
         size = found.size or sys.getsizeof(value)
-        return HeldValue(type_name(value), size, why, keys, sorted(found.names), sorted(found.writes))
+        return RemoteValue(type_name(value), size, why, keys, sorted(found.names), sorted(found.writes))
 
     def measure_all(self, named: Collection[str]) -> None:
         """Any of them may share a part with those that a cell has `named`."""
-        skipped = self._long.difference(named) & self.held.keys()
-        self.measure(self.held.keys() - skipped)
+        skipped = self._long.difference(named) & self.remote.keys()
+        self.measure(self.remote.keys() - skipped)
         for name in skipped:
-            alike = [self.held[each] for each in (name, *named) if each in self.held]
+            alike = [self.remote[each] for each in (name, *named) if each in self.remote]
             keys, reads = {k for each in alike for k in each.keys}, {n for each in alike for n in each.reads}
-            self.held[name] = self.held[name]._replace(keys=sorted(keys), reads=sorted(reads))
+            self.remote[name] = self.remote[name]._replace(keys=sorted(keys), reads=sorted(reads))
         stale = {id(value): value for value in self.stale_objects()}
         self.deeper &= self.twins.objects.keys()
         through = stale | {id(self.twins.objects[key]): self.twins.objects[key] for key in self.deeper}
         found = Unpaired(self.namespace, self.twins.keys, through).add(through.values())
         self.within = self._describe(None, found, Memory(()))
-        self.stale_names &= self.names - self.held.keys() if stale else set()
+        self.stale_names &= self.names - self.remote.keys() if stale else set()
 
     def stale_objects(self) -> list[Any]:
         return [self.twins.objects[key] for key in self.stale]
@@ -203,7 +211,7 @@ class ResidentNamespace:
         return Holdings(
             self.pairing,
             self.applied,
-            held={name: tuple(each) for name, each in self.held.items() if name not in self.of_functions},
+            remote={name: tuple(each) for name, each in self.remote.items() if name not in self.of_functions},
             stale=dict(self.stale),
             stale_names=sorted(self.stale_names),
             deeper=sorted(self.deeper),
@@ -215,7 +223,7 @@ class ResidentNamespace:
 
     def variables(self) -> dict[str, dict[str, Any]]:
         """Return the type and size of each value that only this process has as it is now."""
-        found = {name: {"type": each.type, "size": each.size} for name, each in self.held.items()}
+        found = {name: {"type": each.type, "size": each.size} for name, each in self.remote.items()}
         for name in self.stale_names & self.names if self.stale else ():
             size = Unpaired(self.namespace, {}).add([self.namespace[name]]).size
             found[name] = {"type": type_name(self.namespace[name]), "size": size}

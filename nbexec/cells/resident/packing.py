@@ -10,10 +10,9 @@ from nbexec.cells import measuring
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.measuring import Unpaired
-from nbexec.cells.messages import CellResult
+from nbexec.cells.messages import PAIRS, CellResult, Holdings, RemoteValue, Update
 from nbexec.cells.outputs import Outputs
 from nbexec.cells.outside import OutsideWatch
-from nbexec.cells.resident.messages import PAIRS, HeldValue, Holdings, Update
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.errors import StoreError
 from nbexec.objects.diff import Changes
@@ -28,7 +27,7 @@ from nbexec.serialization.kinds import ATOMS, FAULTS, quoted
 
 
 class _Identity(NamedTuple):
-    """It stands for a held value, which a cell must be able to free before it loads another."""
+    """It stands for a remote value, which a cell must be able to free before it loads another."""
 
     id: int
 
@@ -40,13 +39,13 @@ class ResidentPacker(Outputs):
         super().__init__(job, usage)
         self._resident, self._twins, self._update = resident, resident.twins, update
         if self._out is None and not self._swept:
-            self._before |= {name: _Identity(id(self._namespace[name])) for name in resident.held}
+            self._before |= {name: _Identity(id(self._namespace[name])) for name in resident.remote}
         # Nothing tells what a value that cannot be pickled, or that no kernel knows, may lead to.
-        opaque = {*resident.of_functions, *(name for name, each in resident.held.items() if each.why)}
+        opaque = {*resident.of_functions, *(name for name, each in resident.remote.items() if each.why)}
         self._reaches_all = update.reaches_all or not opaque.isdisjoint(job.sent.names)
         self._named = {*job.sent.names, *usage.writes}  # a new value may get the id of the one before
-        self._uses_held = self._reaches_all or not resident.held.keys().isdisjoint(self._named)
-        self._uses_held |= not {*resident.stale, *resident.deeper}.isdisjoint(resident.reached)
+        self._uses_remote = self._reaches_all or not resident.remote.keys().isdisjoint(self._named)
+        self._uses_remote |= not {*resident.stale, *resident.deeper}.isdisjoint(resident.reached)
         self._staying: dict[str, str] = {}  # with why each cannot be pickled
         self._stale: dict[int, str] = {}  # likewise, by id
         self._set: list[str] = []
@@ -87,7 +86,7 @@ class ResidentPacker(Outputs):
             if self._out is not None:
                 values = {name: value for name, value in values.items() if name in self._out}
                 deleted = [name for name in deleted if name in self._out]
-            self._hold_large_changes(changes, changed.values())
+            self._keep_large_changes(changes, changed.values())
         result = self._result(values, changed, deleted, changes, error)
         written = {*values, *deleted, *result.imported} if not self._swept else set()
         if not self._swept:
@@ -97,7 +96,7 @@ class ResidentPacker(Outputs):
         fetched = self._add_wanted(values, result, changes)
         blobs = self._store(result, values, changed, changes)
         self._restore(name for name in self._set if name not in written)
-        holdings = self._settle(written, fetched, changed)
+        holdings = self._note_holdings(written, fetched, changed)
         result.holdings, result.missing = holdings.to_dict(), self.missing
         return result, blobs
 
@@ -119,7 +118,7 @@ class ResidentPacker(Outputs):
             return str(find_unpicklable.find(name, value, self._namespace, found.paired) or "")
         return None if is_small else ""
 
-    def _hold_large_changes(self, changes: Changes, inputs: Iterable[Any]) -> None:
+    def _keep_large_changes(self, changes: Changes, inputs: Iterable[Any]) -> None:
         """Those of one input come back together or not at all."""
         if not changes.ids or self._are_small(changes, changes.ids):
             return
@@ -185,14 +184,14 @@ class ResidentPacker(Outputs):
     ) -> tuple[str, ...]:
         of_modules: list[Any] = []
         if self._outside:
-            held = lambda: {*self._twins.keys, *self._reach(values.values()).seen}  # noqa: E731
-            of_modules, result.outside = self._outside.pack(held)
+            remote = lambda: {*self._twins.keys, *self._reach(values.values()).seen}  # noqa: E731
+            of_modules, result.outside = self._outside.pack(remote)
         try:
             written = self._write(values, changed, changes, of_modules)
         except StoreError:
             raise
         except FAULTS:
-            self._hold_failures(values, changes)
+            self._keep_failures(values, changes)
             written = self._write(values, changed, changes, of_modules)
         result.packed, result.paired = written.packed, [(PAIRS, written.seeds)]
         return written.blobs
@@ -233,10 +232,10 @@ class ResidentPacker(Outputs):
             went = (*written.new.values(), *targets)
             if deeper := [each for each in went if adapter_of(type(each)).leaves_children_behind(each)]:
                 self._resident.deeper.update(twins.keys[id(each)] for each in deeper)
-                self._uses_held = True
+                self._uses_remote = True
         return written
 
-    def _hold_failures(self, values: dict[str, Any], changes: Changes) -> None:
+    def _keep_failures(self, values: dict[str, Any], changes: Changes) -> None:
         """Each value and each change goes or stays alone."""
         namespace, keys = self._namespace, self._twins.keys
         paired = [v for v in self._twins.objects.values() if id(v) in keys and id(v) not in changes.replaced]
@@ -269,25 +268,30 @@ class ResidentPacker(Outputs):
             elif name not in self._namespace:
                 self._resident.unbind([name])
 
-    def _settle(self, written: set[str], fetched: list[str], changed: dict[str, Any]) -> Holdings:
+    def _note_holdings(self, written: set[str], fetched: list[str], changed: dict[str, Any]) -> Holdings:
+        """Bring the resident's record of what only it has up to date, and return that for the kernel.
+
+        After `big = load(); model.fit(big); n = 1`, `big` is a remote name, the weights of the kernel's
+        `model` are stale pairs, and `n` is neither, since it has gone back.
+        """
         resident, keys = self._resident, self._twins.keys
         resident.unbind(written - self._namespace.keys())
         resident.names |= written & self._namespace.keys()
         resident.note_written(written, self._outside.found if self._outside else None)
-        if self._uses_held and self._sent.source:  # it may have made them fit to be pickled
-            for name in resident.held.keys() & set(self._sent.names):
-                if resident.held[name].why:
+        if self._uses_remote and self._sent.source:  # it may have made them fit to be pickled
+            for name in resident.remote.keys() & set(self._sent.names):
+                if resident.remote[name].why:
                     why = self._why_it_stays(name, self._namespace[name]) if name in self._namespace else ""
-                    resident.held[name] = resident.held[name]._replace(why=why or "")
+                    resident.remote[name] = resident.remote[name]._replace(why=why or "")
             resident.stale = dict.fromkeys(resident.stale, "")
         for name in (*written, *fetched):
             resident.release(name)
-        resident.held |= {name: HeldValue(why=why) for name, why in self._staying.items()}
+        resident.remote |= {name: RemoteValue(why=why) for name, why in self._staying.items()}
         resident.stale |= {keys[key]: why for key, why in self._stale.items()}
         stale = set(map(id, resident.stale_objects()))
         resident.stale_names -= written
         resident.stale_names |= {n for n, v in changed.items() if stale and self._reaches(v, stale)}
-        if self._uses_held or self._staying or self._stale or fetched:
+        if self._uses_remote or self._staying or self._stale or fetched:
             resident.measure_all({*self._named, *self._staying})
         holdings = resident.holdings()
         holdings.stayed = sorted(self._staying.keys() & written)

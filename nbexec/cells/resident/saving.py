@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_inputs import JobInputs
-from nbexec.cells.messages import CellInput, CellResult
-from nbexec.cells.resident.messages import HeldValue, Holdings, Saved, Update
+from nbexec.cells.messages import CellInput, CellResult, Holdings, RemoteValue, Saved, Update
 from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.cells.resident.packing import ResidentPacker
 from nbexec.errors import StoreError
@@ -60,8 +59,8 @@ def _save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tupl
             del pairs[key]
         dump = _dump(resident, values, pairs)
     states = {key: tuple(twins.describe_state(pairs[key])) for key in resident.stale if key in pairs}
-    held = [name for name in resident.held if name in values]
-    saved = Saved(dump.finish(), held, sorted(resident.of_functions.intersection(held)), states)
+    remote = [name for name in resident.remote if name in values]
+    saved = Saved(dump.finish(), remote, sorted(resident.of_functions.intersection(remote)), states)
     notes = Notes(
         saved={name: about for name, about in only_here.items() if name not in unsaved},
         unsaved={name: why for name, why in unsaved.items() if name in only_here},
@@ -69,7 +68,7 @@ def _save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tupl
         unpaired=sorted(twins.objects.keys() - pairs.keys()),
     )
     stale_names = sorted(resident.stale_names)
-    packer = _fetch_of_everything(resident, held, list(states))
+    packer = _fetch_of_everything(resident, remote, list(states))
     try:
         result, blobs = packer.pack(None)
         assert result.holdings
@@ -141,14 +140,14 @@ def restore(resident: ResidentNamespace, folder: JobFolder) -> bool:
     for key in saved.states.keys() & loaded.pairs.keys():
         resident.twins.restore_state(loaded.pairs[key], saved.states[key])  # type: ignore[arg-type]
         resident.stale[key] = ""
-    resident.held = {name: HeldValue() for name in saved.held if name in loaded.values}
-    resident.of_functions = resident.held.keys() & saved.of_functions
+    resident.remote = {name: RemoteValue() for name in saved.remote if name in loaded.values}
+    resident.of_functions = resident.remote.keys() & saved.of_functions
     resident.stale_names = set(holdings.stale_names)
-    resident.measure_all(resident.held)
+    resident.measure_all(resident.remote)
     resident.warnings += [
         f"`{name}`, which the earlier resident saved, cannot be loaded on this one ({why}). "
         f"`%jobs attach {folder.id}` brings it into the kernel."
         for name, why in loaded.missing.items()
-        if name in saved.held
+        if name in saved.remote
     ]
     return not loaded.missing

@@ -8,7 +8,7 @@ from typing import Any
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.name_states import Failed, Lost, Trouble
 from nbexec.cells.kernel.name_table import NameTable
-from nbexec.cells.resident.messages import HeldValue, Holdings
+from nbexec.cells.messages import Holdings, RemoteValue
 from nbexec.job_context.state import outgoing
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.objects.twins import Twins
@@ -16,8 +16,8 @@ from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory
 
 
-class HeldValues:
-    """This is the table's `Holder`. All that it has is as of the resident's last answer."""
+class RemoteValues:
+    """This is the table's `Place`. All that it has is as of the resident's last answer."""
 
     is_part = False
 
@@ -25,7 +25,7 @@ class HeldValues:
         self.name, self.title = name, f"the resident {name!r}"
         self.where = f"on {self.title}"
         self.table, self.twins = table, Twins(table.namespace)
-        self.held: dict[str, HeldValue] = {}
+        self.remote: dict[str, RemoteValue] = {}
         self.guesses: dict[str, Guess] = {}  # of those
         self._stale: dict[int, str] = {}  # by key, with why the change cannot come, if that is known
         self._unloadable: dict[int, str] = {}  # those among them whose changes came, but did not load
@@ -33,9 +33,9 @@ class HeldValues:
         self._stale_names: Sequence[str] = ()
         self._stale_memory: Memory | None = None
         self._deeper: Sequence[int] = ()  # see `Holdings`, also for the next
-        self._within = HeldValue()
+        self._within = RemoteValue()
         self._stand_ins: dict[str, StandIn] = {}
-        # Every stand-in has this one object, since any two held values may share a part.
+        # Every stand-in has this one object, since any two remote values may share a part.
         self._everything: list[Any] = []
         table.holders.append(self)
 
@@ -53,7 +53,7 @@ class HeldValues:
 
     def names_there(self) -> set[str]:
         """Return the names whose latest values only the resident has."""
-        return {*self.table.held(self), *self._stale_names}
+        return {*self.table.remote(self), *self._stale_names}
 
     def _objects(self, keys: Iterable[int]) -> list[Any]:
         return [self.twins.objects[key] for key in keys if key in self.twins.objects]
@@ -63,17 +63,17 @@ class HeldValues:
     def stand_in(self, name: str) -> StandIn:
         if name not in self._stand_ins:
             # Nothing is known yet of a value from an earlier kernel, so it may use any name.
-            unknown = () if name in self.held else sorted(self.names() - self.table.held(self).keys())
-            self._stand_ins[name] = self._stand_in_for(self.held.get(name) or HeldValue(reads=unknown))
+            unknown = () if name in self.remote else sorted(self.names() - self.table.remote(self).keys())
+            self._stand_ins[name] = self._stand_in_for(self.remote.get(name) or RemoteValue(reads=unknown))
         return self._stand_ins[name]
 
     def describe(self, name: str) -> tuple[str, int]:
-        return self.held.get(name, HeldValue())[:2]
+        return self.remote.get(name, RemoteValue())[:2]
 
     def within(self) -> StandIn:
         return self._stand_in_for(self._within)
 
-    def _stand_in_for(self, value: HeldValue) -> StandIn:
+    def _stand_in_for(self, value: RemoteValue) -> StandIn:
         return StandIn([self._everything, *self._objects(value.keys)], value.reads, value.writes)
 
     def objects_for(self, reach: Reach) -> dict[int, Any]:
@@ -114,14 +114,14 @@ class HeldValues:
         self._unloadable |= {keys[id(each)]: why for each, why in failed if id(each) in keys}
         self._set_stale(self._stale | self._unloadable)
 
-    def take_holdings(self, holdings: Holdings) -> None:
-        self.held = {name: HeldValue(*each) for name, each in holdings.held.items()}
+    def note_holdings(self, holdings: Holdings) -> None:
+        self.remote = {name: RemoteValue(*each) for name, each in holdings.remote.items()}
         self._stale_names, self._deeper = holdings.stale_names, holdings.deeper
-        self._within = HeldValue(*holdings.within)
+        self._within = RemoteValue(*holdings.within)
         self._unloadable = {key: why for key, why in self._unloadable.items() if key not in holdings.stale}
         self._set_stale(holdings.stale | self._unloadable)
         # They are made at once, since they keep their objects paired.
-        self._stand_ins = {name: self._stand_in_for(each) for name, each in self.held.items()}
+        self._stand_ins = {name: self._stand_in_for(each) for name, each in self.remote.items()}
 
     def _set_stale(self, stale: Mapping[int, str]) -> None:
         stale = {key: why for key, why in stale.items() if key in self.twins.objects}
@@ -161,7 +161,7 @@ class HeldValues:
         return sorted(name for name, each in troubles.items() if isinstance(each, Lost))
 
     def close(self, why: str) -> list[str]:
-        lost = self.lose(dict.fromkeys(self.table.held(self), why))
+        lost = self.lose(dict.fromkeys(self.table.remote(self), why))
         lost += self.lose_pairs(list(self._stale), why)
         self.table.holders.remove(self)
         return lost

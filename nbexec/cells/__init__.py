@@ -1,7 +1,7 @@
 """Takes a cell's variables to its job, and brings its changes back.
 
-    kernel/planning -> messages.CellInput -> job_namespace -> the cell runs -> pack_result
-        -> messages.CellResult -> loaded_result -> kernel/merging
+    kernel/planning -> messages.CellInput -> job_namespace, job_inputs -> the cell runs -> pack_result
+        -> dividing -> messages.CellResult -> stored_result, loaded_result -> kernel/merging
 
-A dependent job applies its upstream jobs' results through the same `loaded_result` as the kernel does.
+A dependent job, and a resident, apply upstream results through the same `stored_result` as the kernel does.
 """

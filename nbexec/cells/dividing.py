@@ -105,7 +105,9 @@ class Divider:
         make_dump: MakeDump,
         limit: float,
     ) -> None:
-        """`seeds` are the paired objects, with blanks for those that travel whole.
+        """Get ready to write a result.
+
+        `seeds` are the paired objects, with blanks for those that travel whole.
 
         `earlier` has the parts of upstream jobs that this one has loaded, by id.
         """

@@ -97,7 +97,7 @@ class LoadedResult:
         ]
 
     def keep_as_they_were(self, kept: Mapping[str, tuple[Any, str]]) -> None:
-        """The changes to these inputs, each given with the reason, cannot come back whole. So none does."""
+        """Drop all changes to these inputs, each given with why some cannot come back."""
         for name, (_, why) in kept.items():
             self.changed.pop(name, None)
             self.warnings.append(
@@ -112,9 +112,10 @@ class LoadedResult:
         """Every name that is bound to a replaced object gets the new one."""
         values, lost = dict(self.values), dict(self.missing)
         new = {id(old): value for old, value in self.replaced}
-        for name, value in namespace.items() if new else ():
-            if name not in values and id(value) in new:
-                values[name] = new[id(value)]
+        if new:
+            for name, value in namespace.items():
+                if name not in values and id(value) in new:
+                    values[name] = new[id(value)]
         return Bindings(
             {name: value for name, value in values.items() if wanted(name) and name not in lost},
             list(filter(wanted, self.deleted)),
@@ -184,7 +185,10 @@ def load_contents(
 def _gather_ranks(
     loaded: LoadedResult, gathered: Sequence[Mapping[str, Any]], folder: JobFolder, first: Loader
 ) -> None:
-    """A name that was never set is left as it is. Each value is a copy that shares nothing with the rest."""
+    """Make a list for each name in --gather.
+
+    A name that was never set is left as it is. Each value is a copy that shares nothing with the rest.
+    """
     for name in dict.fromkeys(name for of_rank in gathered for name in of_rank):
         values: list[Any] = []
         gaps = []

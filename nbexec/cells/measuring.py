@@ -31,7 +31,7 @@ class Unpaired(Reach):
     def __init__(
         self, namespace: dict[str, Any], known: Container[int], through: Container[int] = ()
     ) -> None:
-        """It goes on `through` the known objects with these ids."""
+        """Begin a search, which goes on `through` the known objects with these ids."""
         super().__init__(namespace, {})
         self._known, self._through = known, through
         self.paired: list[Any] = []

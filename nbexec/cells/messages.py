@@ -166,7 +166,7 @@ class CellResult(Pickled):
 
 
 class RemoteValue(NamedTuple):
-    """It is stored as a plain tuple."""
+    """What the kernel is told of a value that stays. It is stored as a plain tuple."""
 
     type: str = ""
     size: int = 0

@@ -40,7 +40,7 @@ def detached_attributes(values: Mapping[str, Any], others: Mapping[str, Any]) ->
 
 
 class Outputs:
-    """Make it just before the cell runs."""
+    """Compares a namespace with how it was when this was made, just before the cell ran."""
 
     def __init__(self, job: JobInputs, usage: CellFacts) -> None:
         self._sent, self._blobs = job.sent, job.blobs
@@ -70,7 +70,10 @@ class Outputs:
         return [name for name in self._before if name not in self._namespace]
 
     def _surely_set(self, error: PackedError | None) -> dict[str, Any]:
-        """Later jobs count on these, even where `x += [1]` has bound the same object again."""
+        """Return the names that the cell is sure to set.
+
+        Later jobs count on these, even where `x += [1]` has bound the same object again.
+        """
         names = sorted(self._usage.sure) if error is None and not self._swept else ()
         return {name: self._namespace[name] for name in names if name in self._namespace}
 
@@ -141,7 +144,10 @@ class Outputs:
         return kept
 
     def _take_imports(self, values: dict[str, Any]) -> dict[str, tuple[str, str]]:
-        """What `from module import name` bound is imported again on the other side, not copied."""
+        """Take out and return the imported names.
+
+        What `from module import name` bound is imported again on the other side, not copied.
+        """
         imported = {}
         for name, (module, attribute, _) in self._usage.imports.items():
             if (
@@ -173,11 +179,15 @@ class Outputs:
         return dump.write(tuple(type(each)(each) for each in contents), reopens=len(contents) > 4)
 
     def _shared_bases(self, values: dict[str, Any]) -> list[Any]:
-        """Views that overlap must go on doing so, also where their base has no name."""
+        """Return the bases of overlapping views.
+
+        Views that overlap must go on doing so, also where their base has no name.
+        """
         views: dict[int, list[Any]] = collections.defaultdict(list)
-        for array in self._reach(values.values()).arrays if "numpy" in sys.modules else ():
-            if (base := adapter_of(type(array)).base(array)) is not None:
-                views[id(base)].append(array)
+        if "numpy" in sys.modules:
+            for array in self._reach(values.values()).arrays:
+                if (base := adapter_of(type(array)).base(array)) is not None:
+                    views[id(base)].append(array)
         groups = ((Memory(group), group) for group in views.values() if group[1:])
         shared = (group[0] for memory, group in groups if any(memory.sharing(each)[1:] for each in group))
         return [adapter_of(type(each)).base(each) for each in shared]

@@ -45,7 +45,10 @@ class Outside(Message):
 
 
 class OutsideWatch:
-    """Make it in a job, just before the cell runs. Then call `stop`, and `pack`."""
+    """Finds a cell's changes to modules, settings and generators.
+
+    Make it in a job, just before the cell runs. Then call `stop`, and `pack`.
+    """
 
     def __init__(
         self,
@@ -76,10 +79,10 @@ class OutsideWatch:
             self._modules.close()
         if self._settings:
             self._settings.close()
-        for name, key, before, after in self._settings.changes() if self._settings else ():
-            stays = name in ("working folder", "sys.path") and is_elsewhere
-            if not stays and not (name == "environment" and key in imports.variables_set):
-                self._add_setting(name, key, before, after)
+            for name, key, before, after in self._settings.changes():
+                stays = name in ("working folder", "sys.path") and is_elsewhere
+                if not stays and not (name == "environment" and key in imports.variables_set):
+                    self._add_setting(name, key, before, after)
 
     def _add_setting(self, name: str, key: str, before: Any, after: Any) -> None:
         try:

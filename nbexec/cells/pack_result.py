@@ -26,12 +26,15 @@ from nbexec.store import Payload
 
 
 class ResultPacker(Outputs):
-    """Make it just before the cell runs, and call `pack` after."""
+    """Packs a fresh job's result. Make it just before the cell runs, and call `pack` after."""
 
     later: Sequence[str] = ()  # the blobs that the first part of the result does not need
 
     def __init__(self, job: JobNamespace, usage: CellFacts, canonical: Sequence[Any] | None) -> None:
-        """With `canonical`, the result can also be loaded over equal inputs that list their objects alike."""
+        """Take the snapshots to compare with.
+
+        With `canonical`, the result can also be loaded over equal inputs that list their objects alike.
+        """
         super().__init__(job, usage)
         self._upstream_parts = job.parts
         namespace = job.namespace
@@ -81,7 +84,10 @@ class ResultPacker(Outputs):
         return self._store(result, values, changed, changes)
 
     def _patch_only_entries(self, changes: Changes) -> None:
-        """Other cells may have set other entries of these dicts meanwhile."""
+        """Narrow the patches of dicts to the entries used.
+
+        Other cells may have set other entries of these dicts meanwhile.
+        """
         for name, before in self._entries.items():
             if patch := changes.patches.get(id(now := self._before[name])):
                 earlier = (*before, *(self._sent.entries or {})[name])
@@ -158,7 +164,7 @@ class ResultPacker(Outputs):
         replaced: dict[int, Any],
         paired: list[Any],
     ) -> None:
-        """Each output stands or falls alone."""
+        """Take out each output that cannot be pickled, so that it spoils no other."""
         spoiled = find_unpicklable.failing(
             {patch[0]: patch[2] for patch in patches} | replaced, self._namespace, paired
         )

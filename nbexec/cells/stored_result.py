@@ -76,7 +76,7 @@ class Part:
         return found
 
     def load(self, tables: Tables, loader: Callable[[], Loader]) -> LoadedResult:
-        """`tables` has the objects that it refers to."""
+        """Load it. `tables` has the objects that it refers to."""
         loaded = {
             folder: loaded_result.load_contents(packed, folder, f"/{self.key}", tables, loader())
             for folder, packed in self.items.items()
@@ -95,13 +95,13 @@ class StoredResult:
 
     @functools.cached_property
     def messages(self) -> dict[JobFolder, CellResult]:
-        """It has one for each job that left a result."""
+        """Return the message of each job that left a result."""
         payloads = ((folder, folder.read_result()) for folder in self.folders)
         return {folder: CellResult.loads(payload.data) for folder, payload in payloads if payload}
 
     @functools.cached_property
     def parts(self) -> list[Part]:
-        """They are in an order in which they can be loaded."""
+        """Return its parts, in an order in which they can be loaded."""
         found: dict[str, dict[JobFolder, PackedPart]] = {}
         for folder, message in self.messages.items():
             for packed in map(PackedPart.from_dict, message.parts):

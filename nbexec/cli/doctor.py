@@ -35,7 +35,10 @@ def _packages() -> dict[str, str]:
 
 
 class _Steps:
-    """`run` yields (step, passed, detail). `under_way` names the step that an exception belongs to."""
+    """Runs the doctor's checks.
+
+    `run` yields (step, passed, detail). `under_way` names the step that an exception belongs to.
+    """
 
     under_way = "config"
     differing: Sequence[tuple[str, str, str]] = ()

@@ -26,7 +26,7 @@ OnPiece = Callable[[int], None]
 
 
 class NotHere(StoreError):
-    """It is on another machine, which cannot be reached now. A later try may work."""
+    """Something is on another machine, which cannot be reached now. A later try may work."""
 
 
 class RemoteLink(Protocol):

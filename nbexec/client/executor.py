@@ -284,7 +284,7 @@ def _substitute(calls: list[Call], *, deep: bool) -> tuple[list[Call], list[list
 
 
 class _Substitution:
-    """It replaces jobs inside lists, tuples and dicts, and never changes the user's own containers."""
+    """Replaces jobs inside lists, tuples and dicts, and never changes the user's own containers."""
 
     def __init__(self) -> None:
         self.found: list[Job] = []

@@ -54,7 +54,10 @@ def block(
 
 
 class TerminalBar:
-    """It appears after a second. Call `tick` often, in a notebook too: that lets a Cancel click through."""
+    """Shows a wait on a terminal.
+
+    It appears after a second. Call `tick` often, in a notebook too: that lets a Cancel click through.
+    """
 
     def __init__(self, jobs: Sequence[JobHandle]) -> None:
         self._jobs = jobs

@@ -63,7 +63,10 @@ def attach(session: Session, target: Job | JobGroup) -> None:
 
 
 def _lasting_resident(folder: JobFolder) -> JobFolder | None:
-    """A cell's variables are best had from its resident, but a sweep's are only in its results."""
+    """Return the resident that has this cell's variables.
+
+    A cell's variables are best had from its resident, but a sweep's are only in its results.
+    """
     record = folder.record
     if not (job_kinds.of(record).has_variables and "resident" in record.options) or record.group:
         return None

@@ -26,7 +26,7 @@ _LAST = ("last_type", "last_value", "last_traceback", "last_exc")
 
 
 def debugger(session: Session, usual: Callable[..., None], force: bool = False) -> None:
-    """It stands in for the shell's method that `%debug` and `%pdb` call, and opens the latest error."""
+    """Open the latest error, in place of the shell's method that `%debug` and `%pdb` call."""
     if (force or session.shell.call_pdb) and (folder := _latest_failure(session)):
         post_mortem(session.shell, folder)
     else:

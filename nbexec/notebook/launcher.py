@@ -76,7 +76,7 @@ def _arguments(fn: Callable[..., Any], controls: dict[str, Any]) -> dict[str, An
 
 
 def _field(value: Any) -> Any:
-    """A number alone tells no range, so it gets a box to type in."""
+    """Make the control for a parameter. A number alone tells no range, so it gets a box to type in."""
     kinds = {
         bool: ipywidgets.Checkbox,
         int: ipywidgets.IntText,
@@ -107,7 +107,10 @@ def _control(hint: Any, default: Any) -> Any:
 
 
 def _on_its_grid(slider: Any, hint: tuple[Any, ...]) -> Any:
-    """A browser moves a slider to the nearest step. Where that would change its value, a box stands in."""
+    """Return a control that keeps its value.
+
+    A browser moves a slider to the nearest step. Where that would change its value, a box stands in.
+    """
     is_float = isinstance(slider, ipywidgets.FloatSlider)
     if is_float and len(hint) == 2 and 0 < slider.max - slider.min < math.inf:
         exponent = math.floor(math.log10((slider.max - slider.min) / 100))
@@ -120,7 +123,7 @@ def _on_its_grid(slider: Any, hint: tuple[Any, ...]) -> Any:
 
 
 def _value(control: Any) -> Any:
-    """A browser adds up a slider's steps, so 0.0123 comes back as 0.012300000000000002."""
+    """Read a control. A browser adds up a slider's steps, so 0.0123 comes back as 0.012300000000000002."""
     value = control.get_interact_value()
     return float(f"{value:.14g}") if isinstance(control, ipywidgets.FloatSlider) else value
 

@@ -19,7 +19,7 @@ from nbexec.store.sync.left import LeftFile
 
 
 def bring_files(table: NameTable, facts: CellFacts) -> None:
-    """Call it before a plain cell, and `stop_watching` after.
+    """Bring the files that a plain cell names. Call `stop_watching` after it.
 
     In between, opening a file that was left brings it, also if the text did not show that.
     """

@@ -175,7 +175,7 @@ class JobMagics(Magics):
         return None
 
     def _peek(self, line: str) -> Any:
-        """The expression is Python, and goes to the job as it was typed."""
+        """Send an expression to the job as it was typed, since it is Python."""
         if not (parts := _NAME_AND_REST.fullmatch(line)):
             raise OptionError("Give a job and an expression, as in `%jobs peek NAME losses[-5:]`.")
         job = lookup.get_job(flags.expand(flags.split(parts[1])[0], self._session.table.namespace))

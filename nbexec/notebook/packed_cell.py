@@ -59,7 +59,7 @@ def _label(source: str) -> str:
 
 
 class PackedCell:
-    """It takes the snapshot at once, unless it must `wait_first`. Then `start` makes a job of it."""
+    """Takes a cell's snapshot at once, unless it must `wait_first`. Then `start` makes a job of it."""
 
     def __init__(
         self,
@@ -223,7 +223,7 @@ class PackedCell:
 
 
 class PackedForResident(PackedCell):
-    """Such a cell is never rejoined or resumed, since it builds on the cells before it."""
+    """A cell for a resident. It is never rejoined or resumed, since it builds on those before it."""
 
     _visit: residents.ResidentVisit
     _plan: ResidentPlan
@@ -276,7 +276,10 @@ def _must_end_first(plan: Plan, submission: Submission, may_be_stopping: bool) -
 
 
 def _with_own_needs(submission: Submission) -> list[JobHandle]:
-    """The result of a job from another kernel is rebuilt from its own upstream jobs."""
+    """Return the jobs whose results a follower reads.
+
+    The result of a job from another kernel is rebuilt from its own upstream jobs.
+    """
     if isinstance(submission, StoredPart):  # its sweep may have other items by now
         return [*map(watcher.follow, submission.folders())]
     jobs = handles_of(submission.target)

@@ -34,5 +34,6 @@ def _places(value: Any, cell: Submission) -> Iterator[tuple[str, str | int]]:
             yield module, name
     if cell.holder:
         yield from ((PAIRS, key) for key in [cell.holder.twins.keys.get(id(value))] if key)
-    for name, pairs in () if cell.holder else cell.tables.items():
+        return
+    for name, pairs in cell.tables.items():
         yield from ((name, key) for key, each in pairs.objects.items() if each is value)

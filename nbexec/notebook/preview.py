@@ -64,7 +64,7 @@ def show(
     what = f"a sweep of {len(items)} jobs" if plan.cell.sweep else "one job"
     where = f"the resident {options.on!r}" if options.on else options.backend
     lines = [f"Dry run: nothing was submitted. This would be {what} on {where}."]
-    for holder, names, _ in session.table.remote_in(plan.reach) if plan.reach else ():
+    for holder, names, _ in plan.elsewhere:
         if names:
             is_home = holder.name == options.on if not holder.is_part else not options.on
             how = "left" if holder.is_part else "held"

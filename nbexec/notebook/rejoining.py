@@ -35,8 +35,10 @@ class Rejoining(NamedTuple):
 
 def rejoin(session: Session, cell: SubmittedCell, sent: CellInput, options: Options) -> Rejoining:
     """Have the cell take over an earlier job that does the same. If one nearly does, say why not."""
+    if options.refresh:
+        return Rejoining(False)
     refusal = ""
-    for older, target in () if options.refresh else _candidates(session, cell):
+    for older, target in _candidates(session, cell):
         folders = [job.folder for job in handles_of(target)]
         if {job.id for job in options.after} - set(folders[0].record.after):
             continue

@@ -52,7 +52,10 @@ def tell(text: str) -> None:
 
 
 class Session:
-    """Other threads only put submissions into the queues; all else happens on the kernel's thread."""
+    """Follows a kernel's submitted cells.
+
+    Other threads only put submissions into the queues; all else happens on the kernel's thread.
+    """
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
@@ -86,7 +89,7 @@ class Session:
     def take_on(
         self, submission: Submission, target: Job | JobGroup, in_place_of: Submission | None = None
     ) -> None:
-        """From now on the submission's claims hold, and its result will be merged."""
+        """Enter a submission's claims, and have its result merged once the job ends."""
         if submission.target is not target:
             submission.target, submission.id, submission.title = target, target.id, title_of(target)
             submission.folders = lambda: [job.folder for job in handles_of(target)]
@@ -121,7 +124,7 @@ class Session:
                 self.context.copy().run(self._chores.popleft())
 
     def between_cells(self, chore: Callable[[], object]) -> None:
-        """A click may come on another thread, and while a cell runs."""
+        """Do a chore when the kernel is idle. A click may come on another thread, and while a cell runs."""
         self._chores.append(chore)
         self.collect_when_idle()
 
@@ -252,7 +255,7 @@ class Session:
                 self._warnings += merging.merge_part(self.table, part).warnings
 
     def _collect_earlier(self, submission: Submission, reports: dict[Submission, MergeReport]) -> bool:
-        """A resident's answers are merged in order. Return whether it is this one's turn."""
+        """Merge a resident's earlier answers, which go in order. Return whether it is this one's turn."""
         if not any(job.scan.started for job in handles_of(submission.target)):
             return True
         for earlier in itertools.takewhile(lambda each: each is not submission, submission.holder.pending()):
@@ -265,7 +268,10 @@ class Session:
         return True
 
     def announce(self) -> None:
-        """Call this only in a cell: the user is here, so what was merged has reached them."""
+        """Show the warnings, and count what was merged as delivered.
+
+        Call this only in a cell: the user is here, so what was merged has reached them.
+        """
         warnings, self._warnings = self._warnings, []
         for warning in warnings:
             tell(warning)

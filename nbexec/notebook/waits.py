@@ -61,7 +61,10 @@ def stopped(text: str = "Stopped waiting. The job is still running.") -> Keyboar
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """In a cell with top-level `await`, ipykernel has put in a handler that a blocking wait never sees."""
+    """Let an interrupt end a wait.
+
+    In a cell with top-level `await`, ipykernel has put in a handler that a blocking wait never sees.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -73,7 +76,9 @@ def interruptible() -> Iterator[None]:
 
 
 def refuse_if_held(jobs: Iterable[Job], why: str, *, may_pause: Collection[str] = ()) -> None:
-    """A job that waits for a held job counts as held, and so does one that is paused at a breakpoint.
+    """Raise if a wait for these jobs would never end.
+
+    A job that waits for a held job counts as held, and so does one that is paused at a breakpoint.
 
     `may_pause` has the ids of the jobs whose breakpoints the caller deals with itself.
     """
@@ -93,12 +98,13 @@ def refuse_if_held(jobs: Iterable[Job], why: str, *, may_pause: Collection[str] 
 
 
 def _first_in_queues(jobs: Iterable[Job]) -> Iterator[Job]:
-    """On a resident, each job waits for those before it."""
+    """Yield the job at the head of each resident's queue, which the others there wait for."""
     folders = (handle_of(job).folder for job in jobs if job.state is JobState.QUEUED)
     for store, carrier in {(each.store, each.record.options.get("resident")) for each in folders}:
-        for job_id in Inbox.of(store.folder(carrier)).job_ids()[:1] if carrier else ():
-            with contextlib.suppress(NbexecError):
-                yield open_job(store.folder(job_id))
+        if carrier:
+            for job_id in Inbox.of(store.folder(carrier)).job_ids()[:1]:
+                with contextlib.suppress(NbexecError):
+                    yield open_job(store.folder(job_id))
 
 
 class Notice:
@@ -289,7 +295,10 @@ def failure(submission: Submission, lead: str = "") -> JobFailed:
 
 
 def explain(job: Job, lead: str = "") -> JobFailed:
-    """The error has the traceback of the job, or of the upstream one whose failure cancelled it."""
+    """Return the error for a job that did not succeed.
+
+    The error has the traceback of the job, or of the upstream one whose failure cancelled it.
+    """
     handle = handle_of(job)
     folder, outcome = handle.folder, handle.outcome
     if outcome and job.state is JobState.FAILED:
@@ -310,7 +319,10 @@ def explain(job: Job, lead: str = "") -> JobFailed:
 def check_reads(
     session: Session, direct: Collection[str], reached: Collection[str], home: Any = None
 ) -> None:
-    """`home` is the pairing with the resident that the code will run on."""
+    """Raise or warn for the names that are in trouble.
+
+    `home` is the pairing with the resident that the code will run on.
+    """
     table = session.table
     states = {name: table.state(name) for name in sorted(table.troubles) if name in direct or name in reached}
     for name, state in states.items():

@@ -26,7 +26,10 @@ class Changes:
 
 
 class ChangeFinder:
-    """Make it before the code runs. It follows the `watched` objects, and the paired ones in them."""
+    """Finds which paired objects some code changes.
+
+    Make it before the code runs. It follows the `watched` objects, and the paired ones in them.
+    """
 
     def __init__(self, paired: Sequence[Any], watched: Iterable[Any], namespace: dict[str, Any]) -> None:
         self._paired: Iterable[Any] = paired
@@ -59,7 +62,10 @@ class ChangeFinder:
         return [value for value, layout in found if _layout(value) == layout and not self._moved(value)]
 
     def changes(self, *, in_place: bool) -> Changes:
-        """Unless `in_place`, a changed object is replaced, and so is everything that holds it."""
+        """Return the changes since the start.
+
+        Unless `in_place`, a changed object is replaced, and so is everything that holds it.
+        """
         now: dict[int, Snapshot] = {}
         changed = [value for value, _ in self._before.values() if self._differs(value, now)]
         return self._describe(changed, now, in_place=in_place)
@@ -88,7 +94,10 @@ class ChangeFinder:
         return changes
 
     def _restless(self, value: Any, before: Snapshot, after: Snapshot) -> bool:
-        """Some objects pickle differently every time. Their attributes have to tell."""
+        """Tell whether only its pickle differs.
+
+        Some objects pickle differently every time. Their attributes have to tell.
+        """
         if not before.attributes or same(after, self._snapshots.of(value) or after):
             return False
         return identical(flat(before.attributes), flat(after.attributes or {}))

@@ -28,7 +28,9 @@ from nbexec.serialization.pickling import Pickler
 
 
 class Fingerprint:
-    """`objects` lists all that was met but scalars and text. Equal digests mean lists that correspond.
+    """Hashes values by their content.
+
+    `objects` lists all that was met but scalars and text. Equal digests mean lists that correspond.
 
     The globals of notebook functions, those that have `namespace`, are looked up in `values`.
     `stand_in` may give the parts to take for an object's own.

@@ -39,5 +39,8 @@ def apply(patches: Sequence[Patch], containers: Iterable[Any] = ()) -> list[tupl
 
 
 def may_change_hash(target: Any, how: str) -> bool:
-    """If so, the dicts and sets that hold it have it under its old hash."""
+    """Tell whether a patch may change its target's hash.
+
+    If so, the dicts and sets that hold it have it under its old hash.
+    """
     return how in ("attributes", "state") and type(type(target).__hash__) is types.FunctionType

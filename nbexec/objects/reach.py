@@ -23,7 +23,7 @@ R = TypeVar("R", bound="Reach")
 
 @dataclass(eq=False)
 class StandIn:
-    """It takes the place of a value that is elsewhere, and has what that value leads to here."""
+    """Takes the place of a value that is elsewhere, and has what that value leads to here."""
 
     objects_here: list[Any]
     read_globals: Sequence[str] = ()  # by the functions in it
@@ -64,7 +64,10 @@ class Reach:
         self.met_again: dict[int, Any] | None = None  # filled only if a caller has set it
 
     def add_names(self: R, names: Iterable[str], entries: Mapping[str, list[Any]] | None = None) -> R:
-        """The code uses only these `entries` of some dicts, unless it also gets at one in another way."""
+        """Search from these names.
+
+        The code uses only these `entries` of some dicts, unless it also gets at one in another way.
+        """
         if not entries:
             return self.add(self._look_up(names))
         dicts = {name: (self._values or {})[name] for name in entries}
@@ -92,10 +95,10 @@ class Reach:
                 tuples = level if len(adapters) == 1 else [value for value in level if type(value) is tuple]
                 if set(map(type, itertools.chain.from_iterable(tuples))) <= ATOMS:
                     wanted.discard(tuple)
+            if not wanted:
+                break
             following: list[Any] = []
-            for value in (
-                itertools.compress(level, map(wanted.__contains__, map(type, level))) if wanted else ()
-            ):
+            for value in itertools.compress(level, map(wanted.__contains__, map(type, level))):
                 if id(value) not in self.seen:
                     self.seen[id(value)] = value
                     following += self._open(value, adapters[type(value)])

@@ -45,7 +45,10 @@ class _Signer(Pickler):
 
 
 class Snapshots:
-    """`paired` are the objects that both sides have, in the same order, or their positions by their ids."""
+    """Takes the states of objects, to compare later.
+
+    `paired` are the objects that both sides have, in the same order, or their positions by their ids.
+    """
 
     def __init__(
         self, paired: Sequence[Any] | dict[int, int], namespace: dict[str, Any], refer: Refer = Refer.TO_NAMED

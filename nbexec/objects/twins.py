@@ -58,7 +58,7 @@ class Twins(ChangeFinder):
 
     @contextlib.contextmanager
     def _looking(self) -> Iterator[None]:
-        """Snapshots keep what they meet, so each look has its own."""
+        """Give one look its own snapshots, since those keep what they meet."""
         self._snapshots = Snapshots(self.keys, self._namespace)
         try:
             yield
@@ -66,7 +66,7 @@ class Twins(ChangeFinder):
             del self._snapshots
 
     def add(self, first: int, new: Mapping[int, Any], changed: Iterable[Any] = ()) -> None:
-        """The other side now has the `new` objects, and the present state of the `changed` ones."""
+        """Note that the other side has the `new` objects, and the present state of the `changed` ones."""
         for key, value in new.items():
             self.objects[first + key], self.keys[id(value)] = value, first + key
         if values := [*new.values(), *changed]:
@@ -104,7 +104,7 @@ class Twins(ChangeFinder):
                 self.unpair(value)
 
     def unpair(self, value: Any) -> None:
-        """It counts as new from now on. Its key still leads to it, for messages that are under way."""
+        """Have it count as new. Its key still leads to it, for messages that are under way."""
         self.keys.pop(id(value), None)
         self._before.pop(id(value), None)
         self._places.pop(id(value), None)
@@ -125,7 +125,10 @@ class Twins(ChangeFinder):
     def changes_among(
         self, values: Iterable[Any], *, skip: Container[int] = (), known: Iterable[Any] = ()
     ) -> Changes:
-        """Those that are `known` to have changed are not compared. None of `skip` is looked at or patched."""
+        """Return the changes to these objects.
+
+        Those that are `known` to have changed are not compared. None of `skip` is looked at or patched.
+        """
         with self._looking():
             known = [value for value in known if id(value) in self._before]
             now = {id(v): self._snapshots.of(v) or self._before[id(v)][1] for v in known}
@@ -152,7 +155,7 @@ class Twins(ChangeFinder):
         return [self._before[key][0] for key in self._places]
 
     def make_views(self, bases: Iterable[Any], skip: Container[int] = ()) -> list[Any]:
-        """`bases` are about to be sent. Arrays that went ahead of them as copies must go again as views."""
+        """Return the arrays that went ahead of these `bases` as copies, and must go again as views."""
         if not (self._places and (bases := [each for each in bases if id(each) not in self.keys])):
             return []
         arrays = [each for each in self.arrays() if id(each) not in skip and memory_of(each) is not None]
@@ -229,7 +232,10 @@ class Twins(ChangeFinder):
 
 
 def _goes_as_equal(value: Any) -> bool:
-    """Many values share such an object, as arrays do their dtype, so it is not worth pickling them again."""
+    """Tell whether an equal copy will do.
+
+    Many values share such an object, as arrays do their dtype, so it is not worth pickling them again.
+    """
     return (
         not adapter_of(type(value)).can_change
         and kind_of(type(value)) is Kind.CONSTANT
@@ -238,7 +244,7 @@ def _goes_as_equal(value: Any) -> bool:
 
 
 def _is_copied(value: Any) -> bool:
-    """Each side has its own modules, with their functions and classes."""
+    """Tell whether pickling copies it. Each side has its own modules, with their functions and classes."""
     if kind_of(type(value)) in (Kind.CLASS, Kind.FUNCTION):
         return code.by_value(value)
     if type(value) is types.BuiltinFunctionType:

@@ -49,7 +49,10 @@ def catch_up(attempt: Attempt, resident: ResidentNamespace, restore: Callable[[]
 
 
 def run_everywhere(resident: ResidentNamespace) -> None:
-    """What those cells make stays theirs. The names are the kernel's to bind, as for any other value."""
+    """Run the new `%%everywhere` cells.
+
+    What those cells make stays theirs. The names are the kernel's to bind, as for any other value.
+    """
     namespace = resident.namespace
     before = dict(namespace)
     try:

@@ -34,11 +34,11 @@ _NO_INDEX = (
 
 
 class Refusal(Exception):
-    """It says what went wrong, and how to go on."""
+    """Says what went wrong, and how to go on."""
 
 
 class Report:
-    """It repeats the step under way, so that the client can tell a slow build from a dead link."""
+    """Repeats the step under way, so that the client can tell a slow build from a dead link."""
 
     def __init__(self, marker: str) -> None:
         self.marker, self.step, self._lock = marker, "", threading.Lock()

@@ -115,7 +115,10 @@ def run(attempt: Attempt) -> Finish:
 
 
 def _run_other_rank(attempt: Attempt, job_shell: JobShell, job: JobNamespace, stream: str) -> Finish:
-    """Only its exception and the names in --gather come back, so nothing is compared."""
+    """Run the cell on a rank other than 0.
+
+    Only its exception and the names in --gather come back, so nothing is compared.
+    """
     sent = job.sent
     _start_generators(job, stream)
     error = run_body(attempt, job_shell, sent)
@@ -176,7 +179,7 @@ def watch_outside(job: JobInputs, stream: str, *, has_starts: bool = False) -> O
 
 
 def explained(error: BaseException, job: JobInputs) -> BaseException:
-    """A name that the notebook has but the job lacks needs a word on why."""
+    """Add to a NameError why the job lacks a name that the notebook has."""
     name = getattr(error, "name", None) if isinstance(error, NameError) else None
     if not name:
         return error

@@ -27,7 +27,10 @@ LONGEST_SAVE_S = 600.0
 
 
 class LimitsMonitor:
-    """Call `tick` a few times a second while the process lives, then `finish`."""
+    """Watches a job's limits from outside its process.
+
+    Call `tick` a few times a second while the process lives, then `finish`.
+    """
 
     def __init__(
         self,

@@ -141,7 +141,7 @@ def _native(asked: Options | JobSpec) -> dict[str, Any]:
 
 
 class Cell:
-    """It asks Grid Engine about its configuration once."""
+    """Asks Grid Engine about its configuration, once."""
 
     def __init__(self) -> None:
         self._gpus_fit: set[tuple[object, ...]] = set()

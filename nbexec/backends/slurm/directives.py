@@ -22,7 +22,7 @@ _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 def lines(source: str) -> list[str]:
-    """As in a script, those after the first line of code do not count."""
+    """Return a cell's #SBATCH lines. As in a script, those after the first line of code do not count."""
     top = itertools.takewhile(lambda line: line[:1] in ("", "#"), map(str.strip, source.splitlines()))
     return [line[7:] for line in top if re.match(r"#SBATCH\s", line)]
 

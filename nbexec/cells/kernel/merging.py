@@ -149,12 +149,13 @@ def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed:
         )
     borrowed = {name: value for name, value in result.borrowed.items() if name not in namespace}
     troubles: dict[str, Trouble] = {}
-    for name in claimed - written if failed else ():
-        if table.may_write(job, name) and not isinstance(earlier := table.troubles.get(name), Lost):
-            never = Failed(f"`{name}` was never set by {job.title}, which did not succeed.", True)
-            troubles[name] = (
-                dataclasses.replace(earlier, failed=never) if isinstance(earlier, Remote) else never
-            )
+    if failed:
+        for name in claimed - written:
+            if table.may_write(job, name) and not isinstance(earlier := table.troubles.get(name), Lost):
+                never = Failed(f"`{name}` was never set by {job.title}, which did not succeed.", True)
+                troubles[name] = (
+                    dataclasses.replace(earlier, failed=never) if isinstance(earlier, Remote) else never
+                )
     troubles |= {name: each.failed for name, each in table.remote(job).items() if each.failed}
     for name in result.partial.keys() & bindings.names:
         troubles[name] = Failed(f"`{name}` is incomplete: {result.partial[name]}.")
@@ -174,7 +175,10 @@ def _unloadable(job: Submission, error: BaseException, namespace: dict[str, Any]
 def _check_unclaimed(
     table: NameTable, job: Submission, result: LoadedResult
 ) -> tuple[list[Patch], list[str]]:
-    """Where nothing waited for a change, the user may have used the object, or changed it too."""
+    """Return the patches that stand, and warnings.
+
+    Where nothing waited for a change, the user may have used the object, or changed it too.
+    """
     namespace, uses = table.namespace, table.uses_since(job)
     if not uses:
         return result.patches, []
@@ -260,7 +264,10 @@ def _shared_memory(job: Submission, patches: list[Patch], namespace: dict[str, A
 
 
 def _old_holders(inputs: dict[str, Any], result: LoadedResult, namespace: dict[str, Any]) -> Iterator[str]:
-    """What held a replaced input, and did not go with the job, still has the old object."""
+    """Warn of the variables that still have a replaced input's old object.
+
+    What held a replaced input, and did not go with the job, still has the old object.
+    """
     replaced = {id(old): new for old, new in result.replaced}
     for name, old in inputs.items():
         if id(old) in replaced:

@@ -62,7 +62,7 @@ def titles_of(uses: Iterable[Access]) -> str:
 
 
 class CellReach(Reach):
-    """It also has what the cell may use outside its variables."""
+    """A search that also has what the cell may use outside its variables."""
 
     @functools.cached_property
     def outside(self) -> Footprint:
@@ -126,7 +126,10 @@ class NameTable:
 
     @property
     def troubles(self) -> Mapping[str, Trouble]:
-        """A name here may have become Pending again. Ask `state`."""
+        """Return the names that a merge left Failed, Lost or Remote.
+
+        A name here may have become Pending again. Ask `state`.
+        """
         return self._troubles
 
     @property
@@ -143,7 +146,7 @@ class NameTable:
         return {name: each for name, each in found if holder in (None, each.holder)}
 
     def remote_in(self, reach: Reach) -> list[Wanted]:
-        """`reach` comes from this table."""
+        """Return what a search from this table has met of values and changes that are elsewhere."""
         if isinstance(reach, CellReach) and reach.wanted is not None:
             return reach.wanted
         names = collections.defaultdict(list)
@@ -161,9 +164,12 @@ class NameTable:
         return submission in self._pending or submission in self._parts
 
     def state(self, name: str) -> Present | Pending | Trouble:
-        for each in self._newest_first() if name in self.all_claims.names else ():
-            if name in each.claims(self.namespace).names and self.may_write(each, name):
-                return Pending(each) if each in self._pending else Failed(f"{each.title} did not succeed.")
+        if name in self.all_claims.names:
+            for each in self._newest_first():
+                if name in each.claims(self.namespace).names and self.may_write(each, name):
+                    return (
+                        Pending(each) if each in self._pending else Failed(f"{each.title} did not succeed.")
+                    )
         return self._troubles.get(name, Present())
 
     def is_unsettled(self, name: str) -> bool:
@@ -187,7 +193,10 @@ class NameTable:
         return [e for e in (*self._pending, *self._failures) if self._gives_way(e, cell) and e.run != run]
 
     def _gives_way(self, submission: Submission, rerun: str | None) -> bool:
-        """What a cell does on a resident cannot be taken back, so a new run of it comes after the old one."""
+        """Tell whether a new run of a cell replaces this job.
+
+        What a cell does on a resident cannot be taken back, so a new run of it comes after the old one.
+        """
         is_under_way = submission.holder is not None and submission in self._pending
         return bool(rerun) and submission.cell == rerun and not is_under_way
 
@@ -195,9 +204,10 @@ class NameTable:
         """Return the names that pending jobs may set, with what their text tells of the values."""
         claimed = self.all_claims.names if wanted is None else self.all_claims.names.intersection(wanted)
         found: dict[str, Guess] = {}
-        for each in self._pending if claimed else ():
-            names = each.claims(self.namespace).names & claimed
-            found |= {name: each.guesses.get(name, []) for name in names if self.may_write(each, name)}
+        if claimed:
+            for each in self._pending:
+                names = each.claims(self.namespace).names & claimed
+                found |= {name: each.guesses.get(name, []) for name in names if self.may_write(each, name)}
         return found
 
     def uses_since(self, submission: Submission) -> list[Access]:
@@ -210,7 +220,10 @@ class NameTable:
 
     @property
     def all_claims(self) -> Claims:
-        """With these as one, a cell that meets none costs the same however many jobs there are."""
+        """Return all claims as one.
+
+        With these as one, a cell that meets none costs the same however many jobs there are.
+        """
         if self._all_claims is None:
             self._all_claims = Claims.joined(
                 e.claims(self.namespace) for e in (*self._pending, *self._failures)
@@ -312,7 +325,7 @@ class NameTable:
             del self._uses[:-_MOST_USES]
 
     def mark(self, troubles: Mapping[str, Trouble]) -> None:
-        """This counts as no write, so a pending job may still set these names."""
+        """Put names in these states. This counts as no write, so a pending job may still set these names."""
         for name, trouble in troubles.items():
             if not isinstance(trouble, Failed):
                 self.namespace.pop(name, None)
@@ -330,7 +343,7 @@ class NameTable:
     # Jobs
 
     def add(self, submission: Submission, in_place_of: Submission | None = None) -> None:
-        """From now on its claims hold. If it rejoins a pending job, it takes over that job's dependents."""
+        """Enter a job and its claims. If it rejoins a pending job, it takes over that job's dependents."""
         self.notice_writes()
         submission.time, submission.superseded = self._tick(), False
         if in_place_of:
@@ -347,7 +360,7 @@ class NameTable:
         self._changed()
 
     def supersede(self, submission: Submission) -> None:
-        """A cell was run again, and its new job takes over from the older ones."""
+        """Have the job of a cell that was run again take over from the older ones."""
         for older in self.earlier_runs(submission.cell, submission.run):
             older.superseded = True
         self._failures = [each for each in self._failures if not each.superseded]

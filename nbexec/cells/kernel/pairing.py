@@ -63,7 +63,7 @@ class Pairing(RemoteValues):
         return set(self._bound)
 
     def take_over(self, names: Collection[str], remote: Iterable[str]) -> None:
-        """The resident has these `names` from an earlier pairing. Its values stand for the `remote` ones."""
+        """Note the `names` that the resident has from an earlier pairing. Its values stand for `remote`."""
         self._bound = dict.fromkeys(names, _UNSURE) | self._bound
         self._stand_ins.clear()
         self.table.mark({name: Remote(self) for name in remote})
@@ -79,7 +79,10 @@ class Pairing(RemoteValues):
         *,
         reaches_all: bool = False,
     ) -> Prepared:
-        """`values` are the job's variables, and `reached` is all that it can get at from those."""
+        """Pack an update.
+
+        `values` are the job's variables, and `reached` is all that it can get at from those.
+        """
         twins, namespace = self.twins, self.table.namespace
         objects, stale = {id(each): each for each in reached}, set(map(id, self._objects(self._stale)))
         arrays = [each for each in objects.values() if _has_memory(each)]
@@ -134,7 +137,7 @@ class Pairing(RemoteValues):
         return {name: value for name, value in values.items() if not has(name, value)}, unbound
 
     def _bases(self, arrays: Iterable[Any], replaced: Container[int]) -> Memory:
-        """A view goes as a view if its base is there already, or goes along."""
+        """Return the arrays whose views go as views: those that are there already, or go along."""
         there = (each for each in self.twins.unmoved_arrays() if id(each) not in replaced)
         going = (each for each in arrays if id(each) not in self.twins.keys or id(each) in replaced)
         return Memory([*there, *going])
@@ -143,10 +146,12 @@ class Pairing(RemoteValues):
         return [self.twins.objects[self.twins.keys[each]] for each in ids]
 
     def _replaced_in_remote(self, replaced: Mapping[int, Any]) -> list[str]:
+        if not replaced:
+            return []
         return [
             f"A {type(each).__name__} that `{name}` holds has changed here, and cannot be updated in place. "
             f"On {self.title}, `{name}` still has it as it was."
-            for name in (self.table.remote(self) if replaced else ())
+            for name in self.table.remote(self)
             for each in self.stand_in(name).objects_here
             if id(each) in replaced
         ]
@@ -183,7 +188,7 @@ class Pairing(RemoteValues):
         self._dropped += has_patches or any(type(self._bound.get(name)) not in ATOMS for name in names)
 
     def forget_unused(self) -> None:
-        """Call it before a job is planned. An answer that is under way may refer to any pair."""
+        """Drop the unused pairs, unless an answer is under way, which may refer to any."""
         if self.pending():
             return
         namespace = self.table.namespace
@@ -209,7 +214,7 @@ class Pairing(RemoteValues):
     def note_names(
         self, values: Mapping[str, Any], unsure: Iterable[str], replaced: Mapping[int, Any]
     ) -> None:
-        """An answer says that these names have new values there. `replaced` has new objects by old ids."""
+        """Note that these names have new values there. `replaced` has new objects by old ids."""
         unsure = list(unsure)
         self._note_dropped([*values, *unsure], has_patches=bool(replaced))
         if replaced:
@@ -243,7 +248,7 @@ class Pairing(RemoteValues):
         self._acknowledged = applied
 
     def roll_back(self, holdings: Holdings) -> bool:
-        """The resident lacks the later updates. Return False if it has even lost some that it had."""
+        """Undo the updates that the resident lacks. Return False if it has even lost some that it had."""
         applied = holdings.applied if holdings.pairing == self.id else 0
         if applied < self._acknowledged:
             return False
@@ -261,7 +266,7 @@ class Pairing(RemoteValues):
         return any(each.number == number for each in self._unanswered)
 
     def take_save(self, holdings: Holdings, stale: Iterable[int], notes: Notes) -> list[str]:
-        """The resident has ended. Return the names that are lost, since it could not save them."""
+        """Note what an ended resident has saved. Return the names that are lost, since it could not."""
         self._set_stale(dict.fromkeys(stale, "") | self._stale)
         self._stale_names = holdings.stale_names if holdings.pairing == self.id else ()
         unsaved = notes.unsaved.keys() & self.table.remote(self).keys()

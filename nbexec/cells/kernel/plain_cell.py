@@ -90,7 +90,7 @@ class PlainCell:
             del self._tree.body[self._tree.body.index(last) + 1 :]
 
     def report_writes_in(self, tree: ast.Module) -> None:
-        """Call it with the code that a magic is about to run."""
+        """Have the code that a magic is about to run report its writes too."""
         if self._contested and ast.dump(tree) in self.usage.timed:
             tree.body = self._reporting(tree.body)
 
@@ -108,9 +108,10 @@ class PlainCell:
         statements = []
         for node in block:
             parts = (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ()))
-            for part in () if isinstance(node, _DEFINITIONS) else parts:
-                for field in {"body", "orelse", "finalbody"} & vars(part).keys():
-                    setattr(part, field, self._reporting(getattr(part, field)))
+            if not isinstance(node, _DEFINITIONS):
+                for part in parts:
+                    for field in {"body", "orelse", "finalbody"} & vars(part).keys():
+                        setattr(part, field, self._reporting(getattr(part, field)))
             names = sorted(self._contested & _bound_by(node))
             reports = [_at(node, f"{_REPORTS}[{name!r}] = True") for name in names]
             statements.append(node)

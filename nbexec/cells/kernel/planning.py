@@ -40,7 +40,10 @@ _LONGEST_QUERY = 10_000
 
 
 class Plan:
-    """`rerun` is the cell's id, if it has older jobs: the new one does not wait for those."""
+    """Finds what a cell follows and what it is sent.
+
+    `rerun` is the cell's id, if it has older jobs: the new one does not wait for those.
+    """
 
     known: KnownState | None = None
     host: str | None = None  # where the job will run
@@ -287,7 +290,10 @@ class Plan:
         )
 
     def _add_state(self, dump: Dump) -> Dump:
-        """The code that comes with a module's changes goes with most jobs, so it claims nothing."""
+        """Add the changes to modules.
+
+        The code that comes with a module's changes goes with most jobs, so it claims nothing.
+        """
         self._definitions, self._only_data = list(dump.pickler.definitions), dump.pickler.only_data
         if self._with_modules:
             names = self.usage.reads
@@ -307,7 +313,7 @@ class Plan:
         return extent.joined(each.extent for each in self.cell.upstream)
 
     def _linked_arrays(self) -> Memory | None:
-        """What an upstream job writes to an array has to show in the views of it that this one reads."""
+        """Return the arrays that an upstream job may write to. Views of them must go as views."""
         claimed = [job.written_memory(self._namespace) for job in self.cell.upstream]
         if not any(claimed) or self.reach is None:
             return None

@@ -17,7 +17,7 @@ from nbexec.serialization.array_overlap import Memory
 
 
 class RemoteValues:
-    """This is the table's `Place`. All that it has is as of the resident's last answer."""
+    """Stands for a resident as a `Place`. All that it has is as of the resident's last answer."""
 
     is_part = False
 
@@ -109,7 +109,7 @@ class RemoteValues:
 
     def note_patches(self, applied: Iterable[Any], failed: Iterable[tuple[Any, str]]) -> None:
         keys = self.twins.keys
-        for each in applied if self._unloadable else ():
+        for each in applied:
             self._unloadable.pop(keys.get(id(each), 0), None)
         self._unloadable |= {keys[id(each)]: why for each, why in failed if id(each) in keys}
         self._set_stale(self._stale | self._unloadable)
@@ -146,16 +146,17 @@ class RemoteValues:
         stale = {id(each): each for each in self._objects(self._stale.keys() & set(keys))}
         memory, namespace = Memory(stale.values()), self.table.namespace
         troubles: dict[str, Trouble] = {}
-        for name, value in list(namespace.items()) if stale else ():
-            reach = Reach(namespace, {}).add([value] if name[:1] != "_" and name != "Out" else ())
-            if name in self._stale_names or id(value) in stale:
-                trouble: Trouble = Lost(f"The latest `{name}` was lost with {self.title}: {why}.")
-            else:
-                trouble = Failed(
-                    f"A part of `{name}` is out of date: its changes were lost with {self.title}."
-                )
-            if not stale.keys().isdisjoint(reach.seen) or any(map(memory.sharing, reach.arrays)):
-                troubles[name] = trouble
+        if stale:
+            for name, value in list(namespace.items()):
+                reach = Reach(namespace, {}).add([value] if name[:1] != "_" and name != "Out" else ())
+                if name in self._stale_names or id(value) in stale:
+                    trouble: Trouble = Lost(f"The latest `{name}` was lost with {self.title}: {why}.")
+                else:
+                    trouble = Failed(
+                        f"A part of `{name}` is out of date: its changes were lost with {self.title}."
+                    )
+                if not stale.keys().isdisjoint(reach.seen) or any(map(memory.sharing, reach.arrays)):
+                    troubles[name] = trouble
         self.table.mark(troubles)
         self.forget(keys)
         return sorted(name for name, each in troubles.items() if isinstance(each, Lost))

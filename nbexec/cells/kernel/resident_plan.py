@@ -31,7 +31,7 @@ _OUT_OF_SIGHT = {"eval", "exec", "globals"}
 
 
 class ResidentPlan(Plan):
-    """Call `commit` once the job has been submitted."""
+    """Plans a cell for a resident. Call `commit` once the job has been submitted."""
 
     cell: ResidentCell
 
@@ -57,7 +57,7 @@ class ResidentPlan(Plan):
             self._widen(())
 
     def _see_all(self) -> None:
-        """Through `eval` or `globals`, code finds any name that is there. So each must be up to date."""
+        """Bring every name there up to date, since `eval` or `globals` may find any."""
         self._sees_all = True
         self._widen(self._pairing.names() & {*self._namespace, *self._table.remote(self._pairing)})
 
@@ -126,7 +126,10 @@ class ResidentPlan(Plan):
         return None if self._stand_ins() or self._pairing.is_restoring else super()._extent_beyond()
 
     def snapshot(self, blobs: Blobs, *, with_modules: bool = False) -> tuple[CellInput, tuple[str, ...]]:
-        """The first pickle only lists what the cell can reach. It copies no array."""
+        """Return what the resident is sent.
+
+        The first pickle only lists what the cell can reach. It copies no array.
+        """
         sent, _ = super().snapshot(MemoryBlobs([]), with_modules=with_modules)
         functions = (
             each for each in self._definitions if getattr(each, "__globals__", None) is self._namespace
@@ -163,7 +166,7 @@ class ResidentPlan(Plan):
 
 
 class FetchPlan:
-    """It asks for some remote values, and for the changes to some stale objects."""
+    """Asks a resident for some remote values, and for the changes to some stale objects."""
 
     def __init__(
         self,

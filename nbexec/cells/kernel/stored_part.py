@@ -19,7 +19,7 @@ from nbexec.serialization.object_pairs import ObjectPairs
 
 @dataclass(eq=False, kw_only=True)
 class StoredPart(Submission):
-    """It is a `Place` to the table of names, and an upstream job to the jobs that read it.
+    """A `Place` to the table of names, and an upstream job to the jobs that read it.
 
     Its objects are not here, so `token` stands for all of them: in searches, in the claims of a job that
     may change one, and among the stale objects of a later part that does.

@@ -38,7 +38,7 @@ from nbexec.store.sync import left
 
 @dataclass(eq=False)
 class Submission:
-    """Its subclasses differ in where the claims come from, and in how the result is loaded."""
+    """A job that will set names. Subclasses differ in their claims, and in how they load a result."""
 
     source: str = ""
     limits: Limits = field(default_factory=Limits)
@@ -69,7 +69,7 @@ class Submission:
 
     @functools.cached_property
     def host(self) -> str | None:
-        """Ask only once it has a job."""
+        """Return the machine that it runs on, if that is another. Ask only once it has a job."""
         return next((each.record.replica.host for each in self.folders()), None)
 
     @property
@@ -157,7 +157,7 @@ class AttachedCell(Submission):
         return job_namespace.load_detached(self.stored_result(), namespace)
 
     def absent_results(self) -> list[JobFolder]:
-        """Its result may be rebuilt from its inputs, and from the results that it read."""
+        """Return those too that it read, if its result must be rebuilt from its inputs."""
         own = list(self.folders())
         absent = list(filter(left.values_of, (*map(own[0].store.folder, own[0].record.needs), *own)))
         return absent if absent and not self.stored_result().stands_alone else []

@@ -66,7 +66,7 @@ class ResidentNamespace:
 
     @contextlib.contextmanager
     def restored_on_error(self) -> Iterator[None]:
-        """If the block raises, put back the record of what only this process has."""
+        """Put back the record of what only this process has, if the block raises."""
         fields = ("remote", "of_functions", "stale", "stale_names", "deeper", "within", "warnings")
         before = {name: copy.copy(getattr(self, name)) for name in fields}
         try:
@@ -159,7 +159,7 @@ class ResidentNamespace:
         self.of_functions.discard(name)
 
     def note_written(self, names: Iterable[str], outside: Outside | None) -> None:
-        """The last update's cell has set or deleted these, and the kernel will hear of that."""
+        """Note the names that the last update's cell has set or deleted, which the kernel will hear of."""
         self._written |= dict.fromkeys(names, self.applied)
         if outside and outside.generators:
             self._outsides[self.applied] = outside
@@ -190,7 +190,10 @@ class ResidentNamespace:
         return RemoteValue(type_name(value), size, why, keys, sorted(found.names), sorted(found.writes))
 
     def measure_all(self, named: Collection[str]) -> None:
-        """Any of them may share a part with those that a cell has `named`."""
+        """Measure the remote values again.
+
+        Any of them may share a part with those that a cell has `named`.
+        """
         skipped = self._long.difference(named) & self.remote.keys()
         self.measure(self.remote.keys() - skipped)
         for name in skipped:
@@ -224,9 +227,10 @@ class ResidentNamespace:
     def variables(self) -> dict[str, dict[str, Any]]:
         """Return the type and size of each value that only this process has as it is now."""
         found = {name: {"type": each.type, "size": each.size} for name, each in self.remote.items()}
-        for name in self.stale_names & self.names if self.stale else ():
-            size = Unpaired(self.namespace, {}).add([self.namespace[name]]).size
-            found[name] = {"type": type_name(self.namespace[name]), "size": size}
+        if self.stale:
+            for name in self.stale_names & self.names:
+                size = Unpaired(self.namespace, {}).add([self.namespace[name]]).size
+                found[name] = {"type": type_name(self.namespace[name]), "size": size}
         return dict(sorted(found.items()))
 
 

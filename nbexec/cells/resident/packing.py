@@ -27,13 +27,16 @@ from nbexec.serialization.kinds import ATOMS, FAULTS, quoted
 
 
 class _Identity(NamedTuple):
-    """It stands for a remote value, which a cell must be able to free before it loads another."""
+    """Stands for a remote value, which a cell must be able to free before it loads another."""
 
     id: int
 
 
 class ResidentPacker(Outputs):
-    """Make it just before the cell runs, and call `pack` after. Call `undo` if the result is not stored."""
+    """Packs a resident's answer.
+
+    Make it just before the cell runs, and call `pack` after. Call `undo` if the result is not stored.
+    """
 
     def __init__(self, resident: ResidentNamespace, job: JobInputs, update: Update, usage: CellFacts) -> None:
         super().__init__(job, usage)
@@ -119,7 +122,7 @@ class ResidentPacker(Outputs):
         return None if is_small else ""
 
     def _keep_large_changes(self, changes: Changes, inputs: Iterable[Any]) -> None:
-        """Those of one input come back together or not at all."""
+        """Keep large changes here. Those of one input come back together or not at all."""
         if not changes.ids or self._are_small(changes, changes.ids):
             return
         groups = [changes.ids & {id(each), *self._reach([each]).seen} for each in inputs]
@@ -236,7 +239,7 @@ class ResidentPacker(Outputs):
         return written
 
     def _keep_failures(self, values: dict[str, Any], changes: Changes) -> None:
-        """Each value and each change goes or stays alone."""
+        """Keep here each value and each change that cannot be pickled."""
         namespace, keys = self._namespace, self._twins.keys
         paired = [v for v in self._twins.objects.values() if id(v) in keys and id(v) not in changes.replaced]
         paired = list({id(each): each for each in paired}.values())
@@ -259,7 +262,7 @@ class ResidentPacker(Outputs):
     # Afterwards
 
     def _restore(self, names: Iterable[str]) -> None:
-        """The kernel will not hear of these, so here too they are as they were."""
+        """Bind these names as they were, since the kernel will not hear of them."""
         for name in list(names):
             if name not in self._before:
                 self._namespace.pop(name, None)
@@ -299,7 +302,7 @@ class ResidentPacker(Outputs):
         return holdings
 
     def undo(self) -> None:
-        """The kernel will not get the result. The names are as before, and the changes are found again."""
+        """Take back an answer that the kernel will not get, so that its changes are found again."""
         resident = self._resident
         self._twins.forget(self._new_keys)
         self._states_before()

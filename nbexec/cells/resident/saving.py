@@ -81,7 +81,10 @@ def _save(resident: ResidentNamespace, check: Callable[[bytes], object]) -> tupl
 
 
 def _find_all_changes(resident: ResidentNamespace) -> None:
-    """A function or a thread may have changed an object that no cell has reached since."""
+    """Mark every changed pair as stale.
+
+    A function or a thread may have changed an object that no cell has reached since.
+    """
     twins = resident.twins
     changes = twins.changes_among(twins.objects.values(), skip=set(map(id, resident.stale_objects())))
     resident.stale |= {twins.keys[key]: "" for key in changes.ids}

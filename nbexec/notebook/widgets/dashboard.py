@@ -36,7 +36,7 @@ def _row_html(listed: ListedJob) -> str:
 
 
 class _Row:
-    """Its buttons always mean the same job, however the list moves under a click."""
+    """One job of the list. Its buttons always mean the same job, however the list moves under a click."""
 
     def __init__(self, board: Dashboard, listed: ListedJob) -> None:
         self._board, self._listed = board, listed

@@ -87,7 +87,7 @@ class CellOutputs:
         return len(self._held) - 1
 
     def extend(self, bundles: Sequence[Bundle] = (), *, room_for_more: bool = True) -> None:
-        """This and `add_fallback` work only while the card's cell is running."""
+        """Add outputs. This and `add_fallback` work only while the card's cell is running."""
         for bundle in (*bundles, *[_EMPTY] * (SLOTS - len(bundles) if room_for_more else 0)):
             self._held.append(bundle)
             self._send("display_data", self.slots, bundle)
@@ -144,7 +144,10 @@ def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
 
 
 def was_taken_early(button: Any) -> bool:
-    """Call it once for each click that the kernel delivers."""
+    """Tell whether a click has been acted on already.
+
+    Call it once for each click that the kernel delivers.
+    """
     count = _early_clicks.pop(button.model_id, 0)
     if count > 1:
         _early_clicks[button.model_id] = count - 1
@@ -175,7 +178,10 @@ def _intercept_clicks(running: Any) -> None:
 
 
 def listen() -> None:
-    """Call this while waiting. ipykernel 6 reads its socket only on the thread that runs the cell."""
+    """Take the clicks that have come.
+
+    Call this while waiting. ipykernel 6 reads its socket only on the thread that runs the cell.
+    """
     running = kernel()
     if not _cancels or getattr(running, "shell_channel_thread", None):
         return

@@ -24,7 +24,7 @@ _MOST_LINES = 30
 
 
 class ListedJob:
-    """It holds a `Job` only until that ends, so that it keeps no result in memory."""
+    """A job of the dashboard. It holds a `Job` only until that ends, so that it keeps no result in memory."""
 
     def __init__(self, folder: JobFolder, mine: bool) -> None:
         self.record = folder.record

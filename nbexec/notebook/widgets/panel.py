@@ -65,7 +65,9 @@ class Panel:
         return sent + parts.put(self.widget, "children", children) + len(self._made) - made
 
     def cover(self, outputs: int) -> None:
-        """After a page reload, the controls are all of the card that its cell still updates.
+        """Show a view in the controls' place.
+
+        After a page reload, the controls are all of the card that its cell still updates.
 
         So they become the whole card, and hide this many outputs above them. Elsewhere they are gone by now.
         """

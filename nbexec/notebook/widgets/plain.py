@@ -12,7 +12,10 @@ from nbexec.notebook.widgets.transcript import Event, Item, Reader
 
 
 class TextCard(Card):
-    """It prints only on the kernel's thread, so its lines never land in the middle of other output."""
+    """Shows a job as lines of text.
+
+    It prints only on the kernel's thread, so its lines never land in the middle of other output.
+    """
 
     _announced = False
 

@@ -58,7 +58,7 @@ def overall_state(counts: Counter[str]) -> str:
 
 
 class Ended:
-    """It keeps a subject's final text but not its job, and so holds no result in memory."""
+    """Keeps a subject's final text but not its job, and so holds no result in memory."""
 
     target: Any = None
     final, failed, busy, can_stop, has_unshown_items = True, False, False, False, False

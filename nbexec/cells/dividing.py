@@ -78,7 +78,7 @@ def _goes_by_name(value: Any) -> bool:
     if kind_of(type(value)) in (Kind.FUNCTION, Kind.CLASS):
         return not code.by_value(value)
     if type(value) is types.BuiltinFunctionType:
-        return isinstance(value.__self__, types.ModuleType)
+        return value.__self__ is None or _goes_by_name(value.__self__)
     return type(value) is types.ModuleType and sys.modules.get(vars(value).get("__name__", "")) is value
 
 

@@ -60,10 +60,10 @@ class Clients:
         if self.own_id and blob not in self._pinned and self._note(self.own_id, blob):
             self._pinned.add(blob)
 
-    def pin_while(self, blob: str, mapping: object) -> None:
-        """Keep a blob while it is mapped. On NFS, removing it would kill the process on another host."""
+    def pin_while(self, blob: str, user: object) -> None:
+        """Keep a blob while this object lives. On NFS, removing a mapped one kills its reader."""
         if self._note(self.own_id, blob):
-            weakref.finalize(mapping, self._note, self.own_id, f"-{blob}").atexit = False
+            weakref.finalize(user, self._note, self.own_id, f"-{blob}").atexit = False
 
     def _note(self, client_id: str, line: str) -> bool:
         if self.pinning and client_id == self.own_id:  # else this is a fork of that client

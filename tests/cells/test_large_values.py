@@ -166,3 +166,21 @@ def test_users_of_a_pending_object_still_run_in_turn(kernel, latch):
     kernel.run("%%submit\nsecond = rng.random()")
     latch.open()
     assert kernel.value("[first, second] == np.random.default_rng(0).random(2).tolist()")
+
+
+def test_small_results_from_a_large_frame_do_not_need_it(kernel):
+    kernel.run(
+        f"%%submit\nimport pandas as pd\ndf = pd.DataFrame(np.ones(({N // 2}, 2)), columns=['a', 'g'])"
+    )
+    kernel.run("%%submit\nmeans, top, summary = df.groupby('g').a.mean(), df.head(), df.describe()")
+    assert kernel.value("means.tolist(), len(top), len(summary), has('df')") == ([1], 5, 8, False)
+
+
+def test_clean_up_spares_a_part_that_an_attached_name_stands_for(own_kernel):
+    own_kernel.run(f"%%submit --wait -n maker\nimport numpy\nbig = numpy.ones({N})")
+    own_kernel.run("len(big)")
+    own_kernel.restart()
+    own_kernel.run("%jobs attach maker")
+    own_kernel.run("from nbexec import store; from nbexec.store import cleanup")
+    assert own_kernel.value("cleanup.trim(store.current_store(), 0, 0).jobs") == 1
+    assert own_kernel.value("float(big.sum())") == N

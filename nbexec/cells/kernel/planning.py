@@ -238,7 +238,7 @@ class Plan:
         return {name: self._namespace[name] for name in sorted(names) if is_sendable(name, self._namespace)}
 
     def _has_unseen_code(self) -> bool:
-        return bool(self.cell.upstream)
+        return bool(self.cell.upstream or self.residents)
 
     def _skipped(self) -> set[str]:
         coming = {

@@ -67,6 +67,9 @@ class StoredPart(Submission):
         self._stand_in = StandIn(
             [], sorted(part.reads), sorted(part.writes), part.is_data, sorted(part.types)
         )
+        for folder, packed in part.items.items():  # another kernel may have collected its job
+            for blob in packed.blobs or ():
+                folder.store.clients.pin_while(blob, self)
 
     def _find_objects(self, tables: Tables) -> None:
         """Keep those objects of these tables that it refers to, and no others."""

@@ -176,6 +176,7 @@ class Session:
         jobs = jobs_of(submission.target)
         if not self.table.is_pending(submission) or not all(job.done() for job in jobs):
             return
+        submission.reinstate()
         for earlier in [each for each in submission.upstream if not each.is_part]:
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
         if not self._has_all_it_needs(submission):

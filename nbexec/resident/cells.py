@@ -74,7 +74,7 @@ def _apply_inputs(
         run_everywhere(resident)
     restore()
     resident.apply(update, applying.apply_attached)
-    job = resident.inputs(sent, update)
+    job = resident.inputs(sent, update, attempt.folder.waived())
     for outside in job.new_outside:
         outside.apply_state(0)
     return update, job

@@ -109,3 +109,17 @@ def test_the_check_finds_a_table_that_was_changed_from_outside(notebook):
     del notebook.table._pending[first]
     with pytest.raises(AssertionError, match="waits for a merged job"):
         notebook.table.check()
+
+
+@pytest.mark.parametrize("first", ["slow", "late"])
+def test_a_waiver_that_comes_too_late_loses_nothing(tmp_path, first):
+    """Both readers' results hold NumPy's one float64 type, so the later refers to the earlier."""
+    notebook = Notebook(Store(tmp_path / "store"))
+    maker = notebook.submit("import numpy as np\nX = [1.0, 2.0]")
+    jobs = {name: notebook.submit(f"{name} = np.float64(sum(X))") for name in ("slow", "late")}
+    assert jobs["slow"] in jobs["late"].upstream
+    notebook.end(jobs["late"])
+    notebook.merge(maker)
+    assert jobs["slow"] not in jobs["late"].upstream
+    notebook.merge(jobs[first])
+    assert notebook.run("assert slow == late == 3") is None and not notebook.warnings

@@ -7,7 +7,6 @@ resident is such a namespace that stays.
 
 import ast
 import builtins
-import collections
 import itertools
 from unittest import mock
 
@@ -64,7 +63,7 @@ class _Resident:
             sent = read_input(folder)[0]
             update = Update.from_dict(sent.update)
             self._variables.apply(update, lambda attached: None)
-            job = self._variables.inputs(sent, update)
+            job = self._variables.inputs(sent, update, folder.waived())
             if not folder.outcome():
                 job.namespace.update(
                     {name: Undefined() for name in sent.only_deleted if name not in job.namespace}
@@ -81,7 +80,6 @@ class Notebook:
         self.table = NameTable(self.namespace)
         self.warnings = []
         self.waited_for = []
-        self._waived = collections.defaultdict(set)
         self._pairings, self._residents = {}, {}
 
     def submit(self, source, on=None, **limits):
@@ -154,11 +152,7 @@ class Notebook:
         if not folder.outcome():
             for earlier in self._before(cell):
                 self.end(earlier)
-            verdicts = (
-                readiness(self.store.folder(job_id))
-                for job_id in folder.record.after
-                if job_id not in self._waived[cell.id]
-            )
+            verdicts = map(readiness, folder.awaited())
             if broken := next((verdict for verdict in verdicts if verdict is not True), None):
                 folder.conclude(1, broken)
             if cell.holder:
@@ -174,18 +168,20 @@ class Notebook:
     def _work(self, folder):
         with mock.patch.object(loading, "process_classes", loading.ClassRegistry()):
             sent, namespace = read_input(folder)[0], new_namespace()
-            job = JobNamespace(self.store, sent, namespace, namespace).apply_upstream(self._waived[folder.id])
+            job = JobNamespace(self.store, sent, namespace, namespace).apply_upstream(folder.waived())
             _run(folder, job, ResultPacker(job, syntax.in_job(sent.source), None).pack)
 
     def merge(self, cell):
         failed = self.end(cell).state is not JobState.DONE
+        cell.reinstate()
         for earlier in self._before(cell):
             if self.table.is_pending(earlier):
                 self.merge(earlier)
         self.bring(cell.needed_parts())
         report = merging.merge(self.table, cell, failed=failed)
         for job, dropped in self.table.drop_needless_upstream().items():
-            self._waived[job.id].update(each.id for each in dropped)
+            if not job.folders()[0].outcome():
+                job.folders()[0].waive({each.id for each in dropped})
         self.table.drop_unneeded_parts()
         self.warnings += report.warnings
         self.table.check()

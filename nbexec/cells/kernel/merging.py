@@ -63,7 +63,9 @@ def _merge_due_parts(table: NameTable) -> Iterator[MergeReport]:
     """Merge the parts that nothing is gained by leaving. A resident pairs its objects with the kernel's."""
 
     def is_due(part: StoredPart) -> bool:
-        is_paired = not part.has_failed and any(each.holder for each in table.downstream(part))
+        is_paired = not part.has_failed and any(
+            each.holder and part in each.upstream for each in table.pending
+        )
         return (part.is_small or is_paired) and part.is_at_hand
 
     while part := next(filter(is_due, table.parts), None):

@@ -216,7 +216,8 @@ class NameTable:
         return [use for use in self._uses if use.time > submission.time]
 
     def downstream(self, submission: Submission) -> list[Submission]:
-        return [each for each in (*self._parts, *self._pending) if submission in each.upstream]
+        everything = (*self._parts, *self._pending)
+        return [each for each in everything if submission in each.upstream or submission in each.excused]
 
     @property
     def all_claims(self) -> Claims:
@@ -348,6 +349,8 @@ class NameTable:
         submission.time, submission.superseded = self._tick(), False
         if in_place_of:
             for other in self.downstream(in_place_of):
+                other.reinstate()
+                other.excused.pop(in_place_of, None)
                 other.upstream = {submission if k is in_place_of else k: v for k, v in other.upstream.items()}
             self._pending = {submission if each is in_place_of else each: None for each in self._pending}
         self.reopen(submission)
@@ -388,6 +391,7 @@ class NameTable:
             self._add_part(part)
         learned = dataclasses.replace(plan.result, values={**plan.result.values, **plan.fetched})
         for other in self.downstream(submission):
+            other.reinstate()
             other.learn(submission, learned, plan.parts)
             self._widen_uses(other)
         if isinstance(submission, StoredPart):
@@ -437,7 +441,7 @@ class NameTable:
         if not self._parts:
             return
         needed = {each.holder for each in self.remote().values()}
-        needed.update(each for job in self._pending for each in job.upstream)
+        needed.update(each for job in self._pending for each in (*job.upstream, *job.excused))
         tokens = {id(each.token): each for each in self._parts}
         changing = [each for each in self._parts if each.stale and not each.superseded]
         while True:

@@ -70,7 +70,7 @@ class ResidentCell(SubmittedCell):
         return self.wanted, [*map(self.pairing.stand_in, remote), self.pairing.within(), *self.wanted_stale]
 
     def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
-        is_foreign = other.holder is not self.pairing or other.sweep
+        is_foreign = other in self.upstream and (other.holder is not self.pairing or other.sweep)
         if is_foreign and other.has_succeeded() and not any(map(_is_void, self.folders())):
             self.pairing.add_result(self.number, result, is_applied=not other.superseded)
             self.has_followed_others = True

@@ -60,6 +60,8 @@ class Submission:
     applied_by: list[KnownState] = field(default_factory=list)  # of the residents that have its result
     # Once it is in the table of names, only the table changes the rest.
     upstream: dict[Submission, set[str]] = field(default_factory=dict)  # with the names that were overruled
+    #: Taken out of `upstream` as needless. Its job may have applied them all the same, and refer to them.
+    excused: dict[Submission, set[str]] = field(default_factory=dict)
     time: int = 0  # on the table's clock
     superseded: bool = False  # its cell was run again
     _claims: Claims | None = None
@@ -96,6 +98,13 @@ class Submission:
     def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
         """Take in that something upstream has been merged, and has left these parts in the store."""
         raise NotImplementedError
+
+    def reinstate(self) -> None:
+        """Put back into `upstream` the excused jobs whose waivers came too late."""
+        if self.excused:
+            waived = set.intersection(*(folder.waived() for folder in self.folders()))
+            for each in [each for each in self.excused if each.folders()[0].id not in waived]:
+                self.upstream[each] = self.excused.pop(each)
 
     def needed_parts(self) -> list[Any]:
         """Return the upstream parts that must be merged before its result, if they can be."""
@@ -141,7 +150,7 @@ class Submission:
         return (), []
 
     def release_values(self, *, keep_claims: bool) -> None:
-        self.inputs, self.tables, self.upstream = {}, {}, {}
+        self.inputs, self.tables, self.upstream, self.excused = {}, {}, {}, {}
         self._waived, self._claims = Claims(), self._claims if keep_claims else Claims()
 
 
@@ -318,7 +327,7 @@ class SubmittedCell(Submission):
                 break
         dropped = [each for each in self.upstream if each not in needed]
         for each in dropped:
-            del self.upstream[each]
+            self.excused[each] = self.upstream.pop(each)
             self._claims = None
         if all(each.is_part or each in self.tentative for each in self.upstream):  # all is known by now
             self.tentative = set()
@@ -337,6 +346,10 @@ class SubmittedCell(Submission):
 
     def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
         """Take in an upstream result. Now that its values are known, the claims can narrow."""
+        self.tables |= result.tables
+        if other in self.excused:
+            self.excused |= dict.fromkeys(parts, self.excused.pop(other))
+            return
         overruled = self.upstream.pop(other)
         wanted = self.names - overruled
         if other.is_part:  # a later job may have set its names since
@@ -346,5 +359,4 @@ class SubmittedCell(Submission):
             result.bindings(self.inputs, wanted.__contains__).write_to(self.inputs)
             self.inputs |= {name: each.stand_in() for each in parts for name in each.part.names & wanted}
         self.upstream |= dict.fromkeys(parts, overruled)
-        self.tables |= result.tables
         self._claims = None

@@ -125,7 +125,7 @@ class ResidentNamespace:
         self.remote = {name: self.remote.get(name, RemoteValue()) for name in kept}
         self.measure(unknown)
 
-    def inputs(self, sent: CellInput, update: Update) -> ResidentInputs:
+    def inputs(self, sent: CellInput, update: Update, waived: set[str]) -> ResidentInputs:
         """Apply the results that a cell follows, after its update, and return what it starts from."""
         job = ResidentInputs(self, sent, self._loaded, self._written, self._outsides)
         job.upstream, pairs = self._upstream
@@ -137,7 +137,7 @@ class ResidentNamespace:
             self.took_only_atoms = False
         # A cancelled cell is caught up with, and then only some may have succeeded.
         links = (link for link in sent.upstream if not (link.is_borrowed or job.is_own(link)))
-        job.apply_upstream({link.ids[0] for link in links if not self._has_succeeded(link)})
+        job.apply_upstream(waived | {link.ids[0] for link in links if not self._has_succeeded(link)})
         return job
 
     def _has_succeeded(self, link: UpstreamJob) -> bool:

@@ -103,8 +103,8 @@ def test_debug_opens_the_failed_jobs_frames(kernel, met):
 def test_debug_waits_for_a_job_that_has_shown_its_traceback_and_still_saves(kernel, magic):
     kernel.run("class Slow:\n    def __reduce__(self): time.sleep(1); return list, ()")
     kernel.run("1 / 0", check=False)
-    kernel.run("%%submit -n slow\nslow, mine = Slow(), 21\nraise ValueError('went' + ' wrong')")
-    kernel.shows("went wrong")
+    kernel.run(f"%%submit -n slow\nslow, mine = Slow(), 21\nraise ValueError('wrong for ' + {magic!r})")
+    kernel.shows(f"wrong for {magic}")  # the card of an earlier test's job may still be updated
     assert "42" in kernel.converse(magic, "p mine * 2", "q").stdout
 
 

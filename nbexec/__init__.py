@@ -74,7 +74,7 @@ def _offer_magics() -> None:
 def _watch_imports() -> None:
     """Note how each module is when its import ends, which is what its changes are found against."""
     if sys.platform != "win32" and "_IS_OUR_OWN_PROCESS" not in globals():  # `boot` sets that
-        _module("job_context.state.imports").start()
+        _module("job_context.tracking.tracker").tracker.start()
 
 
 _offer_magics()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nbexec.cells.messages import OWN, CellResult, Pickled
 from nbexec.cells.outside import Outside
+from nbexec.job_context.state import applying
 from nbexec.objects import patches
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
@@ -258,5 +259,6 @@ def _leave_out_broken(loaded: LoadedResult, loader: Loader) -> None:
     loaded.unpatched = [(target, f"it cannot be loaded here ({reason})") for target, reason in lost if reason]
     loaded.keep_as_they_were({} if loaded.holdings else kept)  # a resident still has those changes
     for change in [each for each in loaded.outside.changes or () if why(each)]:
-        loaded.warnings.append(f"The job's change to {change[0]} cannot be loaded here ({why(change)}).")
+        module = applying.as_patch(change).target[0]
+        loaded.warnings.append(f"The job's change to {module} cannot be loaded here ({why(change)}).")
     loaded.outside.changes = [each for each in loaded.outside.changes or () if not why(each)]

@@ -9,13 +9,15 @@ from typing import Any
 from nbexec.cells.analysis import footprint
 from nbexec.job_context import settings
 from nbexec.job_context.seeded import GeneratorWatch
-from nbexec.job_context.state import applying, bookkeeping, extent, imports, packing, selection
-from nbexec.job_context.state.baseline import Extent, package_of
+from nbexec.job_context.state import applying, extent, packing, rule, selection
 from nbexec.job_context.state.observing import CellWatch
 from nbexec.job_context.state.selection import Chosen
+from nbexec.job_context.tracking.baseline import Extent
+from nbexec.job_context.tracking.tracker import tracker
+from nbexec.objects.clock import Clock
 from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.serialization.message import Message
-from nbexec.serialization.owned import Origin
+from nbexec.serialization.owned import Origin, package_of
 from nbexec.serialization.pickling import plain_dumps
 
 
@@ -35,11 +37,11 @@ class Outside(Message):
             before in (None, position) or position is None or footprint.of_generator(generator) in self.resets
         )
 
-    def apply_state(self, time: int) -> None:
-        applying.apply(self.changes or (), self.parcels, time)
+    def apply_state(self, clock: Clock, time: int) -> None:
+        applying.apply(self.changes or (), self.parcels, (clock, time))
         for name, key, data in self.settings:
             try:
-                settings.apply_change(name, key, data, time)
+                settings.apply_change(name, key, data, clock, time)
             except FAULTS as error:
                 applying.say(f"A job's {name} setting {key!r} cannot be made here: {error}.")
 
@@ -70,7 +72,7 @@ class OutsideWatch:
         if self._generators and (moved := self._generators.changes(words)):
             found.generators, found.resets = moved, sorted(resets)
         if self._modules:
-            self.chosen, refused = selection.choose(self._modules.changes())
+            self.chosen, refused, _ = selection.choose(self._modules.changes())
             self.warnings += [
                 f"The job changed {label}, but {why}, so here it is as it was. Make that change in a "
                 "cell that starts with %%everywhere."
@@ -81,7 +83,7 @@ class OutsideWatch:
             self._settings.close()
             for name, key, before, after in self._settings.changes():
                 stays = name in ("working folder", "sys.path") and is_elsewhere
-                if not stays and not (name == "environment" and key in imports.variables_set):
+                if not stays and not (name == "environment" and key in tracker.imports.variables_set):
                     self._add_setting(name, key, before, after)
 
     def _add_setting(self, name: str, key: str, before: Any, after: Any) -> None:
@@ -103,7 +105,7 @@ class OutsideWatch:
         self.chosen = [each for each in self.chosen if id(each.change.place.value) in ids]
         self.found.settings, self.found.labels, self.warnings = [], {}, []
         users = (each.change for each in dropped if each.change.place.root.origin is Origin.USER)
-        return sorted({str(each) for each in users if not bookkeeping.is_cached(each)})
+        return sorted(set(map(str, users)))
 
     def pack(
         self, objects: Callable[[], Container[int]]
@@ -113,9 +115,9 @@ class OutsideWatch:
         together, apart = packing.divide(self.chosen, shared, with_users=True)
         self.found.parcels = packing.parcels(apart)
         for each in self.chosen:
-            if each.holds_notebook_code or bookkeeping.is_an_option(each.change):
+            if each.holds_notebook_code or rule.is_an_option(each.change):
                 name = footprint.of_package(package_of(each.change.place.root.name))
                 self.found.labels.setdefault(name, quoted([str(each.change)]))
-        changes = [packing.as_stored(each.change, is_setting=each.is_setting) for each in together]
+        changes = [each.change.as_patch() for each in together]
         stored = {key: value for key, value in self.found.to_dict().items() if value}
         return changes, stored if stored or changes else None

@@ -8,8 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 
-from nbexec.job_context.modules.origins import attributes
-from nbexec.job_context.state.baseline import MACHINERY
+from nbexec.job_context.tracking.origins import MACHINERY, attributes
 from nbexec.store import JobFolder
 from nbexec.store import trace as traces
 from nbexec.system import processes

@@ -2,5 +2,5 @@
 
     kernel: context.capture <- modules, shipping, settings -> JobContext -> job: context.apply
 
-Most of it is applied only when the job imports the library (`on_import`). `randomness` seeds each job.
+Most of it is applied only when the job imports the library (`tracking`). `randomness` seeds each job.
 """

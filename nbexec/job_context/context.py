@@ -9,27 +9,19 @@ import os
 import pickle
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbexec.configuration import environment
-from nbexec.job_context import everywhere, on_import, settings, shipping
-from nbexec.job_context.modules import compiled, frozen, origins, submodules, unimported
-from nbexec.job_context.state import (
-    applying,
-    baseline,
-    constants,
-    extent,
-    hidden,
-    imports,
-    observing,
-    outgoing,
-)
-from nbexec.job_context.state.baseline import Extent
+from nbexec.job_context import everywhere, seeded, settings, shipping
+from nbexec.job_context.modules import compiled, frozen, submodules, unimported
+from nbexec.job_context.state import applying, extent, hidden, observing, of_the_machine, outgoing
 from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.outgoing import Outgoing
+from nbexec.job_context.tracking import constants, imports, origins
+from nbexec.job_context.tracking.baseline import Extent
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.message import Message, read_shared
 from nbexec.store import Blobs, Meta, Payload, digest
@@ -55,6 +47,8 @@ class JobContext(Message):
     compiled: dict[str, tuple[str, str]] | None = None
     everywhere: Sequence[dict[str, Any]] = ()
     pid: int = 0  # of the kernel
+    packages: list[str] | None = None  # see `Outgoing`, for this and the next
+    unsent: dict[str, str] | None = None
 
 
 class Context(NamedTuple):
@@ -70,6 +64,7 @@ class _Imports:
     def __init__(self) -> None:
         self._modules: dict[str, Any] = {}
         self.local: dict[str, Any] = {}
+        self.freezer = frozen.Freezer()
         self._listing: tuple[bytes, dict[str, str]] | None = None
 
     def refresh(self) -> None:
@@ -89,34 +84,29 @@ class _Imports:
         }
         self._modules, self._listing = modules, None
 
+    def sources(self) -> Iterator[tuple[bytes, str]]:
+        return self.freezer.sources(self.local)
+
     def listing(self) -> tuple[bytes, dict[str, str]]:
         if self._listing is None:
             self._listing = submodules.listing(self._modules), compiled.find(self._modules)
         return self._listing
 
 
-_lock = threading.RLock()
-_imports = _Imports()
-_freezer = frozen.Freezer()
-_received: JobContext | None = None  # in a job
-_link: Callable[[dict[str, Any]], None] | None = None
+def _modules() -> _Imports:
+    tracker.sent.modules = tracker.sent.modules or _Imports()
+    return tracker.sent.modules
 
 
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)
-
-
-def note_imports() -> None:
+def note_imports() -> _Imports:
     """Read newly imported local modules now, so that a later edit cannot hide what was imported."""
-    with _lock:
-        _imports.refresh()
-        _freezer.note(_imports.local)
-        if _imports.local:
+    with tracker.lock:
+        (modules := _modules()).refresh()
+        tracker.hook.install()
+        modules.freezer.note(modules.local)
+        if modules.local:
             outgoing.note_leaves()
+        return modules
 
 
 def add_state(
@@ -133,19 +123,23 @@ def add_state(
 
     The job's own text imports `packages` and reads the globals `names`. See also `outgoing.attach`.
     """
-    packages = {*packages, *extent.packages_in(dump.pickler), *(each.cell.name for each in everywhere.ran)}
-    within = extent.joined([extent.of(packages, names), upstream])
+    visible = {*packages, *extent.packages_in(dump.pickler)}
+    packages = {*visible, *(each.cell.name for each in everywhere.ran)}
+    within = extent.joined(
+        [extent.of(packages, names, lambda word: word in text or dump.mentions(word)), upstream]
+    )
     again = [change for each in everywhere.ran for change in each.sent]
-    with _lock:
+    with tracker.lock:
         sent = outgoing.attach(dump, within, packages, alone=alone, text=text, again=again, known=known)
+    sent.packages = sorted(visible) if upstream == extent.PLAIN else None
     sent.warnings += hidden.warnings_for(packages)
     return sent
 
 
 def mentions(word: str) -> bool:
     """Tell whether the source of any of the user's modules has this word."""
-    with _lock:
-        return any(word.encode() in source for source, _ in _freezer.sources(_imports.local))
+    with tracker.lock:
+        return any(word.encode() in source for source, _ in _modules().sources())
 
 
 def capture(
@@ -170,14 +164,14 @@ def capture(
     sources = {
         file.original: blobs.read(file.blob) for file in shipment.files if file.original.endswith(".py")
     }
-    with _lock:
+    with tracker.lock:
         packed, problems, bearing = settings.capture(state.extent)
-        note_imports()
-        later = [name for each in _freezer.sources(_imports.local) for name in unimported.imports_in(*each)]
-        sources.update(unimported.sources([*imports, *later], _imports.local))
-        archive = _freezer.freeze(_imports.local, sources)
-        fingerprint, warnings = _freezer.fingerprint, (*_freezer.warnings, *problems)
-        listing, extensions = _imports.listing()
+        modules = note_imports()
+        later = [name for each in modules.sources() for name in unimported.imports_in(*each)]
+        sources.update(unimported.sources([*imports, *later], modules.local))
+        archive = modules.freezer.freeze(modules.local, sources)
+        fingerprint, warnings = modules.freezer.fingerprint, (*modules.freezer.warnings, *problems)
+        listing, extensions = modules.listing()
         cells = [each.cell for each in everywhere.ran]
         unseen = [
             state.fingerprint,
@@ -198,9 +192,11 @@ def capture(
             additions=state.additions,
             everywhere=everywhere.pack(blobs),
             pid=os.getpid(),
+            packages=state.packages if cells else None,
+            unsent=state.unsent or None,
         )
         if state.extent is None:
-            _add_constants(sent, blobs)
+            _add_constants(sent, modules, blobs)
             sent.compiled = compiled.pack(extensions, blobs)
     if shipment.key:
         fingerprint = digest(repr((fingerprint, shipment.key)).encode())
@@ -229,9 +225,10 @@ def _inline_or_blob(data: bytes, blobs: Blobs) -> bytes | str:
     return data if len(data) <= _LARGEST_INLINE else blobs.put(data)
 
 
-def _add_constants(sent: JobContext, blobs: Blobs) -> None:
-    roots = [root for root in baseline.users_roots if root.name in _imports.local]
-    packed = {root.name: constants.pack(root, _freezer.source_of) for root in roots}
+def _add_constants(sent: JobContext, modules: _Imports, blobs: Blobs) -> None:
+    roots = [root for root in tracker.baselines.users_roots if root.name in modules.local]
+    left_out = functools.partial(of_the_machine.names_in, source_of=modules.freezer.source_of)
+    packed = {root.name: tracker.constants.pack(root, left_out) for root in roots}
     sent.constants = {name: _inline_or_blob(data, blobs) for name, data in packed.items() if data}
     now = dict(private_names.raw_environment())
     changed = {
@@ -260,24 +257,26 @@ def _search_path(*, moved: bool, foreign: bool) -> list[str]:
 def warm() -> None:
     """Have a fork server do before each fork what every job would otherwise repeat."""
     os.register_at_fork(before=submodules.prepare_loaded)
-    imports.compares = False
-    imports.start()
+    os.register_at_fork(after_in_child=seeded.renew_owned)
+    tracker.imports.compares = False
+    tracker.start()
+    seeded.start(maybe_seeded=False)
 
 
 def absorb_imports() -> None:
     """Make all that a fork server has imported part of the baseline."""
     submodules.prepare_loaded()
-    imports.add_unseen()
-    imports.absorb_all()
+    tracker.imports.add_unseen()
+    tracker.imports.absorb_all()
     observing.registrations()
+    seeded.note_owned()
 
 
 def apply(payload_data: bytes, blobs: Blobs) -> None:
     """Set this process up as the kernel was. A resident redoes only what differs from its last job's."""
-    global _received, _link
     stored = pickle.loads(payload_data)
-    last, sent = _received, JobContext.from_dict(stored)
-    _received = sent
+    last, sent = tracker.received.context, JobContext.from_dict(stored)
+    tracker.received.context = sent
     if not last or last.path != sent.path:
         # The job's own entries stay, since `setup` may have added some, and so may its interpreter.
         own = [entry for entry in sys.path if entry not in sent.path and os.path.isabs(entry)]
@@ -293,25 +292,25 @@ def apply(payload_data: bytes, blobs: Blobs) -> None:
         _migration().unpack_shipped(stored, blobs)
     if not last:
         frozen.thaw(sent.frozen, blobs)
-        imports.compares, applying.brought = True, {}
+        tracker.imports.compares, tracker.received.brought = True, {}
         settings.prepare_libraries()
     if not last or last.imports != sent.imports:
         submodules.follow(functools.partial(blobs.read, sent.imports))
     if sent.library_settings is None:
         _migration().apply_state(stored, blobs)
-        _link = functools.partial(_migration().link, stored)
+        tracker.received.link = functools.partial(_migration().link, stored)
         return
     if job_extent() != extent.PLAIN or sent.parcels:
-        imports.start()
-    if sent.extent is not None and _unforeseen not in on_import.around:
-        on_import.around.append(_unforeseen)
+        tracker.start()
+    if sent.extent is not None or sent.unsent:
+        tracker.hook.surround(_unforeseen)
     if sent.compiled and not (last and last.compiled == sent.compiled):
         compiled.Finder(sent.compiled, blobs)
     if sent.variables and not (last and last.variables == sent.variables):
         changed = pickle.loads(blobs.read(sent.variables))
-        on_import.around.insert(0, functools.partial(_environment_at_import, changed))
+        tracker.hook.around.insert(0, functools.partial(_environment_at_import, changed))
     for name, data in (sent.constants or {}).items():
-        constants.received[name] = functools.partial(read_shared, data, blobs)
+        tracker.constants.received[name] = functools.partial(read_shared, data, blobs)
     if last and last.frozen != sent.frozen:
         frozen.refresh(sent.frozen, blobs, upgrades=submodules.kernel_has("IPython.extensions.autoreload"))
     if not sent.everywhere:
@@ -325,10 +324,12 @@ def _migration() -> Any:
 
 def forget_kernel() -> None:
     """Have `apply` keep none of the last kernel's modules, since another takes this resident over."""
-    on_import.around[:] = [e for e in on_import.around if getattr(e, "func", 0) is not _environment_at_import]
-    constants.received.clear()
-    if _received:
-        _received.frozen = _received.variables = ""
+    tracker.hook.around[:] = [
+        e for e in tracker.hook.around if getattr(e, "func", 0) is not _environment_at_import
+    ]
+    tracker.constants.received.clear()
+    if tracker.received.context:
+        tracker.received.context.frozen = tracker.received.context.variables = ""
 
 
 def _apply_state(sent: JobContext, blobs: Blobs) -> None:
@@ -340,29 +341,29 @@ def _apply_state(sent: JobContext, blobs: Blobs) -> None:
 
 def run_everywhere(blobs: Blobs, namespace: dict[str, Any], need_shell: Callable[[], object]) -> None:
     """Run the `%%everywhere` cells. That comes after `apply`, and before the job's values are loaded."""
-    if _received and (_received.everywhere or everywhere.ran):
+    if (sent := tracker.received.context) and (sent.everywhere or everywhere.ran):
         try:
-            everywhere.run_all(_received.everywhere, blobs, namespace, need_shell)
+            everywhere.run_all(sent.everywhere, sent.packages, blobs, namespace, need_shell)
         finally:  # a resident is sent each change only once
-            if _received.everywhere:
-                _apply_state(_received, blobs)
+            if sent.everywhere:
+                _apply_state(sent, blobs)
 
 
 def link(values: dict[str, Any]) -> None:
     """Tie the job's loaded `values` to the modules that share them, which only an old job needs."""
-    if _link:
-        _link(values)
+    if tracker.received.link:
+        tracker.received.link(values)
 
 
 def job_extent() -> Extent:
     """Return the packages whose changes this job brings back, or None for all."""
-    if not _received or _received.library_settings is None:
+    if not (sent := tracker.received.context) or sent.library_settings is None:
         return extent.PLAIN
-    return None if _received.extent is None else frozenset(_received.extent)
+    return None if sent.extent is None else frozenset(sent.extent)
 
 
 def is_elsewhere() -> bool:
-    return bool(_received and _received.foreign)
+    return bool(tracker.received.context and tracker.received.context.foreign)
 
 
 @contextlib.contextmanager
@@ -376,26 +377,33 @@ def _environment_at_import(by_module: dict[str, dict[str, Any]], spec: Any) -> I
 @contextlib.contextmanager
 def _unforeseen(spec: Any) -> Iterator[None]:
     """Warn of the import of a package whose changes the job was not sent."""
-    name = spec.name
-    is_other = "." not in name and name not in sys.stdlib_module_names and name not in baseline.MACHINERY
-    within = job_extent()
-    is_unforeseen = is_other and within is not None and name not in within and imports.is_asked_for()
-    if is_unforeseen and name in submodules.kernel_versions():
+    name, within, unsent = spec.name, job_extent(), tracker.received.context.unsent or {}
+    is_users = origins.will_be_local(spec)
+    is_other = "." not in name and (
+        is_users or not (name in sys.stdlib_module_names or name in origins.MACHINERY)
+    )
+    if name in unsent:
+        lacks = f"{unsent[name]} is as the job's own import makes it"
+    elif is_other and within is not None and name not in within and (is_users or imports.is_asked_for()):
+        lacks = "it lacks any change that the kernel has made there" * (name in submodules.kernel_versions())
+    else:
+        lacks = ""
+    if lacks:
         applying.say(
-            f"Nothing in the job's code showed that it uses {name}, so it lacks any change that the kernel "
-            f"has made there. Add `import {name}` to that code."
+            f"Nothing in the job's code showed that it uses {name}, so {lacks}. Add `import {name}` there."
         )
     yield
 
 
 def why_locked(message: str) -> str:
     """Say so if an error about a lock may come from one that the kernel holds."""
-    if not (_received and _received.pid and re.search(r"\b(un)?lock(ed|ing)?\b", message, re.I)):
+    sent = tracker.received.context
+    if not (sent and sent.pid and re.search(r"\b(un)?lock(ed|ing)?\b", message, re.I)):
         return ""
     advice = "Close it there first, or open it for reading only on both sides."
-    if not _received.python.endswith(f" on {os.uname().nodename}"):
+    if not sent.python.endswith(f" on {os.uname().nodename}"):
         return f"If the notebook's kernel has this file open, it holds the lock. {advice}"
-    paths = _locked_by(_received.pid)
+    paths = _locked_by(sent.pid)
     named = [path for path in paths if os.path.basename(path) in message] or paths
     return f"The notebook's kernel has {', '.join(named)} open, and holds its lock. {advice}" if named else ""
 
@@ -413,9 +421,9 @@ def _locked_by(pid: int) -> list[str]:
 def why_missing(module: str) -> str:
     """Describe both sides of a job's failed import of something that the kernel has."""
     top = module.partition(".")[0]
-    versions = submodules.kernel_versions()
-    if top not in versions or not _received:
-        if _received and _received.remote:
+    versions, sent = submodules.kernel_versions(), tracker.received.context
+    if top not in versions or not sent:
+        if sent and sent.remote:
             return (
                 f"The job runs in {_this_python()}. Install {top} there, or send your own code with `ship`."
             )
@@ -428,7 +436,7 @@ def why_missing(module: str) -> str:
     else:
         ours = f"no {top}"
     return (
-        f"The kernel ({_received.python}) has {theirs}, but the job ({_this_python()}) has {ours}. "
-        f"{'Add --sync, or install' if _received.remote else 'Install'} the same there, or choose an "
+        f"The kernel ({sent.python}) has {theirs}, but the job ({_this_python()}) has {ours}. "
+        f"{'Add --sync, or install' if sent.remote else 'Install'} the same there, or choose an "
         f"environment that has it with `python` or `setup`."
     )

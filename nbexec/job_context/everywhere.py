@@ -17,9 +17,11 @@ from typing import Any
 from nbexec.configuration import environment
 from nbexec.errors import SubmitError
 from nbexec.job_context import seeded, settings
-from nbexec.job_context.state import applying, baseline, imports, outgoing
-from nbexec.job_context.state.differences import Difference
+from nbexec.job_context.state import applying, outgoing
+from nbexec.job_context.tracking.differences import Difference
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization import cell_sources, owned
+from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.message import Message
 from nbexec.serialization.owned import Origin, Root
@@ -42,6 +44,10 @@ class EverywhereCell(Message):
     needs: list[str] = field(default_factory=list)
     number: int | None = None  # as in In[3]
     uses_shell: bool = True  # it has a magic, or calls `get_ipython`
+    packages: list[str] | None = (
+        None  # that it uses, with the roots of the earlier cells whose objects it uses
+    )
+    makes_objects: bool = False  # else it is run for what it does to those
 
 
 @dataclass
@@ -53,23 +59,23 @@ class Ran:
     cell_id: str | None = None  # the front end's
 
 
-ran: list[Ran] = []
+ran: list[Ran] = tracker.everywhere
 
 
 def own(cell: EverywhereCell, namespace: dict[str, Any]) -> None:
     holder = types.ModuleType(cell.name)
     vars(holder).update({name: namespace[name] for name in cell.owns if name in namespace})
-    root = Root(cell.name, Origin.USER, next(baseline.clock))
+    root = Root(cell.name, Origin.USER, next(tracker.baselines.clock))
     root.needs = frozenset(cell.needs)
-    baseline.add([(root, holder)])
+    tracker.baselines.add([(root, holder)])
     outgoing.note_leaves()
 
 
 def drop(each: Ran) -> None:
     ran.remove(each)
-    imports.undo(each.made)
+    tracker.imports.undo(each.made)
     if root := owned.roots.pop(each.cell.name, None):
-        baseline.forget(root)
+        tracker.baselines.forget(root)
 
 
 def pack(blobs: Blobs) -> list[dict[str, Any]]:
@@ -90,27 +96,55 @@ def title(cell: EverywhereCell) -> str:
 
 def run_all(
     stored: Iterable[dict[str, Any]],
+    packages: list[str] | None,
     blobs: Blobs,
     namespace: dict[str, Any],
     need_shell: Callable[[], object],
 ) -> None:
-    """Run the cells that have not run in this process, and drop those that the kernel no longer has."""
+    """Run the cells that have not run in this process, and drop those that the kernel no longer has.
+
+    A cell that fails raises here only if it was to change something that the job uses, which `packages`
+    tells. Otherwise its error is raised if the job ever looks for one of its objects.
+    """
     cells = {cell.name: cell for cell in map(EverywhereCell.from_dict, stored)}
     for each in list(ran):
         if cells.pop(each.cell.name, None) is None:
             drop(each)
+    owned.failed_roots.clear()
     for cell in cells.values():
-        record = Ran(cell, blobs)
         if cell.uses_shell:
             need_shell()
-        settings.apply(cell.settings)
-        loader = Loader(blobs, namespace, bind=namespace)
-        applying.apply((), cell.parcels)
-        namespace.update(loader.load_inputs(cell.packed, applying.apply_attached)[0])
-        with _as_it_was(cell), imports.absorbing(record.made):
-            _run(cell, namespace)
-        own(cell, namespace)
-        ran.append(record)
+        before = dict(namespace)
+        try:
+            ran.append(_repeat(cell, blobs, namespace))
+        except FAULTS as error:
+            owned.failed_roots[cell.name] = error
+            namespace.update(before)
+            for name in namespace.keys() - before.keys():
+                del namespace[name]
+            if cell.packages is None:
+                raise
+            shared = {*cell.packages} if packages is None else {*cell.packages} & {*packages}
+            is_needed = not cell.makes_objects or any(each.startswith(owned.EVERYWHERE) for each in shared)
+            if shared and is_needed:
+                raise
+            if shared and cell.name not in (packages or ()):
+                applying.say(
+                    f"The %%everywhere cell `{title(cell)}` failed in this job ({type(error).__name__}: "
+                    f"{error}), so it has set nothing in {', '.join(sorted(shared))} here."
+                )
+
+
+def _repeat(cell: EverywhereCell, blobs: Blobs, namespace: dict[str, Any]) -> Ran:
+    record = Ran(cell, blobs)
+    settings.apply(cell.settings)
+    loader = Loader(blobs, namespace, bind=namespace)
+    applying.apply((), cell.parcels)
+    namespace.update(loader.load_inputs(cell.packed, applying.apply_attached)[0])
+    with _as_it_was(cell), tracker.imports.absorbing(record.made):
+        _run(cell, namespace)
+    own(cell, namespace)
+    return record
 
 
 @contextlib.contextmanager

@@ -12,13 +12,12 @@ import marshal
 import pickle
 import random
 import sys
-import threading
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import xxhash
 
-from nbexec.job_context.on_import import when_imported
+from nbexec.job_context.tracking.tracker import tracker, when_imported
 from nbexec.serialization.kinds import quoted
 
 
@@ -64,15 +63,7 @@ GENERATORS = {
     "torch": _Generator("torch", _torch_state, _seed_torch),
 }
 
-_lock = threading.Lock()
-_taken: dict[str, tuple[str, int]] = {}  # in the kernel: each generator's state, and the next count
-
-_stream: str | None = None  # in the job
-_watching = True
-_start: Callable[[str, Any, int], object] | None = None
-_seeded: dict[str, bytes] = {}
-_drawn: set[str] = set()
-_of_rank: dict[str, str] = {}  # what sets this rank's stream of each generator apart
+_own = tracker.generators
 
 
 def _state(name: str) -> bytes | None:
@@ -93,29 +84,31 @@ def next_streams(count: int, exact: Container[str] = ()) -> list[str]:
     A job gets the very state of each generator in `exact`, so its part of the stream only names that.
     """
     firsts = []
-    with _lock:
+    with tracker.lock:
         now = positions()
         for name in GENERATORS:
             key = now.get(name) or now["random"]
             if name in exact:
                 firsts.append((f"{name}={key}=", 0))
                 continue
-            last, first = _taken.get(name, ("", 0))
+            last, first = tracker.sent.streams.get(name, ("", 0))
             first = first if last == key else 0
-            _taken[name] = (key, first + count)
+            tracker.sent.streams[name] = (key, first + count)
             firsts.append((f"{name}={key}.", first))
     return [" ".join(f"{prefix}{first + i}" for prefix, first in firsts) for i in range(count)]
 
 
 def has_given_streams() -> bool:
-    return bool(_taken)
+    return bool(tracker.sent.streams)
 
 
 def reset_counter(generators: Iterable[str]) -> None:
-    with _lock:
-        keys = {_taken[name][0] for name in generators if name in _taken}
-        for name in [name for name, (key, _) in _taken.items() if key in keys]:
-            del _taken[name]  # also a library that is not imported, whose streams come from `random`
+    with tracker.lock:
+        keys = {tracker.sent.streams[name][0] for name in generators if name in tracker.sent.streams}
+        for name in [name for name, (key, _) in tracker.sent.streams.items() if key in keys]:
+            del tracker.sent.streams[
+                name
+            ]  # also a library that is not imported, whose streams come from `random`
 
 
 def _part(stream: str, name: str) -> str:
@@ -126,7 +119,7 @@ def _part(stream: str, name: str) -> str:
 
 def set_rank(rank: int, seeded: Container[str]) -> None:
     """Give a rank its own streams. What the submitter had seeded starts alike on all, as under torchrun."""
-    _of_rank.update({name: f"#{rank}" for name in GENERATORS if rank and name not in seeded})
+    _own.of_rank.update({name: f"#{rank}" for name in GENERATORS if rank and name not in seeded})
 
 
 def seed(stream: str, *, watch: bool = True, start: Callable[[str, Any, int], object] | None = None) -> None:
@@ -135,9 +128,8 @@ def seed(stream: str, *, watch: bool = True, start: Callable[[str, Any, int], ob
     Without `watch`, which takes most of the time, `drawn` says that nothing was drawn. `start` takes the
     place of seeding a generator with its number.
     """
-    global _stream, _watching, _start
     drawn()
-    first, _stream, _watching, _start = _stream is None, stream, watch, start
+    first, _own.stream, _own.is_watched, _own.start = _own.stream is None, stream, watch, start
     for name, generator in GENERATORS.items():
         if generator.module in sys.modules:
             _seed(name, sys.modules[generator.module])
@@ -147,20 +139,24 @@ def seed(stream: str, *, watch: bool = True, start: Callable[[str, Any, int], ob
 
 def _seed(name: str, module: Any) -> None:
     try:
-        number = xxhash.xxh3_128_intdigest((_part(_stream or "", name) + _of_rank.get(name, "")).encode())
-        if _start:
-            _start(name, module, number)
+        number = xxhash.xxh3_128_intdigest(
+            (_part(_own.stream or "", name) + _own.of_rank.get(name, "")).encode()
+        )
+        if _own.start:
+            _own.start(name, module, number)
         else:
             GENERATORS[name].seed(module, number)
     except AttributeError:
         return  # another module of that name
-    if _watching and name not in _drawn:
-        _seeded[name] = _state(name) or b""
+    if _own.is_watched and name not in _own.drawn:
+        _own.first[name] = _state(name) or b""
 
 
 def drawn() -> list[str]:
-    _drawn.update([name for name, state in _seeded.items() if name not in _drawn and _state(name) != state])
-    return sorted(_drawn)
+    _own.drawn.update(
+        [name for name, state in _own.first.items() if name not in _own.drawn and _state(name) != state]
+    )
+    return sorted(_own.drawn)
 
 
 def same_numbers(one: str | None, other: str | None, drew: bool | Iterable[str]) -> bool:

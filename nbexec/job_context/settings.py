@@ -9,17 +9,12 @@ import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
-from nbexec.job_context import on_import
-from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.standard_settings import STANDARD, Setting, Values
+from nbexec.job_context.tracking.tracker import tracker, when_imported
+from nbexec.objects.clock import Clock, equal
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import LIBRARIES, library_file
 from nbexec.serialization.pickling import plain_dumps
-
-_last: dict[str, tuple[Values, bytes, str, Values]] = {}  # its values, pickle, problem and bearing on values
-_ever_set: dict[str, set[str]] = {}
-_last_set: dict[str, dict[str, tuple[int, Any]]] = {}  # by a job: the time of its submit, and the value
-_waiting: list[tuple[str, on_import.Hook]] = []  # in a job: the writes that wait for an import
 
 
 def for_each_key(write: Callable[[Any, str, Any], object]) -> Callable[[Any, Values], None]:
@@ -40,7 +35,8 @@ def _find(name: str) -> Setting | None:
 
 
 def read(name: str) -> Values | None:
-    if (module := sys.modules.get(package_of(name))) is None or not (setting := _find(name)):
+    module, setting = sys.modules.get(package_of(name)), _find(name)
+    if module is None or not setting or owned.is_users(package_of(name)):
         return None
     try:
         return {
@@ -48,13 +44,6 @@ def read(name: str) -> Values | None:
         }
     except (AttributeError, TypeError, OSError):  # half imported, or another module of that name
         return None
-
-
-def equal(one: Any, other: Any) -> bool:
-    try:
-        return one is other or bool(one == other)
-    except Exception:
-        return False
 
 
 def _libraries(within: Container[str] | None) -> list[str]:
@@ -68,14 +57,15 @@ def _libraries(within: Container[str] | None) -> list[str]:
 def capture(within: Container[str] | None) -> tuple[dict[str, bytes], list[str], dict[str, Any]]:
     """Return the loaded libraries' settings, warnings for those that cannot go, and a part of cache keys."""
     packed, problems, bearing = {}, [], {}
+    last = tracker.sent.settings  # each one's values, pickle, problem and bearing on values
     for name in (*(name for name, (_, each) in STANDARD.items() if each.goes_out), *_libraries(within)):
         if (values := read(name)) is None:
-            if name in _last_set:  # a job has set it, and this process has not imported that library
-                packed[name] = plain_dumps({key: value for key, (_, value) in _last_set[name].items()})
+            if name in tracker.received.unwritten:
+                packed[name] = plain_dumps(tracker.received.unwritten[name])
             continue
-        if name not in _last or not equal(_last[name][0], values):
-            _last[name] = values, *_pack(name, values)
-        _, packed[name], problem, bearing[name] = _last[name]
+        if name not in last or not equal(last[name][0], values):
+            last[name] = values, *_pack(name, values)
+        _, packed[name], problem, bearing[name] = last[name]
         if problem:
             problems.append(problem)
     return {k: v for k, v in packed.items() if v}, problems, {k: v for k, v in bearing.items() if v}
@@ -84,7 +74,10 @@ def capture(within: Container[str] | None) -> tuple[dict[str, bytes], list[str],
 def _pack(name: str, values: Values) -> tuple[bytes, str, Values]:
     setting = _find(name)
     assert setting
-    defaults, ever = setting.defaults(sys.modules[package_of(name)]), _ever_set.setdefault(name, set())
+    defaults, ever = (
+        setting.defaults(sys.modules[package_of(name)]),
+        tracker.sent.ever_set.setdefault(name, set()),
+    )
     changed = {key: value for key, value in values.items() if not equal(defaults.get(key, ever), value)}
     ever.update(changed)
     bearing = {key: value for key, value in changed.items() if setting.bears_on_values(key)}
@@ -103,7 +96,7 @@ def apply(packed: dict[str, bytes]) -> None:
     for name, data in packed.items():
         module, hook = package_of(name), functools.partial(_write, name, data)
         if module not in sys.modules:
-            _waiting.append((module, hook))
+            tracker.received.setting_hooks.append((module, hook))
         when_imported(module, hook)
 
 
@@ -137,7 +130,7 @@ class SettingsWatch:
 
     def close(self) -> None:
         for module, hook in self._hooks:
-            on_import.cancel(module, hook)
+            tracker.hook.cancel(module, hook)
 
     def _note(self, name: str, _module: Any) -> None:
         self.before[name] = read(name)
@@ -151,8 +144,8 @@ class SettingsWatch:
 
     def undo(self, spared: Container[str]) -> None:
         """Put each setting back as it was when the watch began, or when its library was imported."""
-        while _waiting:
-            on_import.cancel(*_waiting.pop())
+        while tracker.received.setting_hooks:
+            tracker.hook.cancel(*tracker.received.setting_hooks.pop())
         for name, key, before, _ in list(self.changes()):
             if name not in spared and (setting := _find(name)):
                 with contextlib.suppress(Exception):  # the key was added later, and has no earlier value
@@ -163,28 +156,27 @@ def bears_on_values(name: str, key: str) -> bool:
     return bool((setting := _find(name)) and setting.bears_on_values(key))
 
 
-def apply_change(name: str, key: str, data: bytes, time: int) -> None:
+def apply_change(name: str, key: str, data: bytes, clock: Clock, time: int) -> None:
     """Make a job's change here, unless something else was set after that job's submit at `time`."""
-    before, after = pickle.loads(data)
-    _ever_set.setdefault(name, set()).add(key)  # so that a resident hears if it is set back
-    last_time, last = _last_set.setdefault(name, {}).get(key, (0, before))
-    if last_time <= time or _find(name).accumulates:  # type: ignore[union-attr]
-        _last_set[name][key] = time, after
-        write = functools.partial(_write_unless_changed, name, key, [before, last], after)
-        when_imported(package_of(name), write)
+    (before, after), setting, label = pickle.loads(data), _find(name), f"<{name} {key}>"
+    tracker.sent.ever_set.setdefault(name, set()).add(key)  # so that a resident hears if it is set back
+    values = read(name)
+    now = clock.last_admitted(label, before) if values is None else values.get(key)
+    if setting and setting.accumulates:
+        after = _joined(before, now, after)
+    elif not clock.admit(
+        label, time, now if callable(now) else before, now, after
+    ):  # no copy of that is equal
+        return
+    if values is None:
+        tracker.received.unwritten.setdefault(name, {})[key] = after
+    if setting and not equal(now, after):
+        when_imported(package_of(name), lambda module: setting.write(module, {key: after}))
 
 
-def _write_unless_changed(name: str, key: str, expected: list[Any], after: Any, module: Any) -> None:
-    setting, now, before = _find(name), (read(name) or {}).get(key), expected[0]
-    if setting is None or equal(now, after):
-        return
-    if setting.accumulates:
-        first = next((at for at, each in enumerate(after) if each in before), len(after))
-        front, back = (
-            [each for each in part if each not in before] for part in (after[:first], after[first:])
-        )
-        kept = [each for each in now or () if each not in front and (each in after or each not in before)]
-        after = [*front, *kept, *(each for each in back if each not in kept)]
-    elif not any(equal(now, each) for each in expected) and not callable(now):  # no copy of that is equal
-        return
-    setting.write(module, {key: after})
+def _joined(before: list[Any], now: Any, after: list[Any]) -> list[Any]:
+    """Add to a list as it is `now` what a job has added at either end, and drop what that has dropped."""
+    first = next((at for at, each in enumerate(after) if each in before), len(after))
+    front, back = ([each for each in part if each not in before] for part in (after[:first], after[first:]))
+    kept = [each for each in now or () if each not in front and (each in after or each not in before)]
+    return [*front, *kept, *(each for each in back if each not in kept)]

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbexec.configuration import environment
-from nbexec.job_context.on_import import when_imported
+from nbexec.job_context.tracking.tracker import tracker, when_imported
 
 _LOCALE = ("LC_COLLATE", "LC_TIME", "LC_NUMERIC", "LC_MONETARY")
 Values = dict[str, Any]
-shell: Values = {}  # in the job: what the kernel's IPython was set to
 
 
 class Setting(NamedTuple):
@@ -78,7 +77,7 @@ def _added_types(mimetypes: Any) -> Values:
 def _shell_state(_: Any) -> dict[str, Any]:
     ipython = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if ipython is None:
-        return shell
+        return tracker.received.shell
     formatters = ipython.display_formatter.formatters
     figure = getattr(sys.modules.get("matplotlib.figure"), "Figure", None)
     printers = {mime: f.type_printers[figure] for mime, f in formatters.items() if figure in f.type_printers}
@@ -220,7 +219,10 @@ STANDARD: dict[str, tuple[str, Setting]] = {
         switch(_start_method, lambda mp, method: mp.set_start_method(method, force=True), None),
     ),
     "warnings": ("warnings", Setting(_filters, _set_filters, accumulates=True)),
-    "shell": ("builtins", Setting(_shell_state, lambda _, values: shell.update(values), comes_back=False)),
+    "shell": (
+        "builtins",
+        Setting(_shell_state, lambda _, values: tracker.received.shell.update(values), comes_back=False),
+    ),
     # These reach a job by other ways.
     "environment": (
         "os",

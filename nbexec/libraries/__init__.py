@@ -9,7 +9,8 @@ and is the one place that may use that library's private names. It defines any o
     SELF_MADE      a pattern for the full names of its classes whose objects each process completes for itself
     REGISTRIES     by the name of a dict that mirrors compiled state: a function that adds an entry to both
     SWITCHES       a package whose modules are imported only to turn on parts of the library
-    NEEDS_NO_OTHER true if it uses no other installed library, so that a job need not be sent their state
+    OF_THE_MACHINE a pattern for the full names of what tells of the machine: see `state/of_the_machine.py`
+    REACHES_OTHERS_BY  its only ways into other libraries, so that most jobs need not be sent their state
     in_job(module) runs in each job once the library is imported
 
 These tell who must wait. They are asked whether or not the library is imported, so they may not use it:

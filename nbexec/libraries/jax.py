@@ -80,4 +80,5 @@ def before_rank(jax: Any) -> None:
 ADAPTERS = {"Array": OtherData(), "PRNGKeyArray": OtherData()}
 SETTING = Setting(_read, _write, bears_on_values=lambda key: key != _FROM_VARIABLES)
 REGISTRIES = {"jax._src.tree_util._registry": _register_pytree}
+OF_THE_MACHINE = r"jax\.((local_)?(devices|device_count)|default_backend)"
 NOT_CARRIED = r"jax\.(_src|config)\."

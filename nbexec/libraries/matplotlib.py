@@ -7,6 +7,7 @@ from typing import Any
 
 from nbexec.job_context import settings
 from nbexec.job_context.standard_settings import Setting
+from nbexec.objects.clock import equal
 from nbexec.serialization.left_out import FiltersItsState
 
 _JOB_BACKEND = "module://nbexec.worker.figures"
@@ -35,12 +36,12 @@ def _style(parameters: Any) -> dict[str, Any]:
 def _defaults(matplotlib: Any) -> dict[str, Any]:
     # The job's matplotlibrc may differ from the kernel's. A list of fonts is the defaults' very list.
     built_in, of_file = _style(matplotlib.rcParamsDefault), _style(matplotlib.rcParamsOrig)
-    alike = ((key, value) for key, value in built_in.items() if settings.equal(of_file.get(key), value))
+    alike = ((key, value) for key, value in built_in.items() if equal(of_file.get(key), value))
     return {key: value for key, value in alike if not (key.startswith("font.") and type(value) is list)}
 
 
 def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
-    if not settings.equal(dict.get(matplotlib.rcParams, key), value):
+    if not equal(dict.get(matplotlib.rcParams, key), value):
         matplotlib.rcParams[key] = value
 
 

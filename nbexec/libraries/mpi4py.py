@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nbexec.job_context.on_import import when_imported
+from nbexec.job_context.tracking.tracker import when_imported
 
 
 def _check_world(mpi: Any) -> None:
@@ -21,3 +21,6 @@ def _check_world(mpi: Any) -> None:
 
 def in_rank(_: Any, mentions: Callable[[str], bool]) -> None:
     when_imported("mpi4py.MPI", _check_world)
+
+
+NOT_CARRIED = r"mpi4py\."

@@ -291,6 +291,29 @@ def _write_settings(numpy: Any, values: dict[str, Any]) -> None:
         numpy.seterr(**errors)
 
 
+class _Generators(RandomGenerator):
+    @staticmethod
+    def _bits(value: Any) -> Any:
+        return value._bit_generator
+
+    def state(self, value: Any) -> Any:
+        return value.get_state(legacy=False) if hasattr(value, "get_state") else self._bits(value).state
+
+    def set_state(self, value: Any, state: Any) -> None:
+        if hasattr(value, "set_state"):
+            value.set_state(state)
+        else:
+            self._bits(value).state = state
+
+    def is_seeded(self, value: Any) -> bool:
+        """Tell whether its seed is other than the 128 random bits that NumPy starts from."""
+        entropy = getattr(self._bits(value)._seed_seq, "entropy", 0)
+        return type(entropy) is not int or entropy < 1 << 96
+
+    def seed_by_chance(self, value: Any) -> None:
+        self._bits(value).state = type(self._bits(value))().state
+
+
 def save_generator(random: Any) -> bytes:
     return pickle.dumps(random.get_state(legacy=False), 5)
 
@@ -310,7 +333,7 @@ def start_unseeded(random: Any, number: int) -> None:
     random.set_bit_generator(random.MT19937(number))
 
 
-NEEDS_NO_OTHER = True
+REACHES_OTHERS_BY = ("load", "read_array", "NpzFile")  # an array of objects is a pickle
 RESTORES_GENERATOR = {"set_state", "set_bit_generator"}
 CALLS = {
     "writes": "fill itemset partition put resize setfield setflags",
@@ -331,7 +354,7 @@ ADAPTERS = {
     "ndarray": _Arrays(),
     "NpzFile": ByOwnPickling(Kind.CONSTANT, _reduce_archive),
     **dict.fromkeys(("generic", "dtype", "ufunc", "_ArrayFunctionDispatcher"), CONSTANT),
-    **dict.fromkeys(("Generator", "RandomState"), RandomGenerator()),
+    **dict.fromkeys(("Generator", "RandomState"), _Generators()),
 }
 SETTING = Setting(_read_settings, _write_settings)
 NOT_CARRIED = r"numpy\._?core\.(printoptions|arrayprint|_multiarray_umath\._extobj|_ufunc_config|umath)"

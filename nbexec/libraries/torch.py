@@ -380,6 +380,17 @@ def in_job(torch: Any) -> None:
     torch.utils.hooks.RemovableHandle.next_id = int.from_bytes(os.urandom(7), "big")
 
 
+class _Generators(RandomGenerator):
+    def state(self, value: Any) -> Any:
+        return value.get_state().tolist()
+
+    def set_state(self, value: Any, state: Any) -> None:
+        value.set_state(sys.modules["torch"].ByteTensor(state))
+
+    def is_seeded(self, value: Any) -> bool:
+        return True  # a new one always starts from the same seed
+
+
 def save_generator(torch: Any) -> bytes:
     states, seed = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else (), torch.initial_seed()
     of_gpus = [bytes(each.tolist()) for each in states] or _gpu_generators.get(seed, [])
@@ -450,7 +461,7 @@ CALLS = {
 }
 ADAPTERS = {
     "Tensor": _Tensors(),
-    "Generator": RandomGenerator(),
+    "Generator": _Generators(),
     **dict.fromkeys(("device", "dtype", "layout", "Size"), CONSTANT),
     # An optimizer's own pickling leaves out hooks, what a scheduler added, and a subclass's attributes.
     "torch.optim.optimizer.Optimizer": ByOwnPickling(reducer=_reduce_attributes),
@@ -465,6 +476,7 @@ SETTING = Setting(
     lambda torch: {name: default for name, (_, _, default) in _SWITCHES.items()},
     lambda key: not key.startswith("print "),
 )
+OF_THE_MACHINE = r"torch\.(backends\.)?(cuda|mps|xpu|accelerator)"
 NOT_CARRIED = (
     r"torch\.(cuda|xpu|mps|mtia|fx|distributed\.distributed_c10d|utils\.(_device|_stats|hooks))\."
     r"|torch\._((dynamo|inductor)\.(?!config\._config)|C\.|GLOBAL|tensor_str|guards|logging|library|ops)"

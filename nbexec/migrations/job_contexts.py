@@ -16,9 +16,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nbexec.job_context import settings, shipping
-from nbexec.job_context.modules.origins import attributes
-from nbexec.job_context.on_import import when_imported
-from nbexec.job_context.state import applying, imports
+from nbexec.job_context.state import applying
+from nbexec.job_context.tracking.origins import attributes
+from nbexec.job_context.tracking.tracker import tracker, when_imported
 from nbexec.objects.patches import Patch, apply
 from nbexec.objects.snapshot import Snapshots
 from nbexec.serialization import owned
@@ -45,7 +45,7 @@ def apply_state(stored: Mapping[str, Any], blobs: Blobs) -> None:
         when_imported(settings.package_of(module), functools.partial(_set, name, module, data))
     (changes, local), switches = stored.get("changes") or ([], []), stored.get("switches") or ()
     if changes or switches:
-        imports.start()
+        tracker.start()
     for name in switches:
         applying.import_with([name.partition(".")[0]], name)
     for change in changes:

@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from nbexec.cells.kernel.file_order import FileUse
 from nbexec.cells.kernel.name_table import NameTable
-from nbexec.job_context.state import imports
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.notebook.session import tell
 from nbexec.observing import python_events
 from nbexec.observing.ledger import Copies, Ledger
@@ -27,7 +27,7 @@ _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 
 @functools.cache
 def _hear_looks() -> None:
-    with imports.absorbing([]):  # or the wrappers would go to jobs as the user's change to `os`
+    with tracker.imports.absorbing([]):  # or the wrappers would go to jobs as the user's change to `os`
         python_events.wrap_looks()
 
 

@@ -19,11 +19,12 @@ from nbexec.cells.kernel.planning import Plan
 from nbexec.errors import SubmitError
 from nbexec.job_context import everywhere, seeded, settings
 from nbexec.job_context.everywhere import EverywhereCell, Ran
-from nbexec.job_context.on_import import when_imported
 from nbexec.job_context.randomness import GENERATORS
-from nbexec.job_context.state import imports
+from nbexec.job_context.tracking.tracker import tracker, when_imported
 from nbexec.notebook.widgets import frontend
 from nbexec.serialization import find_unpicklable, owned
+from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.kinds import Kind
 from nbexec.store import current_store, digest
 
 _FIRST_LINE = re.compile(r"\s*%%everywhere[ \t]*(#.*)?(\n|$)")
@@ -127,6 +128,7 @@ class Recording:
             key=digest(ascii(key).encode()),
             needs=sorted({*syntax.of_definitions(body).reads, *plan.needed}),
             number=frontend.cell_number(),
+            packages=sorted({*(plan.state.packages or ())}),
             uses_shell="get_ipython" in self._facts.words,
         )
         self._ran = Ran(cell, store.blobs, plan.state.changes, cell_id=cell_id)
@@ -135,7 +137,7 @@ class Recording:
         self._is_running = True
         for name in GENERATORS.keys() - cell.generators.keys():
             when_imported(GENERATORS[name].module, functools.partial(self._note_generator, name))
-        self._watching = imports.absorbing(self._ran.made)
+        self._watching = tracker.imports.absorbing(self._ran.made)
         self._watching.__enter__()
 
     def _note_generator(self, name: str, _module: Any) -> None:
@@ -146,7 +148,7 @@ class Recording:
         self._is_running = False
         self._watching.__exit__(None, None, None)
         if not succeeded:
-            imports.undo(self._ran.made)
+            tracker.imports.undo(self._ran.made)
             return
         namespace, cell = self._namespace, self._ran.cell
         bound = (n for n, v in namespace.items() if self._before.get(n, _UNSET) is not v and type(n) is str)
@@ -154,5 +156,6 @@ class Recording:
         # It may also have put what it made into one of its inputs.
         holders = {*self._changed, *find_unpicklable.failing(self._inputs, namespace)} & self._inputs.keys()
         cell.owns = sorted(made | holders)
+        cell.makes_objects = any(adapter_of(type(namespace[name])).kind is not Kind.CONSTANT for name in made)
         everywhere.own(cell, namespace)
         everywhere.ran.insert(self._position, self._ran)

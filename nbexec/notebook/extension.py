@@ -18,7 +18,8 @@ from nbexec.client.job import Job
 from nbexec.client.submission import warm_up
 from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
-from nbexec.job_context.state import earlier, hidden
+from nbexec.job_context.state import hidden
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.notebook import attaching, debugging, everywhere, fetching, magics, peeking, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
@@ -77,7 +78,7 @@ def _note_earlier_cells(shell: Any) -> None:
     if not _noted:
         for facts in cells:
             found = outside_use.read(facts, shell.user_global_ns, None)
-            earlier.suspects.update(map(footprint.shown, found.changes))
+            tracker.sent.suspects.update(map(footprint.shown, found.changes))
             hidden.note(found.hidden)
     _noted.append(shell)
 

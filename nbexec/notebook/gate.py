@@ -28,7 +28,8 @@ from nbexec.cells.kernel.plain_cell import PlainCell
 from nbexec.client import submission
 from nbexec.errors import NbexecError
 from nbexec.job_context import context, randomness, seeded
-from nbexec.job_context.state import bookkeeping, hidden
+from nbexec.job_context.state import hidden
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.notebook import everywhere, fetching, left_behind, waits
 from nbexec.notebook.cell_files import CellFiles
 from nbexec.notebook.session import Session, tell
@@ -127,7 +128,7 @@ class CellGate(ast.NodeTransformer):
         """Note what a plain cell has done that no comparison would show."""
         if facts.sets_attribute or any(map(hidden.MAY_SET.fullmatch, facts.called)):
             found = outside_use.read(facts, self._session.table.namespace, None)
-            bookkeeping.assigned |= found.assigns
+            tracker.sent.assigned |= found.assigns
             hidden.note(found.hidden, is_everywhere=is_everywhere)
         if facts.called:
             seeded.note_code(facts.called)

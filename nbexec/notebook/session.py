@@ -163,7 +163,7 @@ class Session:
         while self.depth and self.table.arrived:
             with interrupts.deferred():
                 submission, outside = self.table.arrived.pop(0)
-                submission.apply_outside(outside)
+                submission.apply_outside(outside, self.table.clock)
         return reports
 
     def narrow_claims(self) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from nbexec.job_context import randomness
-from nbexec.job_context.on_import import when_imported
+from nbexec.job_context.tracking.tracker import when_imported
 from nbexec.ranks import launching, liveness
 from nbexec.serialization.adapters import LIBRARIES, library_file
 from nbexec.states import Cause, JobState

@@ -13,7 +13,7 @@ from nbexec.cells.resident.namespace import ResidentNamespace
 from nbexec.cells.resident.packing import ResidentPacker
 from nbexec.job_context import context
 from nbexec.job_context.state import applying, observing
-from nbexec.job_context.state.differences import SET
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.resident import takeover
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
@@ -76,7 +76,7 @@ def _apply_inputs(
     resident.apply(update, applying.apply_attached)
     job = resident.inputs(sent, update, attempt.folder.waived())
     for outside in job.new_outside:
-        outside.apply_state(0)
+        outside.apply_state(tracker.received.clock, 0)
     return update, job
 
 
@@ -127,7 +127,7 @@ def _run(
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
     watch.stop(syntax.in_job(sent.source).words, sent.resets, is_elsewhere=is_elsewhere)
     for each in watch.chosen:
-        if each.change.how == SET and each.is_setting:
+        if each.change.sets and each.is_setting:
             applying.follow(each.change._replace(old=each.change.value))
     packer = ValuePacker(job.blobs, job.namespace)
     packed = None if error is None else packer.pack_error(cell.explained(error, job))

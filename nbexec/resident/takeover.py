@@ -22,7 +22,9 @@ from nbexec.configuration import environment
 from nbexec.job_context import context, everywhere, settings
 from nbexec.job_context.context import JobContext
 from nbexec.job_context.modules import imported_source, renewing, unimported
-from nbexec.job_context.state import applying, baseline, constants, differences, selection
+from nbexec.job_context.state import applying, selection
+from nbexec.job_context.tracking import constants, differences
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.message import read_shared
 from nbexec.serialization.owned import Root
@@ -77,7 +79,10 @@ def _take_back() -> None:
     _State.altered |= applying.undo(chosen)
     _State.settings.undo(spared=("working folder", "sys.path"))
     context.forget_kernel()
-    _State.unchecked, _State.checked_with = frozenset(root.name for root in baseline.users_roots), None
+    _State.unchecked, _State.checked_with = (
+        frozenset(root.name for root in tracker.baselines.users_roots),
+        None,
+    )
 
 
 def _set_aside_stale(sent: JobContext, blobs: Blobs) -> list[str]:
@@ -90,7 +95,9 @@ def _set_aside_stale(sent: JobContext, blobs: Blobs) -> list[str]:
     )
     kernels = _KernelsModules(sent, blobs)
     roots = {
-        root.name: root for root in baseline.users_roots if root.name in _State.unchecked and _file_of(root)
+        root.name: root
+        for root in tracker.baselines.users_roots
+        if root.name in _State.unchecked and _file_of(root)
     }
     imports = {name: _imports_of(root) & roots.keys() for name, root in roots.items()}
     importers = {name: {other for other in roots if name in imports[other]} for name in roots}
@@ -101,11 +108,11 @@ def _set_aside_stale(sent: JobContext, blobs: Blobs) -> list[str]:
     stale |= doubtful - _closure(_changed_by_jobs() & roots.keys(), imports)
     stale = _closure(stale, importers)
     for name in stale:
-        baseline.forget(roots[name])
+        tracker.baselines.forget(roots[name])
         renewing.set_aside(name)
     for name in (used - stale) & kernels.constants.keys():
-        constants.received[name] = functools.partial(bytes, kernels.constants[name])
-        constants.note_at_import(roots[name])
+        tracker.constants.received[name] = functools.partial(bytes, kernels.constants[name])
+        tracker.constants.note_at_import(roots[name])
     _State.unchecked = frozenset(roots.keys() - used)
     _State.altered -= used
     return [name for name in roots if name in stale]
@@ -150,7 +157,7 @@ class _KernelsModules:
         """Tell whether its import in the kernel gave other constants, or has not been seen there."""
         if root.name not in self._modules:
             return True
-        return root.name in self.constants and constants.differ(root, self.constants[root.name])
+        return root.name in self.constants and tracker.constants.differ(root, self.constants[root.name])
 
 
 def _file_of(root: Root) -> str:
@@ -181,7 +188,7 @@ def _imports_of(root: Root) -> set[str]:
 def _changed_by_jobs() -> set[str]:
     """Return the modules that are not as their imports left them."""
     found = set()
-    for place, now in baseline.changed().items():
+    for place, now in tracker.baselines.changed().items():
         with contextlib.suppress(*FAULTS):
             if not list(differences.between(place, place.baseline, now)):
                 continue

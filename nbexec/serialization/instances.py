@@ -81,7 +81,21 @@ class ByAttributes(ByOwnPickling):
 
 
 class RandomGenerator(ByOwnPickling):
+    """Adapts a generator object. These methods suit `random.Random`, and a library's file has its own."""
+
     is_random_generator = True
+
+    def state(self, value: Any) -> Any:
+        return value.getstate()
+
+    def set_state(self, value: Any, state: Any) -> None:
+        value.setstate(state)
+
+    def is_seeded(self, value: Any) -> bool:
+        return bool(getattr(value, "_is_seeded_", False))  # see `job_context/seeded.py`
+
+    def seed_by_chance(self, value: Any) -> None:
+        value.seed()
 
 
 class OtherData(ByOwnPickling):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nbexec.serialization import owned
 from nbexec.serialization.buffers import Sink
+from nbexec.system import private_names
 
 ATOMS = owned.ATOMS
 NAN_HOMES = ("math", "numpy")  # their `nan` is stored as its position here, a persistent id
@@ -127,6 +128,11 @@ class Deferred:
 
     def __init__(self, reduce: Callable[[Sink, Any], Any]) -> None:
         self.reduce = reduce
+
+
+def is_an_id(value: Any) -> bool:
+    """Tell whether a number is the address of something in this process, such as an object or a thread."""
+    return type(value) is int and 1 << 32 < value < 1 << 56 and private_names.is_mapped(value)
 
 
 def flat(mapping: Mapping[Any, Any]) -> list[Any]:

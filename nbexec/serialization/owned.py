@@ -13,7 +13,7 @@ import importlib
 import sys
 import threading
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from nbexec.system import private_names
@@ -24,12 +24,24 @@ Address = tuple[str, tuple[Step, ...]]
 #: A copy of an object's attributes, and of its items. A set's items are the keys of a dict.
 Contents = tuple[dict[str, Any] | None, Any]
 
+# Stored words, for the patches that suit any object
+ENTRY = "entry"  # the content is a step, and its value unless it is removed
+ITEMS = "items"  # the content is all of a container's items
+
 EVERYWHERE = "%%everywhere"  # starts the name of a root that such a cell made
 STANDARD = "the standard library"
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (dict, list, set, collections.deque)
 DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+#: The attributes of modules, classes and functions that Python fills in by itself.
+PYTHONS_OWN = frozenset(
+    f"__{name}__"
+    for name in """
+    name qualname module package file path spec loader cached builtins warningregistry slotnames parameters
+    annotations annotate_func annotations_cache abstractmethods firstlineno static_attributes closure doc
+    """.split()  # noqa: SIM905
+)
 _OF_A_LOGGER = ("level", "propagate", "disabled", "handlers", "filters")
 
 
@@ -50,6 +62,7 @@ class Root:
         self.places: list[Place] = []  # the first is the module itself
         self.environment: dict[Any, Any] = {}  # as it was during the import
         self.predates_us = False  # it may have been changed before its baseline was taken
+        self.is_shallow = False  # only the module and its classes are watched
         self.needs: frozenset[str] = frozenset()  # the notebook's variables that its functions may read
         #: The standard library's modules use each other, so they count as one package.
         self.package = STANDARD if origin is Origin.STANDARD else name.partition(".")[0]
@@ -93,6 +106,13 @@ class Place:
     def address(self) -> Address:
         return self.root.name, self.path
 
+    def lineage(self) -> Iterator[Place]:
+        """Yield it, the place that holds it, and so on up to the module."""
+        at: Place | None = self
+        while at:
+            yield at
+            at = at.parent
+
     def is_in_place(self) -> bool:
         if self.parent is None:
             return True
@@ -101,6 +121,11 @@ class Place:
 
 roots: dict[str, Root] = {}
 places: dict[int, Place] = {}  # by the object's id
+failed_roots: dict[str, BaseException] = {}  # the `%%everywhere` cells that have failed in this job
+
+
+def package_of(module: Any) -> str:
+    return module.partition(".")[0] if type(module) is str else ""
 
 
 def spell(address: Address) -> str:
@@ -224,6 +249,8 @@ def find(address: Address) -> Any:
         value, path = importlib.import_module("logging").getLogger(path[0][1]), path[1:]
     elif not name.startswith(EVERYWHERE):
         value = importlib.import_module(name)
+    elif name in failed_roots:
+        raise failed_roots[name]
     elif root := root_named(name):
         value = root.places[0].value
     else:

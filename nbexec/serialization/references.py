@@ -11,7 +11,7 @@ from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 from nbexec.serialization import code, owned
-from nbexec.serialization.adapters import kind_of
+from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.kinds import Kind
 from nbexec.serialization.owned import Address, Origin, Place
 
@@ -43,7 +43,7 @@ def goes_as_address(place: Place, refer: Refer, can_be_pickled: Callable[[Any], 
     if not (place.is_named or refer is Refer.TO_ALL) or not place.is_in_place():
         return False
     if place.is_leaf:  # a change to it would not be seen, so a copy is safer
-        return cls is object or not can_be_pickled(value)
+        return cls is object or adapter_of(cls).is_random_generator or not can_be_pickled(value)
     return refer >= Refer.TO_NAMED or cls not in _PLAIN
 
 

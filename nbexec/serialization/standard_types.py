@@ -37,12 +37,9 @@ class _Collections(Adapter):
         return Snapshot(flat(value) if type(value) is dict else list(value))
 
     def patch(self, value: Any, change: Comparison) -> tuple[str, Any]:
-        return "items", tuple(value.items() if type(value) is dict else value)
+        return owned.ITEMS, tuple(value.items() if type(value) is dict else value)
 
     def apply(self, target: Any, how: str, content: Any) -> None:
-        if how != ENTRIES:
-            instances.set_items(target, content)
-            return
         deleted, entries, earlier = content
         for key in deleted:
             target.pop(key, None)

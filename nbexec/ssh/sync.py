@@ -24,7 +24,7 @@ from urllib.parse import unquote, urlparse
 from nbexec import boot
 from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError, warn
-from nbexec.job_context.modules import origins
+from nbexec.job_context.tracking import origins
 from nbexec.ssh.login import NEEDED, Login, RemotePython
 from nbexec.ssh.openssh import LinkDown
 from nbexec.store import digest, files

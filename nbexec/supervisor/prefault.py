@@ -14,7 +14,7 @@ import mmap
 import re
 from collections.abc import Callable, Iterator
 
-from nbexec.job_context.state import baseline
+from nbexec.job_context.tracking.tracker import tracker
 
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 _THREADS, _COMPARED, _LESSONS, _COUNT, _FIRST = 0, 1, 2, 4, 5  # in the shared words; lessons are by kind
@@ -77,7 +77,7 @@ class Prefaulter:
             if advice in (_POPULATE_READ, _POPULATE_WRITE):
                 self._madvise(start, length, advice)
         if self._words[_COMPARED]:
-            baseline.touch(interrupted)
+            tracker.baselines.touch(interrupted)
 
 
 def _touched() -> Iterator[tuple[int, int, int]]:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import atexit
 import copyreg
 import ctypes
-import functools
 import gc
 import importlib
 import os
@@ -40,14 +39,10 @@ def addresses_in(items: list[Any]) -> bytes:
     return ctypes.string_at(array, len(items) * _POINTER) if array else b""
 
 
-def wrap_module_loading(wrapper: Any) -> None:
-    """Have each import and reload call `wrapper(load, spec, *more)`. A finder would see no reload's end."""
-    machinery = importlib._bootstrap  # type: ignore[attr-defined]
-    for name in ("_load_unlocked", "_exec"):
-        load = getattr(machinery, name)
-        # Tracebacks and warnings leave out the frames of that file.
-        wrapper.__code__ = wrapper.__code__.replace(co_filename="<frozen importlib._bootstrap>")
-        setattr(machinery, name, functools.partial(wrapper, load))
+def is_mapped(address: int) -> bool:
+    """Tell whether this process has memory at an address."""
+    size = os.sysconf("SC_PAGESIZE")
+    return not ctypes.pythonapi.msync(ctypes.c_void_p(address - address % size), ctypes.c_size_t(1), 1)
 
 
 def wrap_process_start(before: Any) -> None:

@@ -20,7 +20,8 @@ from nbexec.cells.stored_result import StoredResult, with_parts
 from nbexec.errors import JobFailed, StoreError
 from nbexec.job_context import context, randomness, seeded
 from nbexec.job_context.seeded import GeneratorWatch
-from nbexec.job_context.state import applying, baseline, extent
+from nbexec.job_context.state import applying, extent
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.objects.fingerprint import Fingerprint
 from nbexec.serialization import cell_sources, find_unpicklable
 from nbexec.serialization.find_unpicklable import WAY_OUT
@@ -62,7 +63,7 @@ def run(attempt: Attempt) -> Finish:
         job = JobNamespace(attempt.store, sent, namespace, namespace, take_changes=applying.apply_attached)
         context.link(namespace)
         for time, outside in enumerate(job.apply_upstream(attempt.folder.waived(), frees=True).outside, 1):
-            outside.apply_state(time)
+            outside.apply_state(tracker.received.clock, time)
         for name, stored in own.item.items():
             namespace[name] = Loader(job.blobs, namespace).load(stored)
     except FAULTS as fault:
@@ -173,7 +174,9 @@ def _start_generators(job: JobInputs, stream: str) -> GeneratorWatch | None:
 
 def watch_outside(job: JobInputs, stream: str, *, has_starts: bool = False) -> OutsideWatch:
     sent, within, generators = job.sent, context.job_extent(), _start_generators(job, stream)
-    if sent.swept and not baseline.users_roots:  # nothing would come back, and nothing be said of that
+    if (
+        sent.swept and not tracker.baselines.users_roots
+    ):  # nothing would come back, and nothing be said of that
         within = extent.PLAIN
     return OutsideWatch(within, generators, has_starts=has_starts)
 
@@ -226,8 +229,8 @@ def _reuse(
     except JobFailed:
         return False
     result.apply(job.namespace)
-    applying.is_watched = False  # these count as the cell's own changes
-    result.outside.apply_state(len(job.outside) + 1)
+    tracker.received.is_watched = False  # these count as the cell's own changes
+    result.outside.apply_state(tracker.received.clock, len(job.outside) + 1)
     for name, (_, state) in result.outside.generators.items():
         seeded.restore(name, seeded.State(*state))
     outputs.warnings += result.warnings

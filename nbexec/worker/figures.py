@@ -11,7 +11,7 @@ from typing import Any
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from nbexec.job_context import standard_settings
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.libraries.matplotlib import open_figures
 from nbexec.worker.attempt import Attempt
 
@@ -32,7 +32,7 @@ def _ipython() -> Any:
 def _formats() -> set[str]:
     inline = ipython.config.get("InlineBackend", {}) if (ipython := _ipython()) else {}
     chosen = inline.get("figure_formats") or inline.get("figure_format")
-    chosen = chosen or standard_settings.shell.get("figure_formats")
+    chosen = chosen or tracker.received.shell.get("figure_formats")
     names = {chosen} if isinstance(chosen, str) else set(chosen or ["png"])
     return {{"jpg": "jpeg", "png2x": "retina"}.get(name, name) for name in names}
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbexec.errors import NbexecError
-from nbexec.job_context.modules import origins
+from nbexec.job_context.tracking import origins
 from nbexec.serialization import exceptions, find_unpicklable
 from nbexec.serialization.dumping import to_bytes
 from nbexec.serialization.kinds import FAULTS

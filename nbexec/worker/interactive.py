@@ -28,7 +28,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbexec.cells.analysis import syntax
-from nbexec.job_context import standard_settings
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.serialization import cell_sources
 from nbexec.store.layout import RANK_VARIABLE
@@ -156,7 +156,7 @@ class JobShell(InteractiveShell):
         return result.error_before_exec or result.error_in_exec
 
     def _follow_the_kernel(self, source: str) -> None:
-        kernel = standard_settings.shell
+        kernel = tracker.received.shell
         if kernel.get("interactivity", "last_expr") != "last_expr":
             self.ast_node_interactivity = kernel["interactivity"]
         if kernel.get("float_precision"):

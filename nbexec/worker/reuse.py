@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 from nbexec.configuration import environment
 from nbexec.errors import NbexecError
-from nbexec.job_context.modules.origins import attributes, is_local
 from nbexec.job_context.randomness import same_numbers
-from nbexec.job_context.state import imports
+from nbexec.job_context.tracking.origins import attributes, is_local
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.observing import python_events
 from nbexec.observing.ledger import OF_THE_MACHINE
 from nbexec.observing.notices import is_skipped
@@ -58,7 +58,9 @@ class Basis(NamedTuple):
         return cls("work:" + digest(ascii((work, os.getcwd())).encode()), context, content or "")
 
     def for_record(self) -> BasisKeys:
-        return BasisKeys(work=self.work, context=self.context, of_imports=sorted(imports.variables_set))
+        return BasisKeys(
+            work=self.work, context=self.context, of_imports=sorted(tracker.imports.variables_set)
+        )
 
 
 def cache_key(content: str, record: JobRecord, env: Mapping[str, str], setup: Sequence[str]) -> str:
@@ -220,7 +222,7 @@ class Proof:
     def _variables_changed(self, earlier: JobFolder, trace: Trace) -> str:
         """Name a variable that differs and may matter. A job that has not ended may yet read any."""
         then, now = earlier.read_environment().kernel, self._variables
-        of_imports = {*imports.variables_set, *earlier.record.meta.basis.of_imports}
+        of_imports = {*tracker.imports.variables_set, *earlier.record.meta.basis.of_imports}
         may_read_any = trace.all_variables or not earlier.outcome()
         is_here = earlier.record.backend == "local"
         for name in sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):

@@ -11,7 +11,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nbexec.job_context.on_import import when_imported
+from nbexec.job_context.tracking.tracker import when_imported
 from nbexec.libraries.matplotlib import use_job_backend
 from nbexec.worker import tqdm_capture, watch
 

@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any
 
-from nbexec.job_context.on_import import when_imported
+from nbexec.job_context.tracking.tracker import when_imported
 from nbexec.worker.job_api import as_number, report
 
 _MOST_BARS = 6

@@ -14,7 +14,7 @@ from typing import Any
 import nbexec
 from nbexec import boot
 from nbexec.job_context.modules import frozen
-from nbexec.job_context.modules.origins import attributes
+from nbexec.job_context.tracking.origins import attributes
 from nbexec.observing import python_events, system_calls
 from nbexec.observing.crowds import Crowds
 from nbexec.observing.ledger import Copies, Ledger, is_library

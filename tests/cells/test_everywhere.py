@@ -60,14 +60,28 @@ def test_a_reset_or_the_same_cell_without_the_magic_ends_it(kernel, undo):
 
 def test_a_failure_in_the_job_is_one_of_setup_and_shows_the_line(kernel):
     kernel.run("%%everywhere\nfine = 1\nos.mkdir('only-once')")
-    kernel.run("%%submit -n cell\nn = 1")
+    kernel.run("%%submit -n cell\nn = os.listdir('only-once')")
     error = kernel.run("n", check=False).error
     assert re.search(r"FileExistsError.*%%everywhere cell, line 3, `os.mkdir\('only-once'\)`", error)
-    kernel.run("job = nbexec.submit(abs, 1); job.wait()")
+    kernel.run("job = nbexec.submit(lambda: os.listdir()); job.wait()")
     assert (
         kernel.value("[str(each.as_dict()['cause']) for each in (job, nbexec.get_job('cell'))]")
         == ["setup"] * 2
     )
+
+
+@pytest.mark.parametrize("flags", ["", "--on failing"])
+def test_a_failure_in_the_job_spares_the_jobs_that_do_not_use_the_cell(kernel, flags):
+    kernel.run(f"%%submit {flags}\nstarted = True", headless=True)
+    kernel.run("%%everywhere\nimport fcntl\nlog = open('log', 'w'); fcntl.flock(log, 6); lines = []")
+    kernel.run(CONNECT.format(7) + "\ncount = 1")
+    kernel.run("lines.append(1)")
+    assert in_jobs(kernel, f"(count, {ASK})", flags) == (1, 7)
+    said = kernel.run(f"%%submit {flags}\nflag = fcntl.LOCK_EX", headless=True).stderr
+    assert "failed in this job (BlockingIOError" in said and kernel.value("flag") == 2
+    error = kernel.run(f"%%submit {flags}\nname = log.name", headless=True, check=False).error
+    assert re.search(r"BlockingIOError.*%%everywhere cell, line 3", error)
+    assert in_jobs(kernel, "count + 1", flags) == 2
 
 
 def test_one_that_fails_here_is_not_kept(kernel):

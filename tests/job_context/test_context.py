@@ -171,11 +171,11 @@ def test_the_fingerprint_follows_content_and_nbexec_is_never_frozen(tmp_path, li
         lib.write_text(source)
         __import__(lib.stem)
         prints.append(context.capture(blobs).fingerprint)
-        assert lib.stem in context._imports.local
+        assert lib.stem in context.note_imports().local
         del sys.modules[lib.stem]
     assert prints[0] == prints[2] != prints[1]
     assert not [
-        name for name in context._imports.local if name.partition(".")[0] in ("nbexec", "pytest", "os")
+        name for name in context.note_imports().local if name.partition(".")[0] in ("nbexec", "pytest", "os")
     ]
 
 

@@ -1,5 +1,6 @@
 """What the notebook has changed in a module is there in the job, or is named in a warning."""
 
+import re
 import uuid
 
 import pytest
@@ -92,7 +93,9 @@ def test_what_nothing_changed_is_the_jobs_own(kernel, name):
     kernel.run(f"import {name} as lib\nfrom {name} import cfg")
     kernel.run("lib.cfg.lr = 0.5; lib.cfg.show('lr'); lib.connect(2); lib.CFG['depth'] = 2")
     own = "lib.cfg.pid == lib.CFG['pid'] == lib.STARTED['pid'] == os.getpid()"
-    assert in_job(kernel, f"{own}, cfg.lr, lib.connect()") == (True, 0.5, "r")
+    said = kernel.run(f"%%submit\nseen = {own}, cfg.lr, lib.connect()", headless=True).stderr
+    assert kernel.value("seen") == (True, 0.5, "r")
+    assert re.search(rf"{name}\._connection was changed in this kernel.*{name}\.connected goes with it", said)
 
 
 def test_methods_nested_objects_and_deletions(kernel, name):

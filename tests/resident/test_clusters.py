@@ -20,6 +20,7 @@ def kernel(slurm, prelude):
 @pytest.mark.slurm
 @pytest.mark.parametrize("backend", ["slurm", "psij:slurm"])
 def test_it_holds_one_allocation_until_it_is_released(kernel, slurm, prelude, backend):
+    kernel.until(lambda: not slurm.queue(), what="the jobs of earlier tests to leave the queue")
     start(kernel, f"-b {backend} --time 10m" + " --gpus 1" * (backend == "slurm"))
     kernel.run(
         f"{ON} -n slow\nwhere = os.environ['SLURM_JOB_ID'], os.environ.get('CUDA_VISIBLE_DEVICES')\n{LOOP}"

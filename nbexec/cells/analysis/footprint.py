@@ -15,7 +15,8 @@ def of_package(module: object) -> str:
 
 
 def of_generator(name: str) -> str:
-    return f"<{name}.random>"
+    """Name a global generator. One that a library's module owns is part of that package's state."""
+    return of_package(name.partition(":")[0]) if ":" in name else f"<{name}.random>"
 
 
 def of_variable(name: str) -> str:

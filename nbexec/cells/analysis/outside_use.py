@@ -36,10 +36,10 @@ from nbexec.cells.analysis.ipython_syntax import Escape
 from nbexec.cells.analysis.rules import effects_of
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import hidden
-from nbexec.job_context.state.baseline import package_of
 from nbexec.objects.reach import Reach
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.owned import package_of
 
 _MOST_CALLS = 150  # into functions
 _EXPANSION = re.compile(r"\$\{?(\w+)\}?|\{([^{}]*)\}")
@@ -249,12 +249,14 @@ class _Tracer:
     def _note_state(self, call: GuessedCall, *, is_statement: bool) -> None:
         """Note what a call of a library's, or of something unknown, does to state outside the variables."""
         library, effects = call.library, effects_of(call.name)
-        if is_statement and hidden.is_set_by(library.name, library.value, texts(call.first)):
-            self.found.hidden.add(library.name)
         self._fills_outputs |= "fills_outputs" in effects
         if "is_of_generator" in effects_of(library.name):
             (self._seed if "seeds" in effects else self._draw)([package_of(library.name)])
             return
+        if is_statement and hidden.is_set_by(library.name, library.value, texts(call.first)):
+            self.found.hidden.add(library.name)
+        if library.name and "seeds" in effects and is_statement:  # a generator that its package owns
+            self._change_package(library.name)
         if library.name and "seeds_all" in effects:
             self._seed(GENERATORS)
             return

@@ -28,6 +28,7 @@ from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.cells.outside import Outside
+from nbexec.objects.clock import Clock
 from nbexec.objects.reach import Reach
 
 _ABSENT = object()
@@ -99,8 +100,7 @@ class NameTable:
         self._failures: list[Submission] = []
         self._troubles: dict[str, Trouble] = {}
         self._uses: list[Access] = []
-        self._clock = 0
-        self._written: dict[str, int] = {}
+        self.clock = Clock()
         self._watched: dict[str, Any] = {}
         self._all_claims: Claims | None = None
         #: Changes to modules that were merged, with their jobs. Some hold only in a cell's own context.
@@ -181,13 +181,13 @@ class NameTable:
             return name not in submission.part.names or (
                 type(trouble) is Remote and trouble.holder is submission
             )
-        return self._written.get(name, 0) <= submission.time
+        return self.clock.allows(name, submission.time)
 
     def overruled(self, submission: Submission) -> set[str]:
         """Return the names that a later write has taken from it."""
         if isinstance(submission, StoredPart):
             return {name for name in submission.part.names if not self.may_write(submission, name)}
-        return {name for name, time in self._written.items() if time > submission.time}
+        return self.clock.written_after(submission.time)
 
     def earlier_runs(self, cell: str | None, run: int) -> list[Submission]:
         return [e for e in (*self._pending, *self._failures) if self._gives_way(e, cell) and e.run != run]
@@ -296,9 +296,9 @@ class NameTable:
     # Writes
 
     def record_writes(self, names: Iterable[str], time: int | None = None) -> None:
-        time = time or self._tick()
+        time = time or self.clock.tick()
         for name in names:
-            self._written[name] = time
+            self.clock.record(name, time)
             self._troubles.pop(name, None)
             if name in self._watched:
                 self._watched[name] = self.namespace.get(name, _ABSENT)
@@ -321,7 +321,7 @@ class NameTable:
             )
             ids = job.id if job else "", frozenset(each.id for each in earlier)
             self._uses.append(
-                Access(self._tick(), title, frozenset(reach.names), _ids(reach), *ids, _outside(reach))
+                Access(self.clock.tick(), title, frozenset(reach.names), _ids(reach), *ids, _outside(reach))
             )
             del self._uses[:-_MOST_USES]
 
@@ -346,7 +346,7 @@ class NameTable:
     def add(self, submission: Submission, in_place_of: Submission | None = None) -> None:
         """Enter a job and its claims. If it rejoins a pending job, it takes over that job's dependents."""
         self.notice_writes()
-        submission.time, submission.superseded = self._tick(), False
+        submission.time, submission.superseded = self.clock.tick(), False
         if in_place_of:
             for other in self.downstream(in_place_of):
                 other.reinstate()
@@ -420,7 +420,7 @@ class NameTable:
         """Leave a part in the store. The names that it sets lose their older values now."""
         self._parts[part] = None
         if not part.superseded:
-            names = [name for name in part.part.names if self._written.get(name, 0) <= part.time]
+            names = [name for name in part.part.names if self.clock.allows(name, part.time)]
             self.record_writes(names, part.time)
             self.mark(dict.fromkeys(names, Remote(part)))
 
@@ -456,11 +456,7 @@ class NameTable:
 
     @property
     def time(self) -> int:
-        return self._clock
-
-    def _tick(self) -> int:
-        self._clock += 1
-        return self._clock
+        return self.clock.now
 
     def _changed(self) -> None:
         self._all_claims = None
@@ -475,7 +471,9 @@ class NameTable:
         everyone, cached = [*self._pending, *self._failures], self.all_claims
         assert len({*everyone}) == len(everyone), "a job is both pending and failed"
         assert not any(each.superseded for each in self._failures), "a superseded job still blocks cells"
-        assert max([0, *self._written.values(), *(each.time for each in everyone)]) <= self._clock
+        assert not self.clock.written_after(self.clock.now) and all(
+            each.time <= self.clock.now for each in everyone
+        )
         for each in (*self._parts, *self._pending):
             assert all(map(self.is_pending, each.upstream)), f"{each.title} waits for a merged job"
         fresh = Claims.joined(each.claims(self.namespace) for each in everyone)

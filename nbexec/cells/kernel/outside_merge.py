@@ -10,6 +10,7 @@ from nbexec.cells.kernel.name_table import Access, NameTable, titles_of
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
 from nbexec.job_context import seeded
+from nbexec.job_context.tracking.tracker import tracker
 
 
 def merge(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
@@ -49,7 +50,10 @@ def _restore_generators(
         is_reset = name in result.outside.resets
         if not table.may_write(job, name):  # a later cell has seeded it
             continue
-        was_drawn_from = before is not None and now not in (before, seeded.restored.get(generator))
+        was_drawn_from = before is not None and now not in (
+            before,
+            tracker.generators.restored.get(generator),
+        )
         follows = result.outside.follows(generator, now)
         if follows:
             seeded.restore(generator, seeded.State(*state))

@@ -22,10 +22,10 @@ from nbexec.errors import StoreError, SubmitError
 from nbexec.job_context import context, seeded
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import extent
-from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.observing import all_classes
 from nbexec.job_context.state.outgoing import Outgoing
+from nbexec.job_context.tracking.baseline import Extent
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.serialization import find_unpicklable
 from nbexec.serialization.array_overlap import Memory

@@ -17,8 +17,8 @@ from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import PAIRED, SUBCLASSES, UPSTREAM, CellInput
 from nbexec.errors import StoreError
 from nbexec.job_context.state import outgoing
-from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.known import KnownState
+from nbexec.job_context.tracking.baseline import Extent
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.buffers import MemoryBlobs

@@ -24,8 +24,9 @@ from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import outgoing
-from nbexec.job_context.state.baseline import Extent
 from nbexec.job_context.state.known import KnownState
+from nbexec.job_context.tracking.baseline import Extent
+from nbexec.objects.clock import Clock
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.objects.snapshot import Snapshots
@@ -123,14 +124,14 @@ class Submission:
         now = snapshots().of(patch.target)
         return bool(now and snapshots().signature(patch.target, now) != patch.before)
 
-    def apply_outside(self, outside: Outside) -> None:
+    def apply_outside(self, outside: Outside, clock: Clock) -> None:
         """Make the job's changes to modules and settings here, and not send them on to who has them."""
         with contextlib.ExitStack() as stack:
             for known in self.applied_by:
                 known.note_own(outside.parcels, outside.settings)
                 if outside.changes or outside.parcels:
                     stack.enter_context(known.following(outgoing.all_chosen))
-            outside.apply_state(self.time)
+            outside.apply_state(clock, self.time)
 
     @property
     def has_given_way(self) -> bool:
@@ -270,6 +271,7 @@ class SubmittedCell(Submission):
         seeds = {*map(footprint.of_generator, seeded.names()), *(n for each in coming for n in each.changes)}
         generators = set(map(footprint.of_generator, GENERATORS))
         changes = found.changes | (set(map(footprint.of_generator, drawn)) & seeds)
+        changes |= found.uses & set(map(footprint.of_generator, seeded.names() - GENERATORS.keys()))
         if self.limits.out is not None:
             changes &= generators
         for name in self.limits.readonly:

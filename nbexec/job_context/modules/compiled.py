@@ -11,7 +11,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from nbexec.job_context.modules import origins
+from nbexec.job_context.tracking import origins
 from nbexec.store import Blobs
 
 

@@ -11,11 +11,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbexec.job_context.modules.imported_source import Imported, look
-from nbexec.job_context.modules.origins import attributes
 from nbexec.job_context.modules.startup import nbexec_frozen
+from nbexec.job_context.tracking.origins import attributes
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.store import Blobs, digest
-
-_versions: dict[str, Any] = {}  # in a job: each module's code, as the kernel had imported it
 
 
 class Freezer:
@@ -96,9 +95,12 @@ def refresh(archive: str | None, blobs: Blobs, *, upgrades: bool) -> None:
 
     With `upgrades`, old objects get the new code, as `%autoreload` has done for the kernel's.
     """
-    before = dict(_versions)
+    before = dict(tracker.received.versions)
     for name in _install(archive, blobs):
-        if name in sys.modules and before.get(name, _versions[name]) != _versions[name]:
+        if (
+            name in sys.modules
+            and before.get(name, tracker.received.versions[name]) != tracker.received.versions[name]
+        ):
             reload = (
                 importlib.import_module("IPython.extensions.autoreload").superreload
                 if upgrades
@@ -144,5 +146,5 @@ def _install(archive: str | None, blobs: Blobs) -> list[str]:
     finder.install()
     os.environ[nbexec_frozen.VARIABLE] = blobs.path(archive)
     start_subprocesses_with_ours()
-    _versions.update((name, finder.version_of(name)) for name in finder.names)
+    tracker.received.versions.update((name, finder.version_of(name)) for name in finder.names)
     return finder.names

@@ -6,53 +6,46 @@ import contextlib
 import enum
 import gc
 import importlib
-import importlib.machinery
+import importlib.util
 import sys
 import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from nbexec.job_context import on_import
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS
-
-_set_aside: dict[str, types.ModuleType] = {}
-_earlier: dict[str, list[weakref.ref[Any]]] = {}  # functions and classes, by their dotted names
 
 
 def set_aside(name: str) -> None:
     """Have the next import of a module run it again. So imports decide the order, as in a new process."""
-    _set_aside[name] = sys.modules.pop(name)
-    if _renewing not in on_import.around:
-        on_import.around.append(_renewing)
+    tracker.hook.reused[name] = sys.modules.pop(name)
+    tracker.hook.surround(_renewing)
 
 
 @contextlib.contextmanager
 def _renewing(spec: Any) -> Iterator[None]:
-    module = _set_aside.get(spec.name)
-    if module is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+    if (module := tracker.hook.reused.get(spec.name)) is None:
         yield
         return
     names = vars(module)
     before = dict(names)
     names.clear()
-    names["__doc__"] = None
+    names.update(vars(importlib.util.module_from_spec(spec)))
     names.update({k: v for k, v in before.items() if v is sys.modules.get(f"{spec.name}.{k}", names)})
-    vars(spec.loader)["create_module"] = lambda _: module
     try:
         yield
     except BaseException:
         names.clear()
         names.update(before)
         raise
-    finally:
-        del vars(spec.loader)["create_module"]
-    del _set_aside[spec.name]
+    del tracker.hook.reused[spec.name]
+    earlier = tracker.received.definitions  # functions and classes, by their dotted names
     for key, old in _definitions(spec.name, before):
-        _earlier.setdefault(key, []).append(weakref.ref(old))
+        earlier.setdefault(key, []).append(weakref.ref(old))
     for key, new in list(_definitions(spec.name, names)):
-        for old in (each() for each in _earlier.get(key, ())):
+        for old in (each() for each in earlier.get(key, ())):
             with contextlib.suppress(*FAULTS):  # as when a class has other slots now
                 _upgrade(old, new)
 

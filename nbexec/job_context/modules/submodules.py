@@ -13,12 +13,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbexec.job_context import on_import
-from nbexec.job_context.modules.origins import attributes
-
-_read: Callable[[], bytes] | None = None
-_tried: set[str] = set()
-_modules_seen = 0
+from nbexec.job_context.tracking.origins import attributes
+from nbexec.job_context.tracking.tracker import tracker, when_imported
 
 
 def listing(modules: Mapping[str, Any]) -> bytes:
@@ -36,7 +32,7 @@ def listing(modules: Mapping[str, Any]) -> bytes:
 
 @functools.cache
 def _kernel() -> tuple[dict[str, list[str]], dict[str, str]]:
-    return pickle.loads(_read()) if _read else ({}, {})
+    return pickle.loads(read()) if (read := tracker.received.read_modules) else ({}, {})
 
 
 def kernel_versions() -> dict[str, str]:
@@ -49,28 +45,27 @@ def kernel_has(name: str) -> bool:
 
 
 def follow(read: Callable[[], bytes]) -> None:
-    global _read
-    _read = read
+    tracker.received.read_modules = read
     _kernel.cache_clear()
     prepare_loaded()
-    on_import.before_next_import(_await_the_rest)
+    tracker.hook.install()
+    tracker.hook.before_next.append(_await_the_rest)
 
 
 def prepare_loaded() -> None:
     """Have the loaded packages offer their children. A fork server does it so that its jobs need not."""
-    global _modules_seen
-    if len(sys.modules) != _modules_seen:
-        new = max(len(sys.modules) - _modules_seen, 0)
+    if len(sys.modules) != tracker.received.modules_seen:
+        new = max(len(sys.modules) - tracker.received.modules_seen, 0)
         for name, module in list(itertools.islice(reversed(sys.modules.items()), new)):
             if name.partition(".")[0] != "nbexec":
                 _offer(module)
-        _modules_seen = len(sys.modules)
+        tracker.received.modules_seen = len(sys.modules)
 
 
 def _await_the_rest() -> None:
     for parent, children in _kernel()[0].items():
         if parent not in sys.modules:
-            on_import.when_imported(parent, functools.partial(_offer, children=children))
+            when_imported(parent, functools.partial(_offer, children=children))
 
 
 def _offer(package: Any, children: list[str] | None = None) -> None:
@@ -89,9 +84,9 @@ def _offer(package: Any, children: list[str] | None = None) -> None:
             raise AttributeError(f"module {parent!r} has no attribute {name!r}")
         except AttributeError:
             full = f"{parent}.{name}"
-            if name.startswith("__") or full in _tried or not kernel_has(full):
+            if name.startswith("__") or full in tracker.received.tried_modules or not kernel_has(full):
                 raise
-        _tried.add(full)  # the child may ask its parent for itself as it loads
+        tracker.received.tried_modules.add(full)  # the child may ask its parent for itself as it loads
         try:
             return importlib.import_module(full)
         except ModuleNotFoundError as error:

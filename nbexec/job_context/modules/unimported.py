@@ -9,7 +9,8 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from nbexec.job_context.modules import imported_source, origins
+from nbexec.job_context.modules import imported_source
+from nbexec.job_context.tracking import origins
 
 
 @functools.lru_cache(maxsize=4096)

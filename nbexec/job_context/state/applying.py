@@ -8,26 +8,34 @@ import importlib
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from nbexec.job_context.state import baseline, differences, imports, writing
-from nbexec.job_context.state.differences import CLASS, DELETE, PATCH, REGISTER, RESET, SET, Difference
-from nbexec.job_context.state.packing import Change, Parcel
+from nbexec.job_context.state import rule
+from nbexec.job_context.state.packing import Parcel
+from nbexec.job_context.tracking import baseline, differences
+from nbexec.job_context.tracking.differences import CLASS, EXTEND, RESET, Difference, sketch
+from nbexec.job_context.tracking.tracker import tracker
+from nbexec.migrations import module_changes
+from nbexec.objects import patches
+from nbexec.objects.clock import Clock
+from nbexec.objects.patches import Patch
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import owned
 from nbexec.serialization.buffers import MemoryBlobs
 from nbexec.serialization.kinds import ATOMS, FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.namespace import main_namespace
+from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Place, Step
 
 _LARGEST_FOLLOWED = 16 << 20
-_waiting: list[tuple[Sequence[str], Callable[[], object], Parcel | None]] = []
-_made: dict[tuple[owned.Place, owned.Step | None], Change] = {}  # the kernel's
-_last_set: dict[str, tuple[int, str]] = {}  # the time of the job that set each last, and a sketch
-#: In a job whose cell has begun: what is written is no change of the cell's.
-is_watched = False
-#: In a job: the objects that parcels brought, with a digest. The cell may change them in place.
-brought: dict[tuple[owned.Place, owned.Step | None], tuple[Difference, Any]] | None = None
+#: For a job's change: the clock that it goes by, and the time of its submit. The kernel's changes have none.
+When = tuple[Clock, int] | None
+
+
+class _Waiting(NamedTuple):
+    modules: Sequence[str]
+    action: Callable[[], object]
+    parcel: Parcel | None
 
 
 def say(text: str) -> None:
@@ -39,9 +47,9 @@ def once_imported(modules: Sequence[str], action: Callable[[], object], parcel: 
     if _is_there(modules):
         action()
         return
-    _waiting.append((modules, action, parcel))
-    if _after_import not in imports.listeners:
-        imports.listeners.insert(0, _after_import)
+    tracker.received.waiting.append(_Waiting(modules, action, parcel))
+    if _after_import not in tracker.imports.listeners:
+        tracker.imports.listeners.insert(0, _after_import)
 
 
 def _is_there(modules: Sequence[str]) -> bool:
@@ -49,23 +57,26 @@ def _is_there(modules: Sequence[str]) -> bool:
 
 
 def _after_import(importer: str | None) -> None:
-    while not importer and (due := next((each for each in _waiting if _is_there(each[0])), None)):
-        _waiting[:] = [each for each in _waiting if each is not due]
-        due[1]()
+    waiting = tracker.received.waiting
+    while not importer and (due := next((each for each in waiting if _is_there(each.modules)), None)):
+        waiting[:] = [each for each in waiting if each is not due]
+        due.action()
 
 
 def _make_again(importer: str | None) -> None:
     """Make again those of the kernel's changes that an import here has undone, as of a logger's level."""
     if not importer:
-        undone = [_made.get((each.place, each.step)) for each in imports.last_absorbed]
-        imports.last_absorbed.clear()
-        for change in filter(None, undone):
-            _make(change, None)
+        undone = [
+            tracker.received.made.get((each.place, each.step)) for each in tracker.imports.last_absorbed
+        ]
+        tracker.imports.last_absorbed.clear()
+        for patch in filter(None, undone):
+            _make(patch, None, is_setting=False)
 
 
 def unopened() -> list[tuple[Any, ...]]:
     """Return the parcels for modules that this process has not imported. Its own jobs need them too."""
-    return [tuple(parcel) for _, _, parcel in _waiting if parcel]
+    return [tuple(each.parcel) for each in tracker.received.waiting if each.parcel]
 
 
 def import_with(package: Sequence[str], module: str) -> None:
@@ -78,17 +89,24 @@ def import_with(package: Sequence[str], module: str) -> None:
     once_imported(package, load)
 
 
-def apply(
-    changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], time: int | None = None
-) -> None:
-    """Make changes, and open parcels, each once its module is imported.
+def as_patch(stored: Sequence[Any]) -> Patch:
+    return Patch(*module_changes.upgrade(stored))
 
-    With no `time`, they are the kernel's, and hold. A job's give way to what was set after its submit.
-    """
+
+def _step_of(patch: Patch) -> Step | None:
+    return patch.content[0] if patch.how in (ENTRY, RESET) else None
+
+
+def label_of(patch: Patch) -> str:
+    return differences.label(patch.target, _step_of(patch))
+
+
+def apply(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], when: When = None) -> None:
+    """Make changes, and open parcels, each once its module is imported."""
     for parcel in map(Parcel._make, parcels):
-        once_imported(parcel.modules, functools.partial(_open, parcel, time), parcel)
-    for change in map(Change._make, changes):
-        once_imported([change.module], functools.partial(_make, change, time))
+        once_imported(parcel.modules, functools.partial(_open, parcel, when), parcel)
+    for patch in map(as_patch, changes):
+        once_imported([patch.target[0]], functools.partial(_make, patch, when, is_setting=True))
 
 
 def apply_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:
@@ -98,75 +116,85 @@ def apply_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:
 
 def undo(others: Iterable[Difference]) -> set[str]:
     """Undo the kernel's changes and these `others`, and drop those that wait. Return the modules' names."""
-    changes = [Difference(place, each.how, step, None) for (place, step), each in _made.items()]
+    received = tracker.received
+    changes = [Difference(place, each.how, step, None) for (place, step), each in received.made.items()]
     undone = set()
     for each in (*changes, *others):
         place = each.place
-        if each.how in (PATCH, REGISTER, RESET) or writing.adder_of(place.address):
-            continue
-        if owned.places.get(id(place.value)) is place:  # else its module has been reloaded since
+        is_current = owned.places.get(id(place.value)) is place  # else its module has been reloaded since
+        if each.can_be_reset and is_current and not rule.adder_of(place.address):
             with contextlib.suppress(*FAULTS):
-                writing.reset(place, each.step)
+                _reset(place, each.step)
             undone.add(place.root.name)
-    for known in (_made, _waiting, brought or {}):
+    for known in (received.made, received.waiting, received.brought or {}):
         known.clear()
     return undone
 
 
-def _open(parcel: Parcel, time: int | None) -> None:
+def _open(parcel: Parcel, when: When) -> None:
     stored, pieces = pickle.loads(parcel.data)
     loader = Loader(MemoryBlobs(pieces), main_namespace())
-    refused: dict[str, list[Change]] = {}
-    for change in map(Change._make, loader.load(stored, tolerant=True)):
-        if change.module == "copyreg" and loader.broken.inside(change.step, 8):
+    refused: dict[str, list[str]] = {}
+    for patch in map(as_patch, loader.load(stored, tolerant=True)):
+        step = _step_of(patch)
+        if patch.target[0] == "copyreg" and loader.broken.inside(step, 8):
             continue  # it says how to pickle a class that does not exist here
-        if why := loader.broken.inside((change.step, change.value), 8):
-            refused.setdefault(why, []).append(change)
-        elif (place := _make(change, time)) and change.how == SET and change.is_setting:
-            follow(Difference(place, SET, change.step, change.value, change.value))
-    for why, changes in refused.items():
-        _refuse(changes, why)
+        is_whole = not loader.broken.inside(step, 8)
+        is_setting = label_of(patch) in parcel.settings if is_whole else bool(parcel.settings)
+        if why := loader.broken.inside(patch.content, 8):
+            refused.setdefault(why, []).extend([label_of(patch)] * is_setting)
+        elif (place := _make(patch, when, is_setting=is_setting)) and is_setting and patch.how == ENTRY:
+            for value in patch.content[1:]:
+                follow(Difference(place, ENTRY, step, value, value))
+    for why, labels in refused.items():
+        _refuse(labels, why)
 
 
 def follow(change: Difference) -> None:
     """Watch for changes within the object that this change has put into a module."""
+    brought = tracker.received.brought
     if brought is not None and type(change.value) not in ATOMS and id(change.value) not in owned.places:
         brought[change.place, change.step] = change, state_digest(change.value, _LARGEST_FOLLOWED)
 
 
-def label_of(change: Change) -> str:
-    return owned.spell((change.module, change.path if change.step is None else (*change.path, change.step)))
-
-
-def _refuse(changes: Iterable[Change], why: str) -> None:
-    if labels := [label_of(change) for change in changes if change.is_setting]:
+def _refuse(labels: Sequence[str], why: str) -> None:
+    if labels:
         more = f", and {len(labels) - 1} more like it," if labels[1:] else ""
         say(f"The change to {labels[0]}{more} cannot be made here ({why}). Make it under %%everywhere.")
 
 
-def _make(change: Change, time: int | None) -> owned.Place | None:
+def _make(patch: Patch, when: When, *, is_setting: bool) -> Place | None:
+    if patch.target[0] in owned.failed_roots:
+        return None
     try:
-        target = owned.find((change.module, change.path))
-        baseline.add_loggers(lambda name: False)  # finding one may have made it
-        if time is not None and not _stands(change, target, time):
+        target = owned.find(patch.target)
+        tracker.baselines.add_loggers(lambda name: False)  # finding one may have made it
+        if when and not _stands(patch, target, *when):
             return None
         place = owned.places.get(id(target))
-        before = baseline.read(place) if place and is_watched else None
-        _write(change, target, place, onto_baseline=time is None)
+        before = baseline.read(place) if place and tracker.received.is_watched else None
+        _write(patch, target, place, onto_baseline=not when)
     except FAULTS as error:
-        _refuse([change], f"{type(error).__name__}: {error}")
+        _refuse([label_of(patch)] * is_setting, f"{type(error).__name__}: {error}")
         return None
-    if place and time is None:
-        _made[place, change.step] = change
-        if _make_again not in imports.listeners:
-            imports.listeners.insert(0, _make_again)
+    if place and not when:
+        tracker.received.made[place, _step_of(patch)] = patch
+        if _make_again not in tracker.imports.listeners:
+            tracker.imports.listeners.insert(0, _make_again)
     if place and before and not place.is_leaf:
         start = place.start = place.start or baseline.copy(place.baseline)
-        _follow(start, differences.between(place, before, now := baseline.read(place)), now)
+        _add_to_start(start, differences.between(place, before, now := baseline.read(place)), now)
     return place
 
 
-def _follow(start: owned.Contents, changes: Iterable[Difference], now: owned.Contents) -> None:
+def _stands(patch: Patch, target: Any, clock: Clock, time: int) -> bool:
+    if (step := _step_of(patch)) is None or step == CLASS:
+        return True
+    now, after = owned.entry(owned.contents_of(target), step), (*patch.content, ABSENT)[1]
+    return clock.admit(f"<{label_of(patch)}>", time, patch.before, sketch(now), sketch(after))
+
+
+def _add_to_start(start: owned.Contents, changes: Iterable[Difference], now: owned.Contents) -> None:
     for each in list(changes):
         if each.step == CLASS:
             each.place.cls = each.value
@@ -177,31 +205,30 @@ def _follow(start: owned.Contents, changes: Iterable[Difference], now: owned.Con
             owned.set_entry(start, each.step, each.value)
 
 
-def _write(change: Change, target: Any, place: owned.Place | None, *, onto_baseline: bool) -> None:
-    if change.how == RESET:
+def _write(patch: Patch, target: Any, place: Place | None, *, onto_baseline: bool) -> None:
+    """Apply a patch. With `onto_baseline`, a list's new items replace others that it gained since import."""
+    how, content = patch.how, patch.content
+    if how == RESET:
         if place:
-            writing.reset(place, change.step)
-        return
-    if change.how == SET and change.step and (add := writing.adder_of((change.module, change.path))):
-        add(change.step[0], change.value)
-        return
-    try:
-        writing.write(target, change.how, change.step, change.value, onto_baseline=onto_baseline)
-    except FAULTS:
-        whole = change.how == PATCH and type(change.value[1]) is type(target)  # an array of another shape
-        if not (whole and place and place.parent):
-            raise
-        writing.write(place.parent.value, SET, place.step, change.value[1])
+            _reset(place, content[0])
+    elif how == EXTEND:
+        middle = place.baseline[1] if place and onto_baseline else owned.contents_of(target)[1]
+        known = {id(each) for each in middle if isinstance(each, type)}
+        front, back = ([each for each in part if id(each) not in known] for part in content)
+        patches.apply_one(target, ITEMS, (*front, *middle, *back))
+    elif how == ENTRY and content[1:] and (add := rule.adder_of(patch.target)):
+        add(content[0][0], content[1])
+    elif refused := patches.apply([patch._replace(target=target)]):
+        if not (place and place.parent and place.is_leaf and type(content) is type(target)):
+            raise refused[0][1]
+        patches.set_entry(place.parent.value, place.step, content)  # an array of another shape
 
 
-def _stands(change: Change, target: Any, time: int) -> bool:
-    """Tell whether a job's change is to be made. A later write wins, as it does for a variable."""
-    if change.step in (None, CLASS):
-        return True
-    assert change.step
-    label, now = label_of(change), writing.sketch(owned.entry(owned.contents_of(target), change.step))
-    last_time, last = _last_set.get(label, (0, None))
-    if last_time > time if last == now else now != change.old:
-        return False
-    _last_set[label] = time, writing.sketch(owned.ABSENT if change.how == DELETE else change.value)
-    return True
+def _reset(place: Place, step: Step | None) -> None:
+    if step is None:
+        items = place.baseline[1]
+        patches.apply_one(
+            place.value, ITEMS, tuple(items.items() if isinstance(place.value, dict) else items)
+        )
+    elif step != CLASS:
+        patches.set_entry(place.value, step, owned.entry(place.baseline, step))

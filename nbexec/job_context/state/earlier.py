@@ -16,15 +16,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbexec import boot
-from nbexec.job_context.state import baseline, imports
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import ATOMS, FAULTS
 from nbexec.serialization.owned import ABSENT, Origin, Place
 
 _TIME_LIMIT_S = 120
 _SET_APART = {"logging", "os", "sys"}  # their settings travel in other ways
-#: The packages that may have been changed.
-suspects: set[str] = set()
 
 
 class _Other(tuple[Any, ...]):
@@ -53,13 +51,13 @@ def main(argv: Sequence[str]) -> int:
     sys.path[:], names = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # an import may print
-        imports.compares = False
-        imports.start()
+        tracker.imports.compares = False
+        tracker.start()
         for name in names:
             with contextlib.suppress(*FAULTS):
                 importlib.import_module(name)
-        imports.add_unseen()
-        imports.absorb_all()
+        tracker.imports.add_unseen()
+        tracker.imports.absorb_all()
         places = (
             each
             for each in list(owned.places.values())
@@ -71,13 +69,13 @@ def main(argv: Sequence[str]) -> int:
 
 def uncover() -> list[str]:
     """Put the baselines of those libraries back to what their imports give. Return any warning."""
-    if not suspects:
+    if not (suspects := tracker.sent.suspects):
         return []
     roots = [root for root in owned.roots.values() if root.predates_us and root.origin is not Origin.USER]
     names = [
         root.name
         for root in roots
-        if baseline.package_of(root.name) in suspects - _SET_APART and "__main__" not in root.name
+        if owned.package_of(root.name) in suspects - _SET_APART and "__main__" not in root.name
     ]
     suspects.clear()
     if not names:
@@ -86,13 +84,13 @@ def uncover() -> list[str]:
     try:
         ran = subprocess.run(command, input=request, capture_output=True, timeout=_TIME_LIMIT_S, check=True)
     except (OSError, subprocess.SubprocessError):
-        packages = ", ".join(sorted(set(map(baseline.package_of, names))))
+        packages = ", ".join(sorted(set(map(owned.package_of, names))))
         return [f"Jobs may lack what was changed in {packages} before nbexec was loaded. Load nbexec first."]
     pristine = pickle.loads(ran.stdout)
     for root in roots:
         for place in root.places:
             if place.parent and id(place.parent.value) not in owned.places:
-                baseline.disown(place)
+                tracker.baselines.disown(place)
             elif id(place.value) in owned.places and (found := pristine.get(place.address)):
                 _put_back(place, *found)
     return []
@@ -104,15 +102,15 @@ def _put_back(place: Place, entries: dict[Any, Any], items: list[Any] | None) ->
         was, now = entries.get(step, ABSENT), own_entries.get(step, ABSENT)
         if was != now and now == now:  # NaN is no change
             if (child := owned.places.get(id(owned.entry(place.baseline, step)))) and child.parent is place:
-                baseline.disown(child)  # the user has made it, so no job has it
-            baseline.absorb(place, step, _Other(was) if type(was) is tuple else was)
-            baseline.poll(place)
+                tracker.baselines.disown(child)  # the user has made it, so no job has it
+            tracker.baselines.absorb(place, step, _Other(was) if type(was) is tuple else was)
+            tracker.baselines.poll(place)
     if items is not None and own_items not in (None, items):
         is_longer = own_items[: len(items)] == items  # type: ignore[index]
         for each in place.baseline[1][len(items) if is_longer else 0 :]:
             if (child := owned.places.get(id(each))) and child.parent is place:
-                baseline.disown(child)
-        baseline.absorb(
+                tracker.baselines.disown(child)
+        tracker.baselines.absorb(
             place, None, place.baseline[1][: len(items)] if is_longer else [_Other()] * len(items)
         )
-        baseline.poll(place)
+        tracker.baselines.poll(place)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from nbexec.job_context.state.baseline import Extent, package_of
+from nbexec.job_context.tracking.baseline import Extent
 from nbexec.serialization import code, owned
 from nbexec.serialization.adapters import library_file
-from nbexec.serialization.owned import Origin
+from nbexec.serialization.owned import Origin, package_of
 from nbexec.serialization.pickling import Pickler
 
 PLAIN: Extent = frozenset({"builtins"})
@@ -46,14 +46,19 @@ def packages_in(pickler: Pickler) -> set[str]:
     return set(map(package_of, modules)) - _OF_PICKLING
 
 
-def of(packages: Iterable[str], names: Iterable[str] = ()) -> Extent:
-    """Return the extent of a job that uses these packages, and whose own text reads the globals `names`."""
+def of(packages: Iterable[str], names: Iterable[str], mentions: Callable[[str], bool]) -> Extent:
+    """Return the extent of a job that uses these packages, and whose own text reads the globals `names`.
+
+    `mentions(word)` tells whether its code may have that word.
+    """
     packages = set(packages)
     if not _NAMES.isdisjoint(names) or not _MODULES.isdisjoint(packages):
         return None
     others = {name for name in packages if name not in sys.stdlib_module_names or may_be_users(name)}
-    if not all(getattr(library_file(name), "NEEDS_NO_OTHER", False) for name in others):
-        return None
+    for name in others:
+        ways_out = getattr(library_file(name), "REACHES_OTHERS_BY", None)
+        if ways_out is None or (may_be_users(name) and name in sys.modules) or any(map(mentions, ways_out)):
+            return None
     return frozenset({"builtins", owned.STANDARD, *others}) if packages else PLAIN
 
 

@@ -9,16 +9,16 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization.adapters import LIBRARIES, library_file
 
-_SETTER = r"_?(set|enable|disable|register|configure|use_)\w*"
+_SEEDER = r"\w*([sS]eed|srand)\w*"
+_SETTER = rf"_?(set|enable|disable|register|configure|use_)\w*|{_SEEDER}"
 _RUNS_SQL = r"sql|execute(many)?|query"
 #: Only a call whose name matches this can be one.
 MAY_SET = re.compile(f"{_SETTER}|{_RUNS_SQL}")
-_OF_THE_PROCESS = re.compile("thread|cpu|device|trace|seed|rng|sharing", re.I)
+_OF_THE_PROCESS = re.compile("thread|cpu|device|trace|sharing", re.I)
 _CHANGES_DATABASE = re.compile(r"\s*(create|insert|update|delete|drop|alter|set|load|attach|pragma)\b", re.I)
-
-_untold: dict[str, str] = {}  # by package: a call that the kernel has made
 
 
 def is_set_by(dotted: str, function: Any, texts: Iterable[str]) -> bool:
@@ -54,17 +54,25 @@ def _setters_in(function: Any) -> Iterator[Any]:
 def note(calls: Iterable[str], *, is_everywhere: bool = False) -> None:
     for call in calls:
         if is_everywhere:
-            _untold.pop(call.partition(".")[0], None)
+            tracker.sent.hidden_calls.pop(call.partition(".")[0], None)
         else:
-            _untold[call.partition(".")[0]] = call
+            tracker.sent.hidden_calls[call.partition(".")[0]] = call
 
 
 def warnings_for(packages: Iterable[str]) -> list[str]:
     """Return the warnings for a job that uses these packages. Each is given once."""
-    return [warning(_untold.pop(each), "the job lacks it") for each in sorted(_untold.keys() & set(packages))]
+    return [
+        warning(tracker.sent.hidden_calls.pop(each), "the job lacks it")
+        for each in sorted(tracker.sent.hidden_calls.keys() & set(packages))
+    ]
 
 
 def warning(call: str, so: str) -> str:
+    if re.fullmatch(_SEEDER, call.rpartition(".")[2]):
+        return (
+            f"Compiled code holds the seed of {call}(), so it stays in its process, and elsewhere the random "
+            "numbers differ from a plain run's. Make that call in each cell that draws."
+        )
     return (
         f"What {call}() changes may be held by compiled code, and then {so}. Make that call in a cell that "
         "starts with %%everywhere."

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from nbexec.job_context import settings
 from nbexec.job_context.standard_settings import Values
-from nbexec.job_context.state.baseline import Extent
-from nbexec.job_context.state.differences import PATCH, REGISTER, RESET, Difference
 from nbexec.job_context.state.selection import Chosen
+from nbexec.job_context.tracking.baseline import Extent
+from nbexec.job_context.tracking.differences import RESET, Difference
+from nbexec.objects.clock import equal
 from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS
 from nbexec.serialization.owned import ABSENT, Place
@@ -33,7 +34,7 @@ class _Entry(NamedTuple):
 
 
 def _key(change: Difference) -> tuple[Any, ...]:
-    return change.place.address, id(change.value) if change.how == REGISTER else change.step
+    return change.place.address, change.value if change.how == "class" else change.step
 
 
 def _entry(change: Difference) -> _Entry:
@@ -89,7 +90,7 @@ class KnownState:
 
     @property
     def leaves(self) -> set[Place]:
-        return {change.place for change, _ in self._changes.values() if change.how == PATCH}
+        return {change.place for change, _ in self._changes.values() if change.place.is_leaf}
 
     def news(self, chosen: list[Chosen], found: Iterable[Difference], within: Extent) -> list[Chosen]:
         """Return the `chosen` changes that the resident lacks, and resets of those that the kernel took back.
@@ -101,7 +102,7 @@ class KnownState:
         undone = {
             key: change._replace(how=RESET)
             for key, (change, _) in self._changes.items()
-            if key not in present and change.how not in (PATCH, REGISTER)
+            if key not in present and change.can_be_reset
             if within is None or change.place.root.package in within
         }
         kept = {key: entry for key, entry in self._changes.items() if key not in undone}
@@ -130,9 +131,7 @@ class KnownState:
         new = self._next["settings"] = {}
         for name, values in now.items():
             known = self._settings.get(name, {})
-            if differing := {
-                k: v for k, v in values.items() if not settings.equal(known.get(k, _UNKNOWN), v)
-            }:
+            if differing := {k: v for k, v in values.items() if not equal(known.get(k, _UNKNOWN), v)}:
                 new[name] = differing
         return {name: plain_dumps(values) for name, values in new.items()}
 

@@ -4,37 +4,36 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nbexec.job_context.state import applying, baseline, differences, imports
-from nbexec.job_context.state.baseline import Extent
-from nbexec.job_context.state.differences import PATCH, REGISTER, SET, Difference
+from nbexec.job_context.tracking import baseline, differences
+from nbexec.job_context.tracking.baseline import Extent
+from nbexec.job_context.tracking.differences import Difference
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.objects.snapshot import Snapshots, same, state_digest
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.kinds import FAULTS, Snapshot
 from nbexec.serialization.namespace import main_namespace
-from nbexec.serialization.owned import Origin, Place, Root
+from nbexec.serialization.owned import ENTRY, Origin, Place, Root
 from nbexec.serialization.pickling import plain_dumps
 from nbexec.serialization.references import Refer
 from nbexec.system import private_names
 
-_token: object = None
-_registered: list[Difference] = []
-
 
 def since_import(extent: Extent) -> list[Difference]:
     if extent is None:
-        for root in list(baseline.users_roots):
+        for root in list(tracker.baselines.users_roots):
             is_module = not root.name.startswith(owned.EVERYWHERE)
             if is_module and sys.modules.get(root.name) is not root.places[0].value:
-                baseline.forget(owned.roots.pop(root.name))
-        imports.add_unseen()
+                tracker.baselines.forget(owned.roots.pop(root.name))
+        tracker.imports.add_unseen()
     found: list[Difference] = []
-    for place, now in baseline.changed(extent).items():
+    for place, now in tracker.baselines.changed(extent).items():
         with contextlib.suppress(*FAULTS):
             found += differences.between(place, place.baseline, now)
     return [*found, *(registrations() if extent is None or owned.STANDARD in extent else ())]
@@ -54,17 +53,21 @@ def all_classes() -> list[type]:
 
 def registrations() -> list[Difference]:
     """List the notebook's classes that are registered with an abstract one, which compiled code keeps."""
-    global _token, _registered
-    if _token != abc.get_cache_token():
-        _token, _registered = abc.get_cache_token(), []
-        for cls in all_classes():
-            if issubclass(type(cls), abc.ABCMeta) and cls.__module__ != "__main__":
-                for each in private_names.registered_with(cls):
-                    if each.__module__ == "__main__":
-                        root = Root(cls.__module__, Origin.STANDARD, 0)
-                        place = Place(cls, root, None, cls.__qualname__, ({}, None))
-                        _registered.append(Difference(place, REGISTER, None, each))
-    return _registered
+    return _registrations(abc.get_cache_token())
+
+
+@functools.lru_cache(maxsize=1)
+def _registrations(_token: object) -> list[Difference]:
+    found = []
+    for cls in all_classes():
+        if issubclass(type(cls), abc.ABCMeta) and cls.__module__ != "__main__":
+            for each in private_names.registered_with(cls):
+                if each.__module__ == "__main__":
+                    place = Place(
+                        cls, Root(cls.__module__, Origin.STANDARD, 0), None, cls.__qualname__, ({}, None)
+                    )
+                    found.append(Difference(place, "class", None, ((), (), (each,))))
+    return found
 
 
 def leaves_of(roots: Iterable[Root]) -> Iterator[Place]:
@@ -90,9 +93,9 @@ class Leaves:
 
     def _change(self, place: Place, before: Snapshot, now: Snapshot, *, moved: bool) -> Difference | None:
         if patch := self._snapshots.patch(place.value, before, now, new_args=False, moved=moved):
-            return Difference(place, PATCH, None, patch)
+            return Difference(place, patch[0], None, patch[1])
         if place.parent and place.is_in_place():
-            return Difference(place.parent, SET, place.step, _Copy(place.value), place.value)
+            return Difference(place.parent, ENTRY, place.step, _Copy(place.value), place.value)
         return None
 
     def watch(self, roots: Iterable[Root]) -> None:
@@ -127,7 +130,7 @@ class _Copy:
 
 def note_starts(extent: Extent) -> None:
     """Note what has changed by now, which is not the next cell's doing."""
-    for place, now in baseline.changed(extent).items():
+    for place, now in tracker.baselines.changed(extent).items():
         place.start, place.cls = now, type(place.value)
 
 
@@ -141,20 +144,22 @@ class CellWatch:
         if not has_starts:
             note_starts(extent)
         self._watch_leaves()
-        imports.listeners.append(self._watch_leaves)
-        applying.is_watched = True
+        tracker.imports.listeners.append(self._watch_leaves)
+        tracker.received.is_watched = True
 
     def _watch_leaves(self, importer: str | None = None) -> None:
-        new = [] if importer else [root for root in baseline.users_roots if root not in self._watched]
+        new = (
+            [] if importer else [root for root in tracker.baselines.users_roots if root not in self._watched]
+        )
         self._watched.update(new)
         self._leaves.watch(new)
 
     def changes(self) -> list[Difference]:
         found: list[Difference] = []
-        for place, now in baseline.changed(self._extent).items():
+        for place, now in tracker.baselines.changed(self._extent).items():
             with contextlib.suppress(*FAULTS):
                 found += differences.between(place, place.start or place.baseline, now)
-        for change, digest in (applying.brought or {}).values():
+        for change, digest in (tracker.received.brought or {}).values():
             is_there = owned.entry(baseline.read(change.place), change.step or "") is change.value
             if is_there and digest and state_digest(change.value) != digest:
                 found.append(change)
@@ -162,5 +167,5 @@ class CellWatch:
         return [*found, *self._leaves.changes()]
 
     def close(self) -> None:
-        imports.listeners.remove(self._watch_leaves)
-        applying.is_watched = False
+        tracker.imports.listeners.remove(self._watch_leaves)
+        tracker.received.is_watched = False

@@ -5,27 +5,17 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
-import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec.job_context import randomness
-from nbexec.job_context.state import (
-    applying,
-    baseline,
-    bookkeeping,
-    earlier,
-    extent,
-    imports,
-    observing,
-    packing,
-    selection,
-)
-from nbexec.job_context.state.baseline import Extent, package_of
-from nbexec.job_context.state.differences import DELETE, EXTEND, ITEMS, SET, Difference
+from nbexec.job_context.state import applying, earlier, extent, observing, packing, rule, selection
 from nbexec.job_context.state.known import KnownState
 from nbexec.job_context.state.selection import Chosen
+from nbexec.job_context.tracking.baseline import Extent
+from nbexec.job_context.tracking.differences import Difference
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.objects.fingerprint import Fingerprint
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import state_digest
@@ -34,13 +24,11 @@ from nbexec.serialization.adapters import LIBRARIES, adapter_of, library_file
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.namespace import is_sendable
-from nbexec.serialization.owned import ABSENT, Origin, Place, Root
+from nbexec.serialization.owned import ABSENT, Origin, Place, package_of
 from nbexec.store import digest
 
 _Addition = tuple[str, str]  # the module that it is made to, and a word that a job which needs it has
-_added_by: dict[str, tuple[list[Difference], set[_Addition]]] = {}
-_told: set[str] = set()
-_first_digests: weakref.WeakKeyDictionary[Root, dict[Place, Any]] = weakref.WeakKeyDictionary()
+_SMALL_LEAF = 1 << 20
 
 
 @dataclass
@@ -48,8 +36,11 @@ class Outgoing:
     extent: Extent = extent.PLAIN
     parcels: list[tuple[Any, ...]] = field(default_factory=list)
     additions: list[tuple[list[str], str]] = field(default_factory=list)  # see `applying.import_with`
+    packages: list[str] | None = None  # that the job visibly uses, or None if its upstream jobs may bring any
     reaches_users: bool = False
     changes: list[Difference] = field(default_factory=list)
+    kept: list[Difference] = field(default_factory=list)  # those that stay in the kernel
+    unsent: dict[str, str] = field(default_factory=dict)  # by module of the user's: a large array in it
     attached: list[tuple[Any, ...]] = field(default_factory=list)  # those that go with the job's values
     ids: set[int] = field(default_factory=set)  # for a resident: of the objects in all the changes
     fingerprint: str = ""
@@ -58,11 +49,11 @@ class Outgoing:
 
 def note_leaves() -> None:
     """Remember the first state of those that are sent only once they have changed."""
-    for root in baseline.users_roots:
-        if root not in _first_digests:
+    for root in tracker.baselines.users_roots:
+        if root not in tracker.sent.first_digests:
             leaves = observing.leaves_of([root])
             lazy = (each for each in leaves if root.name.startswith(owned.EVERYWHERE) or _draws(each))
-            _first_digests[root] = {place: state_digest(place.value) for place in lazy}
+            tracker.sent.first_digests[root] = {place: state_digest(place.value) for place in lazy}
 
 
 def _draws(place: Place) -> bool:
@@ -85,16 +76,16 @@ def attach(
     `text` is its own code. `again` are changes that it will have made already, and that may have been
     undone here since. A resident is sent only what is not `known` there.
     """
-    imports.start()
+    tracker.start()
     warnings = [] if within == extent.PLAIN else earlier.uncover()
     found = observing.since_import(within)
     if not found and within == extent.PLAIN and not (known and known.has_builtins):
         return Outgoing()
     sent = Outgoing(within, reaches_users=within is None and any(map(extent.may_be_users, packages)))
     sent.warnings += warnings
-    leaves = _leaves(sent, known.leaves if known else (), alone=alone) if sent.reaches_users else []
-    chosen, refused = selection.choose([*_undone(again, found), *found], dump.pickler.addressed)
-    needed = extent.of(package for each in chosen for package in each.packages)
+    leaves = _leaves(sent, known.leaves if known else (), alone=alone) if within is None else []
+    chosen, refused, sent.kept = selection.choose([*_undone(again, found), *found], dump.pickler.addressed)
+    needed = extent.of((package for each in chosen for package in each.packages), (), lambda word: False)
     if within is not None and (wider := extent.joined([within, needed])) != within:
         # As for a library's handler on a standard logger.
         return attach(dump, wider, packages, alone=alone, text=text, again=again, known=known)
@@ -117,7 +108,7 @@ def attach(
         going, unopened = known.news(going, found, within), known.new_parcels(unopened)
     together, apart = packing.divide(going, objects, with_users=sent.reaches_users)
     if together:
-        sent.attached = [packing.as_stored(each.change, is_setting=each.is_setting) for each in together]
+        sent.attached = [each.change.as_patch() for each in together]
         dump.attach(sent.attached).write_globals()
     sent.parcels = [*packing.parcels(apart), *unopened]
     sent.additions = _adding_modules(within, lambda word: word in text or dump.mentions(word))
@@ -125,8 +116,8 @@ def attach(
     if not known:
         sent.fingerprint = _fingerprint([each for each in (*chosen, *leaves) if each.is_setting], namespace)
     for label, why in refused.items():
-        if label not in _told:
-            _told.add(label)
+        if label not in tracker.sent.refused:
+            tracker.sent.refused.add(label)
             sent.warnings.append(
                 f"{label} was changed in this kernel, but {why}, so jobs have what {package_of(label)} "
                 "itself sets. Make that change in a cell that starts with %%everywhere."
@@ -143,25 +134,34 @@ def _undone(earlier: Iterable[Difference], found: list[Difference]) -> Iterable[
     for change in earlier:
         if change.step is not None and (change.place, change.step) not in steps:
             now = owned.entry(owned.contents_of(change.place.value), change.step)
-            yield change._replace(how=DELETE if now is ABSENT else SET, value=now, old=change.value)
+            yield change._replace(value=now, old=change.value)
 
 
 def all_chosen() -> list[Chosen]:
-    return [*selection.choose(observing.since_import(None))[0], *_leaves(Outgoing(), (), alone=True)]
+    return [
+        *selection.choose(observing.since_import(None))[0],
+        *_leaves(Outgoing(reaches_users=True), (), alone=True),
+    ]
 
 
 def _leaves(sent: Outgoing, always: Container[Place], *, alone: bool) -> list[Chosen]:
-    """Choose the arrays and the like of the user's modules, which the job's import may make differently."""
+    """Choose the arrays and the like of the user's modules, which the job's import may make differently.
+
+    A job that does not visibly use those modules gets the small ones, since a pickle may lead it there.
+    """
     note_leaves()
     leaves, found = observing.Leaves(), []
-    for place in observing.leaves_of(baseline.users_roots):
-        first = _first_digests[place.root]
+    for place in observing.leaves_of(tracker.baselines.users_roots):
+        if not sent.reaches_users and not state_digest(place.value, _SMALL_LEAF >> 6):
+            sent.unsent[place.root.name] = owned.spell(place.address)
+            continue
+        first = tracker.sent.first_digests[place.root]
         may_stay = place in first and place not in always and not (alone and _draws(place))
         if may_stay and state_digest(place.value) == first[place]:
             continue
         if change := leaves.as_it_is(place):
             found.append(change)
-            if _draws(place) and not alone:
+            if _draws(place) and sent.reaches_users and not alone:
                 sent.warnings.append(randomness.copied_generator([str(change)]))
     return selection.choose(found)[0]
 
@@ -171,7 +171,7 @@ def _fingerprint(chosen: list[Chosen], namespace: dict[str, Any]) -> str:
     for change in sorted(
         (each.change for each in chosen), key=lambda each: (str(each).count("["), str(each))
     ):
-        value = change.place.value if change.how in (EXTEND, ITEMS) else change.value
+        value = change.place.value if change.step is None and change.can_be_reset else change.value
         with contextlib.suppress(*FAULTS):  # it holds a lock or a log file
             content = "" if value is ABSENT else Fingerprint(namespace).add(value).digest()
             whole = digest(ascii((whole, str(change), content)).encode())
@@ -184,10 +184,17 @@ def _adding_modules(within: Extent, mentions: Callable[[str], bool]) -> list[tup
     Each comes after the modules that it adds to.
     """
     found = []
-    for name, effects in list(imports.effects.items()):
-        if name not in _added_by or _added_by[name][0] is not effects:
-            _added_by[name] = effects, {each for change in effects for each in _additions(change, name)}
-        reached = (each for each in _added_by[name][1] if within is None or package_of(each[0]) in within)
+    for name, effects in list(tracker.imports.effects.items()):
+        if name not in tracker.sent.additions or tracker.sent.additions[name][0] is not effects:
+            tracker.sent.additions[name] = (
+                effects,
+                {each for change in effects for each in _additions(change, name)},
+            )
+        reached = (
+            each
+            for each in tracker.sent.additions[name][1]
+            if within is None or package_of(each[0]) in within
+        )
         if name in sys.modules and (
             targets := sorted({target for target, word in reached if mentions(word)})
         ):
@@ -206,13 +213,14 @@ def _additions(change: Difference, importer: str) -> Iterator[_Addition]:
     with contextlib.suppress(*FAULTS):
         if root.origin is Origin.USER or extent.may_be_users(package_of(importer)):
             yield from ((root.name, "") for _ in selection.choose([change])[0])
-        elif root.origin is Origin.INSTALLED and change.how == SET and change.old is ABSENT and change.step:
+        elif root.origin is Origin.INSTALLED and change.sets and change.old is ABSENT and change.step:
             key = change.step if type(change.step) is str else change.step[0]
             is_public = type(key) is str and key[:1] != "_" and not isinstance(change.value, types.ModuleType)
-            if is_public and not bookkeeping.is_machinery(change.value) and not bookkeeping.is_cached(change):
+            access = rule.InLibrary(change)
+            if is_public and not rule.is_machinery(change.value) and not access.is_cache_entry:
                 # A library may look up the importer's code by a name that the job never gives.
                 is_own = (
-                    not bookkeeping.is_never_carried(change)
+                    not access.is_never_carried()
                     and type(change.step) is not str
                     and _home(change.value) == package_of(importer)
                 )

@@ -9,24 +9,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
-from nbexec.job_context.state import writing
-from nbexec.job_context.state.differences import Difference
 from nbexec.job_context.state.selection import Chosen
 from nbexec.serialization.dumping import to_bytes
-from nbexec.serialization.owned import ABSENT, Origin, Step
+from nbexec.serialization.owned import Origin
 from nbexec.serialization.references import Refer
-
-
-class Change(NamedTuple):
-    """One change to a module, as it travels. It is stored as a plain tuple."""
-
-    module: str
-    path: tuple[Step, ...]
-    how: str
-    step: Step | None
-    value: Any
-    old: str  # a sketch of what it replaced
-    is_setting: bool
 
 
 class Parcel(NamedTuple):
@@ -35,12 +21,6 @@ class Parcel(NamedTuple):
     modules: list[str]
     settings: list[str]  # the changes in it that the user means, spelled out
     data: bytes
-
-
-def as_stored(change: Difference, *, is_setting: bool) -> tuple[Any, ...]:
-    value = None if change.value is ABSENT else change.value
-    sketch = writing.sketch(change.old)
-    return (*change.place.address, change.how, change.step, value, sketch, is_setting)
 
 
 def divide(
@@ -70,7 +50,7 @@ def parcels(chosen: Iterable[Chosen]) -> list[tuple[Any, ...]]:
 
 
 def _parcel(members: list[Chosen]) -> Parcel:
-    changes = [as_stored(each.change, is_setting=each.is_setting) for each in members]
+    changes = [each.change.as_patch() for each in members]
     modules = sorted({each.change.place.root.name for each in members})
     settings = [str(each.change) for each in members if each.is_setting]
     return Parcel(modules, settings, to_bytes(changes, Refer.TO_ALL, reopens=True))

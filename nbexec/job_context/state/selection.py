@@ -1,23 +1,26 @@
-"""Chooses the changes that travel, by trying to pickle those that are no mere `bookkeeping`."""
+"""Chooses the changes that travel: it looks into each new value by pickling it, and asks the `rule`."""
 
 from __future__ import annotations
 
+import functools
 import types
+import weakref
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nbexec.job_context.state import bookkeeping, extent, first_use
-from nbexec.job_context.state.bookkeeping import is_machinery
-from nbexec.job_context.state.differences import CLASS, DELETE, EXTEND, ITEMS, SET, Difference
+from nbexec.job_context.state import extent, rule, setters
+from nbexec.job_context.state.rule import Content, InLibrary, is_machinery
+from nbexec.job_context.tracking.differences import CLASS, EXTEND, Difference
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, type_name
 from nbexec.serialization.namespace import main_namespace
-from nbexec.serialization.owned import ABSENT, Origin, Place
+from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Place
 from nbexec.serialization.references import Refer
 
 _LARGEST_PRIVATE = 4 << 20
+_MERE_HOLDERS = (functools.partial, types.SimpleNamespace)
 
 
 class Chosen(NamedTuple):
@@ -28,94 +31,140 @@ class Chosen(NamedTuple):
     packages: frozenset[str] = frozenset()  # that loading it imports
 
 
-class _Contents(NamedTuple):
+class Selection(NamedTuple):
+    chosen: list[Chosen]
+    refused: dict[str, str]  # why each of those that should travel cannot
+    kept: list[Difference]  # these stay in their process
+
+
+class _Value(NamedTuple):
+    content: Content
     ids: set[int]
-    has_notebook_code: bool
-    has_users_code: bool
-    size: int
+    has_notebook_code: bool = False
+    size: int = 0
     packages: frozenset[str] = frozenset()
 
 
-def choose(
-    changes: Iterable[Difference], addressed: Container[int] = ()
-) -> tuple[list[Chosen], dict[str, str]]:
-    """Return what travels, and why each of those that should cannot.
-
-    `addressed` has the ids of the modules' objects that the values which travel refer to.
-    """
-    changes = list(changes)
+def choose(changes: Iterable[Difference], addressed: Container[int] = ()) -> Selection:
+    """Sort these changes. `addressed` has the ids of the modules' objects that the job's values refer to."""
+    changes = [*filter(None, map(_real, changes))]
     # An object that has become another class has set itself up on first use. That goes whole or not at all.
     whole = {each.place for each in changes if each.step == CLASS}
-    chosen: list[Chosen] = []
-    failed: list[Difference] = []
-    for change in _candidates(changes, addressed, whole):
+    variables = (
+        {id(each) for name, each in main_namespace().items() if str(name)[:1] != "_"} if changes else ()
+    )
+    found, failed = Selection([], {}, []), []
+    for change in changes:
         try:
-            contents = _look_into(change)
+            if rule.is_users(change):
+                chosen = _of_the_user(change, found.refused)
+            else:
+                chosen = _of_a_library(change, addressed, whole, variables)
         except FAULTS:
             failed.append(change)
-            continue
-        is_meant = bookkeeping.is_users(change) or contents.has_notebook_code or contents.has_users_code
-        is_needed = is_meant or id(change.place.value) in addressed or change.place in whole
-        is_large = contents.size > _LARGEST_PRIVATE and not bookkeeping.is_offered(change)
-        if is_needed or not (is_large or bookkeeping.needs_a_reason(change)):
-            is_setting = is_meant or (change.place not in whole and bookkeeping.is_setting(change))
-            chosen.append(
-                Chosen(change, contents.ids, contents.has_notebook_code, is_setting, contents.packages)
-            )
+            chosen = None
+        if chosen:
+            found.chosen.append(chosen)
+        else:
+            found.kept.append(change)
     for change in failed:
-        chosen = [each for each in chosen if not _goes_with(each.change, change, whole)]
-    told = (each for each in failed if bookkeeping.is_worth_a_word(each) or _is_in_an_input(each, addressed))
-    refused = {str(each): _why_not(each) for each in told}
-    return [*chosen, *_emptied_caches(changes, chosen)], refused
+        if _is_worth_a_word(change, addressed):
+            what = type_name(change.value) if change.sets else "part of it"
+            found.refused[str(change)] = f"a {what} cannot be pickled"
+        for each in [each for each in found.chosen if _goes_with(each.change, change, whole)]:
+            found.chosen.remove(each)
+            found.kept.append(each.change)
+            if str(change) in found.refused:
+                found.refused[str(change)] += f", and {each.change} goes with it"
+    found.chosen.extend(_emptied_caches(found))
+    return found
 
 
-def _is_in_an_input(change: Difference, addressed: Container[int]) -> bool:
-    """Tell whether it is a named entry in a table of an object that the job's code is given."""
-    holder, step = change.place.parent, change.step
-    is_named = type(step) is tuple and type(step[0]) is str
-    return bool(is_named and holder and id(holder.value) in addressed and not isinstance(holder.value, type))
-
-
-def _candidates(
-    changes: list[Difference], addressed: Container[int], whole: set[Place]
-) -> Iterator[Difference]:
-    for found in changes:
-        try:
-            if bookkeeping.is_never_carried(found) or not (change := _without_machinery(found)):
-                continue
-            place = change.place
-            is_input = id(place.value) in addressed and place.baseline[0] is None  # a container of the job's
-            is_sure = bookkeeping.is_users(change) or is_input or place in whole
-            if is_sure or (place.is_in_place() and not bookkeeping.is_cached(change)):
-                yield change
-        except FAULTS:  # an object of some library's answered our look with an error
-            continue
-
-
-def _without_machinery(change: Difference) -> Difference | None:
-    if change.how == EXTEND:
-        front, back = ([each for each in part if not is_machinery(each)] for part in change.value)
-        return change._replace(value=(front, back)) if front or back else None
-    if change.how == ITEMS and type(change.old) is list:
-        return change._replace(value=tuple(each for each in change.value if not is_machinery(each)))
+def _real(change: Difference) -> Difference | None:
+    """Return a change without what Python, IPython and nbexec have done, if anything is left."""
+    try:
+        if rule.is_incidental(change):
+            return None
+        if rule.is_users(change):
+            return change
+        if change.how == EXTEND:
+            front, back = ([each for each in part if not is_machinery(each)] for part in change.value)
+            return change._replace(value=(front, back)) if front or back else None
+        if change.how == ITEMS and type(change.old) is list:
+            return change._replace(value=tuple(each for each in change.value if not is_machinery(each)))
+    except FAULTS:  # an object of some library's answered our look with an error
+        return change
     return change
 
 
-def _look_into(change: Difference) -> _Contents:
+def _of_the_user(change: Difference, refused: dict[str, str]) -> Chosen | None:
+    if handle := rule.handle_around(change):
+        steps = (*change.place.path[handle.depth :], change.step)
+        if rule.is_standard(handle.value) and all(map(rule.is_public_step, steps)) and _is_users_own(handle):
+            refused[owned.spell(handle.address)] = f"a {type_name(handle.value)} belongs to its process"
+        return None
+    value = _look_into(change)
+    return Chosen(change, value.ids, value.has_notebook_code, True, value.packages)
+
+
+def _is_users_own(place: Place) -> bool:
+    """Tell whether no library's object lies between it and its module."""
+    return not any(map(rule.is_a_librarys, [*place.lineage()][1:-1]))
+
+
+def _of_a_library(
+    change: Difference, addressed: Container[int], whole: set[Place], variables: Container[int]
+) -> Chosen | None:
+    place, access = change.place, InLibrary(change)
+    is_input = id(place.value) in addressed  # the job's own code is given this object
+    is_sure = place in whole or (is_input and place.baseline[0] is None)
+    if access.is_never_carried() or not (is_sure or place.is_in_place()):
+        return None
+    if not is_sure and access.is_cache_entry:  # it may be large, so it is not even pickled
+        return None
+    value = _look_into(change)
+    content = Content.USERS if id(change.value) in variables and value.ids else value.content
+    is_large = value.size > _LARGEST_PRIVATE and content < Content.USERS and not access.is_offered
+    if not (is_sure or (is_input and not access.is_filled) or (access.travels(content) and not is_large)):
+        return None
+    is_setting = content is Content.USERS or (place not in whole and access.is_setting())
+    return Chosen(change, value.ids, value.has_notebook_code, is_setting, value.packages)
+
+
+def _is_worth_a_word(change: Difference, addressed: Container[int]) -> bool:
+    if rule.is_users(change):
+        return True
+    holder, step = change.place.parent, change.step
+    is_named = type(step) is tuple and type(step[0]) is str
+    if is_named and holder and id(holder.value) in addressed and not isinstance(holder.value, type):
+        return True  # it is an entry in a table of an object that the job's code is given
+    try:
+        return InLibrary(change).is_worth_a_word()
+    except FAULTS:
+        return False
+
+
+def _look_into(change: Difference) -> _Value:
     """Raise if it cannot be pickled."""
     key = None if type(change.step) is not tuple else change.step[0]
     value = None if change.value is ABSENT else change.value
     if type(value) in ATOMS and type(key) in ATOMS:
-        return _Contents(set(), False, False, 0)
+        return _Value(Content.PLAIN, set())
     dump, pieces = in_memory((key, value), Refer.TO_ALL, reopens=True)
     pickler = dump.pickler
-    homes = (owned.roots.get(name) for name in pickler.referred)
-    has_users_code = any(root and root.origin is Origin.USER for root in homes)
+    has_notebook_code = any(map(_is_the_notebooks, pickler.definitions))
+    content = (
+        Content.USERS if has_notebook_code or any(map(owned.is_users, pickler.referred)) else Content.PLAIN
+    )
+    classes = [cls for cls, adapter, _ in pickler.types.values() if adapter.kind is Kind.OBJECT]
+    if content is Content.PLAIN and any(cls not in _MERE_HOLDERS for cls in classes):
+        content = Content.BUILT
+    if not rule.is_users(change) and weakref.ref in classes and content is not Content.USERS:
+        raise TypeError("it only points to objects of this process")
     ids = {key for key, (_, each) in pickler.memo.copy().items() if _can_change(each)}
     packages = frozenset(extent.packages_in(pickler))
     dump.finish()
-    size = sum(memoryview(piece).nbytes for piece in pieces)
-    return _Contents(ids, any(map(_is_the_notebooks, pickler.definitions)), has_users_code, size, packages)
+    return _Value(content, ids, has_notebook_code, sum(memoryview(each).nbytes for each in pieces), packages)
 
 
 def _is_the_notebooks(definition: Any) -> bool:
@@ -131,21 +180,20 @@ def _goes_with(change: Difference, failed: Difference, whole: set[Place]) -> boo
     """Tell whether a change stays with a failed one, as a flag must with the connection it stands for."""
     if change.place is not failed.place or type(failed.step) is not str:
         return False
-    return change.place in whole or change.step in first_use.set_together(
-        bookkeeping.homes_of(failed.place), failed.step
+    if change.place in whole:
+        return True
+    return type(change.value) in (bool, int) and change.step in setters.set_together(
+        failed.place, failed.step
     )
 
 
-def _why_not(change: Difference) -> str:
-    return f"a {type_name(change.value) if change.how == SET else 'part of it'} cannot be pickled"
-
-
-def _emptied_caches(changes: list[Difference], chosen: list[Chosen]) -> Iterator[Chosen]:
+def _emptied_caches(found: Selection) -> Iterator[Chosen]:
     """Yield changes that empty a cache on the other side too, where a changed object emptied it here."""
-    owners = {each.change.place for each in chosen}
-    emptied = dict.fromkeys(
-        each.place for each in changes if each.how == DELETE and each.place.parent in owners
-    )
-    for place in emptied:
-        if bookkeeping.is_named_a_cache(place) and isinstance(place.value, dict) and place not in owners:
+    owners = {each.change.place for each in found.chosen}
+    removals = (each for each in found.kept if each.how == ENTRY and not each.sets)
+    emptied = {
+        each.place: each for each in removals if each.place.parent in owners and each.place not in owners
+    }
+    for place, change in emptied.items():
+        if isinstance(place.value, dict) and not rule.is_users(change) and InLibrary(change).is_filled:
             yield Chosen(Difference(place, ITEMS, None, ()), set(), False, False)

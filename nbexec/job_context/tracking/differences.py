@@ -8,46 +8,71 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nbexec.serialization import owned
-from nbexec.serialization.owned import ABSENT, Contents, Origin, Place, Step
+import xxhash
 
-# These words are stored.
-SET, DELETE = "set", "delete"
-EXTEND = "extend"  # the value is the items that a list has gained at its start, and those at its end
-ITEMS = "items"  # the value is all of a container's items
-PATCH = "patch"  # the value is what an adapter's `patch` gave
-REGISTER = "register"  # the value is a class that an abstract class now counts as its own
-RESET = "reset"  # to what the import left there
+from nbexec.serialization import owned
+from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Contents, Origin, Place, Step
+
+# Stored words. The side that applies such a patch turns it into one of `ITEMS` or `ENTRY`.
+EXTEND = "extend"  # the content is the items that a list has gained at its start, and those at its end
+RESET = "reset"  # to what the import left there. The content is a step, or None for the items
 CLASS = "__class__"  # as a step
 
 
 class Difference(NamedTuple):
+    """A change to an object of a module. With no step, `how` and `value` are its patch."""
+
     place: Place
     how: str
     step: Step | None
-    value: Any
+    value: Any  # ABSENT if the entry was removed
     old: Any = ABSENT
 
     def __str__(self) -> str:
-        name, path = self.place.address
-        return owned.spell((name, path if self.step is None else (*path, self.step)))
+        return label(self.place.address, self.step)
+
+    @property
+    def sets(self) -> bool:
+        return self.how == ENTRY and self.value is not ABSENT
+
+    @property
+    def can_be_reset(self) -> bool:
+        return self.how in (ENTRY, EXTEND, ITEMS) and not self.place.is_leaf
+
+    def as_patch(self) -> tuple[Any, ...]:
+        """Return it as a stored `Patch`."""
+        content = self.value if self.step is None else (self.step, self.value)
+        if self.how == RESET or (self.how == ENTRY and not self.sets):
+            content = (self.step,)
+        return self.place.address, self.how, content, sketch(self.old)
+
+
+def label(address: owned.Address, step: Step | None) -> str:
+    return owned.spell((address[0], address[1] if step is None else (*address[1], step)))
+
+
+def sketch(value: Any) -> str:
+    """Return text that the other side gets too, unless it has set something else there."""
+    if type(value) in owned.ATOMS:
+        return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+    return "absent" if value is ABSENT else type(value).__name__
 
 
 def between(place: Place, old: Contents, new: Contents) -> Iterator[Difference]:
     if type(place.value) is not place.cls:
-        yield Difference(place, SET, CLASS, type(place.value), place.cls)
+        yield Difference(place, ENTRY, CLASS, type(place.value), place.cls)
     # Another thread or task has no value, which is not to say that it was deleted.
     deletes = not issubclass(type(place.value), contextvars.ContextVar | threading.local)
     for name, value, before in _of_dicts(old[0] or {}, new[0] or {}):
         if type(name) is str and (deletes or value is not ABSENT):
-            yield Difference(place, DELETE if value is ABSENT else SET, name, value, before)
+            yield Difference(place, ENTRY, name, value, before)
     if type(new[1]) is list:
         yield from _of_lists(place, old[1], new[1])
     elif new[1] is not None and _is_reordered(place, old[1], new[1]):
         yield Difference(place, ITEMS, None, tuple(new[1].items()))
     elif new[1] is not None:
         for key, value, before in _of_dicts(old[1], new[1]):
-            yield Difference(place, DELETE if value is ABSENT else SET, (key,), value, before)
+            yield Difference(place, ENTRY, (key,), value, before)
 
 
 def _of_dicts(old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:

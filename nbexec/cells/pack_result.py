@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from nbexec.cells import handles
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.dividing import Contents, Divider
 from nbexec.cells.job_namespace import JobNamespace
@@ -23,6 +24,10 @@ from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, quoted
 from nbexec.serialization.standard_types import ENTRIES, entries_patch
 from nbexec.store import Payload
+
+
+class _Unpicklable(Exception):
+    """Has the outputs, of which some part cannot be pickled."""
 
 
 class ResultPacker(Outputs):
@@ -60,7 +65,21 @@ class ResultPacker(Outputs):
         outside: OutsideWatch | None = None,
         gathered: list[dict[str, Any]] | None = None,
     ) -> Payload:
-        namespace, self._outside = self._namespace, outside
+        self._outside = outside
+        try:
+            return self._pack(error, gathered, may_fail=True)
+        except _Unpicklable as failure:
+            outputs = failure.args[0]
+        with handles.set_aside(outputs, self._namespace, set(map(id, self._paired)), bool) as taken:
+            self.warnings += [
+                str(each) for each in taken if not each.is_the_librarys_own(self._finder.differs)
+            ]
+            return self._pack(error, gathered, may_fail=False)
+
+    def _pack(
+        self, error: PackedError | None, gathered: list[dict[str, Any]] | None, *, may_fail: bool
+    ) -> Payload:
+        namespace, outside, said = self._namespace, self._outside, len(self.warnings)
         values, deleted = self._rebound(), self._deleted()
         changes = self._finder.changes(in_place=not self._swept)
         changed = self._changed(values, changes.ids)
@@ -81,7 +100,11 @@ class ResultPacker(Outputs):
                 outside.keep_only(self._reach(named).seen)
         result = self._result(values, changed, deleted, changes, error)
         result.gathered = gathered
-        return self._store(result, values, changed, changes)
+        try:
+            return self._store(result, values, changed, changes, may_fail=may_fail)
+        except _Unpicklable:
+            del self.warnings[said:]
+            raise
 
     def _patch_only_entries(self, changes: Changes) -> None:
         """Narrow the patches of dicts to the entries used.
@@ -95,7 +118,13 @@ class ResultPacker(Outputs):
                 changes.patches[id(now)] = patch._replace(how=ENTRIES, content=content)
 
     def _store(
-        self, result: CellResult, values: dict[str, Any], changed: dict[str, Any], changes: Changes
+        self,
+        result: CellResult,
+        values: dict[str, Any],
+        changed: dict[str, Any],
+        changes: Changes,
+        *,
+        may_fail: bool,
     ) -> Payload:
         of_modules: list[Any] = []
         if self._outside:
@@ -122,6 +151,8 @@ class ResultPacker(Outputs):
         except StoreError:
             raise
         except FAULTS:
+            if may_fail:
+                raise _Unpicklable(values | changed) from None
             self._leave_out_failures(*whole, paired)
             result.kept = self._kept or None
             divider = self._write(result, whole, more, paired)

@@ -8,7 +8,7 @@ from typing import Any
 from nbexec.job_context import settings
 from nbexec.job_context.standard_settings import Setting
 from nbexec.objects.clock import equal
-from nbexec.serialization.left_out import FiltersItsState
+from nbexec.serialization.left_out import WithAttributes
 
 _JOB_BACKEND = "module://nbexec.worker.figures"
 # Each job has its own way to show figures.
@@ -45,7 +45,11 @@ def _set_plot(matplotlib: Any, key: str, value: Any) -> None:
         matplotlib.rcParams[key] = value
 
 
-class _Callbacks(FiltersItsState):
+class _Figures(WithAttributes):
+    rebuilds_itself = True  # a copy makes a canvas of its own
+
+
+class _Callbacks(_Figures):
     """Keeps the callbacks that pickles drop, by which an image follows its norm, and a colorbar its image."""
 
     def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
@@ -56,6 +60,6 @@ class _Callbacks(FiltersItsState):
 
 
 CALLS = {"changes_settings": "rc rcdefaults", "is_of_process": "setp", "spares_numpy": r"matplotlib\..*"}
-ADAPTERS = {"CallbackRegistry": _Callbacks()}
+ADAPTERS = {"CallbackRegistry": _Callbacks(), "Figure": _Figures()}
 SETTING = Setting(lambda matplotlib: _style(matplotlib.rcParams), settings.for_each_key(_set_plot), _defaults)
 NOT_CARRIED = r"matplotlib\.(rcParams|_pylab_helpers|pyplot|backends|_mathtext)"

@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from nbexec.serialization.kinds import Comparison
-from nbexec.serialization.left_out import FiltersItsState
+from nbexec.serialization.left_out import WithAttributes
 from nbexec.serialization.namespace import main_namespace
 
 
@@ -30,7 +30,7 @@ def fill_model_data(data: Any, content: tuple[dict[str, Any], dict[str, Any]]) -
     call(call, call, call, data.__setstate__, state)
 
 
-class _ModelData(FiltersItsState):
+class _ModelData(WithAttributes):
     def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
         if not isinstance(vars(value).get("formula"), str):
             return super().reduce(value, sink, bases)

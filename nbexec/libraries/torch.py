@@ -20,7 +20,7 @@ from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenerator
 from nbexec.serialization.kinds import Adapter, Comparison, Deferred, Kind
-from nbexec.serialization.left_out import FiltersItsState
+from nbexec.serialization.left_out import WithAttributes
 from nbexec.serialization.namespace import main_namespace
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class _Tensors(Adapter):
         fill_tensor(target, state)
 
 
-class _Scripts(FiltersItsState):
+class _Scripts(WithAttributes):
     """Finds the tensors that a TorchScript module keeps in compiled code, and may share with another."""
 
     def children(self, value: Any) -> Iterable[Any]:
@@ -468,7 +468,7 @@ ADAPTERS = {
     "torch.utils.data.dataloader.DataLoader": ByOwnPickling(reducer=_reduce_loader),
     "torch.nn.parallel.distributed.DistributedDataParallel": _Distributed(),
     "torch.jit._script.ScriptModule": _Scripts(reducer=_reduce_module),
-    "torch.nn.modules.module.Module": FiltersItsState(reducer=_reduce_module),
+    "torch.nn.modules.module.Module": WithAttributes(reducer=_reduce_module),
 }
 SETTING = Setting(
     _read_settings,

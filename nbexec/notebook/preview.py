@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 from typing import Any
 
@@ -11,6 +12,8 @@ from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.outputs import detached_attributes
 from nbexec.configuration.options import Options
 from nbexec.job_context.state import hidden
+from nbexec.job_context.tracking.differences import Difference
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.notebook import set_order
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
@@ -60,7 +63,9 @@ def show(
     namespace, nowhere = session.table.namespace, MemoryBlobs([])
     items.pack(nowhere)
     plan = Plan(session.table, source, flags.limits, rerun, items.needed)
-    plan.snapshot(nowhere)
+    told = tracker.sent.refused.copy(), tracker.sent.hidden_calls.copy()
+    plan.snapshot(nowhere, with_modules=True)
+    tracker.sent.refused, tracker.sent.hidden_calls = told  # the real submit is to warn too
     what = f"a sweep of {len(items)} jobs" if plan.cell.sweep else "one job"
     where = f"the resident {options.on!r}" if options.on else options.backend
     lines = [f"Dry run: nothing was submitted. This would be {what} on {where}."]
@@ -75,6 +80,8 @@ def show(
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += [f"  {name:{widths[0]}}  {kind:{widths[1]}}  {size:>{widths[2]}}" for name, kind, size in rows]
     lines += [] if rows else ["  nothing"]
+    lines += _changes("Would send these changes to modules:", plan.state.changes)
+    lines += _changes("Would leave these here, since each process makes its own:", plan.state.kept)
     lines += [f"Would wait for {block.submission.title}, for {block.name}" for block in plan.blocks]
     claims = plan.cell.claims(namespace)
     guesses = claims.guesses | claims.provisional
@@ -85,7 +92,19 @@ def show(
         "uses, and so may change (--readonly takes these off)": guesses & used,
     }
     claim_lines = [f"  {', '.join(sorted(names))}: the cell {how}" for how, names in claimed.items() if names]
-    print("\n".join([*lines, "Would claim:", *(claim_lines or ["  nothing"]), *notes(plan)]))
+    print(
+        "\n".join(
+            [*lines, "Would claim:", *(claim_lines or ["  nothing"]), *notes(plan), *plan.state.warnings]
+        )
+    )
+
+
+def _changes(heading: str, changes: list[Difference]) -> list[str]:
+    """List changes to modules, with all the items of one container on one line."""
+    names = (str(each if type(each.step) is str else each._replace(step=None)) for each in changes)
+    counts = collections.Counter(names)
+    lines = [f"  {name}" + f" ({count} items)" * (count > 1) for name, count in sorted(counts.items())]
+    return [heading, *lines] if lines else []
 
 
 def _size(value: Any, namespace: dict[str, Any]) -> str:

@@ -70,6 +70,9 @@ class ChangeFinder:
         changed = [value for value, _ in self._before.values() if self._differs(value, now)]
         return self._describe(changed, now, in_place=in_place)
 
+    def differs(self, value: Any) -> bool:
+        return id(value) in self._before and self._differs(value, {})
+
     def _differs(self, value: Any, now: dict[int, Snapshot]) -> bool:
         before = self._before[id(value)][1]
         now[id(value)] = after = self._snapshots.of(value) or before

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nbexec.serialization import code
+from nbexec.serialization import code, owned
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.instances import is_frozen
 from nbexec.serialization.kinds import ATOMS, Adapter, Kind, shared_objects
@@ -125,7 +125,7 @@ class Reach:
             if self._shared is None:
                 self._shared = shared_objects()
             is_machinery = cls is types.FrameType or f"{cls.__module__}.".startswith(_MACHINERY)
-            if is_machinery or id(value) in self._shared:
+            if (is_machinery and not owned.is_users(cls.__module__)) or id(value) in self._shared:
                 return ()
             if is_frozen(cls):
                 return [cls, *(getattr(value, name, None) for name in cls.__dataclass_fields__)]

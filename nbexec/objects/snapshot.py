@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from nbexec.serialization.adapters import adapter_of
-from nbexec.serialization.buffers import Hasher, Ref
+from nbexec.serialization.buffers import Hasher, Ref, Sink
 from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, Kind, Snapshot
 from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.pickling import Pickler
@@ -43,6 +43,16 @@ class _Signer(Pickler):
         self.met.append(value)
         return position
 
+    def measure(self, value: Any) -> int:
+        """Measure only what is new in it. The paired objects have travelled, and may change between looks."""
+        self._trial = None
+        return super().measure(value)
+
+    def new_trial(self, file: Any, sink: Sink) -> Pickler:
+        trial = _Signer(file, sink, self.namespace, with_globals=False, refer=self.refer)
+        trial.positions, trial.met = self.positions, []
+        return trial
+
 
 class Snapshots:
     """Takes the states of objects, to compare later.
@@ -72,7 +82,12 @@ class Snapshots:
             name for name, each in (after.attributes or {}).items() if old.get(name, old) is not each
         )
         change = Comparison(
-            self.signer.reduce, before.made == after.made and not new_args, removed, moved, rebound
+            self.signer.reduce,
+            before.made == after.made and not new_args,
+            removed,
+            moved,
+            rebound,
+            self.signer.sink,
         )
         return adapter_of(type(value)).patch(value, change)
 

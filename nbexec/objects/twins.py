@@ -120,7 +120,7 @@ class Twins(ChangeFinder):
 
     def differs(self, value: Any) -> bool:
         with self._looking():
-            return id(value) in self._before and self._differs(value, {})
+            return super().differs(value)
 
     def changes_among(
         self, values: Iterable[Any], *, skip: Container[int] = (), known: Iterable[Any] = ()

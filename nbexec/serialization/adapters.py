@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbexec import boot
-from nbexec.serialization import instances, standard_types
+from nbexec.serialization import instances, left_out, owned, standard_types
 from nbexec.serialization.kinds import Adapter, Kind
-from nbexec.serialization.left_out import FiltersItsState
 
 #: The libraries that have a file in `nbexec/libraries`, by the name that they are imported under.
 LIBRARIES = [name[:-3] for name in sorted(os.listdir(f"{boot.FOLDER}libraries")) if name[0] != "_"]
@@ -53,7 +52,7 @@ def _choose(cls: type) -> Adapter:
     # A Keras layer is also a module of PyTorch's, and may list that base first.
     packages = list(dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__))
     for base in sorted(cls.__mro__, key=lambda each: packages.index(str(each.__module__).partition(".")[0])):
-        library = str(base.__module__).partition(".")[0]
+        library = "" if owned.is_users(base.__module__) else str(base.__module__).partition(".")[0]
         named: Mapping[str, Adapter] = getattr(library_file(library), "ADAPTERS", None) or (
             standard_types.BY_NAME.get(library, {})
         )
@@ -63,4 +62,5 @@ def _choose(cls: type) -> Adapter:
             return adapter
     if is_metaclass:
         return standard_types.CLASSES
-    return FiltersItsState() if instances.filters_its_state(cls) else instances.adapter_for(cls)
+    is_custom = instances.has_own_pickling(cls) and left_out.has_attributes(cls)
+    return left_out.WithAttributes() if is_custom else instances.adapter_for(cls)

@@ -8,7 +8,10 @@ import mmap
 import pickle
 import resource
 import weakref
+from collections.abc import Callable
 from typing import Any
+
+import cloudpickle
 
 from nbexec.store import Blobs, digest
 
@@ -26,7 +29,17 @@ _TOUCHED = bytes(bool(b & 0x40 or (b & 0x80 and not b & 0x20)) for b in range(25
 
 
 class Sink:
+    """Takes a pickle's raw memory. It also lets an adapter ask things of the pickler, which sets those."""
+
     hashing = False
+    is_a_trial = False  # the pickle is made only to answer `measure`
+    measure: Callable[[Any], int]  # gives the size of a value's pickle, or raises
+    is_view: Callable[[Any], bool]
+
+    @staticmethod
+    def own_reduce(value: Any) -> Any:
+        reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
+        return reducer(value) if reducer else value.__reduce_ex__(5)
 
     def put(self, buffer: Any) -> Ref:
         return ""

@@ -27,6 +27,7 @@ class Culprit(NamedTuple):
     type: str
     error: str
     needed_by: str | None = None  # the function whose global `name` is
+    chain: Sequence[tuple[str, Any]] = ()  # the objects that lead to it, each after its path
 
     def __str__(self) -> str:
         return f"`{self.path}` is of type {self.type}, which cannot be pickled ({self.error})"
@@ -56,7 +57,7 @@ def find(name: str, value: Any, namespace: dict[str, Any], paired: Sequence[Any]
         return None
     if isinstance(error.__cause__, RecursionError):
         return Culprit(name, name, type_name(value), "it is nested too deeply")
-    path = name
+    path, chain = name, [(name, value)]
     above = {id(seed): seed for seed in paired if seed is not value}
     for _ in range(_DEEPEST):
         # Taking the objects above as given keeps a cycle from leading back up.
@@ -70,7 +71,8 @@ def find(name: str, value: Any, namespace: dict[str, Any], paired: Sequence[Any]
         if inner is None:
             break
         path, value, error = path + parts[0][0], parts[0][1], inner
-    return Culprit(name, path, type_name(value), str(error) or type(error).__name__)
+        chain.append((path, value))
+    return Culprit(name, path, type_name(value), str(error) or type(error).__name__, chain=chain)
 
 
 def find_with_globals(

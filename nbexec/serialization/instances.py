@@ -118,10 +118,11 @@ def adapter_for(cls: type) -> Adapter:
     return ByAttributes() if plain or cls is types.SimpleNamespace else ByOwnPickling(reducer=reducer)
 
 
-def filters_its_state(cls: type) -> bool:
-    stock = all(getattr(cls, name, None) is getattr(object, name, None) for name in PICKLING[:2])
-    own = type(getattr(cls, "__getstate__", None)) is types.FunctionType
-    return own and stock and has_only_attributes(cls) and cls not in copyreg.dispatch_table
+def has_own_pickling(cls: type) -> bool:
+    """Tell whether it is pickled in another way than the built-in type that it is made from."""
+    if issubclass(cls, tuple | frozenset | BaseException):
+        return False
+    return cls in copyreg.dispatch_table or not _pickles_as(cls, _base_of(cls) or object)
 
 
 def is_frozen(cls: type) -> bool:

@@ -45,7 +45,8 @@ class Comparison(NamedTuple):
     same_arguments: bool  # it would be made from the same arguments as before
     removed: tuple[str, ...]  # the attributes that it has lost
     moved: bool  # its `place` differs
-    rebound: tuple[str, ...] = ()  # the attributes that are new, or are other objects now
+    rebound: tuple[str, ...]  # the attributes that are new, or are other objects now
+    sink: Sink  # of the pickler that compares
 
 
 class Adapter:

@@ -1,124 +1,230 @@
-"""An adapter for classes whose `__getstate__` leaves attributes out, as they must to be saved in a file.
+"""Adapts classes whose own pickling leaves attributes out, or makes the object anew from its arguments.
 
-A job is no file: the object should go on as it would have. So what is left out travels after all if it is the
-notebook's variable or code, or if the class is the user's. The rest stays, and survives an update in place.
+A job is no file: the object should go on as it would have. So it is pickled in its own way, and then each
+attribute which that did not carry as it is follows, in the same pickle, so that shared parts stay shared.
+
+What belongs to one process stays, and survives an update in place: a handle, a weak reference, an address, a
+view of an array. A library's object that has such a part is the library's to rebuild. Of what it leaves out,
+only the notebook's own variables and code follow.
 """
 
 from __future__ import annotations
 
+import contextlib
+import copyreg
 import itertools
+import os
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from nbexec.serialization import owned
+from nbexec.serialization import loading, owned
 from nbexec.serialization.buffers import Sink
-from nbexec.serialization.instances import ByOwnPickling, set_state
-from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison
+from nbexec.serialization.instances import ByOwnPickling, has_only_attributes, set_state
+from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, is_an_id
+from nbexec.serialization.owned import ABSENT
 
-_LARGEST = 64 << 20
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_thread = threading.local()
-#: Set by `pickling`. It raises if a value cannot be pickled, and else gives its size.
-measure: Callable[[Any, Any], int] = lambda value, owner: 0  # noqa: E731
+_LARGEST = (
+    64 << 20
+)  # of what a library does not pickle at all, such as the table of a file that it has mapped
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_WEAK = (
+    weakref.ref,
+    weakref.WeakSet,
+    weakref.WeakKeyDictionary,
+    weakref.WeakValueDictionary,
+    weakref.finalize,
+)
+_BLANK_MAKERS = (copyreg.__newobj__, copyreg.__newobj_ex__, copyreg._reconstructor, object.__new__)  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+class _Sorted(NamedTuple):
+    going: dict[str, Any]
+    staying: dict[str, Any]
+
+    @property
+    def has_handle(self) -> bool:
+        return any(type(each) not in _LOCKS for each in self.staying.values())
+
+
+def _is_users(cls: type) -> bool:
+    return owned.is_users(cls.__module__)
+
+
+def has_attributes(cls: type) -> bool:
+    return bool(cls.__dictoffset__ or (_is_users(cls) and owned.slots_of(cls)))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    names = owned.namespace_of(value)
+    found = dict(names) if type(names) is dict else {}
+    if _is_users(type(value)):
+        for name, slot in owned.slots_of(type(value)).items():
+            with contextlib.suppress(AttributeError):
+                found[name] = slot.__get__(value)
+    return found
+
+
+def _carried(reduced: tuple[Any, ...]) -> dict[str, Any]:
+    """Return the attributes that a pickle's state has by name, also in a dict of its own."""
+    state = (*reduced, None)[2]
+    found: dict[str, Any] = {}
+    for part in state if type(state) is tuple else [state]:
+        if type(part) is dict:
+            found |= part | (inner if type(inner := part.get("__dict__")) is dict else {})
+    return found
+
+
+def _left_out(value: Any, carried: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in _attributes(value).items() if carried.get(name, ABSENT) is not each}
 
 
 def _is_blank(value: Any) -> bool:
-    return value is None or (type(value) in (dict, list, set, tuple) and not value)
+    return value is None or value is ABSENT or (type(value) in (dict, list, set, tuple) and not value)
 
 
-def _is_blank_in(state: Any, name: str) -> bool:
-    return type(state) is dict and state.get(name, True) is None
+def _near_parts(value: Any, depth: int = 3) -> Iterator[Any]:
+    yield value
+    if depth and type(value) in (dict, list, set, tuple, frozenset):
+        parts = itertools.chain.from_iterable(value.items()) if type(value) is dict else value
+        for part in itertools.islice(parts, 20):
+            yield from _near_parts(part, depth - 1)
 
 
-def _left_out(value: Any, state: Any) -> dict[str, Any]:
-    state = state[0] if type(state) is tuple and len(state) == 2 and type(state[1]) is dict else state
-    if type(state) is not dict:
-        return {}
-    own = vars(value).items()
-    return {name: each for name, each in own if not _is_blank(each) and _is_blank(state.get(name))}
+def points_into_process(value: Any) -> bool:
+    """Tell whether a value is, or directly holds, an address or a weak reference."""
+    return any(is_an_id(each) or issubclass(type(each), _WEAK) for each in _near_parts(value))
 
 
-def _has_users_getstate(cls: type) -> bool:
-    return owned.is_users(getattr(getattr(cls, "__getstate__", None), "__module__", ""))
+def _is_of_this_process(value: Any, owner: Any, sink: Sink) -> bool:
+    """Tell whether a copy of an attribute would be wrong, although it can be made."""
+    if type(value) is not int:
+        return points_into_process(value) or any(map(sink.is_view, _near_parts(value)))
+    if abs(value) > 1 << 32:
+        return is_an_id(value) or (type(type(owner).__hash__) is types.FunctionType and hash(owner) == value)
+    opens_files = any({"os", "close"} <= names for names in _names_in_methods(type(owner)))
+    return (value > 1 << 8 and value == os.getpid()) or (opens_files and os.path.exists(f"/dev/fd/{value}"))
+
+
+def _names_in_methods(cls: type, only: str = "") -> list[set[str]]:
+    members = (each for base in cls.__mro__ for name, each in vars(base).items() if only in ("", name))
+    return [{*each.__code__.co_names} for each in members if type(each) is types.FunctionType]
 
 
 def _is_given(value: Any, variables: set[int]) -> bool:
     """Tell whether it is, or directly holds, a variable or the notebook's code, such as a callback."""
-    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple, set) else ()
     homes = (
-        getattr(e if callable(e) else type(e), "__module__", None)
-        for e in (value, *itertools.islice(parts, 100))
+        getattr(each if callable(each) else type(each), "__module__", None) for each in _near_parts(value, 1)
     )
-    return id(value) in variables or "__main__" in homes
+    return type(value) not in ATOMS and (id(value) in variables or "__main__" in homes)
 
 
-def _travelling(value: Any, left_out: dict[str, Any]) -> dict[str, Any]:
-    # A number or a flag may describe a handle, which is not there on the other side.
-    wanted = {name: each for name, each in left_out.items() if type(each) not in (int, bool)}
-    if wanted and not _has_users_getstate(type(value)):
-        variables = {id(each) for name, each in vars(sys.modules["__main__"]).items() if name[:1] != "_"}
-        wanted = {
-            n: each for n, each in wanted.items() if type(each) not in ATOMS and _is_given(each, variables)
-        }
-    trying = vars(_thread).setdefault("trying", set())
-    if not wanted or id(value) in trying:
-        return {}
-    trying.add(id(value))
+def _can_follow(part: Any, owner: Any, sink: Sink) -> bool:
+    if type(part) in _LOCKS or _is_of_this_process(part, owner, sink):
+        return False
+    if type(part) in ATOMS or _is_blank(part):
+        return True
     try:
-        return {name: each for name, each in wanted.items() if _fits(each, value)}
-    finally:
-        trying.remove(id(value))
-
-
-def _fits(part: Any, owner: Any) -> bool:
-    try:
-        return measure(part, owner) < _LARGEST or not _has_users_getstate(type(owner))
+        size = sink.measure(part)
+        return size < _LARGEST or _is_users(type(owner)) or sink.measure(owner) > size / 2
     except FAULTS:
         return False
 
 
-class FiltersItsState(ByOwnPickling):
-    def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
-        if special := super().reduce(value, sink, bases):
+class WithAttributes(ByOwnPickling):
+    rebuilds_itself = False  # its library does that in any case
+
+    def _sort(self, value: Any, reduced: tuple[Any, ...], sink: Sink) -> _Sorted:
+        """Sort the attributes that its own pickling leaves out."""
+        left_out, found = _left_out(value, _carried(reduced)), _Sorted({}, {})
+        for name, each in left_out.items():
+            (found.going if _can_follow(each, value, sink) else found.staying)[name] = each
+        if not (found.has_handle or self.rebuilds_itself):
+            return found
+        if _is_users(type(value)):  # a flag that it drops together with a handle may describe that
+            drops = any(
+                names & {"__dict__", "vars"} for names in _names_in_methods(type(value), "__getstate__")
+            )
+            going = {name: each for name, each in found.going.items() if not (drops and type(each) is bool)}
+        else:
+            variables = {id(each) for name, each in vars(sys.modules["__main__"]).items() if name[:1] != "_"}
+            going = {name: each for name, each in found.going.items() if _is_given(each, variables)}
+        return _Sorted(going, {name: each for name, each in left_out.items() if name not in going})
+
+    def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
+        if (special := super().reduce(value, sink, bases)) or sink.is_a_trial:
             return special
-        reduced = value.__reduce_ex__(5)
-        more = len(reduced) > 2 and _travelling(value, _left_out(value, reduced[2]))
-        return (
-            (*reduced[:2], (reduced[2], tuple(more.items())), None, None, fill_left_out) if more else reduced
-        )
+        reduced = sink.own_reduce(value)
+        if isinstance(reduced, str) or not (going := self._sort(value, reduced, sink).going):
+            return reduced
+        make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+        cls = type(value)
+        is_plain = cls.__new__.__class__ is not types.FunctionType and type(cls).__call__ is type.__call__
+        if not (_is_users(cls) or (is_plain and (make is cls or make in _BLANK_MAKERS))):
+            make, arguments = rebuild_noting, (make, arguments)
+        return make, arguments, (state, tuple(going.items()), setter, cls), items, pairs, fill_left_out
 
     def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
+        """Send the attributes that the twin should take. Only a handle needs its `__setstate__`."""
         try:
-            reduced = change.reduce(value)
+            if super().reduce(value, change.sink, None) or isinstance(
+                reduced := change.sink.own_reduce(value), str
+            ):
+                return super().patch(value, change)
+            found = self._sort(value, reduced, change.sink)
         except FAULTS:
             return None
-        state, more = reduced[2] if reduced[-1] is fill_left_out else ((*reduced, None)[2], ())
-        if state is None or not change.same_arguments or super().reduce(value, Sink(), None):
-            return super().patch(value, change)
-        return "filtered", (dict(state) if type(state) is dict else state, more, change.removed)
+        # A blank or a flag may only be what the twin's handle became on its way here.
+        is_default = lambda name, each: name not in change.rebound and (_is_blank(each) or each is False)  # noqa: E731
+        more = {name: each for name, each in found.going.items() if not is_default(name, each)}
+        if has_only_attributes(type(value)) and not (found.has_handle or self.rebuilds_itself):
+            carried = {
+                n: e for n, e in vars(value).items() if n not in found.going and n not in found.staying
+            }
+            return "filtered", (None, (("__class__", type(value)), *(carried | more).items()), change.removed)
+        if not (own := super().patch(value, change._replace(reduce=change.sink.own_reduce))):
+            return None
+        return "filtered", (None, tuple(more.items()), change.removed, own)
 
     def apply(self, target: Any, how: str, content: Any) -> None:
         if how != "filtered":
             super().apply(target, how, content)
             return
-        state, more, removed = content
-        left_out = _left_out(target, target.__getstate__())
-        sent = _travelling(target, left_out)
-        for name in sent:
-            vars(target)[name] = None if _is_blank_in(state, name) else vars(target)[name]
-        set_state(
-            target, state, [*removed, *(name for name in sent if type(state) is dict and name not in state)]
-        )
-        names = vars(target)
-        names.update(more)
-        for name, old in left_out.items():
-            wiped = _is_blank(names.get(name)) or type(old) in _LOCKS
-            if wiped and name not in sent and name not in removed:
-                names[name] = old
+        state, more, removed, *own = content
+        if state is not None or own:
+            left_out = _left_out(target, _carried(Sink().own_reduce(target)))
+            super().apply(target, *(own[0] if own else ("state", (state, removed))))
+            now = _attributes(target)
+            wiped = (e for e in left_out.items() if _is_blank(now.get(e[0])) or type(e[1]) in _LOCKS)
+            more = (*(each for each in wiped if each[0] not in removed), *more)
+        for name in removed:
+            vars(target).pop(name, None)
+        _set_attributes(target, more)
 
 
-def fill_left_out(value: Any, state: tuple[Any, tuple[tuple[str, Any], ...]]) -> None:
-    set_state(value, state[0], ())
-    vars(value).update((name, each) for name, each in state[1] if _is_blank(vars(value).get(name)))
+def _set_attributes(value: Any, attributes: tuple[tuple[str, Any], ...]) -> None:
+    slots = owned.slots_of(type(value))
+    for name, each in attributes:
+        if name in slots or name == "__class__":
+            object.__setattr__(value, name, each)
+        else:
+            vars(value)[name] = each
+
+
+def rebuild_noting(make: Any, arguments: tuple[Any, ...]) -> Any:
+    """Make an object. If that only finds one which its library keeps, note that it must stay as it is."""
+    probe, value = object(), make(*arguments)
+    if sys.getrefcount(value) > sys.getrefcount(probe):
+        loading.current().found_here.add(id(value))
+    return value
+
+
+def fill_left_out(value: Any, content: tuple[Any, ...]) -> None:
+    state, attributes, setter, cls = (*content, None, type(value))[:4] if len(content) == 2 else content
+    if state is not None:
+        setter(value, state) if setter else set_state(value, state, ())
+    if type(value) is cls and id(value) not in loading.current().found_here:
+        _set_attributes(value, attributes)

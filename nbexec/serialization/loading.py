@@ -89,6 +89,7 @@ class Loader:
         self.warnings: list[str] = []
         self.broken = Damage()
         self.new_classes: dict[int, tuple[type, Any]] = {}  # those that this load made and has yet to fill
+        self.found_here: set[int] = set()  # see `left_out.rebuild_noting`
         self.table = ObjectPairs({})
         self.attached: list[Any] = []  # see `Dump.attach`
         self._bind = bind

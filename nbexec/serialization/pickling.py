@@ -12,6 +12,7 @@ import sys
 import threading
 import types
 import typing
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -23,7 +24,6 @@ from nbexec.serialization import (
     clean_up,
     code,
     files,
-    left_out,
     owned,
     references,
     standard_types,
@@ -32,7 +32,7 @@ from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import Counter, Ref, Sink
 from nbexec.serialization.kinds import ATOMS, FAULTS, NAN_HOMES, Adapter, Deferred, Kind, shared_objects
-from nbexec.serialization.namespace import is_sendable, main_namespace
+from nbexec.serialization.namespace import is_sendable
 from nbexec.serialization.references import Refer
 
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
@@ -93,6 +93,9 @@ class Pickler(cloudpickle.Pickler):
         self.shared = shared_objects()
         self._picklable: dict[int, bool] = {}
         self._homes: dict[int, dict[str, Any]] = {}
+        self._trial: tuple[Pickler, _Nowhere, Counter] | None = None
+        measure = weakref.WeakMethod(self.measure)  # a cycle would keep all that it has met alive
+        sink.measure, sink.is_view = lambda value: measure()(value), _is_view  # type: ignore[misc]
 
     def dump(self, value: Any) -> None:
         within_the_stack(super().dump, value)
@@ -123,7 +126,7 @@ class Pickler(cloudpickle.Pickler):
         if has_destructor or adapter.cleans_up:
             self.cleaners.append(value)
         if has_destructor:
-            return clean_up.reduce(value, reduced or self._own_reduce(value), hashing=self.sink.hashing)
+            return clean_up.reduce(value, reduced or self.sink.own_reduce(value), hashing=self.sink.hashing)
         return reduced or NotImplemented
 
     def address(self, value: Any) -> owned.Address | None:
@@ -140,6 +143,21 @@ class Pickler(cloudpickle.Pickler):
         if id(value) in self.shared or (id(value) in owned.places and self.address(value)):
             return True
         return bool(self.refer and kind_of(type(value)) is Kind.OBJECT and references.shared_namespace(value))
+
+    def measure(self, value: Any) -> int:
+        """Return the size of what a value adds to those measured before, or raise if it cannot be pickled."""
+        if self._trial is None:
+            file, counter = _Nowhere(), Counter()
+            counter.is_a_trial = True
+            self._trial = self.new_trial(file, counter), file, counter
+        trial, file, counter = self._trial
+        before, self._trial = file.size + counter.size, None  # after a failure, its memo is of no use
+        trial.dump(value)
+        self._trial = trial, file, counter
+        return file.size + counter.size - before
+
+    def new_trial(self, file: Any, sink: Sink) -> Pickler:
+        return ThoroughPickler(file, sink, self.namespace, with_globals=False, refer=self.refer)
 
     def _can_be_pickled(self, value: Any) -> bool:
         if id(value) not in self._picklable:
@@ -228,11 +246,7 @@ class Pickler(cloudpickle.Pickler):
             return reduced
         if kind_of(type(value)) in (Kind.CLASS, Kind.FUNCTION):
             return f"{value.__module__}.{value.__qualname__}"
-        return self._own_reduce(value)
-
-    def _own_reduce(self, value: Any) -> Any:
-        reducer = self.dispatch_table.get(type(value))
-        return reducer(value) if reducer else value.__reduce_ex__(5)
+        return self.sink.own_reduce(value)
 
 
 class ThoroughPickler(Pickler):
@@ -249,6 +263,13 @@ class ThoroughPickler(Pickler):
         if id(value) in owned.places and type(value) in (dict, list, set):
             return self.address(value)
         return self.nans.get(id(value))
+
+
+def _is_view(value: Any) -> bool:
+    """Tell whether it is part of another array. One that has only been loaded has a base of its own size."""
+    adapter = adapter_of(type(value))
+    base = adapter.base(value) if adapter.has_memory else None
+    return base is not None and (getattr(base, "shape", None) != value.shape or sys.getrefcount(base) > 3)
 
 
 def _is_type(value: Any) -> bool:
@@ -298,12 +319,6 @@ def trial(
     return pickler, file.size
 
 
-def _measure(value: Any, owner: Any) -> int:
-    counter = Counter()
-    return trial(value, main_namespace(), counter, [owner])[1] + counter.size
-
-
-left_out.measure = _measure
 plain_dumps = functools.partial(within_the_stack, cloudpickle.dumps)  # for what is loaded with no Loader
 
 

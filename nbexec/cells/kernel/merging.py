@@ -24,10 +24,12 @@ from nbexec.job_context.state import extent
 from nbexec.objects.patches import Patch
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import Snapshots
+from nbexec.serialization import owned
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import FAULTS, quoted
+from nbexec.serialization.left_out import WithAttributes
 from nbexec.serialization.standard_types import ENTRIES
 
 
@@ -100,6 +102,7 @@ def apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: bo
 
 def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: bool) -> MergeReport:
     namespace, inputs = table.namespace, job.inputs
+    unsent = [] if job.superseded else _unsent_parts(result)
     try:
         table.notice_writes()
         plan = plan_merge(table, job, result, failed=failed)
@@ -119,6 +122,7 @@ def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: b
         set() if job.superseded else {*result.changed}
     )
     warnings = [*result.warnings, *said, *(() if job.superseded else _old_holders(inputs, result, namespace))]
+    warnings += _cut_off(unsent, result, namespace)
     stayed = {*plan.bindings.names, *result.changed} & job.holder.names_there() if job.holder else set()
     returned |= {name for each in parts if not job.superseded for name in each.part.names | each.part.changed}
     returned -= {*lost, *stayed}
@@ -280,3 +284,32 @@ def _old_holders(inputs: dict[str, Any], result: LoadedResult, namespace: dict[s
             left = Reach(namespace).add([old]).objects.keys() - kept.keys() - replaced.keys()
             if parts := [n for n, v in namespace.items() if n[:1] != "_" and id(v) in left]:
                 yield f"`{name}` could not be updated in place, so {quoted(parts)} is no longer part of it."
+
+
+def _unsent_parts(result: LoadedResult) -> list[tuple[Any, str, Any]]:
+    """List the attributes of the patched objects that did not travel as they are, each after its holder."""
+    targets = [
+        each.target for each in result.patches if isinstance(adapter_of(type(each.target)), WithAttributes)
+    ]
+    paired = set(map(id, result.paired)) if targets else ()
+    parts = ((each, *item) for each in targets for item in (owned.namespace_of(each) or {}).items())
+    return [each for each in parts if id(each[2]) not in paired and adapter_of(type(each[2])).can_change]
+
+
+def _cut_off(
+    unsent: list[tuple[Any, str, Any]], result: LoadedResult, namespace: dict[str, Any]
+) -> Iterator[str]:
+    """Warn of the variables that point to a part which a library has replaced, as it took a patch."""
+    replaced = {id(part): holder for holder, name, part in unsent if vars(holder).get(name) is not part}
+    if not replaced:
+        return
+    variables = {name: each for name, each in namespace.items() if str(name)[:1] != "_" and name != "Out"}
+    if Reach(namespace).add(variables.values()).seen.keys().isdisjoint(replaced):
+        return
+    for name, value in variables.items():
+        if found := replaced.keys() & Reach(namespace).add([value]).seen.keys():
+            changed = _name_of(replaced[found.pop()], result, namespace)
+            yield (
+                f"`{name}` points into the state that {changed} had before the job, which its library has "
+                f"replaced. Make `{name}` again, or what you do through it will not show in {changed}."
+            )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nbexec.cells import measuring
+from nbexec.cells import handles, measuring
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.measuring import Unpaired
@@ -194,8 +195,9 @@ class ResidentPacker(Outputs):
         except StoreError:
             raise
         except FAULTS:
-            self._keep_failures(values, changes)
-            written = self._write(values, changed, changes, of_modules)
+            with self._without_handles(changes):
+                self._keep_failures(values, changes)
+                written = self._write(values, changed, changes, of_modules)
         result.packed, result.paired = written.packed, [(PAIRS, written.seeds)]
         return written.blobs
 
@@ -237,6 +239,18 @@ class ResidentPacker(Outputs):
                 self._resident.deeper.update(twins.keys[id(each)] for each in deeper)
                 self._uses_remote = True
         return written
+
+    @contextlib.contextmanager
+    def _without_handles(self, changes: Changes) -> Iterator[None]:
+        """Describe the changed inputs without the handles that their libraries have made on first use."""
+        twins, namespace = self._twins, self._namespace
+        names = {*self._sent.names, *self._resident.stale_names} & namespace.keys()
+        inputs = {name: namespace[name] for name in sorted(names) if id(namespace[name]) in twins.keys}
+        accept = lambda handle: handle.is_the_librarys_own(twins.differs)  # noqa: E731
+        with handles.set_aside(inputs, namespace, twins.keys, accept) as taken:
+            holders = [each.holder for each in taken if id(each.holder) in changes.ids]
+            changes.patches |= twins.changes_among((), known=holders).patches
+            yield
 
     def _keep_failures(self, values: dict[str, Any], changes: Changes) -> None:
         """Keep here each value and each change that cannot be pickled."""

@@ -26,7 +26,8 @@ from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import library_file
 from nbexec.serialization.dumping import in_memory
-from nbexec.serialization.kinds import ATOMS, FAULTS, is_an_id
+from nbexec.serialization.kinds import ATOMS, FAULTS
+from nbexec.serialization.left_out import points_into_process
 from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Origin, Place, package_of
 from nbexec.serialization.references import Refer
 
@@ -34,7 +35,7 @@ from nbexec.serialization.references import Refer
 _NOT_CARRIED = re.compile(
     r"sys\.(?!argv|tracebacklimit)|builtins\.(_+|display|get_ipython|input|exit|quit|open)$|getpass\."
     r"|(os|posix)\.environ|copyreg\._|tempfile\._|mimetypes\.|warnings\.(filters|_)|asyncio\.(.*\.)?(Task|Future)$"
-    r"|(jaxlib|llvmlite|triton|grpc|multiprocess|loky|joblib\.externals|optree\.registry)\."
+    r"|(cython_runtime|jaxlib|llvmlite|triton|grpc|multiprocess|loky|joblib\.externals|optree\.registry)\."
 )
 _OF_EACH_PROCESS = re.compile(r"tempfile\.tempdir")  # unless a cell assigns it
 
@@ -206,7 +207,7 @@ class InLibrary:
             return True
         if self._is_declared:
             return False
-        if type(change.step) is tuple and is_an_id(change.step[0]):
+        if type(change.step) is tuple and points_into_process(change.step[0]):
             return True
         if self._is_attribute and str(change.step)[:2] == "__" and not callable(change.value):
             return str(change.step)[-2:] == "__" and change.step not in ("__defaults__", "__kwdefaults__")
@@ -232,7 +233,8 @@ class InLibrary:
             return not isinstance(change.place.value, set) or self.is_public or self._is_attribute
         is_named = self._is_attribute or type(change.step[0]) is str  # type: ignore[index]
         if change.old is not ABSENT and change.sets:
-            return change.old is not None or not self._stores  # else it is the handle of some set-up
+            is_told = any(each.follows_others for each in self._stores)
+            return is_told or not self._is_attribute or not setters.stores_to(change.place, change.step)
         return is_per_thread(change.place) or (
             is_named and not self._is_attribute and not isinstance(change.place.value, set)
         )

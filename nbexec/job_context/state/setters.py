@@ -27,6 +27,7 @@ class Store(NamedTuple):
     is_of_items: bool
     constant: Any
     is_setter: bool  # users can have it store what they choose
+    follows_others: bool  # it counts up, or works its value out from an argument
     is_filler: bool  # it stores only where it has found nothing
 
     def could_give(self, value: Any) -> bool:
@@ -110,7 +111,11 @@ class _Function:
                 is_filler = not (is_given or self._is_a_command) and self._fills(target, is_of_items)
                 is_setter = is_given or (self._is_public and not is_filler and value is not None)
                 constant = value.value if isinstance(value, ast.Constant) and not is_of_items else _COMPUTED
-                yield _name(target), Store(self._node, is_of_items, constant, is_setter, is_filler)
+                follows_others = value is None or any(map(self._is_given, ast.walk(value)))
+                yield (
+                    _name(target),
+                    Store(self._node, is_of_items, constant, is_setter, follows_others, is_filler),
+                )
 
     def _writes(self) -> Iterator[tuple[ast.expr, ast.expr | None, bool]]:
         """Yield each target, its value unless it only counts up, and whether its items are written."""

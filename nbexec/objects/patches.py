@@ -34,7 +34,11 @@ def apply(patches: Sequence[Patch], containers: Iterable[Any] = ()) -> list[tupl
     `containers` are other objects that may have a target as a key.
     """
     refused: list[tuple[Any, BaseException]] = []
+    # The twin of an object's `__dict__` is only the state that its copy was filled from, and is out of date.
+    namespaces = {id(owned.namespace_of(patch.target)) for patch in patches if type(patch.target) is not dict}
     for target, how, content, _ in patches:
+        if type(target) is dict and id(target) in namespaces:
+            continue
         try:
             apply_one(target, how, content)
         except FAULTS as error:

@@ -54,6 +54,7 @@ class Reach:
         self.objects: dict[int, Any] = {}  # those that can change
         self.arrays: list[Any] = []
         self.functions: list[types.FunctionType] = []
+        self.packages: set[str] = set()  # of the functions that travel by value, such as a library's wrappers
         self.classes: list[type] = []
         self.entries: dict[int, set[Any]] = {}  # by the id of each dict that is reached only in part
         self.outer: dict[
@@ -148,6 +149,7 @@ class Reach:
         own = function.__globals__ is self._namespace
         if not own and not code.by_value(function):
             return ()
+        self.packages.add(owned.package_of(function.__globals__.get("__name__")))
         held = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         held += vars(function).values()
         if not own or self._values is None:

@@ -33,6 +33,7 @@ class Sink:
 
     hashing = False
     is_a_trial = False  # the pickle is made only to answer `measure`
+    has_left_handles = False  # some object's own pickling has left one out
     measure: Callable[[Any], int]  # gives the size of a value's pickle, or raises
     is_view: Callable[[Any], bool]
 

@@ -50,7 +50,11 @@ class ByOwnPickling(Adapter):
         setter = getattr(cls, "__setstate__", None)
         settable = setter is None or (
             state is not None
-            and (isinstance(setter, types.FunctionType) or cls.__module__.startswith(_SETTABLE))
+            and (
+                isinstance(setter, types.FunctionType)
+                or _is_cythons(setter)
+                or cls.__module__.startswith(_SETTABLE)
+            )
         )
         if change.same_arguments and settable and len(reduced) < 6 and not any(reduced[3:]):
             return "state", (state, change.removed)
@@ -123,6 +127,11 @@ def has_own_pickling(cls: type) -> bool:
     if issubclass(cls, tuple | frozenset | BaseException):
         return False
     return cls in copyreg.dispatch_table or not _pickles_as(cls, _base_of(cls) or object)
+
+
+def _is_cythons(setter: Any) -> bool:
+    """Tell whether Cython has written a `__setstate__`, which then only assigns the fields."""
+    return getattr(setter, "__name__", "") == "__setstate_cython__"
 
 
 def is_frozen(cls: type) -> bool:

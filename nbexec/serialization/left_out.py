@@ -144,6 +144,7 @@ class WithAttributes(ByOwnPickling):
             (found.going if _can_follow(each, value, sink) else found.staying)[name] = each
         if not (found.has_handle or self.rebuilds_itself):
             return found
+        sink.has_left_handles = True
         if _is_users(type(value)):  # a flag that it drops together with a handle may describe that
             drops = any(
                 names & {"__dict__", "vars"} for names in _names_in_methods(type(value), "__getstate__")

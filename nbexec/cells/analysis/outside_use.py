@@ -127,7 +127,7 @@ class _Tracer:
     def note_packages(self, reach: Reach) -> None:
         for cls in {id(type(each)): type(each) for each in reach.objects.values()}.values():
             self.found.uses.update(footprint.of_package(base.__module__) for base in cls.__mro__)
-        self.found.uses.update(map(footprint.of_package, reach.remote_types))
+        self.found.uses.update(map(footprint.of_package, {*reach.remote_types, *reach.packages}))
 
     def note_objects(self, reach: Reach) -> None:
         """Note what the objects may draw, since a library may call their methods. Ignore what those save."""

@@ -45,7 +45,8 @@ class Content(enum.IntEnum):
 
     PLAIN = 0  # data, and what goes by its name or its address
     BUILT = 1  # objects of a library's
-    USERS = 2  # the user's code or objects
+    LIVE = 2  # such objects with a lock or a handle, as a connection has
+    USERS = 3  # the user's code or objects
 
 
 def is_assigned(change: Difference) -> bool:
@@ -169,18 +170,21 @@ class InLibrary:
     @functools.cached_property
     def is_filled(self) -> bool:
         """Tell whether the library fills this in when it finds nothing there, or what this lies in."""
+        return not self._is_declared and (self._is_automatic or any(each.is_filler for each in self._stores))
+
+    @functools.cached_property
+    def _is_automatic(self) -> bool:
+        """Tell whether a property has kept its result, or the library has put its own code there."""
         change = self._change
-        if self._is_declared:
-            return False
         if self._is_attribute and change.old is ABSENT and change.sets:
             descriptors = (vars(base).get(str(change.step)) for base in type(change.place.value).__mro__)
             if any(hasattr(each, "__get__") and not callable(each) for each in descriptors):
-                return True  # a property has kept its result
-        return any(each.is_filler for each in self._stores) or self._is_own_code()
+                return True
+        return self._is_own_code()
 
     @property
     def is_cache_entry(self) -> bool:
-        return not self._is_attribute and self.is_filled
+        return not self._is_attribute and self.is_filled and not self.has_setter
 
     def _is_own_code(self) -> bool:
         """Tell whether it has imported or wrapped its own code, as it does on first use in each process."""
@@ -223,12 +227,13 @@ class InLibrary:
             return not self.is_cache_entry
         if change.place.root.is_shallow and not self.is_public:
             return False
-        if content is Content.BUILT:
-            return self.is_offered and not self.is_filled
+        if content is not Content.PLAIN:
+            return self.is_offered and not (
+                self.is_filled and (content is Content.LIVE or self._is_automatic)
+            )
         if self.is_filled:
             is_flag = all(each.is_constant for each in self._stores if each.is_filler)
-            has_filler = self._is_attribute and any(each.is_filler for each in self._stores)
-            return has_filler and (self.has_setter or (self.is_public and not is_flag))
+            return not self._is_automatic and (self.has_setter or (self.is_public and not is_flag))
         if self.is_offered or change.how in (EXTEND, ITEMS):
             return not isinstance(change.place.value, set) or self.is_public or self._is_attribute
         is_named = self._is_attribute or type(change.step[0]) is str  # type: ignore[index]

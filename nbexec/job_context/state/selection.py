@@ -16,7 +16,7 @@ from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind, type_name
 from nbexec.serialization.namespace import main_namespace
-from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Place
+from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Origin, Place
 from nbexec.serialization.references import Refer
 
 _LARGEST_PRIVATE = 4 << 20
@@ -87,6 +87,8 @@ def _real(change: Difference) -> Difference | None:
             return None
         if rule.is_users(change):
             return change
+        if change.place.root.origin < Origin.INSTALLED and InLibrary(change).is_never_carried():
+            return None
         if change.how == EXTEND:
             front, back = ([each for each in part if not is_machinery(each)] for part in change.value)
             return change._replace(value=(front, back)) if front or back else None
@@ -158,7 +160,8 @@ def _look_into(change: Difference) -> _Value:
     )
     classes = [cls for cls, adapter, _ in pickler.types.values() if adapter.kind is Kind.OBJECT]
     if content is Content.PLAIN and any(cls not in _MERE_HOLDERS for cls in classes):
-        content = Content.BUILT
+        is_live = pickler.sink.has_left_handles or any(cls.__module__ == "_thread" for cls in classes)
+        content = Content.LIVE if is_live else Content.BUILT
     if not rule.is_users(change) and weakref.ref in classes and content is not Content.USERS:
         raise TypeError("it only points to objects of this process")
     ids = {key for key, (_, each) in pickler.memo.copy().items() if _can_change(each)}

@@ -77,7 +77,7 @@ def _stores(root: Root) -> dict[Any, list[Store]]:
     return found
 
 
-def _name(node: ast.AST) -> Any:
+def _name(node: Any) -> Any:
     """Return the last name in `a.b`, also under indexes, or the text in `hasattr(a, "b")`."""
     while isinstance(node, ast.Subscript):
         node = node.value
@@ -93,7 +93,8 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
 
 class _Function:
     def __init__(self, node: ast.FunctionDef, *, is_called: bool) -> None:
-        self._node, self._nodes = node, list(_own_nodes(node))
+        self._node = node
+        self._nodes: list[Any] = list(_own_nodes(node))
         self._given = {each.arg for each in self._nodes if isinstance(each, ast.arg)} - {"self", "cls"}
         self._is_public = node.name[:1] != "_" or node.name[-2:] == "__"
         returned = (each.value for each in self._nodes if isinstance(each, ast.Return) and each.value)
@@ -105,10 +106,13 @@ class _Function:
 
     def stores(self) -> Iterator[tuple[Any, Store]]:
         shared = {name for each in self._nodes if isinstance(each, ast.Global) for name in each.names}
-        for target, value, is_of_items in self._writes():
+        writes = list(self._writes())
+        rebound = {target.id for target, _, _ in writes if isinstance(target, ast.Name)}
+        for target, value, is_of_items in writes:
             if is_of_items or not isinstance(target, ast.Name) or target.id in shared:
                 is_given = self._is_given(value)
-                is_filler = not (is_given or self._is_a_command) and self._fills(target, is_of_items)
+                is_theirs = (is_given and _name(value) not in rebound) or self._is_a_command
+                is_filler = not is_theirs and self._fills(target, is_of_items)
                 is_setter = is_given or (self._is_public and not is_filler and value is not None)
                 constant = value.value if isinstance(value, ast.Constant) and not is_of_items else _COMPUTED
                 follows_others = value is None or any(map(self._is_given, ast.walk(value)))
@@ -152,7 +156,9 @@ class _Function:
                 compares = any(self._is_given(each) for part in test for each in ast.walk(part))
                 if decides and self._reads(test, names) and (self._has_result or not compares):
                     return True
-        return is_of_items and "setdefault" in map(_name, self._nodes)
+        return any(
+            getattr(each, "attr", "") == "setdefault" and _name(each.value) in names for each in self._nodes
+        )
 
     @staticmethod
     def _reads(parts: list[Any], names: set[Any]) -> bool:

@@ -100,7 +100,8 @@ def _belongs(value: Any, cls: type, parent: Place) -> bool:
     """Tell whether it is the module's own, and no class or namespace that it has from elsewhere."""
     name = parent.root.name
     if cls is dict:
-        return value is not sys.modules and "__builtins__" not in value and "__loader__" not in value
+        is_of_imports = value is sys.modules or value is sys.path_importer_cache
+        return not is_of_imports and "__builtins__" not in value and "__loader__" not in value
     if cls is tuple:
         return not _are_atoms(list(value))
     if issubclass(cls, type):

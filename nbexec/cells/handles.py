@@ -30,12 +30,13 @@ class Handle(NamedTuple):
     key: Any
     value: Any
     owner: Any  # the first object above it that is a library's and was an input, or None
+    is_of_an_input: bool  # it is an attribute of an object that the kernel has too
 
     def is_the_librarys_own(self, has_changed: Callable[[Any], bool]) -> bool:
         """Tell whether a library has made it on first use, so that the kernel's object makes its own."""
         if self.owner is None:
             return False
-        return "._" in self.path or (self.holder is not self.entries and not has_changed(self.holder))
+        return not has_changed(self.holder) if self.is_of_an_input else "._" in self.path
 
     def __str__(self) -> str:
         return (
@@ -100,9 +101,21 @@ def _handle_in(culprit: Culprit, paired: Container[int]) -> Handle | None:
         ):
             break
         if isinstance(entries, dict) and (keys := [key for key, each in entries.items() if each is part]):
-            last = Handle(culprit.name, path, holder, entries, keys[0], part, owner)
+            last = Handle(
+                culprit.name,
+                path,
+                holder,
+                entries,
+                keys[0],
+                part,
+                owner,
+                entries is not holder and id(holder) in paired,
+            )
         if inside and _library_of(part) not in (None, inside):
             return last
-        if not inside or id(holder) in paired:
+        is_optional = (
+            id(holder) in paired and last and (last.holder is last.entries or str(last.key)[:1] != "_")
+        )
+        if not inside or is_optional:  # else the library's object would be only a shell
             chosen = last
     return chosen

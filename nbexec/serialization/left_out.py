@@ -55,6 +55,8 @@ def _is_users(cls: type) -> bool:
 
 
 def has_attributes(cls: type) -> bool:
+    if owned.package_of(cls.__module__) == "nbexec":  # ours leave out nothing that is needed
+        return False
     return bool(cls.__dictoffset__ or (_is_users(cls) and owned.slots_of(cls)))
 
 
@@ -86,23 +88,23 @@ def _is_blank(value: Any) -> bool:
     return value is None or value is ABSENT or (type(value) in (dict, list, set, tuple) and not value)
 
 
-def _near_parts(value: Any, depth: int = 3) -> Iterator[Any]:
+def near_parts(value: Any, depth: int = 3) -> Iterator[Any]:
     yield value
     if depth and type(value) in (dict, list, set, tuple, frozenset):
         parts = itertools.chain.from_iterable(value.items()) if type(value) is dict else value
         for part in itertools.islice(parts, 20):
-            yield from _near_parts(part, depth - 1)
+            yield from near_parts(part, depth - 1)
 
 
 def points_into_process(value: Any) -> bool:
     """Tell whether a value is, or directly holds, an address or a weak reference."""
-    return any(is_an_id(each) or issubclass(type(each), _WEAK) for each in _near_parts(value))
+    return any(is_an_id(each) or issubclass(type(each), _WEAK) for each in near_parts(value))
 
 
 def _is_of_this_process(value: Any, owner: Any, sink: Sink) -> bool:
     """Tell whether a copy of an attribute would be wrong, although it can be made."""
     if type(value) is not int:
-        return points_into_process(value) or any(map(sink.is_view, _near_parts(value)))
+        return points_into_process(value) or any(map(sink.is_view, near_parts(value)))
     if abs(value) > 1 << 32:
         return is_an_id(value) or (type(type(owner).__hash__) is types.FunctionType and hash(owner) == value)
     opens_files = any({"os", "close"} <= names for names in _names_in_methods(type(owner)))
@@ -117,7 +119,7 @@ def _names_in_methods(cls: type, only: str = "") -> list[set[str]]:
 def _is_given(value: Any, variables: set[int]) -> bool:
     """Tell whether it is, or directly holds, a variable or the notebook's code, such as a callback."""
     homes = (
-        getattr(each if callable(each) else type(each), "__module__", None) for each in _near_parts(value, 1)
+        getattr(each if callable(each) else type(each), "__module__", None) for each in near_parts(value, 1)
     )
     return type(value) not in ATOMS and (id(value) in variables or "__main__" in homes)
 

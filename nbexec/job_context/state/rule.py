@@ -11,6 +11,7 @@ built for itself does not. That is judged by what the new value is, and by who c
 
 from __future__ import annotations
 
+import contextvars
 import enum
 import functools
 import re
@@ -27,7 +28,7 @@ from nbexec.serialization import owned
 from nbexec.serialization.adapters import library_file
 from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS
-from nbexec.serialization.left_out import points_into_process
+from nbexec.serialization.left_out import near_parts, points_into_process
 from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Origin, Place, package_of
 from nbexec.serialization.references import Refer
 
@@ -36,6 +37,12 @@ _NOT_CARRIED = re.compile(
     r"sys\.(?!argv|tracebacklimit)|builtins\.(_+|display|get_ipython|input|exit|quit|open)$|getpass\."
     r"|(os|posix)\.environ|copyreg\._|tempfile\._|mimetypes\.|warnings\.(filters|_)|asyncio\.(.*\.)?(Task|Future)$"
     r"|(cython_runtime|jaxlib|llvmlite|triton|grpc|multiprocess|loky|joblib\.externals|optree\.registry)\."
+)
+_OF_THE_PROCESS = frozenset(
+    """
+    _thread threading multiprocessing concurrent asyncio _asyncio queue _queue _socket _ssl subprocess _ctypes
+    ctypes mmap select selectors
+    """.split()  # noqa: SIM905
 )
 _OF_EACH_PROCESS = re.compile(r"tempfile\.tempdir")  # unless a cell assigns it
 
@@ -140,6 +147,11 @@ def _can_be_pickled(place: Place) -> bool:
 # In a library
 
 
+def _runs_the_process(value: Any) -> bool:
+    """Tell whether it is a thread, a lock, a pool or the like, of any library that builds on Python's own."""
+    return any(package_of(base.__module__) in _OF_THE_PROCESS for base in type(value).__mro__)
+
+
 def is_public_step(step: Any) -> bool:
     return type(step) is not str or step[:1] != "_"
 
@@ -150,7 +162,8 @@ class InLibrary:
     def __init__(self, change: Difference) -> None:
         self._change, place = change, change.place
         self.is_public = all(map(is_public_step, (*place.root.name.split("."), *place.path, change.step)))
-        self._is_declared = is_assigned(change) or bool(adder_of(place.address))
+        is_variable = type(change.value) is contextvars.ContextVar  # which only ever holds a setting
+        self._is_declared = is_assigned(change) or is_variable or bool(adder_of(place.address))
         self._is_attribute = type(change.step) is str
 
     @functools.cached_property
@@ -213,6 +226,8 @@ class InLibrary:
             return False
         if type(change.step) is tuple and points_into_process(change.step[0]):
             return True
+        if any(map(_runs_the_process, near_parts(change.value, 2))):
+            return True
         if self._is_attribute and str(change.step)[:2] == "__" and not callable(change.value):
             return str(change.step)[-2:] == "__" and change.step not in ("__defaults__", "__kwdefaults__")
         return bool(_OF_EACH_PROCESS.match(label)) or is_machinery(
@@ -227,6 +242,8 @@ class InLibrary:
             return not self.is_cache_entry
         if change.place.root.is_shallow and not self.is_public:
             return False
+        if content is Content.BUILT and self._is_named_entry and not self._stores:
+            return True
         if content is not Content.PLAIN:
             return self.is_offered and not (
                 self.is_filled and (content is Content.LIVE or self._is_automatic)
@@ -236,13 +253,15 @@ class InLibrary:
             return not self._is_automatic and (self.has_setter or (self.is_public and not is_flag))
         if self.is_offered or change.how in (EXTEND, ITEMS):
             return not isinstance(change.place.value, set) or self.is_public or self._is_attribute
-        is_named = self._is_attribute or type(change.step[0]) is str  # type: ignore[index]
         if change.old is not ABSENT and change.sets:
             is_told = any(each.follows_others for each in self._stores)
             return is_told or not self._is_attribute or not setters.stores_to(change.place, change.step)
-        return is_per_thread(change.place) or (
-            is_named and not self._is_attribute and not isinstance(change.place.value, set)
-        )
+        return is_per_thread(change.place) or self._is_named_entry
+
+    @property
+    def _is_named_entry(self) -> bool:
+        step = self._change.step
+        return type(step) is tuple and type(step[0]) is str and isinstance(self._change.place.value, dict)
 
     def is_setting(self) -> bool:
         """Tell whether the user means it. A count, or a private table's new entry, may be bookkeeping."""

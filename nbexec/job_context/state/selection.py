@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import types
-import weakref
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Origin, Place
 from nbexec.serialization.references import Refer
 
 _LARGEST_PRIVATE = 4 << 20
-_MERE_HOLDERS = (functools.partial, types.SimpleNamespace)
+_MERE_HOLDERS = (functools.partial, types.SimpleNamespace, contextvars.ContextVar)
 
 
 class Chosen(NamedTuple):
@@ -162,8 +162,6 @@ def _look_into(change: Difference) -> _Value:
     if content is Content.PLAIN and any(cls not in _MERE_HOLDERS for cls in classes):
         is_live = pickler.sink.has_left_handles or any(cls.__module__ == "_thread" for cls in classes)
         content = Content.LIVE if is_live else Content.BUILT
-    if not rule.is_users(change) and weakref.ref in classes and content is not Content.USERS:
-        raise TypeError("it only points to objects of this process")
     ids = {key for key, (_, each) in pickler.memo.copy().items() if _can_change(each)}
     packages = frozenset(extent.packages_in(pickler))
     dump.finish()

@@ -128,7 +128,7 @@ class ResultPacker(Outputs):
     ) -> Payload:
         of_modules: list[Any] = []
         if self._outside:
-            held = lambda: {*map(id, self._paired), *self._reach(values.values()).seen}  # noqa: E731
+            held = lambda: {*map(id, self._paired), *self._reach([*values.values(), *changed.values()]).seen}  # noqa: E731
             of_modules, result.outside = self._outside.pack(held)
         more = (of_modules,) if of_modules else ()
         if result.gathered:  # those come as lists

@@ -124,7 +124,7 @@ def adapter_for(cls: type) -> Adapter:
 
 def has_own_pickling(cls: type) -> bool:
     """Tell whether it is pickled in another way than the built-in type that it is made from."""
-    if issubclass(cls, tuple | frozenset | BaseException):
+    if issubclass(cls, tuple | frozenset | BaseException) or cls is types.SimpleNamespace:
         return False
     return cls in copyreg.dispatch_table or not _pickles_as(cls, _base_of(cls) or object)
 

@@ -15,6 +15,7 @@ from nbexec.system import private_names
 
 ATOMS = owned.ATOMS
 NAN_HOMES = ("math", "numpy")  # their `nan` is stored as its position here, a persistent id
+FOLLOWS = b"+"  # stands before a pickle that completes the one before it: see `left_out.py`
 FAULTS = (Exception, SystemExit)  # what a value's own pickling code may raise
 
 

@@ -1,7 +1,8 @@
 """Adapts classes whose own pickling leaves attributes out, or makes the object anew from its arguments.
 
-A job is no file: the object should go on as it would have. So it is pickled in its own way, and then each
-attribute which that did not carry as it is follows, in the same pickle, so that shared parts stay shared.
+A job is no file: the object should go on as it would have. So it is pickled in its own way, and each
+attribute which that did not carry as it is follows. That shares the pickle's memo, so shared parts stay
+shared. But it comes after the whole value, since a class may leave out a link just to break a cycle.
 
 What belongs to one process stays, and survives an update in place: a handle, a weak reference, an address, a
 view of an array. A library's object that has such a part is the library's to rebuild. Of what it leaves out,
@@ -23,8 +24,8 @@ from typing import Any, NamedTuple
 
 from nbexec.serialization import loading, owned
 from nbexec.serialization.buffers import Sink
-from nbexec.serialization.instances import ByOwnPickling, has_only_attributes, set_state
-from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, is_an_id
+from nbexec.serialization.instances import PICKLING, ByOwnPickling, has_only_attributes, set_state
+from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, Deferred, is_an_id
 from nbexec.serialization.owned import ABSENT
 
 _LARGEST = (
@@ -111,9 +112,16 @@ def _is_of_this_process(value: Any, owner: Any, sink: Sink) -> bool:
     return (value > 1 << 8 and value == os.getpid()) or (opens_files and os.path.exists(f"/dev/fd/{value}"))
 
 
-def _names_in_methods(cls: type, only: str = "") -> list[set[str]]:
-    members = (each for base in cls.__mro__ for name, each in vars(base).items() if only in ("", name))
+def _names_in_methods(cls: type) -> list[set[str]]:
+    members = (each for base in cls.__mro__ for each in vars(base).values())
     return [{*each.__code__.co_names} for each in members if type(each) is types.FunctionType]
+
+
+def _drops_on_purpose(cls: type) -> bool:
+    """Tell whether it starts from all its attributes, and not from the arguments that it was made with."""
+    methods = (getattr(cls, name, None) for name in PICKLING[:3])
+    codes = (each.__code__ for each in methods if type(each) is types.FunctionType)
+    return any(not {"__dict__", "vars", "__getstate__"}.isdisjoint(code.co_names) for code in codes)
 
 
 def _is_given(value: Any, variables: set[int]) -> bool:
@@ -137,7 +145,8 @@ def _can_follow(part: Any, owner: Any, sink: Sink) -> bool:
 
 
 class WithAttributes(ByOwnPickling):
-    rebuilds_itself = False  # its library does that in any case
+    rebuilds_itself = False  # its library does that even where it has no handle
+    starts_anew = False  # its pickle has none of its state, so all that can follow does
 
     def _sort(self, value: Any, reduced: tuple[Any, ...], sink: Sink) -> _Sorted:
         """Sort the attributes that its own pickling leaves out."""
@@ -147,11 +156,10 @@ class WithAttributes(ByOwnPickling):
         if not (found.has_handle or self.rebuilds_itself):
             return found
         sink.has_left_handles = True
-        if _is_users(type(value)):  # a flag that it drops together with a handle may describe that
-            drops = any(
-                names & {"__dict__", "vars"} for names in _names_in_methods(type(value), "__getstate__")
-            )
-            going = {name: each for name, each in found.going.items() if not (drops and type(each) is bool)}
+        if self.starts_anew or (_is_users(type(value)) and not _drops_on_purpose(type(value))):
+            return found
+        if _is_users(type(value)):  # a flag may describe the handle
+            going = {name: each for name, each in found.going.items() if type(each) is not bool}
         else:
             variables = {id(each) for name, each in vars(sys.modules["__main__"]).items() if name[:1] != "_"}
             going = {name: each for name, each in found.going.items() if _is_given(each, variables)}
@@ -168,7 +176,7 @@ class WithAttributes(ByOwnPickling):
         is_plain = cls.__new__.__class__ is not types.FunctionType and type(cls).__call__ is type.__call__
         if not (_is_users(cls) or (is_plain and (make is cls or make in _BLANK_MAKERS))):
             make, arguments = rebuild_noting, (make, arguments)
-        return make, arguments, (state, tuple(going.items()), setter, cls), items, pairs, fill_left_out
+        return make, arguments, (state, tuple(going.items()), setter), items, pairs, fill_left_out
 
     def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         """Send the attributes that the twin should take. Only a handle needs its `__setstate__`."""
@@ -211,6 +219,8 @@ class WithAttributes(ByOwnPickling):
 def _set_attributes(value: Any, attributes: tuple[tuple[str, Any], ...]) -> None:
     slots = owned.slots_of(type(value))
     for name, each in attributes:
+        if name == "__class__" and each is type(value):
+            continue
         if name in slots or name == "__class__":
             object.__setattr__(value, name, each)
         else:
@@ -225,9 +235,15 @@ def rebuild_noting(make: Any, arguments: tuple[Any, ...]) -> Any:
     return value
 
 
-def fill_left_out(value: Any, content: tuple[Any, ...]) -> None:
-    state, attributes, setter, cls = (*content, None, type(value))[:4] if len(content) == 2 else content
-    if state is not None:
-        setter(value, state) if setter else set_state(value, state, ())
-    if type(value) is cls and id(value) not in loading.current().found_here:
-        _set_attributes(value, attributes)
+def split(value: Any, reduced: tuple[Any, ...]) -> tuple[tuple[Any, ...], Deferred]:
+    """Divide what `WithAttributes.reduce` gave into the object's own pickle, and the call that follows."""
+    make, arguments, (state, attributes, setter), items, pairs, _ = reduced
+    call = fill_left_out, (value, (None, attributes), type(value))
+    return (make, arguments, state, items, pairs, setter), Deferred(lambda sink, bases: call)
+
+
+def fill_left_out(value: Any, content: tuple[Any, ...], cls: type | None = None) -> None:
+    if content[0] is not None:
+        set_state(value, content[0], ())
+    if cls in (None, type(value)) and id(value) not in loading.current().found_here:
+        _set_attributes(value, content[1])

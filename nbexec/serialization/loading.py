@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from nbexec.migrations import renames
 from nbexec.serialization import cell_sources, owned
 from nbexec.serialization.buffers import BufferReader, Ref, Stored
-from nbexec.serialization.kinds import FAULTS, nan_of
+from nbexec.serialization.kinds import FAULTS, FOLLOWS, nan_of
 from nbexec.serialization.object_pairs import ObjectPairs, collector_paused
 from nbexec.store import Blobs
 from nbexec.system import private_names
@@ -51,6 +51,7 @@ def current() -> Loader:
 
 class _Unpickler(pickle.Unpickler):
     paired: Iterator[Any]
+    file: io.BytesIO
 
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(*renames.locate(module, name))
@@ -168,27 +169,38 @@ class Loader:
 
     def _strict(self, packed: Packed, stream: bytes, paired: Sequence[Any]) -> pickle.Unpickler:
         if not paired:
-            return _Unpickler(io.BytesIO(stream), buffers=self._buffers(packed))
+            unpickler = _Unpickler(file := io.BytesIO(stream), buffers=self._buffers(packed))
+            unpickler.file = file
+            return unpickler
         # Setting an unpickler's memo has no effect, so a pickle of its own fills it.
         step = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
         body = step * len(paired) + pickle.NONE + pickle.STOP
         prefix = pickle.PROTO + b"\5" + pickle.FRAME + struct.pack("<Q", len(body)) + body
-        unpickler = _Unpickler(io.BytesIO(prefix + stream), buffers=self._buffers(packed))
-        unpickler.paired = iter(paired)
+        unpickler = _Unpickler(file := io.BytesIO(prefix + stream), buffers=self._buffers(packed))
+        unpickler.file, unpickler.paired = file, iter(paired)
         unpickler.load()
         return unpickler
 
     def _read(self, unpickler: Any, packed: Packed, first: int) -> Any:
         # Some objects look for names in their caller's frame as they load, as those of a model formula do.
         value = types.FunctionType((lambda load: load()).__code__, self.namespace)(unpickler.load)
+        self._complete(unpickler)
         if self._bind is not None:
             for _ in range(packed.parts):
                 if type(part := unpickler.load()) is list:
                     self.attached += part
                 else:
                     self.offer(part)
+                self._complete(unpickler)
         self.table = ObjectPairs.of_load(unpickler, first, packed.tracked)
         return value
+
+    def _complete(self, unpickler: Any) -> None:
+        """Load what the objects' own pickling has left out, if anything follows."""
+        while (mark := unpickler.file.read(1)) == FOLLOWS:
+            if why := self.broken.inside(unpickler.load()):
+                self.warnings.append(f"An object lacks a part that its own pickling leaves out ({why}).")
+        unpickler.file.seek(-len(mark), io.SEEK_CUR)
 
 
 # Loading in part
@@ -278,7 +290,7 @@ class _PartialUnpickler(private_names.PythonUnpickler):
     def __init__(self, file: Any, buffers: Iterator[Any], paired: Sequence[Any], damage: Damage) -> None:
         super().__init__(file, buffers=buffers)
         self.memo.update(enumerate(paired))
-        self.damage = damage
+        self.file, self.damage = file, damage
 
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(*renames.locate(module, name))

@@ -24,6 +24,7 @@ from nbexec.serialization import (
     clean_up,
     code,
     files,
+    left_out,
     owned,
     references,
     standard_types,
@@ -31,7 +32,16 @@ from nbexec.serialization import (
 from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import Counter, Ref, Sink
-from nbexec.serialization.kinds import ATOMS, FAULTS, NAN_HOMES, Adapter, Deferred, Kind, shared_objects
+from nbexec.serialization.kinds import (
+    ATOMS,
+    FAULTS,
+    FOLLOWS,
+    NAN_HOMES,
+    Adapter,
+    Deferred,
+    Kind,
+    shared_objects,
+)
 from nbexec.serialization.namespace import is_sendable
 from nbexec.serialization.references import Refer
 
@@ -74,7 +84,8 @@ class Pickler(cloudpickle.Pickler):
         self.buffers: list[Ref] = []
         buffers = self.buffers
         super().__init__(file, 5, lambda buffer: buffers.append(sink.put(buffer.raw())))
-        self.sink = sink
+        self.sink, self._file = sink, file
+        self._following: list[Deferred] = []
         self.namespace = namespace
         self.with_globals = with_globals
         self.bases: Memory | None = None  # a view of one of these goes as a view
@@ -98,9 +109,15 @@ class Pickler(cloudpickle.Pickler):
         sink.measure, sink.is_view = lambda value: measure()(value), _is_view  # type: ignore[misc]
 
     def dump(self, value: Any) -> None:
+        """Write a value, and after it what its objects' own pickling has left out."""
+        self._following = []
         within_the_stack(super().dump, value)
+        while following := self._following:
+            self._following = []
+            self._file.write(FOLLOWS)
+            within_the_stack(super().dump, following)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any, *, is_whole: bool = False) -> Any:
         key, cls = id(value), type(value)
         if key in self.shared:
             self.referred.add(self.shared[key][0])
@@ -126,7 +143,12 @@ class Pickler(cloudpickle.Pickler):
         if has_destructor or adapter.cleans_up:
             self.cleaners.append(value)
         if has_destructor:
-            return clean_up.reduce(value, reduced or self.sink.own_reduce(value), hashing=self.sink.hashing)
+            reduced = clean_up.reduce(
+                value, reduced or self.sink.own_reduce(value), hashing=self.sink.hashing
+            )
+        if reduced and reduced[-1] is left_out.fill_left_out and not is_whole:
+            reduced, later = left_out.split(value, reduced)
+            self._following.append(later)
         return reduced or NotImplemented
 
     def address(self, value: Any) -> owned.Address | None:
@@ -241,7 +263,7 @@ class Pickler(cloudpickle.Pickler):
 
     def reduce(self, value: Any) -> Any:
         """Return what this object pickles as: a tuple as from `__reduce_ex__`, or a global's name."""
-        reduced = self.reducer_override(value)
+        reduced = self.reducer_override(value, is_whole=True)
         if reduced is not NotImplemented:
             return reduced
         if kind_of(type(value)) in (Kind.CLASS, Kind.FUNCTION):

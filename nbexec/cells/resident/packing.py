@@ -188,7 +188,7 @@ class ResidentPacker(Outputs):
     ) -> tuple[str, ...]:
         of_modules: list[Any] = []
         if self._outside:
-            remote = lambda: {*self._twins.keys, *self._reach(values.values()).seen}  # noqa: E731
+            remote = lambda: {*self._twins.keys, *self._reach([*values.values(), *changed.values()]).seen}  # noqa: E731
             of_modules, result.outside = self._outside.pack(remote)
         try:
             written = self._write(values, changed, changes, of_modules)

@@ -23,6 +23,7 @@ from nbexec.errors import NbexecError
 from nbexec.objects.garbage import held_only_by
 from nbexec.objects.reach import Reach
 from nbexec.objects.twins import first_key, first_key_of_table
+from nbexec.serialization.code import is_defined_as
 from nbexec.serialization.kinds import type_name
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
@@ -187,7 +188,9 @@ class JobInputs:
                 pairs |= {first_key_of_table(name) + key: each for key, each in table.objects.items()}
 
     def _bind(self, link: UpstreamJob, result: LoadedResult, wanted: set[str]) -> Bindings:
-        return result.apply(self.values, wanted.__contains__)
+        # Plain pickle, as `torch.save` uses it, looks for an object's class under its name.
+        defined = {name for name, value in result.values.items() if is_defined_as(value, name)}
+        return result.apply(self.values, (wanted | defined.difference(link.overruled)).__contains__)
 
     def _free_replaced(self, applied: StoredResult, later: Sequence[Link]) -> None:
         """Free what no later result refers to, and no variable holds. Without a blob that is too little."""

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from nbexec.cells import caveats
 from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.messages import CellResult
@@ -104,6 +105,8 @@ class Outputs:
                 )
         self.warnings += detached_attributes(values, namespace)
         imported = {} if self._swept else self._take_imports(values)
+        inputs = {name: namespace.get(name) for name in (() if self._swept else self._sent.names)}
+        self.warnings += caveats.of_outputs({n: e for n, e in inputs.items() if callable(e)} | values)
         modules = [name for name in self._usage.modules if name in sys.modules and "." in name]
         modules = [] if self._swept else modules
         return CellResult(

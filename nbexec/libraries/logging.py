@@ -60,9 +60,12 @@ class _Loggers(Adapter):
 
 CALLS = {"changes_settings": "basicConfig dictConfig fileConfig", "is_harmless": "info debug"}
 ADAPTERS = {"Handler": _Handlers(), "Logger": _Loggers(Kind.HOLDER), "LoggerAdapter": CONSTANT}
-NOT_CARRIED = r"logging\.(_handlerList|Logger\.manager|lastResort|_srcfile)"
+NOT_CARRIED = r"logging\.(_handlerList|Logger\.manager|lastResort|_srcfile|_warnings_showwarning)"
 SETTING = Setting(
-    lambda logging: {"disable": logging.root.manager.disable},
-    lambda logging, values: logging.disable(values["disable"]),
-    lambda logging: {"disable": 0},
+    lambda logging: {
+        "disable": logging.root.manager.disable,
+        "captureWarnings": logging._warnings_showwarning is not None,
+    },
+    lambda logging, values: [getattr(logging, name)(value) for name, value in values.items()],
+    lambda logging: {"disable": 0, "captureWarnings": False},
 )

@@ -42,6 +42,14 @@ class _Arrays(Adapter):
         view = bases and reduce_view(value, value, bases)
         return view or reduce_array(value, sink) or value.__reduce_ex__(5)
 
+    def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
+        is_mapped = type(value) is sys.modules["numpy"].memmap and value.mode in ("r+", "w+")
+        if is_sent and is_mapped and "flush" in calls:
+            return (
+                "is a copy in the job, so even what is flushed reaches its file only when the result arrives"
+            )
+        return ""
+
     def snapshot(self, value: Any) -> Snapshot | None:
         holds_objects = value.dtype == object and type(value) is sys.modules["numpy"].ndarray
         return Snapshot(value.ravel().tolist(), value.shape) if holds_objects else None

@@ -27,6 +27,7 @@ _MOVES = (
     ("transport.reducers", "serialization.standard_types", "rebuild_dead_weakref rebuild_shell"),
     ("transport.reducers", "serialization.standard_types", "rebuild_typed_dict"),
     ("transport.pickling", "serialization.standard_types", "rebuild_dead_weakref rebuild_shell"),
+    ("serialization.standard_types", "serialization.context_variables", "rebuild_context_variable"),
     ("execution.executor", "client.executor", "Executor submit _StrayOption"),
     ("execution.group", "client.group", "JobGroup open_group _Counts"),
     ("execution.job", "client.job", "Job _reopen"),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import sys
+import types
 from typing import Any
 
+from nbexec.cells import caveats
 from nbexec.cells.analysis import syntax
 from nbexec.cells.kernel.planning import Plan
 from nbexec.cells.kernel.submissions import Submission
@@ -19,7 +21,6 @@ from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session
 from nbexec.notebook.sweeps import Items
 from nbexec.objects.reach import StandIn
-from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.buffers import Counter, MemoryBlobs
 from nbexec.serialization.kinds import quoted, type_name
 from nbexec.serialization.pickling import trial
@@ -51,10 +52,10 @@ def notes(plan: Plan) -> list[str]:
     lines += set_order.of_inputs(source, inputs)
     if plan.usage.mutated & inputs.keys():
         lines += detached_attributes(inputs, inputs)
-    for name, value in inputs.items():
-        if caveat := adapter_of(type(value)).caveat(value, plan.usage.called, is_sent=True):
-            lines.append(f"`{name}` {caveat}.")
-    return lines
+    functions = (each for each in inputs.values() if type(each) is types.FunctionType)
+    own = (each for each in functions if each.__module__ == "__main__")
+    calls = {*plan.usage.called, *(call.name for each in own for call in syntax.of_function(each).calls)}
+    return lines + caveats.of_inputs(inputs, calls)
 
 
 def show(

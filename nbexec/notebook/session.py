@@ -29,6 +29,7 @@ from nbexec.configuration import config
 from nbexec.notebook import present
 from nbexec.notebook.pairings import Pairings
 from nbexec.notebook.widgets.plain import TextCard
+from nbexec.serialization import context_variables
 from nbexec.serialization.kinds import quoted
 from nbexec.states import JobState
 from nbexec.store import JobFolder
@@ -73,6 +74,7 @@ class Session:
             str, Callable[[dict[str, Any]], object]
         ] = {}  # by a failed job's id: submits its cell anew
         self.context = contextvars.Context()  # as the last cell left it
+        self._set_while_idle: dict[Any, Any] = {}  # the context variables that the next cell is to see
         self.loop: asyncio.AbstractEventLoop | None = None
         self._ended: collections.deque[Submission] = collections.deque()
         self._retried: collections.deque[Submission] = collections.deque()
@@ -119,6 +121,7 @@ class Session:
 
     def _collect_if_idle(self) -> None:
         if not self.depth and self.loop:
+            context_variables.noted.set(self._set_while_idle)
             self.collect()
             while self._chores:
                 self.context.copy().run(self._chores.popleft())
@@ -143,6 +146,8 @@ class Session:
         """Merge the results that have arrived. `ended` is known to have, though no thread has said so yet."""
         self.pairings.forget_if_reset()
         with interrupts.deferred():
+            while self.depth and self._set_while_idle:
+                contextvars.ContextVar.set(*self._set_while_idle.popitem())
             self._reopen()
             if ended:
                 self._ended.append(ended)

@@ -80,6 +80,12 @@ def by_value(thing: Any) -> bool:
     return not cloud._should_pickle_by_reference(thing)
 
 
+def is_defined_as(thing: Any, name: str) -> bool:
+    """Tell whether it is a class or a function that the notebook has defined under this name."""
+    is_definition = issubclass(type(thing), type | types.FunctionType)
+    return is_definition and (thing.__module__, thing.__qualname__) == ("__main__", name)
+
+
 def is_rebuilder(thing: Any) -> bool:
     """Tell whether pickling itself calls it to load a value, so that it is no sign of what a job uses."""
     is_inner = thing.__name__.startswith("_") or thing.__name__.endswith("subimport")

@@ -94,6 +94,10 @@ class Adapter:
         """
         return ""
 
+    def left_in_job(self, value: Any) -> str:
+        """Say what the notebook will miss of a value as a job has left it, to follow its name."""
+        return ""
+
     def snapshot(self, value: Any) -> Snapshot | None:
         """Return the value's state, or None to have it compared by its pickle."""
         return None

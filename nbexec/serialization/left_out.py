@@ -28,9 +28,8 @@ from nbexec.serialization.instances import PICKLING, ByOwnPickling, has_only_att
 from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, Deferred, is_an_id
 from nbexec.serialization.owned import ABSENT
 
-_LARGEST = (
-    64 << 20
-)  # of what a library does not pickle at all, such as the table of a file that it has mapped
+# Of what a library does not pickle at all, such as the table of a file that it has mapped.
+_LARGEST = 64 << 20
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _WEAK = (
     weakref.ref,
@@ -102,14 +101,14 @@ def points_into_process(value: Any) -> bool:
     return any(is_an_id(each) or issubclass(type(each), _WEAK) for each in near_parts(value))
 
 
-def _is_of_this_process(value: Any, owner: Any, sink: Sink) -> bool:
+def _is_of_this_process(name: str, value: Any, owner: Any, sink: Sink) -> bool:
     """Tell whether a copy of an attribute would be wrong, although it can be made."""
     if type(value) is not int:
         return points_into_process(value) or any(map(sink.is_view, near_parts(value)))
     if abs(value) > 1 << 32:
         return is_an_id(value) or (type(type(owner).__hash__) is types.FunctionType and hash(owner) == value)
-    opens_files = any({"os", "close"} <= names for names in _names_in_methods(type(owner)))
-    return (value > 1 << 8 and value == os.getpid()) or (opens_files and os.path.exists(f"/dev/fd/{value}"))
+    is_closed = any({"os", "close", name} <= names for names in _names_in_methods(type(owner)))
+    return (value > 1 << 8 and value == os.getpid()) or (is_closed and os.path.exists(f"/dev/fd/{value}"))
 
 
 def _names_in_methods(cls: type) -> list[set[str]]:
@@ -132,8 +131,8 @@ def _is_given(value: Any, variables: set[int]) -> bool:
     return type(value) not in ATOMS and (id(value) in variables or "__main__" in homes)
 
 
-def _can_follow(part: Any, owner: Any, sink: Sink) -> bool:
-    if type(part) in _LOCKS or _is_of_this_process(part, owner, sink):
+def _can_follow(name: str, part: Any, owner: Any, sink: Sink) -> bool:
+    if type(part) in _LOCKS or _is_of_this_process(name, part, owner, sink):
         return False
     if type(part) in ATOMS or _is_blank(part):
         return True
@@ -152,7 +151,7 @@ class WithAttributes(ByOwnPickling):
         """Sort the attributes that its own pickling leaves out."""
         left_out, found = _left_out(value, _carried(reduced)), _Sorted({}, {})
         for name, each in left_out.items():
-            (found.going if _can_follow(each, value, sink) else found.staying)[name] = each
+            (found.going if _can_follow(name, each, value, sink) else found.staying)[name] = each
         if not (found.has_handle or self.rebuilds_itself):
             return found
         sink.has_left_handles = True

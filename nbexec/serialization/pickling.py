@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import copyreg
 import functools
 import io
@@ -196,8 +195,6 @@ class Pickler(cloudpickle.Pickler):
             return new, (cls,), references.address_of(place, hashing=self.sink.hashing), None, None, fill
         if self.reopens and cls in _LOCKS:
             return getattr(threading, _LOCKS[cls]), ()
-        if self.reopens and cls is contextvars.ContextVar:
-            return standard_types.reduce_context_variable(value)
         return files.reduce_log(value) if self.reopens and files.is_log(value) else None
 
     def _reduce_definition(self, value: Any) -> Any:

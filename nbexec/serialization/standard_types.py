@@ -12,6 +12,7 @@ import functools
 import gc
 import inspect
 import itertools
+import math
 import operator
 import pickle
 import sys
@@ -23,6 +24,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from nbexec.serialization import classes, clean_up, code, files, instances, owned
+from nbexec.serialization.context_variables import ContextVariables
 from nbexec.serialization.instances import CONSTANT, HOLDER, ByOwnPickling, OtherData, RandomGenerator
 from nbexec.serialization.kinds import ATOMS, Adapter, Comparison, Kind, Snapshot, flat
 from nbexec.system import private_names
@@ -123,21 +125,39 @@ class _DecimalContexts(ByOwnPickling):
 
 class _CachedFunctions(Adapter):
     def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
-        """Warn of a cache whose objects may have been changed. Working others out again gives the same."""
-        parts = [each for each in gc.get_referents(value) if each is not vars(value)]
-        results = [*parts, *(result for each in parts if type(each) is dict for result in each.values())]
-        if is_sent and any(
-            type(owned.namespace_of(each)) is dict and not inspect.isroutine(each) for each in results
-        ):
-            return "starts with an empty cache in the job, so it makes the objects in that again"
-        return ""
+        return (
+            "starts with an empty cache in the job, so it runs again" if is_sent and _remembers(value) else ""
+        )
+
+    def left_in_job(self, value: Any) -> str:
+        return "has filled its cache only in the job, so it will run again here" if _remembers(value) else ""
+
+
+def _remembers(cached: Any) -> bool:
+    """Tell whether the user's function has results in its cache that working them out again may not give."""
+    function = cached.__wrapped__
+    is_a_librarys = type(function) is types.FunctionType and not owned.is_users(function.__module__)
+    if is_a_librarys or not cached.cache_info().currsize:
+        return False
+    parts = [each for each in gc.get_referents(cached) if each is not vars(cached)]
+    results = [*parts, *(result for each in parts if type(each) is dict for result in each.values())]
+    if any(type(owned.namespace_of(each)) is dict and not inspect.isroutine(each) for each in results):
+        return True  # such objects may have been changed
+    if type(function) is not types.FunctionType or function.__closure__ or code.imports_in(function.__code__):
+        return True
+    reads, writes = code.global_names(function.__code__)
+    used = (function.__globals__.get(name, cached) for name in reads)
+    return bool(
+        writes or reads & {"open", "input"} or any(each is not cached and each is not math for each in used)
+    )
 
 
 class _Tees(ByOwnPickling):
     def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
-        return (
-            "comes from itertools.tee, and what the job takes from it its twins may miss" if is_sent else ""
-        )
+        return self.left_in_job(value) if is_sent else ""
+
+    def left_in_job(self, value: Any) -> str:
+        return "comes from itertools.tee, and what one of its twins takes in another process it may miss"
 
 
 class _WeakReferences(ByOwnPickling):
@@ -189,23 +209,6 @@ def rebuild_typed_dict(name: str, fields: dict[str, Any], total: bool) -> Any:
 
 def rebuild_dead_weakref() -> Any:
     return weakref.ref(set())
-
-
-def reduce_context_variable(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
-    def values() -> tuple[Any, ...]:
-        try:
-            return (variable.get(),)
-        except LookupError:
-            return ()
-
-    return rebuild_context_variable, (variable.name, contextvars.Context().run(values), values())
-
-
-def rebuild_context_variable(name: str, default: tuple[Any, ...], value: tuple[Any, ...]) -> Any:
-    variable = contextvars.ContextVar(name, default=default[0]) if default else contextvars.ContextVar(name)
-    if value:
-        variable.set(value[0])
-    return variable
 
 
 def _reduce_weak_dict(value: Any) -> tuple[Any, ...]:
@@ -264,6 +267,7 @@ _BY_TYPE: dict[Any, Adapter] = {
     type(itertools.tee(())[0]): _Tees(),
     functools.cached_property: ByOwnPickling(reducer=code.reduce_cached_property),
     **dict.fromkeys(files.TYPES, ByOwnPickling(reducer=files.reduce_closed)),
+    contextvars.ContextVar: ContextVariables(),
     memoryview: refusal("a copy would be no view"),
     itertools.cycle: ByOwnPickling(reducer=_reduce_cycle),
     itertools.count: ByOwnPickling(reducer=_reduce_count),

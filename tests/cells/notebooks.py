@@ -3,6 +3,7 @@
 In their text files, "=== name" starts a notebook and "---" the next cell. In a cell, "#! error REGEX" says
 that it must fail with a matching message, and "#! shows REGEX" that such text must reach the front end.
 "#! quiet REGEX" says that no such text may. No warning may appear but those that "#! warns REGEX" demands.
+"#! notes REGEX" demands such text from a submitted cell, whose card may be all that shows it.
 "#! or-says REGEX" lets its cell fail if, by then, a warning or a refusal has matched.
 "#! fresh" marks a notebook that tests a limit of fresh jobs, which a resident does not have.
 """
@@ -92,10 +93,12 @@ def run(kernel, cells, mode, rng=None):
             kernel.shows(pattern)
         for pattern in re.findall(r"^#! warns (.*)", code, re.M) if mode != "plain" else ():
             kernel.shows(f"nbexec: .*{pattern}")
+        for pattern in re.findall(r"^#! notes (.*)", code, re.M) if mode != "plain" else ():
+            kernel.shows(pattern)
         if first.startswith("%%submit") and mode == "finished":
             kernel.run("%jobs wait")
     kernel.run(_CHECK, silent=True)
-    expected = re.findall(r"^#! (?:warns|or-says) (.*)", "\n".join(cells), re.M)
+    expected = re.findall(r"^#! (?:warns|notes|or-says) (.*)", "\n".join(cells), re.M)
     said = re.findall(r"nbexec: .*", kernel.text)
     unexpected = [text for text in said if not any(re.search(pattern, text) for pattern in expected)]
     assert not unexpected, unexpected

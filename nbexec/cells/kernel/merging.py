@@ -257,7 +257,10 @@ def _shared_memory(job: Submission, patches: list[Patch], namespace: dict[str, A
     if not (targets := [target for target in in_place if adapter_of(type(target)).has_memory]):
         return
     reaches = {name: Reach(namespace).add([value]) for name, value in job.inputs.items()}
-    memory = Memory({id(array): array for reach in reaches.values() for array in reach.arrays}.values())
+    arrays = {id(array): array for reach in reaches.values() for array in reach.arrays}
+    # A view that its class makes anew as it loads is a view in the job too.
+    sent = {id(each) for pairs in job.tables.values() for each in pairs.objects.values()} or arrays.keys()
+    memory = Memory(array for key, array in arrays.items() if job.holder or key in sent)
     for target in targets:
         sharing = memory.sharing(target)
         # On a resident, a view of another input is a view too.

@@ -25,7 +25,7 @@ from nbexec.serialization.buffers import MemoryBlobs
 from nbexec.serialization.kinds import ATOMS, FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.namespace import main_namespace
-from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Place, Step
+from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Place, Step, package_of
 
 _LARGEST_FOLLOWED = 16 << 20
 #: For a job's change: the clock that it goes by, and the time of its submit. The kernel's changes have none.
@@ -36,18 +36,26 @@ class _Waiting(NamedTuple):
     modules: Sequence[str]
     action: Callable[[], object]
     parcel: Parcel | None
+    is_a_change: bool
 
 
 def say(text: str) -> None:
     print(f"nbexec: {text}", file=sys.stderr, flush=True)
 
 
-def once_imported(modules: Sequence[str], action: Callable[[], object], parcel: Parcel | None = None) -> None:
-    """Run an action once one of the modules is imported and no import is under way, so it can import any."""
+def once_imported(
+    modules: Sequence[str],
+    action: Callable[[], object],
+    parcel: Parcel | None = None,
+    *,
+    is_a_change: bool = True,
+) -> None:
+    """Run an action once one of the modules is imported, and no import that it may need is under way."""
     if _is_there(modules):
         action()
         return
-    tracker.received.waiting.append(_Waiting(modules, action, parcel))
+    tracker.received.waiting.append(_Waiting(modules, action, parcel, is_a_change))
+    tracker.imports.awaited.update(modules)
     if _after_import not in tracker.imports.listeners:
         tracker.imports.listeners.insert(0, _after_import)
 
@@ -56,9 +64,18 @@ def _is_there(modules: Sequence[str]) -> bool:
     return any(name in sys.modules or name.startswith(owned.EVERYWHERE) for name in modules)
 
 
+def _is_due(waiting: _Waiting, importing: set[str]) -> bool:
+    """Tell whether it can run now. An old library may need a patch, such as `np.float`, to be imported."""
+    if not importing:
+        return _is_there(waiting.modules)
+    is_whole = all(name in owned.roots and package_of(name) not in importing for name in waiting.modules)
+    needs_them = waiting.parcel and any(name.encode() in waiting.parcel.data for name in importing)
+    return waiting.is_a_change and is_whole and not needs_them
+
+
 def _after_import(importer: str | None) -> None:
-    waiting = tracker.received.waiting
-    while not importer and (due := next((each for each in waiting if _is_there(each.modules)), None)):
+    waiting, importing = tracker.received.waiting, tracker.imports.under_way()
+    while due := next((each for each in waiting if _is_due(each, importing)), None):
         waiting[:] = [each for each in waiting if each is not due]
         due.action()
 
@@ -86,7 +103,7 @@ def import_with(package: Sequence[str], module: str) -> None:
         with contextlib.suppress(*FAULTS):  # whatever needs it will say so
             importlib.import_module(module)
 
-    once_imported(package, load)
+    once_imported(package, load, is_a_change=False)
 
 
 def as_patch(stored: Sequence[Any]) -> Patch:
@@ -172,7 +189,8 @@ def _make(patch: Patch, when: When, *, is_setting: bool) -> Place | None:
         if when and not _stands(patch, target, *when):
             return None
         place = owned.places.get(id(target))
-        before = baseline.read(place) if place and tracker.received.is_watched else None
+        starts = _starts_of(place) if place and not place.is_leaf else []
+        before = baseline.read(place) if place and starts else None
         _write(patch, target, place, onto_baseline=not when)
     except FAULTS as error:
         _refuse([label_of(patch)] * is_setting, f"{type(error).__name__}: {error}")
@@ -181,10 +199,22 @@ def _make(patch: Patch, when: When, *, is_setting: bool) -> Place | None:
         tracker.received.made[place, _step_of(patch)] = patch
         if _make_again not in tracker.imports.listeners:
             tracker.imports.listeners.insert(0, _make_again)
-    if place and before and not place.is_leaf:
-        start = place.start = place.start or baseline.copy(place.baseline)
-        _add_to_start(start, differences.between(place, before, now := baseline.read(place)), now)
+    if place and before:
+        made = list(differences.between(place, before, now := baseline.read(place)))
+        for start in starts:
+            _add_to_start(start, made, now)
     return place
+
+
+def _starts_of(place: Place) -> list[owned.Contents]:
+    """Return what it held before the cell and the import that are under way. A patch is not their doing."""
+    starts = []
+    if tracker.received.is_watched:
+        place.start = place.start or baseline.copy(place.baseline)
+        starts.append(place.start)
+    if (before := tracker.imports.before_this_import()) is not None:
+        starts.append(before.setdefault(place, baseline.copy(place.baseline)))
+    return starts
 
 
 def _stands(patch: Patch, target: Any, clock: Clock, time: int) -> bool:
@@ -195,7 +225,7 @@ def _stands(patch: Patch, target: Any, clock: Clock, time: int) -> bool:
 
 
 def _add_to_start(start: owned.Contents, changes: Iterable[Difference], now: owned.Contents) -> None:
-    for each in list(changes):
+    for each in changes:
         if each.step == CLASS:
             each.place.cls = each.value
         elif each.step is None:

@@ -61,6 +61,7 @@ class ImportWatch:
         self._baselines, self._on_users_import = baselines, on_users_import
         #: Each is called once new modules have their baselines, with the module that is importing them.
         self.listeners: list[Callable[[str | None], object]] = []
+        self.awaited: set[str] = set()  # the modules that a listener waits for
         self.effects: dict[str, list[Difference]] = {}  # by module that was asked for: on other modules
         self.variables_set: set[str] = set()  # of the environment, by imports
         self.last_absorbed: list[Difference] = []  # what the latest comparison around an import found
@@ -141,7 +142,8 @@ class ImportWatch:
             if root := self._root(name, module := sys.modules.get(name)):
                 with self._baselines.lock:
                     self._ended.append((root, module))
-            if importer and not is_users and (is_standard or package_of(name) in map(package_of, stack)):
+            can_wait = is_standard and name not in self.awaited
+            if importer and not is_users and (can_wait or package_of(name) in map(package_of, stack)):
                 return
             self._take_baselines(set(map(package_of, stack)))
             self._baselines.add_loggers(lambda name: True)
@@ -153,13 +155,23 @@ class ImportWatch:
         """Make what the block does to modules part of their baseline, and add it to `found`."""
         before = {place: baseline.copy(contents) for place, contents in self._baselines.changed().items()}
         environment = dict(private_names.raw_environment())
+        outer, self._thread.before = self.before_this_import(), before
         try:
             yield
         finally:
+            self._thread.before = outer
             new = private_names.raw_environment().items() - environment.items()
             self.variables_set.update(os.fsdecode(key) for key, _ in new)
             found += self.absorb_all(before)
             self.last_absorbed[:] = found
+
+    def before_this_import(self) -> dict[owned.Place, owned.Contents] | None:
+        """Return what `absorbing` will compare with, for the places where that is not the baseline."""
+        return vars(self._thread).get("before")
+
+    def under_way(self) -> set[str]:
+        """Return the packages that this thread is importing."""
+        return set(map(package_of, vars(self._thread).get("stack", ())))
 
     def absorb_all(self, before: dict[owned.Place, owned.Contents] | None = None) -> list[Difference]:
         touched, found = [], []

@@ -54,7 +54,8 @@ def notes(plan: Plan) -> list[str]:
         lines += detached_attributes(inputs, inputs)
     functions = (each for each in inputs.values() if type(each) is types.FunctionType)
     own = (each for each in functions if each.__module__ == "__main__")
-    calls = {*plan.usage.called, *(call.name for each in own for call in syntax.of_function(each).calls)}
+    named = (call.name for each in own for call in syntax.of_function(each).calls)
+    calls = {*plan.usage.called, *filter(None, named)}
     return lines + caveats.of_inputs(inputs, calls)
 
 

@@ -1,6 +1,6 @@
 """Objects that a module owns. Every process makes its own at import, so one can travel as its address.
 
-`job_context/state/baseline.py` fills the tables here. `import nbexec` loads this, so it stays light.
+`job_context/tracking/baseline.py` fills the tables here. `import nbexec` loads this, so it stays light.
 """
 
 from __future__ import annotations

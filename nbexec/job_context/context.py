@@ -63,6 +63,7 @@ class _Imports:
 
     def __init__(self) -> None:
         self._modules: dict[str, Any] = {}
+        self._awaited: set[str] = set()
         self.local: dict[str, Any] = {}
         self.freezer = frozen.Freezer()
         self._listing: tuple[bytes, dict[str, str]] | None = None
@@ -72,6 +73,7 @@ class _Imports:
         with contextlib.suppress(RuntimeError):  # another thread is importing
             if (
                 len(sys.modules) == len(self._modules)
+                and submodules.awaited() == self._awaited
                 and next(reversed(sys.modules.values())) is next(reversed(self._modules.values()))
                 and all(sys.modules.get(name) is module for name, module in self.local.items())
             ):
@@ -82,7 +84,7 @@ class _Imports:
             for name, module in modules.items()
             if (name in self.local if self._modules.get(name) is module else origins.is_local(name, module))
         }
-        self._modules, self._listing = modules, None
+        self._modules, self._awaited, self._listing = modules, submodules.awaited(), None
 
     def sources(self) -> Iterator[tuple[bytes, str]]:
         return self.freezer.sources(self.local)

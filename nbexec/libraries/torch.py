@@ -79,7 +79,8 @@ class _Tensors(Adapter):
         return StorageWeakRef(value.untyped_storage()), value.storage_offset(), value.stride()
 
     def memory(self, value: Any, *, lasting: bool = False) -> Any:
-        return numpy_of(value, lasting=lasting) if is_plain_tensor(value) and value.is_cpu else None
+        has_memory = is_plain_tensor(value) and value.is_cpu and not _overruns(value)
+        return numpy_of(value, lasting=lasting) if has_memory else None
 
     def base(self, value: Any) -> Any:
         return None if value.requires_grad else value._base
@@ -197,12 +198,19 @@ class _Borrowed:
         }
 
 
+def _overruns(tensor: Any) -> bool:
+    """Tell whether reading it would crash. PyTorch sets a new shape before it asks for the memory."""
+    return bool(tensor.is_contiguous() and tensor.nbytes > tensor.untyped_storage().nbytes())
+
+
 def numpy_of(tensor: Any, *, lasting: bool = False) -> Any:
     """Return the same memory if it is on the CPU, as numbers of the same width that NumPy knows.
 
     Unless it is `lasting`, its elements may be touched only until user code runs again.
     """
     numpy, torch = sys.modules["numpy"], sys.modules["torch"]
+    if _overruns(tensor):
+        raise pickle.PicklingError("it is larger than its memory, as after a `resize_` that failed")
     data = tensor.detach().cpu().resolve_conj().resolve_neg()
     try:
         dtype = data.new_empty(0).numpy().dtype

@@ -79,7 +79,7 @@ class CellGate(ast.NodeTransformer):
         self._session = session
         self._cells: list[_RunningCell] = []
         self._request: Any = None
-        self._was_submitted = False  # the cell before this one
+        self._last_submitted = -1  # that cell's number
         self._set_orders = SetOrders()
         self._everywhere = everywhere.EverywhereCells(session.shell)
 
@@ -156,16 +156,18 @@ class CellGate(ast.NodeTransformer):
     def _check(self, cell: _RunningCell, tree: ast.Module) -> None:
         session, table = self._session, self._session.table
         session.collect()
-        follows_job, self._was_submitted = self._was_submitted, cell.source.lstrip().startswith("%%submit")
-        session.is_plain_cell = not self._was_submitted
-        facts = _of_submitted(tree) if self._was_submitted else syntax.of_tree(tree)
-        if follows_job and _reads_last_value(facts, session):
+        is_submitted = cell.source.lstrip().startswith("%%submit")
+        session.is_plain_cell = not is_submitted
+        facts = _of_submitted(tree) if is_submitted else syntax.of_tree(tree)
+        if _reads_last_value(facts, session, self._last_submitted):
             tell("`_` and `Out` do not get the last value of a submitted cell. Give that value a name.")
-        if not self._was_submitted:
+        if is_submitted:
+            self._last_submitted = session.shell.displayhook.prompt_count
+        else:
             cell.facts = facts
             self._check_plain(cell, tree, facts)
         key = session.cell or cell.source
-        for warning in self._set_orders.check(facts, key, table.namespace, is_job=self._was_submitted):
+        for warning in self._set_orders.check(facts, key, table.namespace, is_job=is_submitted):
             tell(warning)
 
     def _check_plain(self, cell: _RunningCell, tree: ast.Module, facts: CellFacts) -> None:
@@ -234,8 +236,11 @@ def _of_submitted(tree: ast.Module) -> CellFacts:
     return CellFacts()
 
 
-def _reads_last_value(facts: CellFacts, session: Session) -> bool:
+def _reads_last_value(facts: CellFacts, session: Session, submitted: int) -> bool:
+    """Tell whether it reads `_` or the like, and no cell has had a value since the one that was submitted."""
     if not any(map(_LAST_VALUE.fullmatch, facts.words)):
+        return False
+    if submitted <= max(session.shell.user_ns.get("_oh", ()), default=-1):
         return False
     table, of_shell = session.table, session.shell.user_ns_hidden
     names = (name for name in facts.needed if _LAST_VALUE.fullmatch(name) and not table.is_unsettled(name))

@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nbexec.serialization import loading, owned
+from nbexec.serialization import code, loading, owned
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.instances import PICKLING, ByOwnPickling, has_only_attributes, set_state
 from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, Deferred, is_an_id
@@ -120,7 +120,8 @@ def _drops_on_purpose(cls: type) -> bool:
     """Tell whether it starts from all its attributes, and not from the arguments that it was made with."""
     methods = (getattr(cls, name, None) for name in PICKLING[:3])
     codes = (each.__code__ for each in methods if type(each) is types.FunctionType)
-    return any(not {"__dict__", "vars", "__getstate__"}.isdisjoint(code.co_names) for code in codes)
+    names = {name for each in codes for name in (*each.co_names, *code.global_names(each)[0])}
+    return not names.isdisjoint({"__dict__", "vars", "__getstate__"})
 
 
 def _is_given(value: Any, variables: set[int]) -> bool:
@@ -191,9 +192,8 @@ class WithAttributes(ByOwnPickling):
         is_default = lambda name, each: name not in change.rebound and (_is_blank(each) or each is False)  # noqa: E731
         more = {name: each for name, each in found.going.items() if not is_default(name, each)}
         if has_only_attributes(type(value)) and not (found.has_handle or self.rebuilds_itself):
-            carried = {
-                n: e for n, e in vars(value).items() if n not in found.going and n not in found.staying
-            }
+            others = found.going | found.staying
+            carried = {n: e for n, e in vars(value).items() if n not in others and not is_default(n, e)}
             return "filtered", (None, (("__class__", type(value)), *(carried | more).items()), change.removed)
         if not (own := super().patch(value, change._replace(reduce=change.sink.own_reduce))):
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import ast
+import builtins
 import collections
 import contextvars
 import copy
@@ -238,6 +239,19 @@ def _reduce_new_type(value: Any) -> Any:
     return (typing.NewType, (value.__name__, value.__supertype__)) if value.__module__ == "__main__" else None
 
 
+def _reduce_sentinel(value: Any) -> Any:
+    """Send the notebook's own by value. Python pickles each as a name in its module."""
+    cls: Any = type(value)
+    make = functools.partial(cls, repr=repr(value))
+    home = {"__module__": value.__module__}
+    return (make, (value.__name__,), (None, home)) if value.__module__ == "__main__" else None
+
+
+def _reduce_lazy_import(value: Any) -> tuple[Any, ...]:
+    """Send what it stands for, since the changes to that module must go too."""
+    return operator.getitem, ((value.resolve(),), 0)
+
+
 def rebuild_shell() -> Any:
     from IPython import get_ipython
 
@@ -273,6 +287,9 @@ _BY_TYPE: dict[Any, Adapter] = {
     itertools.count: ByOwnPickling(reducer=_reduce_count),
     typing.ForwardRef: Adapter(Kind.CONSTANT, _reduce_forward_reference),
     getattr(typing, "TypeAliasType", None): Adapter(Kind.CONSTANT, _reduce_alias),
+    getattr(builtins, "sentinel", None): Adapter(Kind.CONSTANT, _reduce_sentinel),
+    getattr(builtins, "frozendict", None): HOLDER,
+    getattr(types, "LazyImportType", None): Adapter(Kind.CONSTANT, _reduce_lazy_import),
     weakref.ref: _WeakReferences(reducer=_reduce_weakref),
     weakref.WeakKeyDictionary: ByOwnPickling(reducer=_reduce_weak_dict),
     weakref.WeakValueDictionary: ByOwnPickling(reducer=_reduce_weak_dict),

@@ -22,6 +22,26 @@ CASES = {
         "got = Node(Node()), odd(1), typing.get_type_hints(Node)",
         "assert got == (Node(Node()), {'later': 1}, {'following': Node | None})",
     ),
+    "imports that have not been used yet": (
+        (3, 15),
+        "import decimal; decimal.getcontext().prec = 3\n"
+        "lazy import fractions, xml.dom.minidom\nlazy from decimal import Decimal as D",
+        "lazy import colorsys\nlazy from string import digits\n"
+        "got = str(fractions.Fraction(2, 4)), xml.dom.minidom.Node.TEXT_NODE, str(D(1) / 3)",
+        "assert (got, colorsys.ONE_THIRD, digits[-1]) == (('1/2', 3, '0.333'), 1 / 3, '9')",
+    ),
+    "sentinels": (
+        (3, 15),
+        "UNSET = sentinel('UNSET', repr='<unset>')\ndef pick(x=UNSET): return x is UNSET",
+        "DONE = sentinel('DONE'); got = [UNSET, DONE, pick(), repr(UNSET), UNSET.__module__]",
+        "assert got[0] is UNSET and got[1] is DONE and got[2:] == [True, '<unset>', '__main__'], got",
+    ),
+    "frozen dicts": (
+        (3, 15),
+        "rows = []; config = frozendict(rows=rows)",
+        "config['rows'].append(1); got = config | {'n': 2}",
+        "assert rows == [1] and got['rows'] is rows and type(got) is frozendict",
+    ),
     "a pool that forks, where that is no longer the default": (
         (3, 10),
         "import multiprocessing\nmultiprocessing.set_start_method('fork', force=True)\n"

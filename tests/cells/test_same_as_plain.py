@@ -1,7 +1,9 @@
 """With `%%submit` on any cell, the variables end as they would without it."""
 
 import os
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,17 @@ NOTEBOOKS = notebooks.read("same_as_plain")
 def test_notebook(kernel, name, mode):
     if "torch" in name:
         need_torch()
-    if sys.version_info >= (3, 14) and "itertools.chain" in "".join(NOTEBOOKS[name]):
+    if sys.version_info >= (3, 14) and re.search(r"itertools\.(chain|tee)", "".join(NOTEBOOKS[name])):
         pytest.skip("from Python 3.14, such an iterator cannot be pickled, and is refused")
     notebooks.run_in_mode(kernel, NOTEBOOKS[name], mode, name)
+
+
+def test_each_limit_in_the_manual_has_a_notebook_in_which_nbexec_speaks():
+    page = (Path(__file__).parents[2] / "docs/reference/cells.md").read_text()
+    listed = page.partition("## Limits")[2].partition("These change no value")[0]
+    titles = re.findall(r"^- \*\*(.+?)(?:,|\*\*)", listed, re.M)
+    assert len(titles) == listed.count("\n- ")
+    for title in titles:
+        prefix = "-".join(["limit", *re.findall(r"[\w.]*\w", title)])
+        texts = ["".join(cells) for name, cells in NOTEBOOKS.items() if name.startswith(prefix)]
+        assert texts and all(re.search("#! (notes|warns|error)", text) for text in texts), prefix

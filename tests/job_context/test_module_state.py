@@ -250,3 +250,26 @@ def test_a_sweeps_changes_to_a_module_are_dropped_with_a_warning(kernel, name):
     ).stderr
     assert f"`{name}.history` were dropped" in said
     assert kernel.value("own, lib.history") == ([[1], [2]], [])
+
+
+def test_a_dry_run_lists_the_changes_that_go_and_those_that_stay(own_kernel):
+    own_kernel.run("import base64, textwrap")
+    own_kernel.run("textwrap.TextWrapper.sentence_end_re = None; base64.b32encode(b'a')")
+    text = own_kernel.run("%%submit --dry-run\ntextwrap, base64").stdout
+    going, _, staying = text.partition("Would send these changes")[2].partition("Would leave these here")
+    assert "textwrap.TextWrapper.sentence_end_re" in going and "base64" not in going
+    assert "base64._b32tab2" in staying and "textwrap" not in staying
+
+
+def test_a_script_that_imports_nbexec_has_importlib_as_it_was(store_dir):
+    source = """
+import builtins, importlib, importlib._bootstrap as inner, importlib._bootstrap_external as outer
+def parts():
+    owners = inner, outer, importlib, builtins, outer.SourceFileLoader, outer._LoaderBasics, outer.PathFinder
+    return [{name: each for name, each in vars(owner).items() if callable(each)} for owner in owners]
+before = parts()
+import nbexec, fractions
+assert nbexec.submit(lambda: str(fractions.Fraction(2, 4))).result() == "1/2"
+print(parts() == before)
+"""
+    assert script(source).strip() == "True"

@@ -60,3 +60,10 @@ def test_a_generator_that_every_item_gets_a_copy_of_is_warned_of(kernel, method)
     said = kernel.run(f"ex.{method}(lambda _: rng.random(), range(8))").stderr
     assert "same random generator" in said and "`rng`" in said
     assert not kernel.run(f"ex.{method}(lambda own: own.random(), rng.spawn(2))").stderr
+
+
+def test_a_draw_that_keeps_half_of_a_pair_is_no_seed(own_kernel):
+    own_kernel.run("import random; from nbexec.job_context import seeded; random.gauss(0, 1)")
+    assert "random" not in own_kernel.value("list(seeded.names())")
+    own_kernel.run("random.seed(1)")
+    assert "random" in own_kernel.value("list(seeded.names())")

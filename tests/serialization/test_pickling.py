@@ -203,18 +203,20 @@ def test_fingerprints_hold_across_processes_and_see_every_change():
     assert len(set(first)) == 5
 
 
-def test_the_notebooks_callback_travels_though_a_librarys_pickle_drops_it():
+@pytest.mark.parametrize("has_handle", [False, True])
+def test_what_a_librarys_pickle_drops_travels_unless_it_rebuilds_that_with_a_handle(has_handle):
     from nbexec.serialization.dumping import copy_of
 
     class OfALibrary:
         def __getstate__(self):
-            return {**vars(self), "hooks": [], "cache": None}
+            return {**vars(self), "hooks": [], "cache": None, "rows": None}
 
-    OfALibrary.__getstate__.__module__ = "a_library"
+    OfALibrary.__module__ = OfALibrary.__getstate__.__module__ = "json"
     value = OfALibrary()
+    value.rows = (row for row in "ab") if has_handle else None
     value.hooks, value.cache = [eval("lambda: 42", vars(sys.modules["__main__"]))], {"warm": 1}
     copy = copy_of(value)
-    assert ([hook() for hook in copy.hooks], copy.cache) == ([42], None)
+    assert ([hook() for hook in copy.hooks], copy.cache) == ([42], None if has_handle else {"warm": 1})
 
 
 class Frozen(dict):

@@ -56,7 +56,8 @@ assert "matplotlib_inline" not in sys.modules
 def test_a_figure_that_comes_back_displays_as_a_picture_in_the_kernels_format(own_kernel):
     own_kernel.run("import matplotlib.pyplot as plt\n%config InlineBackend.figure_format = 'svg'")
     for cell in (submit(own_kernel, "fig, ax = plt.subplots(figsize=(1, 1))"), own_kernel.run("fig")):
-        assert [sorted(output["data"]) for output in cell.outputs] == [["image/svg+xml", "text/plain"]]
+        lasting = [each for each in cell.outputs if not each.get("transient")]  # a slow load draws a notice
+        assert [sorted(output["data"]) for output in lasting] == [["image/svg+xml", "text/plain"]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="as in a kernel, a notebook's functions need fork")

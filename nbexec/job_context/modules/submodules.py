@@ -17,10 +17,17 @@ from nbexec.job_context.tracking.origins import attributes
 from nbexec.job_context.tracking.tracker import tracker, when_imported
 
 
+def awaited() -> set[str]:
+    """Return what `lazy import` statements have named, and nothing has used yet."""
+    return set(getattr(sys, "lazy_modules", ()))
+
+
 def listing(modules: Mapping[str, Any]) -> bytes:
     children: dict[str, list[str]] = {}
     versions = {}
-    for name, module in modules.items():
+    paths = (itertools.accumulate(name.split("."), "{}.{}".format) for name in sorted(awaited()))
+    to_come = {name: True for path in paths for name in path if "." in name}
+    for name, module in {**to_come, **modules}.items():
         parent, _, child = name.rpartition(".")
         if not parent:
             version = attributes(module).get("__version__")

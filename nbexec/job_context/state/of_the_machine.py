@@ -37,7 +37,8 @@ def names_in(module: str, source_of: Callable[[str], bytes], above: tuple[str, .
     statements, starred = _statements(source_of(module), package)
     used = {name for each in statements for name in each.uses}
     homes = {name.rsplit(".", depth)[0] for name in used for depth in range(1, name.count(".") + 1)}
-    asking = {name for name in used if not source_of(package_of(name)) and _asks_the_machine(name)}
+    imported = (name for name in used if name.find(".") > 0 and not source_of(package_of(name)))
+    asking = set(filter(_asks_the_machine, imported))
     for other in {*homes, *starred} - {module, *above}:
         if source_of(other):
             theirs = names_in(other, source_of, (*above, module))

@@ -7,10 +7,10 @@ import pytest
 
 # Tools that run a kernel, what a process keeps for itself, and the ways to ask the machine.
 WORDS = """
-    nbexec cloudpickle psutil xxhash threadpoolctl IPython IPKernelApp ipykernel ipywidgets comm Comm traitlets
-    jupyter_client jupyter_core zmq tornado nest_asyncio nest_asyncio2 debugpy pydevd _pydevd_bundle jedi parso
+    nbexec cloudpickle psutil xxhash threadpoolctl IPython IPKernelApp ipykernel ipywidgets comm Comm
+    jupyter_client jupyter_core zmq tornado nest_asyncio nest_asyncio2 debugpy pydevd _pydevd_bundle
     prompt_toolkit pygments stack_data executing matplotlib_inline pytest _pytest pluggy xdist execnet
-    hypothesis coverage distributed setuptools pkg_resources _distutils_hack
+    hypothesis coverage distributed setuptools pkg_resources _distutils_hack traitlets jedi parso
     jaxlib llvmlite triton grpc mpi4py multiprocess loky joblib optree cython_runtime
     abc asyncio atexit bdb codeop collections concurrent contextvars ctypes dataclasses decimal dis encodings
     enum faulthandler fnmatch importlib inspect linecache multiprocessing pdb pkgutil platform pydoc queue

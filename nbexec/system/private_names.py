@@ -16,6 +16,7 @@ import os
 import pickle
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 # The standard library. `Job` also uses its base class's `_condition` and `_done_callbacks`.
@@ -90,6 +91,19 @@ def registered_with(abc: type) -> list[type]:
 
 def is_being_imported(spec: Any) -> bool:
     return bool(getattr(spec, "_initializing", False))
+
+
+def when_import_ends(spec: Any, action: Callable[[], object]) -> None:
+    """Follow an import that began before any hook of ours was there. Its last step is to clear that flag."""
+    cls: Any = type(spec)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        cls.__setattr__(self, name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = cls
+            action()
+
+    spec.__class__ = type(cls.__name__, (cls,), {"__setattr__": __setattr__})
 
 
 def dask_clients() -> list[Any]:

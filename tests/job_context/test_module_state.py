@@ -1,6 +1,8 @@
 """What the notebook has changed in a module is there in the job, or is named in a warning."""
 
 import re
+import subprocess
+import sys
 import uuid
 
 import pytest
@@ -273,3 +275,14 @@ assert nbexec.submit(lambda: str(fractions.Fraction(2, 4))).result() == "1/2"
 print(parts() == before)
 """
     assert script(source).strip() == "True"
+
+
+def test_a_module_that_is_the_first_to_import_nbexec(store_dir):
+    (store_dir.parent / "work" / "lib.py").write_text(f"import nbexec\n{LIB}\nROWS = (row for row in 'ab')")
+    source = """
+import lib
+lib.cfg.lr = 0.5; lib.configure(3); lib.set_rate(2); lib.Config.epochs = 4; lib.history.append([1])
+print(lib.nbexec.submit(lambda: (lib.state(), lib.history)).result())
+"""
+    ran = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=120)
+    assert (ran.stdout, ran.stderr) == ("((0.5, 4, 3, 2), [[1]])\n", "")

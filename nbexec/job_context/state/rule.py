@@ -71,10 +71,13 @@ def adder_of(address: owned.Address) -> Any:
 
 
 def home_of(value: Any) -> Any:
-    """Return the name of the module whose code a function or an object runs."""
+    """Return the name of the module whose code a function, a class or an object runs."""
+    value = value.func if type(value) is functools.partial else value
     if type(value) in (types.MethodType, classmethod, staticmethod):
         value = value.__self__ if type(value) is types.MethodType else value.__func__
-    return value.__globals__.get("__name__") if type(value) is types.FunctionType else type(value).__module__
+    if type(value) is types.FunctionType:
+        return value.__globals__.get("__name__")
+    return (value if issubclass(type(value), type) else type(value)).__module__
 
 
 def is_machinery(value: Any) -> bool:
@@ -207,8 +210,7 @@ class InLibrary:
         if issubclass(type(value), types.ModuleType):
             return change.old is ABSENT or change.old is None
         value = value.fget if type(value) is property else value
-        is_class = issubclass(type(value), type)
-        if package_of(value.__module__ if is_class else home_of(value)) != package_of(change.place.root.name):
+        if package_of(home_of(value)) != package_of(change.place.root.name):
             return False
         is_wrapper = bool(getattr(getattr(value, "__func__", value), "__closure__", None))
         is_made = is_wrapper or getattr(value, "__name__", None) == change.step

@@ -56,6 +56,18 @@ def is_asked_for() -> bool:
     return owned.is_users(name)
 
 
+def _running_modules() -> set[int]:
+    """Return the ids of the namespaces of the modules whose own code is still running, in any thread."""
+    found = set()
+    frame: Any
+    for frame in sys._current_frames().values():  # noqa: SLF001
+        while frame:
+            if frame.f_code.co_name == "<module>":
+                found.add(id(frame.f_globals))
+            frame = frame.f_back
+    return found
+
+
 class ImportWatch:
     def __init__(self, baselines: baseline.Baselines, on_users_import: Callable[[Root], object]) -> None:
         self._baselines, self._on_users_import = baselines, on_users_import
@@ -76,14 +88,25 @@ class ImportWatch:
         with self._baselines.lock:
             modules = sys.modules.copy() if len(sys.modules) != self._modules_seen else {}
             self._modules_seen = len(modules) or self._modules_seen
+            running = _running_modules() if modules else ()
             for name, module in modules.items():
                 is_new = name not in owned.roots and id(module) not in owned.places
                 root = self._root(name, module) if is_new else None
-                if root and not private_names.is_being_imported(origins.attributes(module).get("__spec__")):
+                if not root:
+                    continue
+                names = origins.attributes(module)
+                if private_names.is_being_imported(spec := names.get("__spec__")):
+                    if predate_us and root.origin is Origin.USER:  # it is importing nbexec
+                        private_names.when_import_ends(spec, self._add_late)
+                elif id(names) not in running:
                     root.predates_us = predate_us
                     self._ended.append((root, module))
             self._take_baselines()
             self._baselines.add_loggers(lambda name: predate_us and package_of(name.lower()) in sys.modules)
+
+    def _add_late(self) -> None:
+        self._modules_seen = 0
+        self.add_unseen()
 
     def _root(self, name: str, module: Any) -> Root | None:
         if origins.attributes(module).get("__name__") != name:

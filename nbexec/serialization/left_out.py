@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nbexec.serialization import code, loading, owned
+from nbexec.serialization import clean_up, code, loading, owned
 from nbexec.serialization.buffers import Sink
 from nbexec.serialization.instances import PICKLING, ByOwnPickling, has_only_attributes, set_state
 from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, Deferred, is_an_id
@@ -45,9 +45,7 @@ class _Sorted(NamedTuple):
     going: dict[str, Any]
     staying: dict[str, Any]
 
-    @property
-    def has_handle(self) -> bool:
-        return any(type(each) not in _LOCKS for each in self.staying.values())
+    has_handle: bool
 
 
 def _is_users(cls: type) -> bool:
@@ -150,10 +148,13 @@ class WithAttributes(ByOwnPickling):
 
     def _sort(self, value: Any, reduced: tuple[Any, ...], sink: Sink) -> _Sorted:
         """Sort the attributes that its own pickling leaves out."""
-        left_out, found = _left_out(value, _carried(reduced)), _Sorted({}, {})
-        for name, each in left_out.items():
-            (found.going if _can_follow(name, each, value, sink) else found.staying)[name] = each
-        if not (found.has_handle or self.rebuilds_itself):
+        left_out = _left_out(value, _carried(reduced))
+        going = {name: each for name, each in left_out.items() if _can_follow(name, each, value, sink)}
+        staying = {name: each for name, each in left_out.items() if name not in going}
+        owns_one = bool(left_out) and clean_up.has_destructor(type(value))  # such as a temporary file
+        has_handle = self.rebuilds_itself or owns_one or any(type(e) not in _LOCKS for e in staying.values())
+        found = _Sorted(going, staying, has_handle)
+        if not has_handle:
             return found
         sink.has_left_handles = True
         if self.starts_anew or (_is_users(type(value)) and not _drops_on_purpose(type(value))):
@@ -163,7 +164,8 @@ class WithAttributes(ByOwnPickling):
         else:
             variables = {id(each) for name, each in vars(sys.modules["__main__"]).items() if name[:1] != "_"}
             going = {name: each for name, each in found.going.items() if _is_given(each, variables)}
-        return _Sorted(going, {name: each for name, each in left_out.items() if name not in going})
+        staying = {name: each for name, each in left_out.items() if name not in going}
+        return _Sorted(going, staying, has_handle)
 
     def reduce(self, value: Any, sink: Sink, bases: Any) -> Any:
         if (special := super().reduce(value, sink, bases)) or sink.is_a_trial:
@@ -191,7 +193,7 @@ class WithAttributes(ByOwnPickling):
         # A blank or a flag may only be what the twin's handle became on its way here.
         is_default = lambda name, each: name not in change.rebound and (_is_blank(each) or each is False)  # noqa: E731
         more = {name: each for name, each in found.going.items() if not is_default(name, each)}
-        if has_only_attributes(type(value)) and not (found.has_handle or self.rebuilds_itself):
+        if has_only_attributes(type(value)) and not found.has_handle:
             others = found.going | found.staying
             carried = {n: e for n, e in vars(value).items() if n not in others and not is_default(n, e)}
             return "filtered", (None, (("__class__", type(value)), *(carried | more).items()), change.removed)

@@ -184,7 +184,8 @@ def _make(patch: Patch, when: When, *, is_setting: bool) -> Place | None:
     if patch.target[0] in owned.failed_roots:
         return None
     try:
-        target = owned.find(patch.target)
+        if (target := owned.find(patch.target)) is None and not owned.is_users(patch.target[0]):
+            return None  # the library makes that object on first use
         tracker.baselines.add_loggers(lambda name: False)  # finding one may have made it
         if when and not _stands(patch, target, *when):
             return None

@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextvars
 import enum
 import functools
+import importlib.machinery
 import re
 import sys
 import threading
@@ -155,6 +156,11 @@ def _runs_the_process(value: Any) -> bool:
     return any(package_of(base.__module__) in _OF_THE_PROCESS for base in type(value).__mro__)
 
 
+def _is_compiled(place: Place) -> bool:
+    loader = None if place.parent else owned.namespace_of(place.value).get("__loader__")
+    return isinstance(loader, importlib.machinery.ExtensionFileLoader)
+
+
 def is_public_step(step: Any) -> bool:
     return type(step) is not str or step[:1] != "_"
 
@@ -256,6 +262,8 @@ class InLibrary:
         if self.is_offered or change.how in (EXTEND, ITEMS):
             return not isinstance(change.place.value, set) or self.is_public or self._is_attribute
         if change.old is not ABSENT and change.sets:
+            if type(change.value) is bool and _is_compiled(change.place):
+                return False  # such a flag tells what compiled code has set up
             is_told = any(each.follows_others for each in self._stores)
             return is_told or not self._is_attribute or not setters.stores_to(change.place, change.step)
         return is_per_thread(change.place) or self._is_named_entry

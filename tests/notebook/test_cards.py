@@ -25,7 +25,11 @@ score, rows = 1, (n for n in [1])
     kernel.run("score")
     card.shows(r"done.*came back: score.*rows did not come back.*generator.*<b>one</b>.*careful.*'last'")
     assert not any(VIEW in bundle for bundle in card.bundles)
-    assert "application/vnd.jupyter.stderr" in card.bundles[2]
+    assert [bundle.get("application/vnd.jupyter.stderr") for bundle in card.bundles[-3:]] == [
+        None,
+        "careful",
+        None,
+    ]
 
 
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])

@@ -22,6 +22,7 @@ from typing import Any
 from nbexec.job_context.tracking import baseline, differences, origins
 from nbexec.job_context.tracking.differences import Difference
 from nbexec.serialization import owned
+from nbexec.serialization.object_pairs import collector_paused
 from nbexec.serialization.owned import Origin, Root, package_of
 from nbexec.system import private_names
 
@@ -154,7 +155,9 @@ class ImportWatch:
             self.effects[name] = found
         elif not importer and not is_compared:
             self._baselines.add_loggers(lambda name: not self.compares)
-        with self.absorbing(found) if is_compared else contextlib.nullcontext():
+        # A library's import makes little garbage, and each collection would also walk all the baselines.
+        pause = collector_paused() if is_compared and not is_users else contextlib.nullcontext()
+        with pause, self.absorbing(found) if is_compared else contextlib.nullcontext():
             stack.append(name)
             try:
                 yield

@@ -26,6 +26,7 @@ from nbexec import boot
 from nbexec.configuration import environment
 from nbexec.errors import StoreError
 from nbexec.job_context import context
+from nbexec.job_context.state import extent
 from nbexec.observing import python_events
 from nbexec.store import JobFolder, job_kinds, open_store
 from nbexec.supervisor.prefault import Prefaulter
@@ -162,7 +163,7 @@ class ForkServer:
             self._equip(folder, orders[0])
             code = run.execute(folder, attempt)
             is_cell = job_kinds.of(folder.record).has_variables
-            self.prefaulter.note_comparison(is_cell and context.job_extent() is None)
+            self.prefaulter.note_comparison(is_cell and context.job_extent() != extent.PLAIN)
         with contextlib.suppress(OSError):
             os.write(fd, wire.encode({"done": True}))
             os.read(fd, 1)  # tearing this process down can wait until the client has its result

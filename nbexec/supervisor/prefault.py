@@ -47,9 +47,9 @@ class Prefaulter:
     def threads(self, count: int) -> None:
         self._words[_THREADS] = count
 
-    def note_comparison(self, of_all_modules: bool) -> None:
-        """Note whether this job compared all modules, as the next is likely to do the same."""
-        self._words[_COMPARED] = of_all_modules
+    def note_comparison(self, of_modules: bool) -> None:
+        """Note whether this job compared any modules, as the next is likely to do the same."""
+        self._words[_COMPARED] = of_modules
 
     def forget_pages(self) -> None:
         for position in range(_LESSONS, _FIRST):

@@ -6,6 +6,7 @@ lists all that a batch holds, and the list's bytes are compared. Only a batch th
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import operator
 import threading
@@ -96,12 +97,15 @@ class Baselines:
         with self.lock, collector_paused():
             self._add_loggers(lambda name: False)
             now = next(self.clock)
-            within = (batch for batch in self._batches if extent is None or batch.package in extent)
-            for batch in [batch for batch in within if batch.differs()]:
-                self._batches.remove(batch)
-                self._watch(batch.places)
+            for batch in [each for each in self._batches if extent is None or each.package in extent]:
+                self._look_at(batch)
             found = {}
+            context = contextvars.copy_context()
             for place in self._polled.values():
+                if type(place.value) is contextvars.ContextVar and not (
+                    place.value in context or place.baseline[0] or place.start or place.changed_at
+                ):
+                    continue  # a library may have a thousand that are never set
                 if extent is None or place.root.package in extent:
                     contents = read(place)
                     if place.start or place.changed_at or not same(place.baseline, contents):
@@ -110,10 +114,14 @@ class Baselines:
 
     def touch(self, interrupted: Callable[[], object]) -> None:
         """Look at every batch while a fork is idle, since its first look copies every page that it sees."""
-        for batch in self._batches:
-            if interrupted():
-                return
-            batch.differs()
+        for batch in itertools.takewhile(lambda _: not interrupted(), self._batches[:]):
+            self._look_at(batch)
+
+    def _look_at(self, batch: _Batch) -> None:
+        """Have those of its objects that have changed polled from now on."""
+        if batch.differs():
+            self._batches.remove(batch)
+            self._watch(batch.places)
 
     def _watch(self, places: Iterable[Place], *, fresh: bool = False) -> None:
         quiet: dict[str, list[Place]] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,6 +57,7 @@ class LoadedResult:
     partial: dict[str, str] = field(default_factory=dict)  # lists of a sweep that have gaps, and why
     warnings: list[str] = field(default_factory=list)
     paired: Sequence[Any] = ()
+    on_resident: Container[int] = ()  # the ids of all that is paired there, whether or not it refers to them
     tables: dict[str, ObjectPairs] = field(default_factory=dict)  # of the objects that it brought
     borrowed: dict[str, Any] = field(
         default_factory=dict

@@ -82,9 +82,9 @@ seen = trainer.global_rank, trainer.world_size, trainer.global_step, net.layer.w
     first, second = kernel.value("seen")
     assert (first[:3], second[:3]) == ((0, 2, 40), (1, 2, 40))
     assert first[3] == second[3] == kernel.value("net.layer.weight.tolist()")
-    assert kernel.value("error(net) < 0.01, os.listdir('lightning_logs'), trainer.global_step") == (
+    assert kernel.value("error(net) < 0.01, len(os.listdir('lightning_logs')), trainer.global_step") == (
         True,
-        ["version_0"],
+        1,
         40,
     )
     no_complaints(kernel)

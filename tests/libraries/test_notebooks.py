@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,13 @@ from tests.cells import notebooks
 from tests.support.kernel import Kernel
 
 NOTEBOOKS = notebooks.read("../libraries/notebooks")
+
+# Each has taken a general rule to get right, so they run on a resident too.
+KINDS = re.findall(r"^=== (.*)", (Path(__file__).parent / "notebooks/kinds-of-state.txt").read_text(), re.M)
+if modes := os.environ.get("NBEXEC_TEST_MODES"):
+    CASES = [(name, mode) for name in NOTEBOOKS for mode in modes.split()]
+else:
+    CASES = [*((name, "pending") for name in NOTEBOOKS), *((name, "resident") for name in KINDS)]
 
 
 def need_libraries(cells):
@@ -23,8 +31,7 @@ def need_libraries(cells):
 
 
 @pytest.mark.libraries
-@pytest.mark.parametrize("mode", os.environ.get("NBEXEC_TEST_MODES", "pending").split())
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize(("name", "mode"), CASES)
 def test_notebook(tmp_path, name, mode):
     """Each has a kernel of its own, since they change their libraries."""
     need_libraries(NOTEBOOKS[name])

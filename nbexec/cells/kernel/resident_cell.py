@@ -92,6 +92,7 @@ class ResidentCell(SubmittedCell):
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
         self.tables[PAIRS] = ObjectPairs(self.pairing.twins.objects)
         result = super().load(namespace)
+        result.on_resident = self.pairing.twins.keys
         if result.holdings is None:
             return result
         holdings = self._holdings = Holdings.from_dict(result.holdings)

@@ -115,6 +115,8 @@ class _Function:
                 is_filler = not is_theirs and self._fills(target, is_of_items)
                 is_setter = is_given or (self._is_public and not is_filler and value is not None)
                 constant = value.value if isinstance(value, ast.Constant) and not is_of_items else _COMPUTED
+                if isinstance(value, ast.Call) and _name(value.func) == "clear":
+                    constant = owned.ABSENT  # it only removes
                 follows_others = value is None or any(map(self._is_given, ast.walk(value)))
                 yield (
                     _name(target),

@@ -297,7 +297,7 @@ def _unsent_parts(result: LoadedResult) -> list[tuple[Any, str, Any]]:
     paired = set(map(id, result.paired)) if targets else ()
     parts = ((each, *item) for each in targets for item in (owned.namespace_of(each) or {}).items())
     unsent = (each for each in parts if id(each[2]) not in paired and id(each[2]) not in result.on_resident)
-    return [each for each in unsent if adapter_of(type(each[2])).can_change]
+    return [each for each in unsent if adapter_of(type(each[2])).can_change and not callable(each[2])]
 
 
 def _cut_off(

@@ -21,8 +21,10 @@ from nbexec.objects.clock import Clock
 from nbexec.objects.patches import Patch
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import owned
+from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.buffers import MemoryBlobs
-from nbexec.serialization.kinds import ATOMS, FAULTS
+from nbexec.serialization.instances import has_only_attributes
+from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Place, Step, package_of
@@ -123,7 +125,16 @@ def apply(changes: Iterable[Sequence[Any]], parcels: Iterable[Sequence[Any]], wh
     for parcel in map(Parcel._make, parcels):
         once_imported(parcel.modules, functools.partial(_open, parcel, when), parcel)
     for patch in map(as_patch, changes):
-        once_imported([patch.target[0]], functools.partial(_make, patch, when, is_setting=True))
+        once_imported([patch.target[0]], functools.partial(_make_paired, patch, when))
+
+
+def _make_paired(patch: Patch, when: When) -> None:
+    """Make a change whose objects are paired. One that takes no patch must go back to its module anew."""
+    if (place := _make(patch, when, is_setting=True)) and patch.how == ENTRY:
+        step, *values = patch.content
+        for value in values:
+            if kind_of(type(value)) is Kind.OBJECT and not has_only_attributes(type(value)):
+                follow(Difference(place, ENTRY, step, value, value))
 
 
 def apply_attached(attached: Iterable[Iterable[Sequence[Any]]]) -> None:

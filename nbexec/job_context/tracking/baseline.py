@@ -1,6 +1,6 @@
 """Notes what the objects of each module hold once it is imported, and finds those that hold something else.
 
-With PyTorch and Transformers there are some 60,000 such objects. So they are compared in batches: one call
+With PyTorch and Transformers there are some 44,000 such objects. So they are compared in batches: one call
 lists all that a batch holds, and the list's bytes are compared. Only a batch that differs is looked into.
 """
 

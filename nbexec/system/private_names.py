@@ -85,6 +85,8 @@ def give_finalizer(temporary_directory: Any) -> Any:
 
 
 def registered_with(abc: type) -> list[type]:
+    if "_abc_impl" not in vars(abc):  # `type.__new__` has made it, as for six's `with_metaclass`
+        return []
     references = sys.modules["_abc"]._get_dump(abc)[0]
     return [cls for reference in references if (cls := reference()) is not None]
 

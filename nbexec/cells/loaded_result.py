@@ -87,7 +87,7 @@ class LoadedResult:
             return self
         warnings = [
             f"The job changed {what}, but a part of that cannot be done here ({type(error).__name__}: "
-            f"{error}). That part is as it was."
+            f"{error}). That part may be as it was, or half changed."
             for target, error in refused
             for what in self._holders(target) or [f"a {type(target).__name__}"]
         ]

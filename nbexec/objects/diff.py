@@ -85,7 +85,10 @@ class ChangeFinder:
             key = id(value)
             if key in changes.replaced or (isinstance(value, type) and not in_place):
                 continue
-            if in_place and (patch := self._patch(value, now.get(key), changes)):
+            if self._snapshots.is_assembled(value):
+                parts = self._snapshots.held_by(value, self._snapshots.of(value))
+                pending += filter(self._snapshots.is_assembled, parts)
+            elif in_place and (patch := self._patch(value, now.get(key), changes)):
                 changes.patches[key] = patch
                 continue
             changes.patches.pop(key, None)

@@ -91,6 +91,9 @@ class Snapshots:
         )
         return adapter_of(type(value)).patch(value, change)
 
+    def is_assembled(self, value: Any) -> bool:
+        return adapter_of(type(value)).is_assembled(value, self.signer.sink)
+
     def _pickled(self, value: Any, attributes: dict[str, Any]) -> Snapshot:
         met = self.signer.met = []
         try:

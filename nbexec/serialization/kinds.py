@@ -121,6 +121,13 @@ class Adapter:
         """Return a stored word and content with which `apply` makes a twin like this value, if it can."""
         return None
 
+    def is_assembled(self, value: Any, sink: Sink) -> bool:
+        """Tell whether loading it makes a new handle, and ties that to the handles of its parts.
+
+        Such objects cannot be patched, and a new one cannot be made of parts that an old one has.
+        """
+        return False
+
     def apply(self, target: Any, how: str, content: Any) -> None:
         raise TypeError(f"a {type_name(target)} cannot be updated in place")
 

@@ -122,6 +122,12 @@ def _drops_on_purpose(cls: type) -> bool:
     return not names.isdisjoint({"__dict__", "vars", "__getstate__"})
 
 
+def _is_constructed_again(cls: type) -> bool:
+    """Tell whether a library's `__setstate__` runs the constructor."""
+    setters = (vars(base).get("__setstate__") for base in cls.__mro__ if not _is_users(base))
+    return any(type(each) is types.FunctionType and "__init__" in each.__code__.co_names for each in setters)
+
+
 def _is_given(value: Any, variables: set[int]) -> bool:
     """Tell whether it is, or directly holds, a variable or the notebook's code, such as a callback."""
     homes = (
@@ -179,6 +185,14 @@ class WithAttributes(ByOwnPickling):
         if not (_is_users(cls) or (is_plain and (make is cls or make in _BLANK_MAKERS))):
             make, arguments = rebuild_noting, (make, arguments)
         return make, arguments, (state, tuple(going.items()), setter), items, pairs, fill_left_out
+
+    def is_assembled(self, value: Any, sink: Sink) -> bool:
+        if not _is_constructed_again(type(value)):
+            return False
+        try:
+            return self._sort(value, sink.own_reduce(value), sink).has_handle
+        except FAULTS:
+            return False
 
     def patch(self, value: Any, change: Comparison) -> tuple[str, Any] | None:
         """Send the attributes that the twin should take. Only a handle needs its `__setstate__`."""

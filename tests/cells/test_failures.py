@@ -86,6 +86,11 @@ def test_each_output_stands_or_falls_alone(kernel):
     ("setup", "code", "said"),
     [
         ("import numpy as np; a = np.zeros(2); box = [a]", "a.shape = (2, 1)", "`box` has its old value"),
+        (
+            "import numpy as np; d = {0: np.zeros(2)}; box = [d[0]]",
+            "d[0].shape = (2, 1)",
+            "ndarray that the job changed .* `box` has its old value",
+        ),
         ("import numpy as np; a = np.zeros(4); b = a[:2]", "a[0] = 1; s = b.sum()", "`a`, `b` share memory"),
         ("import itertools; c = itertools.count(); box = [c]", "next(c); len(box)", "`c` changed, but"),
     ],

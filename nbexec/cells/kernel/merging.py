@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 from nbexec.cells.kernel import interrupts, outside_merge
@@ -28,7 +28,7 @@ from nbexec.serialization import owned
 from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.exceptions import PackedError
-from nbexec.serialization.kinds import FAULTS, quoted
+from nbexec.serialization.kinds import FAULTS, quoted, type_name
 from nbexec.serialization.left_out import WithAttributes
 from nbexec.serialization.standard_types import ENTRIES
 
@@ -273,20 +273,34 @@ def _shared_memory(job: Submission, patches: list[Patch], namespace: dict[str, A
 
 
 def _old_holders(inputs: dict[str, Any], result: LoadedResult, namespace: dict[str, Any]) -> Iterator[str]:
-    """Warn of the variables that still have a replaced input's old object.
-
-    What held a replaced input, and did not go with the job, still has the old object.
-    """
+    """Warn of the variables that still have a replaced object: what held one, and did not go with the job."""
     replaced = {id(old): new for old, new in result.replaced}
+    named = {id(old): f"`{name}`" for name, old in inputs.items() if id(old) in replaced}
+    holders: dict[str, list[str]] = {}
+    for name, found in _variables_that_reach(replaced.keys(), namespace):
+        inner = f"A {min(type_name(replaced[key]) for key in found)} that the job changed"
+        for what in [named[key] for key in named if key in found] or [inner]:
+            holders.setdefault(what, []).append(name)
+    for what, names in holders.items():
+        yield f"{what} could not be updated in place, so {quoted(names)} has its old value."
     for name, old in inputs.items():
         if id(old) in replaced:
-            variables = ((n, v) for n, v in namespace.items() if n[:1] != "_" and n != "Out")
-            if holders := [n for n, v in variables if id(old) in Reach(namespace).add([v]).seen]:
-                yield f"`{name}` could not be updated in place, so {quoted(holders)} has its old value."
             kept = Reach(namespace).add([replaced[id(old)]]).seen
             left = Reach(namespace).add([old]).objects.keys() - kept.keys() - replaced.keys()
             if parts := [n for n, v in namespace.items() if n[:1] != "_" and id(v) in left]:
                 yield f"`{name}` could not be updated in place, so {quoted(parts)} is no longer part of it."
+
+
+def _variables_that_reach(ids: Set[int], namespace: dict[str, Any]) -> Iterator[tuple[str, set[int]]]:
+    """Yield each variable that leads to some of these objects, with their ids."""
+    if not ids:
+        return
+    variables = {name: each for name, each in namespace.items() if str(name)[:1] != "_" and name != "Out"}
+    if Reach(namespace).add(variables.values()).seen.keys().isdisjoint(ids):
+        return
+    for name, value in variables.items():
+        if found := Reach(namespace).add([value]).seen.keys() & ids:
+            yield name, found
 
 
 def _unsent_parts(result: LoadedResult) -> list[tuple[Any, str, Any]]:
@@ -305,15 +319,9 @@ def _cut_off(
 ) -> Iterator[str]:
     """Warn of the variables that point to a part which a library has replaced, as it took a patch."""
     replaced = {id(part): holder for holder, name, part in unsent if vars(holder).get(name) is not part}
-    if not replaced:
-        return
-    variables = {name: each for name, each in namespace.items() if str(name)[:1] != "_" and name != "Out"}
-    if Reach(namespace).add(variables.values()).seen.keys().isdisjoint(replaced):
-        return
-    for name, value in variables.items():
-        if found := replaced.keys() & Reach(namespace).add([value]).seen.keys():
-            changed = _name_of(replaced[found.pop()], result, namespace)
-            yield (
-                f"`{name}` points into the state that {changed} had before the job, which its library has "
-                f"replaced. Make `{name}` again, or what you do through it will not show in {changed}."
-            )
+    for name, found in _variables_that_reach(replaced.keys(), namespace):
+        changed = _name_of(replaced[found.pop()], result, namespace)
+        yield (
+            f"`{name}` points into the state that {changed} had before the job, which its library has "
+            f"replaced. Make `{name}` again, or what you do through it will not show in {changed}."
+        )

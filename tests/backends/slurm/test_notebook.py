@@ -50,13 +50,13 @@ def test_cells_in_an_awkward_folder_outlive_their_kernel(slurm, tmp_path, gate, 
 
 def test_a_kernel_inside_an_allocation_gives_cells_resources_of_their_own(slurm, tmp_path):
     inside = tmp_path / "inside"
-    inside.write_text(f'#!/bin/sh\nexec salloc --mem-per-cpu=100 srun {sys.executable} "$@"\n')
+    inside.write_text(f'#!/bin/sh\nexec salloc --mem-per-cpu=1000 srun {sys.executable} "$@"\n')
     inside.chmod(0o700)
     with Kernel(tmp_path, python=str(inside)) as kernel:
-        assert kernel.value("__import__('os').environ['SLURM_MEM_PER_CPU']") == "100"
-        kernel.run("%%submit -b slurm --mem 300M --cpus 2\nstep = !srun env")
+        assert kernel.value("__import__('os').environ['SLURM_MEM_PER_CPU']") == "1000"
+        kernel.run("%%submit -b slurm --mem 900M --cpus 2\nstep = !srun env")
         asked = kernel.value("sorted(step.grep('^SLURM_(MEM_PER|CPUS_ON_NODE)'))")
-        assert asked == ["SLURM_CPUS_ON_NODE=2", "SLURM_MEM_PER_NODE=300"]
+        assert asked == ["SLURM_CPUS_ON_NODE=2", "SLURM_MEM_PER_NODE=900"]
 
 
 def test_scancel_a_time_limit_and_another_python_end_cells_in_distinct_ways(slurm, tmp_path):

@@ -145,12 +145,12 @@ def test_a_node_that_cannot_open_the_log_points_at_the_store(ex, spy, store_dir)
 def test_from_inside_an_allocation(ex, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "7")
     code = """
-        ex = nbexec.Executor(backend="slurm", mem="300M", cpus=2)
+        ex = nbexec.Executor(backend="slurm", mem="900M", cpus=2)
         shell = "echo $SLURM_MEM_PER_NODE $SLURM_CPUS_ON_NODE x$SLURM_ARRAY_TASK_ID"
         job = ex.command(["srun", "sh", "-c", shell])
         print(os.environ["SLURM_MEM_PER_CPU"], job.result(120).stdout)
     """
-    assert client(code, under=["salloc", "--mem-per-cpu=100", "srun"]) == ["100", "300", "2", "x"]
+    assert client(code, under=["salloc", "--mem-per-cpu=1000", "srun"]) == ["1000", "900", "2", "x"]
 
 
 def test_variables_with_commas_and_secrets_stay_off_the_command_line(ex, slurm):

@@ -129,6 +129,10 @@ class ResidentPacker(Outputs):
         groups = [changes.ids & {id(each), *self._reach([each]).seen} for each in inputs]
         groups.append(changes.ids.difference(*groups))
         going = [group for group in groups if self._are_small(changes, group)]
+        # A module gets the new object now, and the kernel's search does not enter modules.
+        going += (
+            [changes.replaced.keys() & each.ids for each in self._outside.chosen] if self._outside else []
+        )
         # The kernel could not tell that code needs what its search passes over, such as a pandas Index.
         objects, keys = self._twins.objects, self._twins.keys
         staying = [objects[keys[key]] for key in changes.ids.difference(*going)]

@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbexec.cells.job_inputs import JobInputs, Link
-from nbexec.cells.loaded_result import CANONICAL, INPUT, LoadedResult, Tables
-from nbexec.cells.messages import PAIRED, SUBCLASSES, Addresses, CellInput, read_input
+from nbexec.cells.loaded_result import CANONICAL, INPUT, Bindings, LoadedResult, Tables
+from nbexec.cells.messages import PAIRED, SUBCLASSES, Addresses, CellInput, UpstreamJob, read_input
 from nbexec.cells.stored_result import StoredResult, with_parts
 from nbexec.errors import JobFailed
+from nbexec.job_context.state import applying
 from nbexec.objects.reach import Reach
 from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import ClassRegistry, Loader
 from nbexec.serialization.object_pairs import ObjectPairs
+from nbexec.serialization.owned import ENTRY
 from nbexec.store import Store
 
 
@@ -41,6 +43,7 @@ class JobNamespace(JobInputs):
         self.values = values
         self._adopt = adopt
         self._classes = classes
+        self._take_changes = take_changes
         loader = self.loader(values)
         inputs, self.upstream = loader.load_inputs(sent.packed, take_changes, tolerant=bool(sent.upstream))
         if loader.broken:
@@ -64,6 +67,17 @@ class JobNamespace(JobInputs):
         first = load_detached(upstream.result, self.namespace)
         self.values.update(first.borrowed | self.values)
         return first
+
+    def _bind(self, link: UpstreamJob, result: LoadedResult, wanted: set[str]) -> Bindings:
+        """Also give the new object to each module that the kernel has given a replaced one."""
+        new = {id(old): value for old, value in result.replaced}
+        for at, changes in enumerate(self.attached if new else ()):
+            self.attached[at] = changes = [*map(applying.as_patch, changes)]
+            for place, patch in enumerate(changes):
+                if patch.how == ENTRY and id(old := patch.content[-1]) in new:
+                    changes[place] = patch._replace(content=(patch.content[0], new[id(old)]))
+                    self._take_changes([[changes[place]]])
+        return super()._bind(link, result, wanted)
 
     def paired_objects(self) -> tuple[list[Any], Addresses]:
         """Return every object that the kernel has a twin of, once, and where it finds each."""

@@ -112,6 +112,7 @@ def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: b
         table.notice_writes()
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
     said = [] if job.superseded or job.is_part else outside_merge.merge(table, job, plan.result)
+    said += () if job.superseded else outside_merge.rebind_in_modules(plan.result)
     if isinstance(job, ResidentCell):
         plan = job.complete(plan)
     parts = StoredPart.all_of(job, plan.result, failed=failed)

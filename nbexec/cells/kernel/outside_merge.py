@@ -10,7 +10,10 @@ from nbexec.cells.kernel.name_table import Access, NameTable, titles_of
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
 from nbexec.job_context import seeded
+from nbexec.job_context.state import outgoing
 from nbexec.job_context.tracking.tracker import tracker
+from nbexec.objects import patches
+from nbexec.serialization.owned import ENTRY
 
 
 def merge(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
@@ -24,6 +27,16 @@ def merge(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
     if result.error and result.error[1]["type"] == "FileNotFoundError" and job.beside:
         warnings.append(missing_file(job.beside))
     return warnings
+
+
+def rebind_in_modules(result: LoadedResult) -> Iterator[str]:
+    """Give the new object to each module that was given a replaced one, or else warn."""
+    new = {id(old): value for old, value in result.replaced}
+    for change, ids, *_ in outgoing.all_chosen() if new else ():
+        if change.how == ENTRY and change.step is not None and id(change.value) in new:
+            patches.set_entry(change.place.value, change.step, new[id(change.value)])
+        elif not ids.isdisjoint(new):
+            yield f"A part of `{change}` could not be updated in place, so it has its old value there."
 
 
 def _files_out_of_order(table: NameTable, job: Submission) -> list[str]:

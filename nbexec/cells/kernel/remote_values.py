@@ -126,7 +126,7 @@ class RemoteValues:
     def _set_stale(self, stale: Mapping[int, str]) -> None:
         stale = {key: why for key, why in stale.items() if key in self.twins.objects}
         if stale.keys() - self._stale.keys():
-            ids = {key for each in outgoing.all_chosen() for key in each.ids}
+            ids = outgoing.ids_in_modules()
             self._in_modules = [key for key in stale if id(self.twins.objects[key]) in ids]
         self._in_modules = [key for key in self._in_modules if key in stale and not stale[key]]
         self._stale, self._stale_memory = stale, None

@@ -214,8 +214,9 @@ class FetchPlan:
         for each in plan.cell.upstream:
             if each.holder is pairing and not each.sweep:
                 names |= each.claims(table.namespace).names
-        of_modules = {key for each in outgoing.all_chosen() for key in each.ids}
-        ids = (reach.seen.keys() | reach.objects.keys() | of_modules) & pairing.twins.keys.keys()
+        ids = (
+            reach.seen.keys() | reach.objects.keys() | outgoing.ids_in_modules()
+        ) & pairing.twins.keys.keys()
         objects = [pairing.twins.objects[pairing.twins.keys[each]] for each in ids]
         return cls(pairing, blobs, sorted(names & plan.names), objects, for_job=True)
 

@@ -11,6 +11,7 @@ from nbexec.cells import measuring
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.cells.loaded_result import LoadedResult, Tables
 from nbexec.cells.stored_result import Part
+from nbexec.job_context.state import outgoing
 from nbexec.objects.reach import Reach, StandIn
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.loading import Loader
@@ -88,6 +89,7 @@ class StoredPart(Submission):
             if target is not None:
                 self.stale.append(target)
         self._memory = Memory(self.stale)
+        self._in_modules = outgoing.ids_in_modules() & set(map(id, self.stale)) if self.stale else set()
 
     def learn(self, other: Submission, result: LoadedResult, parts: Sequence[Any]) -> None:
         del self.upstream[other]
@@ -114,7 +116,8 @@ class StoredPart(Submission):
     def stale_in(self, reach: Reach) -> list[Any]:
         if self.superseded:
             return []
-        found = [each for each in self.stale if id(each) in reach.seen or id(each) in reach.entries]
+        met = reach.seen, reach.entries, self._in_modules
+        found = [each for each in self.stale if any(id(each) in ids for ids in met)]
         return found or [each for array in reach.arrays for each in self._memory.sharing(array)]
 
     def describe(self, name: str) -> tuple[str, int]:

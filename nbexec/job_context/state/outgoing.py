@@ -144,6 +144,11 @@ def all_chosen() -> list[Chosen]:
     ]
 
 
+def ids_in_modules() -> set[int]:
+    """Return the ids of the objects that have been put into modules. Any code may get at those."""
+    return {key for each in all_chosen() for key in each.ids}
+
+
 def _leaves(sent: Outgoing, always: Container[Place], *, alone: bool) -> list[Chosen]:
     """Choose the arrays and the like of the user's modules, which the job's import may make differently.
 

@@ -153,7 +153,7 @@ class _UnknownUpstream(OptionError, UnknownJob):
 
 
 def warm_up() -> None:
-    """Get the default backend ready for this kernel's next job. This returns at once."""
+    """Get the default backend ready for this kernel's next job. This does not wait until it is."""
     with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
         store = current_store()
         if (store, "local", None) not in watcher.drivers:

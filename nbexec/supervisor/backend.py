@@ -22,6 +22,7 @@ from nbexec.supervisor.preload import Imports
 from nbexec.system import processes, wire
 from nbexec.system.threads import start_thread
 
+_SPAWN_WAIT_S = 1.0
 _START_TIMEOUT_S = 60.0
 _REMIND_S = 5.0
 
@@ -36,6 +37,7 @@ class LocalBackend(SupervisedBackend):
         self._origin = 0
         self._imports = Imports()
         self._warming = False
+        self._spawned = threading.Event()
         self._remind_at = 0.0
 
     def check(self, options: Options) -> None:
@@ -61,9 +63,16 @@ class LocalBackend(SupervisedBackend):
         return is_ours(folder)
 
     def warm_up(self) -> None:
-        if (not self._bell.is_connected or self._imports.changed) and not self._warming:
+        """Connect in the background, but let no user's code run until a new supervisor has been spawned.
+
+        A child briefly shares every open file. It would keep the lock of one that a cell has just closed.
+        """
+        may_spawn = not self._bell.is_connected
+        if (may_spawn or self._imports.changed) and not self._warming:
             self._warming = True
+            self._spawned.clear()
             start_thread("nbexec-warm-up", self._warm)
+            self._spawned.wait(_SPAWN_WAIT_S if may_spawn else 0)
 
     def close(self) -> None:
         self._bell.hang_up()
@@ -72,6 +81,7 @@ class LocalBackend(SupervisedBackend):
         with contextlib.suppress(NbexecError, OSError):  # a submit will meet the same, and say so
             self.site.store.prepare()
             self._send(None)
+        self._spawned.set()
         self._warming = False
 
     def _send(self, message: wire.Message | None) -> None:
@@ -96,7 +106,7 @@ class LocalBackend(SupervisedBackend):
         store.prepare()
         address, deadline = Address(store), time.monotonic() + _START_TIMEOUT_S
         while not self._bell.connect(address.file):
-            if time.monotonic() > deadline or not _start_supervisor(store, address):
+            if time.monotonic() > deadline or not _start_supervisor(store, address, self._spawned):
                 said = files.read_text(address.log, 2000).strip()
                 raise SubmitError(f"The supervisor of local jobs did not start. {address.log} ends:\n{said}")
         self._origin, self._imports, self._remind_at = store.origin, Imports(), 0.0
@@ -110,9 +120,9 @@ def _cpus() -> int | None:
     return int(text) if text else None
 
 
-def _start_supervisor(store: Store, address: Address) -> bool:
+def _start_supervisor(store: Store, address: Address, spawned: threading.Event) -> bool:
     with open(files.open_append(address.log), "wb") as log:
-        started = subprocess.run(
+        process = subprocess.Popen(
             store.code.command("nbexec.supervisor.daemon", store.root),
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -121,4 +131,5 @@ def _start_supervisor(store: Store, address: Address) -> bool:
             env={**environment.travelling(os.environ), processes.HOST_VARIABLE: processes.HOST},
             start_new_session=True,
         )
-    return started.returncode == 0
+    spawned.set()
+    return process.wait() == 0

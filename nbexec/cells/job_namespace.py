@@ -70,7 +70,7 @@ class JobNamespace(JobInputs):
 
     def _bind(self, link: UpstreamJob, result: LoadedResult, wanted: set[str]) -> Bindings:
         """Also give the new object to each module that the kernel has given a replaced one."""
-        new = {id(old): value for old, value in result.replaced}
+        new = result.replacements
         for at, changes in enumerate(self.attached if new else ()):
             self.attached[at] = changes = [*map(applying.as_patch, changes)]
             for place, patch in enumerate(changes):

@@ -71,6 +71,11 @@ class LoadedResult:
     parts: Sequence[Any] = ()  # each `Part` that is not loaded
     sources: dict[str, ObjectPairs] = field(default_factory=dict)  # the tables that those may refer to
 
+    @property
+    def replacements(self) -> dict[int, Any]:
+        """Return the new objects by the ids of those that they replace."""
+        return {id(old): new for old, new in self.replaced}
+
     def followed_by(self, part: LoadedResult) -> LoadedResult:
         """Return this result with one of its parts added."""
         joined: dict[str, Any] = {"sources": self.sources | part.tables}
@@ -113,8 +118,7 @@ class LoadedResult:
     def bindings(self, namespace: Mapping[str, Any], wanted: Callable[[str], bool]) -> Bindings:
         """Every name that is bound to a replaced object gets the new one."""
         values, lost = dict(self.values), dict(self.missing)
-        new = {id(old): value for old, value in self.replaced}
-        if new:
+        if new := self.replacements:
             for name, value in namespace.items():
                 if name not in values and id(value) in new:
                     values[name] = new[id(value)]

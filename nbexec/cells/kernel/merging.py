@@ -112,7 +112,8 @@ def _apply(table: NameTable, job: Submission, result: LoadedResult, *, failed: b
         table.notice_writes()
         plan = _plan_names(table, job, _unloadable(job, error, namespace), failed)
     said = [] if job.superseded or job.is_part else outside_merge.merge(table, job, plan.result)
-    said += () if job.superseded else outside_merge.rebind_in_modules(plan.result)
+    if not job.superseded and plan.result.replaced:
+        said += outside_merge.rebind_in_modules(plan.result.replacements)
     if isinstance(job, ResidentCell):
         plan = job.complete(plan)
     parts = StoredPart.all_of(job, plan.result, failed=failed)
@@ -275,7 +276,7 @@ def _shared_memory(job: Submission, patches: list[Patch], namespace: dict[str, A
 
 def _old_holders(inputs: dict[str, Any], result: LoadedResult, namespace: dict[str, Any]) -> Iterator[str]:
     """Warn of the variables that still have a replaced object: what held one, and did not go with the job."""
-    replaced = {id(old): new for old, new in result.replaced}
+    replaced = result.replacements
     named = {id(old): f"`{name}`" for name, old in inputs.items() if id(old) in replaced}
     holders: dict[str, list[str]] = {}
     for name, found in _variables_that_reach(replaced.keys(), namespace):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from nbexec.cells.analysis import footprint
 from nbexec.cells.kernel.file_order import FileUse
@@ -29,14 +30,17 @@ def merge(table: NameTable, job: Submission, result: LoadedResult) -> list[str]:
     return warnings
 
 
-def rebind_in_modules(result: LoadedResult) -> Iterator[str]:
-    """Give the new object to each module that was given a replaced one, or else warn."""
-    new = {id(old): value for old, value in result.replaced}
-    for change, ids, *_ in outgoing.all_chosen() if new else ():
+def rebind_in_modules(new: Mapping[int, Any]) -> list[str]:
+    """Give the new object to each module that was given a replaced one. Return warnings for deeper ones."""
+    warnings = []
+    for change, ids, *_ in outgoing.all_chosen():
         if change.how == ENTRY and change.step is not None and id(change.value) in new:
             patches.set_entry(change.place.value, change.step, new[id(change.value)])
         elif not ids.isdisjoint(new):
-            yield f"A part of `{change}` could not be updated in place, so it has its old value there."
+            warnings.append(
+                f"A part of `{change}` could not be updated in place, so it has its old value there."
+            )
+    return warnings
 
 
 def _files_out_of_order(table: NameTable, job: Submission) -> list[str]:

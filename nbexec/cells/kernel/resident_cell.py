@@ -122,7 +122,7 @@ class ResidentCell(SubmittedCell):
         fetched = {name: value for name, value in self._fetched.values.items() if name in remote}
         standing = {} if self.sweep else {n: v for n, v in values.items() if n in bindings.values}
         unsure = {*values, *result.deleted, *result.missing, *holdings.fetched} - {*standing, *fetched}
-        pairing.note_names(standing | fetched, unsure, {id(old): new for old, new in result.replaced})
+        pairing.note_names(standing | fetched, unsure, result.replacements)
         pairing.note_holdings(holdings)
         pairing.guesses |= self.guesses
         troubles = dict(plan.troubles)

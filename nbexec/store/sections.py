@@ -81,6 +81,11 @@ class _CellMeta(Section):
     elsewhere: Sequence[str] = ()  # paths that it names, outside the working folder
 
 
+class _OriginMeta(Section):
+    notebook: str = ""  # the path of the one that submitted it
+    run: str = ""  # under `nbexec run`: the digest of the notebook's parameters
+
+
 class _ReuseMeta(Section):
     basis: BasisKeys = BasisKeys()
     miss: str | None = None  # why the cache had nothing for it
@@ -109,7 +114,7 @@ class _PilotMeta(Section):
     trust_network: bool = False
 
 
-class Meta(_CodeMeta, _CellMeta, _ReuseMeta, _ReplicaMeta, _ResidentMeta, _PilotMeta):
+class Meta(_CodeMeta, _CellMeta, _OriginMeta, _ReuseMeta, _ReplicaMeta, _ResidentMeta, _PilotMeta):
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Meta:
         return cls(**{key: _NESTED[key](**value) if key in _NESTED else value for key, value in data.items()})

@@ -134,6 +134,7 @@ class _RunNotes(Section):
     daemons: Sequence[int] = ()  # the sessions that may outlive it
     rank: int | None = None  # the one that is to blame
     first: str = ""  # of a job whose upstream failed: the first failure in the chain
+    gpus: Sequence[dict[str, Any]] = ()  # the `name`, `mean_use` and `peak_memory` of each
 
 
 class _ReuseNotes(Section):

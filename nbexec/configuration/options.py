@@ -14,6 +14,8 @@ from nbexec.errors import OptionError, suggest
 from nbexec.system.units import parse_duration, parse_size
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SCHEME = r"[A-Za-z0-9][A-Za-z0-9+.-]*://"
+_BETWEEN_ADDRESSES = re.compile(rf"[,\s]+(?={_SCHEME})")
 _ALIASES = {"partition": "queue"}
 _OTHER_TOOLS = {
     "memory": "mem",
@@ -64,6 +66,7 @@ class Options:
     nodes: int | None = None
     mpi: str | None = None
     sync: bool = False
+    notify: tuple[str, ...] = field(default=(), repr=False)  # Apprise addresses, which are secrets
     given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # not from a default
 
     @property
@@ -73,7 +76,7 @@ class Options:
 
     def for_record(self) -> dict[str, Any]:
         """Return all that was asked for, but nothing that may be a secret."""
-        elsewhere = ("name", "backend", "env", "setup", "after", "hold", "idle", "given")
+        elsewhere = ("name", "backend", "env", "setup", "notify", "after", "hold", "idle", "given")
         return {key: value for key, value in vars(self).items() if value and key not in elsewhere}
 
     @classmethod
@@ -190,6 +193,24 @@ def _native(value: Any) -> dict[str, Any]:
     }
 
 
+def _addresses(value: Any) -> tuple[str, ...]:
+    """Check only their form, and quote none. Apprise checks the rest, when a job is to use them."""
+    given = list(value) if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(each, str) for each in given):
+        raise ValueError("expected an address as text, or a list of them.")
+    addresses = tuple(
+        dict.fromkeys(each for text in given for each in _BETWEEN_ADDRESSES.split(text.strip()))
+    )
+    if not all(each.isprintable() and re.match(rf"{_SCHEME}.", each) for each in addresses):
+        raise ValueError("expected an Apprise address on one line, such as ntfy://my-topic.")
+    return addresses
+
+
+def without_addresses(text: str) -> str:
+    """Hide all but the scheme of each address in a message."""
+    return re.sub(rf"({_SCHEME})\S*[^\s'\":.]", r"\1...", text)
+
+
 def _after(value: Any) -> tuple[Any, ...]:
     # The client looks names up and checks the rest.
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
@@ -224,6 +245,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "ranks": _count(1),
     "nodes": _count(1),
     "mpi": _mpi,
+    "notify": _addresses,
 }
 
 

@@ -19,7 +19,7 @@ from nbexec.errors import OptionError, suggest
 
 _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")
 _SINGLE += ("retries", "limit", "on", "idle", "ranks", "nodes", "mpi")  # type: ignore[assignment]
-_REPEATED = ("env", "setup", "native", "ship", "fetch", "after", "each")
+_REPEATED = ("env", "setup", "native", "ship", "fetch", "after", "notify", "each")
 _NAME_LISTS = ("in", "out", "readonly", "gather")
 SWITCHES = ("hold", "cache", "refresh", "sync", "wait", "no-wait", "dry-run")
 _VERBATIM = ("setup", "each")
@@ -37,6 +37,7 @@ _OTHER_TOOLS = {
     "--ranks": ["--ntasks", "--ntasks-per-node", "--nproc-per-node", "--nproc_per_node", "--np", "-np"],
     "--nodes": ["-N", "--nnodes"],
     "--after": ["--dependency"],
+    "--notify": ["--mail-user", "--mail-type", "--email"],
 }
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _STRING = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")

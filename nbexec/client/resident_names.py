@@ -5,29 +5,11 @@ A resident that starts in another's place continues that one's line, and only th
 
 from __future__ import annotations
 
-import functools
-import os
-import sys
-
 from nbexec.store import JobFolder, Store, files
+from nbexec.store.notebooks import this_notebook
 from nbexec.store.resident_files import ResidentFiles
 
 _NOTEBOOK = "notebook"
-
-
-def this_notebook() -> str:
-    """Return the path of this kernel's notebook, or else the folder of this kernel or script."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    path = shell.user_ns.get("__vsc_ipynb_file__") if shell else None
-    if path:
-        vars(shell)["_nbexec_notebook"] = path  # `%reset` takes it from the namespace
-    path = getattr(shell, "_nbexec_notebook", None) or os.environ.get("JPY_SESSION_NAME")
-    return str(path or getattr(shell, "starting_dir", None) or _first_folder())
-
-
-@functools.cache
-def _first_folder() -> str:
-    return os.getcwd()
 
 
 def line_of(carrier: JobFolder) -> str:
@@ -45,7 +27,7 @@ def last_of_each_line(store: Store, name: str) -> list[JobFolder]:
 
 
 def is_of_this_notebook(carrier: JobFolder) -> bool:
-    return files.read_text(carrier.file(_NOTEBOOK)) in ("", _as_stored(this_notebook()))
+    return files.read_text(carrier.file(_NOTEBOOK)) in ("", _as_stored(this_notebook().path))
 
 
 def _as_stored(path: str) -> str:
@@ -66,7 +48,7 @@ def make_mine(carrier: JobFolder) -> None:
     """Make it this process's and this notebook's."""
     if not is_mine(carrier):
         carrier.store.clients.announce()
-        files.publish(carrier.file(_NOTEBOOK), [_as_stored(this_notebook()).encode()])
+        files.publish(carrier.file(_NOTEBOOK), [_as_stored(this_notebook().path).encode()])
         ResidentFiles(carrier).set_owner(carrier.store.client_id)
 
 

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from nbexec.client import waiting
+from nbexec.client import runs, waiting
 from nbexec.client.handle import Driver, JobHandle
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, StoreError
@@ -19,11 +19,22 @@ from nbexec.store.sync import replicas
 
 _CONFIRM_S = 15.0
 _STOP_S = 5.0
+WITH_ITS_RUN = "the run of its notebook has ended"
 
 
 def request_cancel(jobs: Iterable[JobHandle], reason: str = "") -> None:
     """Ask for their end, and return at once. A job is "cancelling" until its processes are gone."""
     jobs = [job for job in jobs if not job.state.final]
+    _request_cancel(jobs, reason)
+    _request_cancel(started_by(jobs), WITH_ITS_RUN)
+
+
+def started_by(jobs: Iterable[JobHandle]) -> list[JobHandle]:
+    """Return the unfinished jobs of the notebooks that are among these."""
+    return [*map(watcher.follow, runs.unfinished_jobs_of(job.folder for job in jobs))]
+
+
+def _request_cancel(jobs: Sequence[JobHandle], reason: str) -> None:
     for job in reversed(jobs):  # from the back, so that none starts in the place of another
         try:
             job.folder.request_cancel(reason)
@@ -81,6 +92,9 @@ def cancel(jobs: Sequence[JobHandle], *, force: bool = False) -> None:
                     f"{job.title} has been told to end, but that cannot be recorded. {why}"
                 ) from None
         watcher.refresh(unconfirmed)
+    if started := started_by(jobs):  # a notebook may have submitted one more before it ended
+        _request_cancel(started, WITH_ITS_RUN)
+        cancel(started)
     for driver in _by_driver(jobs):
         driver.settle(deadline)
 

@@ -22,6 +22,7 @@ class JobKind(NamedTuple):
     keeps_variables: bool = False  # it runs jobs in its own process, and needs time to save before it ends
     is_errand: bool = False  # nbexec submits it for itself, so lists leave it out
     joiner: str = ""  # the function that makes one result of its ranks'
+    owns_its_jobs: bool = False  # it mostly waits for the jobs that it submits, and its cancel ends them
 
     def open(self, folder: Any) -> Any:
         return _function(self.opener)(folder)
@@ -68,6 +69,13 @@ COMMAND = JobKind(
     result_needs_input=True,
     result_is_output=True,
 )
+NOTEBOOK = JobKind(
+    "notebook",
+    "nbexec.notebook.unattended.runner",
+    "nbexec.notebook.unattended:load_output_path",
+    holds_code=False,
+    owns_its_jobs=True,
+)
 PILOT = JobKind("pilot", "nbexec.pilot.head", is_service=True, opener="nbexec.pilot.pilot:open_pilot")
 RESIDENT = JobKind(
     "resident",
@@ -77,7 +85,7 @@ RESIDENT = JobKind(
     keeps_variables=True,
 )
 FETCH = CELL._replace(name="fetch", is_errand=True)  # a cell with no code, which brings what a resident holds
-_BY_NAME = {kind.name: kind for kind in (CALL, CELL, COMMAND, PILOT, RESIDENT, FETCH)}
+_BY_NAME = {kind.name: kind for kind in (CALL, CELL, COMMAND, NOTEBOOK, PILOT, RESIDENT, FETCH)}
 
 
 def of(record: Any) -> JobKind:

@@ -1,6 +1,6 @@
 """A job has its own IPython shell. What a kernel would send to the front end becomes the job's events:
 
-{"type": "display", "data", "metadata", "id", "update"}    also the last expression, and figures
+{"type": "display", "data", "metadata", "id", "update"}    also figures, and with "is_value" the last expression
 {"type": "clear", "wait"}
 {"type": "error", "traceback"}                             coloured text
 """
@@ -42,7 +42,13 @@ _FIGURE_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "svg": "image/svg+xml
 
 class _Publisher(DisplayPublisher):
     def publish(  # type: ignore[override]
-        self, data: Any, metadata: Any = None, *_: Any, transient: Any = None, update: bool = False, **__: Any
+        self,
+        data: Any,
+        metadata: Any = None,
+        *_: Any,
+        transient: Any = None,
+        update: bool = False,
+        **more: Any,
     ) -> None:
         bundle = {
             mime: base64.b64encode(value).decode() if isinstance(value, bytes) else value
@@ -51,6 +57,8 @@ class _Publisher(DisplayPublisher):
         }
         name = (transient or {}).get("display_id")
         event = {"type": "display", "data": bundle, "metadata": metadata or {}, "id": name, "update": update}
+        if more.get("is_value"):
+            event["is_value"] = True
         self.shell.emit(event)  # type: ignore[union-attr]
 
     def clear_output(self, wait: bool = False) -> None:
@@ -65,7 +73,7 @@ class _LastValue(DisplayHook):
         if result is not None and not self.semicolon_at_end_of_expression(shell.body):
             data, metadata = self.compute_format_data(result)
             if data:
-                shell.display_pub.publish(data, metadata)
+                shell.display_pub.publish(data, metadata, is_value=True)
 
 
 class _Compiler(CachingCompiler):

@@ -122,6 +122,10 @@ class RemoteBackend(SupervisedBackend, RemoteLink):
         with self._session_for(options).in_use() as link:
             return link.ask("lacking_paths", paths=list(paths))
 
+    def lacking_modules(self, options: Options, names: Sequence[str]) -> list[str]:
+        with self._session_for(options).in_use() as link:
+            return link.ask("lacking_modules", names=list(names))
+
     def bring_wanted(self, folder: JobFolder) -> None:
         self._session(self._remote_python(self._carrier or folder)).bring_wanted(folder)
 

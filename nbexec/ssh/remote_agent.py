@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import shutil
 import signal
@@ -204,6 +205,10 @@ class Agent:
 
     def _lacking_paths(self, paths: list[str]) -> list[str]:
         return [path for path in paths if not os.access(path, os.R_OK)]
+
+    def _lacking_modules(self, names: list[str]) -> list[str]:
+        importlib.invalidate_caches()
+        return [name for name in names if not importlib.util.find_spec(name)]
 
     def _objection(self, job_id: str, purpose: str, changed: dict[str, str]) -> tuple[Any, str]:
         """Say why a job cannot be reused. The client itself compares the variables that it has `changed`."""

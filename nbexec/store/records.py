@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Environment(NamedTuple):
     kernel: dict[str, str]
     setup: list[str]
     env: dict[str, str]
+    notify: Sequence[str] = ()  # the addresses that hear of its end
 
 
 class Replica(NamedTuple):

@@ -84,6 +84,19 @@ class _CellMeta(Section):
 class _OriginMeta(Section):
     notebook: str = ""  # the path of the one that submitted it
     run: str = ""  # under `nbexec run`: the digest of the notebook's parameters
+    source: str = ""  # its code, with no secret in it
+    inputs: Mapping[str, Any] = _EMPTY  # see `objects.descriptions`
+    made_by: Mapping[str, str] = _EMPTY  # the job that had set each input, where one had
+    git_commit: str = ""
+    has_secret: bool = False  # one was left out of `source` or `inputs`
+
+
+class _UnattendedMeta(Section):
+    notice: str = ""  # with `notify`: the first of the jobs that share one notice
+    notice_size: int = 0  # how many those are
+    output: str = ""  # the path of the notebook that `nbexec run` writes, on the machine that submitted it
+    output_name: str = ""  # behind `host`: its name in the job's folder
+    replaces: Sequence[Any] | None = None  # behind `host`: the version that `output` had at the submit
 
 
 class _ReuseMeta(Section):
@@ -114,7 +127,9 @@ class _PilotMeta(Section):
     trust_network: bool = False
 
 
-class Meta(_CodeMeta, _CellMeta, _OriginMeta, _ReuseMeta, _ReplicaMeta, _ResidentMeta, _PilotMeta):
+class Meta(
+    _CodeMeta, _CellMeta, _OriginMeta, _UnattendedMeta, _ReuseMeta, _ReplicaMeta, _ResidentMeta, _PilotMeta
+):
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Meta:
         return cls(**{key: _NESTED[key](**value) if key in _NESTED else value for key, value in data.items()})
@@ -135,6 +150,9 @@ class _RunNotes(Section):
     rank: int | None = None  # the one that is to blame
     first: str = ""  # of a job whose upstream failed: the first failure in the chain
     gpus: Sequence[dict[str, Any]] = ()  # the `name`, `mean_use` and `peak_memory` of each
+    inputs: Mapping[str, Any] = _EMPTY  # as the job found them, where the submitter could not know
+    made_by: Mapping[str, str] = _EMPTY  # the upstream job that set each of those
+    outputs: Mapping[str, Any] = _EMPTY
 
 
 class _ReuseNotes(Section):

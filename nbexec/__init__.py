@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from nbexec.client.executor import Executor, submit
     from nbexec.client.group import JobGroup
+    from nbexec.client.history import history
     from nbexec.client.job import Job
     from nbexec.client.lookup import get_group, get_job, jobs
     from nbexec.configuration.config import configure
@@ -30,6 +31,7 @@ _HOMES = {
     "errors": "JobFailed JobLost JobTimeout NbexecError SubmitError",
     "client.executor": "Executor submit",
     "client.group": "JobGroup",
+    "client.history": "history",
     "client.job": "Job",
     "client.lookup": "get_group get_job jobs",
     "pilot.pilot": "Pilot get_pilot pilots",

@@ -13,6 +13,7 @@ from nbexec.cells.analysis.facts import CellFacts
 from nbexec.cells.job_inputs import JobInputs
 from nbexec.cells.messages import CellResult
 from nbexec.cells.outside import OutsideWatch
+from nbexec.objects import descriptions
 from nbexec.objects.diff import Changes
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import state_digest
@@ -57,6 +58,7 @@ class Outputs:
         }
         self.warnings: list[str] = []
         self.missing: dict[str, str] = {}
+        self.described: dict[str, Any] = {}  # what it has set or changed, for its outcome
 
     def _rebound(self) -> dict[str, Any]:
         return {
@@ -105,6 +107,7 @@ class Outputs:
                 )
         self.warnings += detached_attributes(values, namespace)
         imported = {} if self._swept else self._take_imports(values)
+        self.described = descriptions.describe_all(values | changed)
         inputs = {name: namespace.get(name) for name in (() if self._swept else self._sent.names)}
         self.warnings += caveats.of_outputs({n: e for n, e in inputs.items() if callable(e)} | values)
         modules = [name for name in self._usage.modules if name in sys.modules and "." in name]

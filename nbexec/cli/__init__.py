@@ -47,10 +47,16 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub.add_argument
 
-    command("ls", "list jobs and pilots, oldest first", job=False, json=True)(
-        "--state", action="append", metavar="S", help=f"only these: {', '.join(JobState)}"
+    ls = command("ls", "list jobs and pilots, oldest first", job=False, json=True)
+    ls("--state", action="append", metavar="S", help=f"only these: {', '.join(JobState)}")
+    ls("--name", metavar="PATTERN", help="only those whose name matches, as in 'fit*'")
+    ls("--since", type=_duration, metavar="TIME", help="only those submitted within this time, as in 2d")
+    ls("--items", action="store_true", help="give each item of a sweep a row")
+    command("show", "show what ran, from what, where and when, and what it made", json=True)
+    which = command(
+        "which", "name the job that last wrote a file, and say if it has changed", job=False, json=True
     )
-    command("show", "show what ran, where, when, and how it ended", json=True)
+    which("file", metavar="FILE")
     command("logs", "print a job's stdout and stderr")(
         "-f", "--follow", action="store_true", help="keep printing until the job ends"
     )
@@ -67,6 +73,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     command("hold", "keep a job that has not started from starting")
     command("release", "let a held job start")
+    for name, about in (
+        ("pin", "have clean-up spare jobs, and all that they need to load"),
+        ("unpin", "let clean-up drop pinned jobs again"),
+        ("rm", "remove jobs that have ended"),
+    ):
+        add = command(name, about, job=False)
+        add("jobs", nargs="+", metavar="JOB", help="an id or its start, a name, or a native id")
+        if name == "rm":
+            add(
+                "-f",
+                "--force",
+                action="store_true",
+                help="also if pinned, needed, or with the only copy of something",
+            )
     gc = command("gc", "remove jobs that were delivered or cancelled, and say what that freed", job=False)
     gc("--older-than", type=_duration, metavar="TIME", help="as in 7d or 0s; by default the keep_for setting")
     gc("--uncollected", action="store_true", help="also remove finished jobs whose results nobody collected")

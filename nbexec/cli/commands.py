@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import gc as collector
 import json
+import os
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import TextIO
 
-from nbexec.cli import listing
-from nbexec.client import control, lookup, questions, rank_logs, search, waiting
+from nbexec.cli import details, listing
+from nbexec.client import control, history, lookup, questions, rank_logs, search, waiting
 from nbexec.client.group import JobGroup, jobs_of
 from nbexec.client.handle import handle_of
-from nbexec.client.job import Job, parse_states
+from nbexec.client.job import Job, open_job, parse_states, set_pinned
 from nbexec.client.lookup import as_seen
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config
-from nbexec.errors import NbexecError, OptionError
+from nbexec.errors import NbexecError, OptionError, UnknownJob
 from nbexec.states import JobState
-from nbexec.store import cleanup, current_store, job_kinds
+from nbexec.store import JobFolder, cleanup, current_store, job_kinds
 from nbexec.store import logs as log_files
-from nbexec.system.units import format_duration, format_size, shorten
+from nbexec.system.units import first_few, format_duration, format_size, shorten
 
 _ASK_BACKENDS_S = 5.0
 _PIECE = 1 << 20
+_MOST_OBJECTIONS = 10
 _LONGEST_REASON = 500  # `show` has all of it
 
 
@@ -48,15 +51,28 @@ def ls(args: Namespace) -> int:
     collector.disable()  # nothing here is garbage, and looking for some takes a third of the time
     problems: list[str] = []
     store = current_store()
-    rows = [] if args.json else listing.rows(store, problems, _catch_up)
+    since = 0.0 if args.since is None else time.time() - args.since
+
+    def is_wanted(name: str, sweep: str | None, created: float, state: str) -> bool:
+        return state in wanted and created >= since and history.is_named(args.name, name, sweep)
+
     if args.json:
         _catch_up(jobs := lookup.everything(problems))
-        facts = (seen.as_dict() for seen in map(as_seen, jobs) if seen.state in wanted)
+        records = ((handle_of(job).record, as_seen(job)) for job in jobs)
+        facts = (
+            seen.as_dict()
+            for record, seen in records
+            if is_wanted(record.name, (record.group or {}).get("name"), record.created, seen.state)
+        )
         print("[" + ",\n ".join(map(json.dumps, facts)) + "]")
-    elif shown := [row for row in rows if row.state in wanted]:
-        print(listing.table(shown))
     else:
-        print(f"No {'such ' if rows else ''}jobs in {store.root}.{search.where_else(store)}")
+        rows = listing.rows(store, problems, _catch_up)
+        rows = rows if args.items else listing.without_replaced(rows)
+        shown = [row for row in rows if is_wanted(row.name, row.sweep_name, row.created, row.state)]
+        if shown:
+            print(listing.table(shown if args.items else listing.folded(shown)))
+        else:
+            print(f"No {'such ' if rows else ''}jobs in {store.root}.{search.where_else(store)}")
     for problem in problems:
         print(f"nbexec: {problem}", file=sys.stderr)
     return 0
@@ -69,14 +85,36 @@ def show(args: Namespace) -> int:
         if args.json:
             print(json.dumps([job.as_dict() for job in found], indent=2))
         else:
-            print(listing.table([*map(listing.row_of, found)]))
+            print(listing.table([listing.row_of(handle_of(job).folder) for job in found]))
+            print(details.code(found[0].source), end="")
         return 0
     _catch_up([found])
     facts = as_seen(found).as_dict()
-    print(json.dumps(facts, indent=2) if args.json else listing.details(facts))
+    print(json.dumps(facts, indent=2) if args.json else details.text(facts))
     outcome = handle_of(found).outcome
     if not args.json and outcome and outcome.error and outcome.error["traceback"]:
         print("\n" + outcome.error["traceback"].rstrip())
+    return 0
+
+
+def which(args: Namespace) -> int:
+    store, path = current_store(), os.path.abspath(os.path.expanduser(args.file))
+    path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    if not (writes := history.writes_to(store, path)):
+        if not os.path.lexists(path):
+            raise UnknownJob(f"There is no file {args.file}, and no job in {store.root} wrote one.")
+        hint = " It is a folder: name a file in it." if os.path.isdir(path) else search.where_else(store)
+        raise NbexecError(f"No job in {store.root} is known to have written {args.file}.{hint}")
+    last = writes[0]
+    facts, is_intact = open_job(last.folder).as_dict(), last.is_intact(path)
+    if args.json:
+        print(
+            json.dumps(
+                {"file": path, "changed": not is_intact, "certain": last.is_sure, "job": facts}, indent=2
+            )
+        )
+    else:
+        print(details.of_write(args.file, path, writes, facts))
     return 0
 
 
@@ -117,6 +155,9 @@ def _copy(path: str, stream: TextIO, copied: dict[str, int]) -> None:
 def wait(args: Namespace) -> int:
     jobs = _jobs(args)
     waiting.block([*map(handle_of, jobs)], args.timeout)
+    for folder in (handle_of(job).folder for job in jobs if handle_of(job).record.replica.host):
+        for remark in folder.remarks():  # with no kernel, nothing else shows them
+            print(f"nbexec: {listing.plain(remark)}", file=sys.stderr)
     _report(jobs)
     return 0 if all(job.state is JobState.DONE for job in jobs) else 1
 
@@ -185,10 +226,64 @@ def _report(jobs: Sequence[Job]) -> None:
         print(", ".join(f"{n} {state}" for state in JobState if (n := sum(j.state is state for j in jobs))))
 
 
+def _named_jobs(args: Namespace) -> list[Job]:
+    return list(dict.fromkeys(job for word in args.jobs for job in jobs_of(lookup.find(word))))
+
+
+def _titles(jobs: Sequence[Job]) -> str:
+    return listing.plain(first_few([f"{job.name} ({job.id})" for job in jobs]))
+
+
+def pin(args: Namespace) -> int:
+    jobs = _named_jobs(args)
+    set_pinned([handle_of(job).folder for job in jobs], True)
+    print(f"Pinned {_titles(jobs)}.")
+    return 0
+
+
+def unpin(args: Namespace) -> int:
+    jobs = _named_jobs(args)
+    set_pinned([handle_of(job).folder for job in jobs], False)
+    print(f"Unpinned {_titles(jobs)}.")
+    return 0
+
+
+def rm(args: Namespace) -> int:
+    store, jobs = current_store(), _named_jobs(args)
+    _catch_up(jobs)
+    if unfinished := [job for job in jobs if not job.done()]:
+        raise NbexecError(
+            f"Cannot remove what has not ended: {_titles(unfinished)}. Nothing was removed. "
+            f"End it first, with `nbexec cancel`."
+        )
+    folders = [handle_of(job).folder for job in jobs]
+    if sweeps := {folder.record.group["id"] for folder in folders if folder.record.group}:
+        items = (each for each in store.folders() if each.record.group and each.record.group["id"] in sweeps)
+        ids = {job.id for job in jobs}
+        folders += [each for each in items if each.id not in ids and _last_in_place(each).id in ids]
+    if not args.force and (found := list(cleanup.objections(store, folders))):
+        said = [listing.plain(f"Cannot remove {f.record.name} ({f.id}): {why}.") for f, why in found]
+        if rest := said[_MOST_OBJECTIONS:]:
+            said[_MOST_OBJECTIONS:] = [f"Nor can {len(rest)} more be removed."]
+        raise NbexecError("\n".join([*said, "Nothing was removed. Add --force to remove it all the same."]))
+    report = cleanup.remove(store, folders)
+    print(f"Removed {report.jobs} job(s) and freed {format_size(report.freed_bytes)}.")
+    return 0
+
+
+def _last_in_place(folder: JobFolder) -> JobFolder:
+    """Return the job that has an item's place in its sweep now, after any retries."""
+    while newer := folder.replacement():
+        folder = newer
+    return folder
+
+
 def gc(args: Namespace) -> int:
     age = config.settings().keep_for if args.older_than is None else args.older_than
     report = cleanup.collect(current_store(), age, uncollected_too=args.uncollected)
     print(f"Removed {report.jobs} job(s) and freed {format_size(report.freed_bytes)}.")
+    if names := [*map(repr, dict.fromkeys(report.resumable))]:
+        print(f"A notebook could still have resumed {first_few(names)}. `nbexec pin JOB` keeps such a job.")
     for job_id in report.only_copies:
         advice = "Run this again to remove it" if args.uncollected else "--uncollected gives it up"
         print(
@@ -200,6 +295,7 @@ def gc(args: Namespace) -> int:
     kept = {
         "unfinished": report.unfinished,
         f"uncollected ({format_size(report.uncollected_bytes)}; see --uncollected)": report.uncollected,
+        "pinned": report.pinned,
         "needed by other jobs": report.needed,
         f"used in the last {format_duration(age)} (see --older-than)": report.recent,
         "that this nbexec cannot read, and every blob for their sake": report.unreadable,

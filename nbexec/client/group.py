@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import datetime
-import importlib
-import numbers
 import threading
 import weakref
 from collections import Counter
@@ -13,20 +9,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, overload
 
-from nbexec.client import control, submission, waiting
+from nbexec.client import control, submission, tables, waiting
 from nbexec.client.handle import JobHandle, handle_of
-from nbexec.client.job import Job, job_for, open_job, pickled
+from nbexec.client.job import Job, job_for, open_job, pickled, set_pinned
 from nbexec.client.submission import resubmit
 from nbexec.client.views import HasCard
 from nbexec.configuration.options import Options
-from nbexec.errors import NbexecError
+from nbexec.objects import descriptions
 from nbexec.states import JobState
 from nbexec.store import Store, job_kinds
 
 _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionary()
 _replacing = threading.RLock()
-_SCALARS = (numbers.Number, str, type(None), datetime.date, datetime.timedelta)
-_OWN = ("state", "run_time")
 
 
 def open_group(group_id: str, name: str, jobs: Sequence[Job]) -> JobGroup:
@@ -130,6 +124,13 @@ class JobGroup(HasCard, Sequence[Job]):
         """Release the jobs that are held."""
         control.release(handles_of(self))
 
+    def pin(self) -> None:
+        """Have clean-up spare all of its jobs."""
+        set_pinned([job.folder for job in handles_of(self)], True)
+
+    def unpin(self) -> None:
+        set_pinned([job.folder for job in handles_of(self)], False)
+
     def retry_failed(self, **options: Any) -> list[Job]:
         """Replace each failed job with a new one, say with more `mem`, and return the new jobs."""
         with _replacing:
@@ -166,57 +167,17 @@ def handles_of(target: Any) -> list[JobHandle]:
 
 
 def _frame_of(jobs: Sequence[JobHandle]) -> Any:
-    try:
-        pandas = importlib.import_module("pandas")
-    except ImportError:
-        raise NbexecError("to_frame() needs pandas. Install it, or use results().") from None
+    tables.pandas("to_frame() needs pandas. Install it, or use results().")
     parameters = job_kinds.of(jobs[0].record).load_items([job.folder for job in jobs]) if jobs else []
-    outcomes = [job.outcome for job in jobs]
     results = [_results(job) if job.state is JobState.DONE else {} for job in jobs]
-    columns: dict[str, list[Any]] = {}
-    for rows, suffix in ((parameters, "_parameter"), (results, "_result")):
-        for key in dict.fromkeys(key for row in rows for key in row):
-            name = key
-            while name in columns or name in _OWN:
-                name += suffix
-            columns[name] = [row.get(key) for row in rows]
-    columns["state"] = [job.state.value for job in jobs]
-    columns["run_time"] = [o.ended - o.started if o and o.started else float("nan") for o in outcomes]
-    return pandas.DataFrame({name: _column(pandas, values) for name, values in columns.items()}).rename_axis(
-        "item"
-    )
-
-
-def _column(pandas: Any, values: list[Any]) -> Any:
-    """pandas would spread arrays over rows, and round large integers that stand beside a gap."""
-    is_plain = all(isinstance(value, _SCALARS) for value in values)
-    if is_plain and not (None in values and any(type(v) is int and abs(v) > 2**53 for v in values)):
-        return pandas.Series(values, dtype=None if values else object)
-    column = pandas.Series([None] * len(values), dtype=object)
-    for position, value in enumerate(values):
-        column.array[position] = value
-    return column
+    own: dict[str, list[Any]] = {
+        "state": [job.state.value for job in jobs],
+        "run_time": [tables.run_time(job.outcome) for job in jobs],
+    }
+    return tables.frame(tables.columns(parameters, results, own) | own).rename_axis("item")
 
 
 def _results(job: JobHandle) -> dict[str, Any]:
-    value = job_kinds.of(job.record).load_result(job.folder, {})
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, tuple):
-        names = getattr(value, "_fields", None) or [f"result_{i}" for i in range(len(value))]
-        value = dict(zip(names, value, strict=True))
-    elif not isinstance(value, Mapping) and not (getattr(value, "ndim", 0) == 1 and hasattr(value, "items")):
-        value = {"result": value}
-    return _scalars(value)
-
-
-def _scalars(values: Any, prefix: str = "", depth: int = 3) -> dict[str, Any]:
-    found = {}
-    for key, value in values.items():
-        if getattr(value, "shape", None) == () and hasattr(value, "item"):  # of NumPy, PyTorch or JAX
-            value = value.item()
-        if isinstance(value, _SCALARS):
-            found[f"{prefix}{key}"] = value
-        elif isinstance(value, Mapping) and depth and len(value) <= 50:
-            found |= _scalars(value, f"{prefix}{key}.", depth - 1)
-    return found
+    named = descriptions.named_results(job_kinds.of(job.record).load_result(job.folder, {}))
+    found = descriptions.flattened(named, Mapping)
+    return {name: value for name, value in found if isinstance(value, descriptions.SCALARS)}

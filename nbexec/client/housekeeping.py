@@ -12,7 +12,7 @@ from nbexec.configuration import config
 from nbexec.errors import NbexecError
 from nbexec.store import Blobs, JobFolder, Store, cleanup
 from nbexec.system.threads import start_thread
-from nbexec.system.units import format_size
+from nbexec.system.units import first_few, format_size
 
 _EVERY_S = 3600.0
 _CHECK_S = 60.0
@@ -21,6 +21,8 @@ _running = threading.Lock()
 _written: Counter[Store] = Counter()
 _checked: dict[Store, float] = {}
 _warned: set[Store] = set()
+_asked_for_losses: set[Store] = set()  # since their last clean-up by this process
+_told_of_losses: set[Store] = set()
 _pending_warnings: list[str] = []
 
 
@@ -34,9 +36,18 @@ def note_finished(folder: JobFolder) -> None:
         callbacks.call_later(1.0, _consider, store)
 
 
-def take_warnings() -> list[str]:
+def take_warnings(store: Store) -> list[str]:
     """Hand the warnings to the user's thread. One from a thread of ours would land in some other cell."""
     taken, _pending_warnings[:] = _pending_warnings[:], []
+    if store not in _asked_for_losses:
+        _asked_for_losses.add(store)
+        if (names := cleanup.take_losses(store)) and store not in _told_of_losses:
+            _told_of_losses.add(store)
+            taken.append(
+                "Clean-up had to drop results that a notebook could still resume: "
+                f"{first_few([*map(repr, names)])}. Their cells will run again. To keep such a result, use "
+                "`nbexec pin JOB`, or raise the settings keep_size and keep_for."
+            )
     return taken
 
 
@@ -55,6 +66,7 @@ def _consider(store: Store) -> None:
 def _clean(store: Store, settings: config.Settings) -> None:
     try:
         report = cleanup.trim(store, settings.keep_for, settings.keep_size)
+        _asked_for_losses.discard(store)
         if report.recent:  # it is still too large, for the sake of what was delivered just now
             _written[store] += settings.keep_size
             callbacks.call_later(cleanup.JUST_DELIVERED_S, _consider, store)

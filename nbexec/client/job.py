@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures import TimeoutError as FutureTimeout
 from pathlib import Path
@@ -14,17 +14,18 @@ from types import TracebackType
 from typing import Any
 
 from nbexec import boot
-from nbexec.client import control, downloads, questions, remarks, views, waiting
+from nbexec.client import control, downloads, provenance, questions, remarks, views, waiting
 from nbexec.client.callbacks import call_soon
 from nbexec.client.handle import JobHandle
 from nbexec.client.submission import resubmit
 from nbexec.client.views import OfOneJob
 from nbexec.client.watcher import watcher
-from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, suggest, warn
+from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, StoreError, suggest, warn
 from nbexec.functions.results import load_other_ranks
 from nbexec.serialization.exceptions import blame
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, job_kinds, open_store, ranks
+from nbexec.store import JobFolder, Outcome, files, job_kinds, open_store, ranks
+from nbexec.system.units import first_few
 
 StateCallback = Callable[["Job", JobState], object]
 
@@ -129,7 +130,14 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
 
     def as_dict(self) -> dict[str, Any]:
         """Return what ran, where, when and with what, ready for JSON."""
-        return views.as_dict(self._handle)
+        facts, outcome = views.as_dict(self._handle), self._handle.outcome
+        facts["gpus_used"] = [dict(each) for each in outcome.notes.gpus] if outcome else []
+        return facts | provenance.facts(self._folder, outcome)
+
+    @property
+    def source(self) -> str:
+        """Return the code of the cell or the function, or the command line."""
+        return provenance.source_of(self._folder)
 
     def peek(self, expression: str, timeout: float | None = None) -> Any:
         """Return a copy of an expression's value in the running job, which goes on."""
@@ -252,6 +260,13 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
     def release(self) -> None:
         control.release([self._handle])
 
+    def pin(self) -> None:
+        """Have clean-up spare it, and all that it needs to load."""
+        set_pinned([self._folder], True)
+
+    def unpin(self) -> None:
+        set_pinned([self._folder], False)
+
     def resubmit(self, **options: Any) -> Job:
         """Submit a new job with the same code and inputs. After a failure it has the last checkpoint too."""
         return job_for(resubmit([self._handle], options)[0])
@@ -265,6 +280,20 @@ class Job(OfOneJob, Future):  # type: ignore[type-arg]
     def __reduce__(self) -> tuple[Any, ...]:
         pickled.count = getattr(pickled, "count", 0) + 1
         return _reopen, (self._folder.store.root, self.id)
+
+
+def set_pinned(folders: Sequence[JobFolder], pinned: bool) -> None:
+    for folder in folders:
+        if not folder.exists():
+            raise StoreError(f"Job {folder.id} is no longer in the store at {folder.store.root}.")
+        try:
+            folder.set_pinned(pinned)
+        except OSError as error:
+            raise files.unwritable(folder.path, error) from None
+    if pinned and (dropped := [folder.id for folder in folders if folder.dropped]):
+        warn(
+            f"Clean-up had already dropped the values of job {first_few(dropped)}. The pin keeps the record."
+        )
 
 
 def _load(job: JobHandle) -> Any:

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbexec import boot
-from nbexec.client import control, downloads, housekeeping, proofs, registry, remote_inputs, search
+from nbexec.client import control, downloads, housekeeping, proofs, registry, remote_inputs, runs, search
 from nbexec.client.handle import JobHandle, handle_of
+from nbexec.client.provenance import Origin, Recorder
 from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config, environment
@@ -63,6 +64,8 @@ class Task:
     blobs_read: Mapping[str, Collection[str]] = field(default_factory=dict)
     #: The ids in `needs` whose success does not matter. Each has ended, or ends before one that is awaited.
     unawaited: Collection[str] = ()
+    origin: Origin = field(default_factory=Origin)
+    id: str = ""  # for its job, if that has to be known before the submit
 
 
 @dataclass
@@ -76,7 +79,7 @@ class Draft:
 
 def prepare(options: Options) -> Options:
     """Check options against the backend and the disk, and look up `after`. Call it before packing."""
-    store = current_store()
+    options, store = runs.without_own_host(options), current_store()
     store.prepare()
     changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
     if options.on:  # see `residents.visit`
@@ -103,7 +106,7 @@ def prepare(options: Options) -> Options:
             options, python=downloads.link_for(store, options).synced_python(options)
         )
     backend.check(options)
-    for warning in housekeeping.take_warnings():
+    for warning in housekeeping.take_warnings(store):
         warn(warning)
     return options
 
@@ -207,6 +210,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
     drafts = []
     last: Task | None = None
     proof = proofs.for_submit(store, options) if options.cache else None
+    recorder = Recorder(options.env, len(tasks))
     for task in tasks:
         for job in (*task.needs, *options.after):
             if job.folder.store is not store:
@@ -224,14 +228,14 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
             meta = remote_inputs.with_folder(meta, options, task.needs, shared["limit_key"])
         last = task
         record = JobRecord(
-            id=store.new_id(),
+            id=task.id or store.new_id(),
             kind=task.kind.name,
             name=options.name or task.label,
             label=task.label,
             created=0.0,
             needs=needs,
             after=after,
-            meta=meta,
+            meta=recorder.meta(task.origin) | meta,
             stream=task.stream,
             **shared,
         )
@@ -243,7 +247,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
                 drafts[-1].copy_of, miss = reuse.find(store, record.cache_key, record, proof)
             else:
                 miss = "it is held, or waits for another job"
-            record.meta = meta | Meta(miss=miss) if miss else meta
+            record.meta |= Meta(miss=miss).trimmed()
     return drafts
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import inspect
-import itertools
 import pickle
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nbexec.errors import JobFailed, StoreError, warn
+from nbexec.functions.describing import parameter_names
 from nbexec.functions.messages import CallInput, CallResult
 from nbexec.serialization.exceptions import load_error
 from nbexec.serialization.kinds import FAULTS
@@ -104,14 +102,5 @@ def load_arguments(folders: Sequence[JobFolder]) -> list[dict[str, Any]]:
         fn, paired, calls = common(sent.shared)
         if sent.calls:
             calls = Loader(blobs, namespace).load(sent.calls[1], paired[: sent.calls[0]])
-        rows.append(dict(zip(_parameter_names(fn), calls[0][0], strict=False)) | calls[0][1])
+        rows.append(dict(zip(parameter_names(fn), calls[0][0], strict=False)) | calls[0][1])
     return rows
-
-
-def _parameter_names(fn: Any) -> Iterator[str]:
-    names = []
-    with contextlib.suppress(ValueError):  # it is compiled
-        parameters = inspect.signature(fn).parameters.values()
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    yield from names
-    yield from (f"arg{position}" for position in itertools.count(len(names)))

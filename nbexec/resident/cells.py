@@ -19,7 +19,7 @@ from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import Notes, Payload
-from nbexec.worker import cell, inspection, job_api, shell, tracebacks
+from nbexec.worker import cell, inspection, job_api, provenance, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
 
@@ -121,9 +121,10 @@ def _run(
     attempt: Attempt, job: JobInputs, outputs: ResidentPacker, stream: str, *, has_starts: bool
 ) -> Finish:
     sent, job_shell = job.sent, shell.job_shell(attempt)
+    notes = provenance.inputs_of_cell(attempt, sent, job.namespace)
     watch = cell.watch_outside(job, stream, has_starts=has_starts)
     error = cell.run_body(attempt, job_shell, sent)
-    notes = Notes(exits=job_shell.exits).trimmed()
+    notes |= Notes(exits=job_shell.exits).trimmed()
     is_elsewhere = context.is_elsewhere() or "workdir" in attempt.record.options
     watch.stop(syntax.in_job(sent.source).words, sent.resets, is_elsewhere=is_elsewhere)
     for each in watch.chosen:
@@ -132,6 +133,7 @@ def _run(
     packer = ValuePacker(job.blobs, job.namespace)
     packed = None if error is None else packer.pack_error(cell.explained(error, job))
     result, blobs = outputs.pack(packed, watch)
+    notes |= provenance.outputs_of_cell(attempt, outputs.described)
     notes |= packer.pack_frames(error) if error is not None else Notes()
     payload = Payload(result.dumps(), tuple(dict.fromkeys((*blobs, *packer.blobs))))
     if error is None or packed is None:

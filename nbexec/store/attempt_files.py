@@ -32,6 +32,7 @@ WAIVED = "waived"
 REPLACED = "replaced"
 DELIVERED = "delivered"
 DROPPED = "dropped"
+PINNED = "pinned"
 
 STOPPED = "stopped by the user"
 _LISTING_S = 1.0
@@ -99,6 +100,13 @@ class JobFiles:
         """Say that another job has taken this one's place in its sweep."""
         with contextlib.suppress(OSError):
             files.publish(self.file(REPLACED), [job_id.encode()])
+
+    def set_pinned(self, pinned: bool) -> None:
+        (files.append if pinned else files.remove)(self.file(PINNED))
+
+    @property
+    def pinned(self) -> bool:
+        return os.path.exists(self.file(PINNED))
 
     @property
     def delivered(self) -> bool:

@@ -1,22 +1,26 @@
-"""Clean-up follows no links, and spares what is in use and what nobody has collected."""
+"""Clean-up follows no links, and spares what is in use, what is pinned and what nobody has collected."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
+import json
 import os
 import time
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nbexec.errors import StoreError
-from nbexec.store import files, job_kinds, ranks
-from nbexec.store.attempt_files import CHECKPOINT, DELIVERED, DROPPED, HOLD
+from nbexec.states import JobState
+from nbexec.store import files, job_kinds, journal, ranks
+from nbexec.store.attempt_files import CHECKPOINT, DELIVERED, DROPPED, HOLD, PINNED
 from nbexec.store.blobs import BLOB_NAME, Blobs
 from nbexec.store.folder import INPUT, RECORD, RESULT, JobFolder, Store
 from nbexec.store.records import FORMAT, JobRecord, Outcome
 from nbexec.store.resident_files import HOLDINGS, ResidentFiles
 from nbexec.store.sync import left
+from nbexec.system.units import first_few
 
 _STRAY_S = 3600.0  # a file that no job names may belong to a submit or a result under way
 _ENVIRONMENT_START = b'{"kernel": {'  # as the blob of every Environment begins
@@ -24,6 +28,7 @@ _STRAY_ENVIRONMENT_S = 1.0  # it may hold secrets. A fork server has read it by 
 JUST_DELIVERED_S = 10.0
 _LARGE_LOG = 1 << 20
 _WARNED = "warned"
+_ROWS = "listing"
 
 
 @dataclass
@@ -34,10 +39,14 @@ class Report:
     uncollected: int = 0
     uncollected_bytes: int = 0
     needed: int = 0
+    pinned: int = 0
     recent: int = 0
     unreadable: int = 0
     damaged: list[str] = field(default_factory=list)
     only_copies: list[str] = field(default_factory=list)  # the jobs that were kept for their files
+    resumable: list[str] = field(
+        default_factory=list
+    )  # the names of those that went, which a notebook wanted
 
 
 @dataclass
@@ -45,6 +54,29 @@ class _Finished:
     folder: JobFolder
     blobs: set[str]
     used: float  # when it ended or was delivered
+    is_resumable: bool = False
+
+
+def _read_by(record: JobRecord) -> list[str]:
+    """Return the jobs that a job's result may refer to, and the resident that keeps its large values."""
+    resident = record.options.get("resident") if job_kinds.of(record).has_variables else None
+    return [*record.needs, *filter(None, [record.meta.restores, resident])]
+
+
+def _awaited_by(record: JobRecord) -> list[str]:
+    """Return the jobs that one which has not ended may yet need."""
+    return [*record.after, *record.needs, record.meta.restores, *record.meta.remote.inherits]
+
+
+def _with_all_they_read(folders: Iterable[JobFolder]) -> set[str]:
+    waiting = list(folders)
+    found = {folder.id for folder in waiting}
+    for folder in waiting:  # grows as it goes
+        with contextlib.suppress(StoreError):
+            new = set(_read_by(folder.record)) - found
+            found |= new
+            waiting += map(folder.store.folder, new)
+    return found
 
 
 def _has_nothing_to_collect(folder: JobFolder, outcome: Outcome) -> bool:
@@ -83,6 +115,7 @@ class _Survey:
         self.began = time.time()
         self.references: Counter[str] = Counter()
         self.released: dict[str, float] = {}  # blob -> the last use of it by a job that was removed
+        self.blobs_of: dict[str, set[str]] = {}
         self._code_in_use: set[str] = set()
         self._far_jobs: list[JobFolder] = []
         self._in_reach: set[str | None] = set()  # those whose machine may yet be asked for something
@@ -90,6 +123,8 @@ class _Survey:
         removable: list[_Finished] = []
         needed: set[str] = set()
         uncollected: set[str] = set()
+        pinned: list[JobFolder] = []
+        self.pinned_blobs: set[str] = set()
         for folder in store.folders():
             unread.discard(folder.id)
             if os.path.islink(folder.path):
@@ -103,23 +138,33 @@ class _Survey:
             if folder.record.replica.host:
                 options = folder.record.options
                 self._far_jobs.append(folder)
-                if outcome is None or DELIVERED not in names or left.has_only_copies(folder):
+                if (
+                    outcome is None
+                    or DELIVERED not in names
+                    or PINNED in names
+                    or left.has_only_copies(folder)
+                ):
                     self._in_reach.update([folder.id, options.get("resident"), options.get("pilot")])
             if DROPPED in names and outcome:  # a kernel may have had some of its blobs mapped until now
                 self._release(folder.blobs(), _last_use(folder, outcome))
             self.references.update(blobs)
+            self.blobs_of[folder.id] = blobs
+            if PINNED in names:
+                pinned.append(folder)
             if outcome is None:
                 self.report.unfinished += 1
                 self._code_in_use.add(folder.record.code)
-                meta = folder.record.meta
-                needed.update(folder.record.after, folder.record.needs, [meta.restores], meta.remote.inherits)
+                needed.update(_awaited_by(folder.record))
+            elif PINNED in names:
+                self.report.pinned += 1
+                self.pinned_blobs |= blobs
             elif DELIVERED in names:
                 removable.append(_Finished(folder, blobs, _last_use(folder, outcome)))
             elif uncollected_too or _has_nothing_to_collect(folder, outcome):
                 removable.append(_Finished(folder, blobs, outcome.ended))
             else:
                 self.report.uncollected += 1
-                self.report.uncollected_bytes += _size(folder.path)
+                self.report.uncollected_bytes += size_of_folder(folder.path)
                 uncollected |= blobs
                 needed.update(folder.record.needs)  # its result may refer to theirs
         self.report.uncollected_bytes += sum(map(Blobs.size, uncollected))
@@ -132,9 +177,18 @@ class _Survey:
             else:
                 self.report.damaged.append(folder.id)
                 self.references.update(_blobs_named_in(folder))
+        for_pins, resumable = _with_all_they_read(pinned), journal.resumable(store)
+        needed |= for_pins
         self.report.needed = sum(job.folder.id in needed for job in removable)
+        for job in removable:
+            sweep = (job.folder.record.group or {}).get("id")
+            job.is_resumable = (job.folder.id in resumable or sweep in resumable) and not job.folder.dropped
+            if job.folder.id in for_pins:
+                self.pinned_blobs |= job.blobs
+        #: In the order in which they are to go.
         self.removable = sorted(
-            (job for job in removable if job.folder.id not in needed), key=lambda job: job.used
+            (job for job in removable if job.folder.id not in needed),
+            key=lambda job: (job.is_resumable, job.used),
         )
 
     def _release(self, blobs: set[str], used: float) -> None:
@@ -147,7 +201,21 @@ class _Survey:
         self.report.freed_bytes += freed
         self.references.subtract(job.blobs)
         self._release(job.blobs, job.used)
+        if job.is_resumable:
+            record = job.folder.record
+            self.report.resumable.append(record.group["name"] if record.group else record.name)
         return freed + sum(Blobs.size(blob) for blob in job.blobs if self.references[blob] <= 0)
+
+    def discard(self, job: _Finished) -> None:
+        left.release(job.folder)
+        self.count_removed(job, size_of_folder(job.folder.path))
+        self.store.discard(job.folder)
+
+    def tidy_after_discards(self) -> None:
+        self.remove_unused(eager=True)
+        self.store.index.prune(set(self.store.ids()))
+        for path in glob.glob(f"{glob.escape(self.store.run_path)}/{_ROWS}*") if self.report.jobs else ():
+            files.remove(path)
 
     def _keep_logins(self) -> None:
         """Keep a job's `setup` and `env`, which tell how to reach its machine, while it has files there."""
@@ -189,18 +257,50 @@ class _Survey:
 
 
 def trim(store: Store, keep_for: float, keep_size: int) -> Report:
-    """Drop the values of delivered jobs, oldest first, by age and then to fit. Records stay."""
+    """Drop the values of delivered jobs, by age and then to fit. Records stay.
+
+    To fit, the oldest go first, but those that a notebook could still resume go after all others.
+    """
     survey = _Survey(store)
-    jobs = {job.folder.id: job for job in survey.removable if not job.folder.dropped}
-    size = sum(map(Blobs.size, survey.references)) + sum(_size(job.folder.path) for job in jobs.values())
-    for job in jobs.values():
-        age = survey.began - job.used
-        if age > keep_for or (size > keep_size and age > JUST_DELIVERED_S):
-            size -= survey.count_removed(job, _drop_values(job.folder))
-        elif size > keep_size:
+    jobs = [job for job in survey.removable if not job.folder.dropped]
+    size = sum(map(Blobs.size, survey.references.keys() - survey.pinned_blobs))
+    size += sum(size_of_folder(job.folder.path) for job in jobs)
+    for job in (job for job in jobs if survey.began - job.used > keep_for and not job.folder.pinned):
+        size -= survey.count_removed(job, _drop_values(job.folder))
+    soon = Counter[str]()  # the blobs of those that go at the next clean-up
+    for job in (job for job in jobs if survey.began - job.used <= keep_for):
+        if size <= keep_size:
+            break
+        if survey.began - job.used <= JUST_DELIVERED_S:
             survey.report.recent += 1
+            soon.update(job.blobs)
+            size -= size_of_folder(job.folder.path)
+            size -= sum(Blobs.size(blob) for blob in job.blobs if soon[blob] == survey.references[blob])
+        elif not job.folder.pinned:  # a pin may have come just now
+            size -= survey.count_removed(job, _drop_values(job.folder))
     survey.remove_unused()
+    if survey.report.resumable:
+        with contextlib.suppress(OSError):
+            files.append(
+                _losses_path(store), b"".join(files.encode(e) + b"\n" for e in survey.report.resumable)
+            )
     return survey.report
+
+
+def take_losses(store: Store) -> list[str]:
+    """Return the names of the resumable jobs that `trim` has dropped. Each is returned only once."""
+    path = _losses_path(store)
+    try:
+        os.rename(path, taken := f"{path}.{os.urandom(6).hex()}{files.TEMPORARY_SUFFIX}")
+        lines = files.read_text(taken).split("\n")[:-1]
+        files.remove(taken)
+        return list(dict.fromkeys(map(json.loads, lines)))
+    except (OSError, ValueError):
+        return []
+
+
+def _losses_path(store: Store) -> str:
+    return f"{store.run_path}/dropped-resumable"
 
 
 def collect(store: Store, older_than: float, *, uncollected_too: bool = False) -> Report:
@@ -215,13 +315,64 @@ def collect(store: Store, older_than: float, *, uncollected_too: bool = False) -
             survey.report.only_copies.append(folder.id)
             if uncollected_too:
                 files.append(folder.file(_WARNED))
-        else:
-            left.release(folder)
-            survey.count_removed(job, _size(folder.path))
-            store.discard(folder)
-    survey.remove_unused(eager=True)
-    store.index.prune(set(store.ids()))
+        elif not folder.pinned:
+            survey.discard(job)
+    survey.tidy_after_discards()
     return survey.report
+
+
+# Removing the jobs that the user names
+
+
+def objections(store: Store, folders: Sequence[JobFolder]) -> Iterator[tuple[JobFolder, str]]:
+    """Yield each of these ended jobs whose removal would lose something, with why."""
+    going, readers = {folder.id for folder in folders}, dict[str, JobRecord]()
+    for other in (each for each in store.folders() if each.id not in going):
+        if not other.outcome():
+            needed: Iterable[str] = _awaited_by(other.record)
+        elif other.pinned:
+            needed = _with_all_they_read([other])
+        else:  # only a cell's result refers to others
+            needed = (
+                other.record.needs if job_kinds.of(other.record).has_variables and not other.dropped else ()
+            )
+        readers |= dict.fromkeys(going.intersection(needed), other.record)
+    for folder in folders:
+        if folder.pinned:
+            yield folder, "it is pinned"
+        elif reader := readers.get(folder.id):
+            yield folder, f"job {reader.name!r} ({reader.id}) needs it"
+        elif what := _only_copy(folder):
+            yield folder, f"it has the only copy of {what}"
+
+
+def _only_copy(folder: JobFolder) -> str:
+    outcome, kind = folder.outcome(), job_kinds.of(folder.record)
+    if left.has_only_copies(folder):
+        names = [each.name for each in left.files_of(folder) if each.is_awaited]
+        return f"{first_few(names) or 'some files'}, which `nbexec fetch` brings"
+    if not (outcome and outcome.result) or folder.delivered or folder.dropped:
+        return ""
+    if kind.is_service:
+        return f"the variables {first_few(list(outcome.notes.saved))}" if outcome.notes.saved else ""
+    has_value = outcome.state is JobState.DONE and outcome.notes.outputs != {"result": None}
+    was_stopped = kind.has_variables and outcome.stopped_job
+    return "its result, which nobody has collected" if has_value or was_stopped else ""
+
+
+def remove(store: Store, folders: Sequence[JobFolder]) -> Report:
+    """Remove these ended jobs whole, with the blobs that no other job has."""
+    survey = _Survey(store)
+    for folder in folders:
+        if (outcome := folder.outcome()) and folder.id in survey.blobs_of:
+            survey.discard(_Finished(folder, survey.blobs_of[folder.id], _last_use(folder, outcome)))
+    survey.tidy_after_discards()
+    return survey.report
+
+
+def rows_path(store: Store, name: str) -> str:
+    """Name the file in which a listing keeps its rows. It goes when any job does."""
+    return f"{store.run_path}/{_ROWS}{name}-{store.origin}.json"
 
 
 def since_last(store: Store) -> float:
@@ -274,10 +425,13 @@ def _unlink(path: str) -> int:
     return size
 
 
-def _size(folder: str) -> int:
+def size_of_folder(path: str) -> int:
     total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):
-                total += os.lstat(f"{parent}/{name}").st_size
+    with contextlib.suppress(OSError), os.scandir(path) as entries:
+        for each in entries:
+            try:
+                is_folder = each.is_dir(follow_symlinks=False)
+                total += size_of_folder(each.path) if is_folder else each.stat(follow_symlinks=False).st_size
+            except OSError:  # it has just gone
+                continue
     return total

@@ -31,7 +31,7 @@ from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Notes, Outcome, Payload
 from nbexec.store import trace as traces
-from nbexec.worker import inspection, interrupts, reuse, shell, tracebacks
+from nbexec.worker import inspection, interrupts, provenance, reuse, shell, tracebacks
 from nbexec.worker import watch as observer
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
@@ -72,7 +72,7 @@ def run(attempt: Attempt) -> Finish:
     inspection.paired = job.tables
     if attempt.folder.rank:
         return _run_other_rank(attempt, job_shell, job, own.stream)
-    notes = Notes()
+    notes = provenance.inputs_of_cell(attempt, sent, namespace)
     canonical, earlier = None, None
     if sent.canonical is not None:
         objects = job.tables[loaded_result.INPUT].objects
@@ -102,6 +102,7 @@ def run(attempt: Attempt) -> Finish:
     packed = None if error is None else packer.pack_error(explained(error, job))
     gathered = _gathered(sent, packer, namespace)
     result = outputs.pack(packed, watch, gathered)
+    notes |= provenance.outputs_of_cell(attempt, outputs.described, sent.gather or ())
     needed_at_once = {*packer.blobs, *result.blobs} - {*outputs.later}
     notes |= packer.pack_frames(error) if error is not None else Notes()
     payload = Payload(result.data, tuple(dict.fromkeys((*result.blobs, *packer.blobs))))

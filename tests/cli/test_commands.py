@@ -97,7 +97,8 @@ def test_a_listing_that_is_kept_follows_the_store(store_dir, monkeypatch, capsys
         printed = capsys.readouterr()
         return [line.split()[1:3] for line in printed.out.splitlines()[1:]], printed.err
 
-    monkeypatch.setattr("nbexec.cli.listing._WORTH_KEEPING", 1)
+    monkeypatch.setattr("nbexec.client.history._WORTH_KEEPING", 1)
+    monkeypatch.setattr("nbexec.client.history._SETTLED_NS", 0)
     monkeypatch.setattr("gc.disable", lambda: None)
     jobs = [nbexec.Executor(name=name, hold=name == "c").submit(int) for name in "abc"]
     jobs[0].wait(), jobs[1].wait()

@@ -23,6 +23,7 @@ from nbexec.cells.analysis.footprint import Footprint
 from nbexec.cells.analysis.guesses import Guess
 from nbexec.cells.kernel.claims import Claims
 from nbexec.cells.kernel.file_order import FileOrder
+from nbexec.cells.kernel.makers import Makers
 from nbexec.cells.kernel.name_states import Failed, Lost, Pending, Present, Remote, Trouble, Wanted
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
@@ -107,6 +108,7 @@ class NameTable:
         self.arrived: list[tuple[Submission, Outside]] = []
         self.holders: list[Any] = []  # the pairings with residents
         self.files = FileOrder()
+        self.makers = Makers(namespace)
 
     # What it knows
 
@@ -340,6 +342,7 @@ class NameTable:
             self.namespace[name] = self._watched[name] = value
             if isinstance(remote, Remote) and remote.failed:
                 self._troubles[name] = remote.failed
+        self.makers.note_arrival(values)
 
     # Jobs
 
@@ -389,6 +392,7 @@ class NameTable:
         self.mark(plan.troubles)
         for part in plan.parts:
             self._add_part(part)
+        self._note_makers(plan)
         learned = dataclasses.replace(plan.result, values={**plan.result.values, **plan.fetched})
         for other in self.downstream(submission):
             other.reinstate()
@@ -406,6 +410,16 @@ class NameTable:
         if not (plan.failed and submission.sweep):  # that may yet be mended
             submission.release_values(keep_claims=submission in self._failures)
         self._changed()
+
+    def _note_makers(self, plan: MergePlan) -> None:
+        submission = plan.submission
+        if submission.is_part or getattr(submission, "is_fetch", False):
+            self.makers.note_arrival(plan.bindings.values)
+        elif not submission.superseded:
+            remote = (name for name, trouble in plan.troubles.items() if isinstance(trouble, Remote))
+            later = (name for part in plan.parts for name in (*part.part.names, *part.part.changed))
+            names = {*plan.bindings.values, *plan.result.changed, *remote, *later}
+            self.makers.note((name for name in names if self.may_write(submission, name)), submission.id)
 
     def _widen_uses(self, job: Submission) -> None:
         """Note what a job uses of the values that have only now arrived."""

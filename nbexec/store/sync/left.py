@@ -109,7 +109,7 @@ def has_only_copies(folder: JobFolder) -> bool:
 
 
 def is_needed_there(folder: JobFolder) -> bool:
-    return has_only_copies(folder) or bool(values_of(folder) and not folder.delivered)
+    return has_only_copies(folder) or bool(values_of(folder) and (folder.pinned or not folder.delivered))
 
 
 def release(folder: JobFolder) -> None:

@@ -136,7 +136,7 @@ class NameTable:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending or self._failures or self._parts) or self.holds
+        return bool(self._pending or self._failures or self._parts or self.remote()) or self.holds
 
     @property
     def holds(self) -> bool:
@@ -158,7 +158,8 @@ class NameTable:
                 and id(state.holder.stand_in(name)) in reach.seen
             ):
                 names[state.holder].append(name)
-        found = (Wanted(each, names[each], each.stale_in(reach)) for each in (*self._parts, *self.holders))
+        places = dict.fromkeys((*self._parts, *self.holders, *names))
+        found = (Wanted(each, names[each], each.stale_in(reach)) for each in places)
         return [each for each in found if each.names or each.stale]
 
     def is_pending(self, submission: Submission) -> bool:

@@ -159,6 +159,7 @@ class ResidentVisit(Visit):
             backend=f"resident:{self.name}",
             after=asked.after,
             hold=asked.hold,
+            notify=asked.notify,
             workdir=self._own.workdir,
             host=self._own.host,
             on=self.name,

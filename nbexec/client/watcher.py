@@ -28,10 +28,12 @@ from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome, Scan, Store, requests
 from nbexec.store.clients import HEARTBEAT_S
 from nbexec.store.dependencies import readiness
+from nbexec.store.notifications import Notification
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import left
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.system.threads import start_thread
+from nbexec.worker.notifier import Notifier, NotLinked
 
 _QUICK_TICK_S, _HURRY_S = 0.02, 2.0  # just after a change that only the files can tell us of
 _TICK_S = 0.1
@@ -39,6 +41,7 @@ _EAGER_S = 10.0  # after any change, look this often for a while; then at the sl
 _SLOW_TICK_S = 0.5
 _IDLE_LOOKS_PER_S = 100  # at jobs that have not started, unless that leaves some unseen for long
 _IDLE_ROUND_S = 10.0
+_NOTIFY_AFTER_S = 1.0  # the supervisor goes first, since a kernel's child briefly shares its open files
 _ANNOUNCED_ROUNDS = 10  # jobs whose changes we are told of are in one round of so many
 
 
@@ -47,6 +50,7 @@ class Watcher:
         self.lock = threading.RLock()
         self.tracked: dict[str, JobHandle] = {}  # the handles of unfinished jobs, by folder
         self.drivers: dict[tuple[Store, str, str | None], Driver] = {}
+        self.notifier = Notifier(_NOTIFY_AFTER_S, self._ask_there)
         self._disks: dict[Store, int] = {}
         self._unusable: dict[str, str] = {}  # backends, and why; looking for one is slow
         self._active: dict[JobHandle, None] = {}  # these are read at every tick, and the others in turn
@@ -68,7 +72,16 @@ class Watcher:
             self.drivers.setdefault(key, make(backend, self.lock, self.refresh))
             self._unusable.pop(options.backend, None)
             self._start()
+            self.notifier.watch(store)
         return self.drivers[key]
+
+    def _ask_there(self, notification: Notification) -> dict[str, Any] | None:
+        """Take a notification over from its machine, but reach none that this process has no use for."""
+        store, record = notification.store, notification.lead.record
+        if not any(key[::2] == (store, record.replica.host) for key in list(self.drivers)):
+            raise NotLinked
+        backend: Any = self.driver(store, Options.from_record(record.backend, record.options)).backend
+        return backend.take_notification(notification)
 
     def follow(self, folder: JobFolder, *, driver: Driver | None = None) -> JobHandle:
         """Track a job and all that it waits for. Give `driver` only for a job just created."""
@@ -100,6 +113,8 @@ class Watcher:
             except (NbexecError, ImportError) as error:
                 self._unusable[record.backend] = f"its backend cannot be used here: {error}"
         job.trouble = self._unusable.get(record.backend, "")
+        if driver is None and record.meta.notice:
+            self.notifier.watch(folder.store)
         job.driven = record.origin == folder.store.origin
         self.tracked[folder.path] = job
         if job.driver and job.driven:
@@ -367,6 +382,7 @@ class Watcher:
         with self.lock:
             for job in [job for job in self.tracked.values() if job.folder.store.root == root]:
                 self.forget(job)
+            self.notifier.forget(root)
             closing = [self.drivers.pop(key) for key in list(self.drivers) if key[0].root == root]
         for driver in closing:
             driver.close()
@@ -389,6 +405,7 @@ os.register_at_fork(after_in_child=watcher.__init__)  # type: ignore[misc]
 @atexit.register
 def _before_exit() -> None:
     watcher.settle(10.0)
+    watcher.notifier.finish(10.0)
     callbacks.drain(2.0)
     unsent = [
         job

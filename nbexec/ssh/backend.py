@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from nbexec.carrier.inbox import Inbox
 from nbexec.client.downloads import OnPiece, RemoteLink
@@ -18,6 +19,7 @@ from nbexec.ssh.login import Login, RemotePython
 from nbexec.ssh.openssh import LinkDown
 from nbexec.ssh.session import AgentSession
 from nbexec.store import JobFolder, Store
+from nbexec.store.notifications import Notification
 from nbexec.store.sync import fetch, replicas
 from nbexec.store.sync.left import LeftFile
 from nbexec.store.trace import Trace
@@ -107,6 +109,11 @@ class RemoteBackend(SupervisedBackend, RemoteLink):
         """Tell whether a resident is ending."""
         with self._link_to(carrier) as link:
             return link.ask("knock", job_id=carrier.id)
+
+    def take_notification(self, notification: Notification) -> dict[str, Any] | None:
+        """Return what `Notification.hand_over` gives on that machine."""
+        with self._link_to(notification.lead) as link:
+            return link.ask("hand_over", name=notification.name)
 
     def ask_of_reuse(self, folder: JobFolder, purpose: Purpose) -> tuple[Trace | None, str]:
         """Return a job's trace, and why its machine would not have it stand in for a run, if it would not."""

@@ -25,6 +25,7 @@ from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.ssh.reporter import Reporter
 from nbexec.states import JobState
 from nbexec.store import JobRecord, Payload, Store, cleanup, files, job_kinds, open_store, requests
+from nbexec.store.notifications import Notification
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import fetch, mirror, needs, outputs, replicas
 from nbexec.store.sync.manifest import Manifest
@@ -187,6 +188,10 @@ class Agent:
         with contextlib.suppress(FileNotFoundError):
             resident.knock()
         return resident.carrier.exists() and resident.is_ending
+
+    def _hand_over(self, name: str) -> dict[str, Any] | None:
+        watcher.notifier.watch(self.store)
+        return Notification(self.store, name).hand_over()
 
     def _read(self, path: str, at: int, size: int) -> bytes:
         with open(path, "rb") as file:

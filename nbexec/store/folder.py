@@ -135,10 +135,10 @@ class JobFolder(JobFiles):
         if not self.record.custom_environment:
             return Environment({}, [], {})
         kept = files.read_note(self.file(_LOGIN))
-        return Environment(**kept) if kept else self.read_environment()._replace(kernel={})
+        return Environment(**kept) if kept else self.read_environment()._replace(kernel={}, notify=())
 
     def keep_login(self) -> None:
-        files.publish(self.file(_LOGIN), [files.encode(self.read_login()._asdict())])
+        files.publish(self.file(_LOGIN), [_encoded(self.read_login())])
 
     def drop_login(self) -> None:
         files.remove(self.file(_LOGIN))
@@ -404,6 +404,13 @@ class JobFolder(JobFiles):
         return found
 
 
+def _encoded(environment: Environment) -> bytes:
+    kept = environment._asdict()
+    if not environment.notify:
+        del kept["notify"]
+    return files.encode(kept)
+
+
 class Index:
     """Finds job ids by key. An answer is only a hint, so check the job that it names."""
 
@@ -532,7 +539,7 @@ class Store:
                 yield folder
 
     def put_environment(self, environment: Environment) -> str:
-        return self.blobs.put(files.encode(environment._asdict()))
+        return self.blobs.put(_encoded(environment))
 
     def read_environment(self, blob: str) -> Environment:
         return Environment(**json.loads(self.blobs.read(blob)))

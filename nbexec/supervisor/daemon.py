@@ -20,6 +20,7 @@ from nbexec.supervisor.address import Address, runs_elsewhere
 from nbexec.supervisor.job_queue import JobQueue
 from nbexec.supervisor.process_pool import ProcessPool
 from nbexec.system import wire
+from nbexec.worker.notifier import Notifier
 
 _UPKEEP_S = 0.5
 _IDLE_ALONE_S = 1.5
@@ -37,6 +38,7 @@ class Supervisor:
         self.pool = ProcessPool(store, selector, lambda folder: self.door.note(folder.id), self._stopped)
         self._idle, self._alone = IdleTimer(_IDLE_WITH_CLIENTS_S), IdleTimer(_IDLE_ALONE_S)
         self._alone.restart(_FIRST_CLIENT_S)
+        self.notifier = Notifier()
         self._ended: set[str] = set()  # they leave the inbox at the next upkeep, when no client is waiting
 
     def serve(self) -> None:
@@ -126,6 +128,7 @@ class Supervisor:
                 self.queue.stopped(job)
         code_copies.touch_own()
         self.queue.recheck()
+        self.notifier.watch(self.store)
         self.pool.retire(self._needs_fork_server)
         if self.queue.busy or self.pool.busy:
             self._restart_timers()
@@ -177,4 +180,5 @@ def main(argv: Sequence[str]) -> int:
         supervisor.serve()
     finally:
         supervisor.door.close()
+    supervisor.notifier.finish(_UPKEEP_S)
     os._exit(0)

@@ -5,21 +5,25 @@ So a crash, a time limit and a cancel are handled on the node, on every backend.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import select
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from nbexec.migrations import renames
 from nbexec.states import JobState
-from nbexec.store import JobFolder, Outcome
+from nbexec.store import JobFolder, Outcome, job_kinds
 from nbexec.system import processes
 from nbexec.worker import interrupts, run, streams
 from nbexec.worker.admission import admit, open_folder
 from nbexec.worker.hooks import Hooks
+
+if TYPE_CHECKING:
+    from nbexec.worker.notifier import Notifier
 
 _UPSTREAM_PATIENCE_S = 60.0
 _SUSPENDED_S = 2.0
@@ -54,8 +58,17 @@ def main(argv: Sequence[str]) -> int:
             lambda: hooks_of(module, folder),
             has_room="--room" in argv[1:],
         )
+    if not bare:
+        _notifier().finish_on_node(folder)
     outcome = folder.outcome()
     return 0 if outcome and outcome.state is JobState.DONE else run.NOT_DONE
+
+
+@functools.cache
+def _notifier() -> Notifier:
+    from nbexec.worker.notifier import Notifier  # only now: the job need not wait for it
+
+    return Notifier()
 
 
 def hooks_of(module: str, folder: JobFolder) -> Hooks:
@@ -101,6 +114,8 @@ def supervise(
         if stops:
             monitor.on_termination()
         monitor.tick()
+        if job_kinds.of(folder.record).is_service:  # the jobs that it runs have no shepherd
+            _notifier().watch(folder.store)
         asleep = time.monotonic()
         if select.select([wake_read], [], [], 0.25)[0]:
             os.read(wake_read, 4096)
@@ -109,7 +124,7 @@ def supervise(
     exit_code = os.waitstatus_to_exitcode(ended[1])
     if exit_code == -signal.SIGTERM and not stops and not monitor.verdict:
         select.select([], [], [], 0.2)  # a scheduler signals one process after another
-    end_descendants(signal.SIGKILL, monitor.daemons())
+    end_descendants(signal.SIGKILL, [*monitor.daemons(), *_notifier().sessions()])
     outcome: Outcome | None = monitor.finish(exit_code)
     if folder.outcome_of(attempt):
         return

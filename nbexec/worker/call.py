@@ -22,7 +22,7 @@ from nbexec.serialization.namespace import fresh_main, main_namespace
 from nbexec.serialization.pickling import trial
 from nbexec.states import Cause
 from nbexec.store import Blobs, Notes, Payload, current_store, job_kinds
-from nbexec.worker import inspection, interrupts, job_api, shell, tracebacks
+from nbexec.worker import inspection, interrupts, job_api, provenance, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
 
@@ -103,6 +103,7 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
         return fn, group
 
     cause: Cause | None = Cause.SETUP
+    notes = Notes()
     try:
         home.run_everywhere()
         fn, group = load(is_first=True)
@@ -111,27 +112,30 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
             namespace.setdefault(*_upstream_globals.popitem())
         cause = None
         inspection.note_cells()
+        notes = provenance.inputs_of_call(attempt, fn, group)
         if sent.first is None:
             randomness.seed(sent.stream, watch=watch)
-            result = CallResult(_pack(packer, interrupts.run(attempt, lambda: _call(fn, *group[0]))))
+            values = [interrupts.run(attempt, lambda: _call(fn, *group[0]))]
+            result = CallResult(_pack(packer, values[0]))
         else:
             isolated = attempt.record.meta.apart
             batch = Batch(fn, group, load if isolated else None)
             items = range(sent.first, sent.first + len(group))
             done = interrupts.run(attempt, lambda: _run_batch(attempt, batch, items, sent.stream, packer))
-            result = _pack_batch(packer, *done)
+            result, values = _pack_batch(packer, *done), done[0]
             result.warnings = batch.warnings
+        notes |= provenance.outputs_of_call(attempt, values)
     except BaseException as error:
         packed = packer.pack_error(error)
         tracebacks.name_everywhere_cell(error, packed[1])
         frames = packer.pack_frames(error)
         payload = Payload(CallResult(error=packed).dumps(), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
-        return Finish(payload, packed[1], tracebacks.exit_code(error), frames, cause)
+        return Finish(payload, packed[1], tracebacks.exit_code(error), notes | frames, cause)
     finally:
         _results.clear()
         job_api.item = None
-    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=Notes(drew=randomness.drawn()))
+    return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=notes | Notes(drew=randomness.drawn()))
 
 
 def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from nbexec.configuration import config
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, Scan, Store, requests
+from nbexec.store import JobFolder, Outcome, Scan, Store, notifications, requests
 from nbexec.store.clients import HEARTBEAT_S
 from nbexec.store.dependencies import readiness
 from nbexec.store.notifications import Notification
@@ -400,6 +400,13 @@ def _announced(job: JobHandle) -> bool:
 
 watcher = Watcher()
 os.register_at_fork(after_in_child=watcher.__init__)  # type: ignore[misc]
+
+
+def redirect_notification(jobs: Sequence[JobHandle], addresses: Sequence[str]) -> None:
+    """Have a job or a sweep that was submitted earlier tell these addresses, if it has not ended."""
+    if not all(job.ended for job in jobs):
+        notifications.redirect([job.folder for job in jobs], addresses)
+        watcher.notifier.watch(jobs[0].folder.store)
 
 
 @atexit.register

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import keyword
 import os
 import re
@@ -224,11 +225,23 @@ def _unknown(flag: str) -> OptionError:
     return OptionError(f"Unknown flag {flag}.{hint} %%submit? lists them all.")
 
 
+@contextlib.contextmanager
+def _hiding_addresses() -> Iterator[None]:
+    """An error may quote any part of the line, and an address of --notify is a secret."""
+    try:
+        yield
+    except OptionError as error:
+        error.args = (options.without_addresses(str(error)),)
+        raise
+
+
+@_hiding_addresses()
 def names_expanded(line: str) -> set[str]:
     values = (value for name, value in _flags_and_values(split(line)) if value and name not in _VERBATIM)
     return {name for value in values for name in ipython_syntax.expanded_names(value.text)}
 
 
+@_hiding_addresses()
 def parse(line: str, namespace: dict[str, Any]) -> Flags:
     given: dict[str, list[str]] = {}
     for name, word in _flags_and_values(split(line)):

@@ -184,12 +184,11 @@ def expect(folders: Sequence[JobFolder]) -> bool:
 
 
 def redirect(folders: Sequence[JobFolder], addresses: Sequence[str]) -> None:
-    """Have a job or a sweep that was submitted earlier tell these addresses, if it has not ended."""
-    if all(folder.outcome() for folder in folders):
-        return
+    """Have a job or a sweep that was submitted earlier tell these addresses, in place of any others."""
     store = folders[0].store
     found = Notification.of([folder.record for folder in folders], store)
-    found.lead.note_script(blob := store.put_environment(Environment({}, [], {}, addresses)))
+    blob = store.put_environment(Environment({}, [], {}, addresses))
+    found.lead.note_script(blob)  # so that clean-up keeps it with the job
     found.add([] if found.is_pending else [folder.id for folder in folders], environment=blob)
 
 

@@ -24,7 +24,7 @@ from nbexec.notebook import attaching, debugging, everywhere, fetching, magics, 
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
-from nbexec.store import current_store
+from nbexec.store import current_store, notebooks
 
 _LISTING = ("who", "whos", "who_ls")  # the magics that list variables
 _loaded: dict[int, tuple[Session, CellGate]] = {}  # by the shell's id
@@ -39,6 +39,7 @@ def load(shell: Any) -> None:
     gate = CellGate(session)
     _loaded[id(shell)] = session, gate
     session.cell = frontend.cell_id()  # the gate has missed this cell's start
+    session.attendance.cell_begins(getattr(shell, "parent_header", None), is_headless=frontend.is_headless())
     shell.register_magics(magics.JobMagics(session))
     shell.register_magic_function(magics.misplaced, "line", "%submit")
     for magic in ("submit", "jobs", "everywhere", "nowait"):
@@ -59,7 +60,7 @@ def load(shell: Any) -> None:
             functools.partial(fetching.list_too, session.table, usual)
         )
     try:
-        if line := attaching.mention(current_store()):
+        if not notebooks.this_notebook().run and (line := attaching.mention(current_store())):
             print(line)
     except NbexecError as error:
         tell(str(error))

@@ -95,6 +95,7 @@ class CellGate(ast.NodeTransformer):
         if session.depth == 1:
             session.cell = getattr(info, "cell_id", None) or self._colab_cell()
             session.run += 1
+            session.attendance.cell_begins(request, is_headless=frontend.is_headless())
             self._everywhere.before_any_cell(session.cell, info.raw_cell)
             session.thread = threading.current_thread()
             session.loop = None
@@ -112,6 +113,8 @@ class CellGate(ast.NodeTransformer):
             cell.finish(succeeded=result is not None and result.success)
             if cell.facts:
                 self._note_unseen_changes(cell.facts, is_everywhere=everywhere.is_one(cell.source))
+                if result is not None and not result.error_before_exec:
+                    session.memory.note_plain(cell.facts)
             if result is not None and not result.success:
                 session.last_error = id(result.error_before_exec or result.error_in_exec), time.time()
             error = getattr(result, "error_in_exec", None)
@@ -120,6 +123,7 @@ class CellGate(ast.NodeTransformer):
             if isinstance(error, FileNotFoundError) and table.pending and cell.guarded:
                 tell(outside_merge.missing_file(each.title for each in table.pending[-5:]))
         session.depth, session.context = len(self._cells), contextvars.copy_context()
+        session.attendance.cell_ends()
         session.collect_when_idle()
         context.note_imports()
         submission.warm_up()

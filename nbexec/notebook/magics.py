@@ -120,6 +120,7 @@ class JobMagics(Magics):
                               Repeated, it sweeps the product, last flag fastest.
                               --each lr,depth=pairs unpacks each item
           --limit N           at most N jobs of the sweep at once
+          --notify URL        tell this Apprise address when the job or the sweep ends (may repeat)
 
         On Slurm, #SBATCH lines at the top of the cell are options too. Flags outrank them.
         $name and {expr} expand in each argument, but not in --setup, --each or the body.

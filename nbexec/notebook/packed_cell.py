@@ -8,7 +8,8 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from nbexec.cells import cache_key
 from nbexec.cells.analysis import footprint, ipython_syntax, named_files
@@ -47,8 +48,11 @@ _NOT_IN_KEYS = (
     "given",
     "sync",
     "refresh",
+    "notify",
     *layout.OPTIONS,
 )  # so that an older job is rejoined
+# These say how a job gets its turn, and do not change the result of one that has succeeded.
+_ONLY_SCHEDULING = ["name", "backend", "cpus", "mem", "time", "queue", "account", "after", "hold", "retries", "cache", "limit", "pilot"]
 
 
 def _label(source: str) -> str:
@@ -56,6 +60,16 @@ def _label(source: str) -> str:
     telling = (line for line in lines if not line.startswith(("import ", "from ", "#", "%")))
     label = " ".join(next(telling, lines[0] if lines else "cell").split())
     return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+
+
+def _entry_basis(work: tuple[object, ...], asked: Sequence[tuple[Any, ...]], home: str) -> dict[str, str]:
+    """Return a digest of each thing that a job is given besides code and inputs, wherever the project is."""
+    scheduling = [each for each in asked if each[0] in _ONLY_SCHEDULING]
+    parts = dict(zip(("flags", "items", "context"), work, strict=True))
+    parts |= {"options": [each for each in asked if each not in scheduling], "scheduling": scheduling}
+    parts["folder"] = os.getcwd()
+    here = ascii(os.path.realpath(home))[1:-1]
+    return {key: digest(ascii(part).replace(here, ".").encode())[:12] for key, part in parts.items()}
 
 
 class PackedCell:
@@ -109,6 +123,7 @@ class PackedCell:
         asked += [("ranks", spread, flags.limits.gather)] if (spread := layout.of(vars(options))) else []  # type: ignore[list-item]
         work = (ipython_syntax.essence(source), flags.limits, items.digest(), context.fingerprint, asked)
         submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
+        self.entry_basis = _entry_basis(work[1:4], asked, session.shell.starting_dir)
         self._basis = Basis.of(*work[:2], context=context.fingerprint)
         self._meta.items = work[2]
         self.notes = [*context.warnings, *preview.notes(plan)]
@@ -145,6 +160,23 @@ class PackedCell:
     def wait_for_inputs(self, rerun: str | None) -> None:
         """Wait until the kernel has all that the cell reads."""
         waits.for_names(self._session, self._plan.names, rerun)
+
+    def skip_streams(self) -> None:
+        """Count the random streams that a new job would have had, since the cell has taken an earlier one."""
+        self._next_streams()
+
+    def _next_streams(self) -> list[str]:
+        exact = () if self.submission.sweep else self.sent.generators or ()
+        return randomness.next_streams(len(self._items), exact)
+
+    @property
+    def work(self) -> str:
+        return self._basis.work
+
+    @property
+    def needed(self) -> set[str]:
+        """Return the globals of the functions among its inputs and items."""
+        return self._plan.needed | self._items.needed
 
     def start(self) -> None:
         session, submission = self._session, self.submission
@@ -184,8 +216,7 @@ class PackedCell:
                 blobs_read.setdefault(folder.id, []).extend(part.part.absent_blobs())
         needs += unawaited
         tasks = []
-        streams = randomness.next_streams(len(self._items), () if submission.sweep else sent.generators or ())
-        for (item, own_blobs, of_item), stream in zip(self._items, streams, strict=True):
+        for (item, own_blobs, of_item), stream in zip(self._items, self._next_streams(), strict=True):
             data = CellItem(shared, item, of_item, stream).dumps()
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
             basis = self._basis._replace(content=cache_key.item_key(content, of_item) if content else "")

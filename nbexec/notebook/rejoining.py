@@ -1,72 +1,274 @@
-"""Finds a job that already does what a submitted cell asks for, so that no new one is needed."""
+"""Finds a job that already does what a submitted cell asks for, or else says why there is none.
+
+A cell may take an earlier job of its notebook if that is unfinished or unseen, if such a job descends from
+it, or if the kernel is resuming. It does so only after comparing code, options, inputs and the job's trace.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbexec.cells.kernel.file_order import FileUse
-from nbexec.cells.kernel.rejoining import tables_for
+from nbexec.cells.kernel.rejoining import Mismatch, tables_for, unfollowed
+from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
-from nbexec.cells.messages import CellInput
-from nbexec.client import lookup, proofs, search
+from nbexec.cells.messages import CellInput, read_input
+from nbexec.client import lookup, proofs
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job, open_job
 from nbexec.client.search import listed_id
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
+from nbexec.notebook.memory import files_of
 from nbexec.notebook.session import Session, title_of
 from nbexec.states import JobState
-from nbexec.store import JobFolder, current_store
+from nbexec.store import JobFolder, current_store, journal
 from nbexec.store import trace as traces
-from nbexec.system.units import format_duration
+from nbexec.store.journal import Entry
 from nbexec.worker.reuse import Purpose
 
 _MOST_CANDIDATES = 8
-_LONG_S = 30.0
+_DIFFERENCES = {
+    "flags": "its --in, --out or --each has changed",
+    "items": "its items have changed",
+    "options": "its options have changed",
+    "folder": "the working folder is another",
+    "context": "your modules, settings or shipped files have changed",
+    "scheduling": "its options have changed",
+}
 
 
-class Rejoining(NamedTuple):
-    has_rejoined: bool
+class Verdict(NamedTuple):
+    has_rejoined: bool = False
     note: str = ""
+    awaited: Sequence[Submission] = ()  # once these are merged, an earlier job may fit
 
 
-def rejoin(session: Session, cell: SubmittedCell, sent: CellInput, options: Options) -> Rejoining:
-    """Have the cell take over an earlier job that does the same. If one nearly does, say why not."""
-    if options.refresh:
-        return Rejoining(False)
-    refusal = ""
-    for older, target in _candidates(session, cell):
-        folders = [job.folder for job in handles_of(target)]
-        if {job.id for job in options.after} - set(folders[0].record.after):
-            continue
-        try:
-            if not (tables := tables_for(folders[0], sent, cell.tables[INPUT])):
-                continue
-            proof = proofs.for_submit(current_store(), options)
-            why = next(filter(None, (proof.objection(each, Purpose.REJOIN) for each in folders)), "")
-        except Exception:
-            continue  # inputs that cannot be compared are not known to be equal
-        if why:
-            refusal = (
-                refusal or f"Did not rejoin {title_of(target)}, which has the same code and inputs: {why}."
-            )
-            continue
-        cell.tables, attached = tables, session.submission_of(target)
+class _Candidate(NamedTuple):
+    target: Job | JobGroup
+    entry: Entry | None = None  # with none, its key has shown that code and options are equal
+    older: Submission | None = None  # this kernel's pending run of the cell
+
+
+class Rejoining:
+    """Looks for the earlier job of one cell, whose snapshot has been taken."""
+
+    def __init__(self, session: Session, cell: SubmittedCell, entry: Entry, options: Options) -> None:
+        self._session, self._memory, self._store = session, session.memory, current_store()
+        self._cell, self._entry, self._options = cell, entry, options
+
+    def attempt(self, sent: CellInput) -> Verdict:
+        """Have the cell take over an earlier job that does the same. If none does, say why not."""
+        if self._options.refresh or self._options.on:
+            why = "--refresh was given" if self._options.refresh else "it runs on a resident"
+            return Verdict(note=f"Runs again, since {why}." * self._memory.is_resuming)
+        note = ""
+        for candidate in self.candidates():
+            target = candidate.target
+            folders = [job.folder for job in handles_of(target)]
+            try:
+                self._check_job(candidate, folders)
+                if awaited := self._must_know(folders, sent):
+                    return Verdict(awaited=awaited)
+                tables = tables_for(folders[0], sent, self._cell.tables[INPUT])
+                proof = proofs.for_submit(self._store, self._options)
+                why = next(filter(None, (proof.objection(each, Purpose.REJOIN) for each in folders)), "")
+            except Mismatch as mismatch:
+                note = note or f"Runs again, and does not take {title_of(target)}: {mismatch}."
+            except Exception as error:  # inputs that cannot be compared are not known to be equal
+                why = f"its inputs cannot be compared ({type(error).__name__}: {error})"
+                note = note or f"Runs again, and does not take {title_of(target)}: {why}."
+            else:
+                if not why:
+                    self._cell.tables = tables
+                    return Verdict(True, self._take(candidate, folders))
+                note = (
+                    note or f"Did not rejoin {title_of(target)}, which has the same code and inputs: {why}."
+                )
+            if folders[0].record.options.get("refresh"):
+                break  # what a refresh has replaced must not come back
+        return Verdict(note=note or self._why_none())
+
+    def _take(self, candidate: _Candidate, folders: list[JobFolder]) -> str:
+        session, cell = self._session, self._cell
+        attached = session.submission_of(candidate.target)
         cell.unknown_files = FileUse.since_submit(folders[-1])
         is_free = attached and not session.table.downstream(attached)
-        session.take_on(cell, target, attached if is_free else older)
-        return Rejoining(
-            True,
-            f"Rejoined {cell.title}, which has the same code and inputs. No new job.{_caveat(folders[0])}",
+        session.take_on(cell, candidate.target, attached if is_free else candidate.older)
+        for folder in folders:
+            journal.renew(folder)
+        return f"Rejoined {cell.title}, which has the same code and inputs. No new job.{_caveat(folders[0])}"
+
+    # Which jobs it may take
+
+    def candidates(self) -> Iterator[_Candidate]:
+        """Yield this kernel's pending run of the cell, and then the notebook's earlier jobs, best first."""
+        table, cell = self._session.table, self._cell
+        for older in reversed(table.earlier_runs(cell.cell, cell.run)):
+            if older.key == cell.key and table.is_pending(older) and _may_deliver(older.target):
+                yield _Candidate(older.target, older=older)
+        alike = {each.job: each for each in self._memory.journal.entries() if each.code == self._entry.code}
+        found: dict[str, Entry | None] = {}
+        for entry in reversed(self._memory.journal.entries() if alike else ()):
+            if entry.job in alike:
+                found.setdefault(entry.job, entry)
+        if not found:  # an earlier release kept no journal
+            found = dict.fromkeys(self._store.index.find(cell.key))
+        busy = {each.folders()[0].id for each in table.pending if each.key} if found else set()
+        jobs = sorted(found, key=lambda job: not ((its := found[job]) and its.place == self._entry.place))
+        for job in jobs[:_MOST_CANDIDATES]:
+            with contextlib.suppress(NbexecError):
+                if job not in busy and self._may_take(folder := self._store.folder(job), found[job]):
+                    target = target_of(folder)
+                    if self._memory.is_resuming or _may_deliver(target):
+                        yield _Candidate(target, found[job])
+
+    def _may_take(self, folder: JobFolder, entry: Entry | None) -> bool:
+        if entry is None and folder.record.meta.notebook:
+            return False
+        if taker := self._memory.taken.get(folder.id):
+            return (
+                self._memory.is_resuming
+                and taker.place == self._entry.place
+                and taker.turn != self._entry.turn
+            )
+        if self._memory.is_resuming:
+            return True
+        if self._store.client_alive(folder.record.client):
+            return False
+        return not folder.delivered or bool(entry and self._memory.is_built_on(entry))
+
+    # Whether one fits
+
+    def _check_job(self, candidate: _Candidate, folders: list[JobFolder]) -> None:
+        """Raise `Mismatch` for what rules a job out, whatever its inputs were."""
+        outcomes = [each.outcome() for each in folders]
+        has_succeeded = all(
+            end and end.state is JobState.DONE and not end.notes.disturbed for end in outcomes
         )
-    return Rejoining(False, refusal)
+        was_seen = self._memory.is_resuming or folders[0].delivered
+        if not _may_deliver(candidate.target) or (was_seen and all(outcomes) and not has_succeeded):
+            raise Mismatch("that did not run to its end")
+        if any(each.dropped for each in folders):
+            raise Mismatch("clean-up has dropped its result")
+        then, now = candidate.entry.basis if candidate.entry else self._entry.basis, self._entry.basis
+        for key, why in _DIFFERENCES.items():
+            if then.get(key) != now[key] and not (key == "scheduling" and has_succeeded):
+                raise Mismatch(why)
+        if late := {job.id for job in self._options.after} - set(folders[0].record.after):
+            raise Mismatch(f"it comes after job {min(late)}, which that did not")
+        if has_succeeded and (old := _folder_in_values(folders[0])):
+            raise Mismatch(f"its values may name {old}, where it ran")
+
+    def _must_know(self, folders: list[JobFolder], sent: CellInput) -> list[Submission]:
+        """Return what must be merged before the inputs can be compared. Raise if that is not worth a wait."""
+        cell, first = self._cell, folders[0]
+        ids = unfollowed(read_input(first)[0], sent)
+        new = [
+            each
+            for each in cell.upstream
+            if (each.part.id if isinstance(each, StoredPart) else each.folders()[0].id) in ids
+        ]
+        new += self._writers_for(folders)
+        for each in new:
+            if isinstance(each, StoredPart):
+                is_in_reach = not each.part.absent_blobs()
+            else:
+                is_in_reach = _has_ended(each.target) or (not first.delivered and self._is_a_repeat(each))
+            if not is_in_reach:
+                raise Mismatch(f"it depends on {each.title}, which is new")
+        return new
+
+    def _is_a_repeat(self, job: Submission) -> bool:
+        """Tell whether a pending job does what an earlier one did, and so may well give the same result."""
+        is_held = any(each.state is JobState.HELD for each in handles_of(job.target))
+        return not is_held and len(self._store.index.find(job.key)) > 1 and job.cell != self._cell.cell
+
+    def _writers_for(self, folders: list[JobFolder]) -> list[Submission]:
+        """Return the new jobs of cells whose earlier jobs wrote a file that this earlier job used."""
+        memory, found = self._memory, []
+        pending = (each for each in self._session.table.pending if each not in self._cell.upstream)
+        for job in (each for each in pending if each.key and not each.superseded):
+            entry = memory.taken.get(job.folders()[0].id)
+            if entry and job.folders()[0].record.created > folders[0].record.created:
+                earlier = self._last_of_cell(entry)
+                written = files_of(self._store.folder(earlier.job))[1] if earlier else set()
+                written |= {os.path.dirname(path) or "." for path in written}
+                if written and any(written & files_of(each)[0] for each in folders):
+                    found.append(job)
+        return found
+
+    # What the card says
+
+    def _last_of_cell(self, own: Entry) -> Entry | None:
+        """Return the entry of a cell's run before this one. With no id, a cell is known by what it sets."""
+        entries = [each for each in self._memory.journal.entries() if each.job and each.job != own.job]
+        sets = set(own.sets or self._cell.claims(self._session.table.namespace).names)
+        for is_same in (
+            lambda each: each.place == own.place,
+            lambda each: each.code == own.code,
+            lambda each: sets and sets == set(each.sets) and each.job not in self._memory.taken,
+        ):
+            if found := next(filter(is_same, reversed(entries)), None):
+                return found
+        return None
+
+    def _why_none(self) -> str:
+        if not self._memory.is_resuming:
+            return ""
+        if not (last := self._last_of_cell(self._entry)):
+            return "Runs, since its code is new: no earlier job of this notebook had it."
+        if last.code != self._entry.code:
+            return f"Runs again, since its code has changed after job {last.sweep or last.job}."
+        if not self._store.folder(last.job).exists():
+            return "Runs again, since its earlier job has been removed from the store."
+        return "Runs, since its earlier job is in use for another run of the same code."
+
+    def rival(self, work: str) -> Job | JobGroup | None:
+        """Return an unfinished job that has this cell's code, or is from its last run, beside the new one.
+
+        `work` is as in a `Basis`.
+        """
+        own = self._cell.folders()[0].id
+        jobs = self._store.index.find(work)[:_MOST_CANDIDATES]
+        entries = self._memory.journal.entries()
+        alike = (each for each in reversed(entries) if each.job and each.place == self._entry.place)
+        jobs += (each.job for each, _ in zip(alike, range(_MOST_CANDIDATES), strict=False))
+        for folder in map(self._store.folder, dict.fromkeys(jobs)):
+            taker = self._memory.taken.get(folder.id)
+            if folder.id == own or (taker and taker.turn == self._entry.turn) or folder.delivered:
+                continue
+            with contextlib.suppress(NbexecError):
+                if (folder.record.group or not folder.outcome()) and not _has_ended(it := target_of(folder)):
+                    return it
+        return None
 
 
-def has_candidates(session: Session, cell: SubmittedCell) -> bool:
-    return any(_candidates(session, cell))
+def target_of(folder: JobFolder) -> Job | JobGroup:
+    """Return the job, or the whole sweep that it is an item of."""
+    return lookup.get_group(listed_id(folder.record)) if folder.record.group else open_job(folder)
+
+
+def _has_ended(target: Job | JobGroup) -> bool:
+    return all(job.ended for job in handles_of(target))
+
+
+def _may_deliver(target: Job | JobGroup) -> bool:
+    return not any(job.ended and not (job.outcome and job.outcome.result) for job in handles_of(target))
+
+
+def _folder_in_values(folder: JobFolder) -> str:
+    """Return the folder that a job ran in, if the project has moved since and its result spells that."""
+    old, new = folder.record.cwd, os.getcwd()
+    if not old or old == new or "workdir" in folder.record.options or not (result := folder.read_result()):
+        return ""
+    words = [os.fsencode(word) for word in set(old.split("/")) - set(new.split("/"))]
+    spellings = [os.fsencode(old), *(b"\x8c%c%s" % (len(word), word) for word in words)]  # a Path's parts
+    return old if any(each in result.data for each in spellings) else ""
 
 
 def _caveat(folder: JobFolder) -> str:
@@ -77,64 +279,3 @@ def _caveat(folder: JobFolder) -> str:
         " If its compiled code or a program would now find a new file, or a changed one outside this "
         "folder, add --refresh."
     )
-
-
-def repeated_upstream(session: Session, cell: SubmittedCell) -> list[Submission]:
-    """After a restart, return the upstream jobs whose results tell if this cell's earlier job still fits."""
-    store = current_store()
-    own = [
-        each
-        for each in cell.upstream
-        if not (each.is_part and each.host) and each.folders()[0].record.client == store.client_id
-    ]
-    if not own or not any(older is None for older, _ in _candidates(session, cell)):
-        return []
-    held = any(job.state is JobState.HELD for each in own for job in handles_of(each.target))
-    return [] if held or any(len(store.index.find(each.key)) < 2 for each in own) else own
-
-
-def repeats(cell: SubmittedCell) -> list[str]:
-    """Say so if an earlier kernel has run this cell to its end, and that took long."""
-    store = current_store()
-    for folder in map(store.folder, store.index.find(cell.key)[:_MOST_CANDIDATES]):
-        with contextlib.suppress(NbexecError):
-            if folder.record.client == store.client_id:
-                break  # it has been said, or the user runs the cell again on purpose
-            ends = (
-                [job.outcome for job in search.find(listed_id(folder.record)).jobs]
-                if folder.record.group
-                else [folder.outcome()]
-            )
-            if folder.dropped or not all(end and end.state is JobState.DONE for end in ends):
-                continue
-            if (seconds := sum(end.ended - (end.started or end.ended) for end in ends if end)) >= _LONG_S:
-                job = listed_id(folder.record)
-                return [
-                    f"An earlier kernel ran this cell to its end, which took {format_duration(seconds)}. If "
-                    f"its inputs are the same, cancel this run: `%jobs attach {job}` brings that result. "
-                    "With --cache, a cell whose inputs are the same never runs twice."
-                ]
-    return []
-
-
-def _candidates(session: Session, cell: SubmittedCell) -> Iterator[tuple[Submission | None, Job | JobGroup]]:
-    table, store = session.table, current_store()
-    for older in reversed(table.earlier_runs(cell.cell, cell.run)):
-        if older.key == cell.key and table.is_pending(older) and _may_deliver(older.target):
-            yield older, older.target
-    taken = {folder.id for other in table.pending if other.key == cell.key for folder in other.folders()}
-    found = []
-    for folder in map(store.folder, store.index.find(cell.key)[:_MOST_CANDIDATES]):
-        with contextlib.suppress(NbexecError):
-            if not (folder.id in taken or folder.delivered or store.client_alive(folder.record.client)):
-                found.append(folder)
-    for folder in sorted(reversed(found), key=lambda each: each.record.meta.cell != cell.cell):
-        with contextlib.suppress(NbexecError):
-            group = folder.record.group
-            target = lookup.get_group(group["id"]) if group else open_job(folder)
-            if _may_deliver(target):
-                yield None, target
-
-
-def _may_deliver(target: Job | JobGroup) -> bool:
-    return not any(job.ended and not (job.outcome and job.outcome.result) for job in handles_of(target))

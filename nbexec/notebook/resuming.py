@@ -17,7 +17,7 @@ from nbexec.store import JobFolder, Store
 from nbexec.worker.reuse import Purpose
 
 _LIMITS = ("time", "mem")
-_MAY_DIFFER = (*_LIMITS, "name", "after", "hold", "given", "refresh", "idle")
+_MAY_DIFFER = (*_LIMITS, "name", "after", "hold", "given", "refresh", "idle", "notify")
 
 
 class Resumption(NamedTuple):

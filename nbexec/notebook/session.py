@@ -7,8 +7,10 @@ import collections
 import contextlib
 import contextvars
 import itertools
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,6 +29,8 @@ from nbexec.client.job import Job
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config
 from nbexec.notebook import present
+from nbexec.notebook.attendance import Attendance
+from nbexec.notebook.memory import Memory
 from nbexec.notebook.pairings import Pairings
 from nbexec.notebook.widgets.plain import TextCard
 from nbexec.serialization import context_variables
@@ -62,6 +66,8 @@ class Session:
         self.shell = shell
         self.table = NameTable(shell.user_global_ns)
         self.pairings = Pairings(shell, self.table, lambda warning: self._warnings.append(warning))
+        self.memory = Memory(self.table)
+        self.attendance = Attendance()
         self.cell: str | None = None  # the id of the running cell
         self.run = 0
         self.is_plain_cell = True  # else the running cell has %%submit
@@ -81,7 +87,7 @@ class Session:
         self._chores: collections.deque[Callable[[], object]] = collections.deque()
         self._ready: set[Submission] = set()
         self._failed_sweeps: set[Submission] = set()
-        self._uncollected: list[JobFolder] = []
+        self._uncollected: dict[JobFolder, float] = {}  # with when each was merged
         self._warnings: list[str] = []
 
     def submission_of(self, target: Job | JobGroup) -> Submission | None:
@@ -201,7 +207,7 @@ class Session:
         if isinstance(submission, ResidentCell) and submission.is_fetch:
             self.table.acknowledge([submission])
             self._warnings += report.warnings
-            self._uncollected += submission.folders()
+            self._uncollected |= dict.fromkeys(submission.folders(), -math.inf)
             return
         if not any(job.state is JobState.FAILED for job in jobs):
             self.again.pop(submission.id, None)
@@ -217,8 +223,11 @@ class Session:
             return
         if may_retry:
             self._failed_sweeps.add(submission)
+        if result.patches:
+            targets = {id(patch.target) for patch in result.patches}
+            self.memory.note_changes(submission.folders()[0].id, targets, report.returned)
         if report.whole:
-            self._uncollected += submission.folders()
+            self._uncollected |= dict.fromkeys(submission.folders(), time.monotonic())
         self.unseen |= dict.fromkeys(
             [*report.returned, *report.stayed] or [f"{_ANY_CELL}{submission.id}"], submission.target
         )
@@ -274,23 +283,21 @@ class Session:
         return True
 
     def announce(self) -> None:
-        """Show the warnings, and count what was merged as delivered.
+        """Show the warnings, and count as delivered what was merged while somebody was here.
 
-        Call this only in a cell: the user is here, so what was merged has reached them.
+        Call this only in a cell.
         """
         warnings, self._warnings = self._warnings, []
         for warning in warnings:
             tell(warning)
-        waiting = (
-            {folder.id for part in self.table.parts for folder in part.folders()} if self._uncollected else ()
-        )
-        folders, self._uncollected = (
-            self._uncollected,
-            [each for each in self._uncollected if each.id in waiting],
-        )
-        for folder in folders:
-            if folder.id not in waiting:
-                folder.mark_delivered()
+        if seen := [
+            folder for folder, merged in self._uncollected.items() if merged <= self.attendance.until
+        ]:
+            waiting = {folder.id for part in self.table.parts for folder in part.folders()}
+            for folder in seen:
+                if folder.id not in waiting:
+                    del self._uncollected[folder]
+                    folder.mark_delivered()
 
     def first_use(self, names: set[str]) -> None:
         used = (t for name, t in self.unseen.items() if name in names or name.startswith(_ANY_CELL))

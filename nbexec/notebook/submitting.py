@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from nbexec.cells.analysis import ipython_syntax, syntax
@@ -15,24 +15,26 @@ from nbexec.cells.kernel import interrupts
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
 from nbexec.client import residents
-from nbexec.client.group import handles_of, jobs_of
+from nbexec.client.group import JobGroup, handles_of, jobs_of
 from nbexec.client.job import Job, job_for
 from nbexec.client.submission import prepare
 from nbexec.configuration import config
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, suggest
-from nbexec.notebook import debugging, everywhere, present, preview, rejoining, waits
+from nbexec.notebook import debugging, everywhere, present, preview, waits
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.packed_cell import PackedCell, PackedForResident
-from nbexec.notebook.session import Session, stopped_among
+from nbexec.notebook.rejoining import Rejoining
+from nbexec.notebook.session import Session, stopped_among, title_of
 from nbexec.notebook.sweeps import Items
 from nbexec.notebook.waits import showing_progress
-from nbexec.notebook.widgets import frontend
+from nbexec.notebook.widgets import frontend, relayed
 from nbexec.serialization import cell_sources
 from nbexec.serialization.exceptions import PackedError, blame, load_error
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, current_store, layout
+from nbexec.store.journal import Entry
 
 _QUICK_S = 0.005  # a cell on a resident may end sooner than its card's widgets are made, and then needs none
 
@@ -79,11 +81,19 @@ def _submit(session: Session, source: str, flags: Flags, rerun: str | None, numb
     if flags.dry_run:
         preview.show(session, source, flags, options, items, rerun)
         return
-    packed = _start_or_rejoin(session, source, flags, options, items, rerun, number)
+    entry = session.memory.begin_entry(source, session.cell, session.run, is_headless=frontend.is_headless())
+    packed, rival = _start_or_rejoin(session, source, flags, options, items, rerun, number, entry)
     packed.notes += notes
     submission = packed.submission
     older = [each for each in table.earlier_runs(session.cell, session.run) if each.id != submission.id]
     running = next((each.target for each in older if table.is_pending(each) and not each.superseded), None)
+    if rival and not running:
+        packed.notes.append(
+            f"This is a second copy: {title_of(rival)} has not ended. `%jobs cancel {rival.id}` ends that."
+        )
+    entry.replaces = [each.folders()[0].id for each in older if table.is_pending(each)]
+    swept = [name for text in flags.each.values() for name in syntax.of_cell(text).reads]
+    session.memory.note_job(entry, submission, packed.needed, swept)
     table.supersede(submission)
     cell_sources.name(packed.sent.filename, number)
     if not submission.sweep:
@@ -98,8 +108,11 @@ def _submit(session: Session, source: str, flags: Flags, rerun: str | None, numb
         packed.notes += present.show_resident(job_for(carrier))
     elif submission.holder and not submission.sweep and len(submission.holder.pending()) == 1:
         submission.target.wait(timeout=_QUICK_S)
-    card = present.show(submission.target, notes=packed.notes, superseded=running, wait=wait)
-    session.cards[submission.id] = card
+    if relayed.is_on and not wait:
+        session.cards[submission.id] = relayed.show(submission.target, packed.notes)
+    else:
+        card = present.show(submission.target, notes=packed.notes, superseded=running, wait=wait)
+        session.cards[submission.id] = card
     if wait:
         _follow(session, submission)
 
@@ -112,7 +125,9 @@ def _start_or_rejoin(
     items: Items,
     rerun: str | None,
     number: int,
-) -> PackedCell:
+    entry: Entry,
+) -> tuple[PackedCell, Job | JobGroup | None]:
+    """Give the cell its job. If that is a new one, also return any other that still does the same work."""
     pack, blobs = PackedForResident if options.on else PackedCell, current_store().blobs
     has_waited = False
     while True:
@@ -126,36 +141,27 @@ def _start_or_rejoin(
             visit.on_ready = functools.partial(rest.enter_context, interrupts.deferred())
             packed = pack(session, source, flags, visit, items, rerun)
             if not (wait := packed.wait_first):
-                packed.sent.number = number
+                packed.sent.number, entry.basis = number, packed.entry_basis
+                rejoining = Rejoining(session, packed.submission, entry, options)
                 # An earlier job's inputs can be compared only with values that are here.
                 may_rejoin = not (has_waited or options.on) and packed.residents
-                if (
-                    may_rejoin and rejoining.has_candidates(session, packed.submission)
-                ) or not packed.ask_residents():
+                if (may_rejoin and any(rejoining.candidates())) or not packed.ask_residents():
                     wait, has_waited = functools.partial(packed.wait_for_inputs, rerun), True
-                elif not (wait := _rejoin_or_start(session, packed, options)):
-                    return packed
+                elif (verdict := rejoining.attempt(packed.sent)).awaited:
+                    wait = functools.partial(_await_repeats, session, verdict.awaited)
+                else:
+                    packed.notes[:0] = filter(None, [verdict.note])
+                    if verdict.has_rejoined:
+                        packed.skip_streams()
+                        return packed, None
+                    packed.start()
+                    return packed, None if options.on else rejoining.rival(packed.work)
         try:
             wait()
         except KeyboardInterrupt as error:
             if "_render_traceback_" in vars(error):  # a job that it waited for was stopped
                 raise
             raise waits.stopped("Stopped waiting. This cell was not submitted.") from None
-
-
-def _rejoin_or_start(session: Session, packed: PackedCell, options: Options) -> Callable[[], None] | None:
-    """Give the cell its job, or else return the wait after which an earlier job may fit."""
-    submission = packed.submission
-    if not options.on:
-        has_rejoined, note = rejoining.rejoin(session, submission, packed.sent, options)
-        packed.notes[:0] = filter(None, [note])
-        if has_rejoined:
-            return None
-        if repeats := rejoining.repeated_upstream(session, submission):
-            return functools.partial(_await_repeats, session, repeats)
-        packed.notes += () if options.cache else rejoining.repeats(submission)
-    packed.start()
-    return None
 
 
 def _check_syntax(source: str) -> None:
@@ -176,7 +182,7 @@ def _check_syntax(source: str) -> None:
 
 def _will_wait(flags: Flags, options: Options) -> bool:
     wait = config.wait_default() if flags.wait is None else flags.wait
-    wait = frontend.is_headless() if wait is None else wait
+    wait = frontend.is_headless() and not relayed.is_on if wait is None else wait
     if wait and options.hold and not flags.dry_run:
         why = "Leave one out" if flags.wait else "Waiting is the default here, so add --no-wait"
         raise OptionError(f"--hold and --wait together would wait for ever. {why}.")
@@ -205,7 +211,7 @@ def _set_by_functions(session: Session, name: str) -> bool:
     return name in table.reach().add_names(table.namespace).writes.union(*pending)
 
 
-def _await_repeats(session: Session, repeats: list[Submission]) -> None:
+def _await_repeats(session: Session, repeats: Sequence[Submission]) -> None:
     session.bring(each for each in repeats if isinstance(each, StoredPart))
     for other in (each for each in repeats if not each.is_part):
         text = f"Waiting for {other.title}, to see if this cell can rejoin its job from an earlier kernel."

@@ -27,7 +27,7 @@ from nbexec.client.waiting import TerminalBar
 from nbexec.errors import JobFailed, NbexecError
 from nbexec.notebook import fetching
 from nbexec.notebook.session import Session, stopped_among, tell, title_of
-from nbexec.notebook.widgets import frontend
+from nbexec.notebook.widgets import frontend, relayed
 from nbexec.objects.reach import Reach
 from nbexec.serialization.exceptions import blame
 from nbexec.serialization.kinds import quoted
@@ -121,9 +121,9 @@ class Notice:
         if frontend.kernel() is None:
             tell(text)
         elif self._handle:
-            self._handle.update({"text/plain": text}, raw=True)
+            self._handle.update({"text/plain": text}, raw=True, metadata=relayed.PASSING)
         else:
-            self._handle = display({"text/plain": text}, raw=True, display_id=True)
+            self._handle = display({"text/plain": text}, raw=True, display_id=True, metadata=relayed.PASSING)
 
     def __enter__(self) -> Notice:
         return self

@@ -16,8 +16,9 @@ from typing import Any
 
 from nbexec.errors import StoreError
 from nbexec.store import files
+from nbexec.store.attempt_files import DELIVERED
 from nbexec.store.blobs import digest
-from nbexec.store.folder import Store
+from nbexec.store.folder import JobFolder, Store
 from nbexec.store.notebooks import Notebook
 from nbexec.store.records import JOB_ID
 
@@ -26,7 +27,7 @@ _SUFFIX = ".jsonl"
 
 @dataclass(eq=False)
 class Entry:
-    """One run of a cell. A plain cell has no `job`, and only `sets` and `changes`."""
+    """One run of a submitted cell. An entry with no `job` has what plain cells set, changed and deleted."""
 
     job: str = ""  # of a sweep, its first item
     sweep: str = ""  # the sweep's id
@@ -35,12 +36,16 @@ class Entry:
     code: str = ""  # the digest of its code, without comments
     sets: Sequence[str] = ()  # the names that it may set
     changes: Sequence[str] = ()  # the inputs that it may change in place
+    deletes: Sequence[str] = ()
     reads: Sequence[str] = ()
-    imports: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by name: its module, and submodules
+    basis: Mapping[str, str] = field(default_factory=dict)  # digests of what else its job was given
+    resident: str = ""  # the name of the one that it ran on
+    imports: Mapping[str, Sequence[str]] = field(default_factory=dict)  # module, attribute, submodules
     definitions: Sequence[str] = ()  # its inputs that are functions and classes, and the globals of those
     parents: Sequence[str] = ()  # the jobs that its inputs came from, also through plain cells
     paths: Sequence[str] = ()  # the names of the files that it, and those plain cells, spell
     replaces: Sequence[str] = ()  # the jobs of its cell that were pending, and whose results do not count
+    changed_by: str = ""  # in place of `job`: this one, once merged, had also changed what `changes` hold
 
     @property
     def place(self) -> str:
@@ -78,8 +83,20 @@ class Journal:
                 self._entries += filter(None, map(_parse, lines.splitlines()))
         return self._entries
 
-    def add(self, entries: Iterable[Entry]) -> None:
-        """Append entries. A disk that refuses them costs a later kernel its memory, and fails no cell."""
+    @property
+    def written(self) -> float:
+        """Return when it last grew, or 0 if there is none."""
+        try:
+            return os.stat(self._path).st_mtime
+        except OSError:
+            return 0.0
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            files.remove(self._path)
+
+    def add(self, entries: Iterable[Entry]) -> bool:
+        """Append entries, and tell whether the disk took them. A refusal must not fail a cell."""
         lines = [{key: value for key, value in vars(each).items() if value} for each in entries]
         with contextlib.suppress(OSError, StoreError), files.impatient():
             if not os.path.exists(self._path):
@@ -87,6 +104,8 @@ class Journal:
                 lines.insert(0, {"notebook": self._filed, "run": self.notebook.run})
             # The first newline ends any line that a crash has cut short.
             files.append(self._path, b"\n".join([b"", *map(files.encode, lines), b""]))
+            return True
+        return False
 
 
 def _home(store: Store) -> str:
@@ -124,6 +143,12 @@ def latest(entries: Sequence[Entry]) -> list[Entry]:
     """Return, in order, the entries of each submitted cell's last run."""
     turns = {each.place: each.turn for each in entries if each.job}
     return [each for each in entries if each.job and turns[each.place] == each.turn]
+
+
+def renew(folder: JobFolder) -> None:
+    """Say that a delivered result is in use again, so that clean-up counts its age from now."""
+    with contextlib.suppress(OSError):
+        os.utime(folder.file(DELIVERED))
 
 
 def resumable(store: Store) -> set[str]:

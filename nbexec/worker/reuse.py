@@ -153,6 +153,8 @@ class Proof:
                 and not self._is_as_left(earlier, path, trace.written[name], name in trace.appended)
             ):
                 yield f"{name} is not as that job left it"
+            elif is_sure and name in trace.read and self._was_rewritten(earlier, path, trace, name):
+                yield f"{name}, which that job read and then wrote, has been written again"
         if inside and is_away:
             yield from self._changes_to_sent_files(earlier)
         if not is_away:
@@ -187,6 +189,12 @@ class Proof:
         if was_appended and version and version.digest:
             return file_versions.starts_with(path, version)
         return self._holds(path, version)
+
+    def _was_rewritten(self, earlier: JobFolder, path: str, trace: Trace, name: str) -> bool:
+        """Tell whether a file has the content that the job left by another's doing, and so is a new input."""
+        then, now = trace.written[name], self._look(path)
+        is_own = name in trace.appended or earlier.record.replica.host
+        return bool(then and now and now.is_file and not is_own and now.mtime != then.mtime)
 
     def _changes_to_sent_files(self, earlier: JobFolder) -> Iterator[str]:
         """Yield the changes to the files of which the job has copies, since it may yet read those."""

@@ -78,19 +78,6 @@ def test_the_folder_of_another_python_comes_first_on_the_path(store_dir, tmp_pat
     assert job.result(SOON).stdout == f"{python}\n"
 
 
-@pytest.mark.slow
-def test_a_new_kernel_says_when_it_repeats_a_long_job(tmp_path):
-    cell, short = "%%submit\nx = 1", "import nbexec.notebook.rejoining as r; r._LONG_S = 0"
-    with Kernel(tmp_path) as kernel:
-        kernel.run(short)
-        assert "earlier kernel" not in kernel.run(cell).text
-        kernel.run("x")
-        kernel.restart()
-        kernel.run(short)
-        said = kernel.run(cell).text
-        assert "An earlier kernel ran this cell" in said and "--cache" in said and "%jobs attach" in said
-
-
 WORDS = [
     "--time",
     "-t",

@@ -67,6 +67,7 @@ class Plan:
             self.reads |= quoted
         self.names = self.reads | usage.deletes
         self.left_out: dict[str, str] = {}
+        self.needed: set[str] = set()  # by the functions among the inputs
         self.imports = {*usage.modules}
         self.blocks: list[Block] = []
         self.residents: list[Any] = []  # the pairings that must be asked for some of its inputs
@@ -185,7 +186,7 @@ class Plan:
         job = self.cell
         job.inputs |= dump.globals
         self.imports |= dump.pickler.imports
-        self.needed = set(dump.pickler.needed)  # by the functions among the inputs
+        self.needed = set(dump.pickler.needed)
         job.names = self.names = self.names | dump.pickler.needed.keys()
         packed = dump.finish(job.inputs.values())
         job.tables = {INPUT: dump.table}

@@ -8,20 +8,29 @@ from typing import Any
 
 from nbexec.cells.job_namespace import JobNamespace, canonical_table
 from nbexec.cells.loaded_result import INPUT
-from nbexec.cells.messages import CellInput, CellResult, read_input
+from nbexec.cells.messages import CellInput, CellResult, UpstreamJob, read_input
 from nbexec.cells.outside import Outside
 from nbexec.cells.stored_result import StoredResult, with_parts
 from nbexec.objects.fingerprint import Fingerprint
-from nbexec.serialization.kinds import FAULTS
+from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.serialization.loading import ClassRegistry
 from nbexec.serialization.namespace import is_sendable
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.store import JobFolder
-from nbexec.store.sync import left
 
 
-def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[str, ObjectPairs] | None:
-    """Return the earlier job's tables with the kernel's present objects in them, or None if inputs differ.
+class Mismatch(Exception):
+    """Says in a few words how a cell's inputs differ from an earlier job's."""
+
+
+def unfollowed(earlier: CellInput, sent: CellInput) -> list[str]:
+    """Return the ids of the jobs and parts that the kernel has yet to merge, and that job did not follow."""
+    followed = {link.id for link in earlier.upstream}
+    return [link.id for link in sent.upstream if followed.isdisjoint([link.id, link.ids[0]])]
+
+
+def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[str, ObjectPairs]:
+    """Return the earlier job's tables with the kernel's present objects in them, or raise `Mismatch`.
 
     `sent` and `live` are from a snapshot taken now. Both snapshots are loaded, apart from the notebook,
     so that neither shows a difference that only comes from pickling.
@@ -30,24 +39,21 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
     # The jobs, and the parts, that the kernel has yet to merge. The earlier job must have followed them too.
     pending = [link.id for link in sent.upstream]
     jobs = [link.id for link in sent.upstream if link.part is None]
-    followed = [link.id for link in earlier.upstream]
-    if [each for each in followed if each in jobs] != jobs:
-        return None
-    if not all(link.id in followed or link.ids[0] in followed for link in sent.upstream):
-        return None
+    if unfollowed(earlier, sent) or [link.id for link in earlier.upstream if link.id in jobs] != jobs:
+        raise Mismatch("its inputs come from other jobs")
     unmerged = {link.ids[0] for link in sent.upstream}
-    ended = [
-        folder.store.folder(i) for link in earlier.upstream if link.ids[0] not in unmerged for i in link.ids
-    ]
-    if not all((outcome := each.outcome()) and outcome.state == "done" for each in ended):
-        return None
-    if any(map(left.values_of, ended)):
-        return None
+    for link in earlier.upstream:
+        if link.ids[0] not in unmerged:
+            _check_ended(link, [*map(folder.store.folder, link.ids)], earlier.names)
     old, new = (_load(folder, each).apply_upstream(skip=pending) for each in (earlier, sent))
+    if labels := [label for each in old.outside for label in each.labels.values()]:
+        raise Mismatch(f"that job got {labels[0]} from another, so the two cannot be compared")
     names = sent.names if pending else sent.reads
     was, now = _fingerprint(old, new, names), _fingerprint(new, new, names)
-    if was.digest() != now.digest() or (earlier.generators is not None and old.generators != new.generators):
-        return None
+    if was.digest() != now.digest():
+        raise Mismatch(_changed_inputs(old, new, names))
+    if earlier.generators is not None and old.generators != new.generators:
+        raise Mismatch("a seeded random generator is in another state")
     originals = {id(copy): live.objects[key] for key, copy in new.tables[INPUT].objects.items()}
     pairs = zip(was.objects, now.objects, strict=True)
     twins = {id(first): originals[id(second)] for first, second in pairs if id(second) in originals}
@@ -56,6 +62,27 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
         for name, table in old.tables.items()
     }
     return tables | canonical_table(earlier.canonical, tables[INPUT])
+
+
+def _check_ended(link: UpstreamJob, folders: list[JobFolder], names: list[str]) -> None:
+    """Raise unless what an earlier job took from this upstream one can be loaded, with no download."""
+    if not all((outcome := each.outcome()) and outcome.state == "done" for each in folders):
+        raise Mismatch(f"that job followed job {link.ids[0]}, which has not succeeded")
+    for part in StoredResult(folders, sweep=link.sweep).parts:
+        if link.part in (None, part.key) and (part.names | part.changed) & {*names} and part.absent_blobs():
+            raise Mismatch("that job's inputs are on another machine, and cannot be compared")
+
+
+def _changed_inputs(old: JobNamespace, new: JobNamespace, names: list[str]) -> str:
+    def alone(job: JobNamespace, name: str) -> str:
+        return Fingerprint(job.namespace).add(job.values[name]).digest() if name in job.values else ""
+
+    changed = [name for name in names if alone(old, name) != alone(new, name)]
+    if not changed:
+        return "its inputs have changed"
+    return (
+        f"{quoted(changed[:3])}{' and more' * bool(changed[3:])} {'have' if changed[1:] else 'has'} changed"
+    )
 
 
 def follows_on(folder: JobFolder, sent: CellInput) -> bool:

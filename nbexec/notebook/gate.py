@@ -124,6 +124,7 @@ class CellGate(ast.NodeTransformer):
                 tell(outside_merge.missing_file(each.title for each in table.pending[-5:]))
         session.depth, session.context = len(self._cells), contextvars.copy_context()
         session.attendance.cell_ends()
+        table.makers.forget_rebound()
         session.collect_when_idle()
         context.note_imports()
         submission.warm_up()

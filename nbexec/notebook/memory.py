@@ -81,7 +81,7 @@ class Memory:
     def note_job(
         self, entry: Entry, cell: SubmittedCell, needed: Iterable[str], reads: Iterable[str]
     ) -> None:
-        """Complete a cell's entry and write it. Its functions have `needed` globals, and its flags `reads`."""
+        """Complete a cell's entry and write it. Its functions read `needed`, and its flags `reads`."""
         namespace, facts = self._table.namespace, syntax.of_cell(cell.source)
         record = cell.folders()[0].record
         entry.job, entry.sweep = record.id, record.group["id"] if record.group else ""
@@ -188,12 +188,12 @@ def _is_definition(value: Any) -> bool:
 
 def _address(value: Any, paths: Iterable[tuple[str, ...]]) -> list[str]:
     """Return how to import a value: its module, its name there, and the submodules on these `paths`."""
-    if issubclass(type(value), types.ModuleType) and sys.modules.get(name := value.__name__) is value:
+    name = vars(value).get("__name__") if issubclass(type(value), types.ModuleType) else ""
+    if name and sys.modules.get(name) is value:
         below = {".".join((name, *path[:end])) for path in paths for end in range(1, len(path) + 1)}
         return [name, "", *sorted(below & sys.modules.keys())]
     if type(value) is types.BuiltinFunctionType or (_is_definition(value) and not code.by_value(value)):
-        module = sys.modules.get(value.__module__)
-        if getattr(module, "__dict__", {}).get(value.__name__) is value:
+        if getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__name__) is value:
             return [value.__module__, value.__name__]
     return []
 

@@ -26,11 +26,12 @@ from nbexec.client.handle import JobHandle
 from nbexec.client.job import Job, job_for
 from nbexec.client.submission import Task, prepare, submit
 from nbexec.client.watcher import watcher
+from nbexec.configuration import secrets
 from nbexec.configuration.options import Options
 from nbexec.functions import packing
 from nbexec.job_context import randomness
 from nbexec.job_context.shipping import Named
-from nbexec.notebook import attaching, fetching, preview, resuming, waits
+from nbexec.notebook import attaching, fetching, origins, preview, resuming, waits
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.session import Session, title_of
 from nbexec.notebook.sweeps import Items, generator_warnings
@@ -52,7 +53,8 @@ _NOT_IN_KEYS = (
     *layout.OPTIONS,
 )  # so that an older job is rejoined
 # These say how a job gets its turn, and do not change the result of one that has succeeded.
-_ONLY_SCHEDULING = ["name", "backend", "cpus", "mem", "time", "queue", "account", "after", "hold", "retries", "cache", "limit", "pilot"]
+_ONLY_SCHEDULING = {"name", "backend", "pilot", "queue", "account", "cpus", "mem", "time"}
+_ONLY_SCHEDULING |= {"after", "hold", "retries", "cache", "limit"}
 
 
 def _label(source: str) -> str:
@@ -215,7 +217,8 @@ class PackedCell:
             for folder in part.folders():
                 blobs_read.setdefault(folder.id, []).extend(part.part.absent_blobs())
         needs += unawaited
-        tasks = []
+        tasks, origin = [], origins.of_cell(session.table, self._plan, self._items)
+        label = _label(secrets.here(self._options.env).in_code(submission.source))
         for (item, own_blobs, of_item), stream in zip(self._items, self._next_streams(), strict=True):
             data = CellItem(shared, item, of_item, stream).dumps()
             payload = Payload(data, tuple(dict.fromkeys((*blobs, *own_blobs))))
@@ -224,7 +227,7 @@ class PackedCell:
                 Task(
                     job_kinds.CELL,
                     payload,
-                    _label(submission.source),
+                    label,
                     meta,
                     needs,
                     basis,
@@ -232,6 +235,7 @@ class PackedCell:
                     files=self._files.reads | self._files.words,
                     blobs_read=blobs_read,
                     unawaited=[job.id for job in unawaited],
+                    origin=next(origin),
                 )
             )
         return tasks

@@ -186,7 +186,7 @@ class Rejoining:
     def _is_a_repeat(self, job: Submission) -> bool:
         """Tell whether a pending job does what an earlier one did, and so may well give the same result."""
         is_held = any(each.state is JobState.HELD for each in handles_of(job.target))
-        return not is_held and len(self._store.index.find(job.key)) > 1 and job.cell != self._cell.cell
+        return not is_held and len(self._store.index.find(job.key)) > 1
 
     def _writers_for(self, folders: list[JobFolder]) -> list[Submission]:
         """Return the new jobs of cells whose earlier jobs wrote a file that this earlier job used."""

@@ -127,7 +127,7 @@ def test_a_cached_sweep_runs_only_its_new_items(kernel):
 
 def test_a_job_is_rejoined_after_the_cell_before_it_has_run_again(own_kernel, latch):
     kernel = own_kernel
-    cells = [f"%%submit\n{SETUP}", f"%%submit\n{latch}\n{WORK}"]
+    cells = [f"%%submit --refresh\n{SETUP}", f"%%submit\n{latch}\n{WORK}"]
     for cell in (*cells, "words"):
         kernel.run(cell)
     restart(kernel, "5")

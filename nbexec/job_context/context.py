@@ -22,6 +22,7 @@ from nbexec.job_context.state.outgoing import Outgoing
 from nbexec.job_context.tracking import constants, imports, origins
 from nbexec.job_context.tracking.baseline import Extent
 from nbexec.job_context.tracking.tracker import tracker
+from nbexec.serialization import owned
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.message import Message, read_shared
 from nbexec.store import Blobs, Meta, Payload, digest
@@ -229,8 +230,10 @@ def _inline_or_blob(data: bytes, blobs: Blobs) -> bytes | str:
 
 def _add_constants(sent: JobContext, modules: _Imports, blobs: Blobs) -> None:
     roots = [root for root in tracker.baselines.users_roots if root.name in modules.local]
+    tops = (root for name, root in list(owned.roots.items()) if name == root.package and not sent.foreign)
+    libraries = [root for root in tops if root.origin is owned.Origin.INSTALLED]
     left_out = functools.partial(of_the_machine.names_in, source_of=modules.freezer.source_of)
-    packed = {root.name: tracker.constants.pack(root, left_out) for root in roots}
+    packed = {root.name: tracker.constants.pack(root, left_out) for root in (*roots, *libraries)}
     sent.constants = {name: _inline_or_blob(data, blobs) for name, data in packed.items() if data}
     now = dict(private_names.raw_environment())
     changed = {

@@ -20,6 +20,7 @@ These tell who must wait. They are asked whether or not the library is imported,
     drawn_by_use(cls, state)     the same for an object, once it is called, fitted or iterated over
     template_in(state)           an object in this state that is only copied, and so draws nothing itself
     WRAPS_SETTERS                true if its Python functions may set compiled state: see `state/hidden.py`
+    HIDDEN_CALLS                 its methods that do, each as `package.method`. The name must be a setter's
 
 These are for a job that has ranks, and run in each:
 

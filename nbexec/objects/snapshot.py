@@ -94,6 +94,18 @@ class Snapshots:
     def is_assembled(self, value: Any) -> bool:
         return adapter_of(type(value)).is_assembled(value, self.signer.sink)
 
+    def can_only_be_replaced(self, value: Any) -> bool:
+        """Tell whether a value can be pickled, but no patch would make another one like it."""
+        if (now := self.of(value)) is None or now.filled in (None, "unpicklable"):
+            return False
+        if self.is_assembled(value) or not (
+            patch := self.patch(value, now, now, new_args=False, moved=False)
+        ):
+            return True
+        # All its state is in the arguments that it is made from. Code and hashable values have none.
+        is_stateless = patch[0] == "state" and patch[1][0] is None
+        return is_stateless and not callable(value) and type(value).__hash__ in (None, object.__hash__)
+
     def _pickled(self, value: Any, attributes: dict[str, Any]) -> Snapshot:
         met = self.signer.met = []
         try:

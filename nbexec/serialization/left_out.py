@@ -24,7 +24,13 @@ from typing import Any, NamedTuple
 
 from nbexec.serialization import clean_up, code, loading, owned
 from nbexec.serialization.buffers import Sink
-from nbexec.serialization.instances import PICKLING, ByOwnPickling, has_only_attributes, set_state
+from nbexec.serialization.instances import (
+    PICKLING,
+    ByOwnPickling,
+    has_only_attributes,
+    has_own_pickling,
+    set_state,
+)
 from nbexec.serialization.kinds import ATOMS, FAULTS, Comparison, Deferred, is_an_id
 from nbexec.serialization.owned import ABSENT
 
@@ -229,6 +235,23 @@ class WithAttributes(ByOwnPickling):
         for name in removed:
             vars(target).pop(name, None)
         _set_attributes(target, more)
+
+
+def tied_parts(value: Any) -> list[Any]:
+    """Return the objects of its library that it holds, and that its pickle has only as compiled state.
+
+    They pickle themselves too. A new handle of the value has copies of those, and no link to them.
+    """
+    package, left_out = owned.package_of(type(value).__module__), {}
+    with contextlib.suppress(*FAULTS):
+        reduced = Sink.own_reduce(value)
+        named = _carried(reduced)
+        left_out = {name: each for name, each in _attributes(value).items() if name not in named}
+        if not named.keys() & _attributes(value).keys():  # its state has other names, so it may have them all
+            return []
+    parts = (each for part in left_out.values() for each in near_parts(part, 1))
+    own = (each for each in parts if owned.package_of(type(each).__module__) == package)
+    return [each for each in own if has_own_pickling(type(each))]
 
 
 def _set_attributes(value: Any, attributes: tuple[tuple[str, Any], ...]) -> None:

@@ -60,6 +60,8 @@ class Root:
     def __init__(self, name: str, origin: Origin, time: int) -> None:
         self.name, self.origin, self.time = name, origin, time
         self.places: list[Place] = []  # the first is the module itself
+        #: The objects that take no patch. They have no address, and travel as if the notebook had set them.
+        self.copied: list[Place] = []
         self.environment: dict[Any, Any] = {}  # as it was during the import
         self.predates_us = False  # it may have been changed before its baseline was taken
         self.is_shallow = False  # only the module and its classes are watched
@@ -113,10 +115,12 @@ class Place:
             yield at
             at = at.parent
 
+    def now(self) -> Any:
+        """Return what is at its step now."""
+        return entry(contents_of(self.parent.value), self.step) if self.parent else self.value
+
     def is_in_place(self) -> bool:
-        if self.parent is None:
-            return True
-        return entry(contents_of(self.parent.value), self.step) is self.value and self.parent.is_in_place()
+        return all(at.now() is at.value for at in self.lineage())
 
 
 roots: dict[str, Root] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import importlib
 import io
 import math
 import sys
@@ -138,6 +139,8 @@ class Pickler(cloudpickle.Pickler):
             if found := self._reduce_compiled(value):
                 return found
             self.referred.add(str(value.__module__ if cls is types.BuiltinFunctionType else value.__name__))
+            if cls is not types.ModuleType and sys.modules.get(name := value.__name__) is value:
+                return importlib.import_module, (name,)  # it has put a facade in its own place
         reduced = adapter.reduce(value, self.sink, self.bases)
         if has_destructor or adapter.cleans_up:
             self.cleaners.append(value)

@@ -245,6 +245,20 @@ logging.getLogger("study").setLevel(10)""")
         assert kernel.value("drawn") == 0.13436424411240122
 
 
+@pytest.mark.slow
+def test_a_users_module_that_was_changed_before_nbexec_was_imported(store_dir):
+    (store_dir.parent / "work" / "lib.py").write_text(LIB.replace("os.getpid", "int"))
+    source = """
+import lib
+lib.cfg.lr = 0.5; lib.configure(3); lib.train = lambda: 2
+import nbexec
+job = nbexec.submit(lambda: lib.state())
+print(job.result(), job.stderr)
+"""
+    ran = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=120)
+    assert ran.stdout.startswith("(0.5, 1, 3, 0) nbexec: The job's import has not made lib.train as"), ran
+
+
 def test_a_sweeps_changes_to_a_module_are_dropped_with_a_warning(kernel, name):
     kernel.run(f"import {name} as lib")
     said = kernel.run(

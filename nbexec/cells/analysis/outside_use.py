@@ -36,6 +36,7 @@ from nbexec.cells.analysis.ipython_syntax import Escape
 from nbexec.cells.analysis.rules import effects_of
 from nbexec.job_context.randomness import GENERATORS
 from nbexec.job_context.state import hidden
+from nbexec.job_context.tracking.tracker import tracker
 from nbexec.objects.reach import Reach
 from nbexec.serialization import owned
 from nbexec.serialization.kinds import FAULTS
@@ -112,6 +113,10 @@ class _Tracer:
                     self._change(guesser.of(container), guesser.of(key), is_reset=True)
                 case Store(ast.Attribute(owner, name)):
                     self._change(owners := guesser.of(owner), [], is_reset=True)
+                    if isinstance(owner, ast.Call) and hidden.is_set_through(
+                        *guesser.call(owner).library[:2]
+                    ):
+                        self.found.hidden.add(guesser.call(owner).library.name)
                     self.found.assigns |= {(id(each.value), name) for each in owners if type(each) is Library}
                 case Loop():
                     self.acts = True
@@ -167,6 +172,8 @@ class _Tracer:
         )
         if "writes" in effects_of(call.name) and not of_module:
             self._change(call.receiver, call.first if call.args else [*call.named])
+        elif is_statement and not any(map(_is_own, call.callees)):  # so it is called for its effect
+            self._change([each for each in call.receiver if _is_of_a_users_module(each)], [])
         self._read_variables([*call.callees, *(each for arg in call.args for each in arg)], call.first)
         own = [each for each in call.callees if _is_own(each)]
         results = [result for each in own for result in self._enter(each, call, guesser)]
@@ -255,6 +262,8 @@ class _Tracer:
             return
         if is_statement and hidden.is_set_by(library.name, library.value, texts(call.first)):
             self.found.hidden.add(library.name)
+        for hidden_calls in rules.of_libraries("HIDDEN_CALLS"):
+            self.found.hidden.update(each for each in hidden_calls if each.endswith(f".{call.name}"))
         if library.name and "seeds" in effects and is_statement:  # a generator that its package owns
             self._change_package(library.name)
         if library.name and "seeds_all" in effects:
@@ -309,7 +318,7 @@ class _Tracer:
                 self.found.resets |= _variables(keys) - self.found.uses
             return
         for each in owners:
-            place = owned.places.get(id(each))
+            place = _place_of(each)
             if type(each) is Library:
                 self._change_package(each.name)
             elif place and place.root.name in sys.modules and not _is_private(place):
@@ -388,9 +397,19 @@ class _Tracer:
                     self._note_paths(getattr(self.found, how), [word])
 
 
+def _place_of(value: Any) -> owned.Place | None:
+    """Find a module's object, also one that has taken the place of an object which takes no patch."""
+    copied = (each for root in tracker.baselines.users_roots for each in root.copied)
+    return owned.places.get(id(value)) or next((each for each in copied if each.now() is value), None)
+
+
+def _is_of_a_users_module(value: Any) -> bool:
+    return bool((place := _place_of(value)) and place.parent and place.root.origin is owned.Origin.USER)
+
+
 def _packages_of(guess: Guess) -> Iterable[str]:
     for each in guess:
-        place = owned.places.get(id(each))
+        place = _place_of(each)
         if home := each.name if type(each) is Library else place and place.root.name:
             yield footprint.of_package(home)
 

@@ -87,8 +87,13 @@ def _restore_generators(
 def _used_early(
     table: NameTable, job: Submission, result: LoadedResult, others: list[Access]
 ) -> Iterator[str]:
-    outside, claimed = result.outside, job.claims(table.namespace).outside.changes
-    for name, label in outside.labels.items():
+    labels, claimed = dict(result.outside.labels), job.claims(table.namespace).outside.changes
+    changed = {*(id(each.target) for each in result.patches), *result.replacements, *map(id, result.stale)}
+    if changed and job.extent is None and any(use.outside.uses for use in others):
+        for change, ids, *_ in outgoing.of_users_modules():  # these objects went with the variables
+            if not ids.isdisjoint(changed):
+                labels.setdefault(footprint.of_package(change.place.root.name), f"`{change}`")
+    for name, label in labels.items():
         users = (use for use in others if use.outside.state_in({name}))
         if name not in claimed and table.may_write(job, name) and (titles := titles_of(users)):
             yield (

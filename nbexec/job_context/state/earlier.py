@@ -11,14 +11,14 @@ import os
 import pickle
 import subprocess
 import sys
-import types
 from collections.abc import Sequence
 from typing import Any
 
 from nbexec import boot
+from nbexec.job_context.tracking.constants import outline_of
 from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization import owned
-from nbexec.serialization.kinds import ATOMS, FAULTS
+from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.owned import ABSENT, Origin, Place
 
 _TIME_LIMIT_S = 120
@@ -29,22 +29,6 @@ class _Other(tuple[Any, ...]):
     """Describes a value that is no scalar."""
 
     __module__ = "builtins"
-
-
-def _outline(value: Any) -> Any:
-    if id(type(value)) in map(id, ATOMS):
-        return value
-    if type(value) is types.FunctionType:
-        return (value.__globals__.get("__name__"), value.__code__.co_name)
-    return (type(value).__name__, value.__name__ if issubclass(type(value), type) else "")
-
-
-def _outline_of(place: Place) -> tuple[dict[Any, Any], list[Any] | None]:
-    attributes, items = place.baseline
-    entries: dict[Any, Any] = {k: _outline(each) for k, each in (attributes or {}).items() if type(k) is str}
-    if type(items) is dict:
-        entries |= {(key,): _outline(each) for key, each in items.items() if type(key) in (str, int)}
-    return entries, [*map(_outline, items)] if type(items) is list else None
 
 
 def main(argv: Sequence[str]) -> int:
@@ -63,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
             for each in list(owned.places.values())
             if each.root.name in names or each.root.origin is Origin.INSTALLED
         )
-        pickle.dump({each.address: _outline_of(each) for each in places if not each.is_leaf}, output)
+        pickle.dump({each.address: outline_of(each) for each in places if not each.is_leaf}, output)
     os._exit(0)
 
 
@@ -97,7 +81,7 @@ def uncover() -> list[str]:
 
 
 def _put_back(place: Place, entries: dict[Any, Any], items: list[Any] | None) -> None:
-    own_entries, own_items = _outline_of(place)
+    own_entries, own_items = outline_of(place)
     for step in own_entries.keys() | entries.keys():
         was, now = entries.get(step, ABSENT), own_entries.get(step, ABSENT)
         if was != now and now == now:  # NaN is no change

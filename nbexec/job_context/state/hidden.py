@@ -13,7 +13,7 @@ from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization.adapters import LIBRARIES, library_file
 
 _SEEDER = r"\w*([sS]eed|srand)\w*"
-_SETTER = rf"_?(set|enable|disable|register|configure|use_)\w*|{_SEEDER}"
+_SETTER = rf"_?(set|enable|disable|register|configure|use_|push_)\w*|{_SEEDER}"
 _RUNS_SQL = r"sql|execute(many)?|query"
 #: Only a call whose name matches this can be one.
 MAY_SET = re.compile(f"{_SETTER}|{_RUNS_SQL}")
@@ -33,6 +33,11 @@ def is_set_by(dotted: str, function: Any, texts: Iterable[str]) -> bool:
     # A library that has a file of its own has had its Python functions looked at.
     may_wrap = getattr(library_file(package), "WRAPS_SETTERS", package not in LIBRARIES)
     return _is_compiled(function) or (may_wrap and any(map(_is_compiled, _setters_in(function))))
+
+
+def is_set_through(dotted: str, function: Any) -> bool:
+    """Tell whether a store to a function's result sets some, as in `get_context().digits = 9`."""
+    return dotted.partition(".")[0] not in (*LIBRARIES, *sys.stdlib_module_names) and _is_compiled(function)
 
 
 def _is_compiled(function: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbexec.job_context.tracking import baseline, differences
 from nbexec.job_context.tracking.baseline import Extent
-from nbexec.job_context.tracking.differences import Difference
+from nbexec.job_context.tracking.differences import UNPATCHABLE, Difference
 from nbexec.job_context.tracking.tracker import tracker
 from nbexec.objects.snapshot import Snapshots, same, state_digest
 from nbexec.serialization import owned
@@ -77,10 +77,17 @@ def leaves_of(roots: Iterable[Root]) -> Iterator[Place]:
         yield from (place for place in leaves if adapter_of(type(place.value)).can_change)
 
 
+def copies_in(roots: Iterable[Root]) -> list[Difference]:
+    """Return a change that sets each object of these modules that takes no patch, if it is still there."""
+    there = (place for root in roots for place in root.copied if place.is_in_place())
+    return [Difference(e.parent, ENTRY, e.step, e.value, e.value) for e in there if e.parent]
+
+
 class Leaves:
     def __init__(self) -> None:
         self._snapshots = Snapshots([], main_namespace(), Refer.NEVER)
         self._before: dict[Place, tuple[Snapshot, Any, Any]] = {}
+        self._copies: dict[Root, list[Any]] = {}  # their digests
 
     def _look(self, place: Place) -> Snapshot | None:
         found = self._snapshots.of(place.value)
@@ -92,13 +99,17 @@ class Leaves:
         return now and self._change(place, now, now, moved=False)
 
     def _change(self, place: Place, before: Snapshot, now: Snapshot, *, moved: bool) -> Difference | None:
-        if patch := self._snapshots.patch(place.value, before, now, new_args=False, moved=moved):
+        patch = self._snapshots.patch(place.value, before, now, new_args=False, moved=moved)
+        if patch and not self._snapshots.is_assembled(place.value):
             return Difference(place, patch[0], None, patch[1])
+        if place.root.name.startswith(owned.EVERYWHERE):  # its variables would keep the old object
+            return Difference(place, UNPATCHABLE, None, None)
         if place.parent and place.is_in_place():
             return Difference(place.parent, ENTRY, place.step, _Copy(place.value), place.value)
         return None
 
-    def watch(self, roots: Iterable[Root]) -> None:
+    def watch(self, roots: list[Root]) -> None:
+        self._copies |= {root: _digests(root) for root in roots}
         for place in leaves_of(roots):
             if found := self._look(place):
                 self._before[place] = found, *_facts(place.value)
@@ -109,6 +120,12 @@ class Leaves:
             is_unchanged = same(before, now) and [position, digest] == old
             if not is_unchanged and (change := self._change(place, before, now, moved=position != old[0])):
                 yield change
+        if any(_digests(root) != digests for root, digests in self._copies.items()):
+            yield from copies_in(self._copies)  # all, since they may be tied to each other
+
+
+def _digests(root: Root) -> list[Any]:
+    return [state_digest(place.value) for place in root.copied]
 
 
 def _facts(value: Any) -> tuple[Any, Any]:

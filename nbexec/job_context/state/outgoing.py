@@ -44,6 +44,7 @@ class Outgoing:
     attached: list[tuple[Any, ...]] = field(default_factory=list)  # those that go with the job's values
     ids: set[int] = field(default_factory=set)  # for a resident: of the objects in all the changes
     fingerprint: str = ""
+    refused: dict[str, str] = field(default_factory=dict)  # why each of those that cannot go does not
     warnings: list[str] = field(default_factory=list)
 
 
@@ -115,7 +116,7 @@ def attach(
     sent.changes = [each.change for each in chosen]
     if not known:
         sent.fingerprint = _fingerprint([each for each in (*chosen, *leaves) if each.is_setting], namespace)
-    for label, why in refused.items():
+    for label, why in (sent.refused | refused).items():
         if label not in tracker.sent.refused:
             tracker.sent.refused.add(label)
             sent.warnings.append(
@@ -144,6 +145,14 @@ def all_chosen() -> list[Chosen]:
     ]
 
 
+def of_users_modules() -> list[Chosen]:
+    packages = frozenset(root.package for root in tracker.baselines.users_roots)
+    if not packages:
+        return []
+    copies = observing.copies_in(tracker.baselines.users_roots)
+    return selection.choose([*observing.since_import(packages), *copies])[0]
+
+
 def ids_in_modules() -> set[int]:
     """Return the ids of the objects that have been put into modules. Any code may get at those."""
     return {key for each in all_chosen() for key in each.ids}
@@ -168,7 +177,14 @@ def _leaves(sent: Outgoing, always: Container[Place], *, alone: bool) -> list[Ch
             found.append(change)
             if _draws(place) and sent.reaches_users and not alone:
                 sent.warnings.append(randomness.copied_generator([str(change)]))
-    return selection.choose(found)[0]
+    for change in observing.copies_in(tracker.baselines.users_roots):
+        if sent.reaches_users or state_digest(change.value, _SMALL_LEAF >> 6):
+            found.append(change)
+        else:
+            sent.unsent[change.place.root.name] = str(change)
+    chosen, refused, _ = selection.choose(found)
+    sent.refused |= refused
+    return chosen
 
 
 def _fingerprint(chosen: list[Chosen], namespace: dict[str, Any]) -> str:

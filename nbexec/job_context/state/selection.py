@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nbexec.job_context.state import extent, rule, setters
 from nbexec.job_context.state.rule import Content, InLibrary, is_machinery
-from nbexec.job_context.tracking.differences import CLASS, EXTEND, Difference
+from nbexec.job_context.tracking.differences import CLASS, EXTEND, UNPATCHABLE, Difference
 from nbexec.serialization import owned
 from nbexec.serialization.adapters import kind_of
 from nbexec.serialization.dumping import in_memory
@@ -100,6 +100,9 @@ def _real(change: Difference) -> Difference | None:
 
 
 def _of_the_user(change: Difference, refused: dict[str, str]) -> Chosen | None:
+    if change.how == UNPATCHABLE:
+        refused[str(change)] = f"a {type_name(change.place.value)} cannot be updated in place"
+        return None
     if handle := rule.handle_around(change):
         steps = (*change.place.path[handle.depth :], change.step)
         if rule.is_standard(handle.value) and all(map(rule.is_public_step, steps)) and _is_users_own(handle):

@@ -187,10 +187,15 @@ class Baselines:
         self._watch(new, fresh=True)
 
     def _children(self, parent: Place) -> list[Place]:
-        return [
-            self._place(value, parent.root, parent, step, held)
-            for step, value, held in walking.children(parent)
-        ]
+        root, found = parent.root, []
+        for step, value, held in walking.children(parent):
+            if held is not None:
+                found.append(self._place(value, root, parent, step, held))
+            elif not any(
+                each.value is value and each.parent is parent for each in root.copied if each.step == step
+            ):
+                root.copied.append(Place(value, root, parent, step, (None, None)))
+        return found
 
     def add_loggers(self, is_an_imports: Callable[[str], bool]) -> None:
         """Take the baseline of new loggers: as they are now if an import has set them up, and else blank."""

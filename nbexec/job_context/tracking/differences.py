@@ -16,6 +16,7 @@ from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Contents, Origin, P
 # Stored words. The side that applies such a patch turns it into one of `ITEMS` or `ENTRY`.
 EXTEND = "extend"  # the content is the items that a list has gained at its start, and those at its end
 RESET = "reset"  # to what the import left there. The content is a step, or None for the items
+UNPATCHABLE = "unpatchable"  # never stored: a warning names the change
 CLASS = "__class__"  # as a step
 
 

@@ -70,8 +70,8 @@ def _running_modules() -> set[int]:
 
 
 class ImportWatch:
-    def __init__(self, baselines: baseline.Baselines, on_users_import: Callable[[Root], object]) -> None:
-        self._baselines, self._on_users_import = baselines, on_users_import
+    def __init__(self, baselines: baseline.Baselines, on_import: Callable[[Root], object]) -> None:
+        self._baselines, self._on_import = baselines, on_import
         #: Each is called once new modules have their baselines, with the module that is importing them.
         self.listeners: list[Callable[[str | None], object]] = []
         self.awaited: set[str] = set()  # the modules that a listener waits for
@@ -80,15 +80,16 @@ class ImportWatch:
         self.last_absorbed: list[Difference] = []  # what the latest comparison around an import found
         self.compares = True  # off while nothing but imports can change a module
         self._thread = threading.local()
-        self._modules_seen = 0
+        self._modules_seen = 0, ""  # their number, and the last
         self._ended: list[tuple[Root, Any]] = []
         self._environment: dict[Any, Any] = {}
 
-    def add_unseen(self, *, predate_us: bool = False) -> None:
+    def add_unseen(self, *, predate_us: bool = False, is_fresh: bool = False) -> None:
         """Take the baseline of modules that came before us, or that were put into `sys.modules` by hand."""
         with self._baselines.lock:
-            modules = sys.modules.copy() if len(sys.modules) != self._modules_seen else {}
-            self._modules_seen = len(modules) or self._modules_seen
+            modules = sys.modules.copy()
+            seen, self._modules_seen = self._modules_seen, (len(modules), next(reversed(modules)))
+            modules = {} if seen == self._modules_seen else modules
             running = _running_modules() if modules else ()
             for name, module in modules.items():
                 is_new = name not in owned.roots and id(module) not in owned.places
@@ -100,14 +101,14 @@ class ImportWatch:
                     if predate_us and root.origin is Origin.USER:  # it is importing nbexec
                         private_names.when_import_ends(spec, self._add_late)
                 elif id(names) not in running:
-                    root.predates_us = predate_us
+                    root.predates_us = predate_us or (root.origin is Origin.USER and not is_fresh)
                     self._ended.append((root, module))
             self._take_baselines()
             self._baselines.add_loggers(lambda name: predate_us and package_of(name.lower()) in sys.modules)
 
     def _add_late(self) -> None:
-        self._modules_seen = 0
-        self.add_unseen()
+        self._modules_seen = 0, ""
+        self.add_unseen(is_fresh=True)
 
     def _root(self, name: str, module: Any) -> Root | None:
         if origins.attributes(module).get("__name__") != name:
@@ -136,8 +137,8 @@ class ImportWatch:
             self._ended[:] = itertools.compress(self._ended, waits)
             self._baselines.add(ended)
             for root, _ in ended:
-                if root.origin is Origin.USER and root.places:
-                    self._on_users_import(root)
+                if root.places:
+                    self._on_import(root)
 
     @contextlib.contextmanager
     def following(self, spec: Any) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import enum
+import itertools
 import os
 import sys
 import threading
@@ -27,7 +28,9 @@ _NEVER = owned.ATOMS | {
 }
 _NEVER |= {types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType, range}
 _NEVER_IDS = frozenset(map(id, _NEVER))  # a metaclass may make its classes unhashable
+_BOUND = (types.MethodType, types.BuiltinFunctionType)
 _OF_FUNCTIONS = ("__defaults__", "__kwdefaults__", "__closure__", "__wrapped__")
+_PYTHONS_HANDLES = sys.stdlib_module_names - {"builtins", "ctypes"}  # such as files and locks
 PER_THREAD = (contextvars.ContextVar, threading.local)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _SKIP, _LEAF, _OPEN, _MACHINERY = range(4)
@@ -49,7 +52,7 @@ def _entries(place: Place) -> Iterator[tuple[Step, Any]]:
         if cls is types.FunctionType and not deep and (place.depth or value.__code__ is not owned.DISPATCHER):
             if place.depth or "<" not in value.__qualname__:  # else it is a closure, which only we can name
                 continue
-        elif type(cls) is type and cls in _NEVER:
+        elif type(cls) is type and cls in _NEVER and not (deep and cls in _BOUND):
             continue
         if type(name) is str and (not name[:2] == name[-2:] == "__" or (deep and name in _OF_FUNCTIONS)):
             yield name, value
@@ -67,19 +70,25 @@ def _is_key(key: Any) -> bool:
     return all(map(_is_key, key)) if type(key) is tuple else id(type(key)) in _NEVER_IDS and not callable(key)
 
 
-def children(parent: Place) -> Iterator[tuple[Step, Any, Contents]]:
-    """Yield the objects in it that are to be watched and have no place yet, with what they hold."""
+def children(parent: Place) -> Iterator[tuple[Step, Any, Contents | None]]:
+    """Yield the objects in it that are to be watched and have no place yet, with what they hold.
+
+    An object that is to be copied has None for that.
+    """
     root, deep = parent.root, parent.root.origin is Origin.USER
     for step, value in _entries(parent):
         if id(value) in owned.places:
             continue
         cls = type(value)
-        if (id(cls), deep) not in _treatments:
-            _treatments[id(cls), deep] = cls, _treatment(cls, deep)
-        treatment = _treatments[id(cls), deep][1]
+        treatment = _treatment_of(cls, deep)
         if treatment == _MACHINERY:  # a client that the user has made is theirs
             treatment = _LEAF if root.name.startswith(owned.EVERYWHERE) and not parent.depth else _SKIP
         try:
+            if deep and not root.name.startswith(owned.EVERYWHERE) and _is_copied(value):
+                yield step, value, None
+                continue
+            if deep and treatment == _OPEN and _pickles_a_handle(value):
+                treatment = _LEAF
             if treatment == _SKIP or not _belongs(value, cls, parent):
                 continue
             contents = owned.contents_of(value) if treatment == _OPEN else (None, None)
@@ -90,6 +99,59 @@ def children(parent: Place) -> Iterator[tuple[Step, Any, Contents]]:
         ):
             contents = None, None
         yield step, value, contents
+
+
+def _treatment_of(cls: type, deep: bool) -> int:
+    if (id(cls), deep) not in _treatments:
+        _treatments[id(cls), deep] = cls, _treatment(cls, deep)
+    return _treatments[id(cls), deep][1]
+
+
+def _pickles_a_handle(value: Any) -> bool:
+    """Tell whether an attribute leads to compiled state, which only the object's own pickling can read."""
+    from nbexec.serialization.adapters import adapter_of
+    from nbexec.serialization.left_out import WithAttributes
+
+    if not isinstance(adapter_of(type(value)), WithAttributes) or issubclass(type(value), owned.CONTAINERS):
+        return False
+    parts = (each for each in origins.attributes(value).values() if _treatment_of(type(each), True) == _LEAF)
+    others = [each for each in parts if package_of(type(each).__module__) not in _PYTHONS_HANDLES]
+    return any(_is_compiled(each) and not _can_be_pickled(each) for each in others) and _can_be_pickled(value)
+
+
+def _is_compiled(value: Any) -> bool:
+    from nbexec.serialization.adapters import adapter_of
+    from nbexec.serialization.instances import ByOwnPickling
+    from nbexec.serialization.left_out import WithAttributes
+
+    return type(adapter_of(type(value))) in (ByOwnPickling, WithAttributes) and not _is_pure_python(
+        type(value)
+    )
+
+
+def _can_be_pickled(value: Any) -> bool:
+    from nbexec.objects.snapshot import state_digest
+
+    return state_digest(value) is not None
+
+
+def _is_copied(value: Any, depth: int = 3) -> bool:
+    """Tell whether an object takes no patch, or holds such a one where no entry can be set by its name."""
+    cls = type(value)
+    if id(value) in owned.places:
+        return False
+    if cls in (*_BOUND, types.MethodWrapperType):
+        return _is_copied(value.__self__, depth)
+    if cls in (tuple, list, set, frozenset, dict):
+        parts = itertools.islice(value, _MOST_ITEMS if depth else 0)
+        return any(_is_copied(each, depth - 1) for each in parts if id(type(each)) not in _NEVER_IDS)
+    treatment = _treatment_of(cls, True)
+    if not (_is_compiled(value) if treatment == _LEAF else treatment == _OPEN and _pickles_a_handle(value)):
+        return False
+    from nbexec.objects.snapshot import Snapshots
+    from nbexec.serialization.namespace import main_namespace
+
+    return Snapshots([], main_namespace()).can_only_be_replaced(value) and _can_be_pickled(value)
 
 
 def _are_atoms(items: Any) -> bool:

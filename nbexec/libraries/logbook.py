@@ -1,0 +1,3 @@
+"""Logbook: compiled code keeps its stack of handlers."""
+
+HIDDEN_CALLS = ("logbook.push_application", "logbook.push_thread", "logbook.push_context")

@@ -1,7 +1,8 @@
 """The `nbexec` command.
 
-`main` parses the arguments, and calls the function of that name in `commands`, or `doctor`. They act on
-jobs through the client, `listing` lays out what they print, and `main` turns an error into an exit code.
+`main` parses the arguments, and calls the function of that name in `commands`, `doctor` or `run`. They
+act on jobs through the client, `listing` and `details` lay out what they print, and `main` makes an exit
+code of an error.
 """
 
 from __future__ import annotations
@@ -90,6 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     gc = command("gc", "remove jobs that were delivered or cancelled, and say what that freed", job=False)
     gc("--older-than", type=_duration, metavar="TIME", help="as in 7d or 0s; by default the keep_for setting")
     gc("--uncollected", action="store_true", help="also remove finished jobs whose results nobody collected")
+    # It has the options of `%%submit`, which `run` reads itself.
+    about = "run a whole notebook as a job, and print the job's id"
+    commands.add_parser("run", help=about, add_help=False, prefix_chars="\0").add_argument("words", nargs="*")
     doctor = command("doctor", "run a real job and report each step", job=False)
     doctor("-b", "--backend", help="a backend, profile or pilot; by default the configured one")
     doctor("unnamed", nargs="?", help=argparse.SUPPRESS)
@@ -99,7 +103,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        module = nbexec._module("cli.doctor" if args.command == "doctor" else "cli.commands")  # noqa: SLF001
+        home = args.command if args.command in ("doctor", "run") else "commands"
+        module = nbexec._module(f"cli.{home}")  # noqa: SLF001
         code = getattr(module, args.command)(args)
         sys.stdout.flush()
         return int(code)

@@ -32,6 +32,7 @@ _LONGEST_REASON = 500  # `show` has all of it
 
 
 def _jobs(args: Namespace) -> list[Job]:
+    watcher.notifier.watch(current_store())  # a job's node may have had no way to tell of its end
     return list(jobs_of(lookup.find(args.job)))
 
 
@@ -44,6 +45,7 @@ def _catch_up(jobs: Sequence[Job]) -> None:
 
 
 def ls(args: Namespace) -> int:
+    watcher.notifier.watch(current_store())
     try:
         wanted = parse_states(word for given in args.state or JobState for word in given.split(","))
     except ValueError as error:

@@ -20,7 +20,7 @@ from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.provenance import Origin, Recorder
 from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
-from nbexec.configuration import config, environment
+from nbexec.configuration import config, environment, secrets
 from nbexec.configuration.options import Options, parse
 from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.job_context import seeded
@@ -36,10 +36,11 @@ from nbexec.store import (
     files,
     job_kinds,
     layout,
+    notifications,
 )
 from nbexec.store.sections import RemoteFolder
 from nbexec.system import private_names, processes
-from nbexec.worker import reuse
+from nbexec.worker import notifier, reuse
 from nbexec.worker.reuse import Basis, Purpose
 
 MAX_SWEEP_ITEMS = 100_000
@@ -81,6 +82,7 @@ def prepare(options: Options) -> Options:
     """Check options against the backend and the disk, and look up `after`. Call it before packing."""
     options, store = runs.without_own_host(options), current_store()
     store.prepare()
+    notifier.check(options.notify)
     changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
     if options.on:  # see `residents.visit`
         changes |= {} if options.host else _local_paths(options)
@@ -210,7 +212,7 @@ def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Dra
     drafts = []
     last: Task | None = None
     proof = proofs.for_submit(store, options) if options.cache else None
-    recorder = Recorder(options.env, len(tasks))
+    recorder = Recorder({**options.env, **secrets.named(options.notify)}, len(tasks))
     for task in tasks:
         for job in (*task.needs, *options.after):
             if job.folder.store is not store:
@@ -256,10 +258,13 @@ def _environment_blob(store: Store, options: Options) -> str:
     global _last_environment
     raw = private_names.raw_environment()
     seen, blob = _last_environment
-    if seen != (store, options.host, options.setup, options.env, raw) or not store.blobs.keep(blob):
+    same = store, options.host, options.setup, options.notify
+    if seen != (*same, options.env, raw) or not store.blobs.keep(blob):
         kernel = proofs.variables_for(options)
-        blob = store.put_environment(Environment(kernel, list(options.setup), dict(options.env)))
-        _last_environment = (store, options.host, options.setup, dict(options.env), dict(raw)), blob
+        blob = store.put_environment(
+            Environment(kernel, list(options.setup), dict(options.env), options.notify)
+        )
+        _last_environment = (*same, dict(options.env), dict(raw)), blob
     return blob
 
 
@@ -270,11 +275,15 @@ def start(drafts: Sequence[Draft], options: Options, store: Store | None = None)
     driver = watcher.driver(store, options)
     folders: list[JobFolder] = []
     jobs: list[JobHandle] = []
+    if options.notify:  # a hit in the cache never reaches `host`, so it counts only if all are hits
+        notifications.share([each.record for each in [each for each in drafts if not each.copy_of] or drafts])
     with driver.launching:  # else the driver might launch them first, and keep a refusal to itself
         try:
             for draft in drafts:
                 draft.record.created = _last_created = max(time.time(), _last_created + 1e-6)
                 folders.append(_create(store, draft, options.hold))
+            if notifications.expect(folders):
+                watcher.notifier.watch(store)
             for draft, folder in zip(drafts, folders, strict=True):
                 jobs.append(watcher.follow(folder, driver=None if draft.copy_of else driver))
             driver.launch([job for job in jobs if not job.ended])
@@ -352,6 +361,7 @@ def _options_again(old: JobFolder, changes: Mapping[str, Any]) -> Options:
         old.read_input()  # says why it cannot be done
     kept = old.read_environment()
     first = {**old.record.options, "backend": old.record.backend, "env": kept.env, "setup": tuple(kept.setup)}
+    first["notify"] = tuple(kept.notify)
     if not changes.get("sync"):  # it runs again in the environment that was built for it
         first.pop("sync", None)
     first.pop("pilot", None)  # a pilot of that name may have taken the place of the old one
@@ -364,6 +374,7 @@ def _draft_again(job: JobHandle, options: Options, changes: Mapping[str, Any], i
     if not all(map(store.blobs.keep, payload.blobs)):
         raise StoreError(f"The inputs of job {old.id} are gone from the store. Run its code again.")
     environment = old.read_environment()._replace(setup=list(options.setup), env=dict(options.env))
+    environment = environment._replace(notify=options.notify)
     same_work = not changes.keys() & {"env", "setup", "python", "host", "workdir"}
     same_work = same_work and layout.of(vars(options)) == layout.of(old.record.options)
     after = [other.id for other in options.after] if "after" in changes else old.record.after
@@ -404,7 +415,7 @@ def _draft_again(job: JobHandle, options: Options, changes: Mapping[str, Any], i
 def _meta_again(
     old: JobFolder, options: Options, needs: Sequence[JobHandle], after: list[str], *, moved: bool
 ) -> Meta:
-    meta = (old.record.meta | Meta(miss=None, remote=RemoteFolder())).trimmed()
+    meta = (old.record.meta | Meta(miss=None, remote=RemoteFolder(), notice="", notice_size=0)).trimmed()
     if moved:
         remote_inputs.bring_upstream(options, needs, after, (), {})
         return remote_inputs.with_folder(meta, options, needs, None)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nbexec.store import Notes
 from nbexec.system import private_names
 
 _SHORTEST_LITERAL = 4  # in code, "1" and "cpu" are surely no secrets
@@ -46,6 +47,10 @@ class Secrets:
         """Return these without each text that is a secret or holds one. See `objects.descriptions`."""
         return {self.in_code(name): self._in_description(each) for name, each in described.items()}
 
+    def leave_out_of(self, notes: Notes) -> None:
+        found = Notes(inputs=self.in_descriptions(notes.inputs), outputs=self.in_descriptions(notes.outputs))
+        vars(notes).update(vars(found.trimmed()))
+
     def _in_description(self, described: Any) -> Any:
         if isinstance(described, dict) and "scalars" in described:
             return described | {"scalars": self.in_descriptions(described["scalars"])}
@@ -71,6 +76,11 @@ def without_text(described: Any) -> Any:
     if isinstance(described, dict) and "text" in described:
         return {"type": described["type"], "size": described["size"], "withheld": True}
     return described
+
+
+def named(addresses: Iterable[str]) -> dict[str, str]:
+    """Return the addresses of `notify` as variables for `here`."""
+    return {f"notify{number}": address for number, address in enumerate(addresses, 1)}
 
 
 def here(*more: Mapping[str, str]) -> Secrets:

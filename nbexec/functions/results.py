@@ -18,6 +18,8 @@ from nbexec.serialization.message import read_shared
 from nbexec.serialization.namespace import main_namespace
 from nbexec.store import Blobs, JobFolder, logs
 
+_told: set[tuple[str, str]] = set()
+
 
 def load_completed_process(folder: JobFolder, bind: Any = None) -> subprocess.CompletedProcess[str]:
     completed = folder.completed_process()
@@ -38,7 +40,9 @@ def load_result(folder: JobFolder, bind: dict[str, Any] | None = None) -> Any:
         raise JobFailed(f"Job {folder.id} left no result: {why}.")
     result = CallResult.loads(payload.data)
     for warning in result.warnings or ():
-        warn(warning)
+        if bind is None and (folder.store.root, warning) not in _told:  # each item of a sweep has it
+            _told.add((folder.store.root, warning))
+            warn(warning)
     if result.error:
         raise load_error(result.error, blobs)
     try:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from nbexec.carrier.inbox import Inbox
 from nbexec.client.downloads import Progress
+from nbexec.configuration import secrets
 from nbexec.errors import NbexecError
 from nbexec.ssh import download
 from nbexec.ssh.link import AgentLink
@@ -109,6 +110,7 @@ class Endings:
         return not folder.scan().started or all(is_over(self._store.folder(each)) for each in earlier)
 
     def _publish(self, folder: JobFolder, outcome: Outcome) -> None:
+        secrets.here().leave_out_of(outcome.notes)  # the other machine does not know this one's
         with placing.at_rest(self._store):
             left.note(folder, outcome)
             if not outcome.retry:

@@ -63,4 +63,4 @@ def _without_secrets(attempt: Attempt, described: dict[str, Any]) -> dict[str, A
     if record.meta.has_secret and record.replica.home:  # this machine does not know which text that is
         described = plain
     given = attempt.folder.read_environment()  # the code may have unset some
-    return secrets.here(given.kernel, given.env).in_descriptions(described)
+    return secrets.here(given.kernel, given.env, secrets.named(given.notify)).in_descriptions(described)

@@ -12,6 +12,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from nbexec.system import git
 
 # Each item of a sweep has the code in its record. These are the characters for all, and for one at least.
 _MOST_CODE, _LEAST_CODE = 20_000_000, 2000
+_SHARED_LIBRARY = re.compile(r"/.*\.(so(\.\d+)*|dylib)")
 
 
 class Origin(NamedTuple):
@@ -70,8 +72,7 @@ class Recorder:
 
 
 def _command_line(words: list[str], known: secrets.Secrets) -> str:
-    """A word counts as a quoted text in code does."""
-    return shlex.join(known.in_code(f'"{word}"')[1:-1] for word in words)
+    return shlex.join(map(known.in_word, words))
 
 
 def inputs_of(record: JobRecord, outcome: Outcome | None) -> dict[str, Any]:
@@ -110,8 +111,9 @@ class _OnlyData(pickle.Unpickler):
 
 
 def files_among(versions: Versions, trace: Trace) -> list[str]:
-    """List the paths that were files. A notebook that some process used meanwhile was Jupyter's doing."""
+    """List the paths that were data files. A use of a notebook by some other process was Jupyter's."""
     found = {path for path, version in versions.items() if version and version.is_file}
+    found.difference_update([*filter(_SHARED_LIBRARY.fullmatch, found)])
     return sorted(found.difference(path for path in trace.doubtful if path.endswith(".ipynb")))
 
 

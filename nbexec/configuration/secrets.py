@@ -31,6 +31,10 @@ class Secrets:
             return f"<${self._names[text]}>"
         return self._in_code(text) if len(text) > _SHORTEST_PART else text
 
+    def in_word(self, word: str) -> str:
+        """Do the same to a word of a command, which counts as a quoted text in code does."""
+        return self.in_code(f'"{word}"')[1:-1]
+
     def _in_code(self, code: str) -> str:
         for value in self._longest_first:
             if len(value) < _SHORTEST_LITERAL:

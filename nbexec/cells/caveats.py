@@ -18,15 +18,13 @@ def of_inputs(variables: Mapping[str, Any], calls: Container[str]) -> list[str]:
     """Warn of what a cell that makes these calls will miss in its job."""
     found = (
         (path, each, adapter_of(type(each)).caveat(each, calls, is_sent=True))
-        for path, each in _near(variables)
+        for path, each in near(variables)
     )
     return _warnings(found)
 
 
 def of_outputs(variables: Mapping[str, Any]) -> list[str]:
-    return _warnings(
-        (path, each, adapter_of(type(each)).left_in_job(each)) for path, each in _near(variables)
-    )
+    return _warnings((path, each, adapter_of(type(each)).left_in_job(each)) for path, each in near(variables))
 
 
 def _warnings(found: Iterator[tuple[str, Any, str]]) -> list[str]:
@@ -44,13 +42,15 @@ def _of_table(value: Any) -> str:
     return ""
 
 
-def _near(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def near(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the variables and their parts, with their paths. What has its own pickling is not entered."""
     level, seen = list(variables.items()), set()
     for _ in range(_DEEPEST):
         following: list[tuple[str, Any]] = []
         for path, value in level:
-            if type(value) not in ATOMS and id(value) not in seen:
+            if type(value) is str:
+                yield path, value
+            elif type(value) not in ATOMS and id(value) not in seen:
                 seen.add(id(value))
                 yield path, value
                 if len(following) < _WIDEST:
@@ -62,7 +62,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if type(value) in (dict, list, tuple):
         items = itertools.islice(value.items() if type(value) is dict else enumerate(value), _MOST_ITEMS)
         for key, each in list(items):
-            if type(each) not in ATOMS and type(key) in ATOMS:
+            if (type(each) is str or type(each) not in ATOMS) and type(key) in ATOMS:
                 yield f"{path}[{key!r}]", each
     elif type(adapter_of(type(value))) is ByAttributes:
         yield from ((f"{path}.{name}", each) for name, each in list(vars(value).items()))

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from nbexec.job_context.tracking.origins import MACHINERY, attributes
-from nbexec.store import JobFolder
+from nbexec.states import JobState
+from nbexec.store import JobFolder, JobRecord, Outcome
 from nbexec.store import trace as traces
 from nbexec.system import processes
 
@@ -38,6 +39,7 @@ def of(folders: Iterable[JobFolder]) -> list[str]:
                 "anyway, add --refresh."
                 for name in trace.appended[:1]
             )
+        found += _of_unused_gpus(folder.record, outcome)
         is_foreign = bool(
             host or options.keys() & {"python", "pilot", "resident"} or outcome.host != processes.HOST
         )
@@ -47,6 +49,15 @@ def of(folders: Iterable[JobFolder]) -> list[str]:
             advice = "Add --sync to get the same" if host else "Install the same versions"
             found.append(f"The job used other versions, so its results may differ: {listed(new)}. {advice}.")
     return list(dict.fromkeys(found))
+
+
+def _of_unused_gpus(record: JobRecord, outcome: Outcome) -> list[str]:
+    gpus, has_run = outcome.notes.gpus, not (record.cached_from or outcome.notes.cached_from)
+    unused = sum(each["peak_memory"] == 0 for each in gpus)
+    if not (unused and has_run and outcome.state is JobState.DONE):
+        return []
+    which = f"{unused} of its {len(gpus)} GPUs" if gpus[1:] else "its GPU"
+    return [f"The job did not use {which}. Move the model and its data there, or ask for fewer with --gpus."]
 
 
 def listed(differing: list[tuple[str, str, str]], most: int = _MOST_NAMED) -> str:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from nbexec.job_context.tracking.tracker import tracker, when_imported
+from nbexec.serialization.adapters import library_file
 from nbexec.serialization.kinds import quoted
 
 
@@ -39,20 +40,8 @@ def _seed_numpy(module: Any, number: int) -> None:
     module.seed([number >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)])
 
 
-def _torch_state(torch: Any) -> bytes:
-    import ctypes
-
-    state = torch.get_rng_state()
-    data = ctypes.string_at(state.data_ptr(), state.numel())
-    if torch.cuda.is_initialized():
-        data += repr([state.tolist() for state in torch.cuda.get_rng_state_all()]).encode()
-    return data
-
-
-def _seed_torch(torch: Any, number: int) -> None:
-    # torch.manual_seed records a stack trace for each kind of device, which takes a millisecond.
-    only_cpu = torch.__version__.endswith("+cpu") and sys.platform != "darwin"
-    (torch.default_generator if only_cpu else torch).manual_seed(number >> 65)
+def _of_torch(name: str) -> Callable[..., Any]:
+    return lambda *arguments: getattr(library_file("torch"), name)(*arguments)
 
 
 GENERATORS = {
@@ -60,7 +49,7 @@ GENERATORS = {
         "random", lambda _: marshal.dumps(random.getstate(), 2), lambda _, n: random.seed(n)
     ),
     "numpy": _Generator("numpy.random", _numpy_state, _seed_numpy),
-    "torch": _Generator("torch", _torch_state, _seed_torch),
+    "torch": _Generator("torch", _of_torch("generator_state"), _of_torch("seed_generator")),
 }
 
 _own = tracker.generators

@@ -214,8 +214,6 @@ def cancel_restores() -> None:
 def seeded_again(names: Collection[str]) -> None:
     """Note that code is about to seed these, since seeding as before leaves nothing to see."""
     randomness.reset_counter(names)
-    for name in names:
-        getattr(_access(name), "forget_generator", tuple)()
 
 
 class GeneratorWatch:

@@ -1,14 +1,20 @@
-"""Accelerate: all its objects share one record of the processes, which is true of only one job."""
+"""Accelerate: all its objects share one record of the processes, which is true of only one job.
+
+The device that it has chosen is chosen again wherever it goes, and what it has prepared moves there.
+"""
 
 from __future__ import annotations
 
 import gc
 import os
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbexec.configuration import environment
+from nbexec.libraries.torch import devices, tensors
+from nbexec.serialization.instances import ByAttributes
 
 _MADE_ALONE = (
     "nbexec: an Accelerator was made outside this job. It now spans the ranks, but "
@@ -16,6 +22,46 @@ _MADE_ALONE = (
 )
 _USE_CPU = "ACCELERATE_USE_CPU"
 _added: list[str] = []
+_arrived: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def reduce_chosen_device(device: Any) -> Any:
+    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+    record = state._shared_state if state else {}
+    is_chosen = record.get("device") is device and not record["_cpu"]
+    return is_chosen and (rebuild_chosen_device, (device.index is not None,))
+
+
+def rebuild_chosen_device(is_numbered: bool) -> Any:
+    import torch
+    from accelerate.state import PartialState
+
+    device = PartialState.default_device.fget(None)
+    is_one_gpu = device.type == "cuda" and (is_numbered or devices.is_rank())
+    return torch.device(devices.own_device("cuda:0")) if is_one_gpu else device
+
+
+def before_code(accelerate: Any, options: Mapping[str, Any]) -> None:
+    """Move to a job's GPU what was prepared where there was none. Its batches now go there."""
+    device = accelerate.state.PartialState._shared_state.get("device")
+    while _arrived and device and device.type != "cpu":
+        accelerator = _arrived.pop()
+        for model in accelerator._models:
+            if accelerator.device_placement and all(each.is_cpu for each in model.parameters()):
+                model.to(device)
+        for wrapper in accelerator._optimizers:
+            for parameter, each in tensors.kept_beside_parameters(wrapper.optimizer):
+                each.data = each.data.to(parameter.device)
+
+
+def _reduce_accelerator(accelerator: Any) -> Any:
+    return rebuild_accelerator, (type(accelerator),), vars(accelerator)
+
+
+def rebuild_accelerator(cls: type) -> Any:
+    accelerator: Any = object.__new__(cls)
+    _arrived.add(accelerator)
+    return accelerator
 
 
 def in_rank(_: Any, mentions: Callable[[str], bool]) -> None:
@@ -56,3 +102,6 @@ def after_rank(accelerate: Any) -> None:
         with environment.having(dict.fromkeys(of_ranks)):
             _count_again(accelerate)
     environment.update(dict.fromkeys(_added))
+
+
+ADAPTERS = {"Accelerator": ByAttributes(reducer=_reduce_accelerator)}

@@ -16,7 +16,7 @@ from typing import Any
 from nbexec.configuration.environment import JOB_VARIABLE
 from nbexec.job_context.standard_settings import Setting
 from nbexec.serialization import files, loading
-from nbexec.serialization.array_overlap import Memory, layout_of, memory_of
+from nbexec.serialization.array_overlap import Layout, Memory, RawMemory, layout_of, memory_of
 from nbexec.serialization.buffers import Ref, Sink
 from nbexec.serialization.files import PathToReopen
 from nbexec.serialization.instances import CONSTANT, ByOwnPickling, RandomGenerator, fill_attributes
@@ -224,22 +224,41 @@ def rebuild_view(
     base: Any, base_strides: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool
 ) -> Any:
     import numpy
-    from numpy.lib.stride_tricks import as_strided
 
-    memory, dtype = memory_of(base, lasting=True), numpy.dtype(dtype)
-    axes = sorted(range(memory.ndim), key=lambda axis: -base_strides[axis])
-    ordered = memory.transpose(axes)  # in the order that the other side's memory had
-    is_raw = ordered.flags.c_contiguous and not dtype.hasobject
-    moved = None if is_raw else _through_gaps(ordered, offset, shape, strides, dtype)
-    if moved is None:
-        flat = numpy.ascontiguousarray(ordered).reshape(-1).view(numpy.uint8)
-        view = numpy.ndarray(shape, dtype, flat, offset, strides)
-    else:
-        corner, steps = moved
-        view = as_strided(ordered[(*(slice(i, None) for i in corner), ...)], shape, steps)
+    ordered = _in_order_of(memory_of(base, lasting=True), base_strides)
+    place = (offset, shape, strides, numpy.dtype(dtype))
+    if (view := _view_of(ordered, *place)) is None:
+        view = _view_of(numpy.ascontiguousarray(ordered), *place)
     if not writeable:
         view.flags.writeable = False
     return view
+
+
+def view_on_device(memory: RawMemory, base_strides: Any, *place: Any) -> Layout | None:
+    """Return where `rebuild_view` would put a view of a GPU's memory, or None if it would make a copy."""
+    import numpy
+
+    offset, shape, strides, dtype, _ = place
+    ordered = _in_order_of(numpy.asarray(memory), base_strides)  # reading an element would crash
+    view = _view_of(ordered, offset, shape, strides, numpy.dtype(dtype))
+    return None if view is None else layout_of(view)
+
+
+def _in_order_of(memory: Any, strides: Any) -> Any:
+    """Put an array's axes in the order that the other side's memory had."""
+    return memory.transpose(sorted(range(memory.ndim), key=lambda axis: -strides[axis]))
+
+
+def _view_of(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) -> Any:
+    import numpy
+    from numpy.lib.stride_tricks import as_strided
+
+    if base.flags.c_contiguous and not dtype.hasobject:
+        return numpy.ndarray(shape, dtype, base.reshape(-1).view(numpy.uint8), offset, strides)
+    if (moved := _through_gaps(base, offset, shape, strides, dtype)) is None:
+        return None
+    corner, steps = moved
+    return as_strided(base[(*(slice(i, None) for i in corner), ...)], shape, steps)
 
 
 def _through_gaps(base: Any, offset: int, shape: Any, strides: Any, dtype: Any) -> tuple[Any, Any] | None:

@@ -15,7 +15,9 @@ _MOVES = (
     # Stored by b9d5af0, 4b74432 and d620c92
     ("transport.arrays", "libraries.numpy", "rebuild_array rebuild_atoms rebuild_view fill_objects"),
     ("transport.arrays", "libraries.numpy", "rebuild_subclass rebuild_memmap fill_hard_masked"),
-    ("transport.arrays", "libraries.torch", "rebuild_tensor fill_tensor _refuse_backward"),
+    ("transport.arrays", "libraries.torch.tensors", "rebuild_tensor fill_tensor _refuse_backward"),
+    ("libraries.torch", "libraries.torch.tensors", "rebuild_tensor fill_tensor _refuse_backward"),
+    ("libraries.torch", "libraries.torch.distributed", "fill_distributed"),
     ("transport.arrays", "serialization.instances", "fill_attributes"),
     ("transport.calls", "worker.call", "rebuild_result"),
     ("transport.code", "serialization.code", "rebuild_attribute rebuild_code rebuild_lru_cache"),

@@ -20,7 +20,7 @@ import xxhash
 
 from nbexec.migrations import renames
 from nbexec.serialization import classes, code
-from nbexec.serialization.adapters import kind_of
+from nbexec.serialization.adapters import kind_of, reduce_wrapper
 from nbexec.serialization.buffers import Hasher
 from nbexec.serialization.kinds import ATOMS, Kind
 from nbexec.serialization.namespace import is_sendable
@@ -90,7 +90,7 @@ class Fingerprint:
         if cls is types.CodeType:
             return (code.code_digest(value),)
         if kind is Kind.FUNCTION and code.by_value(value):
-            return self._function(value)
+            return reduce_wrapper(value) or self._function(value)
         if kind is Kind.CLASS:
             return self._class(value) if code.by_value(value) else (value.__module__, value.__qualname__)
         if isinstance(value, enum.Enum):

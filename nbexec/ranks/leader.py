@@ -102,6 +102,7 @@ class _Team:
             time.sleep(max(pause, 4 * (time.monotonic() - now)) if self._give_up_at == math.inf else 0.05)
         self._check_nodes_now()
         with contextlib.suppress(OSError):
+            self._relay.sum_usage(set(self.ends))
             rank_checkpoints.trim(self._job.file("ranks", self._attempt))
 
     def _look(self) -> list[ranks.RankFolder]:

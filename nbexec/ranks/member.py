@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from nbexec.job_context import randomness
 from nbexec.job_context.tracking.tracker import when_imported
 from nbexec.ranks import launching, liveness
-from nbexec.serialization.adapters import LIBRARIES, library_file
+from nbexec.serialization.adapters import LIBRARIES, library_file, tell_libraries
 from nbexec.states import Cause, JobState
 from nbexec.store import Outcome, requests
 from nbexec.store.attempt_files import OUTCOME
@@ -72,9 +72,9 @@ def _run(folder: RankFolder) -> NoReturn:
     """Run the job's code in the rank's own process."""
     attempt = folder.attempt
     randomness.set_rank(folder.rank, folder.record.meta.seeded)
-    interrupts.on_start.append(functools.partial(_tell_libraries, "before_rank"))
+    interrupts.on_start.append(functools.partial(tell_libraries, "before_rank"))
     interrupts.on_end += [
-        functools.partial(_tell_libraries, "after_rank"),
+        functools.partial(tell_libraries, "after_rank"),
         lambda: folder.mark_left(time.time()),
     ]
     for library in LIBRARIES:
@@ -107,15 +107,6 @@ def _mentions(folder: RankFolder, text: str) -> bool:
     return not interrupts.has_begun and any(
         text.encode() in data for data in (folder.read_input().data, *small)
     )
-
-
-def _tell_libraries(event: str) -> None:
-    for library in sys.modules.keys() & LIBRARIES:
-        if listener := getattr(library_file(library), event, None):
-            try:
-                listener(sys.modules[library])
-            except Exception as error:  # the code's result matters more
-                print(f"nbexec: {library}'s record of its processes may be wrong: {error!r}", file=sys.stderr)
 
 
 def _is_beside_leader(folder: RankFolder) -> bool:

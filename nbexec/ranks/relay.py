@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from nbexec.store import JobFolder, requests
+from nbexec.store import JobFolder, gpus, requests
 from nbexec.store.layout import format_ranks
 from nbexec.store.ranks import RankFolder
 from nbexec.store.requests import Notice, Phase
@@ -30,7 +30,7 @@ class Relay:
         self._pass_questions(ended)
         if time.monotonic() >= self._next_usage:
             self._next_usage = time.monotonic() + _USAGE_S
-            self._sum_usage(ended)
+            self.sum_usage(ended)
 
     def _pass_notices(self, noticed: Sequence[RankFolder]) -> None:
         notices = {each.rank: requests.read_notice(each, self._attempt) for each in noticed}
@@ -86,11 +86,13 @@ class Relay:
             places.setdefault(text, []).append(rank)
         return "\n".join(f"--- {format_ranks(ranks)}\n{text}\n" for text, ranks in places.items())
 
-    def _sum_usage(self, ended: set[int]) -> None:
+    def sum_usage(self, ended: set[int]) -> None:
         """Write the job's usage. The other nodes also take its changes as a sign that this node lives."""
         each = {folder.rank: folder.read_usage(self._attempt) or {} for folder in self._ranks}
         running = [usage for rank, usage in each.items() if rank not in ended]
-        usage = {key: sum(one.get(key, 0) for one in running) for key in ("cpu", "memory")}
+        usage: dict[str, Any] = {key: sum(one.get(key, 0) for one in running) for key in ("cpu", "memory")}
         self._peak = max(self._peak, usage["memory"])
         usage["cpu_seconds"] = sum(one.get("cpu_seconds", 0) for one in each.values())
+        asked = self._job.record.options.get("gpus", 0) * self._job.record.options.get("nodes", 1)
+        usage["gpus"] = gpus.joined((gpu for one in each.values() for gpu in gpus.of_usage(one)), asked, sum)
         self._job.write_usage(self._attempt, {**usage, "peak_memory": self._peak, "time": time.time()})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from nbexec.serialization import instances, left_out, owned, standard_types
 from nbexec.serialization.kinds import Adapter, Kind
 
 #: The libraries that have a file in `nbexec/libraries`, by the name that they are imported under.
-LIBRARIES = [name[:-3] for name in sorted(os.listdir(f"{boot.FOLDER}libraries")) if name[0] != "_"]
+LIBRARIES = sorted(n.removesuffix(".py") for n in os.listdir(f"{boot.FOLDER}libraries") if n[0] != "_")
 _MOST_KNOWN = 2000
 _known: dict[type, Adapter] = {}
 
@@ -21,6 +22,23 @@ _known: dict[type, Adapter] = {}
 @functools.cache
 def library_file(library: str) -> Any:
     return importlib.import_module(f"nbexec.libraries.{library}") if library in LIBRARIES else None
+
+
+def reduce_wrapper(function: Any) -> Any:
+    """Return how a library makes again a function that its decorator has made, if its file says."""
+    library = library_file(owned.package_of(str(function.__globals__.get("__name__"))))
+    return hasattr(library, "reduce_wrapper") and library.reduce_wrapper(function)
+
+
+def tell_libraries(event: str, *arguments: Any) -> None:
+    """Call the function of that name in the file of each library that is imported."""
+    for library in sys.modules.keys() & LIBRARIES:
+        if not owned.is_users(library) and (listener := getattr(library_file(library), event, None)):
+            try:
+                listener(sys.modules[library], *arguments)
+            except Exception as error:  # the code's result matters more
+                said = f"{library}'s record of its processes or devices may be wrong: {error!r}"
+                print(f"nbexec: {said}", file=sys.stderr)
 
 
 def load_library_files() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -22,6 +23,25 @@ class Layout(NamedTuple):
         spans = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
         low, high = sum(s for s in spans if s < 0), sum(s for s in spans if s > 0)
         return self.address + low, self.address + high + self.itemsize
+
+
+class RawMemory:
+    """Describes memory as an array would. It may be a GPU's, and then only its place can be asked for.
+
+    CUDA's addresses lie apart from the host's, so one `Memory` serves both.
+    """
+
+    def __init__(self, owner: Any, layout: Layout, dtype: Any) -> None:
+        self.owner, self.dtype = owner, dtype
+        address, self.shape, self.strides, self.itemsize = layout
+        self.nbytes = math.prod(self.shape) * self.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": dtype.str,
+        }
 
 
 def memory_of(value: Any, *, lasting: bool = False) -> Any:

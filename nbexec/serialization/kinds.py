@@ -110,7 +110,10 @@ class Adapter:
         return None
 
     def memory(self, value: Any, *, lasting: bool = False) -> Any:
-        """Return its elements as a NumPy view. Unless `lasting`, that holds only until user code runs."""
+        """Return its elements as a NumPy view. Unless `lasting`, that holds only until user code runs.
+
+        For elements on a GPU, return a `RawMemory`, or with `lasting` a copy.
+        """
         return None
 
     def base(self, value: Any) -> Any:

@@ -49,6 +49,10 @@ def current() -> Loader:
     return _current.get()
 
 
+class LoadAgain(BaseException):
+    """Has a load start over, with its argument in `Loader.avoided`. A GPU that is full does that."""
+
+
 class _Unpickler(pickle.Unpickler):
     paired: Iterator[Any]
     file: io.BytesIO
@@ -88,6 +92,7 @@ class Loader:
         self.adopt = adopt
         self.classes = classes
         self.warnings: list[str] = []
+        self.avoided: set[str] = set()
         self.broken = Damage()
         self.new_classes: dict[int, tuple[type, Any]] = {}  # those that this load made and has yet to fill
         self.found_here: set[int] = set()  # see `left_out.rebuild_noting`
@@ -131,6 +136,9 @@ class Loader:
                         self.new_classes.clear()
                 unpickler = _PartialUnpickler(io.BytesIO(stream), self._buffers(packed), paired, self.broken)
                 return self._read(unpickler, packed, len(paired))
+        except LoadAgain as again:
+            self.avoided.update(again.args)
+            self.new_classes.clear()
         finally:
             _current.reset(token)
             self.reader = BufferReader(self.blobs, [])
@@ -138,6 +146,7 @@ class Loader:
                 if name in self.namespace and self.namespace[name] is value:
                     del self.namespace[name]
             self._lent = {}
+        return self.load(stored, paired, tolerant=tolerant)
 
     def load_inputs(
         self,

@@ -164,7 +164,7 @@ _NOTES = {
     **dict.fromkeys(("token", "native_id", "state"), _TEXT_OR_NONE),
     **dict.fromkeys(("host", "text", "reason", "unit"), (str,)),
     "pid": (int,),
-    "inner": (list,),
+    **dict.fromkeys(("inner", "gpus"), (list,)),
 }
 
 

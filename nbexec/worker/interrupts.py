@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
+from nbexec import boot
 from nbexec.states import Cause, JobState
 from nbexec.store import Notes, Outcome, requests
 from nbexec.store.attempt_files import STOPPED
@@ -85,6 +86,8 @@ def run(attempt: Attempt, code: Callable[[], T]) -> T:
         defer()
         while on_end:
             on_end.pop()()
+        if attempt.record.options.get("gpus") and "resident" not in attempt.record.options:
+            boot.load("nbexec.worker.gpu_use").note_last_look(attempt.folder, attempt.number)
         _came = requests.read_interrupt(attempt.folder, attempt.number)
         if _came:
             was_disturbed = True
@@ -94,12 +97,15 @@ def run(attempt: Attempt, code: Callable[[], T]) -> T:
 
 
 def _enter(attempt: Attempt, code: Callable[[], T]) -> T:
+    from nbexec.serialization.adapters import tell_libraries  # only now: a shepherd needs no pickling
+
     global _running, has_begun
     _running, has_begun = (attempt, os.getpid()), True
     if requests.read_interrupt(attempt.folder, attempt.number):
         raise KeyboardInterrupt
     while on_start:
         on_start.pop()()
+    tell_libraries("before_code", attempt.record.options)
     return code()
 
 

@@ -16,6 +16,7 @@ from nbexec.store import JobFolder, Outcome, job_kinds, logs
 from nbexec.store.ranks import leads_ranks
 from nbexec.system import processes
 from nbexec.system.units import format_size
+from nbexec.worker.gpu_use import GpuUse
 from nbexec.worker.interrupter import Interrupter
 from nbexec.worker.process_tree import ProcessTree
 from nbexec.worker.time_limit import Allocation, TimeLimit
@@ -68,6 +69,7 @@ class LimitsMonitor:
         self._cpu_seconds = 0.0
         self._children_memory = 0
         self._peak = 0
+        self._gpus = GpuUse(folder.record.options.get("gpus", 0))
 
     @property
     def elapsed(self) -> float:
@@ -183,7 +185,8 @@ class LimitsMonitor:
         usage = {"cpu": round(cpu, 2), "memory": memory, "peak_memory": self._peak, "time": time.time()}
         usage["cpu_seconds"] = round(cpu_seconds, 2)
         if not self._is_leader:  # which sums up its ranks' own
-            self.folder.write_usage(self.attempt, usage)
+            gpus = self._gpus.sample({each.pid for each in members})
+            self.folder.write_usage(self.attempt, {**usage, "gpus": gpus} if gpus else usage)
 
 
 def anonymous_memory(pid: int) -> int:

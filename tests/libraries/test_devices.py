@@ -10,11 +10,11 @@ def setup_module():
 
 RECORD = """\
 def on_gpu(*tensors):
-    from nbexec.libraries.torch import _homes
-    for each in tensors: _homes()[each] = "cuda:0"
+    from nbexec.libraries.torch.devices import set_home
+    for each in tensors: each.data = each.data.clone(); set_home(each, "cuda:0")
 def devices(*tensors):
-    from nbexec.libraries.torch import _device_of
-    return [_device_of(each) for each in tensors]
+    from nbexec.libraries.torch.devices import home_of
+    return [home_of(each) for each in tensors]
 import nbexec, torch
 """
 

@@ -35,7 +35,9 @@ def nameable_today():
     things += [each for each in vars(nbexec.errors).values() if isinstance(each, type)]
     found = set()
     for path in PACKAGE.rglob("*.py"):
-        module = ".".join(("nbexec", *path.relative_to(PACKAGE).with_suffix("").parts))
+        module = ".".join(("nbexec", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(
+            ".__init__"
+        )
         tree = ast.parse(path.read_text())
         defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
         found |= {(module, name) for name in defined if name.startswith(("rebuild_", "fill_", "NodeHooks"))}

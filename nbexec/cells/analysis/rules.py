@@ -74,6 +74,7 @@ _CALLS = {
     "changes_settings": r"""
         (set|reset|use|enable|disable|(un)?register|configure|add|bind|define)(_\w+|[A-Z]\w*)? set[a-z]+
         update filterwarnings simplefilter remove""",
+    "sets_compiled_state": "",  # by full name, where `job_context/state/hidden.py` cannot tell
     "is_of_process": "set_num_threads set_device setrlimit set_trace",  # so it changes none that travels
 }
 _SHELL_WRITERS = {"touch", "rm", "tee", "gzip", "gunzip", "mv", "truncate"}

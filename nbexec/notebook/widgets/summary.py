@@ -14,7 +14,7 @@ from nbexec.client import views
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.notebook.widgets import markup
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, job_kinds, layout
+from nbexec.store import JobFolder, gpus, job_kinds, layout
 from nbexec.store.requests import Phase
 from nbexec.store.sync import left, manifest
 from nbexec.system.units import first_few, format_duration, format_size, shorten
@@ -101,6 +101,15 @@ def what_went(folder: JobFolder) -> list[str]:
     ]
 
 
+def idle_gpus(usage: Mapping[str, Any]) -> list[str]:
+    found = gpus.of_usage(usage)
+    if not (idle := [gpu.idle for gpu in found if gpu.idle >= gpus.LONG_IDLE_S]):
+        return []
+    which = f"{len(idle)} of its {len(found)} GPUs" if found[1:] else "its GPU"
+    minutes = format_duration(min(idle) // 60 * 60)
+    return [f"It has left {which} idle for {minutes}. Sites cancel such jobs, and others wait for a GPU."]
+
+
 def _name_row(words: str, parts: Sequence[str]) -> str:
     more = len(parts) - _MOST_NAMES
     rest = markup.muted(f" and {more} more") if more > 0 else ""
@@ -136,6 +145,7 @@ class JobView:
         exits = self.outcome.notes.exits if self.outcome else ()
         self.afterword = [f"`!{program}` exited with code {code}." for program, code in exits]
         self.afterword += filter(None, [usage_advice([handle]) if self.outcome else ""])
+        self.afterword += idle_gpus(self.usage) if "gpus" in self.record.options else []
         self.afterword += left_files([self.folder] if self.outcome else [])
         self.afterword += [*why_not_cached([self.folder]), *what_went(self.folder)]
         self.until = self.outcome.ended if self.outcome else time.time()
@@ -186,7 +196,23 @@ class JobView:
             words.append(format_size(memory) + limit)
         if self.outcome and self.outcome.peak_memory and not self.record.cached_from:
             words.append(f"peak {format_size(self.outcome.peak_memory)}")
-        return words
+        return words + self._gpu_details()
+
+    def _gpu_details(self) -> list[str]:
+        """Give the mean use and the total memory of its GPUs: as they are now, or over the whole job."""
+        if self.outcome:
+            lead, figures = (
+                "peak ",
+                [(gpu["mean_use"], gpu["peak_memory"]) for gpu in self.outcome.notes.gpus],
+            )
+        else:
+            lead, figures = "", [(gpu.use, gpu.memory) for gpu in gpus.of_usage(self.usage)]
+        if not figures or self.record.cached_from:
+            return []
+        uses, sizes = zip(*figures, strict=True)
+        use = "use unknown" if None in uses else f"{sum(uses) / len(uses):.0%}"
+        memory = "" if None in sizes else f" ({lead}{format_size(sum(sizes))})"
+        return [f"{f'{len(figures)} GPUs' if figures[1:] else 'GPU'} {use}{memory}"]
 
     @staticmethod
     def _resident_details(facts: Mapping[str, Any]) -> list[str]:

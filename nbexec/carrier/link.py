@@ -268,11 +268,14 @@ def _is_same_user(sock: socket.socket) -> bool:
     return struct.unpack("3i", credentials)[1] == os.geteuid()
 
 
-def _unix_listener() -> socket.socket:
-    # The store's own path may be too long for a socket, or on a disk that takes none.
+def socket_folder() -> str:
+    """Return a folder for sockets. The store's own path may be too long, or on a disk that takes none."""
     folder = tempfile.gettempdir()
-    is_usable = len(folder) <= _LONGEST_SOCKET_FOLDER and os.path.isdir(folder)
-    private = tempfile.mkdtemp(prefix="nbexec-", dir=folder if is_usable else "/tmp")
+    return folder if len(folder) <= _LONGEST_SOCKET_FOLDER and os.path.isdir(folder) else "/tmp"
+
+
+def _unix_listener() -> socket.socket:
+    private = tempfile.mkdtemp(prefix="nbexec-", dir=socket_folder())
     return socket.create_server(f"{private}/socket", family=socket.AF_UNIX)
 
 

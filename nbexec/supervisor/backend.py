@@ -15,7 +15,8 @@ from nbexec.configuration import environment
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.store import JobFolder, Store, files
-from nbexec.supervisor.address import Address, is_ours, runs_elsewhere
+from nbexec.supervisor import allocations
+from nbexec.supervisor.address import Address, is_ours, own_allocation, runs_elsewhere
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.job_queue import visible_gpus
 from nbexec.supervisor.preload import Imports
@@ -50,6 +51,7 @@ class LocalBackend(SupervisedBackend):
         this_machine.check(options, _cpus() or processes.usable_cpus())
 
     def hand_over(self, folders: Sequence[JobFolder], **flags: bool) -> None:
+        allocations.end_orphans(folder for folder in folders if not is_ours(folder))
         if ours := [folder.id for folder in folders if not runs_elsewhere(folder)]:
             self._send({"jobs": ours, **flags})
 
@@ -121,6 +123,9 @@ def _cpus() -> int | None:
 
 
 def _start_supervisor(store: Store, address: Address, spawned: threading.Event) -> bool:
+    env = {**environment.travelling(os.environ), processes.HOST_VARIABLE: processes.HOST}
+    if allocation := own_allocation(store):
+        env[environment.JOB_VARIABLE] = allocation
     with open(files.open_append(address.log), "wb") as log:
         process = subprocess.Popen(
             store.code.command("nbexec.supervisor.daemon", store.root),
@@ -128,7 +133,7 @@ def _start_supervisor(store: Store, address: Address, spawned: threading.Event) 
             stdout=log,
             stderr=log,
             cwd="/",
-            env={**environment.travelling(os.environ), processes.HOST_VARIABLE: processes.HOST},
+            env=env,
             start_new_session=True,
         )
     spawned.set()

@@ -22,7 +22,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from nbexec.store import JobFolder, job_kinds, ranks
+from nbexec.store import JobFolder, JobRecord, job_kinds, ranks
 from nbexec.store.dependencies import readiness
 from nbexec.system import processes
 
@@ -32,7 +32,7 @@ _RECHECKS = 200
 
 @dataclass(order=True)
 class QueuedJob:
-    turn: tuple[bool, int]  # a lone job goes before the items of a sweep
+    turn: tuple[int, int]  # its rank, and then the order of arrival
     folder: JobFolder = field(compare=False)
     waits_for: set[str] = field(default_factory=set, compare=False)
     placed: bool = field(default=False, compare=False)  # runnable, or running
@@ -71,13 +71,23 @@ class JobQueue:
 
     def add(self, folder: JobFolder) -> QueuedJob:
         """Enter a job, with those that it waits for. Call `review` next."""
-        turn = folder.record.group is not None, next(self._turns)
-        job = QueuedJob(turn, folder)
+        job = QueuedJob((self._rank(folder.record), next(self._turns)), folder)
         self._link(job)
         self.jobs[folder.id] = job
         self._children[folder.record.parent] += 1
         self._unsettled[folder.id] = folder
         return job
+
+    def _rank(self, record: JobRecord) -> int:
+        """Put a lone job before the items of a sweep, and a notebook last, since it brings more jobs."""
+        if self._lent_gpus(record):  # what waits for those GPUs must not be in its way
+            return 0
+        return 3 if job_kinds.of(record).owns_its_jobs else 2 if record.group else 1
+
+    def _lent_gpus(self, record: JobRecord) -> list[str]:
+        """Return the GPUs of the job that submitted this one. It has no others to give."""
+        parent = self.running.get(record.parent or "")
+        return parent.gpus if parent else []
 
     def _link(self, job: QueuedJob) -> None:
         upstream = [each for each in job.folder.awaited() if self._awaited(each)]
@@ -160,6 +170,8 @@ class JobQueue:
         # A resident is idle for most of its life, and takes no place.
         counted = (each for each in self.running.values() if not _is_resident(each))
         working = [each for each in counted if not self._children[each.folder.id]]
+        if job.folder.record.parent:  # a notebook may wait for it, having taken it from an earlier run
+            working = [each for each in working if not job_kinds.of(each.folder.record).owns_its_jobs]
         is_full = len(working) >= ALWAYS_RUN and sum(other.cpus for other in working) + job.cpus > self.cpus
         # One small lone job need not wait for an item of a sweep to end.
         slips_in = (
@@ -168,7 +180,8 @@ class JobQueue:
         if is_full and not _is_resident(job) and not slips_in:
             return False
         if wanted := job.folder.record.options.get("gpus"):
-            taken = {gpu for other in self.running.values() for gpu in other.gpus}
+            others = (each for each in self.running.values() if each.folder.id != job.folder.record.parent)
+            taken = {gpu for other in others for gpu in other.gpus}
             visible = visible_gpus(job.folder.read_environment().kernel)
             job.gpus = [gpu for gpu in visible if gpu not in taken][:wanted]
             return len(job.gpus) == wanted or not taken

@@ -119,3 +119,8 @@ def zmq_receiver(stream: Any) -> Any:
 def cell_numbers(shell: Any) -> dict[str, int]:
     """Return the numbers by which IPython's tracebacks name cells, by their file names."""
     return shell.compile._filename_map
+
+
+def displays_of(client: Any) -> dict[str, dict[int, list[int]]]:
+    """Return where nbclient has put each display id: by a cell's index, the indexes of its outputs."""
+    return getattr(client, "_display_id_map", {})

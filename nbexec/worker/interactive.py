@@ -1,6 +1,6 @@
 """A job has its own IPython shell. What a kernel would send to the front end becomes the job's events:
 
-{"type": "display", "data", "metadata", "id", "update"}    also figures, and with "is_value" the last expression
+{"type": "display", "data", "metadata", "id", "update"}    also figures; the last value has "is_value"
 {"type": "clear", "wait"}
 {"type": "error", "traceback"}                             coloured text
 """

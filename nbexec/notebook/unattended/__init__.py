@@ -1,8 +1,8 @@
 """Runs a whole notebook as a job, for `nbexec run`.
 
-    runner -> papermill -> a kernel, which `kernel` starts -> its cells' jobs, on their own backends
-       |                                                            |
-    output_file  <----------------- job_outputs <------------- their folders
+    runner -> cell_loop (papermill) -> a kernel, set up by `in_kernel` -> its cells' jobs, on their backends
+                  |                                                              |
+             output_file  <---------------- job_outputs  <---------------- their folders
 
 The kernel only says which jobs a cell has started (`widgets/relayed.py`), and goes on to the next cell.
 """

@@ -62,6 +62,8 @@ def destination_of(folder: JobFolder) -> str:
 
 
 def target_of(folder: JobFolder, name: str) -> str:
+    if name and name == folder.record.meta.output_name:
+        return folder.record.meta.output
     return os.path.join(destination_of(folder), _checked(name))
 
 

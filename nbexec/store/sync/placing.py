@@ -87,7 +87,9 @@ def place_arrived(folder: JobFolder) -> None:
 
 def place(folder: JobFolder, name: str, change: Written, skipped: int = 0, *, is_final: bool = True) -> str:
     """Move a staged file to its destination, or beside that, and return where it is then."""
-    source = fetch.staging_path(folder, name)
+    source, meta = fetch.staging_path(folder, name), folder.record.meta
+    if name == meta.output_name:  # a notebook's run was asked to replace what was there at its submit
+        change = change._replace(home=Version.from_json(meta.replaces), added_from=None, was_used=False)
     try:
         return _Placing(folder, name, change, source).run(skipped, is_final)
     except OSError as error:

@@ -1,0 +1,248 @@
+"""Runs a job that is a notebook: starts its kernel, passes on stops, and ends what the notebook leaves."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import nbformat
+from jupyter_client.kernelspec import NATIVE_KERNEL_NAME, KernelSpec, KernelSpecManager, NoSuchKernel
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+
+from nbexec.carrier import link
+from nbexec.client import control, runs
+from nbexec.client.handle import JobHandle
+from nbexec.client.watcher import watcher
+from nbexec.errors import NbexecError
+from nbexec.notebook.unattended.cell_loop import CellLoop
+from nbexec.notebook.unattended.output_file import OutputFile
+from nbexec.notebook.widgets.markup import strip_ansi
+from nbexec.states import Cause
+from nbexec.store import Outcome, job_kinds
+from nbexec.supervisor import allocations
+from nbexec.system import processes
+from nbexec.worker import interrupts, watch
+from nbexec.worker import run as worker
+from nbexec.worker.attempt import Attempt, Finish
+
+_START_S = 600  # a shared disk can make imports very slow
+_SIGNALS_APART_S = 0.3  # a scheduler signals one process after another
+_GOES_ON = "`nbexec run --resume` goes on from the jobs that it had started."
+
+
+class _Terminated(Exception):
+    """The run has got SIGTERM, and has two seconds left."""
+
+
+class _Kernels(KernelSpecManager):
+    """Python's default name stands for the job's own Python, wherever a file of that name may point."""
+
+    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
+        if kernel_name != NATIVE_KERNEL_NAME:
+            return super().get_kernel_spec(kernel_name)
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        return KernelSpec(argv=argv, language="python")
+
+
+def run(attempt: Attempt) -> Finish:
+    watch.tick_from_a_thread(attempt.folder)
+    return _Run(attempt).to_the_end()
+
+
+class _Run:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._folder, self._meta = attempt, attempt.folder, attempt.record.meta
+        self._asked: dict[str, Any] = json.loads(attempt.folder.read_input().data)
+        notebook = nbformat.from_dict(self._asked["notebook"])
+        self._file = OutputFile(notebook, self._meta.output_name or self._meta.output)
+        self._loop = CellLoop(self._file, attempt.store, self._follow_signals, startup_timeout=_START_S)
+        self._is_terminated = self._has_new_stop = False
+        self._stopped: set[str] = set()  # the ids of the jobs that have been told of the last stop
+
+    def to_the_end(self) -> Finish:
+        signal.signal(signal.SIGTERM, self._on_signal)
+        allocations.end_own(self._attempt.store)  # of an earlier attempt
+        allocations.end_orphans(self._attempt.store.folders())
+        self._file.notebook_start()
+        try:
+            self._file.write(self._file.path)
+        except OSError as error:
+            raise NbexecError(f"it cannot write {self._file.path}: {error.strerror}.") from None
+        cut_short = None
+        try:
+            interrupts.run(self._attempt, self._run_cells)
+        except KeyboardInterrupt:  # the stop came first
+            self._loop.is_stopped = True
+        except Exception as error:
+            cut_short = self._explain(error)
+        if self._is_terminated:
+            self._end_by_signal()
+        if cut_short:
+            self._loop.end_early("JobFailed", f"The run ended, since {cut_short.reason}")
+        elif self._loop.is_stopped:
+            self._loop.end_early("KeyboardInterrupt", "The run was stopped.")
+        try:
+            self._write_last()
+        finally:
+            self._end_jobs(is_cut_short=bool(cut_short))
+        return self._finish(cut_short)
+
+    # The kernel
+
+    def _run_cells(self) -> None:
+        signal.signal(signal.SIGINT, self._on_signal)
+        with self._kernel() as manager:
+            self._loop.km = manager
+            self._loop.execute(env=self._variables(), stdout=subprocess.DEVNULL)
+
+    @contextlib.contextmanager
+    def _kernel(self) -> Iterator[AsyncKernelManager]:
+        """Make a kernel's manager. It has no port, on which any user of the node could read the outputs."""
+        with tempfile.TemporaryDirectory(prefix="nbexec-", dir=link.socket_folder()) as private:
+            self._manager = AsyncKernelManager(
+                kernel_name=self._kernel_name(),
+                kernel_spec_manager=_Kernels(),
+                transport="ipc",
+                ip=f"{private}/kernel",
+                connection_file=f"{private}/kernel.json",
+            )
+            yield self._manager
+
+    def _kernel_name(self) -> str:
+        name, language = self._asked["kernel"], self._asked["language"]
+        try:
+            _Kernels().get_kernel_spec(name)
+        except NoSuchKernel:
+            absent = f"there is no kernel {name!r} on {processes.HOST}"
+            if language != "python":
+                raise NbexecError(f"{absent}. Install it there.") from None
+            print(f"nbexec: {absent}, so the notebook runs with {sys.executable}.", file=sys.stderr)
+            return NATIVE_KERNEL_NAME
+        return name
+
+    def _variables(self) -> dict[str, str]:
+        resumes = self._asked["resume"] or self._attempt.number > 1
+        own = {
+            "JPY_SESSION_NAME": self._meta.notebook,
+            "NBEXEC_HOME": self._attempt.store.root,
+            "NBEXEC_RUN": self._meta.run,
+            "NBEXEC_RESUME": "1" if resumes else "",
+            runs.HOST_VARIABLE: self._asked["host"] or os.environ.get(runs.HOST_VARIABLE, ""),
+            processes.HOST_VARIABLE: processes.HOST,
+        }
+        return {name: value for name, value in {**os.environ, **own}.items() if value or name not in own}
+
+    def _explain(self, error: Exception) -> Outcome | None:
+        """Say what has cut the cells short."""
+        if not self._is_terminated:
+            time.sleep(_SIGNALS_APART_S)
+        if self._is_terminated:
+            return None
+        if isinstance(error, DeadKernelError):
+            hint = "as a kernel does when memory runs out or compiled code crashes"
+            return Outcome.stopped(Cause.SIGNAL, f"its kernel died, {hint}. {_GOES_ON}")
+        return worker.own_failure(error)
+
+    # Stops, cancels and time limits
+
+    def _on_signal(self, signum: int, _: object) -> None:
+        if signum == signal.SIGTERM:
+            self._is_terminated = True
+        else:
+            self._loop.is_stopped = self._has_new_stop = True
+            interrupts.acknowledge()
+
+    async def _follow_signals(self) -> None:
+        if self._is_terminated:
+            self._loop.shutdown_kernel = "immediate"
+            raise _Terminated
+        if self._has_new_stop:
+            self._has_new_stop = False
+            self._stopped.clear()
+            if self._loop.running is not None:
+                await self._manager.interrupt_kernel()
+            self._stop(self._jobs())
+        elif self._loop.is_stopped:  # the cell may have submitted one more
+            self._stop([*map(watcher.follow, self._loop.unfinished_jobs())])
+
+    def _stop(self, jobs: list[JobHandle]) -> None:
+        jobs = [job for job in jobs if job.id not in self._stopped]
+        self._stopped.update(job.id for job in jobs)
+        for job in (each for each in reversed(jobs) if not job_kinds.of(each.record).is_service):
+            try:
+                control.request_stop([job])
+            except NbexecError:  # no stop can reach it
+                control.request_cancel([job], control.WITH_ITS_RUN)
+
+    def _jobs(self) -> list[JobHandle]:
+        """Return the unfinished jobs that it has started, and those of earlier runs that it has taken."""
+        folders = [*runs.unfinished_jobs_of([self._folder]), *self._loop.unfinished_jobs()]
+        return list(dict.fromkeys(map(watcher.follow, folders)))
+
+    def _end_by_signal(self) -> None:
+        """Do what there is time for, and die as any job does. Its monitor knows why."""
+        is_cancelled = self._folder.cancelling
+        why = "was cancelled." if is_cancelled else f"was cut short, as by its time limit. {_GOES_ON}"
+        with contextlib.suppress(OSError, NbexecError):
+            self._loop.end_early("JobFailed", f"The run {why}")
+            self._write_last()
+        with contextlib.suppress(OSError, NbexecError):
+            jobs = self._jobs() if is_cancelled else []
+            control.request_cancel(jobs, control.WITH_ITS_RUN)
+            allocations.end_own(self._attempt.store)
+            control.cancel(jobs)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+    # Its end
+
+    def _write_last(self) -> None:
+        self._file.notebook_complete()
+        try:
+            self._file.write(self._file.path)
+        except OSError as error:
+            self._file.write(spare := self._folder.file("output.ipynb"))
+            raise NbexecError(
+                f"it cannot write {self._file.path}: {error.strerror}. The notebook is at {spare}."
+            ) from None
+
+    def _end_jobs(self, *, is_cut_short: bool) -> None:
+        """End its pilots and residents. After a crash its jobs go on, for the next attempt to take."""
+        if not is_cut_short and (left := self._jobs()):
+            try:
+                control.request_cancel(left, control.WITH_ITS_RUN)
+                control.cancel(left)
+            except NbexecError as error:
+                print(f"nbexec: {error}", file=sys.stderr)
+        allocations.end_own(self._attempt.store)
+
+    def _finish(self, cut_short: Outcome | None) -> Finish:
+        if cut_short:
+            self._leave_to_monitor(cut_short)
+            return Finish(outcome=cut_short)
+        if not (found := self._loop.first_failure):
+            return Finish()
+        index, failure = found
+        where = f"In cell {index + 1} of {self._meta.output}:"
+        error = {"type": failure.name, "message": failure.value}
+        error["traceback"] = f"{where}\n{strip_ansi(failure.traceback).strip()}\n"
+        if self._loop.is_stopped:
+            error["interrupted"] = "yes"
+        elif failure.cause and self._folder.may_retry(self._attempt.number):
+            self._leave_to_monitor(Outcome.stopped(failure.cause, failure.value))
+        return Finish(error=error)
+
+    def _leave_to_monitor(self, outcome: Outcome) -> None:
+        """Exit, if a retry may help. Only the monitor can get one from a scheduler with no client alive."""
+        if outcome.cause and outcome.cause.retryable:
+            self._folder.leave_verdict(self._attempt.number, outcome)
+            worker.leave(worker.NOT_DONE)

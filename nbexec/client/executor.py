@@ -22,6 +22,7 @@ from nbexec.client import callbacks, control, remote_inputs, residents, submissi
 from nbexec.client.group import JobGroup, on_retry, submit_group
 from nbexec.client.handle import handle_of
 from nbexec.client.job import Job, job_for, pickled
+from nbexec.client.provenance import Origin, origins_of_calls
 from nbexec.client.submission import MAX_SWEEP_ITEMS, Task
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config
@@ -140,6 +141,7 @@ class Executor(concurrent.futures.Executor):
         task = Task(
             job_kinds.COMMAND, payload, label, sent.meta, basis=basis, files=named.reads | named.words
         )
+        task.origin = Origin(words)
         return self._keep(map(job_for, submission.submit([task], options, self._limit_key)))[0]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -251,7 +253,7 @@ def _tasks(
         packed = pack(fn, substituted)
     remote_inputs.refuse_absent_files(store, options, (data for one in packed for data in one.pickles))
     each = iter(needs)
-    label = _label(fn)
+    label, origins = _label(fn), origins_of_calls(fn, substituted, batches)
     tasks = []
     for one, size in zip(packed, batches or [1] * len(packed), strict=True):
         upstream = [handle_of(job) for jobs in itertools.islice(each, size) for job in jobs]
@@ -266,6 +268,7 @@ def _tasks(
                 one.stream,
                 one.cleaners,
                 files=named.reads | named.words,
+                origin=next(origins),
             )
         )
     return tasks

@@ -13,6 +13,7 @@ from typing import Any
 
 import nbexec
 from nbexec import boot
+from nbexec.configuration import secrets
 from nbexec.job_context.modules import frozen
 from nbexec.job_context.tracking.origins import attributes
 from nbexec.observing import python_events, system_calls
@@ -101,6 +102,12 @@ def _new_ledger(job: JobFolder, root: str, began: int) -> Ledger:
     is_cell_here = job_kinds.of(record).has_variables and not record.replica.home and not record.group
     copies = Copies(job.store.blobs, runs_beside=record.meta.beside) if is_cell_here else None
     return Ledger(root, job.store.root, began, copies)
+
+
+def _paths_named_by(words: list[str]) -> set[str]:
+    """Return the paths that a command may name. A word that is a secret must not enter the trace as one."""
+    harmless = python_events.paths_in(map(secrets.here().in_word, words))
+    return {path for path in python_events.paths_in(words) if path in harmless or file_versions.look(path)}
 
 
 def is_exact() -> bool:
@@ -211,7 +218,7 @@ class Watch:
             self._lacking.bring_named(words)
         elif not _observer:
             with self._lock if self._pid == os.getpid() else contextlib.nullcontext():
-                self._ledger.note_command(named := python_events.paths_in(words))
+                self._ledger.note_command(named := _paths_named_by(words))
                 if self._pid == os.getpid():
                     self._hear(copied=named)
 

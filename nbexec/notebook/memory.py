@@ -192,10 +192,10 @@ def _address(value: Any, paths: Iterable[tuple[str, ...]]) -> list[str]:
     if name and sys.modules.get(name) is value:
         below = {".".join((name, *path[:end])) for path in paths for end in range(1, len(path) + 1)}
         return [name, "", *sorted(below & sys.modules.keys())]
-    if type(value) is types.BuiltinFunctionType or (_is_definition(value) and not code.by_value(value)):
-        if getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__name__) is value:
-            return [value.__module__, value.__name__]
-    return []
+    if not (type(value) is types.BuiltinFunctionType or (_is_definition(value) and not code.by_value(value))):
+        return []
+    home, own = str(value.__module__), value.__name__
+    return [home, own] if getattr(sys.modules.get(home), "__dict__", {}).get(own) is value else []
 
 
 # Descent

@@ -6,6 +6,7 @@ and its files, variables and libraries by its trace. Doubt means that the job ru
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import json
@@ -113,6 +114,16 @@ class Proof:
         known, has_workdir = trace or _worst_case(earlier), bool(earlier.record.cwd)
         why = next(self._changes(earlier, known, purpose, inside=has_workdir, outside=True), "")
         return trace, why or self._variables_changed(earlier, known) or _upgrade(earlier, known)
+
+    def differences(self, earlier: JobFolder) -> Iterator[str]:
+        """Yield all that this machine sees changed since a job ran. It also works after clean-up."""
+        record, is_far = earlier.record, bool(earlier.record.replica.host)
+        trace = traces.of(earlier, earlier.scan().attempts or 1) or _worst_case(earlier)
+        with contextlib.suppress(NbexecError):  # its list of sent files, and its environment, may be gone
+            if not (is_far and record.cwd):
+                yield from self._changes(earlier, trace, Purpose.REJOIN, inside=True, outside=not is_far)
+            yield from filter(None, ["" if is_far else _upgrade(earlier, trace)])
+            yield from filter(None, [self._variables_changed(earlier, trace)])
 
     # Files
 

@@ -22,7 +22,7 @@ import xxhash
 
 from nbexec.errors import StoreError, warn
 from nbexec.states import Cause, JobState
-from nbexec.store import files
+from nbexec.store import files, gpus
 from nbexec.store.attempt_files import (
     CANCEL,
     HOLD,
@@ -257,6 +257,8 @@ class JobFolder(JobFiles):
         if usage := self.read_usage(attempt):  # it has the sum over all the job's processes
             outcome.peak_memory = max(outcome.peak_memory or 0, usage.get("peak_memory", 0)) or None
             outcome.cpu_seconds = max(outcome.cpu_seconds or 0, usage.get("cpu_seconds", 0)) or None
+            if used := gpus.for_outcome(usage):
+                outcome.notes = outcome.notes | Notes(gpus=used)
         if outcome.cause and outcome.cause.retryable:
             outcome.retry = self.may_retry(attempt)
         if result is not None:

@@ -1,4 +1,4 @@
-"""What nbexec knows of users' libraries: one file for each, named as the library is imported.
+"""What nbexec knows of users' libraries: one file or package for each, named as the library is imported.
 
 A file is found by its name, so adding one needs no other change. It must not import its library at the top,
 and is the one place that may use that library's private names. It defines any of these:
@@ -12,6 +12,9 @@ and is the one place that may use that library's private names. It defines any o
     OF_THE_MACHINE a pattern for the full names of what tells of the machine: see `state/of_the_machine.py`
     REACHES_OTHERS_BY  its only ways into other libraries, so that most jobs need not be sent their state
     in_job(module) runs in each job once the library is imported
+    before_code(module, options)  runs before each job's code, if the library is imported by then
+    reduce_wrapper(function)      how to make again a function that one of its decorators has made, or None
+    reduce_chosen_device(device)  how to choose again a torch.device that it has chosen here, or None
 
 These tell who must wait. They are asked whether or not the library is imported, so they may not use it:
 

@@ -29,7 +29,7 @@ from nbexec.serialization import (
     references,
     standard_types,
 )
-from nbexec.serialization.adapters import adapter_of, kind_of
+from nbexec.serialization.adapters import adapter_of, kind_of, reduce_wrapper
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.buffers import Counter, Ref, Sink
 from nbexec.serialization.kinds import (
@@ -220,7 +220,7 @@ class Pickler(cloudpickle.Pickler):
         self.definitions.append(value)
         if isinstance(value, type):
             return classes.reduce_class(value)
-        return self._reduce_function(value)
+        return reduce_wrapper(value) or self._reduce_function(value)
 
     def _reduce_compiled(self, value: Any) -> Any:
         if address := references.compiled_address(value):

@@ -260,7 +260,8 @@ class _Tracer:
         if "is_of_generator" in effects_of(library.name):
             (self._seed if "seeds" in effects else self._draw)([package_of(library.name)])
             return
-        if is_statement and hidden.is_set_by(library.name, library.value, texts(call.first)):
+        is_listed = "sets_compiled_state" in effects_of(library.name)
+        if is_listed or (is_statement and hidden.is_set_by(library.name, library.value, texts(call.first))):
             self.found.hidden.add(library.name)
         for hidden_calls in rules.of_libraries("HIDDEN_CALLS"):
             self.found.hidden.update(each for each in hidden_calls if each.endswith(f".{call.name}"))

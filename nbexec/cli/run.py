@@ -17,12 +17,14 @@ from typing import TYPE_CHECKING, Any
 from nbexec.cli import commands
 from nbexec.client import downloads, remote_inputs, submission
 from nbexec.client.handle import JobHandle
+from nbexec.client.provenance import Origin
 from nbexec.client.submission import Task
 from nbexec.configuration import config, options
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError
 from nbexec.job_context import shipping
 from nbexec.job_context.shipping import Named
+from nbexec.objects.descriptions import describe_all
 from nbexec.store import Meta, Payload, Store, current_store, digest, job_kinds
 from nbexec.store.sync.manifest import Manifest, is_background
 from nbexec.system import file_versions
@@ -202,6 +204,8 @@ def _submit(
     }
     payload, label = Payload(json.dumps(work).encode(), sent.blobs), os.path.basename(meta.notebook)
     task = Task(job_kinds.NOTEBOOK, payload, label, meta | sent.meta, files=files, id=job_id)
+    words = (word for name, value in parameters.items() for word in ("-p", name, str(value)))
+    task.origin = Origin(["nbexec", "run", label, *words], describe_all(parameters))
     return submission.submit([task], asked)[0]
 
 

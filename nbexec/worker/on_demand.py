@@ -144,6 +144,15 @@ class LackingFiles:
                         versions[name] = found._replace(job=start.jobs[-1])
             setattr(trace, kind, versions)
 
+    def add_digests(self, trace: Trace, root: str) -> None:
+        """Have the trace of a job that shares this folder hold in the next one, where each file is a copy."""
+        self._layout.refresh()
+        trace.read = dict(trace.read)
+        for name, found in trace.read.items():
+            start = self._layout.starts.get(os.path.join(root, name).removeprefix(self._root), Start())
+            if found and not found.digest and start.there and found.has_stamp_of(start.there):
+                trace.read[name] = start.there
+
     # What it lacks
 
     def _lacking(self, use: Use, path: str) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any
 import nbexec
 from nbexec import boot
 from nbexec.configuration import secrets
+from nbexec.errors import StoreError
 from nbexec.job_context.modules import frozen
 from nbexec.job_context.tracking.origins import attributes
 from nbexec.observing import python_events, system_calls
@@ -22,7 +23,7 @@ from nbexec.observing.ledger import Copies, Ledger, is_library
 from nbexec.observing.notices import Notices
 from nbexec.observing.python_events import Recorder
 from nbexec.observing.system_calls import Observer
-from nbexec.store import JobFolder, JobRecord, job_kinds, open_store, requests
+from nbexec.store import JobFolder, JobRecord, Store, job_kinds, open_store, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import START
 from nbexec.store.trace import Trace
@@ -84,17 +85,32 @@ def start_observer(record: JobRecord) -> None:
     """Have every system call observed, if the job needs that. Call it once, early in the job's process."""
     global _observer
     is_cached = bool(record.options.get("cache"))
-    if is_cached or record.replica.has_own_folder:
-        if record.replica.has_own_folder:
+    may_lack_files = Attempt.current and _laid_out_by(record, Attempt.current.store)
+    if is_cached or may_lack_files:
+        if may_lack_files:
             boot.load(_ON_DEMAND)
         _observer = Observer.start(_begin_observing, with_looks=is_cached)
+
+
+def _laid_out_by(record: JobRecord, store: Store) -> JobRecord | None:
+    """Return the job behind `host` whose own folder this one works in: itself, or its notebook's run."""
+    with contextlib.suppress(StoreError):  # the run has been cleaned up
+        while record.meta.run and record.parent and not record.replica.home:
+            record = store.folder(record.parent).record
+    return record if record.replica.has_own_folder else None
+
+
+def _lacking_files(job: JobFolder, root: str) -> Any:
+    if (owner := _laid_out_by(job.record, job.store)) is None:
+        return None
+    folder = job.store.folder(owner.id)
+    return boot.load(_ON_DEMAND).LackingFiles(folder, root if owner.id == job.id else folder.workdir)
 
 
 def _begin_observing(job: Any) -> tuple[Ledger, system_calls.Guard | None]:
     store, job_id, root, began = job
     folder = open_store(store).folder(job_id)
-    guard = boot.load(_ON_DEMAND).LackingFiles(folder, root) if folder.record.replica.has_own_folder else None
-    return _new_ledger(folder, root, began), guard
+    return _new_ledger(folder, root, began), _lacking_files(folder, root)
 
 
 def _new_ledger(job: JobFolder, root: str, began: int) -> Ledger:
@@ -186,9 +202,8 @@ class Watch:
             _notices.drain()
         elif not self._is_plain and not (_observer and record.replica.has_own_folder):
             _notices = Notices(root, store)
-        self._lacking = None
-        if record.replica.has_own_folder:
-            self._lacking = boot.load(_ON_DEMAND).LackingFiles(attempt.store.folder(record.id), root)
+        self._lacking = _lacking_files(attempt.folder, root)
+        if self._lacking:
             python_events.listen(_ON_DEMAND, self._lacking.listener(is_observed=is_exact()))
         if _observer:
             _observer.begin((store, record.id, root, began))
@@ -305,8 +320,10 @@ class Watch:
         is_opaque = self._has_subprocess or not (self._is_plain or self._folder.record.meta.standard)
         trace.all_variables = is_opaque or python_events.EVERY_VARIABLE in variables
         trace.modules = {} if self._is_plain else dict(modules())
-        if self._lacking:
+        if self._lacking and self._folder.record.replica.has_own_folder:
             self._lacking.use_versions_at_home(trace)
+        elif self._lacking:
+            self._lacking.add_digests(trace, self._root)
         if self._number > 1:
             trace = traces.joined([self._earlier_attempts(), trace])
         traces.write(self._folder, self._number, trace)

@@ -28,7 +28,7 @@ def users_python():
     """The path of a Python with nbexec's dependencies that the rigs' user can run."""
     require(os.geteuid() == 0, "only root can run jobs as the test user")
     with public_folder() as folder:
-        yield str(account.make_python(folder, "numpy", "pytest", "pytest-timeout"))
+        yield str(account.make_python(folder, "numpy", "papermill", "pytest", "pytest-timeout"))
 
 
 class Sshd:

@@ -40,16 +40,18 @@ def rows(
     path, ids, now = cleanup.rows_path(store, name), store.ids(), time.time_ns()
     stamps = dict(_stamps(store, ids))
     kept = {key: each for key, each in (files.read_note(path) or {}).items() if stamps.get(key) == each[0]}
-    unknown = store.folders(problems, [job_id for job_id in ids if job_id not in kept])
-    folders = [folder for folder in unknown if not job_kinds.of(folder.record).is_errand]
-    unfinished = {folder.id: open_job(folder) for folder in folders if not folder.outcome()}
-    catch_up([*unfinished.values()])
-    found, count = [each[1] for each in kept.values()], len(kept)
-    for folder in folders:
+    found, count, live = [each[1] for each in kept.values()], len(kept), []
+    for folder in store.folders(problems, [job_id for job_id in ids if job_id not in kept]):
+        if (kind := job_kinds.of(folder.record)).is_errand:
+            continue
+        if kind.is_service or not folder.outcome():
+            live.append((folder, open_job(folder)))
+            continue
         found.append(row_of(folder))
-        is_settled = stamps.get(folder.id, now) < now - _SETTLED_NS
-        if is_settled and folder.id not in unfinished and not job_kinds.of(folder.record).is_service:
+        if stamps.get(folder.id, now) < now - _SETTLED_NS:
             kept[folder.id] = stamps[folder.id], found[-1]
+    catch_up([job for _, job in live])
+    found += (row_of(folder) for folder, _ in live)
     if len(kept) - count >= _WORTH_KEEPING:
         files.publish_note(path, kept)
     return found
@@ -110,7 +112,7 @@ def history(name: str | None = None) -> Any:
         "run_time": [row.run_time for row in found],
     }
     frame = tables.frame(own | tables.columns([r.inputs for r in found], [r.outputs for r in found], own))
-    frame["submitted"] = pandas.to_datetime(frame["submitted"].astype(float), unit="s", utc=True)
+    frame["submitted"] = pandas.to_datetime((frame["submitted"] * 1e6).astype("int64"), unit="us", utc=True)
     frame["run_time"] = frame["run_time"].astype(float)
     return frame
 

@@ -30,7 +30,7 @@ from nbexec.system import git
 
 # Each item of a sweep has the code in its record. These are the characters for all, and for one at least.
 _MOST_CODE, _LEAST_CODE = 20_000_000, 2000
-_SHARED_LIBRARY = re.compile(r"/.*\.(so(\.\d+)*|dylib)")
+_OF_THE_SYSTEM = re.compile(r"/.*(\.so(\.\d+)*|\.dylib|/share/(zoneinfo|fonts|locale)/.*)")
 
 
 class Origin(NamedTuple):
@@ -113,7 +113,7 @@ class _OnlyData(pickle.Unpickler):
 def files_among(versions: Versions, trace: Trace) -> list[str]:
     """List the paths that were data files. A use of a notebook by some other process was Jupyter's."""
     found = {path for path, version in versions.items() if version and version.is_file}
-    found.difference_update([*filter(_SHARED_LIBRARY.fullmatch, found)])
+    found.difference_update([*filter(_OF_THE_SYSTEM.fullmatch, found)])
     return sorted(found.difference(path for path in trace.doubtful if path.endswith(".ipynb")))
 
 

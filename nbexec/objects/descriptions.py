@@ -20,7 +20,7 @@ import numbers
 import pathlib
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nbexec.serialization.adapters import adapter_of
@@ -36,7 +36,7 @@ _TOLD_AS_TEXT = (*SCALARS, pathlib.PurePath, enum.Enum)
 _LONGEST_TEXT = 200
 _LARGEST_INT_BITS = 512
 _SMALL_MAPPING = 50
-_SAMPLE, _MOST_OPENED = 20, 2000
+_SAMPLE, _UNSAMPLED, _MOST_OPENED = 20, 100, 2000
 _CONTAINERS = (list, tuple, dict, set, frozenset, bytearray)
 
 
@@ -90,14 +90,12 @@ def _size_of(value: Any) -> tuple[int, bool]:
         adapter = adapter_of(cls)
         if adapter.kind is Kind.CLASS:
             continue
-        total += weight * (adapter.size(each) or object.__sizeof__(each))
+        total += weight * ((own := adapter.size(each)) or object.__sizeof__(each))
         if adapter.kind in (Kind.CONSTANT, Kind.FUNCTION) or adapter.has_memory or adapter.holds_only_data:
             continue
-        parts = each if cls is list or cls is tuple else list(adapter.children(each))
-        if cls not in _CONTAINERS and all(part is cls for part in parts):  # compiled code has its content
+        sample, step = _sample_of(each)
+        if not own and all(part is cls for part in sample):  # compiled code has its content
             is_whole = False
-        step = 1 if len(parts) <= 5 * _SAMPLE else len(parts) // _SAMPLE | 1  # odd, for keys and values
-        sample = parts[::step]
         ids = [*map(id, sample)]
         for part in sample:
             if type(part) in _CONTAINERS and not part:  # a model's layers have thousands of those
@@ -105,6 +103,19 @@ def _size_of(value: Any) -> tuple[int, bool]:
             else:
                 waiting.append((part, weight if step == 1 or ids.count(id(part)) > 1 else weight * step))
     return int(total), is_whole
+
+
+def _sample_of(value: Any) -> tuple[Sequence[Any], float]:
+    """Return some of an object's parts, and how many each stands for."""
+    cls = type(value)
+    if (cls is dict or cls is set) and len(value) > _UNSAMPLED:  # those have no quick way to the middle
+        keys = list(itertools.islice(value, _SAMPLE))
+        return keys + ([*map(value.get, keys)] if cls is dict else []), len(value) / _SAMPLE
+    parts = value if cls is list or cls is tuple else list(adapter_of(cls).children(value))
+    if len(parts) <= _UNSAMPLED:
+        return parts, 1
+    sample = parts[:: len(parts) // _SAMPLE | 1]  # odd, since keys and values may take turns
+    return sample, len(parts) / len(sample)
 
 
 # The columns of a table
@@ -154,7 +165,11 @@ def in_words(described: Any) -> str:
         return f"<{described['type']}, left out since it may be a secret>"
     if "text" in described:
         return str(described["text"])
-    size = "" if described.get("size") is None else f", {format_size(described['size'])}"
+    size = (
+        ""
+        if not described.get("size") or described["type"] == "function"
+        else f", {format_size(described['size'])}"
+    )
     size += " or more" if described.get("may_be_larger") else ""
     scalars = [f"{name}={in_words(each)}" for name, each in described.get("scalars", {}).items()]
     return f"<{described['type']}{size}>" + (f" with {first_few(scalars, 8)}" if scalars else "")

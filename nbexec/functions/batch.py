@@ -33,13 +33,14 @@ class Batch:
 
         `reload` gives the function and the calls again, untouched. With None, the items share freely.
         """
-        self._fn, self._calls = fn, calls
+        self._fn, self._calls, self._is_isolated = fn, calls, reload is not None
         self._untouched = functools.cache(reload or tuple)
         self._began, self._spent = time.monotonic(), 0.0
         self._shared = _shared_with_earlier(fn, calls) if reload else []
         values = {key: value for shared in self._shared for key, value in shared.items()}
         self._digests = {key: state_digest(value) for key, value in values.items()}
         self._changed: set[int] = set()
+        self.lost_change = ""  # the warning, if an item has changed an argument
 
     @property
     def warnings(self) -> list[str]:
@@ -48,7 +49,7 @@ class Batch:
             "`map` spent most of its time on comparing and copying an object that its items share. "
             "If they only read it, or may see each other's changes, pass `chunksize`."
         )
-        return [advice] if slow else []
+        return [each for each in (advice * slow, self.lost_change) if each]
 
     def item(self, position: int) -> tuple[Any, Call]:
         """Return an item's function and arguments, just before it runs."""
@@ -58,6 +59,13 @@ class Batch:
         if _carries_arguments(fn):
             return self._timed(copy_of, (fn, calls[position]))
         return self._fn, self._timed(copy_of, calls[position])
+
+    def shared_on_purpose(self) -> list[Any]:
+        """Return the arguments that the first two items both have, if they may see each other's changes."""
+        if self._is_isolated or len(self._calls) < 2:
+            return []
+        first = set(map(id, arguments_of(self._calls[:1])))
+        return [each for each in arguments_of(self._calls[1:2]) if id(each) in first]
 
     def keep(self, result: Any) -> Any:
         """Copy a result, which is packed at the end and may hold a part of what a later item changes."""

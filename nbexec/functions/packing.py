@@ -260,11 +260,17 @@ def _keys(fn: Any, groups: list[list[Any]], store: Store, batched: bool) -> list
 def _named_values(fn: Any, calls: Sequence[Call]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the function, and then each call's arguments by name, with words that say which call it is."""
     yield "", {getattr(fn, "__name__", "fn"): fn}
+    for number, call in enumerate(calls):
+        yield f" (item {number})" if len(calls) > 1 else "", named_arguments(fn, *call)
+
+
+def named_arguments(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     code = getattr(fn, "__code__", None)
     parameters = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
-    for number, (args, named) in enumerate(calls):
-        positional = {parameters[i] if i < len(parameters) else f"args[{i}]": a for i, a in enumerate(args)}
-        yield f" (item {number})" if len(calls) > 1 else "", {**positional, **named}
+    return {
+        **{parameters[i] if i < len(parameters) else f"args[{i}]": a for i, a in enumerate(args)},
+        **named,
+    }
 
 
 def _refusal(fn: Any, calls: Sequence[Call], namespace: dict[str, Any], error: BaseException) -> SubmitError:

@@ -61,6 +61,17 @@ class _Frames(Adapter):
         return target.equals(content) and _labels(target) == _labels(content)
 
 
+def normal_form(value: Any) -> Any:
+    """Return a frame's content. Reading one may join its blocks, and give its index a frequency."""
+    pandas = sys.modules["pandas"]
+    if not isinstance(value, pandas.DataFrame | pandas.Series):
+        return None
+    labels = [(list(axis.names), pandas.util.hash_pandas_object(axis).to_numpy()) for axis in value.axes]
+    bare = value.copy()
+    bare._mgr.axes = [pandas.RangeIndex(len(axis)) for axis in value.axes]
+    return bare, labels
+
+
 def _labels(frame: Any) -> str:
     names = [axis.names for axis in frame.axes]
     floats = (

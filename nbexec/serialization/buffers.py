@@ -58,7 +58,7 @@ class Hasher(Sink):
     hashing = True
 
     def put(self, buffer: Any) -> Ref:
-        return _name_if_untouched(buffer) or digest(buffer)
+        return name_if_untouched(buffer) or digest(buffer)
 
 
 class MemoryBlobs(Blobs):
@@ -102,7 +102,7 @@ class BufferWriter(Sink):
         view = memoryview(buffer)
         self.size += view.nbytes
         if view.nbytes >= LARGE:
-            name = _name_if_untouched(view)
+            name = name_if_untouched(view)
             if name is None or not self._blobs.keep(name):
                 name = self._blobs.put(view)
             self.names[name] = None
@@ -188,7 +188,7 @@ def _writes_show() -> bool:
         return False
 
 
-def _name_if_untouched(buffer: Any) -> str | None:
+def name_if_untouched(buffer: Any) -> str | None:
     """Return the blob that this memory is a mapping of, if nothing has written to it: no need to hash it."""
     view = memoryview(buffer)
     if view.nbytes < LARGE or view.readonly or not _mappings:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbexec.errors import StoreError
 from nbexec.functions.batch import Batch
+from nbexec.functions.changed_arguments import ArgumentWatch
 from nbexec.functions.messages import CallInput, CallResult
 from nbexec.functions.packing import Call
 from nbexec.job_context import context, randomness
@@ -27,6 +28,7 @@ from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
 
 _REHEARSALS = 10  # Python then has specialised that code, and a fork need not copy its pages to do so
+_WATCHED_ITEMS = 3  # of a batch, for changes to their arguments
 _results: dict[str, Any] = {}
 _upstream_globals: dict[str, Any] = {}
 
@@ -115,8 +117,10 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
         notes = provenance.inputs_of_call(attempt, fn, group)
         if sent.first is None:
             randomness.seed(sent.stream, watch=watch)
+            arguments = ArgumentWatch(fn, *group[0], _results.values(), with_self=True)
             values = [interrupts.run(attempt, lambda: _call(fn, *group[0]))]
-            result = CallResult(_pack(packer, values[0]))
+            lost = arguments.warning(values[0])
+            result = CallResult(_pack(packer, values[0]), warnings=[lost] if lost else None)
         else:
             isolated = attempt.record.meta.apart
             batch = Batch(fn, group, load if isolated else None)
@@ -168,7 +172,13 @@ def _run_batch(
             randomness.seed(f"{stream}/{item}", watch=attempt.record.cache_key is not None)
         try:
             fn, (args, named) = batch.item(position)
-            values.append(batch.keep(_call(fn, args, named)))
+            if position < _WATCHED_ITEMS and not batch.lost_change:
+                spared = [*_results.values(), *batch.shared_on_purpose()]
+                arguments = ArgumentWatch(fn, args, named, spared, with_self=False)
+                batch.lost_change = arguments.warning(value := _call(fn, args, named))
+            else:
+                value = _call(fn, args, named)
+            values.append(batch.keep(value))
         except BaseException as error:
             if tracebacks.is_interrupt(error) and interrupts.has_come(attempt):
                 raise

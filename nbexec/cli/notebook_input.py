@@ -75,7 +75,7 @@ def _parse(content: bytes) -> NotebookNode:
     # Jupyter opens a notebook with odd cell ids, or with keys of another tool's.
     notebook = nbformat.validator.normalize(nbformat.v4.upgrade(notebook), relax_add_props=True)[1]
     nbformat.validate(notebook, relax_add_props=True)
-    return remove_error_markers(load_notebook_node(notebook))
+    return remove_error_markers(load_notebook_node(NotebookNode(notebook)))  # format 3 has its own class
 
 
 def kernel_of(notebook: NotebookNode) -> tuple[str, str]:

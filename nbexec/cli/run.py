@@ -15,10 +15,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbexec.cli import commands
-from nbexec.client import downloads, remote_inputs, submission
+from nbexec.client import downloads, remote_inputs, runs, submission, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.provenance import Origin
 from nbexec.client.submission import Task
+from nbexec.client.watcher import watcher
 from nbexec.configuration import config, options
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError
@@ -39,7 +40,7 @@ Its %%submit cells go to their own backends, and overlap. The options are for th
 _OF_CELLS = ("on", "idle", "ranks", "nodes", "mpi", "limit", "cache", "refresh")
 _OTHER_NAMES = {"name": ["-n"], "backend": ["-b"], "queue": ["--partition"]}
 _INSTALL = "Install the extra `run`: pip install 'PATH[run]', with nbexec's folder or git URL for PATH."
-_PROBE_S = 30
+_PROBE_S, _ASK_BACKENDS_S, _NEWS_S = 30.0, 5.0, 2.0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -177,6 +178,8 @@ def _submit(
 
     store, asked = current_store(), submission.prepare(asked)
     _check_python(store, asked)
+    if resume:
+        _refuse_if_running(store, meta, asked)
     kernel, language = notebook_input.kernel_of(notebook)
     if language == "python" and asked.python:
         kernel = "python3"  # the job's own
@@ -206,7 +209,23 @@ def _submit(
     task = Task(job_kinds.NOTEBOOK, payload, label, meta | sent.meta, files=files, id=job_id)
     words = (word for name, value in parameters.items() for word in ("-p", name, str(value)))
     task.origin = Origin(["nbexec", "run", label, *words], describe_all(parameters))
-    return submission.submit([task], asked)[0]
+    (job,) = submission.submit([task], asked)
+    job.folder.mark_delivered()  # its result is OUT, so clean-up need not wait for anyone to collect it
+    return job
+
+
+def _refuse_if_running(store: Store, meta: Meta, asked: Options) -> None:
+    """Two runs must not share jobs. A cancel of either would end them, and each may have its own folder."""
+    awaited = {job.id for job in asked.after}
+    alike = (each for each in runs.of_notebook(store, meta.notebook) if each.record.meta.run == meta.run)
+    if earlier := [watcher.follow(each) for each in alike if not (each.outcome() or each.id in awaited)]:
+        watcher.settle(_ASK_BACKENDS_S)
+        waiting.block(earlier, _NEWS_S)
+    for job in (each for each in earlier if not each.ended):
+        raise SubmitError(
+            f"The run {job.id}, which has these parameters, is still {job.state}. Nothing was submitted. "
+            f"Let it end, or run `nbexec cancel {job.id}`."
+        )
 
 
 def _coming_home(output: str, job_id: str) -> Meta:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from nbexec.configuration.options import Options
-from nbexec.store import JobFolder, job_kinds
+from nbexec.store import JobFolder, Store, job_kinds
 
 #: In a run behind `host`, it has the alias by which the notebook knows this very machine.
 HOST_VARIABLE = "NBEXEC_RUN_HOST"
@@ -23,6 +23,12 @@ def without_own_host(options: Options) -> Options:
         os.makedirs(workdir, exist_ok=True)
     given = options.given - {"host", "sync"}
     return dataclasses.replace(options, host=None, sync=False, workdir=workdir, given=given)
+
+
+def of_notebook(store: Store, path: str) -> list[JobFolder]:
+    """Return the runs of a notebook."""
+    found = (each for each in store.folders() if job_kinds.of(each.record).owns_its_jobs)
+    return [each for each in found if each.record.meta.notebook == path]
 
 
 def unfinished_jobs_of(jobs: Iterable[JobFolder]) -> list[JobFolder]:

@@ -11,7 +11,7 @@ from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
 from tests.support import account
 from tests.support.programs import cli, outcome_on_disk
-from tests.unattended.notebooks import cell_with, code, errors, printed, submit, tools, write
+from tests.unattended.notebooks import cell_with, code, printed, submit, tools, write
 
 pytestmark = pytest.mark.slurm
 
@@ -33,10 +33,8 @@ def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, stor
             "%%submit -n one -b far\nmark('one'); meet('two'); meet('gone')\na = load(N)\nprint('one')",
             "%%submit -n two -b slurm\nmark('two'); meet('one')\nb = 12\n'two'",
             "%%submit -n near\npathlib.Path('sum.txt').write_text(str(a + b));",
-            "%%submit -n lacking -b slurm\nprint(len(open('egral'[::-1] + '.bin', 'rb').read()))",
             "print(a + b)",
         ]
-        cells[5] = code(cells[5], "raises-exception")
         (gone := Gate(shared / "gone")).folder.chmod(0o777)
         earlier = set(sshd.agents())
         words = [write("a.ipynb", *cells), "-b", "slurm", "--host", "cluster", "-p", "N", "3", "-o", out]
@@ -52,18 +50,19 @@ def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, stor
         sshd.up()
         done = cli("wait", job_id)
         assert done.returncode == 0, done.stdout + done.stderr
-        assert printed(cell_with(out, "-n one")) == "one\n" and printed(cell_with(out, "print(a + b")) == "42\n"
+        assert (
+            printed(cell_with(out, "-n one")) == "one\n" and printed(cell_with(out, "print(a + b")) == "42\n"
+        )
         assert cell_with(out, "-n two").outputs[0].data == {"text/plain": "'two'"}
-        ((name, why),) = errors(cell_with(out, "-n lacking"))
-        assert name == "PermissionError" and "--ship large.bin" in why
         assert Path("sum.txt").read_text() == "42" and len(list(Path().glob("*.ipynb"))) == 1
 
-        cells[5:] = ["print(a * b)"]
+        cells[5] = "%%submit -b slurm\nprint(a * b, len(open('egral'[::-1] + '.bin', 'rb').read()) >> 20)"
         write("a.ipynb", *cells)
         done = cli("run", *map(str, words), "--resume", "--wait")
-        assert done.returncode == 0, done.stderr
-        assert printed(cell_with(out, "a * b")) == "360\n" and printed(cell_with(out, "-n one")) == "one\n"
+        assert done.returncode == 0 and "--ship large.bin" in done.stderr, done.stderr
+        assert printed(cell_with(out, "a * b")) == "360 33\n" and printed(cell_with(out, "-n one")) == "one\n"
         assert [len(Gate(shared / name).entered) for name in ("one", "two")] == [2, 2]  # a mark and a meet
+        assert "Rejoined" in printed(cell_with(out, "-n near"), "stderr")
 
 
 def test_a_retry_takes_the_jobs_of_a_kernel_that_died(slurm, store_dir):

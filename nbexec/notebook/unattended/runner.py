@@ -36,7 +36,7 @@ from nbexec.worker.attempt import Attempt, Finish
 
 _START_S = 600  # a shared disk can make imports very slow
 _SIGNALS_APART_S = 0.3  # a scheduler signals one process after another
-_GOES_ON = "`nbexec run --resume` goes on from the jobs that it had started."
+_GOES_ON = "`nbexec run --resume` does not repeat its finished jobs."
 
 
 class _Terminated(Exception):
@@ -58,6 +58,14 @@ def run(attempt: Attempt) -> Finish:
     return _Run(attempt).to_the_end()
 
 
+def _cancel(jobs: list[JobHandle]) -> None:
+    try:
+        control.request_cancel(jobs, control.WITH_ITS_RUN)
+        control.cancel(jobs)
+    except NbexecError as error:  # as from a resident that cannot save
+        print(f"nbexec: {error}", file=sys.stderr)
+
+
 class _Run:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._folder, self._meta = attempt, attempt.folder, attempt.record.meta
@@ -70,8 +78,7 @@ class _Run:
 
     def to_the_end(self) -> Finish:
         signal.signal(signal.SIGTERM, self._on_signal)
-        allocations.end_own(self._attempt.store)  # of an earlier attempt
-        allocations.end_orphans(self._attempt.store.folders())
+        self._end_strays()
         self._file.notebook_start()
         try:
             self._file.write(self._file.path)
@@ -93,8 +100,26 @@ class _Run:
         try:
             self._write_last()
         finally:
-            self._end_jobs(is_cut_short=bool(cut_short))
+            self._end_jobs(cut_short.cause if cut_short else None)
         return self._finish(cut_short)
+
+    def _end_strays(self) -> None:
+        """End what killed runs and attempts have left, where a cell that took it would wait in vain."""
+        store = self._attempt.store
+        allocations.end_own(store)
+        allocations.end_orphans(store.folders())
+        earlier = runs.of_notebook(store, self._meta.notebook)
+        apart = (each for each in earlier if each.outcome() and each.record.replica.has_own_folder)
+        _cancel([*map(watcher.follow, runs.unfinished_jobs_of(apart))])
+
+    def _may_leave_jobs(self, cause: Cause | None) -> bool:
+        """Tell whether its jobs go on, for a later attempt or run to take.
+
+        Behind `host` the next run has another folder, and what they wrote in this one would never come home.
+        """
+        if self._folder.cancelling or not (cause and cause.retryable):
+            return False
+        return self._folder.may_retry(self._attempt.number) or not self._attempt.record.replica.has_own_folder
 
     # The kernel
 
@@ -196,10 +221,7 @@ class _Run:
             self._loop.end_early("JobFailed", f"The run {why}")
             self._write_last()
         with contextlib.suppress(OSError, NbexecError):
-            jobs = self._jobs() if is_cancelled else []
-            control.request_cancel(jobs, control.WITH_ITS_RUN)
-            allocations.end_own(self._attempt.store)
-            control.cancel(jobs)
+            self._end_jobs(Cause.SIGNAL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 
@@ -215,15 +237,13 @@ class _Run:
                 f"it cannot write {self._file.path}: {error.strerror}. The notebook is at {spare}."
             ) from None
 
-    def _end_jobs(self, *, is_cut_short: bool) -> None:
-        """End its pilots and residents. After a crash its jobs go on, for the next attempt to take."""
-        if not is_cut_short and (left := self._jobs()):
-            try:
-                control.request_cancel(left, control.WITH_ITS_RUN)
-                control.cancel(left)
-            except NbexecError as error:
-                print(f"nbexec: {error}", file=sys.stderr)
-        allocations.end_own(self._attempt.store)
+    def _end_jobs(self, cut_short_by: Cause | None) -> None:
+        """End what is left. After its last cell, that is its pilots and residents."""
+        left = [] if self._may_leave_jobs(cut_short_by) else self._jobs()
+        if cut_short_by:  # their supervisor may be gone, and then nothing would confirm a cancel
+            control.request_cancel(left, control.WITH_ITS_RUN)
+            allocations.end_own(self._attempt.store)
+        _cancel(left)
 
     def _finish(self, cut_short: Outcome | None) -> Finish:
         if cut_short:

@@ -108,6 +108,8 @@ def note_imports() -> _Imports:
         tracker.hook.install()
         modules.freezer.note(modules.local)
         if modules.local:
+            if modules.local.keys() - owned.roots.keys():  # one has been loaded by hand
+                tracker.imports.add_unseen()
             outgoing.note_leaves()
         return modules
 

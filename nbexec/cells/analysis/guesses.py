@@ -196,7 +196,7 @@ def attributes(owners: Guess, name: str) -> Guess:
 
 def _attribute(owner: Any, name: str) -> Guess:
     if type(owner) is Library:
-        found = _static(owner.value, name)
+        found = _unwrapped(_static(owner.value, name))
         if issubclass(type(found), types.ModuleType) and name != "path":
             return of_value(found)
         is_member = owner.is_member or owner.value is not None
@@ -206,7 +206,11 @@ def _attribute(owner: Any, name: str) -> Guess:
     found = _static(owner, name)
     if found is ABSENT and issubclass(type(owner), dict):
         found = dict.get(owner, name, ABSENT)
-    return of_value(found.__func__ if type(found) in (staticmethod, classmethod) else found)
+    return of_value(_unwrapped(found))
+
+
+def _unwrapped(member: Any) -> Any:
+    return member.__func__ if type(member) in (staticmethod, classmethod) else member
 
 
 def _static(owner: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ from nbexec.cells.kernel.name_table import Access, NameTable, titles_of
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
 from nbexec.job_context import seeded
-from nbexec.job_context.state import outgoing
+from nbexec.job_context.state import outgoing, rule
 from nbexec.job_context.tracking.tracker import tracker
 from nbexec.objects import patches
 from nbexec.serialization.owned import ENTRY
@@ -84,14 +84,23 @@ def _restore_generators(
         )
 
 
+def _changed_ids(result: LoadedResult) -> set[int]:
+    """Return the ids of the inputs' objects that a job has changed, also where the change stays away."""
+    tables, targets = result.sources, (each for part in result.parts for each in part.targets())
+    later = (tables[table].objects.get(key) for table, key in targets if table in tables)
+    return {
+        *map(id, (*later, *result.stale, *(each.target for each in result.patches))),
+        *result.replacements,
+    }
+
+
 def _used_early(
     table: NameTable, job: Submission, result: LoadedResult, others: list[Access]
 ) -> Iterator[str]:
     labels, claimed = dict(result.outside.labels), job.claims(table.namespace).outside.changes
-    changed = {*(id(each.target) for each in result.patches), *result.replacements, *map(id, result.stale)}
-    if changed and job.extent is None and any(use.outside.uses for use in others):
-        for change, ids, *_ in outgoing.of_users_modules():  # these objects went with the variables
-            if not ids.isdisjoint(changed):
+    if others and tracker.baselines.users_roots and job.extent is None and (changed := _changed_ids(result)):
+        for change, ids, *_ in outgoing.all_chosen():  # these objects went with the variables
+            if rule.is_users(change) and not ids.isdisjoint(changed):
                 labels.setdefault(footprint.of_package(change.place.root.name), f"`{change}`")
     for name, label in labels.items():
         users = (use for use in others if use.outside.state_in({name}))

@@ -25,12 +25,6 @@ _TIME_LIMIT_S = 120
 _SET_APART = {"logging", "os", "sys"}  # their settings travel in other ways
 
 
-class _Other(tuple[Any, ...]):
-    """Describes a value that is no scalar."""
-
-    __module__ = "builtins"
-
-
 def main(argv: Sequence[str]) -> int:
     sys.path[:], names = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "wb") as output:
@@ -87,14 +81,12 @@ def _put_back(place: Place, entries: dict[Any, Any], items: list[Any] | None) ->
         if was != now and now == now:  # NaN is no change
             if (child := owned.places.get(id(owned.entry(place.baseline, step)))) and child.parent is place:
                 tracker.baselines.disown(child)  # the user has made it, so no job has it
-            tracker.baselines.absorb(place, step, _Other(was) if type(was) is tuple else was)
+            tracker.baselines.absorb(place, step, was)
             tracker.baselines.poll(place)
     if items is not None and own_items not in (None, items):
         is_longer = own_items[: len(items)] == items  # type: ignore[index]
         for each in place.baseline[1][len(items) if is_longer else 0 :]:
             if (child := owned.places.get(id(each))) and child.parent is place:
                 tracker.baselines.disown(child)
-        tracker.baselines.absorb(
-            place, None, place.baseline[1][: len(items)] if is_longer else [_Other()] * len(items)
-        )
+        tracker.baselines.absorb(place, None, place.baseline[1][: len(items)] if is_longer else items)
         tracker.baselines.poll(place)

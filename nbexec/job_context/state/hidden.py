@@ -13,7 +13,7 @@ from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization.adapters import LIBRARIES, library_file
 
 _SEEDER = r"\w*([sS]eed|srand)\w*"
-_SETTER = rf"_?(set|enable|disable|register|configure|use_|push_)\w*|{_SEEDER}"
+_SETTER = rf"_?(set|enable|disable|register|configure|use_|push_)\w*|(\w+_)?Set[A-Z]\w*|{_SEEDER}"
 _RUNS_SQL = r"sql|execute(many)?|query"
 #: Only a call whose name matches this can be one.
 MAY_SET = re.compile(f"{_SETTER}|{_RUNS_SQL}")
@@ -53,6 +53,8 @@ def _setters_in(function: Any) -> Iterator[Any]:
         names, home = function.__code__.co_names, function.__globals__
         modules = [vars(home[name]) for name in names if inspect.ismodule(home.get(name))]
         setters = [name for name in names if re.fullmatch(_SETTER, name)]
+        if function.__code__.co_varnames[:1] == ("self",):  # SWIG's `Image_SetOrigin` sets only that object
+            setters = [name for name in setters if name != function.__qualname__.replace(".", "_")]
         yield from (each.get(name) for each in (home, *modules) for name in setters)
 
 

@@ -145,14 +145,6 @@ def all_chosen() -> list[Chosen]:
     ]
 
 
-def of_users_modules() -> list[Chosen]:
-    packages = frozenset(root.package for root in tracker.baselines.users_roots)
-    if not packages:
-        return []
-    copies = observing.copies_in(tracker.baselines.users_roots)
-    return selection.choose([*observing.since_import(packages), *copies])[0]
-
-
 def ids_in_modules() -> set[int]:
     """Return the ids of the objects that have been put into modules. Any code may get at those."""
     return {key for each in all_chosen() for key in each.ids}

@@ -139,6 +139,8 @@ class _Function:
 
     def _fills(self, target: ast.expr, is_of_items: bool) -> bool:
         """Tell whether it stores only after a test of that name, as in `if _pool is None: _pool = Pool()`."""
+        if is_of_items and not self._has_result:
+            return False
         names = {_name(target)}
         for node in self._nodes:
             if (
@@ -146,10 +148,7 @@ class _Function:
                 and node.lineno < target.lineno
                 and self._reads([node.value], names)
             ):
-                names.update(map(_name, node.targets))
-        if is_of_items and not self._has_result:
-            return False
-        for node in self._nodes:
+                names.update(map(_name, node.targets))  # a later test may be of this copy
             if isinstance(node, ast.If | ast.Try | ast.With) and node.lineno <= target.lineno:
                 test = [node.test] if isinstance(node, ast.If) else node.body
                 inner = list(ast.walk(node))

@@ -165,7 +165,7 @@ class ImportWatch:
             finally:
                 stack.pop()
             if is_users:  # not while the lock is held, which another import may await
-                importlib.import_module("nbexec.serialization.adapters")
+                importlib.import_module("nbexec.objects.snapshot")
             if root := self._root(name, module := sys.modules.get(name)):
                 with self._baselines.lock:
                     self._ended.append((root, module))

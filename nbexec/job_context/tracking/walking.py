@@ -14,6 +14,7 @@ from typing import Any
 
 from nbexec.job_context.tracking import origins
 from nbexec.serialization import owned
+from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.owned import Contents, Origin, Place, Step, package_of
 
 _DEEPEST = {Origin.INSTALLED: 4, Origin.USER: 14}
@@ -33,7 +34,7 @@ _OF_FUNCTIONS = ("__defaults__", "__kwdefaults__", "__closure__", "__wrapped__")
 _PYTHONS_HANDLES = sys.stdlib_module_names - {"builtins", "ctypes"}  # such as files and locks
 PER_THREAD = (contextvars.ContextVar, threading.local)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_SKIP, _LEAF, _OPEN, _MACHINERY = range(4)
+_SKIP, _LEAF, _OPEN, _MACHINERY, _COMPILED = range(5)  # the last is a leaf that only its own pickle shows
 
 _treatments: dict[tuple[int, bool], tuple[type, int]] = {}
 
@@ -109,34 +110,22 @@ def _treatment_of(cls: type, deep: bool) -> int:
 
 def _pickles_a_handle(value: Any) -> bool:
     """Tell whether an attribute leads to compiled state, which only the object's own pickling can read."""
-    from nbexec.serialization.adapters import adapter_of
-    from nbexec.serialization.left_out import WithAttributes
-
-    if not isinstance(adapter_of(type(value)), WithAttributes) or issubclass(type(value), owned.CONTAINERS):
-        return False
-    parts = (each for each in origins.attributes(value).values() if _treatment_of(type(each), True) == _LEAF)
-    others = [each for each in parts if package_of(type(each).__module__) not in _PYTHONS_HANDLES]
-    return any(_is_compiled(each) and not _can_be_pickled(each) for each in others) and _can_be_pickled(value)
-
-
-def _is_compiled(value: Any) -> bool:
-    from nbexec.serialization.adapters import adapter_of
-    from nbexec.serialization.instances import ByOwnPickling
-    from nbexec.serialization.left_out import WithAttributes
-
-    return type(adapter_of(type(value))) in (ByOwnPickling, WithAttributes) and not _is_pure_python(
-        type(value)
-    )
-
-
-def _can_be_pickled(value: Any) -> bool:
     from nbexec.objects.snapshot import state_digest
+    from nbexec.serialization.instances import has_own_pickling
 
-    return state_digest(value) is not None
+    if issubclass(type(value), (type, *owned.CONTAINERS)) or not has_own_pickling(type(value)):
+        return False
+    parts = (
+        each for each in origins.attributes(value).values() if _treatment_of(type(each), True) == _COMPILED
+    )
+    others = (each for each in parts if package_of(type(each).__module__) not in _PYTHONS_HANDLES)
+    return not all(map(state_digest, others)) and bool(state_digest(value))
 
 
 def _is_copied(value: Any, depth: int = 3) -> bool:
     """Tell whether an object takes no patch, or holds such a one where no entry can be set by its name."""
+    from nbexec.objects.snapshot import Snapshots
+
     cls = type(value)
     if id(value) in owned.places:
         return False
@@ -146,12 +135,8 @@ def _is_copied(value: Any, depth: int = 3) -> bool:
         parts = itertools.islice(value, _MOST_ITEMS if depth else 0)
         return any(_is_copied(each, depth - 1) for each in parts if id(type(each)) not in _NEVER_IDS)
     treatment = _treatment_of(cls, True)
-    if not (_is_compiled(value) if treatment == _LEAF else treatment == _OPEN and _pickles_a_handle(value)):
-        return False
-    from nbexec.objects.snapshot import Snapshots
-    from nbexec.serialization.namespace import main_namespace
-
-    return Snapshots([], main_namespace()).can_only_be_replaced(value) and _can_be_pickled(value)
+    is_compiled = treatment == _COMPILED or (treatment == _OPEN and _pickles_a_handle(value))
+    return is_compiled and Snapshots([], main_namespace()).can_only_be_replaced(value)
 
 
 def _are_atoms(items: Any) -> bool:
@@ -205,30 +190,10 @@ def _treatment(cls: type, deep: bool) -> int:
 
 def _is_pure_python(cls: type) -> bool:
     """Tell whether its instances keep all their state in attributes."""
-    if cls is types.SimpleNamespace:
-        return True
-    written = all(
-        "__dict__" in vars(base) or "__slots__" in vars(base) or _adds_nothing(base) for base in cls.__mro__
-    )
-    return (
-        cls is not object
-        and written
-        and all(b.__flags__ & _HEAP_TYPE for b in cls.__mro__[:-1])
-        and not _compiled(cls)
-    )
-
-
-def _adds_nothing(cls: type) -> bool:
-    return (
-        cls.__base__ is None or cls.__basicsize__ == cls.__base__.__basicsize__ or "__weakref__" in vars(cls)
-    )
-
-
-def _compiled(cls: type) -> bool:
-    slots = len(owned.slots_of(cls))
-    return cls.__basicsize__ > object.__basicsize__ + (slots + 2) * tuple.__itemsize__ or bool(
-        cls.__itemsize__
-    )
+    fields = len(owned.slots_of(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    is_bare = cls.__basicsize__ <= object.__basicsize__ + fields * tuple.__itemsize__ and not cls.__itemsize__
+    is_written = cls is not object and all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1])
+    return cls is types.SimpleNamespace or (is_bare and is_written)
 
 
 def _users_treatment(cls: type) -> int:
@@ -237,16 +202,12 @@ def _users_treatment(cls: type) -> int:
     from nbexec.serialization.kinds import Kind
 
     adapter = adapter_of(cls)
-    if cls is object:
+    if cls is object or adapter.is_random_generator:
         return _LEAF
-    if issubclass(cls, tuple):
+    if issubclass(cls, tuple) or (adapter.can_change and issubclass(cls, owned.CONTAINERS)):
         return _OPEN
-    if adapter.kind in (Kind.CONSTANT, Kind.HOLDER):
-        return _SKIP
-    if issubclass(cls, owned.CONTAINERS):
+    if adapter.kind is not Kind.OBJECT:
+        return _LEAF if adapter.can_change else _SKIP
+    if _is_pure_python(cls):
         return _OPEN
-    return (
-        _OPEN
-        if adapter.kind is Kind.OBJECT and _is_pure_python(cls) and not adapter.is_random_generator
-        else _LEAF
-    )
+    return _LEAF if adapter.has_memory else _COMPILED

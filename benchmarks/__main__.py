@@ -24,6 +24,7 @@ GROUPS = (
     "pilots",
     "residents",
     "ranks",
+    "gpu",
 )
 
 
@@ -38,7 +39,7 @@ def main() -> None:
         print(f"Measuring {group} ...", file=sys.stderr, flush=True)
         try:
             rows += importlib.import_module(f"benchmarks.{group}").measure()
-        except pytest.skip.Exception as why:  # the Slurm rig needs root
+        except pytest.skip.Exception as why:  # the Slurm rig needs root, and one group a GPU
             print(f"Skipped {group}: {why}", file=sys.stderr)
     print(markdown(rows))
     peers = ", ".join(

@@ -95,7 +95,7 @@ def before_rank(accelerate: Any) -> None:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def after_rank(accelerate: Any) -> None:
+def after_rank(accelerate: Any, *_: Any) -> None:
     """Make the record that goes back that of a single process, as the kernel is."""
     if accelerate.state.PartialState._shared_state:
         of_ranks = [name for name in os.environ if name.endswith(("RANK", "_SIZE", "NTASKS"))]

@@ -11,7 +11,7 @@ from nbexec.store import Notes, Outcome, Payload, files, job_kinds, requests
 from nbexec.store.attempt_files import STOPPED
 from nbexec.store.folder import RESULT
 from nbexec.store.layout import format_ranks
-from nbexec.store.ranks import RankFolder
+from nbexec.store.ranks import SHARDS, RankFolder
 from nbexec.system.processes import alive
 from nbexec.worker import interrupts
 from nbexec.worker.attempt import Attempt, Finish
@@ -57,6 +57,8 @@ def join(
     ends: Mapping[int, Outcome],
     stop: requests.Interrupt | None,
 ) -> Finish:
+    for folder in folders:
+        files.remove(folder.file(SHARDS, attempt.number))
     failed = [rank for rank, end in ends.items() if end.state is not JobState.DONE]
     blamed = _first_to_fail(folders, ends, failed, is_stopped=stop is not None) if failed else None
     outcome = dataclasses.replace(ends[blamed or 0], notes=_notes(ends, blamed), started=None, host=None)

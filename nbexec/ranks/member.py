@@ -74,8 +74,8 @@ def _run(folder: RankFolder) -> NoReturn:
     randomness.set_rank(folder.rank, folder.record.meta.seeded)
     interrupts.on_start.append(functools.partial(tell_libraries, "before_rank"))
     interrupts.on_end += [
-        functools.partial(tell_libraries, "after_rank"),
-        lambda: folder.mark_left(time.time()),
+        functools.partial(tell_libraries, "after_rank", folder),
+        lambda _: folder.mark_left(time.time()),
     ]
     for library in LIBRARIES:
         when_imported(library, functools.partial(_prepare_library, folder, library))

@@ -133,5 +133,5 @@ def pause(attempt: Attempt, frame: FrameType) -> None:
     interrupts.was_disturbed = True
     if (key := (os.getpid(), threading.get_ident())) not in _debuggers:
         _debuggers[key] = _Debugger(attempt)
-        interrupts.on_end.append(lambda: _debuggers.pop(key).leave())
+        interrupts.on_end.append(lambda _: _debuggers.pop(key).leave())
     _debuggers[key].set_trace(frame)

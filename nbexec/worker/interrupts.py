@@ -26,7 +26,7 @@ _came: Interrupt | None = None  # while the code ran
 has_begun = False
 was_disturbed = False  # by an interrupt or a debugger, so its result is none for the cache
 on_start: list[Callable[[], object]] = []  # called just before the code begins
-on_end: list[Callable[[], object]] = []  # called once the code has ended
+on_end: list[Callable[[Any], object]] = []  # called once the code has ended, with its value or exception
 
 
 def defer() -> None:
@@ -79,13 +79,19 @@ def acknowledge() -> None:
 
 def run(attempt: Attempt, code: Callable[[], T]) -> T:
     global _running, _came, was_disturbed
+    ending: Any = None
     try:
-        return _enter(attempt, code)
+        ending = value = _enter(attempt, code)
+        return value
+    except BaseException as error:
+        ending = error
+        raise
     finally:
         _running = None
         defer()
         while on_end:
-            on_end.pop()()
+            on_end.pop()(ending)
+        del ending  # or this frame would be in a cycle with the exception
         if attempt.record.options.get("gpus") and "resident" not in attempt.record.options:
             boot.load("nbexec.worker.gpu_use").note_last_look(attempt.folder, attempt.number)
         _came = requests.read_interrupt(attempt.folder, attempt.number)

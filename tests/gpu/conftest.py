@@ -1,17 +1,16 @@
 import contextlib
-import importlib.metadata
 import os
 
 import pytest
 
 from nbexec.supervisor.job_queue import visible_gpus
 from tests.support.kernel import Kernel
+from tests.support.rigs import need_gpu
 
 
 @pytest.fixture(autouse=True, scope="package")
 def gpu():
-    if not visible_gpus(os.environ) or importlib.metadata.version("torch").endswith("+cpu"):
-        pytest.skip("needs a GPU, and PyTorch with CUDA")
+    need_gpu()
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.ranks import test_sharding as sharding
+
 MODEL = """\
 import torch
 model = torch.nn.Linear(512, 512)
@@ -103,3 +105,11 @@ def test_the_card_shows_the_use_of_the_gpu(own_kernel, flags):
     (used,) = own_kernel.value("__import__('nbexec').get_job('busy').as_dict()['gpus_used']")
     assert used["name"] and 0 < used["mean_use"] <= 1 and 512 << 20 < used["peak_memory"] < 8 << 30
     assert "did not use" not in own_kernel.text
+
+
+def test_a_model_that_fsdp_shards_with_nccl_comes_back_whole(kernel_without_gpu):
+    sharding.trains_on_after_sharding(kernel_without_gpu, "--ranks 1 --gpus 1", "--ranks 1 --gpus 1")
+
+
+def test_so_does_one_of_the_older_kind(kernel_without_gpu):
+    sharding.older_kind_comes_back(kernel_without_gpu, "--ranks 1 --gpus 1", True)

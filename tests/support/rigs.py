@@ -1,6 +1,7 @@
 """Real services for tests. The fixtures here work in every test folder."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nbexec.supervisor.job_queue import visible_gpus
 from nbexec.testing.gate import until
 
 RIGS = Path(__file__).parents[1] / "rigs"
@@ -30,6 +32,13 @@ def need_torch():
     """Importing it here would take seconds, and only kernels use it."""
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
+
+
+def need_gpu():
+    """CI has none, so this skips there too."""
+    need_torch()
+    if not visible_gpus(os.environ) or importlib.metadata.version("torch").endswith("+cpu"):
+        pytest.skip("needs a GPU, and PyTorch with CUDA")
 
 
 def installed(*programs):

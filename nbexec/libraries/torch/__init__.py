@@ -1,6 +1,7 @@
 """PyTorch needs several files. This one has its tables, and its rules for modules and optimizers.
 
-`tensors` sends tensors, and `devices` decides where each one lands. `distributed` has what ranks share.
+`tensors` sends tensors, and `devices` decides where each one lands. `distributed`, `fsdp` and `shards`
+are for models that span ranks.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from nbexec.libraries.torch import devices, distributed, generators, tensors
+from nbexec.libraries.torch import devices, distributed, fsdp, generators, tensors
+from nbexec.libraries.torch.fsdp import after_rank, before_rank
 from nbexec.libraries.torch.generators import (
     generator_state,
     is_seeded,
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "SETTING",
+    "after_rank",
+    "before_rank",
     "generator_state",
     "is_seeded",
     "load_generator",
@@ -139,12 +143,14 @@ ADAPTERS = {
     "torch.optim.optimizer.Optimizer": ByOwnPickling(reducer=_reduce_optimizer),
     "torch.utils.data.dataloader.DataLoader": ByOwnPickling(reducer=_reduce_loader),
     "torch.nn.parallel.distributed.DistributedDataParallel": distributed.DataParallel(),
+    "FullyShardedDataParallel": fsdp.WRAPPERS,
+    "DTensor": fsdp.ShardedTensors(),
     "torch.jit._script.ScriptModule": _Scripts(reducer=_reduce_module),
     "torch.nn.modules.module.Module": WithAttributes(reducer=_reduce_module),
 }
 OF_THE_MACHINE = r"torch\.(backends\.)?(cuda|mps|xpu|accelerator)"
 NOT_CARRIED = (
-    r"torch\.(cuda|xpu|mps|mtia|fx|distributed\.distributed_c10d|utils\.(_device|_stats|hooks))\."
+    r"torch\.(cuda|xpu|mps|mtia|fx|distributed|utils\.(_device|_stats|hooks))\."
     r"|torch\._((dynamo|inductor)\.(?!config\._config)|C\.|GLOBAL|tensor_str|guards|logging|library|ops)"
     r"|torch\._(functorch|subclasses|export|decomp|dispatch|higher_order_ops|prims|refs|jit_internal)"
 )

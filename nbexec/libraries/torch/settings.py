@@ -24,7 +24,7 @@ def _write_settings(torch: Any, values: dict[str, Any]) -> None:
     for name, value in values.items():
         if name.startswith("print "):
             setattr(torch._tensor_str.PRINT_OPTS, name.removeprefix("print "), value)
-        elif name != "device" or has_device(value):
+        elif value is not None and (name != "device" or has_device(value)):
             _SWITCHES[name][1](torch, value)
 
 

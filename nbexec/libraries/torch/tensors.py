@@ -15,6 +15,7 @@ from nbexec.serialization.kinds import Adapter, Comparison, Deferred, Kind
 from nbexec.serialization.namespace import main_namespace
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_FLATTENED = {"_is_flat_param", "_fsdp_flattened"}
 SOME_GRADIENTS = ("grad", "inputs=")  # unlike a whole backward pass, these calls do not raise
 _LOST_GRAPH = (
     "{} was computed in another process, and its autograd graph stayed there. "
@@ -170,23 +171,24 @@ _refuse_backward.__torch_unserializable__ = True  # type: ignore[attr-defined]
 
 
 def reduce_tensor(tensor: Any, sink: Sink, bases: Any) -> tuple[Any, ...]:
+    if not (sink.hashing or _FLATTENED.isdisjoint(vars(tensor))):
+        raise pickle.PicklingError("FullyShardedDataParallel has left only a shard of it here")
     is_lazy = tensor.is_conj() or tensor.is_neg()
     memory = Tensors().memory(tensor) if bases and not is_lazy else None
     data = memory is not None and reduce_view(tensor, memory, bases)
-    if not data:
-        _await_gpu(tensor)
-        data = reduce_array(numpy_of(tensor), sink)
+    data = data or reduce_array(numpy_of(waited_for(tensor)), sink)
     if tensor.is_leaf and is_plain_tensor(tensor.grad):
         devices.keep_beside(tensor.grad, tensor)
     facts = (type(tensor), tensor.dtype, devices.home_of(tensor), tensor.requires_grad, is_cut_off(tensor))
     return rebuild_tensor, (data, *facts), state_of_tensor(tensor), None, None, fill_tensor
 
 
-def _await_gpu(tensor: Any) -> None:
-    """Let every stream finish with a tensor. A copy would wait only for the current one."""
+def waited_for(tensor: Any) -> Any:
+    """Return its elements, once every stream is done with them. A copy waits only for the current one."""
     cuda = sys.modules["torch"].cuda
     if cuda.is_initialized() and (tensor.is_cuda or tensor.is_pinned()):
         cuda.synchronize(tensor.device if tensor.is_cuda else None)
+    return tensor.detach()
 
 
 def _reduce_other(tensor: Any) -> Any:

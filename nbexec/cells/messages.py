@@ -156,6 +156,10 @@ class CellResult(Pickled):
     # For each rank, by name from --gather: the packed value, or why there is none.
     gathered: list[dict[str, Sequence[Any] | str]] | None = None
     parts: Sequence[dict[str, Any]] = ()  # each is a PackedPart
+    # These let a later kernel plan without loading it.
+    sets: Sequence[str] = ()
+    changes: Sequence[str] = ()
+    holds: Sequence[str] = ()  # the inputs with a mutable object that it refers to
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> CellResult:

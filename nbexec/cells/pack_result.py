@@ -100,6 +100,7 @@ class ResultPacker(Outputs):
                 outside.keep_only(self._reach(named).seen)
         result = self._result(values, changed, deleted, changes, error)
         result.gathered = gathered
+        result.sets = sorted({*values, *result.imported, *(gathered[0] if gathered else ())})
         try:
             return self._store(result, values, changed, changes, may_fail=may_fail)
         except _Unpicklable:
@@ -159,8 +160,20 @@ class ResultPacker(Outputs):
         del whole, replaced, more, of_modules
         changes.patches.clear()  # so that what they hold counts as made for the occasion
         at_once, self.later = divider.finish(result)
-        result.missing = self.missing
+        result.missing, result.changes = self.missing, sorted(changed.keys() - self._kept.keys())
+        result.holds = self._held_inputs(result)
         return Payload(result.dumps(), (*at_once, *self.later))
+
+    def _held_inputs(self, result: CellResult) -> list[str]:
+        """Return the inputs whose mutable objects the result refers to."""
+        places = {*(result.referred or ()), *(at for part in result.parts for at in part["referred"])}
+        held = (self._paired[at] for at in places if at < len(self._paired))
+        ids = self._reach(held).objects.keys() if places else ()
+
+        def holds(value: Any) -> bool:
+            return id(value) in ids or not self._reach([value]).objects.keys().isdisjoint(ids)
+
+        return [name for name in self._sent.names if ids and holds(self._before.get(name))]
 
     def _write(
         self, result: CellResult, whole: Contents, more: tuple[Any, ...], paired: list[Any]

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
 from nbexec.cells.kernel.claims import Limits
-from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.resident_plan import FetchPlan
 from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
@@ -36,11 +33,11 @@ def attach(session: Session, target: Job | JobGroup) -> None:
     table, first = session.table, handles_of(target)[0].folder
     submission = session.submission_of(target)
     if job_kinds.of(first.record).keeps_variables:
-        present.show(target, notes=_attach_resident(session, first))
+        present.show(target, notes=_gains(first, attach_resident(session, first)))
         return
-    if submission is None and (carrier := _lasting_resident(first)):
+    if submission is None and (carrier := lasting_resident(first)):
         only = {*first.record.meta.sets, *first.record.meta.changes}
-        present.show(target, notes=_attach_resident(session, carrier, only))
+        present.show(target, notes=_gains(carrier, attach_resident(session, carrier, only)))
         return
     if not job_kinds.of(first.record).has_variables:
         present.show(target)
@@ -62,7 +59,7 @@ def attach(session: Session, target: Job | JobGroup) -> None:
         session.collect_when_idle()
 
 
-def _lasting_resident(folder: JobFolder) -> JobFolder | None:
+def lasting_resident(folder: JobFolder) -> JobFolder | None:
     """Return the resident that has this cell's variables.
 
     A cell's variables are best had from its resident, but a sweep's are only in its results.
@@ -79,8 +76,8 @@ def _lasting_resident(folder: JobFolder) -> JobFolder | None:
     return newest if newest and (not newest.outcome() or residents.save_of(newest)) else None
 
 
-def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str] | None = None) -> list[str]:
-    """Return a note on the names that it has given."""
+def attach_resident(session: Session, carrier: JobFolder, only: Collection[str] | None = None) -> list[str]:
+    """Claim a resident's variables, or `only` some, and return their names."""
     pairings, name = session.pairings, carrier.record.name
     if not carrier.outcome():
         residents.adopt(carrier)
@@ -102,64 +99,40 @@ def _attach_resident(session: Session, carrier: JobFolder, only: Collection[str]
             names = pairings.take_ended(carrier)
     if session.depth:
         session.announce()
-    return [f"This kernel now has {shorten(quoted(names), 400)} from the resident {name!r}."] if names else []
+    return list(names)
 
 
-class _Setters:
-    """Knows which of a store's jobs set each name. It reads a job's record once, since that never changes."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self._seen = store, set[str]()
-        self._by_name: dict[str, list[JobFolder]] = collections.defaultdict(list)
-        self._residents: list[JobFolder] = []  # they may have any name
-
-    def note(self, folder: JobFolder) -> None:
-        record = folder.record
-        if folder.id not in self._seen:
-            self._seen.add(folder.id)
-            if job_kinds.of(record).keeps_variables:
-                self._residents.append(folder)
-            for name in record.meta.sets:
-                self._by_name[name].append(folder)
-
-    def of(self, name: str) -> list[JobFolder]:
-        """Return the jobs that may have this variable, newest first."""
-        ids = set(self._store.ids() if self._store.check() else ())
-        for job_id in ids - self._seen:
-            with contextlib.suppress(NbexecError, OSError):
-                self.note(self._store.folder(job_id))
-        found = (each for each in (*self._by_name.get(name, ()), *self._residents) if each.id in ids)
-        return sorted(found, key=lambda each: -each.record.created)
+def _gains(carrier: JobFolder, names: list[str]) -> list[str]:
+    note = f"This kernel now has {shorten(quoted(names), 400)} from the resident {carrier.record.name!r}."
+    return [note] if names else []
 
 
-_setters = functools.lru_cache(1)(_Setters)
-
-
-def whereabouts(name: str) -> str:
-    """Say how to get a variable that a job of another kernel has set, if one has."""
+def whereabouts(session: Session, name: str) -> str:
+    """Say how to get a variable that a job of this notebook has set for an earlier kernel, if one has."""
     with contextlib.suppress(NbexecError, OSError):
-        store = current_store()
-        for folder in _setters(store).of(name):
-            record, outcome = folder.record, folder.outcome()
-            is_lost = folder.dropped or (outcome and not outcome.result)
-            is_others = job_kinds.of(record).keeps_variables and not resident_names.is_mine(folder)
-            if is_others and not is_lost and name in ResidentFiles(folder).names():
-                own = resident_names.own(store, record.name)
-                key = record.name if own and own.id == record.id else record.id
-                return f"The resident {record.name!r} has `{name}`. `%jobs attach {key}` brings it."
-            if "resident" in record.options:
-                continue
-            if name in record.meta.sets and record.client != store.client_id and not is_lost:
-                job = f"{listed_name(record)!r} of an earlier kernel {'set' if outcome else 'will set'}"
-                return f"The job {job} `{name}`. `%jobs attach {listed_id(record)}` brings it."
+        store, memory = current_store(), session.memory
+        entries = (each for each in reversed(memory.journal.entries()) if each.job and name in each.sets)
+        if not (entry := next(entries, None)) or memory.is_own(entry):
+            return ""
+        folder = store.folder(entry.job)
+        record, outcome = folder.record, folder.outcome()
+        if carrier := lasting_resident(folder):
+            if not resident_names.is_mine(carrier) and name in ResidentFiles(carrier).names():
+                own = resident_names.own(store, entry.resident)
+                key = entry.resident if own and own.id == carrier.id else carrier.id
+                return f"The resident {entry.resident!r} has `{name}`. `%jobs attach {key}` brings it."
+        elif not (entry.resident or folder.dropped or (outcome and not outcome.result)):
+            job = f"{listed_name(record)!r} of an earlier kernel {'set' if outcome else 'will set'}"
+            how = f"`%jobs attach {listed_id(record)}` brings it, and `%jobs resume` all the notebook's."
+            return f"The job {job} `{name}`. {how}"
     return ""
 
 
-def show_traceback(table: NameTable, usual: Callable[..., None], *args: Any, **options: Any) -> None:
+def show_traceback(session: Session, usual: Callable[..., None], *args: Any, **options: Any) -> None:
     """Show a traceback as the shell's `usual` method does, and add to a NameError where the variable is."""
     error = sys.exc_info()[1]
     if type(error) is NameError and error.name:
-        hint = fetching.explain_absence(table, error) or whereabouts(error.name)
+        hint = fetching.explain_absence(session.table, error) or whereabouts(session, error.name)
         if hint not in str(error):
             error.args = (f"{error}. {hint}",)
     usual(*args, **options)
@@ -172,7 +145,6 @@ def mention(store: Store) -> str | None:
     services: dict[str, str] = {}
     for folder in map(store.folder, store.ids() if store.check() else ()):
         with contextlib.suppress(NbexecError, OSError):
-            _setters(store).note(folder)
             kind = job_kinds.of(folder.record)
             if kind.keeps_variables and not folder.delivered and resident_names.is_of_this_notebook(folder):
                 outcome = folder.outcome()

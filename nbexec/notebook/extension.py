@@ -20,7 +20,7 @@ from nbexec.errors import NbexecError
 from nbexec.job_context import seeded
 from nbexec.job_context.state import hidden
 from nbexec.job_context.tracking.tracker import tracker
-from nbexec.notebook import attaching, debugging, everywhere, fetching, magics, peeking, present
+from nbexec.notebook import attaching, debugging, everywhere, fetching, magics, peeking, picking_up, present
 from nbexec.notebook.gate import CellGate
 from nbexec.notebook.session import Session, tell
 from nbexec.notebook.widgets import frontend
@@ -52,7 +52,7 @@ def load(shell: Any) -> None:
     present.install(shell, functools.partial(attaching.attach, session), session)
     questions.find_aliases = functools.partial(peeking.aliases, session.table)
     shell.debugger = functools.partial(debugging.debugger, session, shell.debugger)
-    shell.showtraceback = functools.partial(attaching.show_traceback, session.table, shell.showtraceback)
+    shell.showtraceback = functools.partial(attaching.show_traceback, session, shell.showtraceback)
     line_magics = shell.magics_manager.magics["line"]
     for magic in _LISTING:
         usual = shell.find_line_magic(magic)
@@ -60,13 +60,20 @@ def load(shell: Any) -> None:
             functools.partial(fetching.list_too, session.table, usual)
         )
     try:
-        if not notebooks.this_notebook().run and (line := attaching.mention(current_store())):
-            print(line)
+        if not notebooks.this_notebook().run:
+            _greet(session)
     except NbexecError as error:
         tell(str(error))
     _note_earlier_cells(shell)
     warm_up()
     rules.patterns()  # it loads the libraries' files, which the first job would otherwise wait for
+
+
+def _greet(session: Session) -> None:
+    """Say what earlier kernels have left."""
+    line, offer = attaching.mention(current_store()), picking_up.offer(session)
+    if line or offer:
+        print(" ".join(filter(None, [line or "nbexec:", offer])))
 
 
 def _note_earlier_cells(shell: Any) -> None:
@@ -92,7 +99,7 @@ def unload(shell: Any) -> None:
     session.loop = None
     session.collect()
     is_over = all(job.done() for submission in session.table.pending for job in jobs_of(submission.target))
-    if not is_over or session.table.parts or session.pairings.are_in_use:
+    if not is_over or session.table.parts or session.table.remote() or session.pairings.are_in_use:
         _paused[id(shell)] = session
     shell.input_transformers_cleanup.remove(everywhere.strip_magic)
     shell.ast_transformers.remove(gate)

@@ -169,7 +169,7 @@ class CellGate(ast.NodeTransformer):
         if is_submitted:
             self._last_submitted = session.shell.displayhook.prompt_count
         else:
-            cell.facts = facts
+            cell.facts, session.cell_reads = facts, facts.reads
             self._check_plain(cell, tree, facts)
         key = session.cell or cell.source
         for warning in self._set_orders.check(facts, key, table.namespace, is_job=is_submitted):

@@ -17,14 +17,14 @@ from nbexec.client.handle import handle_of
 from nbexec.client.job import Job
 from nbexec.client.search import listed_id, listed_name
 from nbexec.errors import NbexecError, OptionError, suggest
-from nbexec.notebook import attaching, debugging, flags, present, submitting, waits
+from nbexec.notebook import attaching, debugging, flags, picking_up, present, submitting, waits
 from nbexec.notebook.session import Session, title_of
 from nbexec.pilot.pilot import backend_names
 from nbexec.resident.resident import Resident, residents
 from nbexec.states import JobState
 from nbexec.store import current_store, job_kinds
 
-VERBS = ("wait", "cancel", "hold", "release", "logs", "attach", "stop", "peek", "stack", "debug")
+VERBS = ("wait", "cancel", "hold", "release", "logs", "attach", "resume", "stop", "peek", "stack", "debug")
 _HELP = ("-h", "--help")
 _OTHER_TOOLS = dict.fromkeys(("kill", "rm", "abort"), "cancel") | {"interrupt": "stop", "pdb": "debug"}
 _NAME_AND_REST = re.compile(r"""("[^"]*"|'[^']*'|\{[^}]*\}|\S+)\s+(.+)""", re.S)
@@ -151,6 +151,8 @@ class JobMagics(Magics):
         %jobs release NAME    let it start
         %jobs logs NAME       what it has printed
         %jobs attach NAME     show its card, and bring a cell's variables into this kernel
+        %jobs resume          bring back what this notebook's submitted cells made, and
+                              from now on let an unchanged cell take its earlier job
 
         `cancel` and `attach` also take a resident's name.
         """
@@ -166,6 +168,10 @@ class JobMagics(Magics):
             hint = suggest(_OTHER_TOOLS.get(verb, verb), VERBS)
             hint = " `%jobs` alone lists them." if verb in ("ls", "list", "status", "show") else hint
             raise OptionError(f"Unknown action {verb!r}.{hint} Choose from: {', '.join(VERBS)}.")
+        elif verb == "resume":
+            if words:
+                raise OptionError("`%jobs resume` takes no name. For one job, use `%jobs attach NAME`.")
+            picking_up.resume(session)
         elif words:
             for target in _targets(words):
                 getattr(self, f"_{verb}")(target)

@@ -43,6 +43,7 @@ class Memory:
         self.is_resuming = os.environ.get("NBEXEC_RESUME") == "1"
         self.taken: dict[str, Entry] = {}  # by job: the entry of this kernel's cell that last took it
         self.resumed: dict[str, int] = {}  # the names that `%jobs resume` has bound, with the table's time
+        self.recalled: set[str] = set()  # the jobs and sweeps that it has gone through
         self._id = os.urandom(4).hex()
         self._journal: Journal | None = None
         self._origins: dict[str, _Origin] = {}
@@ -60,6 +61,12 @@ class Memory:
             if store.check():
                 kinship.inherit(self._journal)
         return self._journal
+
+    @property
+    def has_past(self) -> bool:
+        """Tell whether an earlier kernel has submitted a cell of this notebook."""
+        first = next((each for each in self.journal.entries() if each.job), None)
+        return bool(first and not self.is_own(first))
 
     def is_own(self, entry: Entry) -> bool:
         """Tell whether this kernel wrote it."""
@@ -86,7 +93,7 @@ class Memory:
         record = cell.folders()[0].record
         entry.job, entry.sweep = record.id, record.group["id"] if record.group else ""
         entry.sets, entry.changes, entry.reads = record.meta.sets, record.meta.changes, sorted(cell.inputs)
-        entry.resident = record.options.get("on", "")
+        entry.resident = "" if entry.sweep else record.options.get("on", "")
         entry.imports = {
             name: address
             for name in cell.inputs
@@ -94,7 +101,8 @@ class Memory:
         }
         definitions = {name for name in cell.inputs if _is_definition(namespace.get(name))}
         definitions.update(needed, syntax.of_definitions(cell.source).reads)
-        entry.definitions = sorted(definitions.intersection(cell.inputs) - entry.imports.keys())
+        if not cell.holder:  # a resident's job has only what the resident lacked
+            entry.definitions = sorted(definitions.intersection(cell.inputs) - entry.imports.keys())
         origin = self._origin_of({*cell.names, *reads}, facts)
         entry.parents, entry.paths = sorted({*origin.jobs, *record.after[:_MOST_PATHS]}), sorted(origin.paths)
         self._write(entry)

@@ -16,6 +16,7 @@ from nbexec.cells.analysis import footprint, ipython_syntax, named_files
 from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.name_table import Block
 from nbexec.cells.kernel.planning import Plan
+from nbexec.cells.kernel.remembered import Remembered
 from nbexec.cells.kernel.resident_plan import FetchPlan, ResidentPlan
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import AttachedCell, Submission
@@ -131,7 +132,7 @@ class PackedCell:
         self.notes = [*context.warnings, *preview.notes(plan)]
         for name in sorted(plan.usage.needed - session.table.namespace.keys() - vars(builtins).keys()):
             if not session.table.is_unsettled(name) and name not in flags.swept and not submission.holder:
-                self.notes += filter(None, [attaching.whereabouts(name)])
+                self.notes += filter(None, [attaching.whereabouts(session, name)])
         if submission.sweep and len(items) > 1:
             self.notes += generator_warnings(submission, session.table.namespace)
 
@@ -289,6 +290,8 @@ def _obstacle(session: Session, plan: Plan, host: str | None) -> Callable[[], ob
     if blocks := [*_across_machines(session, plan, host)]:
         return functools.partial(waits.for_first, session, blocks, waits.StopWatch())
     for each in plan.elsewhere:
+        if isinstance(each.holder, Remembered):
+            return functools.partial(waits.fetch, session, each)
         if each.holder in plan.residents and not each.holder.pending():
             waits.next_fetch(session, [each])  # it raises if a change cannot leave its resident
     wanted = waits.next_fetch(session, plan.wanted())

@@ -111,7 +111,7 @@ class Pairings:
             for part in self._table.parts:
                 part.superseded = True
             self._was_reset, self._is_marked = True, False
-        if self._table.holders or self._table.parts:
+        if self._table.holders or self._table.remote() or self._table.parts:
             self._mark()
 
     def _mark(self) -> None:

@@ -17,14 +17,14 @@ from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import CellInput, read_input
-from nbexec.client import lookup, proofs
+from nbexec.client import proofs
 from nbexec.client.group import JobGroup, handles_of
-from nbexec.client.job import Job, open_job
-from nbexec.client.search import listed_id
+from nbexec.client.job import Job
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
 from nbexec.notebook.memory import files_of
-from nbexec.notebook.session import Session, title_of
+from nbexec.notebook.session import Session, target_of, title_of
+from nbexec.notebook.widgets import frontend
 from nbexec.states import JobState
 from nbexec.store import JobFolder, current_store, journal
 from nbexec.store import trace as traces
@@ -218,10 +218,16 @@ class Rejoining:
         return None
 
     def _why_none(self) -> str:
-        if not self._memory.is_resuming:
-            return ""
-        if not (last := self._last_of_cell(self._entry)):
-            return "Runs, since its code is new: no earlier job of this notebook had it."
+        memory = self._memory
+        if not (last := self._last_of_cell(self._entry) if memory.is_resuming or memory.has_past else None):
+            return "Runs, since its code is new: no earlier job of this notebook had it." * memory.is_resuming
+        if not memory.is_resuming:
+            if memory.is_own(last) or last.code != self._entry.code or frontend.is_headless():
+                return ""
+            return (
+                f"Runs again, as a cell does in a new kernel, though job {last.sweep or last.job} had this "
+                "code. After `%jobs resume`, an unchanged cell takes its earlier job."
+            )
         if last.code != self._entry.code:
             return f"Runs again, since its code has changed after job {last.sweep or last.job}."
         if not self._store.folder(last.job).exists():
@@ -246,11 +252,6 @@ class Rejoining:
                 if (folder.record.group or not folder.outcome()) and not _has_ended(it := target_of(folder)):
                     return it
         return None
-
-
-def target_of(folder: JobFolder) -> Job | JobGroup:
-    """Return the job, or the whole sweep that it is an item of."""
-    return lookup.get_group(listed_id(folder.record)) if folder.record.group else open_job(folder)
 
 
 def _has_ended(target: Job | JobGroup) -> bool:

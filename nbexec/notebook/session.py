@@ -11,23 +11,25 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from nbexec.cells.kernel import interrupts, merging
 from nbexec.cells.kernel.merging import MergeReport
-from nbexec.cells.kernel.name_states import MissingVariable
+from nbexec.cells.kernel.name_states import MissingVariable, Remote
 from nbexec.cells.kernel.name_table import NameTable
+from nbexec.cells.kernel.remembered import Followed, Remembered, Results
 from nbexec.cells.kernel.resident_cell import ResidentCell
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import LoadedResult
-from nbexec.client import control, downloads, remarks, waiting
+from nbexec.client import control, downloads, lookup, remarks, waiting
 from nbexec.client.group import JobGroup, catch_up, handles_of, jobs_of, on_retry
 from nbexec.client.handle import JobHandle
-from nbexec.client.job import Job
+from nbexec.client.job import Job, open_job
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config
+from nbexec.errors import StoreError
 from nbexec.notebook import present
 from nbexec.notebook.attendance import Attendance
 from nbexec.notebook.memory import Memory
@@ -52,6 +54,11 @@ def title_of(target: Job | JobGroup) -> str:
     return f"job {target.name!r} ({target.id})"
 
 
+def target_of(folder: JobFolder) -> Job | JobGroup:
+    """Return the job, or the whole sweep that it is an item of."""
+    return lookup.get_group(folder.record.group["id"]) if folder.record.group else open_job(folder)
+
+
 def tell(text: str) -> None:
     print(f"nbexec: {text}", file=sys.stderr, flush=True)
 
@@ -71,6 +78,7 @@ class Session:
         self.cell: str | None = None  # the id of the running cell
         self.run = 0
         self.is_plain_cell = True  # else the running cell has %%submit
+        self.cell_reads: Mapping[str, int] = {}  # of the running plain cell
         self.thread: threading.Thread | None = None  # that it runs on
         self.depth = 0  # of cells that are running, one inside another
         self.cards: dict[str, Any] = {}  # by the id of each job or sweep that has yet to be merged
@@ -242,7 +250,13 @@ class Session:
         if not any(job.outcome and job.outcome.result for job in handles_of(submission.target)):
             return True
         is_behind = any(not each.is_part for each in submission.upstream) or submission.needed_parts()
-        return not (is_behind or submission.absent_results())
+        return not (is_behind or submission.absent_results() or self._remote_inputs(submission))
+
+    def _remote_inputs(self, submission: Submission) -> dict[str, Remote]:
+        """Return the resumed variables that a result will be applied to, and that are not loaded yet."""
+        linked = submission.linked() if isinstance(submission, Followed) else ()
+        remote = self.table.remote() if linked else {}
+        return {name: each for name, each in remote.items() if name in linked and each.holder.is_part}
 
     def take_in(self, submission: Submission, name: str = "") -> dict[Submission, MergeReport]:
         """Merge a job that has ended, and first bring whatever that takes."""
@@ -253,6 +267,11 @@ class Session:
                 break
             with contextlib.suppress(MissingVariable):  # then the values that refer to it are lost
                 self.bring(first.needed_parts(), what)
+            while remote := self._remote_inputs(first):
+                if isinstance(place := remote[min(remote)].holder, Remembered):
+                    self.recall(place, [min(remote)])
+                else:
+                    self.bring([place], what)
             downloads.values(first.absent_results(), what)
             reports |= self.collect(first)
             if self.table.is_pending(first):
@@ -268,6 +287,18 @@ class Session:
         for part in chain:
             if self.table.is_pending(part):
                 self._warnings += merging.merge_part(self.table, part).warnings
+
+    def recall(self, place: Remembered, names: Collection[str]) -> None:
+        """Load names that `%jobs resume` has bound. Large values may then still be in the store."""
+        steps = place.steps if isinstance(place, Results) else ()
+        with contextlib.suppress(StoreError):  # loading it will say that it is gone
+            place.target = target_of(steps[-1].folder) if steps else None
+            downloads.values(place.absent_results(), quoted(names))
+        self._warnings += place.bring(self.table, names)
+        for step in (each for each in steps if not each.folder.delivered):
+            target = target_of(step.folder)
+            self._uncollected |= {job.folder: time.monotonic() for job in handles_of(target)}
+            self.unseen |= dict.fromkeys([*step.sets, *step.changes], target)
 
     def _collect_earlier(self, submission: Submission, reports: dict[Submission, MergeReport]) -> bool:
         """Merge a resident's earlier answers, which go in order. Return whether it is this one's turn."""

@@ -18,10 +18,11 @@ from nbexec.client import residents
 from nbexec.client.group import JobGroup, handles_of, jobs_of
 from nbexec.client.job import Job, job_for
 from nbexec.client.submission import prepare
+from nbexec.client.watcher import redirect_notification
 from nbexec.configuration import config
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, SubmitError, suggest
-from nbexec.notebook import debugging, everywhere, present, preview, waits
+from nbexec.notebook import debugging, everywhere, picking_up, present, preview, waits
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.packed_cell import PackedCell, PackedForResident
@@ -42,6 +43,8 @@ _QUICK_S = 0.005  # a cell on a resident may end sooner than its card's widgets 
 def submit_cell(session: Session, line: str, source: str) -> None:
     table = session.table
     table.notice_writes()
+    with contextlib.suppress(SyntaxError, ValueError):  # which is reported below
+        picking_up.make_room(session, source)
     rerun = session.cell if table.earlier_runs(session.cell, session.run) else None
     if expanded := line_flags.names_expanded(line):
         waits.for_names(session, expanded, rerun)
@@ -153,6 +156,8 @@ def _start_or_rejoin(
                     packed.notes[:0] = filter(None, [verdict.note])
                     if verdict.has_rejoined:
                         packed.skip_streams()
+                        if options.notify:
+                            redirect_notification(handles_of(packed.submission.target), options.notify)
                         return packed, None
                     packed.start()
                     return packed, None if options.on else rejoining.rival(packed.work)

@@ -15,6 +15,7 @@ from IPython.display import DisplayHandle, display
 from nbexec.carrier.inbox import Inbox
 from nbexec.cells.kernel.name_states import Failed, Lost, MissingVariable, Remote, Wanted
 from nbexec.cells.kernel.name_table import Block
+from nbexec.cells.kernel.remembered import Remembered
 from nbexec.cells.kernel.resident_plan import FetchPlan
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission
@@ -194,7 +195,7 @@ def until_done(
 def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing) -> Wanted | None:
     """Return some of what the code needs from elsewhere, as long as there is any that can come."""
     for holder, names, stale in needs:
-        if isinstance(holder, StoredPart):
+        if isinstance(holder, StoredPart | Remembered):
             return Wanted(holder, names, stale)
         remote = session.table.remote(holder)
         names = [n for n in names if not skip(n) and not fetching.why_it_stays(remote[n], n)]
@@ -207,6 +208,10 @@ def next_fetch(session: Session, needs: Iterable[Wanted], skip: Skip = _nothing)
 
 
 def fetch(session: Session, wanted: Wanted, notice: Notice | None = None) -> None:
+    if isinstance(wanted.holder, Remembered):
+        with interruptible():
+            session.recall(wanted.holder, wanted.names)
+        return
     if isinstance(part := wanted.holder, StoredPart):
         with interruptible():
             session.bring([part], quoted(wanted.names or part.part.changed))

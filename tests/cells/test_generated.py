@@ -34,10 +34,13 @@ def picture(namespace):
     return eval(generator.SHOW, namespace)
 
 
-def plain(cells):
+def plain(cells, show=None):
     namespace = new_namespace()
     for cell in cells:
         execute(cell, namespace)
+    if show:
+        exec(generator.PICTURE + show, namespace)
+        return namespace["shown"]
     return picture(namespace)
 
 

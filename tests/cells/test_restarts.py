@@ -45,7 +45,7 @@ def test_restart_and_run_all_rejoins_a_chain(own_kernel, latch):
     assert kernel.value(CHECK) == EXPECTED
     assert kernel.value("last is new, v == [Run(1), Run(2)]") == (True, True)
     assert job_count(kernel) == 4 and ran(kernel) == 1
-    assert restart(kernel, "6") == ""
+    assert restart(kernel, "6") == "nbexec: `%jobs resume` brings back what this notebook's jobs have made.\n"
 
 
 def test_jobs_that_ended_meanwhile_are_rejoined_or_attached(own_kernel, latch):

@@ -19,6 +19,7 @@ class Block:
     text: str
     file: str | None  # from title="..." after the language
     prints: str | None = None  # the `text` block that follows it directly
+    is_in_new_kernel: bool = False  # it has `new-kernel` after the language
 
     @property
     def name(self):
@@ -53,6 +54,7 @@ def blocks(page):
             else:
                 title = re.fullmatch(r'title="(.+)"', rest)
                 found.append(Block(page, heading, language, node["raw"], title and title[1]))
+                found[-1].is_in_new_kernel = rest == "new-kernel"
         after_code = node["type"] == "block_code"
     return found
 

@@ -4,6 +4,7 @@
 |---|---|
 | any language with `title="PATH"` | is saved as that file |
 | `python` | runs as a cell. If a `text` block follows, the cell must print that |
+| `python new-kernel` | likewise, after a restart of the kernel |
 | `sh` | runs in bash, and must succeed |
 | `console` | each `$ ` line runs in bash, must succeed, and must print the lines below it |
 | `ssh-config` | goes into the reader's ssh config |
@@ -51,6 +52,8 @@ class Reader:
                 getattr(self, f"_{block.language.replace('-', '_')}")(block)
 
     def _python(self, block):
+        if block.is_in_new_kernel:
+            self.kernel.restart()
         cell = self.kernel.run(block.text)
         if block.prints is not None:
             expect(block.prints, cell.stdout)

@@ -29,7 +29,7 @@ from nbexec.serialization.adapters import adapter_of
 from nbexec.serialization.array_overlap import Memory, memory_of
 from nbexec.serialization.exceptions import PackedError
 from nbexec.serialization.kinds import FAULTS, quoted, type_name
-from nbexec.serialization.left_out import WithAttributes
+from nbexec.serialization.left_out import WithAttributes, tied_parts
 from nbexec.serialization.standard_types import ENTRIES
 
 
@@ -156,6 +156,7 @@ def _plan_names(table: NameTable, job: Submission, result: LoadedResult, failed:
             f"{quoted(copies)}. Whatever holds the old object keeps that, with your changes to it."
         )
     borrowed = {name: value for name, value in result.borrowed.items() if name not in namespace}
+    borrowed = {name: value for name, value in borrowed.items() if name not in table.remote()}
     troubles: dict[str, Trouble] = {}
     if failed:
         for name in claimed - written:
@@ -321,6 +322,7 @@ def _cut_off(
 ) -> Iterator[str]:
     """Warn of the variables that point to a part which a library has replaced, as it took a patch."""
     replaced = {id(part): holder for holder, name, part in unsent if vars(holder).get(name) is not part}
+    replaced |= {id(each): holder for holder in replaced.values() for each in tied_parts(holder)}
     for name, found in _variables_that_reach(replaced.keys(), namespace):
         changed = _name_of(replaced[found.pop()], result, namespace)
         yield (

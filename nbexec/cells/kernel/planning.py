@@ -98,7 +98,7 @@ class Plan:
 
     def must_end_first(self, submission: Submission) -> bool:
         """Tell whether this cell can have that job's result only through the kernel."""
-        return isinstance(submission, FunctionValue)
+        return isinstance(submission, FunctionValue) or getattr(submission, "is_exclusive", False)
 
     def wanted(self) -> list[Wanted]:
         """Return what must be brought into the kernel before the cell is submitted."""
@@ -133,7 +133,7 @@ class Plan:
             self.blocks = table.blocks(reach, self._rerun, only_firm=only_firm)
             direct = {block.submission for block in self.blocks if table.is_pending(block.submission)}
             self.elsewhere = table.remote_in(reach)
-            direct.update(each.holder for each in self.elsewhere if each.holder.is_part)
+            direct.update(each.holder for each in self.elsewhere if isinstance(each.holder, StoredPart))
             pairings = {*(each.holder for each in self.elsewhere), *(each.holder for each in direct)}
             pairings = {each for each in table.holders if each in pairings} - {
                 self.cell.holder,

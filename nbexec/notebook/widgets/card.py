@@ -12,6 +12,7 @@ from nbexec.client import control
 from nbexec.client.group import catch_up, handles_of, jobs_of, on_retry
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import frontend, markup
+from nbexec.notebook.widgets.notification_note import NotificationNote
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
 from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep
 from nbexec.notebook.widgets.summary import Remarks
@@ -61,6 +62,7 @@ class Card(View):
     def _follow(self, target: Any) -> None:
         self.subject: OneJob | Sweep | Ended = Sweep(target) if is_sweep(target) else OneJob(target)
         self.key = target.id
+        self._notification = NotificationNote(target)
         self.remarks = AllCards.remarks.setdefault(self.key, Remarks())
         self.remarks.cards.add(self)
         record = handles_of(target)[0].record if jobs_of(target) else None
@@ -77,6 +79,8 @@ class Card(View):
         pacer.wake(self, FASTEST_S)
 
     def _on_retry(self) -> None:
+        if self.subject.target is not None:
+            self._notification = NotificationNote(self.subject.target)
         self.urgent = True
         pacer.wake(self)
 
@@ -97,10 +101,11 @@ class Card(View):
         return self._older is not None
 
     def _notes(self) -> list[str]:
+        notes = [*self.notes, *self._notification.lines]
         if not self.older:
-            return self.notes
+            return notes
         which = "a sweep" if is_sweep(self._older) else f"job {self._older.id}"
-        return [*self.notes, f"An earlier run of this cell ({which}) has not ended."]
+        return [*notes, f"An earlier run of this cell ({which}) has not ended."]
 
     def html(self) -> str:
         notes = "".join(f"<div>{markup.muted(note)}</div>" for note in self._notes())
@@ -223,6 +228,7 @@ class Card(View):
         return markup.fallback(markup.block(hint)) if controls else None
 
     def refresh(self) -> int:
+        self.urgent |= self._notification.look()
         if self.subject.failed and is_sweep(self.subject.target):
             is_news = catch_up(self.subject.target)
             if self.finished and not (is_news or self.urgent or self.resend or self.older):
@@ -281,6 +287,7 @@ class Card(View):
         if self._closed or self.subject.final:
             may_be_retried = self.subject.failed and is_sweep(self.subject.target)
             is_followed = may_be_retried or (self.older and is_sweep(self._older))
+            is_followed = is_followed or self._notification.may_change
             return _OTHER_KERNELS_S if is_followed and not self._closed else None
         if self.subject.busy:
             return max(FASTEST_S, live_views / 50) if self._panel else 1

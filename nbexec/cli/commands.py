@@ -269,7 +269,7 @@ def rm(args: Namespace) -> int:
             said[_MOST_OBJECTIONS:] = [f"Nor can {len(rest)} more be removed."]
         raise NbexecError("\n".join([*said, "Nothing was removed. Add --force to remove it all the same."]))
     report = cleanup.remove(store, folders)
-    print(f"Removed {report.jobs} job(s) and freed {format_size(report.freed_bytes)}.")
+    print(f"Removed {report.jobs} job(s) and freed {format_size(report.freed_bytes)}: {_titles(jobs)}.")
     return 0
 
 

@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 def plain(text: object) -> str:
     """Return one line, with nothing in it that a terminal would obey."""
-    return str(text).translate(_CONTROLS)
+    return str(text).translate(_CONTROLS).encode(errors="backslashreplace").decode()
 
 
 def table(jobs: Sequence[Row]) -> str:

@@ -24,7 +24,7 @@ from nbexec.errors import JobFailed, JobLost, JobTimeout, NbexecError, StoreErro
 from nbexec.functions.results import load_other_ranks
 from nbexec.serialization.exceptions import blame
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, files, job_kinds, open_store, ranks
+from nbexec.store import JobFolder, Outcome, cleanup, files, job_kinds, open_store, ranks
 from nbexec.system.units import first_few
 
 StateCallback = Callable[["Job", JobState], object]
@@ -290,10 +290,13 @@ def set_pinned(folders: Sequence[JobFolder], pinned: bool) -> None:
             folder.set_pinned(pinned)
         except OSError as error:
             raise files.unwritable(folder.path, error) from None
-    if pinned and (dropped := [folder.id for folder in folders if folder.dropped]):
-        warn(
-            f"Clean-up had already dropped the values of job {first_few(dropped)}. The pin keeps the record."
-        )
+    if pinned and folders:
+        cells = (folder for folder in folders if job_kinds.of(folder.record).has_variables)
+        needed = cleanup.with_all_they_read(cells).union(folder.id for folder in folders)
+        if dropped := sorted(each for each in needed if folders[0].store.folder(each).dropped):
+            warn(
+                f"Clean-up had already dropped the values of job {first_few(dropped)}. No pin brings them back."
+            )
 
 
 def _load(job: JobHandle) -> Any:

@@ -51,7 +51,7 @@ def describe(value: Any) -> Any:
     cls = type(value)
     if value is None or cls is bool or (cls is int and value.bit_length() <= _LARGEST_INT_BITS):
         return value
-    if (cls is float and math.isfinite(value)) or (cls is str and len(value) <= _LONGEST_TEXT):
+    if (cls is float and math.isfinite(value)) or (cls is str and _is_short_text(value)):
         return value
     described: dict[str, Any] = {"type": type_name(value), "size": None}
     with contextlib.suppress(*FAULTS):
@@ -60,7 +60,7 @@ def describe(value: Any) -> Any:
         described["size"], is_whole = _size_of(value)
         if issubclass(cls, _TOLD_AS_TEXT):
             text = str(value) if not (cls is str or cls is int) else ""
-            described |= {"text": text} if 0 < len(text) <= _LONGEST_TEXT else {}
+            described |= {"text": text} if text and _is_short_text(text) else {}
         elif not is_whole:
             described["may_be_larger"] = True
         if issubclass(cls, dict) and len(value) <= _SMALL_MAPPING:
@@ -68,6 +68,11 @@ def describe(value: Any) -> Any:
             if scalars := {name: describe(each) for name, each in itertools.islice(inner, MOST_NAMES)}:
                 described["scalars"] = scalars
     return described
+
+
+def _is_short_text(text: str) -> bool:
+    """A text with half of a character, as from a badly named file, would make a table of jobs fail."""
+    return len(text) <= _LONGEST_TEXT and text.encode(errors="ignore").decode() == text
 
 
 def _item_of(value: Any) -> Any:

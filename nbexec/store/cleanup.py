@@ -68,7 +68,8 @@ def _awaited_by(record: JobRecord) -> list[str]:
     return [*record.after, *record.needs, record.meta.restores, *record.meta.remote.inherits]
 
 
-def _with_all_they_read(folders: Iterable[JobFolder]) -> set[str]:
+def with_all_they_read(folders: Iterable[JobFolder]) -> set[str]:
+    """Return the ids of these jobs, and of all that they need in order to load."""
     waiting = list(folders)
     found = {folder.id for folder in waiting}
     for folder in waiting:  # grows as it goes
@@ -177,7 +178,7 @@ class _Survey:
             else:
                 self.report.damaged.append(folder.id)
                 self.references.update(_blobs_named_in(folder))
-        for_pins, resumable = _with_all_they_read(pinned), journal.resumable(store)
+        for_pins, resumable = with_all_they_read(pinned), journal.resumable(store)
         needed |= for_pins
         self.report.needed = sum(job.folder.id in needed for job in removable)
         for job in removable:
@@ -331,7 +332,7 @@ def objections(store: Store, folders: Sequence[JobFolder]) -> Iterator[tuple[Job
         if not other.outcome():
             needed: Iterable[str] = _awaited_by(other.record)
         elif other.pinned:
-            needed = _with_all_they_read([other])
+            needed = with_all_they_read([other])
         else:  # only a cell's result refers to others
             needed = (
                 other.record.needs if job_kinds.of(other.record).has_variables and not other.dropped else ()

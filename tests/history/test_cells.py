@@ -23,7 +23,7 @@ def facts(kernel, name):
 
 
 def in_json(store, text):
-    return [path for path in store.rglob("*.json") if text in path.read_text()]
+    return [path for path in store.rglob("*.json*") if text in path.read_text()]
 
 
 def test_why_names_the_job_its_inputs_and_each_change(tmp_path):
@@ -87,8 +87,14 @@ def test_why_names_the_job_its_inputs_and_each_change(tmp_path):
         assert "`big` was made by job 'load'" in why(kernel, "big")
         assert not in_json(tmp_path / ".nbexec", secret)
 
+        kernel.run("%%submit -n make --hold\nlog = [[1]]")
+        kernel.run("%%submit -n grow\nlog[0].append(SCALE)")
+        kernel.run("%jobs release make")
+        kernel.run("assert log == [[1, 2]]; nbexec.get_job('grow').pin()")
+
         kernel.restart()
         kernel.run(CLEAN)
+        assert kernel.value("__import__('nbexec').get_job('grow').result()") == {"log": [[1, 2]]}
         told = why(kernel, "rows")
         assert "This kernel has no `rows`. It was made by job 'prep'" in told and "dropped its values" in told
         assert "SCALE = 2" in told and "data.csv has changed" in told

@@ -23,7 +23,7 @@ def test_a_description_is_strict_json_that_gives_the_scalars_back():
     values = {"n": 7, "lr": np.float32(0.5), "ok": np.bool_(True), "opt": "adam", "none": None}
     values |= {"loss": -math.inf, "day": datetime.date(2020, 1, 2), "path": Path("a/b"), "np": np}
     values |= {"cfg": {"depth": 3, "inner": {"rate": np.array(0.25)}, "rows": [1]}}
-    values |= {"long": "x" * 5000, "huge": 10**5000, "raw": b"\xff"}
+    values |= {"long": "x" * 5000, "huge": 10**5000, "raw": b"\xff", "half": "\udcff"}
     described = json.loads(json.dumps(describe_all(values), allow_nan=False))
     assert scalars_in(described) == {
         **{"n": 7, "lr": 0.5, "ok": True, "opt": "adam", "none": None, "loss": -math.inf},

@@ -30,7 +30,7 @@ def fitter():
 
 
 def in_json(store, text):
-    return [path for path in store.rglob("*.json") if text in path.read_text()]
+    return [path for path in store.rglob("*.json*") if text in path.read_text()]
 
 
 def test_a_job_remembers_its_code_values_and_files_after_clean_up(store_dir, command, monkeypatch):

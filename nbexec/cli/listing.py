@@ -109,7 +109,7 @@ def without_replaced(rows: Sequence[Row]) -> list[Row]:
 
 
 def folded(rows: Sequence[Row]) -> list[Row]:
-    """Make one row of each sweep's items, unless only one of several is among these."""
+    """Make one row of each sweep's items, unless only one is among these."""
     groups = collections.defaultdict(list)
     for row in rows:
         groups[row.sweep[0] if row.sweep else row.id].append(row)
@@ -118,12 +118,12 @@ def folded(rows: Sequence[Row]) -> list[Row]:
 
 def _joined(items: Sequence[Row]) -> Row:
     first = items[0]
-    if not first.sweep or len(items) == 1 < first.sweep[3]:
+    if not first.sweep or len(items) == 1:
         return first
     sweep_id, name, _, size = first.sweep
     counts = collections.Counter(row.state for row in items)
     states = [state for state in _TELLING_FIRST if counts[state]]
-    told = f"{len(items)} of " * (len(items) < size) + f"{size} item{'s' * (size > 1)}: "
+    told = f"{len(items)} of " * (len(items) < size) + f"{size} items: "
     told += ", ".join(f"{counts[state]} {state}" for state in reversed(states))
     failure = next((row.reason for row in items if row.state == "failed"), "")
     marks = collections.Counter(row.mark for row in items if row.mark)

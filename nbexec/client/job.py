@@ -294,9 +294,7 @@ def set_pinned(folders: Sequence[JobFolder], pinned: bool) -> None:
         cells = (folder for folder in folders if job_kinds.of(folder.record).has_variables)
         needed = cleanup.with_all_they_read(cells).union(folder.id for folder in folders)
         if dropped := sorted(each for each in needed if folders[0].store.folder(each).dropped):
-            warn(
-                f"Clean-up had already dropped the values of job {first_few(dropped)}. No pin brings them back."
-            )
+            warn(f"Clean-up has already dropped the values of job {first_few(dropped)}, for good.")
 
 
 def _load(job: JobHandle) -> Any:

@@ -1,4 +1,4 @@
-"""Looks out for notifications that are due, and starts a process to send each.
+"""Looks out for notifications that are due, and starts a process to send them.
 
 Whatever outlives jobs has a notifier: the supervisor, a shepherd, a client, and the agent behind `host`. It
 has a thread only while the store has a ticket. Apprise is never imported here, since a kernel's modules are
@@ -26,8 +26,9 @@ from nbexec.system import processes
 from nbexec.system.threads import start_thread
 
 _SENDER = "nbexec.worker.send_notification"
-_LOOK_S = 0.25
-_TIME_SHARE = 0.02  # of this process's time that looking may take
+_MOST_SENDERS, _MOST_FOR_A_SENDER = 2, 2000
+_LOOK_S = 0.5
+_TIME_SHARE = 0.01  # of this process's time that looking may take
 _FIRST_PAUSE_S = 30.0  # before this process tries again; it doubles
 _FOR_A_CLIENT_S = 3.0
 _NODE_WAIT_S = 20.0
@@ -58,14 +59,14 @@ def check(addresses: Sequence[str]) -> None:
 @dataclass
 class _Watched:
     notification: Notification
-    due_since: float | None = None
+    due_since: float = 0.0
     next_try: float = 0.0
     pause: float = _FIRST_PAUSE_S
 
 
 class Notifier:
     def __init__(self, patience_s: float = 0.0, ask_there: AskThere | None = None) -> None:
-        """Make one that leaves each notification to other processes for `patience_s`."""
+        """Make one that leaves the notification of a local job to the supervisor for `patience_s`."""
         self._patience_s, self._ask_there = patience_s, ask_there
         self._watched: dict[Store, dict[str, _Watched]] = {}
         self._senders: list[subprocess.Popen[bytes]] = []
@@ -114,10 +115,9 @@ class Notifier:
         due = [each for name in names if _is_untried(each := Notification(store, name), hopeful)]
         deadline = time.monotonic() + (_FOR_A_CLIENT_S if due and store.client_alive(record.client) else 0)
         while due and time.monotonic() < deadline:
-            time.sleep(_LOOK_S / 2)
+            time.sleep(_LOOK_S / 4)
             due = [each for each in due if not each.last_try().number]
-        for each in due:
-            self._send(each)
+        self._send(store, due)
 
     def _serve(self) -> None:
         while True:
@@ -136,65 +136,86 @@ class Notifier:
             sender.wait()
 
     def _look(self, *, is_last: bool = False, timeout: float = -1) -> bool:
-        """Take the next step for each notification. Return whether one waits for the other side of `host`."""
+        """Send what is due. Return whether a notification waits for the other side of `host`."""
         if not self._looking.acquire(timeout=timeout):
             return False
-        waits = False
         try:
             self._senders = [sender for sender in self._senders if sender.poll() is None]
-            for store, watched in list(self._watched.items()):
-                hopeful: set[str] = set()
-                for each in _refreshed(store, watched):
-                    try:
-                        waits |= self._step(each, hopeful, is_last=is_last)
-                    except NotLinked:
-                        continue
-                    except (OSError, NbexecError):
-                        _postpone(each)
+            if len(self._senders) >= _MOST_SENDERS and not is_last:
+                return False
+            waits = [self._look_at(*each, is_last=is_last) for each in list(self._watched.items())]
+            return any(waits)
         finally:
             self._looking.release()
+
+    def _look_at(self, store: Store, watched: dict[str, _Watched], *, is_last: bool) -> bool:
+        due, waits, hopeful = [], False, set[str]()
+        for each in _refreshed(store, watched):
+            try:
+                if not _is_due(each, hopeful):
+                    continue
+                if not self._is_at_home(each.notification):
+                    waits = True
+                elif is_last or self._has_waited(each):
+                    due.append(each.notification)
+                    _postpone(each)
+            except NotLinked:
+                continue
+            except Exception:  # a link that is down, or a damaged file, must not hold up the others
+                _postpone(each)
+        self._send(store, [each for each in due if each.is_pending])
         return waits
 
-    def _step(self, watched: _Watched, hopeful: set[str], *, is_last: bool) -> bool:
-        notification, now = watched.notification, time.monotonic()
-        if now < watched.next_try or not (watched.due_since or notification.is_due(hopeful)):
-            return False
-        watched.due_since = watched.due_since or now
-        record, last = notification.lead.record, notification.last_try()
-        if not (notification.store.check() and record.origin == notification.store.origin):
-            watched.next_try = math.inf  # a copy of a store tells nobody
-            return False
-        if record.replica.host and not record.cached_from and not last.number:
-            if not self._ask_there:
-                raise NotLinked
-            if (sent_there := self._ask_there(notification)) is None:
-                return True
+    def _is_at_home(self, notification: Notification) -> bool:
+        """Tell whether it is this store's to send. Behind `host`, ask for it."""
+        record = notification.lead.record
+        if not record.replica.host or record.cached_from or notification.last_try().number:
+            return True
+        if not self._ask_there:
+            raise NotLinked
+        if sent_there := self._ask_there(notification):
             notification.take_over(**sent_there)
-        elif not is_last and (last.is_under_way or now < watched.due_since + self._patience_s):
-            return False
-        if notification.is_pending:
-            self._send(notification)
-        _postpone(watched)
-        return False
+        return bool(sent_there)
 
-    def _send(self, notification: Notification) -> None:
-        store = notification.store
-        try:
-            sender = subprocess.Popen(
-                boot.command(_SENDER, store.root, notification.name),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env={**os.environ, processes.HOST_VARIABLE: processes.HOST},
-                start_new_session=True,
-            )
-        except OSError as error:
-            if own := notification.begin(notification.last_try()):
-                own.problem = f"The notification was not sent from {processes.HOST}: {error.strerror}."
-                notification.end(own, is_last=False)
-        else:
-            self._senders.append(sender)
+    def _has_waited(self, watched: _Watched) -> bool:
+        is_local = watched.notification.lead.record.backend == "local"
+        is_early = is_local and time.monotonic() < watched.due_since + self._patience_s
+        return not (is_early or watched.notification.last_try().is_under_way)
+
+    def _send(self, store: Store, due: Sequence[Notification]) -> None:
+        for start in range(0, len(due), _MOST_FOR_A_SENDER):
+            some = due[start : start + _MOST_FOR_A_SENDER]
+            try:
+                self._senders.append(_start_sender(store, some))
+            except OSError as error:
+                for each in some:
+                    with contextlib.suppress(OSError):
+                        if own := each.begin(each.last_try()):
+                            own.problem = (
+                                f"The notification was not sent from {processes.HOST}: {error.strerror}."
+                            )
+                            each.end(own, is_last=False)
+
+
+def _start_sender(store: Store, due: Sequence[Notification]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        boot.command(_SENDER, store.root, *(each.name for each in due)),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env={**os.environ, processes.HOST_VARIABLE: processes.HOST},
+        start_new_session=True,
+    )
+
+
+def _is_due(watched: _Watched, hopeful: set[str]) -> bool:
+    notification, now = watched.notification, time.monotonic()
+    if not watched.due_since and now >= watched.next_try and notification.is_due(hopeful):
+        watched.due_since, store = now, notification.store
+        if not (store.check() and notification.lead.record.origin == store.origin):
+            watched.next_try = math.inf  # a copy of a store tells nobody
+    return bool(watched.due_since) and now >= watched.next_try
 
 
 def _refreshed(store: Store, watched: dict[str, _Watched]) -> list[_Watched]:

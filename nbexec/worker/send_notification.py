@@ -1,10 +1,11 @@
-"""Sends one notification through Apprise, in a process of its own. With no arguments, it checks addresses.
+"""Sends notifications through Apprise, in a process of its own. With no arguments, it checks addresses.
 
 Apprise's messages may quote an address, so none of them is passed on.
 """
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import logging
@@ -45,16 +46,25 @@ def main(argv: Sequence[str]) -> int:
     store = open_store(argv[0])
     store.clients.pinning = False
     store.check()
-    notification = Notification(store, argv[1])
-    while notification.is_pending:
-        if own := notification.begin(last := notification.last_try()):
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(LONGEST_TRY_S)
-            _try(notification, own)
-        if own or last.is_handed_over:
-            break
-        time.sleep(_WAIT_S)  # the try under way may fail where this one would not
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    due = [Notification(store, name) for name in argv[1:]]
+    while due := [each for each in due if not _take_turn(each)]:
+        time.sleep(_WAIT_S)  # a try that is under way may fail where this one would not
     return 0
+
+
+def _take_turn(notification: Notification) -> bool:
+    """Try to send it. Return False if another process is at it."""
+    with contextlib.suppress(OSError):  # its jobs were removed, or the disk is full
+        if notification.is_pending and not (last := notification.last_try()).is_handed_over:
+            if not (own := notification.begin(last)):
+                return False
+            signal.alarm(LONGEST_TRY_S)
+            try:
+                _try(notification, own)
+            finally:
+                signal.alarm(0)
+    return True
 
 
 def _problem_with(addresses: Sequence[str]) -> str:

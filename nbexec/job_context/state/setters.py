@@ -96,7 +96,7 @@ class _Function:
         self._node = node
         self._nodes: list[Any] = list(_own_nodes(node))
         self._given = {each.arg for each in self._nodes if isinstance(each, ast.arg)} - {"self", "cls"}
-        self._is_public = node.name[:1] != "_" or node.name[-2:] == "__"
+        self._is_public = node.name[:1] != "_" or (node.name[-2:] == "__" and node.name != "__new__")
         returned = (each.value for each in self._nodes if isinstance(each, ast.Return) and each.value)
         self._has_result = any(not isinstance(e, ast.Constant) and not self._is_given(e) for e in returned)
         self._is_a_command = self._is_public and not is_called and not self._has_result

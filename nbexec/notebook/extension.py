@@ -64,7 +64,7 @@ def load(shell: Any) -> None:
             _greet(session)
     except NbexecError as error:
         tell(str(error))
-    _note_earlier_cells(shell)
+    _note_earlier_cells(session)
     warm_up()
     rules.patterns()  # it loads the libraries' files, which the first job would otherwise wait for
 
@@ -76,9 +76,9 @@ def _greet(session: Session) -> None:
         print(" ".join(filter(None, [line or "nbexec:", offer])))
 
 
-def _note_earlier_cells(shell: Any) -> None:
+def _note_earlier_cells(session: Session) -> None:
     """Note what the cells before the extension may have changed. Nothing has watched those."""
-    cells = []
+    shell, cells = session.shell, []
     for text in shell.user_ns.get("_ih", ()):
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
             cells.append(syntax.of_tree(ast.parse(text)))
@@ -88,6 +88,7 @@ def _note_earlier_cells(shell: Any) -> None:
             found = outside_use.read(facts, shell.user_global_ns, None)
             tracker.sent.suspects.update(map(footprint.shown, found.changes))
             hidden.note(found.hidden)
+            session.memory.note_plain(facts, has_run=facts is not cells[-1])
     _noted.append(shell)
 
 

@@ -19,12 +19,26 @@ from nbexec.client.search import listed_id, listed_name
 from nbexec.errors import NbexecError, OptionError, suggest
 from nbexec.notebook import attaching, debugging, flags, picking_up, present, submitting, waits
 from nbexec.notebook.session import Session, title_of
+from nbexec.notebook.why import explain
 from nbexec.pilot.pilot import backend_names
 from nbexec.resident.resident import Resident, residents
 from nbexec.states import JobState
 from nbexec.store import current_store, job_kinds
 
-VERBS = ("wait", "cancel", "hold", "release", "logs", "attach", "resume", "stop", "peek", "stack", "debug")
+VERBS = (
+    "wait",
+    "cancel",
+    "hold",
+    "release",
+    "logs",
+    "attach",
+    "resume",
+    "why",
+    "stop",
+    "peek",
+    "stack",
+    "debug",
+)
 _HELP = ("-h", "--help")
 _OTHER_TOOLS = dict.fromkeys(("kill", "rm", "abort"), "cancel") | {"interrupt": "stop", "pdb": "debug"}
 _NAME_AND_REST = re.compile(r"""("[^"]*"|'[^']*'|\{[^}]*\}|\S+)\s+(.+)""", re.S)
@@ -153,6 +167,7 @@ class JobMagics(Magics):
         %jobs attach NAME     show its card, and bring a cell's variables into this kernel
         %jobs resume          bring back what this notebook's submitted cells made, and
                               from now on let an unchanged cell take its earlier job
+        %jobs why NAME        which job made that variable, from what, and what has changed since
 
         `cancel` and `attach` also take a resident's name.
         """
@@ -164,6 +179,8 @@ class JobMagics(Magics):
             print(inspect.getdoc(JobMagics.jobs))
         elif not verb:
             present.dashboard(functools.partial(attaching.attach, session))
+        elif verb == "why":
+            explain(session, words)
         elif verb not in VERBS:
             hint = suggest(_OTHER_TOOLS.get(verb, verb), VERBS)
             hint = " `%jobs` alone lists them." if verb in ("ls", "list", "status", "show") else hint
@@ -298,6 +315,8 @@ def _targets(words: list[str]) -> list[Job | JobGroup]:
 def completions(line: str) -> list[str] | None:
     """Return what may come next on a line of one of our magics, or None to leave it to IPython."""
     *before, _ = f"{line}x".split()
+    if before[:2] in (["%jobs", "why"], ["%jobs", "resume"]):
+        return None
     if before[:1] == ["%jobs"]:
         return _job_names() if before[1:] else list(VERBS)
     flag = flags.FLAGS.get(before[-1])

@@ -129,13 +129,13 @@ class Memory:
         if holds(values.values()):
             self._write(Entry(changed_by=job, changes=[name for name in values if holds([values[name]])]))
 
-    def note_plain(self, facts: CellFacts) -> None:
+    def note_plain(self, facts: CellFacts, *, has_run: bool = True) -> None:
         """Note what a plain cell has set, changed or deleted, as far as its text shows."""
         namespace = self._table.namespace
         done = dict.fromkeys(effects.mutated_roots([facts], {}, lambda _: True) & namespace.keys(), "changes")
         for name in facts.writes:
             is_update = name in facts.reads and name not in facts.guessed
-            if name in namespace:
+            if name in namespace or not (has_run or name in facts.deletes):
                 done[name] = "changes" if is_update else "sets"
             elif name in facts.deletes:
                 done[name] = "deletes"

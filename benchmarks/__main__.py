@@ -20,6 +20,7 @@ GROUPS = (
     "libraries",
     "observing",
     "scale",
+    "history",
     "slurm",
     "pilots",
     "residents",

@@ -92,7 +92,7 @@ class _OriginMeta(Section):
 
 
 class _UnattendedMeta(Section):
-    notice: str = ""  # with `notify`: the first of the jobs that share one notice
+    notice: str = ""  # with `notify`: the last of the jobs that share one notification
     notice_size: int = 0  # how many those are
     output: str = ""  # the path of the notebook that `nbexec run` writes, on the machine that submitted it
     output_name: str = ""  # behind `host`: its name in the job's folder

@@ -189,7 +189,8 @@ class Sender:
         now, due, left, unlisted = outputs.divide(found, may_leave=replica.has_link)
         paths = {name: outputs.source_of(folder, name) for name in (*now, *due)}
         written = {name: found.written[name] for name in paths}
-        asked, missing = fetch.find(folder, () if outcome.is_void else folder.record.options.get("fetch", ()))
+        wanted, output = folder.record.options.get("fetch", ()), folder.record.meta.output_name
+        asked, missing = fetch.find(folder, filter(None, [output]) if outcome.is_void else wanted)
         for name in asked.keys() - paths.keys():
             left.pop(name, None)
             paths[name], written[name] = asked[name], outputs.describe(folder, name, asked[name])

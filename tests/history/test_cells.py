@@ -93,6 +93,13 @@ def test_why_names_the_job_its_inputs_and_each_change(tmp_path):
         kernel.run("assert log == [[1, 2]]; nbexec.get_job('grow').pin()")
 
         kernel.restart()
+        kernel.run("%jobs resume")
+        for _ in ("in the store", "here"):
+            assert "`scaled` was made by the sweep 'grid'" in (told := why(kernel, "scaled score"))
+            assert "`score` was made by job 'fit'" in told and "`rows`" not in told
+            kernel.run("assert (scaled, score) == ([2, 4], 5.0)")
+
+        kernel.restart()
         kernel.run(CLEAN)
         assert kernel.value("__import__('nbexec').get_job('grow').result()") == {"log": [[1, 2]]}
         told = why(kernel, "rows")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 
+from nbexec.configuration.environment import JOB_VARIABLE
 from nbexec.configuration.options import Options
-from nbexec.errors import OptionError, warn
-from nbexec.store import layout
+from nbexec.errors import OptionError, StoreError, warn
+from nbexec.store import layout, open_store
 from nbexec.system.units import format_size
 
 _LOCAL_DISKS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "overlay", "xfs", "zfs"}
@@ -39,12 +41,19 @@ def check(options: Options, cpus: int) -> None:
         warn(f"The job asks this machine for {' and '.join(over)}. It runs here all the same.")
 
 
+def _is_in_a_schedulers_job(root: str) -> bool:
+    """Tell whether a scheduler has started this process's job from that store, so a node does see it."""
+    with contextlib.suppress(StoreError):
+        return open_store(root).folder(os.environ.get(JOB_VARIABLE, "")).record.backend != "local"
+    return False
+
+
 def warn_if_unshared(root: str, only_here: Callable[[], bool] = lambda: False) -> None:
     """Warn, once for each store, if it is on a disk of this machine's own. Call it from `Backend.check`.
 
     `only_here` says whether this machine is the scheduler's only node. It is asked only when it matters.
     """
-    if root in _checked_stores:
+    if root in _checked_stores or _is_in_a_schedulers_job(root):
         return
     _checked_stores.add(root)
     path = os.path.realpath(root)

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbexec.backends.htcondor import description
 from nbexec.cli import commands
 from nbexec.client import downloads, remote_inputs, runs, submission, waiting
 from nbexec.client.handle import JobHandle
@@ -177,6 +178,11 @@ def _submit(
     from nbexec.cli import notebook_input
 
     store, asked = current_store(), submission.prepare(asked)
+    if asked.backend == "htcondor" and not asked.host and description.transfers_files(asked.native):
+        raise OptionError(
+            "With HTCondor's file transfer, the run could not reach the notebook's folder. Run it on "
+            "`local`, and give its cells -b htcondor."
+        )
     _check_python(store, asked)
     if resume:
         _refuse_if_running(store, meta, asked)

@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -90,6 +92,25 @@ def ssh_site(sshd, slurm_site, reader):  # noqa: F811
     yield sshd
     subprocess.run(["ssh", "-O", "exit", "cluster"], capture_output=True)
     shutil.rmtree(env.parent)
+
+
+@pytest.fixture
+def overnight_site(sshd, slurm_site, reader, monkeypatch):  # noqa: F811
+    """`cluster` has Slurm, and NOTIFY has the address of a server here. Yields the messages that it gets."""
+    sshd.profile(f". {slurm_site.folder}/env")
+    messages = []
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("NOTIFY", f"json://127.0.0.1:{server.server_port}/")
+        yield messages
+        server.shutdown()
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from nbexec.testing.gate import until
 from tests.backends.htcondor.test_submit_files import ads  # noqa: F401
 from tests.manual.pages import PAGES, ROOT, blocks
 from tests.manual.reader import LANGUAGES, expect
@@ -30,6 +31,7 @@ SITES = {
     "htcondor": (["condor_site"], ["htcondor"]),
     "laptop": (["ssh_site"], ["slurm", "ssh"]),
     "many-gpus": (["torch_site", "slurm_site"], ["slurm"]),
+    "overnight": (["overnight_site"], ["slurm", "ssh"]),
     "pilots": (["dask_site"], ["dask"]),
     "psij": (["psij_site"], ["slurm"]),
     "ranks": (["slurm_site"], ["slurm"]),
@@ -62,7 +64,18 @@ def check_widgets(reader, site):
     assert kernel.value("result") == "10 epochs of adam at 0.01"
 
 
-CHECKS = {"slurm": check_slurm, "psij": check_psij, "htcondor": check_htcondor, "widgets": check_widgets}
+def check_overnight(reader, messages):
+    (message,) = until(lambda: messages, "the notice")
+    assert "seven" in message and "done" in message
+
+
+CHECKS = {
+    "overnight": check_overnight,
+    "slurm": check_slurm,
+    "psij": check_psij,
+    "htcondor": check_htcondor,
+    "widgets": check_widgets,
+}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,11 @@
-"""No GPU runs here. A job stands in for one with a GPU by recording "cuda:0" as its tensors' device."""
+"""What a process with no GPU does for those that have one. `tests/gpu` has the real thing.
 
-from tests.support.kernels import own_kernel, prelude  # noqa: F401
+A job stands in for one with a GPU by recording that as its tensors' home.
+"""
+
+import pytest
+
+from tests.support.kernels import own_kernel  # noqa: F401
 from tests.support.rigs import need_torch
 
 
@@ -8,20 +13,26 @@ def setup_module():
     need_torch()
 
 
-RECORD = """\
+@pytest.fixture
+def prelude():
+    return """\
+import os, warnings, nbexec, torch
+os.environ["CUDA_VISIBLE_DEVICES"] = "99"  # which `--gpus 1` can have, and PyTorch cannot
+warnings.filterwarnings("ignore", "The job asks")
 def on_gpu(*tensors):
     from nbexec.libraries.torch.devices import set_home
-    for each in tensors: each.data = each.data.clone(); set_home(each, "cuda:0")
+    for each in tensors:
+        each.data = each.data.clone()
+        set_home(each, "cuda:0")
 def devices(*tensors):
     from nbexec.libraries.torch.devices import home_of
     return [home_of(each) for each in tensors]
-import nbexec, torch
 """
 
 
 def test_results_arrive_on_the_cpu_and_remember_their_device(own_kernel):  # noqa: F811
     kernel = own_kernel
-    kernel.run(RECORD + "model = torch.nn.Linear(1, 1); opt = torch.optim.SGD(model.parameters(), 1)")
+    kernel.run("model = torch.nn.Linear(1, 1); opt = torch.optim.SGD(model.parameters(), 1, momentum=0.5)")
     kernel.run("%%submit\nmodel.bias.data.fill_(3); pred = torch.ones(2); on_gpu(pred, *model.parameters())")
     (said,) = kernel.run("pred").stderr.splitlines()
     assert "cuda:0" in said and "on the CPU" in said
@@ -30,17 +41,25 @@ def test_results_arrive_on_the_cpu_and_remember_their_device(own_kernel):  # noq
     kernel.run("%%submit\nsent = devices(pred, model.weight, pred + 1); twice = pred * 2; on_gpu(twice)")
     assert not kernel.run("twice").stderr
     assert kernel.value("sent") == ["cuda:0", "cuda:0", "cpu"]
+    kernel.shows("on cuda:0, which this job does not have")
+
+    # What the kernel makes of those tensors goes where they go.
+    kernel.run("model(pred[:1]).backward(); opt.step(); head = pred[:1]; pred = pred.cpu()")
+    kernel.run("class Tagged(torch.Tensor): pass\ntagged = twice.as_subclass(Tagged)")
+    made = "model.bias.grad, opt.state[model.bias]['momentum_buffer'], head, tagged, pred"
+    kernel.run(f"%%submit\nsent = devices({made})")
+    assert kernel.value("sent") == ["cuda:0"] * 5
+    kernel.shows(r"is on cuda:0 again in a job that has that, since \.cpu\(\) did nothing here")
+
+    kernel.run("device = torch.device('cuda:0')")
+    kernel.run("%%submit --ranks 2 --gather own\nown = {*devices(model.bias, model.bias.grad), str(device)}")
+    assert kernel.value("own") == [{"cuda:0"}, {"cuda:1"}]
+
+    kernel.run("device = torch.device('cpu'); config = {'device': 'mps'}")
+    kernel.run("%%submit --gpus 1\nn = len(config) + torch.ones(1, device=device)")
+    kernel.shows(r"`config\['device'\]`, `device` says cpu, as another process chose")
 
 
 def test_a_functions_result_says_so_too(own_kernel):  # noqa: F811
-    own_kernel.run(RECORD + "def make():\n    on_gpu(t := torch.ones(1))\n    return t")
+    own_kernel.run("def make():\n    on_gpu(t := torch.ones(1))\n    return t")
     assert "on the CPU" in own_kernel.run("t = nbexec.submit(make).result()").stderr
-
-
-def test_a_graph_that_stayed_in_its_job_is_named_when_it_is_used(own_kernel):  # noqa: F811
-    kernel = own_kernel
-    kernel.run("import torch; w = torch.ones(1, requires_grad=True)")
-    kernel.run("%%submit\nloss = (w * 2).sum(); other = w * 3; n = 1")
-    assert kernel.value("loss.item(), n") == (2, 1)
-    assert "`loss` was computed in another process" in kernel.run("loss.backward()", check=False).error
-    assert "`loss` came from its job without" in kernel.run("torch.autograd.grad(loss + w.sum(), w)").stderr

@@ -195,16 +195,20 @@ def _paths_of(info: Any, paths: Mapping[int, list[str]]) -> list[str]:
 
 
 def _unflatten(torch: Any, flat: Any, paths: Mapping[int, list[str]], exchange: Exchange) -> None:
-    if not all(_paths_of(info, paths) for info in flat._param_infos):
-        return  # no variable leads to its module
     parameters = []
     for position, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
-        whole = exchange.whole(_paths_of(info, paths)).view(shape)
-        devices.set_home(whole, str(flat.device))
-        old = flat._params[position] if flat._params else torch.nn.Parameter(whole, flat.requires_grad)
-        old.grad, old.data = None, whole
+        old = (
+            flat._params[position]
+            if flat._params
+            else torch.nn.Parameter(flat.new_empty(0), flat.requires_grad)
+        )
         vars(old).clear()
-        setattr(old, _WAS_SHARDED, True)
+        try:
+            old.grad, old.data = None, exchange.whole(_paths_of(info, paths)).view(shape)
+            devices.set_home(old, str(flat.device))
+            setattr(old, _WAS_SHARDED, True)
+        except pickle.PicklingError as error:
+            setattr(old, tensors.REFUSAL, str(error))  # so the notebook's module stays as it was
         parameters.append(old)
         _put(info.module, info.param_name, old)
     for info in flat._shared_param_infos:

@@ -34,7 +34,7 @@ class Shard(NamedTuple):
 
 def paths_to(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield each object in reach of these variables, with its first path from each."""
-    tensor = sys.modules["torch"].Tensor
+    torch = sys.modules["torch"]
     for root in roots.items():
         pending, seen = [root], set()
         while pending:
@@ -43,8 +43,8 @@ def paths_to(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                 continue
             seen.add(id(value))
             yield path, value
-            if isinstance(value, tensor):
-                parts: Any = [("grad", value.grad if value.is_leaf else None)]
+            if isinstance(value, torch.Tensor):
+                parts: Any = [("grad", value.grad)] if isinstance(value, torch.nn.Parameter) else []
             elif isinstance(value, dict):
                 items = enumerate(dict.items(value))
                 parts = [(repr(key) if type(key) in ATOMS else at, each) for at, (key, each) in items]

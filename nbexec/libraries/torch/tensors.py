@@ -15,7 +15,7 @@ from nbexec.serialization.kinds import Adapter, Comparison, Deferred, Kind
 from nbexec.serialization.namespace import main_namespace
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_FLATTENED = {"_is_flat_param", "_fsdp_flattened"}
+REFUSAL = "nbexec_refusal"  # an attribute that says why a tensor must not travel
 SOME_GRADIENTS = ("grad", "inputs=")  # unlike a whole backward pass, these calls do not raise
 _LOST_GRAPH = (
     "{} was computed in another process, and its autograd graph stayed there. "
@@ -171,8 +171,8 @@ _refuse_backward.__torch_unserializable__ = True  # type: ignore[attr-defined]
 
 
 def reduce_tensor(tensor: Any, sink: Sink, bases: Any) -> tuple[Any, ...]:
-    if not (sink.hashing or _FLATTENED.isdisjoint(vars(tensor))):
-        raise pickle.PicklingError("FullyShardedDataParallel has left only a shard of it here")
+    if REFUSAL in vars(tensor) and not sink.hashing:
+        raise pickle.PicklingError(vars(tensor)[REFUSAL])
     is_lazy = tensor.is_conj() or tensor.is_neg()
     memory = Tensors().memory(tensor) if bases and not is_lazy else None
     data = memory is not None and reduce_view(tensor, memory, bases)

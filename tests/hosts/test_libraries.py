@@ -9,6 +9,7 @@ import nbformat
 import pytest
 
 from tests.install.test_examples import ROOT
+from tests.ranks import test_sharding as sharding
 from tests.support.kernel import Kernel
 from tests.support.ranks import AS_ROOT
 from tests.support.rigs import need_torch, require
@@ -126,3 +127,9 @@ total = multihost_utils.process_allgather(weights * (jax.process_index() + 1)).s
     no_complaints(kernel)
     kernel.run(f"{SUBMIT}\nsize = comm.size")
     assert "--mpi" in kernel.run("size", check=False).error
+
+
+def test_fsdp_trains_on_two_hosts_and_goes_on_in_a_plain_cell(kernel):
+    flags = SUBMIT.removeprefix("%%submit ")
+    sharding.trains_on_after_sharding(kernel, flags, f"--ranks 3 {sharding.ON_CPUS}")
+    no_complaints(kernel)

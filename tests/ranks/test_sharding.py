@@ -87,10 +87,6 @@ def test_what_cannot_be_made_whole_is_named(kernel):
     assert not [*kernel.folder.parent.glob("**/*.shards")]
 
 
-def test_it_trains_on(kernel):
-    trains_on_after_sharding(kernel, f"--ranks 2 {ON_CPUS}", f"--ranks 3 {ON_CPUS}")
-
-
 @pytest.mark.parametrize("keeps_parameters", [False, True])
 def test_the_older_kind_comes_back_too(kernel, keeps_parameters):
     older_kind_comes_back(kernel, f"--ranks 2 {ON_CPUS}", keeps_parameters)

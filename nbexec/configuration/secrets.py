@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nbexec.store import Notes
+from nbexec.store import JobRecord, Notes, Outcome
 from nbexec.system import private_names
 
 _SHORTEST_LITERAL = 4  # in code, "1" and "cpu" are surely no secrets
@@ -51,9 +51,14 @@ class Secrets:
         """Return these without each text that is a secret or holds one. See `objects.descriptions`."""
         return {self.in_code(name): self._in_description(each) for name, each in described.items()}
 
-    def leave_out_of(self, notes: Notes) -> None:
+    def leave_out_of(self, outcome: Outcome, record: JobRecord) -> None:
+        """Take them out of an outcome's values, and of its error if the job was given one."""
+        notes = outcome.notes
         found = Notes(inputs=self.in_descriptions(notes.inputs), outputs=self.in_descriptions(notes.outputs))
-        vars(notes).update(vars(found.trimmed()))
+        outcome.notes = notes | found.trimmed()
+        if record.meta.has_secret:
+            outcome.reason = self.in_code(outcome.reason)
+            outcome.error = outcome.error and {key: self.in_code(text) for key, text in outcome.error.items()}
 
     def _in_description(self, described: Any) -> Any:
         if isinstance(described, dict) and "scalars" in described:

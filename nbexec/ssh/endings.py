@@ -110,7 +110,7 @@ class Endings:
         return not folder.scan().started or all(is_over(self._store.folder(each)) for each in earlier)
 
     def _publish(self, folder: JobFolder, outcome: Outcome) -> None:
-        secrets.here().leave_out_of(outcome.notes)  # the other machine does not know this one's
+        secrets.here().leave_out_of(outcome, folder.record)  # the other machine does not know this one's
         with placing.at_rest(self._store):
             left.note(folder, outcome)
             if not outcome.retry:

@@ -55,6 +55,8 @@ class _File(NamedTuple):
     profiles: dict[str, Layer]
 
 
+#: Under `nbexec run`, copies of the submitter's config files. Those of this machine outrank them.
+carried_files: list[str] = []
 _configured: Layer = {}
 _files: dict[str, tuple[tuple[int, ...], _File]] = {}
 _first_project_file: str | None = None
@@ -135,11 +137,11 @@ def _parse_file(path: str, data: dict[str, Any]) -> _File:
 
 
 def _sources() -> tuple[list[Layer], dict[str, Layer]]:
-    user, project = map(_load, paths())
-    layers = [user.defaults, project.defaults]
+    found = [*map(_load, [*carried_files, *paths()])]
+    layers = [each.defaults for each in found]
     if backend := os.environ.get("NBEXEC_BACKEND", "").strip():
         layers.append({"backend": backend})
-    return [*layers, dict(_configured)], {**user.profiles, **project.profiles}
+    return [*layers, dict(_configured)], {name: it for each in found for name, it in each.profiles.items()}
 
 
 def profiles() -> dict[str, Layer]:

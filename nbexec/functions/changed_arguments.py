@@ -24,7 +24,7 @@ from nbexec.serialization.buffers import LARGE, Hasher, name_if_untouched
 from nbexec.serialization.kinds import ATOMS, FAULTS, Adapter, Kind, Snapshot, flat, quoted
 
 _BUDGET = 10_000  # for each argument. An item costs 1, as does a KiB of memory
-_OF_AN_OBJECT, _OF_A_PICKLE = 10, 100
+_OF_AN_OBJECT, _OF_A_PICKLE = 30, 100
 _COLLECTIONS = (dict, list, set, bytearray, collections.deque, array.array)
 
 States = dict[int, tuple[object, Collection[str]]]  # by id: a digest, and the attributes that it covers

@@ -15,6 +15,8 @@ _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)(, in <module>
 
 #: Those of the cells that came from another process, by file name.
 numbers: dict[str, int] = {}
+#: Secrets that a cell may have typed beside a function. Its text goes without them.
+withheld: set[str] = set()
 
 
 def _numbers_of_shell() -> dict[str, int]:
@@ -42,8 +44,10 @@ def of(filename: str) -> dict[str, str]:
     entry = linecache.cache.get(filename, ())
     if entry[1:2] != (None,):  # it has a time, and so a file
         return {}
-    number = _number(filename)
-    return {filename: "".join(entry[2])} | ({_NUMBER_OF + filename: str(number)} if number else {})  # type: ignore[misc]
+    number, text = _number(filename), "".join(entry[2])  # type: ignore[misc]
+    for secret in sorted(withheld, key=len, reverse=True):
+        text = text.replace(secret, "*" * len(secret))  # a traceback points at columns
+    return {filename: text} | ({_NUMBER_OF + filename: str(number)} if number else {})
 
 
 def install(sources: Mapping[str, str]) -> None:

@@ -20,6 +20,7 @@ from typing import Any
 
 from nbexec import boot
 from nbexec.errors import NbexecError, OptionError
+from nbexec.serialization import cell_sources
 from nbexec.store import JobFolder, Store, job_kinds, notifications
 from nbexec.store.notifications import Notification
 from nbexec.system import processes
@@ -54,6 +55,7 @@ def check(addresses: Sequence[str]) -> None:
             f"{ran.stdout.strip() or 'Apprise could not check `notify`.'} Nothing was submitted."
         )
     _checked.update(addresses)
+    cell_sources.withheld.update(addresses)
 
 
 @dataclass

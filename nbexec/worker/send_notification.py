@@ -105,14 +105,14 @@ def _try(notification: Notification, own: Try) -> None:
     if not notification.is_pending:  # the last try has just closed it
         notification.end(own, is_last=True)
         return
-    own.problem, is_last = "", False
+    problem = ""
     try:
         addresses, message = notification.unsettled(own), message_for(notification.jobs())
         apprise = importlib.import_module("apprise")
     except ImportError:
-        own.problem = f"The notification was not sent from {processes.HOST}: {sys.executable} has no Apprise."
+        problem = f"The notification was not sent from {processes.HOST}: {sys.executable} has no Apprise."
     except (NbexecError, OSError) as error:
-        own.problem = f"The notification was not sent: its jobs cannot be read. {error}"
+        problem = f"The notification was not sent: its jobs cannot be read. {error}"
     else:
         for key, address in addresses.items():
             what = f"The notification to {address.partition(':')[0]}://..."
@@ -124,9 +124,9 @@ def _try(notification: Notification, own: Try) -> None:
                 own.settled[key] = ""
             elif not failure.may_have_arrived:
                 del own.settled[key]
-                own.problem = f"{what} was not sent from {processes.HOST}: {failure.why}."
-        is_last = not own.problem
-    notification.end(own, is_last=is_last)
+                problem = f"{what} was not sent from {processes.HOST}: {failure.why}."
+    own.problem = problem  # until now, the card has shown that of the last try
+    notification.end(own, is_last=not problem)
     for trouble in filter(None, [own.problem, *own.settled.values()]):
         if trouble not in notification.lead.read_launch_log():
             files.append(notification.lead.launch_log, os.fsencode(f"nbexec: {trouble}\n"))

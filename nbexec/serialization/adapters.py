@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,12 @@ def reduce_wrapper(function: Any) -> Any:
     """Return how a library makes again a function that its decorator has made, if its file says."""
     library = library_file(owned.package_of(str(function.__globals__.get("__name__"))))
     return hasattr(library, "reduce_wrapper") and library.reduce_wrapper(function)
+
+
+def is_scratch_name(name: Any) -> bool:
+    """Tell whether a library has put this name among the globals of the user's code, for its own process."""
+    files = map(library_file, sys.modules.keys() & LIBRARIES) if type(name) is str and name[:1] == "_" else ()
+    return any(re.fullmatch(each.SCRATCH_NAMES, name) for each in files if hasattr(each, "SCRATCH_NAMES"))
 
 
 def tell_libraries(event: str, *arguments: Any) -> None:

@@ -148,6 +148,9 @@ ADAPTERS = {
     "torch.jit._script.ScriptModule": _Scripts(reducer=_reduce_module),
     "torch.nn.modules.module.Module": WithAttributes(reducer=_reduce_module),
 }
+SCRATCH_NAMES = r"""(?x)  # those of torch.compile
+    __(builtins_dict__|compiled_fn|resume_at|import|gen_rand_values|warnings_warn_wrapper|comprehension)_\w+
+    | \w*_\d{6,}_c\w+"""
 OF_THE_MACHINE = r"torch\.(backends\.)?(cuda|mps|xpu|accelerator)"
 NOT_CARRIED = (
     r"torch\.(cuda|xpu|mps|mtia|fx|distributed|utils\.(_device|_stats|hooks))\."

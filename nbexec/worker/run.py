@@ -11,7 +11,7 @@ import traceback
 from typing import NoReturn
 
 from nbexec import boot
-from nbexec.configuration import environment
+from nbexec.configuration import environment, secrets
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds
@@ -74,6 +74,9 @@ def prepare_files(attempt: Attempt, root: str, *, is_watched: bool = True) -> No
 def conclude(attempt: Attempt, outcome: Outcome, payload: Payload | None) -> bool:
     """Return whether this outcome stands, with its result."""
     outcome.versions = {**outcome.versions, **watch.versions()}
+    if outcome.error and attempt.record.meta.has_secret:  # a traceback quotes the code
+        addresses = secrets.named(attempt.folder.read_environment().notify)
+        secrets.here(addresses).leave_out_of(outcome, attempt.record)
     try:
         return attempt.folder.conclude(attempt.number, outcome, payload)
     except OSError as error:

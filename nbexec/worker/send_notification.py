@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nbexec.configuration import secrets
 from nbexec.errors import NbexecError, suggest
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome, files, job_kinds, open_store
@@ -203,4 +204,7 @@ def _last_line(job: JobFolder, outcome: Outcome) -> str:
             line = ": ".join([line, *job.read_log("stderr", outcome.attempt, 2000).strip().splitlines()[-1:]])
     else:
         line = "".join(outcome.reason.strip().splitlines()[-1:])
+    with contextlib.suppress(NbexecError, OSError):  # clean-up has dropped its environment
+        given = job.read_environment()
+        line = secrets.here(given.kernel, given.env, secrets.named(given.notify)).in_code(line)
     return shorten(_COLOURS.sub("", line), _LONGEST_LINE)

@@ -196,7 +196,7 @@ class _Comparison:
     def _value(self, name: str) -> Iterator[str]:
         """Yield the later changes to the variable itself, as far as the notebook's journal has them."""
         entries = reversed(Journal(self._first.store, this_notebook()).entries() if name else ())
-        later = []
+        later: list[str] = []
         for entry in entries:
             if self._id in (entry.job, entry.sweep):
                 yield from later

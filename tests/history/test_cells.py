@@ -72,8 +72,9 @@ def test_why_names_the_job_its_inputs_and_each_change(tmp_path):
         )
         assert "Did you mean 'score'" in kernel.run("%jobs why scor", check=False).error
 
-        kernel.run(f"%%submit --wait\ntoken = {secret!r}")
-        assert kernel.value("nbexec.jobs()[-1].source").strip() == "token = '<$TOKEN>'"
+        failed = kernel.run(f"%%submit --wait\ntoken = {secret!r}; int(token + '!')", check=False)
+        assert "ValueError" in failed.error and "<$TOKEN>!" in kernel.value("nbexec.jobs()[-1].reason")
+        assert kernel.value("nbexec.jobs()[-1].source").startswith("token = '<$TOKEN>';")
         kernel.run("%%submit -n grid --wait --each k=[1,2]\nscaled = k * SCALE")
         assert kernel.value("nbexec.history('grid')[['k', 'SCALE', 'scaled']].values.tolist()") == [
             [1, 2, 2],

@@ -23,7 +23,7 @@ from nbexec.errors import NbexecError
 from nbexec.notebook import kinship
 from nbexec.objects.reach import Reach
 from nbexec.serialization import code
-from nbexec.store import JobFolder, current_store, journal, notebooks
+from nbexec.store import JobFolder, current_store, digest, journal, notebooks
 from nbexec.store import trace as traces
 from nbexec.store.journal import Entry, Journal
 
@@ -174,7 +174,9 @@ class Memory:
     def _origin_of(self, names: Iterable[str], facts: CellFacts) -> _Origin:
         origins = [self._origins[name] for name in names if name in self._origins]
         spelt = (text.rpartition("/")[2] for text in facts.strings)
-        paths = {*filter(_FILE_NAME.fullmatch, spelt)}.union(*(each.paths for each in origins))
+        paths = {*map(_file_key, filter(_FILE_NAME.fullmatch, spelt))}.union(
+            *(each.paths for each in origins)
+        )
         jobs = frozenset().union(*(each.jobs for each in origins))
         return _Origin(jobs, frozenset(sorted(paths)[:_MOST_PATHS]))
 
@@ -188,6 +190,11 @@ class Memory:
         if self._ancestors[0] != len(earlier):
             self._ancestors = len(earlier), _ancestors_of_open_jobs(self.journal, earlier)
         return entry.job in self._ancestors[1]
+
+
+def _file_key(name: str) -> str:
+    """Return what stands for a file's name in the journal. A text that looks like one may be a secret."""
+    return digest(name.encode(errors="replace"))[:6]
 
 
 def _is_definition(value: Any) -> bool:
@@ -222,7 +229,7 @@ def _ancestors_of_open_jobs(own: Journal, entries: Sequence[Entry]) -> set[str]:
             job
             for job, paths in written.items()
             if positions[job] < positions[entry.job]
-            and any(path in read or os.path.basename(path) in entry.paths for path in paths)
+            and any(path in read or _file_key(os.path.basename(path)) in entry.paths for path in paths)
         )
         new = {*entry.parents, *writers}.intersection(positions) - found
         found |= new

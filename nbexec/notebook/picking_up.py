@@ -86,6 +86,7 @@ class _Resumption:
         print(self._report(), flush=True)
         for step in self._running:
             self._follow(step)
+        self._session.widen_claims()
         self._memory.recalled.update(each.id for each in self._found.steps)
 
     def _bind(self, place: Remembered, names: Collection[str]) -> None:
@@ -155,20 +156,18 @@ class _Resumption:
             self._memory.resumed |= dict.fromkeys(given, self._table.time)
 
     def _follow(self, step: Step) -> None:
-        """Claim a running job's names, and those of the variables that may share the objects it changes."""
+        """Claim a running job's names, and show its card."""
         session, entry, target = self._session, step.entry, target_of(step.folder)
         own = {*entry.sets, *entry.changes}
-        groups = {id(step.sources[name].group) for name in step.sources.keys() & {*entry.changes}}
-        sharing = {name for name, maker in self._made.items() if id(maker.group) in groups} - own
         cell = Followed(
-            own | sharing,
+            set(own),
             source=read_input(step.folder)[0].source,
             limits=Limits(swept=tuple(step.folder.record.meta.swept)),
             cell=entry.place,
             run=session.run,
         )
         cell.sources = {*entry.reads, *entry.changes} & {*self._found.makers, *self._found.coming}
-        cell.is_exclusive = bool(sharing)
+        cell.changes = entry.changes
         session.take_on(cell, target)
         for name in own - self._found.coming.keys():  # a later cell has set it
             self._table.clock.record(name, self._table.clock.tick())

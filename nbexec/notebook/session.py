@@ -287,6 +287,13 @@ class Session:
         for part in chain:
             if self.table.is_pending(part):
                 self._warnings += merging.merge_part(self.table, part).warnings
+        self.widen_claims()
+
+    def widen_claims(self) -> None:
+        """Have the jobs that `%jobs resume` follows claim the objects that have just been loaded."""
+        for job in self.table.pending:
+            if isinstance(job, Followed) and not job.superseded:
+                job.claim_objects(self.table)
 
     def recall(self, place: Remembered, names: Collection[str]) -> None:
         """Load names that `%jobs resume` has bound. Large values may then still be in the store."""
@@ -294,7 +301,10 @@ class Session:
         with contextlib.suppress(StoreError):  # loading it will say that it is gone
             place.target = target_of(steps[-1].folder) if steps else None
             downloads.values(place.absent_results(), quoted(names))
-        self._warnings += place.bring(self.table, names)
+        try:
+            self._warnings += place.bring(self.table, names)
+        finally:
+            self.widen_claims()
         for step in (each for each in steps if not each.folder.delivered):
             target = target_of(step.folder)
             self._uncollected |= {job.folder: time.monotonic() for job in handles_of(target)}

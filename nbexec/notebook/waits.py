@@ -342,9 +342,10 @@ def check_reads(
             raise MissingVariable(fetching.advice(name, state))
     for name, state in states.items():
         if isinstance(state, Remote) and state.failed:
-            tell(f"{state.failed.warning} This is an older value.")
+            tell(f"{state.failed.warning}{' This is an older value.' * state.failed.never_set}")
         elif isinstance(state, Failed):
             tell(state.warning + " This is an older value." * (state.never_set and name in table.namespace))
+            table.note_warned(name)
 
 
 _PATIENCE_S = 1.0

@@ -43,7 +43,7 @@ class Entry:
     imports: Mapping[str, Sequence[str]] = field(default_factory=dict)  # module, attribute, submodules
     definitions: Sequence[str] = ()  # its inputs that are functions and classes, and the globals of those
     parents: Sequence[str] = ()  # the jobs that its inputs came from, also through plain cells
-    paths: Sequence[str] = ()  # the names of the files that it, and those plain cells, spell
+    paths: Sequence[str] = ()  # digests of the file names that it, and those plain cells, spell
     replaces: Sequence[str] = ()  # the jobs of its cell that were pending, and whose results do not count
     changed_by: str = ""  # in place of `job`: this one, once merged, had also changed what `changes` hold
 

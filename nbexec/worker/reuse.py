@@ -241,6 +241,8 @@ class Proof:
     def _variables_changed(self, earlier: JobFolder, trace: Trace) -> str:
         """Name a variable that differs and may matter. A job that has not ended may yet read any."""
         then, now = earlier.read_environment().kernel, self._variables
+        if (old := earlier.record.cwd) and old != self._root:  # the project has moved, and paths into it too
+            then = {n: now[n] if v.replace(old, self._root) == now.get(n) else v for n, v in then.items()}
         of_imports = {*tracker.imports.variables_set, *earlier.record.meta.basis.of_imports}
         may_read_any = trace.all_variables or not earlier.outcome()
         is_here = earlier.record.backend == "local"

@@ -76,7 +76,7 @@ def _files(folder):
     return {str(path.relative_to(folder)): path for path in paths}
 
 
-def picture(folder):
+def picture(folder, only=None):
     def content(path):
         if path.suffix != ".db":
             return path.read_text()
@@ -85,7 +85,7 @@ def picture(folder):
         database.close()
         return rows
 
-    return {name: content(path) for name, path in _files(folder).items()}
+    return {name: content(path) for name, path in _files(folder).items() if not only or name in only}
 
 
 def tokens(folder):

@@ -33,15 +33,21 @@ class Days:
         """Run the cells from the top. Return what each submitted one said that has started a job."""
         started = {}
         for at, code in enumerate(self.cells[:stop]):
-            text = self.kernel.run(code, cell_id=f"cell-{at:04}" if self.has_ids else None).text
+            before = self._jobs()
+            cell = self.kernel.run(code, cell_id=f"cell-{at:04}" if self.has_ids else None)
             self.story.append(code)
-            if code.startswith("%%submit") and "Rejoined" not in text:
-                started[at] = next((line for line in text.splitlines() if REASON.search(line)), "")
-                self.story.append(f"# {started[at][-300:] or 'a new job'}")
+            if code.startswith("%%submit") and self._jobs() - before:
+                cards = (each["data"] for each in cell.outputs if each["type"] == "display_data")
+                lines = (line for card in cards for line in card.get("text/plain", "").splitlines())
+                started[at] = next(filter(REASON.match, lines), "")
+                self.story.append(f"# {started[at] or 'a new job'}")
                 is_repeat = self._ran.get(at) == code
                 assert started[at] or not (is_repeat or self._is_resuming), str(self)
             self._ran[at] = code
         return started
+
+    def _jobs(self):
+        return set((self.kernel.folder / ".nbexec").glob("jobs/*"))
 
     def __str__(self):
         return "\n---\n".join(self.story)

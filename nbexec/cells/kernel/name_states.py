@@ -28,6 +28,7 @@ class Failed:
 
     warning: str
     never_set: bool = False  # so any value that it has is an older one
+    is_said_once: bool = False  # the warning is all that is wrong with it
 
 
 @dataclass(frozen=True)

@@ -336,6 +336,18 @@ class NameTable:
             self._troubles[name] = trouble
             self._watched[name] = self.namespace.get(name, _ABSENT)
 
+    def caution(self, name: str, warning: str) -> None:
+        """Have the first cell that reads this name's value give a warning."""
+        failed, state = Failed(warning, is_said_once=True), self._troubles.get(name)
+        if not isinstance(state, Lost):
+            self.mark(
+                {name: dataclasses.replace(state, failed=failed) if isinstance(state, Remote) else failed}
+            )
+
+    def note_warned(self, name: str) -> None:
+        if isinstance(state := self._troubles.get(name), Failed) and state.is_said_once:
+            del self._troubles[name]
+
     def deliver(self, values: Mapping[str, Any]) -> None:
         """Give Remote names their values."""
         for name, value in values.items():

@@ -109,7 +109,6 @@ class Recollection:
                 self.definitions[name] = step
             self.plain.pop(name, None)
         if step.is_running or entry.resident:
-            step.sources = {name: self.makers[name] for name in entry.reads if name in self.makers}
             self.coming |= dict.fromkeys([*entry.sets, *entry.changes], step)
             return
         self._link(step)

@@ -110,17 +110,20 @@ class Results(Remembered):
     makers: Mapping[str, Step]
     folders_of: Callable[[Step], Sequence[JobFolder]]
     altered: Collection[str] = ()  # plain cells changed these afterwards
+    _doubts: dict[str, str] = field(default_factory=dict)
 
     def bring(self, table: NameTable, wanted: Collection[str]) -> list[str]:
         warnings = super().bring(table, wanted)
         for name in sorted(self.names):
             table.makers.note([name], (step := self.makers[name]).id)
-            if name in self.altered:
-                warnings.append(f"`{name}` is as {step.title} left it. Plain cells changed it after that.")
-        failed = {self.makers[name] for name in self.names if self.makers[name].has_failed}
-        for step in failed:
-            names = quoted(name for name in sorted(self.names) if self.makers[name] is step)
-            warnings.append(f"{names} came from {step.title}, which did not succeed.")
+            if step.has_failed:
+                table.caution(name, f"`{name}` is as {step.title} left it, which did not succeed.")
+            elif name in self._doubts:
+                table.caution(name, self._doubts[name])
+            elif name in self.altered:
+                table.caution(
+                    name, f"`{name}` is as {step.title} left it. Plain cells changed it after that."
+                )
         return warnings
 
     def _stored(self, step: Step) -> StoredResult:
@@ -139,7 +142,9 @@ class Results(Remembered):
         replay = _Replay(namespace)
         for step in self.steps:
             replay.add(step, self._stored(step))
-        return replay.result({name: self.makers[name] for name in self.names})
+        makers = {name: self.makers[name] for name in self.names}
+        self._doubts = replay.doubts(makers)
+        return replay.result(makers)
 
 
 class _Replay:
@@ -207,19 +212,36 @@ class _Replay:
             elif name in self._values[step]:
                 whole.values[name] = self._values[step][name]
                 whole.partial |= {name: loaded.partial[name]} if name in loaded.partial else {}
-                if key in self._doubts:
-                    whole.warnings.append(
-                        f"If `{name}` shares an object with {quoted(self._doubts[key].changes)}, it lacks "
-                        f"what {self._doubts[key].title} did to that. Then run the cells from the top."
-                    )
         return whole
+
+    def doubts(self, makers: Mapping[str, Step]) -> dict[str, str]:
+        found = {name: self._doubts.get((step, name)) for name, step in makers.items()}
+        return {
+            name: f"If `{name}` shares an object with {quoted(job.changes)}, it lacks what {job.title} "
+            "did to that. Then run the cells from the top."
+            for name, job in found.items()
+            if job
+        }
 
 
 class Followed(AttachedCell):
     """A job that still ran at `%jobs resume`. Its changes go to the resumed variables, in place."""
 
     sources: Collection[str] = ()  # the inputs that earlier jobs made
-    is_exclusive = False  # it may change other variables through those, which no job could follow
+    changes: Collection[str] = ()  # those that it may change
+    is_exclusive = False  # it claims objects, and a job that followed it would change only copies of those
+
+    def claim_objects(self, table: NameTable) -> None:
+        """Claim the objects of the inputs that it may change, as far as they have been loaded."""
+        remote, claims = table.remote(), self.claims(table.namespace)
+        for name in {*self.changes} & {*self.sources}:
+            if table.may_write(self, name) and not isinstance(
+                getattr(remote.get(name), "holder", None), Remembered
+            ):
+                value = remote[name].holder.stand_in(name) if name in remote else table.namespace.get(name)
+                claims.hold(name, Reach(table.namespace).add([value]), guess=True)
+        self.is_exclusive = bool(claims.objects)
+        table.reopen(self)
 
     def linked(self) -> set[str]:
         """Return those of them that its result holds or changes."""

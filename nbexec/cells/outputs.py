@@ -18,7 +18,7 @@ from nbexec.objects.diff import Changes
 from nbexec.objects.reach import Reach
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import owned
-from nbexec.serialization.adapters import adapter_of
+from nbexec.serialization.adapters import adapter_of, is_scratch_name
 from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.dumping import Dump
 from nbexec.serialization.exceptions import PackedError
@@ -67,10 +67,11 @@ class Outputs:
             if self._before.get(name, _UNSET) is not value
             and name not in _SHELLS_OWN
             and isinstance(name, str)
+            and not is_scratch_name(name)
         }
 
     def _deleted(self) -> list[str]:
-        return [name for name in self._before if name not in self._namespace]
+        return [name for name in self._before if name not in self._namespace and not is_scratch_name(name)]
 
     def _surely_set(self, error: PackedError | None) -> dict[str, Any]:
         """Return the names that the cell is sure to set.

@@ -178,7 +178,7 @@ class CellGate(ast.NodeTransformer):
     def _check_plain(self, cell: _RunningCell, tree: ast.Module, facts: CellFacts) -> None:
         session, table = self._session, self._session.table
         if randomness.has_given_streams() and facts.called:
-            seeded.seeded_again(outside_use.seeded_by(facts, table.namespace))
+            randomness.reset_counter(outside_use.seeded_by(facts, table.namespace))
         if everywhere.is_nowait(cell.source):
             if re.match(r"%%(submit|everywhere)\b", cell.source.lstrip().partition("\n")[2].lstrip()):
                 raise NbexecError("%%nowait goes on a plain cell. Leave it out, or the magic after it.")

@@ -210,5 +210,5 @@ def _refresh(cards: Iterable[Card]) -> None:
             card.refresh()
         except OSError:
             continue  # the pacer tries again
-        if card.subject.final and not card.older:
+        if card.subject.final and not card.older and card.interval(1) is None:
             pacer.forget(card)

@@ -161,6 +161,8 @@ class Rejoining:
                 raise Mismatch(why)
         if late := {job.id for job in self._options.after} - set(folders[0].record.after):
             raise Mismatch(f"it comes after job {min(late)}, which that did not")
+        if not all(outcomes) and _ran_elsewhere(folders[0]):
+            raise Mismatch(f"that runs in {folders[0].record.cwd}")
         if has_succeeded and (old := _folder_in_values(folders[0])):
             raise Mismatch(f"its values may name {old}, where it ran")
 
@@ -239,7 +241,7 @@ class Rejoining:
 
         `work` is as in a `Basis`.
         """
-        own = self._cell.folders()[0].id
+        own, run = self._cell.folders()[0].id, self._memory.journal.notebook.run
         jobs = self._store.index.find(work)[:_MOST_CANDIDATES]
         entries = self._memory.journal.entries()
         alike = (each for each in reversed(entries) if each.job and each.place == self._entry.place)
@@ -249,7 +251,8 @@ class Rejoining:
             if folder.id == own or (taker and taker.turn == self._entry.turn) or folder.delivered:
                 continue
             with contextlib.suppress(NbexecError):
-                if (folder.record.group or not folder.outcome()) and not _has_ended(it := target_of(folder)):
+                may_run = folder.record.meta.run == run and (folder.record.group or not folder.outcome())
+                if may_run and not _has_ended(it := target_of(folder)):
                     return it
         return None
 
@@ -262,10 +265,15 @@ def _may_deliver(target: Job | JobGroup) -> bool:
     return not any(job.ended and not (job.outcome and job.outcome.result) for job in handles_of(target))
 
 
+def _ran_elsewhere(folder: JobFolder) -> bool:
+    record = folder.record
+    return bool(record.cwd and record.cwd != os.getcwd() and "workdir" not in record.options)
+
+
 def _folder_in_values(folder: JobFolder) -> str:
     """Return the folder that a job ran in, if the project has moved since and its result spells that."""
     old, new = folder.record.cwd, os.getcwd()
-    if not old or old == new or "workdir" in folder.record.options or not (result := folder.read_result()):
+    if not _ran_elsewhere(folder) or not (result := folder.read_result()):
         return ""
     words = [os.fsencode(word) for word in set(old.split("/")) - set(new.split("/"))]
     spellings = [os.fsencode(old), *(b"\x8c%c%s" % (len(word), word) for word in words)]  # a Path's parts

@@ -38,6 +38,7 @@ class Trace:
     began: int = 0  # by the clock of the disk, in nanoseconds
     variables: list[str] = field(default_factory=list)  # of the environment
     all_variables: bool = False  # it may have read any other
+    is_one_process: bool = False  # it started no other, so `modules` has all that it imported
     modules: dict[str, tuple[str, str, Version | None]] = field(default_factory=dict)  # version, file
 
     @classmethod
@@ -54,7 +55,7 @@ class Trace:
 
 def joined(traces: Iterable[Trace]) -> Trace:
     """Make one trace of those of a job's ranks or attempts, or of a sweep's items, which come in order."""
-    whole, made = Trace(is_whole=True), set[str]()
+    whole, made = Trace(is_whole=True, is_one_process=True), set[str]()
     for each in traces:
         for own, other in ((whole.read, each.read), (whole.looked_for, each.looked_for)):
             own |= {path: version for path, version in other.items() if path not in own and path not in made}
@@ -70,6 +71,7 @@ def joined(traces: Iterable[Trace]) -> Trace:
             getattr(whole, name).extend(getattr(each, name))
         made |= each.written.keys() - set(each.appended)
         whole.is_whole &= each.is_whole
+        whole.is_one_process &= each.is_one_process
         whole.all_variables |= each.all_variables
         whole.began = min(whole.began or each.began, each.began)
         whole.modules = each.modules | whole.modules

@@ -322,9 +322,12 @@ def _cut_off(
 ) -> Iterator[str]:
     """Warn of the variables that point to a part which a library has replaced, as it took a patch."""
     replaced = {id(part): holder for holder, name, part in unsent if vars(holder).get(name) is not part}
-    replaced |= {id(each): holder for holder in replaced.values() for each in tied_parts(holder)}
-    for name, found in _variables_that_reach(replaced.keys(), namespace):
-        changed = _name_of(replaced[found.pop()], result, namespace)
+    tied = {id(each): holder for holder in replaced.values() for each in tied_parts(holder)}
+    cut = {name: replaced[found.pop()] for name, found in _variables_that_reach(replaced.keys(), namespace)}
+    if tied:
+        cut |= {name: tied[id(v)] for name, v in namespace.items() if id(v) in tied and name[:1] != "_"}
+    for name, holder in cut.items():
+        changed = _name_of(holder, result, namespace)
         yield (
             f"`{name}` points into the state that {changed} had before the job, which its library has "
             f"replaced. Make `{name}` again, or what you do through it will not show in {changed}."

@@ -21,6 +21,7 @@ GROUPS = (
     "observing",
     "scale",
     "history",
+    "resume",
     "slurm",
     "pilots",
     "residents",

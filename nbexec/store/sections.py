@@ -149,6 +149,7 @@ class _RunNotes(Section):
     daemons: Sequence[int] = ()  # the sessions that may outlive it
     rank: int | None = None  # the one that is to blame
     first: str = ""  # of a job whose upstream failed: the first failure in the chain
+    item_error: str = ""  # of a batch that is told of: the last line of its first item's error
     gpus: Sequence[dict[str, Any]] = ()  # the `name`, `mean_use` and `peak_memory` of each
     inputs: Mapping[str, Any] = _EMPTY  # as the job found them, where the submitter could not know
     made_by: Mapping[str, str] = _EMPTY  # the upstream job that set each of those

@@ -12,6 +12,7 @@ from nbexec.store import JobFolder, Store, job_kinds
 
 #: In a run behind `host`, it has the alias by which the notebook knows this very machine.
 HOST_VARIABLE = "NBEXEC_RUN_HOST"
+INSTALL = "install the extra `run`: pip install 'PATH[run]', with nbexec's folder or git URL for PATH."
 
 
 def without_own_host(options: Options) -> Options:

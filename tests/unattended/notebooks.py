@@ -1,10 +1,14 @@
 """Writes small notebooks, runs them with the command line, and reads what comes out."""
 
+import contextlib
+import io
+import subprocess
 import textwrap
 from pathlib import Path
 
 import nbformat
 
+from nbexec.cli import main
 from nbexec.testing.gate import until
 from tests.support.programs import cli
 
@@ -36,6 +40,13 @@ def write(path, *cells, **metadata):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(nbformat.writes(nbformat.v4.new_notebook(cells=cells, metadata=metadata)))
     return Path(path)
+
+
+def command(*words):
+    """Run the command line in this process, which saves importing papermill each time."""
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        code = main([*map(str, words)])
+    return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
 
 
 def submit(*words):

@@ -10,8 +10,8 @@ import nbexec
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
 from tests.support import account
-from tests.support.programs import cli, outcome_on_disk
-from tests.unattended.notebooks import cell_with, code, printed, submit, tools, write
+from tests.support.programs import outcome_on_disk
+from tests.unattended.notebooks import cell_with, code, command, printed, submit, tools, write
 
 pytestmark = pytest.mark.slurm
 
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slurm
 def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, store_dir):
     """The notebook is the one from the laptop, so a cell names the host that it is now on."""
     sshd.profile(f". {slurm.folder}/env")
-    Path("nbexec.toml").write_text('[profiles.far]\nbackend = "slurm"\nhost = "cluster"\ncpus = 2\n')
+    (config := Path(os.environ["XDG_CONFIG_HOME"], "nbexec/config.toml")).parent.mkdir(parents=True)
+    config.write_text('[profiles.far]\nbackend = "slurm"\nhost = "cluster"\ncpus = 2\n')
     Path("helper.py").write_text("def load(n):\n    return int(open('parts/' + str(n)).read())\n")
     Path("parts").mkdir()
     Path("parts/3").write_text("30")
@@ -48,7 +49,7 @@ def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, stor
         assert out.read_text() == "an earlier one"
 
         sshd.up()
-        done = cli("wait", job_id)
+        done = command("wait", job_id)
         assert done.returncode == 0, done.stdout + done.stderr
         assert (
             printed(cell_with(out, "-n one")) == "one\n" and printed(cell_with(out, "print(a + b")) == "42\n"
@@ -58,7 +59,7 @@ def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, stor
 
         cells[5] = "%%submit -b slurm\nprint(a * b, len(open('egral'[::-1] + '.bin', 'rb').read()) >> 20)"
         write("a.ipynb", *cells)
-        done = cli("run", *map(str, words), "--resume", "--wait")
+        done = command("run", *words, "--resume", "--wait")
         assert done.returncode == 0 and "--ship large.bin" in done.stderr, done.stderr
         assert printed(cell_with(out, "a * b")) == "360 33\n" and printed(cell_with(out, "-n one")) == "one\n"
         assert [len(Gate(shared / name).entered) for name in ("one", "two")] == [2, 2]  # a mark and a meet

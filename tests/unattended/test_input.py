@@ -119,7 +119,7 @@ def test_bad_input_is_refused_before_anything_is_queued(store_dir, capsys, monke
     bare.chmod(0o755)
     assert "has no papermill" in refusal(capsys, "good.ipynb", "--python", str(bare))
     monkeypatch.setitem(sys.modules, "papermill", None)
-    assert "Install the extra `run`" in refusal(capsys, "good.ipynb")
+    assert "install the extra `run`" in refusal(capsys, "good.ipynb")
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
 
 

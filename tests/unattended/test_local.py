@@ -8,15 +8,15 @@ import pytest
 import nbexec
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
-from tests.support.programs import cli, gone
+from tests.support.programs import gone
 from tests.unattended.notebooks import (
     await_printed,
     cell_with,
     code,
+    command,
     errors,
     printed,
     read,
-    submit,
     tools,
     write,
 )
@@ -44,7 +44,9 @@ def shared(store_dir):
 
 
 def start(*words):
-    return nbexec.get_job(submit(*words))
+    done = command("run", *words)
+    assert done.returncode == 0, done.stderr
+    return nbexec.get_job(done.stdout.strip())
 
 
 def as_seen(cell):
@@ -72,6 +74,7 @@ def test_cells_overlap_and_each_gets_the_outputs_of_a_plain_cell(shared):
         "%%submit --each i=range(30)\nprint(i)",
         code("%%submit\n1 / 0", "raises-exception"),
         "print(a + b, low, LABEL, os.path.basename(os.environ['JPY_SESSION_NAME']))",
+        "!{sys.executable} -c \"import nbexec; nbexec.Executor().command(['sh', '-c', 'sleep 1; >late'])\"",
         "%%submit -n last\ntime.sleep(0.5)\nprint('after the last cell')",
         kernelspec={"name": "conda-env-absent-py", "display_name": "absent", "language": "python"},
     )
@@ -93,7 +96,7 @@ def test_cells_overlap_and_each_gets_the_outputs_of_a_plain_cell(shared):
     ]
     assert printed(read(out).cells[-1]) == "after the last cell\n"
     assert "widget" not in out.read_text() and "nbexec.run" not in out.read_text()
-    assert path.read_bytes() == original
+    assert path.read_bytes() == original and Path("my work/late").exists()
     assert "after the last cell" in job.stdout and "no kernel 'conda-env-absent-py'" in job.stderr
 
 
@@ -106,7 +109,7 @@ def test_a_failed_job_fails_the_run_and_resume_repeats_only_that(shared):
         "print(x + y)",
         "mark('end')",
     ]
-    done = cli("run", write("a.ipynb", *cells), "-o", "out/a.ipynb", "-p", "N", "5", "--wait")
+    done = command("run", write("a.ipynb", *cells), "-o", "out/a.ipynb", "-p", "N", "5", "--wait")
     assert done.returncode == 1 and "failed: ValueError: boom" in done.stderr
     bad = cell_with("out/a.ipynb", "-n bad")
     assert (printed(bad), errors(bad)) == ("so far\n", [("ValueError", "boom")])
@@ -117,7 +120,7 @@ def test_a_failed_job_fails_the_run_and_resume_repeats_only_that(shared):
         nbexec.get_job(done.stdout.strip()).result()
 
     cells[3] = "%%submit -n bad\ny = 1"
-    done = cli("run", write("a.ipynb", *cells), "-o", "a.ipynb", "-p", "N", "5", "--resume", "--wait")
+    done = command("run", write("a.ipynb", *cells), "-o", "a.ipynb", "-p", "N", "5", "--resume", "--wait")
     assert done.returncode == 0, done.stderr
     assert printed(cell_with("a.ipynb", "x + y")) == "6\n" and len(Gate(shared / "slow").entered) == 1
     assert printed(cell_with("a.ipynb", "-n slow")) == "slow 5\n"
@@ -143,12 +146,12 @@ def test_runs_leave_room_for_their_jobs_and_a_cancel_or_a_stop_reaches_those(sha
         await_printed(f"{name}.ipynb", "print('in'", "in")
         for mark in (name, f"kernel-{name}"):
             processes += map(psutil.Process, Gate(shared / mark).await_entered())
-    assert cli("cancel", cancelled.id).returncode == 0
+    assert command("cancel", cancelled.id).returncode == 0
     assert [nbexec.get_job(name).wait(timeout=0) for name in ("c", "after-c")] == ["cancelled"] * 2
     assert nbexec.get_job("s").state == "running"
     assert errors(cell_with("c.ipynb", "kernel-")) == [("JobFailed", "The run was cancelled.")]
 
-    assert cli("stop", stopped.id).returncode == 0
+    assert command("stop", stopped.id).returncode == 0
     assert stopped.wait(timeout=SOON) == "cancelled" and nbexec.get_job("s").state == "cancelled"
     for words in ("print('in'", "kernel-"):
         assert [name for name, _ in errors(cell_with("s.ipynb", words))] == ["KeyboardInterrupt"]

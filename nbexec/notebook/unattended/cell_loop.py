@@ -32,7 +32,7 @@ if "nbexec" not in sys.modules:
     spec = importlib.util.spec_from_file_location("nbexec", {boot.FOLDER + "__init__.py"!r})
     sys.modules["nbexec"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["nbexec"])
-importlib.import_module("nbexec.notebook.unattended.in_kernel").begin()
+importlib.import_module("nbexec.notebook.unattended.in_kernel").begin(config_files)
 """
 _WAIT = "__import__('sys').modules['nbexec.notebook.unattended.in_kernel'].wait_for_jobs()"
 
@@ -61,6 +61,7 @@ class CellLoop(PapermillNotebookClient):
         """Make a loop that calls `meanwhile` several times a second. If that raises, the loop ends."""
         super().__init__(file, stdout_file=sys.stdout, stderr_file=sys.stderr, **settings)
         self._store, self._meanwhile = store, meanwhile
+        self.config_files: list[str] = []  # the submitter's, for the kernel
         self.is_stopped = False  # no further cell is to start
         self.running: int | None = None  # the index of the user's cell that the kernel is at
         self._next = 0  # the index of the first that has not begun
@@ -96,7 +97,8 @@ class CellLoop(PapermillNotebookClient):
     async def _run_cells(self) -> None:
         if self.km and self.km.kernel_spec and self.km.kernel_spec.language.lower() == "python":
             # Another environment's kernel may lack what nbexec needs. A cell that uses it then says so.
-            self._has_nbexec = not await self._run_unseen(f"exec({_BEGIN!r}, {{}})", keeps_outputs=False)
+            begin = f"exec({_BEGIN!r}, dict(config_files={self.config_files!r}))"
+            self._has_nbexec = not await self._run_unseen(begin, keeps_outputs=False)
         for index, cell in enumerate(list(self.nb.cells)):
             self._copy_outputs()
             if self._failures or self.is_stopped:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbexec.client import control, waiting
 from nbexec.client.handle import JobHandle
 from nbexec.client.watcher import watcher
+from nbexec.configuration import config
 from nbexec.notebook.waits import JobHeld
 from nbexec.notebook.widgets import frontend, relayed
 from nbexec.notebook.widgets.card import AllCards
@@ -12,8 +13,9 @@ from nbexec.notebook.widgets.card import AllCards
 _CANCEL_S = 15.0
 
 
-def begin() -> None:
+def begin(config_files: list[str]) -> None:
     relayed.is_on = True
+    config.carried_files[:] = config_files
 
 
 def wait_for_jobs() -> None:

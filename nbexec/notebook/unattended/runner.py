@@ -19,12 +19,14 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from nbexec.carrier import link
-from nbexec.client import control, runs
+from nbexec.client import control, runs, waiting
 from nbexec.client.handle import JobHandle
+from nbexec.client.job import job_for
 from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError
 from nbexec.notebook.unattended.cell_loop import CellLoop
 from nbexec.notebook.unattended.output_file import OutputFile
+from nbexec.notebook.waits import JobHeld, refuse_if_held
 from nbexec.notebook.widgets.markup import strip_ansi
 from nbexec.states import Cause
 from nbexec.store import Outcome, job_kinds
@@ -34,7 +36,8 @@ from nbexec.worker import interrupts, watch
 from nbexec.worker import run as worker
 from nbexec.worker.attempt import Attempt, Finish
 
-_START_S = 600  # a shared disk can make imports very slow
+_PATIENCE_S = 600  # with a kernel's start and its messages. A shared disk or a busy node can be very slow
+_LOOK_S = 0.3
 _SIGNALS_APART_S = 0.3  # a scheduler signals one process after another
 _GOES_ON = "`nbexec run --resume` does not repeat its finished jobs."
 
@@ -72,7 +75,9 @@ class _Run:
         self._asked: dict[str, Any] = json.loads(attempt.folder.read_input().data)
         notebook = nbformat.from_dict(self._asked["notebook"])
         self._file = OutputFile(notebook, self._meta.output_name or self._meta.output)
-        self._loop = CellLoop(self._file, attempt.store, self._follow_signals, startup_timeout=_START_S)
+        self._loop = CellLoop(self._file, attempt.store, self._follow_signals)
+        self._loop.startup_timeout = self._loop.iopub_timeout = _PATIENCE_S
+        self._loop.config_files = [*map(attempt.store.blobs.path, self._asked["config"])]
         self._is_terminated = self._has_new_stop = False
         self._stopped: set[str] = set()  # the ids of the jobs that have been told of the last stop
 
@@ -128,6 +133,15 @@ class _Run:
         with self._kernel() as manager:
             self._loop.km = manager
             self._loop.execute(env=self._variables(), stdout=subprocess.DEVNULL)
+        self._await_the_rest()
+
+    def _await_the_rest(self) -> None:
+        """Wait for the jobs that the kernel knew nothing of, such as those of a script that a cell ran."""
+        with contextlib.suppress(JobHeld):
+            while jobs := [job for job in self._jobs() if not job_kinds.of(job.record).is_service]:
+                while not waiting.block(jobs, _LOOK_S):
+                    refuse_if_held(map(job_for, jobs), "")
+                    self._pass_on_signals()
 
     @contextlib.contextmanager
     def _kernel(self) -> Iterator[AsyncKernelManager]:
@@ -162,6 +176,7 @@ class _Run:
             "NBEXEC_RUN": self._meta.run,
             "NBEXEC_RESUME": "1" if resumes else "",
             runs.HOST_VARIABLE: self._asked["host"] or os.environ.get(runs.HOST_VARIABLE, ""),
+            "NBEXEC_BACKEND": os.environ.get("NBEXEC_BACKEND") or self._asked["backend"],
             processes.HOST_VARIABLE: processes.HOST,
         }
         return {name: value for name, value in {**os.environ, **own}.items() if value or name not in own}
@@ -187,14 +202,17 @@ class _Run:
             interrupts.acknowledge()
 
     async def _follow_signals(self) -> None:
+        if self._has_new_stop and self._loop.running is not None:
+            await self._manager.interrupt_kernel()
+        self._pass_on_signals()
+
+    def _pass_on_signals(self) -> None:
         if self._is_terminated:
             self._loop.shutdown_kernel = "immediate"
             raise _Terminated
         if self._has_new_stop:
             self._has_new_stop = False
             self._stopped.clear()
-            if self._loop.running is not None:
-                await self._manager.interrupt_kernel()
             self._stop(self._jobs())
         elif self._loop.is_stopped:  # the cell may have submitted one more
             self._stop([*map(watcher.follow, self._loop.unfinished_jobs())])
@@ -250,7 +268,8 @@ class _Run:
             self._leave_to_monitor(cut_short)
             return Finish(outcome=cut_short)
         if not (found := self._loop.first_failure):
-            return Finish()
+            stop = {"type": "KeyboardInterrupt", "message": "", "traceback": "", "interrupted": "yes"}
+            return Finish(error=stop if self._stopped else None)
         index, failure = found
         where = f"In cell {index + 1} of {self._meta.output}:"
         error = {"type": failure.name, "message": failure.value}

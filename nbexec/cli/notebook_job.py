@@ -79,9 +79,9 @@ def _work(run: Run, store: Store, options: Options) -> dict[str, Any]:
     kernel, language = notebook_input.kernel_of(run.notebook)
     if language == "python" and options.python:
         kernel = NATIVE_KERNEL_NAME  # the job's own
-    elif language != "python" and not (options.host or options.setup):
-        if kernel.lower() not in (known := find_kernel_specs()):
-            raise OptionError(f"{run.path} needs the kernel {kernel!r}. There are: {', '.join(known)}.")
+    is_foreign = language != "python" and not (options.host or options.setup)
+    if is_foreign and kernel.lower() not in (known := find_kernel_specs()):
+        raise OptionError(f"{run.path} needs the kernel {kernel!r}. There are: {', '.join(known)}.")
     run.notebook.metadata.papermill.update(input_path=run.path, output_path=run.output)
     return {
         "notebook": run.notebook,

@@ -96,9 +96,10 @@ class CellLoop(PapermillNotebookClient):
 
     async def _run_cells(self) -> None:
         if self.km and self.km.kernel_spec and self.km.kernel_spec.language.lower() == "python":
-            # Another environment's kernel may lack what nbexec needs. A cell that uses it then says so.
             begin = f"exec({_BEGIN!r}, dict(config_files={self.config_files!r}))"
-            self._has_nbexec = not await self._run_unseen(begin, keeps_outputs=False)
+            if why := await self._run_unseen(begin, keeps_outputs=False):  # as in another environment
+                print(f"nbexec: its kernel cannot load nbexec, so no cells overlap: {why}.", file=sys.stderr)
+            self._has_nbexec = not why
         for index, cell in enumerate(list(self.nb.cells)):
             self._copy_outputs()
             if self._failures or self.is_stopped:
@@ -129,8 +130,8 @@ class CellLoop(PapermillNotebookClient):
             self.nb_man.cell_complete(cell, index)
         return goes_on
 
-    async def _run_unseen(self, code: str, *, keeps_outputs: bool) -> bool:
-        """Run code of ours in a cell at the end, and return whether it failed.
+    async def _run_unseen(self, code: str, *, keeps_outputs: bool) -> str:
+        """Run code of ours in a cell at the end, and return its error, if any.
 
         With `keeps_outputs`, that cell stays if it has anything new to say, such as a warning.
         """
@@ -153,7 +154,7 @@ class CellLoop(PapermillNotebookClient):
             self.nb.cells.append(cell)
             if raised:
                 self._fail(index, raised.ename, raised.evalue)
-        return raised is not None
+        return f"{raised.ename}: {raised.evalue}" if raised else ""
 
     def _is_waiting(self, index: int) -> bool:
         return any(each.cell == index for each in self._unfinished)

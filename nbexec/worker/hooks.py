@@ -33,6 +33,10 @@ class Hooks:
         """Say why the job got SIGTERM from outside. With None, a client will ask the backend."""
         return None
 
+    def was_cancelled(self) -> bool:
+        """Tell whether a SIGTERM from outside is known to be a cancel, made with the scheduler's command."""
+        return False
+
     def explain_death(self, outcome: Outcome) -> Outcome:
         """Add what the scheduler knows to the outcome of a process that left none."""
         return outcome

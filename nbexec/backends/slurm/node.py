@@ -49,6 +49,12 @@ class NodeHooks(RequeueingHooks):
         return Allocation(left, whole, "" if "time" in self.folder.record.options else reason)
 
     def explain_stop(self, monitor: LimitsMonitor) -> Outcome | None:
+        return self._logged_stop()
+
+    def was_cancelled(self) -> bool:
+        return (stop := self._logged_stop()) is not None and stop.cause is Cause.CANCELLED
+
+    def _logged_stop(self) -> Outcome | None:
         return stop_in(self.folder.read_launch_log(_LOG_TAIL).rpartition(_ATTEMPT_OVER)[2])
 
     def explain_death(self, outcome: Outcome) -> Outcome:

@@ -35,6 +35,7 @@ from nbexec.system import processes
 from nbexec.worker import interrupts, watch
 from nbexec.worker import run as worker
 from nbexec.worker.attempt import Attempt, Finish
+from nbexec.worker.shepherd import hooks_of
 
 _PATIENCE_S = 600  # with a kernel's start and its messages. A shared disk or a busy node can be very slow
 _LOOK_S = 0.3
@@ -233,13 +234,15 @@ class _Run:
 
     def _end_by_signal(self) -> None:
         """Do what there is time for, and die as any job does. Its monitor knows why."""
-        is_cancelled = self._folder.cancelling
+        is_cancelled = (
+            self._folder.cancelling or hooks_of(self._attempt.hooks_module, self._folder).was_cancelled()
+        )
         why = "was cancelled." if is_cancelled else f"was cut short, as by its time limit. {_GOES_ON}"
         with contextlib.suppress(OSError, NbexecError):
             self._loop.end_early("JobFailed", f"The run {why}")
             self._write_last()
         with contextlib.suppress(OSError, NbexecError):
-            self._end_jobs(Cause.SIGNAL)
+            self._end_jobs(Cause.CANCELLED if is_cancelled else Cause.SIGNAL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 

@@ -74,7 +74,8 @@ def _parse(content: bytes) -> NotebookNode:
             cell.update(outputs=[], execution_count=None)
     # Jupyter opens a notebook with odd cell ids, or with keys of another tool's.
     notebook = nbformat.validator.normalize(nbformat.v4.upgrade(notebook), relax_add_props=True)[1]
-    nbformat.validate(notebook, relax_add_props=True)
+    for error in nbformat.validator.iter_validate(notebook, relax_add_props=True):
+        raise error
     return remove_error_markers(load_notebook_node(NotebookNode(notebook)))  # format 3 has its own class
 
 

@@ -50,7 +50,7 @@ def test_a_notebook_is_read_as_people_save_it(how, tmp_path):
     content, encoding = SAVED[how]
     (path := tmp_path / "a {b}.ipynb").write_text(json.dumps(content, ensure_ascii=False), encoding)
     notebook = notebook_input.read(str(path))
-    nbformat.validate(notebook, relax_add_props=True)
+    assert not list(nbformat.validator.iter_validate(notebook, relax_add_props=True))
     assert notebook.cells[-1].source == "N = 1\né = 2"
     assert notebook_input.kernel_of(notebook) == ("python3", "python")
 
@@ -91,7 +91,7 @@ def refusal(capsys, *words):
     except SystemExit as exit:
         code = exit.code
     said = capsys.readouterr()
-    assert code in (1, 2) and said.out == "" and not current_store().ids()
+    assert code in (1, 2) and said.out == "" and not current_store().ids(), words
     return said.err
 
 
@@ -115,7 +115,7 @@ def test_bad_input_is_refused_before_anything_is_queued(store_dir, capsys, monke
     for line, expected in REFUSED.items():
         assert expected in refusal(capsys, *line.split()), line
 
-    (bare := tmp_path / "python").write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
+    (bare := tmp_path / "python").write_text(f'#!/bin/sh\nexec {sys.executable} -IS "$@"\n')
     bare.chmod(0o755)
     assert "has no papermill" in refusal(capsys, "good.ipynb", "--python", str(bare))
     monkeypatch.setitem(sys.modules, "papermill", None)

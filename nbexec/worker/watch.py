@@ -319,6 +319,7 @@ class Watch:
         # A library reads its variables as it is imported, and compiled code reads them unseen.
         is_opaque = self._has_subprocess or not (self._is_plain or self._folder.record.meta.standard)
         trace.all_variables = is_opaque or python_events.EVERY_VARIABLE in variables
+        trace.is_one_process = not self._has_subprocess
         trace.modules = {} if self._is_plain else dict(modules())
         if self._lacking and self._folder.record.replica.has_own_folder:
             self._lacking.use_versions_at_home(trace)

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
+from nbexec.configuration import secrets
 from nbexec.errors import StoreError
 from nbexec.functions.batch import Batch
 from nbexec.functions.changed_arguments import ArgumentWatch
@@ -28,6 +29,7 @@ from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
 
 _REHEARSALS = 10  # Python then has specialised that code, and a fork need not copy its pages to do so
+_LONGEST_ERROR = 2000
 _WATCHED_ITEMS = 3  # of a batch, for changes to their arguments
 _results: dict[str, Any] = {}
 _upstream_globals: dict[str, Any] = {}
@@ -128,6 +130,8 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
             done = interrupts.run(attempt, lambda: _run_batch(attempt, batch, items, sent.stream, packer))
             result, values = _pack_batch(packer, *done), done[0]
             result.warnings = batch.warnings
+            if result.errors and attempt.record.meta.notice:  # the job itself succeeds
+                notes |= Notes(item_error=_item_error(attempt, result.errors[min(result.errors)][1]))
         notes |= provenance.outputs_of_call(attempt, values)
     except BaseException as error:
         packed = packer.pack_error(error)
@@ -140,6 +144,11 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
         _results.clear()
         job_api.item = None
     return Finish(Payload(result.dumps(), tuple(packer.blobs)), notes=notes | Notes(drew=randomness.drawn()))
+
+
+def _item_error(attempt: Attempt, error: dict[str, str]) -> str:
+    known = secrets.here(secrets.named(attempt.folder.read_environment().notify))
+    return known.in_code(tracebacks.last_line_of(error))[:_LONGEST_ERROR]
 
 
 def _call(fn: Any, args: Sequence[Any], named: Mapping[str, Any]) -> Any:

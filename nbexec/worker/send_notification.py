@@ -25,6 +25,7 @@ from nbexec.store import JobFolder, Outcome, files, job_kinds, open_store
 from nbexec.store.notifications import LONGEST_TRY_S, Notification, Try, ending_of
 from nbexec.system import processes
 from nbexec.system.units import format_duration, shorten
+from nbexec.worker.tracebacks import last_line_of
 
 _LONGEST_LINE = 400
 _WAIT_S = 0.25
@@ -174,8 +175,9 @@ def message_for(jobs: Sequence[JobFolder]) -> Message:
     if not endings:
         raise NbexecError("They have been removed.")
     order = [JobState.FAILED, JobState.CANCELLED, JobState.DONE]
-    worst = min(endings, key=lambda job: order.index(endings[job].state))
-    state, record = endings[worst].state, worst.record
+    states = {job: JobState.FAILED if each.notes.item_error else each.state for job, each in endings.items()}
+    worst = min(states, key=lambda job: order.index(states[job]))
+    state, record = states[worst], worst.record
     name, sweep = record.group["name"] if record.group else record.name, record.group
     lines = [f"{'Sweep' if sweep else 'Job'} {name} ({sweep['id'] if sweep else record.id}): {state}"]
     if starts := [outcome.started for outcome in endings.values() if outcome.started]:
@@ -184,7 +186,7 @@ def message_for(jobs: Sequence[JobFolder]) -> Message:
     else:
         lines[0] += ", from the cache" if record.cached_from else ", did not run"
     if sweep:
-        counts = Counter(outcome.state for outcome in endings.values())
+        counts = Counter(states.values())
         some = (
             f"{len(endings)} of its {sweep['size']} jobs ran" if len(endings) < sweep["size"] else "Its jobs"
         )
@@ -198,8 +200,10 @@ def message_for(jobs: Sequence[JobFolder]) -> Message:
 
 def _last_line(job: JobFolder, outcome: Outcome) -> str:
     error = outcome.error
-    if error and outcome.reason.startswith(error["type"]):
-        line = ": ".join([error["type"], *error["message"].strip().splitlines()[-1:]])
+    if outcome.notes.item_error:
+        line = f"an item raised {outcome.notes.item_error}"
+    elif error and outcome.reason.startswith(error["type"]):
+        line = last_line_of(error)
         if job_kinds.of(job.record).result_is_output:
             line = ": ".join([line, *job.read_log("stderr", outcome.attempt, 2000).strip().splitlines()[-1:]])
     else:

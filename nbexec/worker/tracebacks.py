@@ -68,6 +68,10 @@ def describe(error: BaseException) -> dict[str, str]:
     } | ({"interrupted": "yes"} if is_interrupt(error) else {})
 
 
+def last_line_of(error: dict[str, str]) -> str:
+    return ": ".join([error["type"], *error["message"].strip().splitlines()[-1:]])
+
+
 def is_interrupt(error: BaseException) -> bool:
     """Tell whether an interrupt is behind the error."""
     # A library may answer an interrupt with `sys.exit`, as Lightning does, or with an error of its own.

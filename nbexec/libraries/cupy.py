@@ -54,6 +54,7 @@ def rebuild_on_gpu(rebuild: Any, arguments: tuple[Any, ...]) -> Any:
     return cupy.asarray(rebuild(*arguments))
 
 
+WRAPS_SETTERS = True
 CALLS = {"sets_compiled_state": r"cupy\.random\.seed"}
 ADAPTERS = {"ndarray": _Arrays()}
 NOT_CARRIED = r"cupy\.(_|cuda\.|fft\._cache|random\._generator\._random_states)"

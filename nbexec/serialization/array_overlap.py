@@ -6,6 +6,7 @@ import bisect
 import itertools
 import math
 import sys
+import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ class RawMemory:
 
     CUDA's addresses lie apart from the host's, so one `Memory` serves both.
     """
+
+    flags = types.SimpleNamespace(writeable=True)
 
     def __init__(self, owner: Any, layout: Layout, dtype: Any) -> None:
         self.owner, self.dtype = owner, dtype

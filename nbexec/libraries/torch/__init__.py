@@ -55,6 +55,26 @@ class _Scripts(WithAttributes):
         return [*super().children(value), *value.parameters(), *value.buffers()]
 
 
+class _Recurrent(WithAttributes):
+    """Puts an LSTM's weights on a GPU in one piece again. cuDNN would otherwise do that at every call."""
+
+    def reduce(self, value: Any, sink: Any, bases: Any) -> Any:
+        reduced = super().reduce(value, sink, bases)
+        return (
+            (*reduced[:5], fill_recurrent) if reduced and len(reduced) == 5 and not sink.hashing else reduced
+        )
+
+
+def fill_recurrent(module: Any, state: dict[str, Any]) -> None:
+    import torch
+
+    module.__setstate__(state)
+    storages = (each.untyped_storage() for each in module.parameters() if each.is_cuda)
+    # Its tensor holds each, and so does this look. A third holder is a view, which would be cut off.
+    if {torch._C._storage_Use_Count(each._cdata) for each in storages} == {2}:
+        module.flatten_parameters()
+
+
 def _reduce_attributes(value: Any, **others: Any) -> tuple[Any, ...]:
     return object.__new__, (type(value),), {**vars(value), **others}
 
@@ -145,6 +165,7 @@ ADAPTERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel": distributed.DataParallel(),
     "FullyShardedDataParallel": fsdp.WRAPPERS,
     "DTensor": fsdp.ShardedTensors(),
+    "RNNBase": _Recurrent(reducer=_reduce_module),
     "torch.jit._script.ScriptModule": _Scripts(reducer=_reduce_module),
     "torch.nn.modules.module.Module": WithAttributes(reducer=_reduce_module),
 }

@@ -57,6 +57,7 @@ class Context(NamedTuple):
     fingerprint: str  # of the frozen modules and their state, shipped files, and settings that alter values
     warnings: tuple[str, ...]  # for the user to see, with the job
     meta: Meta  # for the job's record
+    without_modules: str = ""  # the fingerprint of all that but the frozen modules
 
 
 class _Imports:
@@ -216,6 +217,7 @@ def capture(
         fingerprint,
         (*warnings, *state.warnings, *shipment.warnings),
         shipment.meta | _extent_for_record(state.extent),
+        digest(ascii((shipment.key, unseen)).encode()),
     )
 
 

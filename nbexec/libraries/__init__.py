@@ -6,6 +6,7 @@ and is the one place that may use that library's private names. It defines any o
     ADAPTERS       an Adapter for each class name, or full dotted name; subclasses get the same
     SETTING        how to read the library's settings in the kernel and write them in a job
     NOT_CARRIED    a pattern for the full names of the module state that belongs to a process
+    SCRATCH_NAMES  a pattern for the names that it puts among the user's globals, for its own process
     SELF_MADE      a pattern for the full names of its classes whose objects each process completes for itself
     REGISTRIES     by the name of a dict that mirrors compiled state: a function that adds an entry to both
     SWITCHES       a package whose modules are imported only to turn on parts of the library
@@ -29,5 +30,5 @@ These are for a job that has ranks, and run in each:
 
     in_rank(module, mentions)    once the library is imported. `mentions(text)` searches the job's code
     before_rank(module)          before the job's code, if the library is imported by then
-    after_rank(module)           after it
+    after_rank(module, folder, ending)  after it, with the rank's folder and the code's value or exception
 """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import enum
 import functools
 import os
@@ -83,7 +84,21 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
     args = cloud._class_getnewargs(cls)[:4]
     if not issubclass(cls, tuple) and "__slots__" in vars(cls):
         args[3]["__slots__"] = cls.__slots__  # type: ignore[attr-defined]
+    if fields := _fields_for_metaclass(cls):
+        args = (*args, fields)
     return rebuild_class, (*identity, make_class, args), members, None, None, fill_class
+
+
+def _fields_for_metaclass(cls: type) -> dict[str, dict[str, Any]]:
+    """Return the flags of each field of a dataclass that a library's metaclass has made.
+
+    What that derives from the fields may be kept outside the class, as Equinox registers it with JAX.
+    """
+    package = owned.package_of(type(cls).__module__)
+    if "__dataclass_fields__" not in vars(cls) or package in ("builtins", "abc", "typing"):
+        return {}
+    own = (each for each in dataclasses.fields(cls) if each.name in annotations_of(cls))
+    return {each.name: {k: v for k, v in each.metadata.items() if type(v) in ATOMS} for each in own}
 
 
 @contextlib.contextmanager
@@ -101,20 +116,32 @@ def _without_hooks(meta: type, bases: Iterable[type], spared: Any) -> Iterator[N
             type.__setattr__(cls, name, hook)
 
 
-def make_class(meta: type, name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> type:
-    """Make the empty class.
+def make_class(
+    meta: type, name: str, bases: tuple[Any, ...], members: dict[str, Any], fields: Any = None
+) -> type:
+    """Make the empty class, with blanks for these `fields` of a dataclass.
 
     A library's hooks do run, since it may keep what they do out of sight, unless they need the members.
     """
 
-    def make(spared: Any) -> type:
+    def make(spared: Any, members: dict[str, Any] = members) -> type:
         with _without_hooks(meta, types.resolve_bases(bases), spared):
             return types.new_class(
                 name, bases, {"metaclass": meta}, lambda namespace: _put(namespace, members)
             )
 
+    def is_a_librarys(cls: type) -> bool:
+        return not owned.is_users(cls.__module__)
+
+    if fields:
+        blanks = {key: dataclasses.field(metadata=flags, kw_only=True) for key, flags in fields.items()}
+        with contextlib.suppress(Exception):
+            made = make(is_a_librarys, members | blanks | {"__annotations__": dict.fromkeys(fields, Any)})
+            for key in (key for key, blank in blanks.items() if vars(made).get(key) is blank):
+                type.__delattr__(made, key)  # it was a decorator that made the dataclass
+            return made
     try:
-        return make(lambda cls: not owned.is_users(cls.__module__))
+        return make(is_a_librarys)
     except Exception:
         return make(lambda cls: cls.__module__ in ("builtins", "abc", "typing") or cls.__flags__ & 1 << 8)
 

@@ -107,16 +107,15 @@ class _Tracer:
                     guesser.bind(name, origin, is_sure=self._is_sure)
                 case Call(node=node, is_statement=is_statement):
                     guesser.results[node] = self._call(guesser.call(node), is_statement, guesser)
+                    if is_statement and isinstance(node.func, ast.Attribute) and node.func.attr[:3] == "set":
+                        self._note_singleton(node.func.value, guesser)
                 case Lookup(container, key):
                     self._read_variables(guesser.of(container), guesser.of(key))
                 case Store(ast.Subscript(container, key)):
                     self._change(guesser.of(container), guesser.of(key), is_reset=True)
                 case Store(ast.Attribute(owner, name)):
                     self._change(owners := guesser.of(owner), [], is_reset=True)
-                    if isinstance(owner, ast.Call) and hidden.is_set_through(
-                        *guesser.call(owner).library[:2]
-                    ):
-                        self.found.hidden.add(guesser.call(owner).library.name)
+                    self._note_singleton(owner, guesser)
                     self.found.assigns |= {(id(each.value), name) for each in owners if type(each) is Library}
                 case Loop():
                     self.acts = True
@@ -282,6 +281,13 @@ class _Tracer:
             self._change_package(library.name)
             if call.name in sys.modules:  # as in tqdm.pandas()
                 self._change_package(call.name)
+
+    def _note_singleton(self, owner: ast.expr, guesser: Guesser) -> None:
+        """Note a write to what a call gives, if compiled code keeps that."""
+        if isinstance(owner, ast.Call) and not (owner.args or owner.keywords):
+            name, function, _ = guesser.call(owner).library
+            if hidden.is_set_through(name, function):
+                self.found.hidden.add(name)
 
     def _drawn_by(self, call: GuessedCall) -> Iterable[str]:
         keywords = [key for key, guess in call.named.items() if [*map(type, guess)] != [type(None)]]

@@ -21,7 +21,7 @@ from nbexec.objects.clock import Clock
 from nbexec.objects.patches import Patch
 from nbexec.objects.snapshot import state_digest
 from nbexec.serialization import owned
-from nbexec.serialization.adapters import kind_of
+from nbexec.serialization.adapters import adapter_of, kind_of
 from nbexec.serialization.buffers import MemoryBlobs
 from nbexec.serialization.instances import has_only_attributes
 from nbexec.serialization.kinds import ATOMS, FAULTS, Kind
@@ -182,7 +182,16 @@ def follow(change: Difference) -> None:
     """Watch for changes within the object that this change has put into a module."""
     brought = tracker.received.brought
     if brought is not None and type(change.value) not in ATOMS and id(change.value) not in owned.places:
-        brought[change.place, change.step] = change, state_digest(change.value, _LARGEST_FOLLOWED)
+        adapter: Any = adapter_of(type(change.value))
+        position = adapter.state(change.value) if adapter.is_random_generator else None
+        brought[change.place, change.step] = change, state_digest(change.value, _LARGEST_FOLLOWED), position
+
+
+def rewind_generators() -> None:
+    """Put the generators that changes have brought back as they came, since loading an input may draw."""
+    for change, digest, position in (tracker.received.brought or {}).values():
+        if position is not None and state_digest(change.value) != digest:
+            adapter_of(type(change.value)).set_state(change.value, position)  # type: ignore[attr-defined]
 
 
 def _refuse(labels: Sequence[str], why: str) -> None:

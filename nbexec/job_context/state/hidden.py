@@ -32,12 +32,15 @@ def is_set_by(dotted: str, function: Any, texts: Iterable[str]) -> bool:
         return False
     # A library that has a file of its own has had its Python functions looked at.
     may_wrap = getattr(library_file(package), "WRAPS_SETTERS", package not in LIBRARIES)
-    return _is_compiled(function) or (may_wrap and any(map(_is_compiled, _setters_in(function))))
+    return _is_compiled(function) or (may_wrap and any(map(_is_compiled, _called_by(function, _SETTER))))
 
 
 def is_set_through(dotted: str, function: Any) -> bool:
     """Tell whether a store to a function's result sets some, as in `get_context().digits = 9`."""
-    return dotted.partition(".")[0] not in (*LIBRARIES, *sys.stdlib_module_names) and _is_compiled(function)
+    if dotted.partition(".")[0] in (*LIBRARIES, *sys.stdlib_module_names):
+        return False
+    finds_one = inspect.isfunction(function) and not function.__code__.co_varnames  # as a singleton's getter
+    return _is_compiled(function) or (finds_one and any(map(_is_compiled, _called_by(function, r"\w+"))))
 
 
 def _is_compiled(function: Any) -> bool:
@@ -48,11 +51,11 @@ def _is_compiled(function: Any) -> bool:
     return is_built_in or type(function).__name__ in ("cython_function_or_method", "nb_func")
 
 
-def _setters_in(function: Any) -> Iterator[Any]:
+def _called_by(function: Any, pattern: str) -> Iterator[Any]:
     if inspect.isfunction(function):
         names, home = function.__code__.co_names, function.__globals__
         modules = [vars(home[name]) for name in names if inspect.ismodule(home.get(name))]
-        setters = [name for name in names if re.fullmatch(_SETTER, name)]
+        setters = [name for name in names if re.fullmatch(pattern, name)]
         if function.__code__.co_varnames[:1] == ("self",):  # SWIG's `Image_SetOrigin` sets only that object
             setters = [name for name in setters if name != function.__qualname__.replace(".", "_")]
         yield from (each.get(name) for each in (home, *modules) for name in setters)

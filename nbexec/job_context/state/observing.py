@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from nbexec.job_context.state import applying
 from nbexec.job_context.tracking import baseline, differences
 from nbexec.job_context.tracking.baseline import Extent
 from nbexec.job_context.tracking.differences import UNPATCHABLE, Difference
@@ -158,6 +159,7 @@ class CellWatch:
         self._extent, self._leaves = extent, Leaves()
         self._watched: set[Root] = set()
         self._registered = {(each.place.value, each.value) for each in registrations()}
+        applying.rewind_generators()
         if not has_starts:
             note_starts(extent)
         self._watch_leaves()
@@ -176,7 +178,7 @@ class CellWatch:
         for place, now in tracker.baselines.changed(self._extent).items():
             with contextlib.suppress(*FAULTS):
                 found += differences.between(place, place.start or place.baseline, now)
-        for change, digest in (tracker.received.brought or {}).values():
+        for change, digest, _ in (tracker.received.brought or {}).values():
             is_there = owned.entry(baseline.read(change.place), change.step or "") is change.value
             if is_there and digest and state_digest(change.value) != digest:
                 found.append(change)

@@ -26,7 +26,7 @@ from nbexec.job_context.tracking import origins, walking
 from nbexec.job_context.tracking.differences import EXTEND, Difference
 from nbexec.job_context.tracking.tracker import tracker
 from nbexec.serialization import owned
-from nbexec.serialization.adapters import library_file
+from nbexec.serialization.adapters import is_scratch_name, library_file
 from nbexec.serialization.dumping import in_memory
 from nbexec.serialization.kinds import ATOMS, FAULTS
 from nbexec.serialization.left_out import near_parts, points_into_process
@@ -92,6 +92,8 @@ def is_incidental(change: Difference) -> bool:
     """Tell whether Python, nbexec or a library's own workings have made it, in any module."""
     step, value = change.step, change.value
     if step in owned.PYTHONS_OWN or (step == "__getattr__" and package_of(home_of(value)) == "nbexec"):
+        return True
+    if type(step) is str and not change.place.parent and is_scratch_name(step):
         return True
     if issubclass(type(value), types.ModuleType):
         return bool(owned.namespace_of(value).get("__name__") == f"{change.place.root.name}.{step}")
@@ -293,7 +295,7 @@ class InLibrary:
         is_addition = self._is_attribute and change.old is ABSENT
         is_inner = place.depth > 1 or (place.depth and place.baseline[0] is not None)
         if is_addition or (is_inner and not issubclass(type(place.value), type)):
-            return self.has_setter
+            return self.has_setter and (self._is_attribute or type(place.step) is str)
         return self.is_offered
 
 

@@ -19,7 +19,7 @@ from nbexec.ssh import download
 from nbexec.ssh.link import AgentLink
 from nbexec.ssh.openssh import LinkDown
 from nbexec.states import Cause
-from nbexec.store import Blobs, JobFolder, Outcome, Store, requests
+from nbexec.store import Blobs, JobFolder, Outcome, Store, job_kinds, requests
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import OUTCOME
 from nbexec.store.sync import fetch, left, manifest, placing, replicas
@@ -228,6 +228,9 @@ def _of_left_files(folder: JobFolder, outcome: Outcome, host: str) -> Iterator[s
             f"{first_few(changed)} was changed here while the job ran, and is kept. The job's version stays "
             f"on {host}, and {how} puts it beside yours."
         )
+    new = sorted(outcome.notes.left.keys() - {each.name for each in awaited})
+    if new and job_kinds.of(folder.record).owns_its_jobs:  # which has no card to list them
+        yield f"The notebook wrote {first_few(new)}, which stayed on {host}. {how} brings what you need."
     if unlisted := outcome.notes.unlisted:
         yield (
             f"The job wrote {unlisted:,} more files than nbexec follows. They stay in "

@@ -32,7 +32,7 @@ class RawMemory:
     CUDA's addresses lie apart from the host's, so one `Memory` serves both.
     """
 
-    flags = types.SimpleNamespace(writeable=True)
+    flags = types.SimpleNamespace(writeable=True, c_contiguous=False, f_contiguous=False)
 
     def __init__(self, owner: Any, layout: Layout, dtype: Any) -> None:
         self.owner, self.dtype = owner, dtype

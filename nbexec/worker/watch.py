@@ -192,7 +192,10 @@ class Watch:
         self._is_cached = bool(record.options.get("cache"))
         self._is_plain = record.meta.plain  # its code can do nothing that Python does not tell of
         self._has_subprocess = not job_kinds.of(record).holds_code
-        self._seconds, self._share = _HASHING_FOR_CACHE if self._is_cached else _HASHING
+        self._lacking = _lacking_files(attempt.folder, root)
+        # The next run of its notebook has copies of the files, which only their content can show to be equal.
+        needs_content = self._is_cached or (self._lacking and not record.replica.has_own_folder)
+        self._seconds, self._share = _HASHING_FOR_CACHE if needs_content else _HASHING
         self._counted = self._next_save = time.monotonic()
         self._is_saved, self._variables_saved = False, 0
         self._last = Trace()
@@ -202,7 +205,6 @@ class Watch:
             _notices.drain()
         elif not self._is_plain and not (_observer and record.replica.has_own_folder):
             _notices = Notices(root, store)
-        self._lacking = _lacking_files(attempt.folder, root)
         if self._lacking:
             python_events.listen(_ON_DEMAND, self._lacking.listener(is_observed=is_exact()))
         if _observer:

@@ -10,7 +10,7 @@ import nbexec
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import Gate, until
 from tests.support import account
-from tests.support.programs import outcome_on_disk
+from tests.support.programs import cli, outcome_on_disk
 from tests.unattended.notebooks import cell_with, code, command, printed, submit, tools, write
 
 pytestmark = pytest.mark.slurm
@@ -33,7 +33,8 @@ def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, stor
             "%load_ext nbexec\n" + tools(shared) + "from helper import load",
             "%%submit -n one -b far\nmark('one'); meet('two'); meet('gone')\na = load(N)\nprint('one')",
             "%%submit -n two -b slurm\nmark('two'); meet('one')\nb = 12\n'two'",
-            "%%submit -n near\npathlib.Path('sum.txt').write_text(str(a + b));",
+            "%%submit -n near\npathlib.Path('sum.txt').write_text(str(a + b))\n"
+            "pathlib.Path('model').write_bytes(bytes(17 << 20));",
             "print(a + b)",
         ]
         (gone := Gate(shared / "gone")).folder.chmod(0o777)
@@ -50,7 +51,7 @@ def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, stor
 
         sshd.up()
         done = command("wait", job_id)
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == 0 and "wrote model, which stayed on cluster" in done.stderr, done
         assert (
             printed(cell_with(out, "-n one")) == "one\n" and printed(cell_with(out, "print(a + b")) == "42\n"
         )
@@ -59,7 +60,7 @@ def test_two_heavy_cells_run_on_a_cluster_with_the_client_gone(sshd, slurm, stor
 
         cells[5] = "%%submit -b slurm\nprint(a * b, len(open('egral'[::-1] + '.bin', 'rb').read()) >> 20)"
         write("a.ipynb", *cells)
-        done = command("run", *words, "--resume", "--wait")
+        done = cli("run", *map(str, words), "--resume", "--wait")
         assert done.returncode == 0 and "--ship large.bin" in done.stderr, done.stderr
         assert printed(cell_with(out, "a * b")) == "360 33\n" and printed(cell_with(out, "-n one")) == "one\n"
         assert [len(Gate(shared / name).entered) for name in ("one", "two")] == [2, 2]  # a mark and a meet

@@ -100,7 +100,7 @@ class ResultPacker(Outputs):
                 outside.keep_only(self._reach(named).seen)
         result = self._result(values, changed, deleted, changes, error)
         result.gathered = gathered
-        result.sets = sorted({*values, *result.imported, *(gathered[0] if gathered else ())})
+        result.sets = sorted({*values, *result.imported})
         try:
             return self._store(result, values, changed, changes, may_fail=may_fail)
         except _Unpicklable:

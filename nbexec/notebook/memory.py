@@ -6,6 +6,7 @@ lists the origins of its inputs, so a later kernel can tell which finished jobs 
 
 from __future__ import annotations
 
+import ast
 import collections
 import contextlib
 import os
@@ -16,7 +17,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.cells.analysis import effects, syntax
-from nbexec.cells.analysis.facts import CellFacts
+from nbexec.cells.analysis.facts import Binding, CellFacts
 from nbexec.cells.kernel.name_table import NameTable
 from nbexec.cells.kernel.submissions import SubmittedCell
 from nbexec.errors import NbexecError
@@ -36,6 +37,11 @@ class _Origin(NamedTuple):
     paths: frozenset[str] = frozenset()  # the file names that plain cells spelt on the way
 
 
+class _Deed(NamedTuple):
+    how: str  # sets, changes or deletes
+    statement: ast.stmt | None  # that set it, if running that again gives the same
+
+
 class Memory:
     def __init__(self, table: NameTable) -> None:
         self._table = table
@@ -48,8 +54,8 @@ class Memory:
         self._journal: Journal | None = None
         self._origins: dict[str, _Origin] = {}
         self._made: set[str] = set()  # the names that jobs have set or changed
-        self._unwritten: dict[str, str] = {}  # what plain cells did to each name, since the last entry
-        self._written: dict[str, str] = {}  # likewise, what the journal knows
+        self._unwritten: dict[str, _Deed] = {}  # what plain cells did to each name, since the last entry
+        self._written: dict[str, _Deed] = {}  # likewise, what the journal knows
         self._runs: collections.Counter[str] = collections.Counter()
         self._ancestors: tuple[int, set[str]] = (0, set())
 
@@ -141,27 +147,30 @@ class Memory:
                 done[name] = "deletes"
         if not done:
             return
-        origin = self._origin_of(self._names_behind(facts), facts)
+        origin, statements = self._origin_of(self._names_behind(facts), facts), _definitions_in(facts)
         for name, how in done.items():
             self._origins[name] = origin
             if how != "changes":
                 self._made.discard(name)
-            if how != "changes" or not (name in self._unwritten or name in self._written):
-                self._unwritten[name] = how
+            earlier = self._unwritten.get(name) or self._written.get(name)
+            if how != "changes" or not earlier or earlier.statement:
+                self._unwritten[name] = _Deed(how, statements.get(name) if how == "sets" else None)
         if self.taken or self.resumed:
             self._write()
 
     def _write(self, *entries: Entry) -> None:
         """Write what plain cells have done, and then these. A notebook with no job writes nothing."""
-        plain = collections.defaultdict(list)
-        for name, how in self._unwritten.items():
-            if self._written.get(name) != how:
-                plain[how].append(name)
+        plain: dict[str, Any] = collections.defaultdict(list)
+        for name, deed in self._unwritten.items():
+            if self._written.get(name) != deed:
+                plain[deed.how].append(name)
+                if deed.statement:
+                    plain.setdefault("statements", {})[name] = digest(ast.dump(deed.statement).encode())[:8]
         self._written |= self._unwritten
         self._unwritten.clear()
         if plain or entries:
             with contextlib.suppress(NbexecError):
-                self.journal.add([*([Entry(**plain)] if plain else ()), *entries])  # type: ignore[arg-type]
+                self.journal.add([*([Entry(**plain)] if plain else ()), *entries])
 
     def _names_behind(self, facts: CellFacts) -> set[str]:
         """Return the names that a cell reads, with the globals of the notebook's functions among them."""
@@ -195,6 +204,20 @@ class Memory:
 def _file_key(name: str) -> str:
     """Return what stands for a file's name in the journal. A text that looks like one may be a secret."""
     return digest(name.encode(errors="replace"))[:6]
+
+
+def _definitions_in(facts: CellFacts) -> dict[str, ast.stmt]:
+    """Return the names that a cell binds once, by an import, a definition or a constant, with that."""
+    found: dict[str, ast.stmt] = {}
+    for node in getattr(facts.tree, "body", ()):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            found |= {alias.asname or alias.name.partition(".")[0]: node for alias in node.names}
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found[node.name] = node
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):
+            found |= {each.id: node for each in node.targets if isinstance(each, ast.Name)}
+    bindings = collections.Counter(site.name for site, _ in facts.sites if isinstance(site, Binding))
+    return {name: node for name, node in found.items() if bindings[name] == 1 or name in facts.imports}
 
 
 def _is_definition(value: Any) -> bool:

@@ -126,7 +126,9 @@ class PackedCell:
         asked += [("ranks", spread, flags.limits.gather)] if (spread := layout.of(vars(options))) else []  # type: ignore[list-item]
         work = (ipython_syntax.essence(source), flags.limits, items.digest(), context.fingerprint, asked)
         submission.key = "cell:" + digest(ascii((work, os.getcwd(), [])).encode())
-        self.entry_basis = _entry_basis(work[1:4], asked, session.shell.starting_dir)
+        self.entry_basis = _entry_basis(
+            (*work[1:3], context.without_modules), asked, session.shell.starting_dir
+        )
         self._basis = Basis.of(*work[:2], context=context.fingerprint)
         self._meta.items = work[2]
         self.notes = [*context.warnings, *preview.notes(plan)]

@@ -168,6 +168,9 @@ class _Resumption:
         )
         cell.sources = {*entry.reads, *entry.changes} & {*self._found.makers, *self._found.coming}
         cell.changes = entry.changes
+        cell.after = [
+            each for each in self._table.pending if each.folders()[0].id in step.folder.record.after
+        ]
         session.take_on(cell, target)
         for name in own - self._found.coming.keys():  # a later cell has set it
             self._table.clock.record(name, self._table.clock.tick())

@@ -7,12 +7,13 @@ it, or if the kernel is resuming. It does so only after comparing code, options,
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbexec.cells.kernel.file_order import FileUse
-from nbexec.cells.kernel.rejoining import Mismatch, tables_for, unfollowed
+from nbexec.cells.kernel.rejoining import Mismatch, changes_modules, tables_for, unfollowed
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
@@ -26,7 +27,7 @@ from nbexec.notebook.memory import files_of
 from nbexec.notebook.session import Session, target_of, title_of
 from nbexec.notebook.widgets import frontend
 from nbexec.states import JobState
-from nbexec.store import JobFolder, current_store, journal
+from nbexec.store import JobFolder, Store, current_store, journal
 from nbexec.store import trace as traces
 from nbexec.store.journal import Entry
 from nbexec.worker.reuse import Purpose
@@ -37,7 +38,7 @@ _DIFFERENCES = {
     "items": "its items have changed",
     "options": "its options have changed",
     "folder": "the working folder is another",
-    "context": "your modules, settings or shipped files have changed",
+    "context": "a module's state, a setting, a shipped file or an %%everywhere cell has changed",
     "scheduling": "its options have changed",
 }
 
@@ -99,9 +100,20 @@ class Rejoining:
         cell.unknown_files = FileUse.since_submit(folders[-1])
         is_free = attached and not session.table.downstream(attached)
         session.take_on(cell, candidate.target, attached if is_free else candidate.older)
+        if self._was_overtaken(folders[0]):
+            session.held_back[cell] = folders[0]
         for folder in folders:
             journal.renew(folder)
         return f"Rejoined {cell.title}, which has the same code and inputs. No new job.{_caveat(folders[0])}"
+
+    def _was_overtaken(self, folder: JobFolder) -> bool:
+        """Tell whether a finished job changes modules, and a later cell was submitted before it ended."""
+        if not (folder.outcome() and changes_modules(folder)):
+            return False
+        later = itertools.dropwhile(lambda each: each.job != folder.id, self._memory.journal.entries())
+        return any(
+            _came_before(self._store, each, folder) for each in later if each.job not in ("", folder.id)
+        )
 
     # Which jobs it may take
 
@@ -255,6 +267,26 @@ class Rejoining:
                 if may_run and not _has_ended(it := target_of(folder)):
                     return it
         return None
+
+
+def merge_as_before(session: Session, entry: Entry) -> None:
+    """Merge those of the jobs that are held back which had been merged when this cell was last submitted.
+
+    Module state is compared by its digest, so the kernel must have the same changes that it had then.
+    """
+    alike = (each for each in reversed(session.memory.journal.entries()) if each.code == entry.code)
+    last = next(alike, None) if session.held_back else None
+    for job, folder in list(session.held_back.items()):
+        if job in session.held_back and not (last and _came_before(folder.store, last, folder)):
+            session.take_in(job)
+
+
+def _came_before(store: Store, entry: Entry, other: JobFolder) -> bool:
+    """Tell whether an entry's job was submitted while another one was pending."""
+    with contextlib.suppress(NbexecError, OSError):
+        record = store.folder(entry.job).record
+        return other.id in record.after or other.record.created < record.created < other.ended_here_at()
+    return False
 
 
 def _has_ended(target: Job | JobGroup) -> bool:

@@ -83,6 +83,7 @@ class Session:
         self.depth = 0  # of cells that are running, one inside another
         self.cards: dict[str, Any] = {}  # by the id of each job or sweep that has yet to be merged
         self.unseen: dict[str, Any] = {}  # by name: the job that it came from, until a cell uses it
+        self.held_back: dict[Submission, JobFolder] = {}  # rejoined jobs that are merged only when needed
         self.last_error = 0, 0.0  # the id of the last exception that ended a cell, and when that was
         self.again: dict[
             str, Callable[[dict[str, Any]], object]
@@ -198,7 +199,7 @@ class Session:
         submission.reinstate()
         for earlier in [each for each in submission.upstream if not each.is_part]:
             self._collect(earlier, reports)  # it has ended too, unless this one was cancelled
-        if not self._has_all_it_needs(submission):
+        if submission in self.held_back or not self._has_all_it_needs(submission):
             return
         if submission.holder and not self._collect_earlier(submission, reports):
             return
@@ -249,6 +250,8 @@ class Session:
         """Tell whether a job can be merged with no download, and with no large part loaded for it."""
         if not any(job.outcome and job.outcome.result for job in handles_of(submission.target)):
             return True
+        if isinstance(submission, Followed) and any(map(self.table.is_pending, submission.after)):
+            return False
         is_behind = any(not each.is_part for each in submission.upstream) or submission.needed_parts()
         return not (is_behind or submission.absent_results() or self._remote_inputs(submission))
 
@@ -260,7 +263,11 @@ class Session:
 
     def take_in(self, submission: Submission, name: str = "") -> dict[Submission, MergeReport]:
         """Merge a job that has ended, and first bring whatever that takes."""
+        for each in (*submission.upstream, submission):
+            self.held_back.pop(each, None)
         reports, what = self.collect(submission), quoted([name]) if name else ""
+        for earlier in filter(self.table.is_pending, getattr(submission, "after", ())):
+            reports |= self.take_in(earlier, name) | self.collect(submission)
         while self.table.is_pending(submission):
             first = next(each for each in (*submission.upstream, submission) if not each.is_part)
             if not all(job.done() for job in jobs_of(first.target)):

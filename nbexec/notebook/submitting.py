@@ -26,7 +26,7 @@ from nbexec.notebook import debugging, everywhere, picking_up, present, preview,
 from nbexec.notebook import flags as line_flags
 from nbexec.notebook.flags import Flags
 from nbexec.notebook.packed_cell import PackedCell, PackedForResident
-from nbexec.notebook.rejoining import Rejoining
+from nbexec.notebook.rejoining import Rejoining, merge_as_before
 from nbexec.notebook.session import Session, stopped_among, title_of
 from nbexec.notebook.sweeps import Items
 from nbexec.notebook.waits import showing_progress
@@ -85,6 +85,7 @@ def _submit(session: Session, source: str, flags: Flags, rerun: str | None, numb
         preview.show(session, source, flags, options, items, rerun)
         return
     entry = session.memory.begin_entry(source, session.cell, session.run, is_headless=frontend.is_headless())
+    merge_as_before(session, entry)
     packed, rival = _start_or_rejoin(session, source, flags, options, items, rerun, number, entry)
     packed.notes += notes
     submission = packed.submission

@@ -37,6 +37,7 @@ class Entry:
     sets: Sequence[str] = ()  # the names that it may set
     changes: Sequence[str] = ()  # the inputs that it may change in place
     deletes: Sequence[str] = ()
+    statements: Mapping[str, str] = field(default_factory=dict)  # digests of the definitions among `sets`
     reads: Sequence[str] = ()
     basis: Mapping[str, str] = field(default_factory=dict)  # digests of what else its job was given
     resident: str = ""  # the name of the one that it ran on
@@ -162,5 +163,6 @@ def resumable(store: Store) -> set[str]:
         for entry in latest(journal.entries()):
             found.update(filter(None, [entry.job, entry.sweep]))
             with contextlib.suppress(StoreError):
-                found.update(store.folder(entry.job).record.needs)
+                record = store.folder(entry.job).record
+                found.update(record.needs, filter(None, [record.options.get("resident")]))
     return found

@@ -19,7 +19,7 @@ BOUND = "sorted(get_ipython().magics_manager.registry['JobMagics']._session.memo
 
 def notebook(rng, cells, share):
     # IPython reads a cell of one line that starts with `quit` as a call.
-    marked = [f"%%submit\n{cell}" if rng.random() < share else f"{cell}\npass" for cell in cells[1:]]
+    marked = ["%%submit\n" * (rng.random() < share) + f"{cell}\npass" for cell in cells[1:]]
     return [IN_PARTS.format(rng.choice([0, 300, 1 << 26])) + cells[0], *marked]
 
 
@@ -46,11 +46,18 @@ def test_restarts_resumes_and_edits(own_kernel, seed):
     days.restart()
     if rng.random() < 0.5:
         days.resume()
+    # Some are resumed while a job and its followers are unfinished.
+    held = rng.randrange(1, len(cells)) if seed % 4 == 2 else None
+    if held:
+        days.cells[held] = days.cells[held].replace("%%submit", "%%submit --hold -n held") + "\n0"
     days.run_all()
-    if is_seen := rng.random() < 0.7:
+    if is_seen := not held and rng.random() < 0.7:
         own_kernel.run("%jobs wait")
     days.restart(kill=not is_seen)
     days.resume()
+    if held:
+        own_kernel.run("%jobs release held")
+        days.cells[held] = days.cells[held].replace(" --hold", "")
     if share == 1:
         check_resumed_values(days, cells)
     edited = rng.randrange(1, len(cells))

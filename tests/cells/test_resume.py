@@ -1,5 +1,6 @@
 """A notebook goes on after a restart, and `%jobs resume` brings back what its jobs made."""
 
+import re
 import shutil
 
 import pytest
@@ -88,9 +89,11 @@ def test_what_resume_brings_and_says(kernel, latch):
             "%jobs wait\npass",
             "del gone\nold = 0\nedited = edited + [2]",
             f"%%submit -n slow\n{latch}\nnet.w += 1",
+            "%%submit -n next\nnet.w *= 10",
         ],
     )
     days.run_all()
+    kernel.run(setup.replace("log = []", ""))  # defining the same again loses nothing
     cleaned = Store(kernel.folder / ".nbexec").folder(
         kernel.value("__import__('nbexec').get_job('cleaned').id")
     )
@@ -98,12 +101,12 @@ def test_what_resume_brings_and_says(kernel, latch):
     days.restart()
     cleanup._drop_values(cleaned)
     assert "%jobs resume" in kernel.run("square", check=False).error
-    assert days.resume().splitlines()[:-1] == [
+    assert re.sub(r" \(\w{12}\)", "", days.resume()).splitlines()[:-1] == [
         "Brought back, to be loaded on first use: `count`, `edited`, `held`, `i`, `last`, `log`, `net`, "
         "`nets`, `square`.",
         "Brought back from residents: `lives`.",
         "With the imports and definitions: `LR`, `Net`, `c`.",
-        f"Still running: job 'slow' ({kernel.value('''__import__('nbexec').get_job('slow').id''')}).",
+        "Still running: job 'slow', job 'next'.",
         "Dropped by clean-up, so run their cells again: `cleaned`.",
         "From plain cells, so run those again: `old`, `title`.",
         "Changed by plain cells afterwards, so run those again: `edited`.",
@@ -113,7 +116,7 @@ def test_what_resume_brings_and_says(kernel, latch):
     assert "Plain cells changed it" in kernel.run("edited").stderr
     waiting = kernel.start("print(nets['a'].w, nets['a'] is net is held[0], net.step(), type(net) is Net)")
     latch.open()
-    assert kernel.finish(waiting).stdout == "2 True 0.5 True\n"
+    assert kernel.finish(waiting).stdout == "20 True 0.5 True\n"
     assert "NameError" in kernel.run("gone", check=False).error
 
     kernel.messages.clear()
@@ -123,7 +126,7 @@ def test_what_resume_brings_and_says(kernel, latch):
     started = days.run_all()
     assert list(started) == [4, 5, 6], str(days)
     assert "items have changed" in started[4] and "clean-up" in started[5] and "resident" in started[6]
-    assert "fitted" in kernel.text and kernel.value("nets['a'].w, square") == (2, [1, 9])
+    assert "fitted" in kernel.text and kernel.value("nets['a'].w, square") == (20, [1, 9])
 
 
 def test_a_notebook_keeps_its_jobs_when_it_is_renamed_copied_or_moved_and_takes_no_others(tmp_path):
@@ -150,6 +153,31 @@ def test_a_notebook_keeps_its_jobs_when_it_is_renamed_copied_or_moved_and_takes_
         assert kernel.value("x") == 6
         started = days.run_all()
         assert list(started) == [2] and kernel.value("here") == str(moved), str(days)
+
+
+def test_only_the_modules_that_a_job_used_count_and_a_jobs_change_to_one_is_followed(kernel):
+    for name in ("tools", "plots", "late"):
+        (kernel.folder / f"{name}.py").write_text("SCALE = 1")
+    cells = [
+        "import tools, plots",
+        "%%submit --hold -n sets\ntools.SCALE = 5\na = 1",
+        "%%submit\nb = tools.SCALE * a",
+    ]
+    days = Days(kernel, [*cells, "%jobs release sets\n%jobs wait\nimport late"])
+    days.run_all()
+    days.cells[3] = "b"
+    (kernel.folder / "plots.py").write_text("SCALE = 22")
+    days.restart()
+    assert "`tools.SCALE`" in days.resume()
+    kernel.run("import late")
+    assert days.run_all() == {} and kernel.value("b, tools.SCALE") == (5, 5), str(days)
+    days.restart()
+    days.resume()
+    days.cells[1] = "%%submit --wait\na = 1"
+    assert list(days.run_all()) == [1, 2] and kernel.value("b") == 1, str(days)
+    (kernel.folder / "tools.py").write_text("SCALE = 333")
+    kernel.run("import importlib; importlib.reload(tools)")
+    assert "tools.py has changed" in days.run_all()[2] and kernel.value("b") == 333, str(days)
 
 
 def test_a_run_with_no_user_resumes_by_its_parameters(tmp_path):

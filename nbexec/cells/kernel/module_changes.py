@@ -44,7 +44,7 @@ def changed_module(folder: JobFolder, earlier: CellInput, sent: CellInput) -> st
 
 
 def _versions(folder: JobFolder, sent: CellInput, root: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return, by file: its source on disk and as imported, and the name of its module if that was imported."""
+    """Return, by file: its source on disk and as imported, and the name of its module if it has one."""
     if not (archive := JobContext.loads(sent.context).frozen):
         return {}, {}
     content = pickle.loads(folder.store.blobs.read(archive))

@@ -74,6 +74,7 @@ class Recollection:
         self.plain: dict[str, None] = {}  # plain cells were the last to set or change these
         self.steps: list[Step] = []
         self._carriers: dict[str, Step] = {}  # the last job whose result has the name's objects
+        self._statements: dict[str, str] = {}
         self._holders: list[Step] = []  # of objects that plain cells made
         reaches = {each.changed_by: each.changes for each in entries if each.changed_by}
         for entry in _that_count(entries):
@@ -85,12 +86,14 @@ class Recollection:
                 self._add(step)
 
     def _add_plain(self, entry: Entry) -> None:
-        self._forget([*entry.sets, *entry.deletes])
+        # A cell that is run again defines the same, so what a job was sent of that still holds.
+        same = {name for name, text in entry.statements.items() if self._statements.get(name) == text}
+        same &= {*self.definitions, *self.imports}
+        self._forget([name for name in (*entry.sets, *entry.deletes) if name not in same])
+        self._statements |= dict.fromkeys((*entry.sets, *entry.changes), "") | dict(entry.statements)
         for name in entry.changes:
             self.definitions.pop(name, None)
-        self.plain |= dict.fromkeys(
-            name for name in (*entry.sets, *entry.changes) if name not in self.imports
-        )
+        self.plain |= dict.fromkeys({*entry.sets, *entry.changes} - same - self.imports.keys())
 
     def _forget(self, names: Sequence[str]) -> None:
         for known in (self.makers, self.coming, self.definitions, self.imports, self.plain, self._carriers):
@@ -147,6 +150,10 @@ def _that_count(entries: Sequence[Entry]) -> list[Entry]:
     return found[::-1]
 
 
+def _is_gone(folder: JobFolder) -> bool:
+    return folder.dropped or not folder.exists()
+
+
 def _read(step: Step, is_running: IsRunning) -> Step:
     """Fill a step in from its job's folder. Of a job that clean-up has dropped, only the claims are known."""
     entry, folder = step.entry, step.folder
@@ -158,7 +165,12 @@ def _read(step: Step, is_running: IsRunning) -> Step:
             return step
         if payload := folder.read_result():
             result = CellResult.loads(payload.data)
+            if (result.holds or result.changes) and any(
+                map(_is_gone, map(folder.store.folder, folder.record.needs))
+            ):
+                step.is_dropped = True  # it cannot be loaded without its inputs
             step.sets = [*result.sets, *(entry.sets if entry.sweep else ())]
+            step.sets += {name for of_rank in result.gathered or () for name in of_rank}
             step.changes, step.deletes, step.holds = result.changes, result.deleted, result.holds
             step.outside = [*Outside.from_dict(result.outside or {}).labels.values()]
         elif entry.sweep:

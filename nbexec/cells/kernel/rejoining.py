@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any
 
 from nbexec.cells.job_namespace import JobNamespace, canonical_table
+from nbexec.cells.kernel.module_changes import changed_module
 from nbexec.cells.loaded_result import INPUT
 from nbexec.cells.messages import CellInput, CellResult, UpstreamJob, read_input
 from nbexec.cells.outside import Outside
@@ -41,6 +42,8 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
     jobs = [link.id for link in sent.upstream if link.part is None]
     if unfollowed(earlier, sent) or [link.id for link in earlier.upstream if link.id in jobs] != jobs:
         raise Mismatch("its inputs come from other jobs")
+    if path := changed_module(folder, earlier, sent):
+        raise Mismatch(f"{path} has changed")
     unmerged = {link.ids[0] for link in sent.upstream}
     for link in earlier.upstream:
         if link.ids[0] not in unmerged:
@@ -88,7 +91,7 @@ def _changed_inputs(old: JobNamespace, new: JobNamespace, names: list[str]) -> s
 def follows_on(folder: JobFolder, sent: CellInput) -> bool:
     """Tell whether a cell's inputs are as that earlier job of it found them, or as it left them."""
     earlier = read_input(folder)[0]
-    if earlier.context_key != sent.context_key and not _changed_modules(folder):
+    if earlier.context_key != sent.context_key and not changes_modules(folder):
         return False
     try:
         old, new = (_load(folder, each).apply_upstream() for each in (earlier, sent))
@@ -105,7 +108,8 @@ def follows_on(folder: JobFolder, sent: CellInput) -> bool:
         return False
 
 
-def _changed_modules(folder: JobFolder) -> bool:
+def changes_modules(folder: JobFolder) -> bool:
+    """Tell whether a job's result changes a module or a setting."""
     result = folder.read_result()
     return bool(result and Outside.from_dict(CellResult.loads(result.data).outside or {}).labels)
 

@@ -229,6 +229,7 @@ class Followed(AttachedCell):
 
     sources: Collection[str] = ()  # the inputs that earlier jobs made
     changes: Collection[str] = ()  # those that it may change
+    after: Sequence[Submission] = ()  # the other jobs that were followed, and that it waits for
     is_exclusive = False  # it claims objects, and a job that followed it would change only copies of those
 
     def claim_objects(self, table: NameTable) -> None:

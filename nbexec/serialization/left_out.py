@@ -19,7 +19,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from nbexec.serialization import clean_up, code, loading, owned
@@ -36,6 +36,10 @@ from nbexec.serialization.owned import ABSENT
 
 # Of what a library does not pickle at all, such as the table of a file that it has mapped.
 _LARGEST = 64 << 20
+_LOSES_STATE = (
+    "keeps state in compiled code, behind its attribute `{}`, and its pickle has none of that. So a copy "
+    "lacks all that is only in memory. Make it in a cell with --on NAME, and submit those that use it there"
+)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _WEAK = (
     weakref.ref,
@@ -67,7 +71,7 @@ def has_attributes(cls: type) -> bool:
 def _attributes(value: Any) -> dict[str, Any]:
     names = owned.namespace_of(value)
     found = dict(names) if type(names) is dict else {}
-    if _is_users(type(value)):
+    if _is_users(type(value)) or issubclass(type(value), tuple(ATOMS)):
         for name, slot in owned.slots_of(type(value)).items():
             with contextlib.suppress(AttributeError):
                 found[name] = slot.__get__(value)
@@ -105,10 +109,16 @@ def points_into_process(value: Any) -> bool:
     return any(is_an_id(each) or issubclass(type(each), _WEAK) for each in near_parts(value))
 
 
+def _owns_memory(value: Any) -> bool:
+    """Tell whether it holds the address of compiled state, which it frees when it is dropped."""
+    names = owned.namespace_of(value)
+    return type(names) is dict and any(map(is_an_id, names.values())) and clean_up.has_destructor(type(value))
+
+
 def _is_of_this_process(name: str, value: Any, owner: Any, sink: Sink) -> bool:
     """Tell whether a copy of an attribute would be wrong, although it can be made."""
     if type(value) is not int:
-        return points_into_process(value) or any(map(sink.is_view, near_parts(value)))
+        return points_into_process(value) or _owns_memory(value) or any(map(sink.is_view, near_parts(value)))
     if abs(value) > 1 << 32:
         return is_an_id(value) or (type(type(owner).__hash__) is types.FunctionType and hash(owner) == value)
     is_closed = any({"os", "close", name} <= names for names in _names_in_methods(type(owner)))
@@ -191,6 +201,18 @@ class WithAttributes(ByOwnPickling):
         if not (_is_users(cls) or (is_plain and (make is cls or make in _BLANK_MAKERS))):
             make, arguments = rebuild_noting, (make, arguments)
         return make, arguments, (state, tuple(going.items()), setter), items, pairs, fill_left_out
+
+    def caveat(self, value: Any, calls: Container[str], *, is_sent: bool) -> str:
+        return self.left_in_job(value) if is_sent else ""
+
+    def left_in_job(self, value: Any) -> str:
+        attributes = _attributes(value)
+        with contextlib.suppress(*FAULTS):
+            for name in (name for name, each in attributes.items() if _owns_memory(each)):
+                carried = _carried(Sink.own_reduce(value))
+                if carried and all(attributes.get(key, ABSENT) is each for key, each in carried.items()):
+                    return "" if name in carried else _LOSES_STATE.format(name)
+        return ""
 
     def is_assembled(self, value: Any, sink: Sink) -> bool:
         if not _is_constructed_again(type(value)):

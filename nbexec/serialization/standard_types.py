@@ -28,6 +28,7 @@ from nbexec.serialization import classes, clean_up, code, files, instances, owne
 from nbexec.serialization.context_variables import ContextVariables
 from nbexec.serialization.instances import CONSTANT, HOLDER, ByOwnPickling, OtherData, RandomGenerator
 from nbexec.serialization.kinds import ATOMS, Adapter, Comparison, Kind, Snapshot, flat
+from nbexec.serialization.left_out import WithAttributes
 from nbexec.system import private_names
 
 ENTRIES = "entries"  # a stored word, for a patch to only some entries of a dict
@@ -333,5 +334,7 @@ def adapter_for(cls: type) -> Adapter | None:
     may_have_state = cls.__module__ == "__main__" and cls.__dictoffset__
     if issubclass(cls, enum.Enum):
         return _MEMBERS
+    if issubclass(cls, tuple(ATOMS)) and owned.slots_of(cls) and cls.__reduce__ is not object.__reduce__:
+        return WithAttributes(Kind.CONSTANT)  # such as a parser's token, which is a text with a position
     constant = issubclass(cls, _CONSTANT_TYPES) and not may_have_state
     return CONSTANT if constant or cls.__module__ == "typing" else None

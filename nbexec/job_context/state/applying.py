@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from nbexec.job_context.state import rule
+from nbexec.job_context.state import rule, setters
 from nbexec.job_context.state.packing import Parcel
 from nbexec.job_context.tracking import baseline, differences
 from nbexec.job_context.tracking.differences import CLASS, EXTEND, RESET, Difference, sketch
@@ -30,6 +30,7 @@ from nbexec.serialization.namespace import main_namespace
 from nbexec.serialization.owned import ABSENT, ENTRY, ITEMS, Place, Step, package_of
 
 _LARGEST_FOLLOWED = 16 << 20
+_CACHED = type(functools.cache(len))
 #: For a job's change: the clock that it goes by, and the time of its submit. The kernel's changes have none.
 When = tuple[Clock, int] | None
 
@@ -216,6 +217,8 @@ def _make(patch: Patch, when: When, *, is_setting: bool) -> Place | None:
     except FAULTS as error:
         _refuse([label_of(patch)] * is_setting, f"{type(error).__name__}: {error}")
         return None
+    if place and not place.parent and type(step := _step_of(patch)) is str and is_setting:
+        _clear_caches(place, step)
     if place and not when:
         tracker.received.made[place, _step_of(patch)] = patch
         if _make_again not in tracker.imports.listeners:
@@ -225,6 +228,14 @@ def _make(patch: Patch, when: When, *, is_setting: bool) -> Place | None:
         for start in starts:
             _add_to_start(start, made, now)
     return place
+
+
+def _clear_caches(module: Place, name: str) -> None:
+    """Empty those of a module's `functools` caches that the setters of this name empty."""
+    names = owned.namespace_of(module.value)
+    if caches := {key for key, each in list(names.items()) if type(each) is _CACHED}:
+        for key in caches & setters.set_together(module, name):
+            names[key].cache_clear()
 
 
 def _starts_of(place: Place) -> list[owned.Contents]:

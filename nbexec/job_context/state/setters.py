@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from nbexec.serialization import owned
 from nbexec.serialization.owned import Place, Root
 
-_WRITERS = frozenset("add append clear discard extend insert pop remove setdefault update".split())  # noqa: SIM905
+_WRITERS = "add append cache_clear clear discard extend insert pop remove setdefault update".split()  # noqa: SIM905
 _COMPUTED = object()
 
 

@@ -211,11 +211,6 @@ def cancel_restores() -> None:
     _own.arriving.clear()
 
 
-def seeded_again(names: Collection[str]) -> None:
-    """Note that code is about to seed these, since seeding as before leaves nothing to see."""
-    randomness.reset_counter(names)
-
-
 class GeneratorWatch:
     """Starts a cell's generators in its job: from `states` where they are seeded, else on `stream`."""
 

@@ -111,8 +111,8 @@ def whereabouts(session: Session, name: str) -> str:
     """Say how to get a variable that a job of this notebook has set for an earlier kernel, if one has."""
     with contextlib.suppress(NbexecError, OSError):
         store, memory = current_store(), session.memory
-        entries = (each for each in reversed(memory.journal.entries()) if each.job and name in each.sets)
-        if not (entry := next(entries, None)) or memory.is_own(entry):
+        entries = (each for each in reversed(memory.journal.entries()) if name in (*each.sets, *each.deletes))
+        if not (entry := next(entries, None)) or not entry.job or memory.is_own(entry):
             return ""
         folder = store.folder(entry.job)
         record, outcome = folder.record, folder.outcome()

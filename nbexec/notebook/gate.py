@@ -114,7 +114,7 @@ class CellGate(ast.NodeTransformer):
             if cell.facts:
                 self._note_unseen_changes(cell.facts, is_everywhere=everywhere.is_one(cell.source))
                 if result is not None and not result.error_before_exec:
-                    session.memory.note_plain(cell.facts)
+                    session.memory.note_plain(cell.facts, is_everywhere=everywhere.is_one(cell.source))
             if result is not None and not result.success:
                 session.last_error = id(result.error_before_exec or result.error_in_exec), time.time()
             error = getattr(result, "error_in_exec", None)

@@ -53,6 +53,7 @@ class Memory:
         self._id = os.urandom(4).hex()
         self._journal: Journal | None = None
         self._origins: dict[str, _Origin] = {}
+        self._everywhere: set[str] = set()  # only running their %%everywhere cell brings these back
         self._made: set[str] = set()  # the names that jobs have set or changed
         self._unwritten: dict[str, _Deed] = {}  # what plain cells did to each name, since the last entry
         self._written: dict[str, _Deed] = {}  # likewise, what the journal knows
@@ -108,7 +109,9 @@ class Memory:
         definitions = {name for name in cell.inputs if _is_definition(namespace.get(name))}
         definitions.update(needed, syntax.of_definitions(cell.source).reads)
         if not cell.holder:  # a resident's job has only what the resident lacked
-            entry.definitions = sorted(definitions.intersection(cell.inputs) - entry.imports.keys())
+            entry.definitions = sorted(
+                definitions.intersection(cell.inputs) - entry.imports.keys() - self._everywhere
+            )
         origin = self._origin_of({*cell.names, *reads}, facts)
         entry.parents, entry.paths = sorted({*origin.jobs, *record.after[:_MOST_PATHS]}), sorted(origin.paths)
         self._write(entry)
@@ -135,7 +138,7 @@ class Memory:
         if holds(values.values()):
             self._write(Entry(changed_by=job, changes=[name for name in values if holds([values[name]])]))
 
-    def note_plain(self, facts: CellFacts, *, has_run: bool = True) -> None:
+    def note_plain(self, facts: CellFacts, *, has_run: bool = True, is_everywhere: bool = False) -> None:
         """Note what a plain cell has set, changed or deleted, as far as its text shows."""
         namespace = self._table.namespace
         done = dict.fromkeys(effects.mutated_roots([facts], {}, lambda _: True) & namespace.keys(), "changes")
@@ -145,6 +148,7 @@ class Memory:
                 done[name] = "changes" if is_update else "sets"
             elif name in facts.deletes:
                 done[name] = "deletes"
+        self._everywhere = self._everywhere | done.keys() if is_everywhere else self._everywhere - facts.sure
         if not done:
             return
         origin, statements = self._origin_of(self._names_behind(facts), facts), _definitions_in(facts)

@@ -187,8 +187,10 @@ class _Resumption:
         latest = set(journal.latest([each.entry for each in found.steps]))
         failed = [each for each in found.steps if each.has_failed and each.entry in latest]
         outside = [label for each in found.steps if each.entry in latest for label in each.outside]
+        lost = {name for name, step in made.items() if name in step.missing}
         lines = {
-            "Brought back, to be loaded on first use": _listed(made),
+            "Brought back, to be loaded on first use": _listed(made.keys() - lost),
+            "Could not come back from their jobs": _listed(lost),
             "Brought back from residents": _listed(self._of_residents),
             "With the imports and definitions": _listed(self._needs),
             "In place of this kernel's": _listed(made.keys() & self._before),

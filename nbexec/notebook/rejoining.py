@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbexec.cells.kernel.file_order import FileUse
-from nbexec.cells.kernel.rejoining import Mismatch, changes_modules, tables_for, unfollowed
+from nbexec.cells.kernel.rejoining import Mismatch, outside_of, tables_for, unfollowed
 from nbexec.cells.kernel.stored_part import StoredPart
 from nbexec.cells.kernel.submissions import Submission, SubmittedCell
 from nbexec.cells.loaded_result import INPUT
@@ -75,7 +75,7 @@ class Rejoining:
                 self._check_job(candidate, folders)
                 if awaited := self._must_know(folders, sent):
                     return Verdict(awaited=awaited)
-                tables = tables_for(folders[0], sent, self._cell.tables[INPUT])
+                tables = tables_for(folders, sent, self._cell.tables[INPUT])
                 proof = proofs.for_submit(self._store, self._options)
                 why = next(filter(None, (proof.objection(each, Purpose.REJOIN) for each in folders)), "")
             except Mismatch as mismatch:
@@ -107,8 +107,8 @@ class Rejoining:
         return f"Rejoined {cell.title}, which has the same code and inputs. No new job.{_caveat(folders[0])}"
 
     def _was_overtaken(self, folder: JobFolder) -> bool:
-        """Tell whether a finished job changes modules, and a later cell was submitted before it ended."""
-        if not (folder.outcome() and changes_modules(folder)):
+        """Tell whether a finished job changes modules or generators, and a later cell did not wait for it."""
+        if not ((outside := outside_of(folder)).labels or outside.generators):
             return False
         later = itertools.dropwhile(lambda each: each.job != folder.id, self._memory.journal.entries())
         return any(
@@ -272,7 +272,7 @@ class Rejoining:
 def merge_as_before(session: Session, entry: Entry) -> None:
     """Merge those of the jobs that are held back which had been merged when this cell was last submitted.
 
-    Module state is compared by its digest, so the kernel must have the same changes that it had then.
+    Modules and generators are compared as a whole, so the kernel must have just the changes that it had then.
     """
     alike = (each for each in reversed(session.memory.journal.entries()) if each.code == entry.code)
     last = next(alike, None) if session.held_back else None

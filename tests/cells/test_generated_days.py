@@ -14,7 +14,7 @@ from tests.support.days import Days
 
 SEEDS = range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:4").split(":")))
 IN_PARTS = "from nbexec.cells import measuring; measuring.LARGE = {}; del measuring\n"
-BOUND = "sorted(get_ipython().magics_manager.registry['JobMagics']._session.memory._made)"
+MAKERS = "get_ipython().magics_manager.registry['JobMagics']._session.table.makers"
 
 
 def notebook(rng, cells, share):
@@ -23,12 +23,13 @@ def notebook(rng, cells, share):
     return [IN_PARTS.format(rng.choice([0, 300, 1 << 26])) + cells[0], *marked]
 
 
-def check_resumed_values(days, cells):
+def check_resumed_values(days, cells, rng):
     """What `%jobs resume` gives is as after a plain run, unless it says that it may not be."""
     kernel = days.kernel
-    names = [name for name in kernel.value(BOUND) if name in (*generator.NAMES, "n")]
     kernel.run("%jobs wait")
-    uses = [kernel.run(f"[{name}];", check=False) for name in random.sample(names, len(names))]
+    spelt = [name[::-1] for name in (*generator.NAMES, "n")]  # so that asking loads none of them
+    names = kernel.value(f"[each[::-1] for each in {spelt} if {MAKERS}.of(each[::-1])]")
+    uses = [kernel.run(f"[{name}];", check=False) for name in rng.sample(names, len(names))]
     if any("cells from the top" in each.text for each in uses):
         return
     kernel.run("import collections\nNode = Slots = Box = None\n" + generator.PICTURE)
@@ -59,7 +60,7 @@ def test_restarts_resumes_and_edits(own_kernel, seed):
         own_kernel.run("%jobs release held")
         days.cells[held] = days.cells[held].replace(" --hold", "")
     if share == 1:
-        check_resumed_values(days, cells)
+        check_resumed_values(days, cells, rng)
     edited = rng.randrange(1, len(cells))
     for edit in ("\n# a remark", "\nn += 3"):
         cells[edited] += edit

@@ -1,5 +1,6 @@
 """A notebook goes on after a restart, and `%jobs resume` brings back what its jobs made."""
 
+import random
 import re
 import shutil
 
@@ -178,6 +179,22 @@ def test_only_the_modules_that_a_job_used_count_and_a_jobs_change_to_one_is_foll
     (kernel.folder / "tools.py").write_text("SCALE = 333")
     kernel.run("import importlib; importlib.reload(tools)")
     assert "tools.py has changed" in days.run_all()[2] and kernel.value("b") == 333, str(days)
+
+
+def test_a_seeded_generator_counts_only_for_the_jobs_that_drew_from_it(kernel):
+    cells = ["import os, random\nrandom.seed(1)", "%%submit --hold -n first\na = random.random()"]
+    cells += ["%%submit\nstatus = os.system('true')", "%jobs release first\n%jobs wait\npass"]
+    cells += ["%%submit\nb = random.random()", "%%submit\nsep = os.sep * 2"]
+    days = Days(kernel, [*cells, "%%submit --each k=[1]\nc = random.random()", "a, b, c, sep"])
+    days.run_all()
+    drawn, days.cells[3] = kernel.value("a, b"), "%jobs wait\npass"
+    days.restart()
+    days.resume()
+    assert days.run_all() == {} and kernel.value("a, b") == drawn, str(days)
+    days.cells[1] = "%%submit\na = [random.random() for _ in range(3)]"
+    started, plain = days.run_all(), random.Random(1)
+    assert 5 not in started and "generator" in started[4] and 6 in started, str(days)
+    assert kernel.value("b") == [plain.random() for _ in range(4)][3]
 
 
 def test_a_run_with_no_user_resumes_by_its_parameters(tmp_path):

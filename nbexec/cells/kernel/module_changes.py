@@ -14,10 +14,14 @@ from nbexec.job_context.context import JobContext
 from nbexec.job_context.modules import imported_source
 from nbexec.store import JobFolder
 from nbexec.store import trace as traces
+from nbexec.store.trace import Trace
 
 
-def changed_module(folder: JobFolder, earlier: CellInput, sent: CellInput) -> str:
-    """Return the file of a module that differs now and that the job may have used, or else nothing."""
+def changed_module(folder: JobFolder, earlier: CellInput, sent: CellInput, trace: Trace | None) -> str:
+    """Return the file of a module that differs now and that the job may have used, or else nothing.
+
+    With no `trace`, it may have used any.
+    """
     if earlier.context_key == sent.context_key:
         return ""
     here = os.getcwd()
@@ -25,9 +29,8 @@ def changed_module(folder: JobFolder, earlier: CellInput, sent: CellInput) -> st
         folder.record.replica.home or ("workdir" not in folder.record.options and folder.record.cwd) or here
     )
     (then, names), now = _versions(folder, earlier, home), _versions(folder, sent, here)[0]
-    trace = traces.of(folder) if folder.outcome() else None
     for path, version in then.items():
-        is_unused = trace and trace.is_one_process and path in names and names[path] not in trace.modules
+        is_unused = trace and path in names and names[path] not in trace.modules
         on_disk = imported_source.read(traces.absolute(path, here))
         if not is_unused and version != now.get(path, (on_disk, on_disk)):
             return path

@@ -8,7 +8,7 @@ jobs behind the inputs that its result holds or changes, and jobs that are linke
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from nbexec.cells.messages import CellResult
@@ -37,6 +37,7 @@ class Step:
     holds: Sequence[str] = ()  # the inputs whose objects its result refers to
     reaches: Sequence[str] = ()  # other variables that held an object which it changed
     outside: Sequence[str] = ()  # its changes to modules and settings
+    missing: Collection[str] = ()  # it has set these, but they could not be pickled
     sources: dict[str, Step] = field(default_factory=dict)
     #: Nobody saw it merged, so the plain cells' objects in these may be ones that it changed.
     suspects: list[Step] = field(default_factory=list)
@@ -172,6 +173,7 @@ def _read(step: Step, is_running: IsRunning) -> Step:
             step.sets = [*result.sets, *(entry.sets if entry.sweep else ())]
             step.sets += {name for of_rank in result.gathered or () for name in of_rank}
             step.changes, step.deletes, step.holds = result.changes, result.deleted, result.holds
+            step.missing = result.missing.keys()
             step.outside = [*Outside.from_dict(result.outside or {}).labels.values()]
         elif entry.sweep:
             step.sets = entry.sets

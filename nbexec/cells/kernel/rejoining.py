@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from nbexec.cells.job_namespace import JobNamespace, canonical_table
@@ -17,7 +18,9 @@ from nbexec.serialization.kinds import FAULTS, quoted
 from nbexec.serialization.loading import ClassRegistry
 from nbexec.serialization.namespace import is_sendable
 from nbexec.serialization.object_pairs import ObjectPairs
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, layout
+from nbexec.store import trace as traces
+from nbexec.store.trace import Trace
 
 
 class Mismatch(Exception):
@@ -30,19 +33,20 @@ def unfollowed(earlier: CellInput, sent: CellInput) -> list[str]:
     return [link.id for link in sent.upstream if followed.isdisjoint([link.id, link.ids[0]])]
 
 
-def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[str, ObjectPairs]:
+def tables_for(folders: Sequence[JobFolder], sent: CellInput, live: ObjectPairs) -> dict[str, ObjectPairs]:
     """Return the earlier job's tables with the kernel's present objects in them, or raise `Mismatch`.
 
     `sent` and `live` are from a snapshot taken now. Both snapshots are loaded, apart from the notebook,
     so that neither shows a difference that only comes from pickling.
     """
-    earlier = read_input(folder)[0]
+    folder = folders[0]
+    earlier, trace = read_input(folder)[0], _whole_trace(folders)
     # The jobs, and the parts, that the kernel has yet to merge. The earlier job must have followed them too.
     pending = [link.id for link in sent.upstream]
     jobs = [link.id for link in sent.upstream if link.part is None]
     if unfollowed(earlier, sent) or [link.id for link in earlier.upstream if link.id in jobs] != jobs:
         raise Mismatch("its inputs come from other jobs")
-    if path := changed_module(folder, earlier, sent):
+    if path := changed_module(folder, earlier, sent, trace):
         raise Mismatch(f"{path} has changed")
     unmerged = {link.ids[0] for link in sent.upstream}
     for link in earlier.upstream:
@@ -55,7 +59,10 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
     was, now = _fingerprint(old, new, names), _fingerprint(new, new, names)
     if was.digest() != now.digest():
         raise Mismatch(_changed_inputs(old, new, names))
-    if earlier.generators is not None and old.generators != new.generators:
+    differing = {name for name in old.generators if old.generators[name] != new.generators.get(name)}
+    if trace and not (sent.swept or layout.of(folder.record.options)):  # else its result does not tell
+        differing &= outside_of(folder).generators.keys()
+    if earlier.generators is not None and (differing or old.generators.keys() != new.generators.keys()):
         raise Mismatch("a seeded random generator is in another state")
     originals = {id(copy): live.objects[key] for key, copy in new.tables[INPUT].objects.items()}
     pairs = zip(was.objects, now.objects, strict=True)
@@ -65,6 +72,12 @@ def tables_for(folder: JobFolder, sent: CellInput, live: ObjectPairs) -> dict[st
         for name, table in old.tables.items()
     }
     return tables | canonical_table(earlier.canonical, tables[INPUT])
+
+
+def _whole_trace(folders: Sequence[JobFolder]) -> Trace | None:
+    """Return the trace of a job or a sweep if it tells all: each has ended, and started no other process."""
+    found = [traces.of(each) if each.outcome() else None for each in folders]
+    return traces.joined(filter(None, found)) if all(each and each.is_one_process for each in found) else None
 
 
 def _check_ended(link: UpstreamJob, folders: list[JobFolder], names: list[str]) -> None:
@@ -91,7 +104,7 @@ def _changed_inputs(old: JobNamespace, new: JobNamespace, names: list[str]) -> s
 def follows_on(folder: JobFolder, sent: CellInput) -> bool:
     """Tell whether a cell's inputs are as that earlier job of it found them, or as it left them."""
     earlier = read_input(folder)[0]
-    if earlier.context_key != sent.context_key and not changes_modules(folder):
+    if earlier.context_key != sent.context_key and not outside_of(folder).labels:
         return False
     try:
         old, new = (_load(folder, each).apply_upstream() for each in (earlier, sent))
@@ -108,10 +121,10 @@ def follows_on(folder: JobFolder, sent: CellInput) -> bool:
         return False
 
 
-def changes_modules(folder: JobFolder) -> bool:
-    """Tell whether a job's result changes a module or a setting."""
+def outside_of(folder: JobFolder) -> Outside:
+    """Return what a job's result does to modules, settings and generators."""
     result = folder.read_result()
-    return bool(result and Outside.from_dict(CellResult.loads(result.data).outside or {}).labels)
+    return Outside.from_dict((result and CellResult.loads(result.data).outside) or {})
 
 
 def _values(job: JobNamespace, names: list[str]) -> str:

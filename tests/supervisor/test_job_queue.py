@@ -62,3 +62,13 @@ def test_a_limit_holds_up_only_the_jobs_that_share_it():
     assert start_all(queue) == ["a", "free"]
     end(queue, a, done())
     assert start_all(queue) == ["b"]
+
+
+def test_notebooks_go_last_and_leave_room_for_the_jobs_of_earlier_runs():
+    runs = [new_job(name, kind="notebook") for name in ("first", "second", "third")]
+    queue = queue_of(*runs, lone := new_job("lone"), cpus=2)
+    assert start_all(queue) == ["lone", "first"]
+    end(queue, lone, done())
+    assert start_all(queue) == ["second"]
+    queue.review(queue.add(new_job("taken", parent=new_job("ended", kind="notebook").id)).folder.id)
+    assert start_all(queue) == ["taken"]

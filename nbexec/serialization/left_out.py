@@ -11,6 +11,7 @@ only the notebook's own variables and code follow.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copyreg
 import itertools
@@ -71,6 +72,8 @@ def has_attributes(cls: type) -> bool:
 def _attributes(value: Any) -> dict[str, Any]:
     names = owned.namespace_of(value)
     found = dict(names) if type(names) is dict else {}
+    if issubclass(type(value), collections.defaultdict):  # a subclass's constructor may not take it
+        found["default_factory"] = value.default_factory
     if _is_users(type(value)) or issubclass(type(value), tuple(ATOMS)):
         for name, slot in owned.slots_of(type(value)).items():
             with contextlib.suppress(AttributeError):
@@ -281,7 +284,7 @@ def _set_attributes(value: Any, attributes: tuple[tuple[str, Any], ...]) -> None
     for name, each in attributes:
         if name == "__class__" and each is type(value):
             continue
-        if name in slots or name == "__class__":
+        if name in slots or name == "__class__" or (name == "default_factory" and isinstance(value, dict)):
             object.__setattr__(value, name, each)
         else:
             vars(value)[name] = each

@@ -10,6 +10,7 @@ import ast
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ def set_together(place: Place, name: str) -> set[str]:
 
 def _homes(place: Place) -> list[Root]:
     """Return the modules whose code may write to this object's attributes."""
+    if place.parent and type(place.value) is threading.local:  # which has no code of its own
+        return _homes(place.parent)
     cls = place.value if issubclass(type(place.value), type) else type(place.value)
     names = {place.root.name, *(base.__module__ for base in (*cls.__mro__, type(cls)))} - {"builtins"}
     return [owned.roots[name] for name in names if name in owned.roots]

@@ -158,24 +158,23 @@ class _Resumption:
     def _follow(self, step: Step) -> None:
         """Claim a running job's names, and show its card."""
         session, entry, target = self._session, step.entry, target_of(step.folder)
-        own = {*entry.sets, *entry.changes}
+        claimed = {*entry.sets, *entry.changes}
+        own = claimed - step.overruled
         cell = Followed(
-            set(own),
+            own,
             source=read_input(step.folder)[0].source,
             limits=Limits(swept=tuple(step.folder.record.meta.swept)),
             cell=entry.place,
             run=session.run,
         )
         cell.sources = {*entry.reads, *entry.changes} & {*self._found.makers, *self._found.coming}
-        cell.changes = entry.changes
+        cell.changes, cell.overruled = entry.changes, claimed & step.overruled
         cell.after = [
             each for each in self._table.pending if each.folders()[0].id in step.folder.record.after
         ]
         session.take_on(cell, target)
-        for name in own - self._found.coming.keys():  # a later cell has set it
-            self._table.clock.record(name, self._table.clock.tick())
-        self._memory.resumed |= dict.fromkeys(own & self._found.coming.keys(), cell.time)
-        self._memory.note_made(own & self._found.coming.keys(), entry.job)
+        self._memory.resumed |= dict.fromkeys(own, cell.time)
+        self._memory.note_made(own, entry.job)
         session.cards[target.id] = present.show(target)
 
     def _report(self) -> str:

@@ -84,16 +84,18 @@ def test_what_resume_brings_and_says(kernel, latch):
             "%%submit\nnet = Net(); nets = {'a': net}; gone = old = edited = [1]; count = c.Counter('aa')",
             "%%submit\nfor i in range(2):\n    last = i\nnet.w = last; log.append(1); print('fit' + 'ted')",
             "%%submit\nheld = [net]",
-            "%%submit --each k=[1, 2]\nsquare = k * k",
+            "%%submit\nsquare = -1",
             "%%submit -n cleaned\ncleaned = 1",
             "%%submit --on r\nlives = [5]",
             "%jobs wait\npass",
             "del gone\nold = 0\nedited = edited + [2]",
-            f"%%submit -n slow\n{latch}\nnet.w += 1",
+            f"%%submit -n slow\n{latch}\nnet.w += 1; square = 0",
+            "%%submit --each k=[1, 2]\nsquare = k * k",
             "%%submit -n next\nnet.w *= 10",
         ],
     )
     days.run_all()
+    kernel.run("square")
     kernel.run(setup.replace("log = []", ""))  # defining the same again loses nothing
     cleaned = Store(kernel.folder / ".nbexec").folder(
         kernel.value("__import__('nbexec').get_job('cleaned').id")
@@ -123,10 +125,10 @@ def test_what_resume_brings_and_says(kernel, latch):
     kernel.messages.clear()
     days.cells[1] += "  # a remark"
     days.cells[3] = days.cells[3].replace("%%submit", "%%submit --time 1h")
-    days.cells[4] = days.cells[4].replace("2]", "3]")
+    days.cells[10] = days.cells[10].replace("2]", "3]")
     started = days.run_all()
-    assert list(started) == [4, 5, 6], str(days)
-    assert "items have changed" in started[4] and "clean-up" in started[5] and "resident" in started[6]
+    assert list(started) == [5, 6, 10], str(days)
+    assert "items have changed" in started[10] and "clean-up" in started[5] and "resident" in started[6]
     assert "fitted" in kernel.text and kernel.value("nets['a'].w, square") == (20, [1, 9])
 
 

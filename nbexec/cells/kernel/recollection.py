@@ -38,6 +38,7 @@ class Step:
     reaches: Sequence[str] = ()  # other variables that held an object which it changed
     outside: Sequence[str] = ()  # its changes to modules and settings
     missing: Collection[str] = ()  # it has set these, but they could not be pickled
+    overruled: set[str] = field(default_factory=set)  # while it runs: the names that later cells have set
     sources: dict[str, Step] = field(default_factory=dict)
     #: Nobody saw it merged, so the plain cells' objects in these may be ones that it changed.
     suspects: list[Step] = field(default_factory=list)
@@ -76,6 +77,7 @@ class Recollection:
         self.steps: list[Step] = []
         self._carriers: dict[str, Step] = {}  # the last job whose result has the name's objects
         self._statements: dict[str, str] = {}
+        self._running: list[Step] = []
         self._holders: list[Step] = []  # of objects that plain cells made
         reaches = {each.changed_by: each.changes for each in entries if each.changed_by}
         for entry in _that_count(entries):
@@ -97,6 +99,8 @@ class Recollection:
         self.plain |= dict.fromkeys({*entry.sets, *entry.changes} - same - self.imports.keys())
 
     def _forget(self, names: Sequence[str]) -> None:
+        for step in self._running:
+            step.overruled.update(names)
         for known in (self.makers, self.coming, self.definitions, self.imports, self.plain, self._carriers):
             for name in names:
                 known.pop(name, None)
@@ -114,6 +118,7 @@ class Recollection:
             self.plain.pop(name, None)
         if step.is_running or entry.resident:
             self.coming |= dict.fromkeys([*entry.sets, *entry.changes], step)
+            self._running += [step] * step.is_running
             return
         self._link(step)
         self._forget([*step.sets, *step.changes, *step.deletes])

@@ -230,18 +230,22 @@ class Followed(AttachedCell):
     sources: Collection[str] = ()  # the inputs that earlier jobs made
     changes: Collection[str] = ()  # those that it may change
     after: Sequence[Submission] = ()  # the other jobs that were followed, and that it waits for
-    is_exclusive = False  # it claims objects, and a job that followed it would change only copies of those
+    overruled: Collection[str] = ()  # the names that later cells have taken from it
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Tell whether only the kernel can apply its result. A job would change copies, or set too much."""
+        return bool(self.overruled or self.claims({}).objects)
 
     def claim_objects(self, table: NameTable) -> None:
         """Claim the objects of the inputs that it may change, as far as they have been loaded."""
         remote, claims = table.remote(), self.claims(table.namespace)
-        for name in {*self.changes} & {*self.sources}:
+        for name in {*self.changes} & {*self.sources} - {*self.overruled}:
             if table.may_write(self, name) and not isinstance(
                 getattr(remote.get(name), "holder", None), Remembered
             ):
                 value = remote[name].holder.stand_in(name) if name in remote else table.namespace.get(name)
                 claims.hold(name, Reach(table.namespace).add([value]), guess=True)
-        self.is_exclusive = bool(claims.objects)
         table.reopen(self)
 
     def linked(self) -> set[str]:
@@ -252,8 +256,17 @@ class Followed(AttachedCell):
         return set()
 
     def load(self, namespace: dict[str, Any]) -> LoadedResult:
-        if not (linked := {name: namespace[name] for name in self.linked() if name in namespace}):
-            return super().load(namespace)
+        if linked := {name: namespace[name] for name in self.linked() if name in namespace}:
+            result = self._load_onto(namespace, linked)
+        else:
+            result = job_namespace.load_detached(self.stored_result(), namespace, whole=bool(self.overruled))
+        for name in self.overruled:
+            for names in (result.values, result.changed, result.missing, result.borrowed):
+                names.pop(name, None)
+        result.deleted = [name for name in result.deleted if name not in self.overruled]
+        return result
+
+    def _load_onto(self, namespace: dict[str, Any], linked: Mapping[str, Any]) -> LoadedResult:
         result, values = load_onto(self.stored_result(), namespace, linked)
         rebound = result.bindings(values, result.changed.__contains__).values
         copies = {name: value for name, value in result.changed.items() if namespace.get(name) is not value}

@@ -60,6 +60,34 @@ def test_results_arrive_on_the_cpu_and_remember_their_device(own_kernel):  # noq
     kernel.shows(r"`config\['device'\]`, `device` says cpu, as another process chose")
 
 
+START_CUDA = """\
+class Philox:
+    '''Stands in for a GPU's generator, whose state is its seed and how far it has got.'''
+    def manual_seed(self, seed): self.state = torch.tensor([seed, 0])
+    def initial_seed(self): return int(self.state[0])
+    def get_state(self): return self.state.view(torch.uint8)
+    def set_state(self, state): self.state = state.view(torch.int64).clone()
+def draw():
+    cuda = torch.cuda  # its own start-up runs, with only the driver left out
+    cuda._queued_calls.clear()
+    cuda._cudart, cuda.default_generators, cuda.device_count = True, (Philox(),), lambda: 1
+    torch._C._cuda_init = torch._C._cuda_getDeviceCount = int
+    cuda.init()
+    cuda.default_generators[0].state[1] += 4
+    return cuda.default_generators[0].state.tolist()
+"""
+
+
+def test_cudas_generator_goes_on_through_a_kernel_that_has_none(own_kernel):  # noqa: F811
+    own_kernel.run(START_CUDA + "torch.manual_seed(7)")
+    for expected in ([7, 4], [7, 8]):
+        own_kernel.run("%%submit -o drawn\ntorch.rand(0); drawn = draw()")
+        assert own_kernel.value("drawn") == expected
+    own_kernel.run("torch.manual_seed(7)")
+    own_kernel.run("%%submit -o drawn\ntorch.rand(0); drawn = draw()")
+    assert own_kernel.value("drawn") == [7, 4]
+
+
 def test_a_functions_result_says_so_too(own_kernel):  # noqa: F811
     own_kernel.run("def make():\n    on_gpu(t := torch.ones(1))\n    return t")
     assert "on the CPU" in own_kernel.run("t = nbexec.submit(make).result()").stderr

@@ -25,9 +25,11 @@ class _Gpus(NamedTuple):
     states: list[bytes]  # of the first ones. Any other has just been given `seed`
 
     def __call__(self) -> None:
-        torch = sys.modules["torch"]
-        torch.cuda.manual_seed_all(self.seed)
-        for generator, state in zip(torch.cuda.default_generators, self.states, strict=False):
+        """Set the generators. As CUDA starts, `torch.cuda`'s own functions for that would wait for ever."""
+        generators = sys.modules["torch"].cuda.default_generators
+        for generator in generators:
+            generator.manual_seed(self.seed)
+        for generator, state in zip(generators, self.states, strict=False):
             generator.set_state(_tensor_of(state))
 
 

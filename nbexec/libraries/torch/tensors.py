@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 from collections.abc import Container, Iterable, Iterator
@@ -186,8 +187,9 @@ def reduce_tensor(tensor: Any, sink: Sink, bases: Any) -> tuple[Any, ...]:
 def waited_for(tensor: Any) -> Any:
     """Return its elements, once every stream is done with them. A copy waits only for the current one."""
     cuda = sys.modules["torch"].cuda
-    if cuda.is_initialized() and (tensor.is_cuda or tensor.is_pinned()):
-        cuda.synchronize(tensor.device if tensor.is_cuda else None)
+    with contextlib.suppress(RuntimeError):  # after an assert on the GPU, what is on the CPU can still go
+        if cuda.is_initialized() and (tensor.is_cuda or tensor.is_pinned()):
+            cuda.synchronize(tensor.device if tensor.is_cuda else None)
     return tensor.detach()
 
 

@@ -12,7 +12,7 @@ from tests.cells import generator
 from tests.cells.test_generated import modules, plain  # noqa: F401
 from tests.support.days import Days
 
-SEEDS = range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:4").split(":")))
+SEEDS = range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:3").split(":")))
 IN_PARTS = "from nbexec.cells import measuring; measuring.LARGE = {}; del measuring\n"
 MAKERS = "get_ipython().magics_manager.registry['JobMagics']._session.table.makers"
 

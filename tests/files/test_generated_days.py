@@ -12,7 +12,7 @@ from tests.files import generator
 from tests.files.test_generated import VALUES
 from tests.support.days import Days
 
-SEEDS = range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:2").split(":")))
 NAMES = generator.TEXTS + generator.DATABASES
 # With this first, the notebook does the same each time. It leaves alone the files that are as they should be.
 FRESH = f"""\

@@ -74,8 +74,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     found = dict(names) if type(names) is dict else {}
     if issubclass(type(value), collections.defaultdict):  # a subclass's constructor may not take it
         found["default_factory"] = value.default_factory
-    if _is_users(type(value)) or issubclass(type(value), tuple(ATOMS)):
-        for name, slot in owned.slots_of(type(value)).items():
+    is_scalar = issubclass(type(value), tuple(ATOMS))
+    for name, slot in owned.slots_of(type(value)).items():
+        if is_scalar or _is_users(slot.__objclass__):  # a library's own may be a table by hashes
             with contextlib.suppress(AttributeError):
                 found[name] = slot.__get__(value)
     return found

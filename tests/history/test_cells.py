@@ -26,6 +26,7 @@ def in_json(store, text):
     return [path for path in store.rglob("*.json*") if text in path.read_text()]
 
 
+@pytest.mark.slow
 def test_why_names_the_job_its_inputs_and_each_change(tmp_path):
     secret, notebook = os.urandom(8).hex(), tmp_path / "study.ipynb"
     (tmp_path / "data.csv").write_text("1\n2\n3\n")

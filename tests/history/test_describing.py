@@ -18,7 +18,6 @@ from nbexec.objects.descriptions import describe, describe_all, scalars_in
 from nbexec.system import git
 
 
-@pytest.mark.quick
 def test_a_description_is_strict_json_that_gives_the_scalars_back():
     values = {"n": 7, "lr": np.float32(0.5), "ok": np.bool_(True), "opt": "adam", "none": None}
     values |= {"loss": -math.inf, "day": datetime.date(2020, 1, 2), "path": Path("a/b"), "np": np}
@@ -32,7 +31,6 @@ def test_a_description_is_strict_json_that_gives_the_scalars_back():
     assert described["long"].keys() == {"type", "size"} and "np" not in described
 
 
-@pytest.mark.quick
 def test_a_size_is_near_the_truth_and_nothing_of_the_values_is_run():
     class Model:
         def __init__(self):
@@ -50,7 +48,6 @@ def test_a_size_is_near_the_truth_and_nothing_of_the_values_is_run():
     assert describe([[[float(i)] for i in range(90)] for _ in range(90)])["may_be_larger"]
 
 
-@pytest.mark.quick
 def test_a_functions_code_arguments_and_results_are_named():
     def scaled(x, factor=2):
         return x * factor
@@ -70,7 +67,6 @@ def test_a_functions_code_arguments_and_results_are_named():
     assert describing.describe_result(dict.fromkeys(range(10_000)))["result"]["type"] == "dict"
 
 
-@pytest.mark.quick
 def test_a_secret_is_hidden_wherever_it_stands_and_common_values_spoil_no_code(tmp_path):
     key = "hf_9a8b\\7c6d"
     known = Secrets(
@@ -86,6 +82,7 @@ def test_a_secret_is_hidden_wherever_it_stands_and_common_values_spoil_no_code(t
     assert scalars_in(described) == {"c.<$KEY>": 1, "c.n": 2, "f": "adam"}
 
 
+@pytest.mark.slow
 def test_the_commit_is_gits_own(tmp_path):
     def run(*words, folder=tmp_path / "repo"):
         settings = ["-c", "user.name=A", "-c", "user.email=a@example.org", "-c", "commit.gpgsign=false"]

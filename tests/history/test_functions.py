@@ -129,7 +129,6 @@ def test_show_prints_the_gpus_and_sends_the_terminal_no_orders(command):
     assert nbexec.get_job("train").as_dict()["gpus_used"] == outcome.notes.gpus
 
 
-@pytest.mark.quick
 @same_python
 @pytest.mark.parametrize("release", ["4b74432", "d620c92"])
 def test_the_jobs_of_earlier_releases_tell_what_they_can(release, store_dir, command):

@@ -52,8 +52,8 @@ def test_the_run_script_lists_the_notebooks_for_a_wrong_name():
 def test_only_the_intended_names_are_public():
     assert " ".join(nbexec.__all__) == (
         "Executor Job JobFailed JobGroup JobLost JobState JobTimeout NbexecError Pilot SubmitError "
-        "checkpoint configure get_group get_job get_pilot get_resident jobs launcher pilots progress "
-        "residents restore submit"
+        "checkpoint configure get_group get_job get_pilot get_resident history jobs launcher pilots "
+        "progress residents restore submit"
     )
     assert " ".join(backends.__all__) == "Backend Capability Cause JobSpec QueueFull Status Unreachable"
     assert all(getattr(nbexec, name) for name in nbexec.__all__)

@@ -12,7 +12,7 @@ import pytest
 
 # With a store, a test can submit jobs. The others start a kernel or a service, or hold jobs up.
 _SLOW_FIXTURES = {"store_dir", "gate", "latch", "resume", "reader", "installation", "_isolated"}
-_SLOW_FIXTURES |= {"kernel", "own_kernel", "slurm_rig", "sshd_rig", "pool_rig", "hosts"}
+_SLOW_FIXTURES |= {"kernel", "own_kernel", "slurm_rig", "sshd_rig", "pool_rig", "hosts", "gpu"}
 _SLOW_MARKS = {"slow", "browser", "dask", "htcondor", "libraries", "radical", "slurm", "ssh"}
 _REFUSAL = "A quick test must start no process. If this one needs to, mark it `slow`."
 _STARTERS = [(subprocess.Popen, "__init__")]

@@ -132,6 +132,7 @@ def test_what_resume_brings_and_says(kernel, latch):
     assert "fitted" in kernel.text and kernel.value("nets['a'].w, square") == (20, [1, 9])
 
 
+@pytest.mark.slow
 def test_a_notebook_keeps_its_jobs_when_it_is_renamed_copied_or_moved_and_takes_no_others(tmp_path):
     project = tmp_path / "project"
     project.mkdir()
@@ -199,6 +200,7 @@ def test_a_seeded_generator_counts_only_for_the_jobs_that_drew_from_it(kernel):
     assert kernel.value("b") == [plain.random() for _ in range(4)][3]
 
 
+@pytest.mark.slow
 def test_a_run_with_no_user_resumes_by_its_parameters(tmp_path):
     cells = ["import random", *["%%submit\nx = random.random()", "drawn = [*vars().get('drawn', ()), x]"] * 2]
     values = []

@@ -91,3 +91,12 @@ def test_cudas_generator_goes_on_through_a_kernel_that_has_none(own_kernel):  # 
 def test_a_functions_result_says_so_too(own_kernel):  # noqa: F811
     own_kernel.run("def make():\n    on_gpu(t := torch.ones(1))\n    return t")
     assert "on the CPU" in own_kernel.run("t = nbexec.submit(make).result()").stderr
+
+
+def test_a_graph_that_stayed_in_its_job_is_named_when_it_is_used(own_kernel):  # noqa: F811
+    kernel = own_kernel
+    kernel.run("import torch; w = torch.ones(1, requires_grad=True)")
+    kernel.run("%%submit\nloss = (w * 2).sum(); other = w * 3; n = 1")
+    assert kernel.value("loss.item(), n") == (2, 1)
+    assert "`loss` was computed in another process" in kernel.run("loss.backward()", check=False).error
+    assert "`loss` came from its job without" in kernel.run("torch.autograd.grad(loss + w.sum(), w)").stderr

@@ -13,6 +13,8 @@ from nbexec.system import private_names
 
 _SHORTEST_LITERAL = 4  # in code, "1" and "cpu" are surely no secrets
 _SHORTEST_PART, _SHORTEST_WORD = 8, 16  # inside a longer text; the second is for a value of letters alone
+# A text that `getpass` or a file has given is in no variable of the environment. A wrong guess only hides one.
+_CREDENTIAL = re.compile(r"passw(or)?d|passphrase|secret|credential|token$|(api|access|private)_?key", re.I)
 
 _last: tuple[object, Secrets] | None = None
 
@@ -49,7 +51,10 @@ class Secrets:
 
     def in_descriptions(self, described: Mapping[str, Any]) -> dict[str, Any]:
         """Return these without each text that is a secret or holds one. See `objects.descriptions`."""
-        return {self.in_code(name): self._in_description(each) for name, each in described.items()}
+        return {
+            self.in_code(name): without_text(each) if _CREDENTIAL.search(name) else self._in_description(each)
+            for name, each in described.items()
+        }
 
     def leave_out_of(self, outcome: Outcome, record: JobRecord) -> None:
         """Take them out of an outcome's values, and of its error if the job was given one."""

@@ -13,7 +13,7 @@ from nbexec.system import private_names
 
 _SHORTEST_LITERAL = 4  # in code, "1" and "cpu" are surely no secrets
 _SHORTEST_PART, _SHORTEST_WORD = 8, 16  # inside a longer text; the second is for a value of letters alone
-# A text that `getpass` or a file has given is in no variable of the environment. A wrong guess only hides one.
+# A text that `getpass` or a file has given is in no variable of the environment. A wrong guess only hides.
 _CREDENTIAL = re.compile(r"passw(or)?d|passphrase|secret|credential|token$|(api|access|private)_?key", re.I)
 
 _last: tuple[object, Secrets] | None = None

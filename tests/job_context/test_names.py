@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from nbexec.job_context.state import of_the_machine
+
 # Tools that run a kernel, what a process keeps for itself, and the ways to ask the machine.
 WORDS = """
     nbexec cloudpickle psutil xxhash threadpoolctl IPython IPKernelApp ipykernel ipywidgets comm Comm
@@ -62,3 +64,9 @@ def test_changes_travel_both_ways_whatever_the_names(own_kernel, tmp_path, seed)
     own_kernel.run(look)
     assert own_kernel.value("seen") == [(7, 7, 7, 7, each[4]) for each in expected]
     assert "nbexec: " not in own_kernel.text
+
+
+def test_a_statement_that_asks_the_machine_need_set_no_name():
+    sources = {"a": b"import b\nX, Y = b.N, 1", "b": b"import os\nN = os.cpu_count()\n''.join(os.environ)"}
+    assert {"X"} <= of_the_machine.names_in("a", lambda name: sources.get(name, b""))
+    assert "" not in of_the_machine.names_in("b", lambda name: sources.get(name, b""))

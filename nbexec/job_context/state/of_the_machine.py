@@ -97,7 +97,7 @@ def _set_by(node: ast.AST) -> Iterator[str]:
         return
     is_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)  # it may change its receiver
     if is_call or isinstance(getattr(node, "ctx", None), ast.Store):
-        yield _path(node.value.func if is_call else node)[0]  # type: ignore[attr-defined]
+        yield from filter(None, _path(node.value.func if is_call else node)[:1])  # type: ignore[attr-defined]
     for child in ast.iter_child_nodes(node):
         yield from _set_by(child)
 

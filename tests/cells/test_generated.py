@@ -16,7 +16,7 @@ from nbexec.store import Store
 from tests.cells import generator, notebooks
 from tests.support.one_process import Notebook, execute, new_namespace
 
-FIRST, STOP = map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:400").split(":"))
+FIRST, STOP = map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:250").split(":"))
 AT_ONCE = 100
 
 

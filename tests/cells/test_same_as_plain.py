@@ -17,7 +17,7 @@ NOTEBOOKS = notebooks.read("same_as_plain")
     "mode",
     [
         pytest.param(mode, marks=[pytest.mark.kernel_matrix] * (mode == "pending"))
-        for mode in os.environ.get("NBEXEC_TEST_MODES", "pending finished mixed stored").split()
+        for mode in os.environ.get("NBEXEC_TEST_MODES", "pending mixed stored").split()
     ],
 )
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.files import generator
 
-SEEDS = range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:5").split(":")))
+SEEDS = range(*map(int, os.environ.get("NBEXEC_TEST_SEEDS", "0:8").split(":")))
 VALUES = "{k: v for k, v in vars(__import__('__main__')).items() if k[1:].isdigit() and k[0] == 'v'}"
 UNOBSERVED = " --env NBEXEC_TRACE=0"
 

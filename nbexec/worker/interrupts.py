@@ -23,6 +23,7 @@ _AGAIN_S = 0.05
 
 _running: tuple[Attempt, int] | None = None  # with the id of its process
 _came: Interrupt | None = None  # while the code ran
+_is_owed = False  # Python has dropped an interrupt, and it is yet to come again
 has_begun = False
 was_disturbed = False  # by an interrupt or a debugger, so its result is none for the cache
 on_start: list[Callable[[], object]] = []  # called just before the code begins
@@ -38,7 +39,9 @@ def defer() -> None:
 
 def _on_unraisable(event: Any) -> None:
     """Python drops an interrupt in a `__del__` or a fork handler, as a DataLoader has. So it comes again."""
+    global _is_owed
     if event.exc_type is KeyboardInterrupt and _running and _running[1] == os.getpid():
+        _is_owed = True
         threading.Timer(_AGAIN_S, _interrupt_again, [_running]).start()
     else:
         sys.__unraisablehook__(event)
@@ -50,7 +53,9 @@ def _interrupt_again(running: object) -> None:
 
 
 def _on_signal(signum: int, frame: FrameType | None) -> None:
+    global _is_owed
     if _running and not (frame and frame.f_code is run.__code__):
+        _is_owed = False
         if _running[1] == os.getpid():
             acknowledge()
         raise KeyboardInterrupt
@@ -58,8 +63,8 @@ def _on_signal(signum: int, frame: FrameType | None) -> None:
 
 def reset() -> None:
     """Forget the last job, as a resident does before each."""
-    global _came, has_begun, was_disturbed
-    _came, has_begun, was_disturbed = None, False, False
+    global _came, _is_owed, has_begun, was_disturbed
+    _came, _is_owed, has_begun, was_disturbed = None, False, False, False
 
 
 def is_running() -> bool:
@@ -123,6 +128,8 @@ def amend(attempt: Attempt, outcome: Outcome) -> Outcome:
     """Return the outcome as it stands after a stop or a time limit, if one came while the code ran."""
     if was_disturbed:
         outcome = dataclasses.replace(outcome, notes=outcome.notes | Notes(disturbed=True))
+    if _is_owed and outcome.error:  # its children got the interrupt, and their end came first
+        outcome = dataclasses.replace(outcome, error={**outcome.error, "interrupted": "yes"})
     return outcome if _came is None else ended_by(_came, outcome, attempt.folder.id)
 
 

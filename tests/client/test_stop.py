@@ -31,6 +31,23 @@ def test_a_stop_that_lands_in_a_destructor_is_not_lost(gate):
     assert job.wait(timeout=SOON) == "cancelled"
 
 
+def test_a_failure_before_a_dropped_interrupt_has_come_again_is_the_stops(gate):
+    """A DataLoader fails in this way, since its workers have had the interrupt too."""
+
+    class Slow:
+        def __del__(self):
+            gate.block()
+
+    def work():
+        Slow()
+        raise RuntimeError("a worker has exited")
+
+    job = nbexec.submit(work)
+    gate.await_entered()
+    job.stop()
+    assert job.wait(timeout=SOON) == "cancelled"
+
+
 def test_each_stop_raises_once_and_a_function_may_return_what_it_has(gate):
     def stubborn():
         for caught in range(2):

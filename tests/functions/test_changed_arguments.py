@@ -20,8 +20,9 @@ from nbexec.functions.changed_arguments import ArgumentWatch
 from nbexec.serialization.dumping import copy_of
 from nbexec.testing.gate import PATIENCE_S as SOON
 
-X = np.random.default_rng(0).random((40, 3))
-Y = X[:, 0] > 0.5
+# Lists, since a module's small arrays go with every job, and some tests' jobs have no NumPy.
+X = np.random.default_rng(0).random((40, 3)).tolist()
+Y = [row[0] > 0.5 for row in X]
 
 
 @dataclasses.dataclass

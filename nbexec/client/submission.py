@@ -375,7 +375,7 @@ def _draft_again(job: JobHandle, options: Options, changes: Mapping[str, Any], i
         raise StoreError(f"The inputs of job {old.id} are gone from the store. Run its code again.")
     environment = old.read_environment()._replace(setup=list(options.setup), env=dict(options.env))
     environment = environment._replace(notify=options.notify)
-    same_work = not changes.keys() & {"env", "setup", "python", "host", "workdir"}
+    same_work = not changes.keys() & {"env", "setup", "python", "container", "host", "workdir"}
     same_work = same_work and layout.of(vars(options)) == layout.of(old.record.options)
     after = [other.id for other in options.after] if "after" in changes else old.record.after
     if old.scan().attempts and "after" not in changes:

@@ -47,7 +47,7 @@ _PROFILE = {key: parser for key, parser in options.PARSERS.items() if key not in
 _DEFAULTS = {**_PROFILE, "wait": options.switch, **_SETTINGS}
 # Defaults that were set together with a backend or a host mean nothing to another one.
 _OF_A_BACKEND = ("queue", "account", "native", "host")
-_OF_A_HOST = ("setup", "python", "workdir", "sync")
+_OF_A_HOST = ("setup", "python", "container", "workdir", "sync")
 
 
 class _File(NamedTuple):

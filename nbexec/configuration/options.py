@@ -26,6 +26,8 @@ _OTHER_TOOLS = {
     "timeout_min": "time",
     "max_workers": "limit",
     "cwd": "workdir",
+    "image": "container",
+    "container_image": "container",
     "ntasks": "ranks",
     "tasks_per_node": "ranks",
     "world_size": "ranks",
@@ -48,6 +50,7 @@ class Options:
     setup: tuple[str, ...] = field(default=(), repr=False)
     native: Mapping[str, Any] = field(default_factory=dict)
     python: str | None = None
+    container: str | None = None
     workdir: str | None = None
     host: str | None = None
     ship: tuple[str, ...] = ()
@@ -229,6 +232,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "setup": _several(_text),
     "native": _native,
     "python": _line,
+    "container": _line,
     "workdir": _line,
     "host": _host,
     "sync": switch,

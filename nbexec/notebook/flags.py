@@ -19,7 +19,7 @@ from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, suggest
 
 _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account", "python", "workdir", "host")
-_SINGLE += ("retries", "limit", "on", "idle", "ranks", "nodes", "mpi")  # type: ignore[assignment]
+_SINGLE += ("retries", "limit", "on", "idle", "ranks", "nodes", "mpi", "container")  # type: ignore[assignment]
 _REPEATED = ("env", "setup", "native", "ship", "fetch", "after", "notify", "each")
 _NAME_LISTS = ("in", "out", "readonly", "gather")
 SWITCHES = ("hold", "cache", "refresh", "sync", "wait", "no-wait", "dry-run")
@@ -35,6 +35,7 @@ _OTHER_TOOLS = {
     "--name": ["--job-name", "-J"],
     "--gpus": ["--gres", "-G"],
     "--each": ["--array"],
+    "--container": ["--image", "--container-image", "--sif"],
     "--ranks": ["--ntasks", "--ntasks-per-node", "--nproc-per-node", "--nproc_per_node", "--np", "-np"],
     "--nodes": ["-N", "--nnodes"],
     "--after": ["--dependency"],

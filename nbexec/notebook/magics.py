@@ -99,6 +99,7 @@ class JobMagics(Magics):
           --setup CMD         a shell line to run before Python (may repeat)
           --native K=V        a scheduler's own option (may repeat)
           --python PATH       another interpreter
+          --container IMAGE   run in this Apptainer or Singularity image
           --workdir DIR       another working folder
           --host ALIAS        another machine, from your ssh config
           --sync              build there, once, an environment like this kernel's

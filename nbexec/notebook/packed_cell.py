@@ -53,6 +53,7 @@ _NOT_IN_KEYS = (
     "notify",
     *layout.OPTIONS,
 )  # so that an older job is rejoined
+_IN_KEYS_IF_SET = ("container",)  # likewise
 # These say how a job gets its turn, and do not change the result of one that has succeeded.
 _ONLY_SCHEDULING = {"name", "backend", "pilot", "queue", "account", "cpus", "mem", "time"}
 _ONLY_SCHEDULING |= {"after", "hold", "retries", "cache", "limit"}
@@ -122,6 +123,7 @@ class PackedCell:
         # Names of jobs are compared, not ids, since those are the same after a restart.
         after = tuple(job.record.name for job in options.after)
         fields = vars(dataclasses.replace(options, after=after)).items()
+        fields = {key: value for key, value in fields if value or key not in _IN_KEYS_IF_SET}.items()
         asked = sorted(each for each in fields if each[0] not in _NOT_IN_KEYS)
         asked += [("ranks", spread, flags.limits.gather)] if (spread := layout.of(vars(options))) else []  # type: ignore[list-item]
         work = (ipython_syntax.essence(source), flags.limits, items.digest(), context.fingerprint, asked)

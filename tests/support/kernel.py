@@ -60,7 +60,7 @@ def _text_of(messages: list[dict[str, Any]]) -> str:
 
 @dataclass
 class Cell:
-    """One request, and the messages whose parent it is."""
+    """One request, with the messages whose parent it is, and those of its widgets."""
 
     code: str
     id: str
@@ -115,6 +115,8 @@ class Kernel:
         self.folder = Path(folder)
         self.messages: list[dict[str, Any]] = []  # everything from iopub
         self._cells: dict[str, Cell] = {}
+        self._makers: dict[str, str] = {}  # the request that made each widget
+        self._before_reset: set[str] = set()  # their cards may still speak
         self._load = load
         self._python = python
         own = {"NBEXEC_HOME": str(self.folder / ".nbexec"), "IPYTHONDIR": str(self.folder / ".ipython")}
@@ -153,8 +155,8 @@ class Kernel:
     def start(self, code: str, *, cell_id: str | None = None, headless: bool = False, **more: Any) -> Cell:
         """Send a cell without waiting. `headless` makes the request look like one of nbconvert's."""
         content = {"code": code, "silent": False, "store_history": True, "allow_stdin": not headless}
+        metadata = more.pop("metadata", {} if headless else {"cellId": cell_id or os.urandom(4).hex()})
         content |= {"user_expressions": {}, "stop_on_error": False, **more}
-        metadata = {} if headless else {"cellId": cell_id or os.urandom(4).hex()}
         request = self.client.session.msg("execute_request", content, metadata=metadata)
         cell = self._cells[request["header"]["msg_id"]] = Cell(code, request["header"]["msg_id"])
         self.client.shell_channel.send(request)
@@ -189,8 +191,14 @@ class Kernel:
             except queue.Empty:
                 assert self.manager.is_alive(), f"The kernel died before {what}"
                 continue
+            # A widget's update names the latest request, whichever cell shows the widget.
+            request = message["parent_header"].get("msg_id")
+            if message["msg_type"] in ("comm_open", "comm_msg"):
+                request = self._makers.setdefault(message["content"]["comm_id"], request)
+            if request in self._before_reset:
+                continue
             self.messages.append(message)
-            if cell := self._cells.get(message["parent_header"].get("msg_id")):
+            if cell := self._cells.get(request):
                 cell.messages.append(message)
                 cell.idle |= message["content"].get("execution_state") == "idle"
         return result
@@ -251,6 +259,7 @@ class Kernel:
         """Cancel every job and empty the namespace, for another test. The store and the imports stay."""
         self.folder = Path(folder or self.folder)
         self.run(_RESET.format(folder=str(self.folder)), silent=True)
+        self._before_reset.update(self._cells)
         self.messages.clear()
         self._cells.clear()
 

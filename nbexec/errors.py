@@ -56,13 +56,15 @@ def suggest(word: str, choices: Iterable[str], count: int = 1, cutoff: float = 0
 
 
 def warn(text: str) -> None:
-    """Point the warning at the user's own line, where there is one, and never at a line of ours."""
+    """Say it in one line under a cell, once. A script gets a warning that points at the user's own line."""
     frame: FrameType | None = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).startswith(("nbexec.", "IPython.", "runpy")):
         frame = frame.f_back
-    if frame is None:
-        warnings.warn_explicit(text, UserWarning, "nbexec", 0)
-    else:
-        registry = frame.f_globals.setdefault("__warningregistry__", {})
-        module = frame.f_globals.get("__name__")
-        warnings.warn_explicit(text, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, registry)
+    file, line, names = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals) if frame else ("", 0, {})
+    registry = names.setdefault("__warningregistry__", {})  # IPython empties it before each cell
+    in_shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    if not (in_shell or file.startswith("<cell ")):
+        warnings.warn_explicit(text, UserWarning, file or "nbexec", line, names.get("__name__", ""), registry)
+    elif text not in registry:
+        registry[text] = True
+        print(f"nbexec: {text}", file=sys.stderr, flush=True)

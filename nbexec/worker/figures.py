@@ -8,8 +8,10 @@ import struct
 import sys
 from typing import Any
 
+from matplotlib import rcParams
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgba
 
 from nbexec.job_context.tracking.tracker import tracker
 from nbexec.libraries.matplotlib import open_figures
@@ -68,15 +70,25 @@ def show(*_: Any, close: bool = True, **__: Any) -> None:
             open_figures().destroy_all()
 
 
+def _background(figure: Any) -> dict[str, str]:
+    """Return the metadata that keeps a transparent figure readable in any theme."""
+    if to_rgba(figure.get_facecolor())[3] >= 0.5:
+        return {}
+    labels = (label for axes in figure.axes for label in axes.get_xticklabels())
+    ink = next((label.get_color() for label in labels), rcParams["text.color"])
+    return {"needs_background": "dark" if sum(to_rgba(ink)[:3]) > 1.5 else "light"}
+
+
 def _publish(figure: Any) -> None:
     if ipython := _ipython():
-        ipython.display_pub.publish(*ipython.display_formatter.format(figure))
+        data, metadata = ipython.display_formatter.format(figure)
+        ipython.display_pub.publish(data, metadata | _background(figure))
         return
     data = {"text/plain": repr(figure)}
     if image := render(figure, "png", {"png"}):
         data["image/png"] = image
     if Attempt.current:
-        Attempt.current.emit({"type": "display", "data": data, "metadata": {}})
+        Attempt.current.emit({"type": "display", "data": data, "metadata": _background(figure)})
 
 
 def show_the_rest() -> None:

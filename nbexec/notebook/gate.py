@@ -84,6 +84,8 @@ class CellGate(ast.NodeTransformer):
         self._everywhere = everywhere.EverywhereCells(session.shell)
 
     def before_cell(self, info: Any) -> None:
+        if frontend.is_hidden():
+            return
         session = self._session
         request = getattr(session.shell, "parent_header", None)
         if request is not self._request:  # an interrupt may have kept the last cell's end from us
@@ -93,7 +95,7 @@ class CellGate(ast.NodeTransformer):
         self._cells.append(_RunningCell(info.raw_cell))
         session.depth = len(self._cells)
         if session.depth == 1:
-            session.cell = getattr(info, "cell_id", None) or self._colab_cell()
+            session.cell = getattr(info, "cell_id", None) or frontend.cell_id()
             session.run += 1
             session.attendance.cell_begins(request, is_headless=frontend.is_headless())
             self._everywhere.before_any_cell(session.cell, info.raw_cell)
@@ -103,10 +105,9 @@ class CellGate(ast.NodeTransformer):
                 if hasattr(session.shell, "kernel") and not frontend.is_headless():
                     session.loop = asyncio.get_running_loop()
 
-    def _colab_cell(self) -> str | None:
-        return ((self._request or {}).get("metadata") or {}).get("colab", {}).get("cell_id")
-
     def after_cell(self, result: Any) -> None:
+        if frontend.is_hidden():
+            return
         session, table = self._session, self._session.table
         if self._cells and (result is None or result.info.raw_cell.strip()):
             cell = self._cells.pop()
@@ -139,8 +140,8 @@ class CellGate(ast.NodeTransformer):
             seeded.note_code(facts.called)
 
     def visit(self, node: Any) -> Any:
-        # Silent requests have no cell, and a magic's own code was read with the cell that holds it.
-        if not self._cells:
+        # Silent and hidden requests have no cell, and a magic's code was read with the cell that holds it.
+        if not self._cells or frontend.is_hidden():
             return node
         if (cell := self._cells[-1]).checked:
             if cell.guarded and isinstance(node, ast.Module):

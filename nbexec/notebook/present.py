@@ -174,6 +174,8 @@ def replay_if_unseen(target: Any) -> None:
 
 
 def _before_cell(_info: Any = None) -> None:
+    if frontend.is_hidden():
+        return
     AllCards.cell_running = True
     if AllCards.ending:
         page = frontend.page()
@@ -185,6 +187,8 @@ def _before_cell(_info: Any = None) -> None:
 
 
 def _after_cell(_result: Any = None) -> None:
+    if frontend.is_hidden():
+        return
     AllCards.cell_running = False
     if AllCards.ending:
         ending = list(AllCards.ending)

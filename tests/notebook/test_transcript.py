@@ -87,7 +87,7 @@ def test_colours_become_spans_and_markup_stays_text():
     )
 
 
-def test_outputs_that_outnumber_the_slots_are_all_kept_in_order():
+def test_outputs_that_outnumber_the_slots_are_kept_in_order_or_named():
     choose = random.Random(0)
     for _ in range(200):
         kinds = choose.choices(["stdout", "text/html", "application/x-chart"], k=choose.randrange(12))
@@ -100,6 +100,35 @@ def test_outputs_that_outnumber_the_slots_are_all_kept_in_order():
         bundles = [data for data, _ in markup.fit(items, 4)]
         assert len(bundles) == min(len(items), 4)
         shown = "".join(words(data.get("text/html", data["text/plain"])) for data in bundles)
-        assert re.findall(r"#(\d+)", shown) == [str(n) for n in range(len(items))]
+        found = re.findall(r"#(\d+)|An output \((.*?)\) has no room", shown)
+        assert len(found) == len(items)
+        assert all(number == str(n) or kind == kinds[n] for n, (number, kind) in enumerate(found))
+        assert sum("application/x-chart" in data for data in bundles) + shown.count("no room") == sum(
+            kind == "application/x-chart" for kind in kinds
+        )
         if kinds.count("application/x-chart") == 1:
-            assert any("application/x-chart" in data for data in bundles)
+            assert "no room" not in shown
+
+
+@pytest.mark.parametrize(
+    ("data", "metadata"),
+    [
+        ({"text/markdown": "*a*"}, {}),
+        ({"text/latex": "$a$"}, {}),
+        ({"application/json": {"a": 1}}, {}),
+        ({"application/vnd.plotly.v1+json": {}, "text/html": "<div></div>"}, {}),
+        ({"text/html": "<b>left open"}, {}),
+        ({"text/html": "</div>closes ours"}, {}),
+        ({"text/html": "<!-- swallows the rest"}, {}),
+        ({"text/html": "<style>td {display: none}</style>"}, {"text/html": {"isolated": True}}),
+    ],
+)
+def test_merging_changes_no_outputs_meaning(data, metadata):
+    table = "<table><tr><td>$5\n\n<tr><td>$7</table><br><script>draw()</script>"
+    items = [Item("display", "", {"text/html": table}), Item("display", "", data, metadata)]
+    ((merged, _),) = markup.fit([*items, Item("stdout", "*text*")], 1)
+    assert merged.keys() == {"text/html", "text/plain"} and table in merged["text/html"]
+    assert re.search(
+        rf"An output \({re.escape(min(data))}.*no room.*\n\*text\*", words(merged["text/html"]), re.S
+    )
+    assert markup.fit([items[0], items[0], items[1]], 2)[1] == (data, metadata)

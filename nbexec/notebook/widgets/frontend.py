@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import sys
 import threading
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from nbexec.client import waiting
 from nbexec.notebook.widgets.markup import Bundle
 from nbexec.system import private_names
 
-SLOTS = 4
+_RESERVED = 4  # slots
 _EMPTY: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing
 
 _cancels: dict[str, Callable[[], object]] = {}  # by the comm id of a Cancel or Stop button
 _early_clicks: Counter[str] = Counter()  # those that were acted on, and that the kernel has yet to deliver
 _intercepting = False
+_last_cell: dict[str, Any] = {}  # its request
 
 
 def shell() -> Any:
@@ -32,8 +35,33 @@ def kernel() -> Any:
     return getattr(shell(), "kernel", None)
 
 
-def _request() -> dict[str, Any]:
+def _latest() -> dict[str, Any]:
     return getattr(shell(), "parent_header", None) or {}
+
+
+def _cell_of(request: dict[str, Any]) -> str | None:
+    metadata = request.get("metadata") or {}
+    return metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+
+
+def is_hidden() -> bool:
+    """Tell whether the front end runs code of its own, as VS Code does for completions and its variables.
+
+    Voilà sends its cells in that way too, so it holds only for a front end that gives cells an id.
+    """
+    content = (request := _latest()).get("content", {})
+    is_unlisted = content.get("store_history") is False and not _cell_of(request)
+    return is_unlisted and bool(_cell_of(_last_cell)) and not content["code"].lstrip().startswith("%%")
+
+
+def _request() -> dict[str, Any]:
+    """Return the latest request that is the user's own."""
+    global _last_cell
+    if is_hidden():
+        return _last_cell
+    if (request := _latest()).get("header", {}).get("msg_type") == "execute_request":
+        _last_cell = request
+    return request
 
 
 def is_headless() -> bool:
@@ -43,7 +71,8 @@ def is_headless() -> bool:
 
 def has_widgets() -> bool:
     turned_off = os.environ.get("NBEXEC_WIDGETS", "").lower() in ("0", "false", "no", "off")
-    return kernel() is not None and not turned_off
+    is_colab = "colab" in (_request().get("metadata") or {})  # it never redraws what a thread has updated
+    return kernel() is not None and not turned_off and not is_colab
 
 
 def page() -> str | None:
@@ -52,7 +81,7 @@ def page() -> str | None:
 
 
 def cell_id() -> str | None:
-    return (_request().get("metadata") or {}).get("cellId")
+    return _cell_of(_request())
 
 
 def cell_number() -> int:
@@ -73,56 +102,81 @@ def prepare_for_figures(names: Sequence[str]) -> None:
 
 
 class CellOutputs:
-    """A card has one output in its cell for itself, slots for what the job will show, and a fallback."""
+    """A card has one output in its cell for itself, slots for what the job will show, and a fallback.
+
+    JupyterLab and VS Code give a cell whatever names its request as the parent, also after its end. So there
+    a card can add slots later, if no other card stands below it. nbclient reads only what names the running
+    cell, and can only update.
+    """
+
+    _last_in_cell: ClassVar[weakref.WeakValueDictionary[str, CellOutputs]] = weakref.WeakValueDictionary()
 
     def __init__(self, first: Bundle) -> None:
         self._publisher = shell().display_pub
-        self._name = f"nbexec-{uuid.uuid4().hex}"
-        self._held = [first]
-        self._fallback: Bundle | None = None
+        self._name, self._numbers = f"nbexec-{uuid.uuid4().hex}", itertools.count(1)
+        self._held = {0: first}  # by number, which is their order in the cell
+        self._fallback: int | None = None  # its number
+        self._cell = None if is_headless() or not hasattr(self._publisher, "session") else cell_id()
+        self._parent = self._publisher.parent_header if self._cell else None
+        if self._cell:
+            self._last_in_cell[self._cell] = self
         self._publisher.publish(*first, transient={"display_id": f"{self._name}-0"})
+
+    def _numbers_of_slots(self) -> list[int]:
+        return [number for number in self._held if number != self._fallback]
 
     @property
     def slots(self) -> int:
-        return len(self._held) - 1
+        """The number of outputs that it can show below its own."""
+        made = len(self._numbers_of_slots()) - 1
+        return sys.maxsize if made and self._last_in_cell.get(self._cell or "") is self else made
 
     def extend(self, bundles: Sequence[Bundle] = (), *, room_for_more: bool = True) -> None:
-        """Add outputs. This and `add_fallback` work only while the card's cell is running."""
-        for bundle in (*bundles, *[_EMPTY] * (SLOTS - len(bundles) if room_for_more else 0)):
-            self._held.append(bundle)
-            self._send("display_data", self.slots, bundle)
+        """Add outputs. Call this and `add_fallback` only while the card's cell is running."""
+        for bundle in (*bundles, *[_EMPTY] * (_RESERVED - len(bundles) if room_for_more else 0)):
+            self._add(bundle)
 
     def add_fallback(self, fallback: Bundle | None) -> None:
-        self._fallback = fallback or _EMPTY
-        self._send("display_data", "fallback", self._fallback)
+        self._fallback = self._add(fallback or _EMPTY)
 
     def fill(self, bundles: Sequence[Bundle], fallback: Bundle | None = None, *, resend: bool = False) -> int:
         """Show these, from the card's own output down, and return the number of messages sent."""
-        sent = 0
-        for index, held in enumerate(self._held):
-            wanted = bundles[index] if index < len(bundles) else _EMPTY
-            if wanted != held or (resend and wanted is not _EMPTY):
-                self._held[index] = wanted
-                self._send("update_display_data", index, wanted)
+        # A fallback must follow its widget, so it moves to the end when slots are added.
+        moves = len(bundles) > len(self._numbers_of_slots()) and self._fallback == max(self._held)
+        if moves:
+            self._fallback = None
+        slots, sent = self._numbers_of_slots(), 0
+        wanted = dict.fromkeys(self._held, _EMPTY) | dict(zip(slots, bundles, strict=False))
+        if self._fallback and fallback:
+            wanted[self._fallback] = fallback
+        for number, bundle in wanted.items():
+            is_worth_resending = bundle is not _EMPTY and number != self._fallback
+            if bundle != self._held[number] or (resend and is_worth_resending):
+                self._held[number] = bundle
+                self._send("update_display_data", number, bundle)
                 sent += 1
-        if self._fallback and self._fallback != (fallback or _EMPTY):
-            self._fallback = fallback or _EMPTY
-            self._send("update_display_data", "fallback", self._fallback)
-            sent += 1
-        return sent
+        for bundle in bundles[len(slots) :]:
+            self._add(bundle)
+        if moves:
+            self.add_fallback(fallback)
+        return sent + len(self._held) - len(wanted)
 
-    def _send(self, kind: str, index: int | str, bundle: Bundle) -> None:
+    def _add(self, bundle: Bundle) -> int:
+        self._held[number := next(self._numbers)] = bundle
+        self._send("display_data", number, bundle)
+        return number
+
+    def _send(self, kind: str, number: int, bundle: Bundle) -> None:
         data, metadata = bundle
-        transient = {"display_id": f"{self._name}-{index}"}
+        transient = {"display_id": f"{self._name}-{number}"}
         publisher = self._publisher
         if getattr(publisher, "session", None) is None:  # under %%capture
             publisher.publish(data, metadata, transient=transient, update=kind != "display_data")
             return
         # Publishing the usual way would flush the running cell's streams, and wait for that.
         content = {"data": data, "metadata": metadata, "transient": transient}
-        publisher.session.send(
-            publisher.pub_socket, kind, content, parent=publisher.parent_header, ident=publisher.topic
-        )
+        parent = self._parent or publisher.parent_header
+        publisher.session.send(publisher.pub_socket, kind, content, parent=parent, ident=publisher.topic)
 
 
 def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:

@@ -8,8 +8,10 @@ from __future__ import annotations
 import base64
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
+from html.parser import HTMLParser
 from typing import Any
 
 from nbexec.notebook.widgets.transcript import Item
@@ -45,8 +47,11 @@ _ANSI = [
     *("#707584", "#e75c58", "#00a250", "#b27d12", "#208ffb", "#d160c4", "#258f8f", "#a1a6b2"),
 ]
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
-_HTML_WILL_DO = {"text/plain", "text/html", "text/latex", *_IMAGES}
-_MARKDOWN_WILL_DO = {"text/plain", "text/markdown", "text/latex"}
+_HTML_WILL_DO = {"text/plain", "text/html", "text/markdown", "text/latex", *_IMAGES}
+_NEED_NO_END = frozenset(
+    "area base br col dd dt embed hr img input li link meta option p source tbody td th thead tr wbr".split()  # noqa: SIM905
+)
+_BACKGROUNDS = {"light": ";background:#fff", "dark": ";background:#111"}
 # The widget's place is the nearest one above. An output that is out of view may not be in the page yet.
 _FALLBACK_SCRIPT = """(page => {
   const mend = () => {
@@ -176,9 +181,11 @@ def item_html(item: Item, lines: int | None = None) -> str:
         data = str(item.data[mime])
         encoded = base64.b64encode(data.encode()).decode() if mime == "image/svg+xml" else escape(data)
         given = item.metadata.get(mime) or {}
-        width = f' width="{escape(str(given["width"]))}"' if "width" in given else ""
+        size = "".join(f' {key}="{escape(str(given[key]))}"' for key in ("width", "height") if key in given)
+        style = "max-width:100%;height:auto" if "width" in given else "max-width:100%"
+        style += _BACKGROUNDS.get(str(item.metadata.get("needs_background")), "")
         label = escape(str(item.data.get("text/plain", "")))
-        image = f'<img src="data:{mime};base64,{encoded}" alt="{label}"{width} style="max-width:100%">'
+        image = f'<img src="data:{mime};base64,{encoded}" alt="{label}"{size} style="{style}">'
         return f"<div>{image}</div>"
     text = next((item.data[m] for m in ("text/markdown", "text/latex", "text/plain") if m in item.data), "")
     return pre(str(text))
@@ -199,42 +206,49 @@ def bundle(item: Item) -> Bundle:
 
 
 def fit(items: Sequence[Item], room: int) -> list[Bundle]:
-    """Put all the items, in order, in at most `room` bundles. Those that need a renderer are merged last."""
+    """Put all the items, in order, in at most `room` bundles.
 
-    def merges(item: Item) -> bool:
-        is_html = "text/html" in item.data and item.data.keys() <= _HTML_WILL_DO
-        return is_html or is_simple(item) or item.data.keys() <= _MARKDOWN_WILL_DO
-
+    Those that merging would change are merged last, and then only a line that names them is left.
+    """
     runs = [[item] for item in items]
-    for may_merge in (merges, lambda item: True):
+    whole = set(filter(_survives_merging, items if len(items) > room else ()))
+    for may_merge in (whole.__contains__, lambda item: True):
         for i in range(len(runs) - 1, 0, -1):
             if len(runs) > room and may_merge(runs[i][0]) and may_merge(runs[i - 1][-1]):
                 runs[i - 1] += runs.pop(i)
-    return [bundle(run[0]) if len(run) == 1 else _merged(run) for run in runs]
+    return [bundle(run[0]) if len(run) == 1 else _merged(run, whole) for run in runs]
 
 
-def _merged(items: Sequence[Item]) -> Bundle:
-    """Markdown may hold HTML and LaTeX, so it serves where HTML alone would show their source."""
-    text = {"text/plain": "\n".join(map(item_text, items))}
-    if any(map(_markdown_of, items)):
-        return {"text/markdown": "\n\n".join(_markdown_of(i) or _html_block(i) for i in items), **text}, {}
-    return {"text/html": "".join(map(item_html, items)), **text}, {}
+class _OpenTags(HTMLParser):
+    def __init__(self, html: str) -> None:
+        super().__init__()
+        self.open: Counter[str] = Counter()
+        self.feed(f"{html}<end>")  # a comment or a quote that is left open swallows that
+
+    def handle_starttag(self, tag: str, attrs: object) -> None:
+        self.open[tag] += 1
+
+    def handle_endtag(self, tag: str) -> None:
+        self.open[tag] -= 1
 
 
-def _markdown_of(item: Item) -> str:
-    return (
-        ""
-        if "text/html" in item.data
-        else str(item.data.get("text/markdown") or item.data.get("text/latex") or "")
-    )
+def _survives_merging(item: Item) -> bool:
+    """Tell whether it shows among other HTML as it would alone, and leaves that as it is."""
+    if not isinstance(html := item.data.get("text/html"), str):
+        return is_simple(item)
+    is_isolated = any(each.get("isolated") for each in (item.metadata, item.metadata.get("text/html") or {}))
+    left_open = {tag for tag, count in _OpenTags(html).open.items() if count} - _NEED_NO_END
+    return item.data.keys() <= _HTML_WILL_DO and not is_isolated and left_open == {"end"}
 
 
-def _html_block(item: Item) -> str:
-    """Escape it for Markdown, where a blank line ends a block, and some signs start mathematics or code."""
-    html = item_html(item)
-    if "text/html" in item.data:
-        return re.sub(r"\n\s*\n", "\n", html)
-    return "<div>" + re.sub(r"[\n$\\`]", lambda sign: f"&#{ord(sign[0])};", html) + "</div>"
+def _merged(items: Sequence[Item], whole: set[Item]) -> Bundle:
+    html, text = [], []
+    for item in items:
+        kinds = ", ".join(sorted(item.data.keys() - {"text/plain"}))
+        left_out = f"An output ({kinds}) has no room here. `%jobs attach` with the job's id shows it."
+        html.append(item_html(item) if item in whole else block(callout(escape(left_out))))
+        text.append(item_text(item) if item in whole else left_out)
+    return {"text/html": "".join(html), "text/plain": "\n".join(text)}, {}
 
 
 def fallback(html: str) -> Bundle:

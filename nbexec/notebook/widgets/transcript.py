@@ -16,7 +16,6 @@ Event = dict[str, Any]  # as the worker emits them, or {"type": "stream", "name"
 STREAMS = ("stdout", "stderr")
 KEPT_TEXT = 100_000  # characters of one block of printed text
 KEPT_LINES = 1000
-_KEPT_ITEMS = 400
 _KEPT_BYTES = 30 << 20
 _EVENTS_AT_ONCE = 4 << 20
 
@@ -114,6 +113,7 @@ class Item:
     metadata: dict[str, Any] = field(default_factory=dict)
     display_id: str | None = None
     cut: bool = False  # its start is only in the log
+    is_value: bool = False  # of the cell's last expression
 
     def shown(self) -> str:
         return _as_displayed(self.text + "\n").rstrip("\n")
@@ -126,6 +126,8 @@ class Item:
 class Transcript:
     """A transcript is what a cell would hold by now, had the job's code run in it."""
 
+    most_items, most_lines, most_text = 400, KEPT_LINES, KEPT_TEXT
+
     def __init__(self, folder: JobFolder, attempt: int) -> None:
         self.reader = Reader(folder, attempt)
         self.items: list[Item] = []
@@ -134,7 +136,7 @@ class Transcript:
 
     def update(self, *, to_the_end: bool = False) -> None:
         while True:
-            pieces = self.reader.read()
+            pieces = self.reader.read(self.most_text)
             for piece in pieces:
                 self._take(piece)
             if pieces:
@@ -158,7 +160,9 @@ class Transcript:
         if kind == "stream":
             self._print(piece)
         elif kind == "display":
-            self.items.append(Item("display", "", piece["data"], piece["metadata"], piece.get("id")))
+            item = Item("display", "", piece["data"], piece["metadata"], piece.get("id"))
+            item.is_value = bool(piece.get("is_value"))
+            self.items.append(item)
         elif kind == "error":
             if piece.get("replaces") and (shown := [item for item in self.items if item.kind == "error"]):
                 self.items.remove(shown[-1])
@@ -171,11 +175,12 @@ class Transcript:
         if block is None:
             self.items.append(block := Item(piece["name"]))
         text = _as_displayed(piece["text"] if piece["skipped"] else block.text + piece["text"])
-        block.text = "\n".join(text[-KEPT_TEXT:].rsplit("\n", KEPT_LINES + 1)[-KEPT_LINES - 1 :])
+        lines = self.most_lines + 1
+        block.text = "\n".join(text[-self.most_text :].rsplit("\n", lines)[-lines:])
         block.cut |= piece["skipped"] or len(block.text) < len(text)
 
     def _trim(self) -> None:
         size = sum(item.size for item in self.items)
-        while len(self.items) > _KEPT_ITEMS or (size > _KEPT_BYTES and len(self.items) > 1):
+        while len(self.items) > self.most_items or (size > _KEPT_BYTES and len(self.items) > 1):
             size -= self.items.pop(0).size
             self.dropped += 1

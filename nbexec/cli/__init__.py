@@ -96,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("run", help=about, add_help=False, prefix_chars="\0").add_argument("words", nargs="*")
     doctor = command("doctor", "run a real job and report each step", job=False)
     doctor("-b", "--backend", help="a backend, profile or pilot; by default the configured one")
+    doctor("--container", metavar="IMAGE", help="run the job in this image")
     doctor("unnamed", nargs="?", help=argparse.SUPPRESS)
     return parser
 

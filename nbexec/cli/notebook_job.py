@@ -47,7 +47,9 @@ class Run:
 
 def submit(run: Run, asked: Options) -> JobHandle:
     """Submit a run. The current folder must be the notebook's."""
-    store, options = current_store(), submission.prepare(asked)
+    if asked.container and "container" in asked.given:
+        raise OptionError("A whole notebook cannot run in a container. Give --container to its cells.")
+    store, options = current_store(), submission.prepare(dataclasses.replace(asked, container=None))
     key = digest(json.dumps(run.parameters, sort_keys=True).encode())
     meta = Meta(notebook=run.path, run=key, output=run.output)
     _check_place(store, options)

@@ -24,7 +24,7 @@ from nbexec.system.units import format_duration, format_size
 
 IDLE_S = 1800.0
 _OF_THE_RESIDENT = ("backend", "cpus", "mem", "gpus", "time", "queue", "account", "env", "setup", "native")
-_OF_THE_RESIDENT += ("python", "workdir", "idle", "host", "sync")  # type: ignore[assignment]
+_OF_THE_RESIDENT += ("python", "container", "workdir", "idle", "host", "sync")  # type: ignore[assignment]
 _REFUSED = {
     "cache": "a cell there depends on the resident's variables, which no key covers",
     "retries": "a second try would not start from the same variables",

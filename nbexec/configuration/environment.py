@@ -51,9 +51,10 @@ _OF_A_LOGIN = re.compile(
     r"(PYTHONHASHSEED|SSH|XDG_SESSION|TERM|ITERM|TMUX|DBUS|VSCODE|JUPYTERHUB|JUPYTER_SERVER|KERNEL|NBEXEC)(_|$)"
     r"|(_|SHLVL|PWD|OLDPWD|DISPLAY|WINDOWID|STY|COLUMNS|LINES|INVOCATION_ID|JOURNAL_STREAM|SECURITYSESSIONID)$"
 )
-# Python, the C library and NumPy's compiled code read these.
+# Python, the C library, NumPy's compiled code and Apptainer read these.
 _OF_THE_RUNTIME = re.compile(
     r"PYTHON|LC_|LD_|DYLD_|N(UM)?PY_|(OMP|OPENBLAS|MKL|SQLITE|SSL|OPENSSL)_|(TZ|TZDIR|LANG)$"
+    r"|APPTAINER|SINGULARITY"
 )
 
 

@@ -68,7 +68,7 @@ def capture_context(
         blobs,
         workdir=options.workdir,
         ship=options.ship,
-        foreign=bool(options.host or options.python),
+        foreign=bool(options.host or options.python or options.container),
         host=options.host,
         named=named,
         imports=sorted(imports),

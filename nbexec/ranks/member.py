@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
             start_thread("nbexec-leader", functools.partial(_watch_leader, folder, plan))
         return _RankHooks(folder, shepherd.hooks_of(hooks_module, job))
 
-    shepherd.supervise(folder, attempt, functools.partial(_run, folder), hooks)
+    shepherd.supervise(folder, attempt, functools.partial(run_rank, folder), hooks)
     while watches_leader and not (_is_over(folder) or folder.stopping(attempt)):
         time.sleep(0.2)  # its rank may have failed because the leader's node is dead
     return 0 if folder.outcome_of(attempt) else run.NOT_DONE
@@ -68,7 +68,7 @@ class _RankHooks(Hooks):
         return self._scheduler.explain_death(outcome)
 
 
-def _run(folder: RankFolder) -> NoReturn:
+def run_rank(folder: RankFolder) -> NoReturn:
     """Run the job's code in the rank's own process."""
     attempt = folder.attempt
     randomness.set_rank(folder.rank, folder.record.meta.seeded)

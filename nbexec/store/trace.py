@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -13,7 +13,8 @@ from nbexec.store.attempt_files import TRACE
 from nbexec.store.folder import JobFolder
 from nbexec.system.file_versions import UNKNOWN, Version
 
-_LISTS = ("appended", "new_or_gone", "doubtful", "maybe_written", "unseen", "variables")
+_PATH_LISTS = ("appended", "new_or_gone", "doubtful", "maybe_written", "unseen")
+_LISTS = (*_PATH_LISTS, "variables")
 _VERSIONED = ("read", "looked_for", "written")
 _WANTED = "trace-wanted"
 
@@ -40,6 +41,7 @@ class Trace:
     all_variables: bool = False  # it may have read any other
     is_one_process: bool = False  # it started no other, so `modules` has all that it imported
     modules: dict[str, tuple[str, str, Version | None]] = field(default_factory=dict)  # version, file
+    image: str = ""  # of its container: see `configuration.images.identity`
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Trace:
@@ -51,6 +53,24 @@ class Trace:
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value}
+
+    def translate(self, path_of: Callable[[str], str | None]) -> None:
+        """Rename the absolute paths, and leave out each that has no other name."""
+
+        def renamed(paths: Iterable[str]) -> dict[str, str]:
+            pairs = ((path, path_of(path) if os.path.isabs(path) else path) for path in paths)
+            return {old: new for old, new in pairs if new}
+
+        for name in (*_VERSIONED, "listed", "copies"):
+            by_path = getattr(self, name)
+            setattr(self, name, {new: by_path[old] for old, new in renamed(by_path).items()})
+        for name in _PATH_LISTS:
+            setattr(self, name, [*renamed(getattr(self, name)).values()])
+        kept = renamed(file for _, file, _ in self.modules.values())
+        self.modules = {
+            name: (version, kept[file], stamp) if file in kept else (version, file, None)
+            for name, (version, file, stamp) in self.modules.items()
+        }
 
 
 def joined(traces: Iterable[Trace]) -> Trace:
@@ -74,6 +94,7 @@ def joined(traces: Iterable[Trace]) -> Trace:
         whole.is_one_process &= each.is_one_process
         whole.all_variables |= each.all_variables
         whole.began = min(whole.began or each.began, each.began)
+        whole.image = whole.image or each.image  # if a later one differs, so does the image of today
         whole.modules = each.modules | whole.modules
     for name in _LISTS:
         setattr(whole, name, sorted(set(getattr(whole, name)) - (made if name == "appended" else set())))

@@ -243,7 +243,7 @@ class ProcessPool:
     def _warm_start(self, folder: JobFolder, variables: Mapping[str, str]) -> _Worker | None:
         record = folder.record
         # Libraries read variables as they are imported, so `env` needs an interpreter of its own.
-        if not can_fork() or record.custom_environment or "python" in record.options:
+        if not can_fork() or record.custom_environment or record.options.keys() & {"python", "container"}:
             return None
         if record.code != code_copies.own_name():  # its launch script starts the code that it names
             return None

@@ -88,3 +88,9 @@ def adopt_orphans() -> None:
 def die_with_parent() -> None:
     if prctl := _prctl():
         prctl(1, int(signal.SIGKILL), 0, 0, 0)  # PR_SET_PDEATHSIG
+
+
+def set_apart() -> None:
+    """Leave the parent's process group, which a stop signals, and yet end with the parent."""
+    os.setpgrp()
+    die_with_parent()

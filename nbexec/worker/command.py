@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 
+from nbexec import boot
 from nbexec.states import Cause
 from nbexec.system.processes import signal_name
 from nbexec.worker import interrupts, watch
@@ -19,9 +20,21 @@ from nbexec.worker.attempt import Attempt, Finish
 def _wait(attempt: Attempt, argv: list[str]) -> int:
     """Run the program. It gets an interrupt too, and decides for itself whether to end."""
 
+    container = None
+    if "container" in attempt.record.options:
+        container = boot.load("nbexec.worker.container").Container(attempt)
+
+    def on_interrupt(*_: object) -> None:
+        interrupts.acknowledge()
+        if container and not container.send(signal.SIGINT):  # the program has not started yet
+            container.send(signal.SIGTERM)
+
     def wait() -> int:
         # An exception inside `wait` could lose the program's exit code.
-        signal.signal(signal.SIGINT, lambda *_: interrupts.acknowledge())
+        signal.signal(signal.SIGINT, on_interrupt)
+        if container:
+            watch.note_command(argv)
+            return int(container.run_program(argv))
         return subprocess.Popen(argv, close_fds=attempt.folder.rank is None).wait()  # MPI may need one
 
     try:

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nbexec.configuration import environment
+from nbexec.configuration import environment, images
 from nbexec.errors import NbexecError
 from nbexec.job_context.randomness import same_numbers
 from nbexec.job_context.tracking.origins import attributes, is_local
@@ -71,6 +71,8 @@ def cache_key(content: str, record: JobRecord, env: Mapping[str, str], setup: Se
     surroundings = [sorted(env.items()), setup, asked.get("workdir")]
     if spread := layout.of(asked):
         surroundings.append(spread[:2])
+    if "container" in asked:
+        interpreter.append(asked["container"])
     return "cache:" + digest(json.dumps([content, interpreter, surroundings]).encode())
 
 
@@ -284,10 +286,15 @@ def _told(name: str, then: Version | None, now: Version | None) -> str:
 
 
 def _upgrade(earlier: JobFolder, trace: Trace) -> str:
-    """Name a library that is not the one which that job imported."""
+    """Name an image or a library that is not the one which that job had."""
     outcome, record = earlier.outcome(), earlier.record
+    if image := trace.image or record.options.get("container"):
+        has_begun = earlier.scan().attempts or record.cached_from
+        since = trace.began or int(record.created * 1e9)
+        if has_begun and (why := images.change(trace.image or images.identity(image), since)):
+            return why
     is_elsewhere = bool(outcome and outcome.host != processes.HOST)
-    is_this_python = record.python == sys.executable and not record.custom_environment
+    is_this_python = record.python == sys.executable and not (record.custom_environment or image)
     for name, (version, file, stamp) in trace.modules.items():
         loaded = attributes(sys.modules.get(name)).get("__version__")
         if version and is_this_python and "python" not in record.options and loaded not in (None, version):

@@ -23,6 +23,7 @@ from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
 _LEADER, _OWN_FOLDER = "nbexec.ranks.leader", "nbexec.worker.own_folder"
+_CONTAINER = "nbexec.worker.container"
 
 
 def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
@@ -31,9 +32,13 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
     attempt = Attempt.current = Attempt(folder, number, hooks_module)
     kind, is_leader = job_kinds.of(attempt.record), leads_ranks(folder)
     try:
-        if not is_leader and kind is not job_kinds.PILOT:
+        runs_code = not is_leader and kind is not job_kinds.PILOT
+        starts_container = runs_code and "container" in attempt.record.options and not watch.image
+        if runs_code and not starts_container:  # under seccomp, Apptainer could not use its privileges
             watch.start_observer(attempt.record)
         _enter(attempt)
+        if starts_container and kind.holds_code:
+            boot.load(_CONTAINER).stand_in(attempt)
         runner = boot.load(_LEADER if is_leader else kind.runner)
         if not kind.is_service:
             prepare_files(attempt, os.getcwd(), is_watched=not is_leader)
@@ -111,7 +116,7 @@ def _enter(attempt: Attempt) -> None:
     os.environ[environment.JOB_VARIABLE] = folder.id
     os.environ["PYTHONUNBUFFERED"] = "1"
     set_default_root(folder.store.root)
-    if attempt.record.custom_environment and "python" not in attempt.record.options:
+    if attempt.record.custom_environment and not attempt.record.options.keys() & {"python", "container"}:
         _mention_unused_python(folder)
     cwd = folder.workdir
     try:

@@ -27,7 +27,7 @@ from nbexec.store import JobFolder, JobRecord, Store, job_kinds, open_store, req
 from nbexec.store import trace as traces
 from nbexec.store.attempt_files import START
 from nbexec.store.trace import Trace
-from nbexec.system import file_versions, private_names
+from nbexec.system import file_versions, mounts, private_names
 from nbexec.system.file_versions import Version
 from nbexec.worker.attempt import Attempt
 
@@ -43,6 +43,9 @@ _modules_counted = 0
 _observer: Observer | None = None
 _notices: Notices | None = None  # it lasts from job to job on a resident
 _watch: Watch | None = None
+
+image = ""  # the identity of the one that the code runs in
+outside_pid = 0  # if this process is in that container: of one that is not
 
 
 def modules() -> dict[str, tuple[str, str, Version | None]]:
@@ -139,6 +142,12 @@ def begin(attempt: Attempt, root: str) -> None:
     _watch = Watch(attempt, root)
 
 
+def note_command(words: list[str]) -> None:
+    """Note a program that is about to run, where no subprocess's own command line will name it."""
+    if watch := _watch:
+        watch.on_subprocess(words)
+
+
 def tick() -> None:
     """Bring the trace up to date. One thread calls it now and then, beside the job's code."""
     if watch := _watch:
@@ -223,10 +232,10 @@ class Watch:
         self._crowds = Crowds(None if _observer else self._ledger, self._catch_up)
         self._queued = 0
         python_events.crowds = None if self._lacking else self._crowds
-        python_events.on_subprocess = self._on_subprocess
+        python_events.on_subprocess = self.on_subprocess
         python_events.listen(__name__, Recorder(_observer or self._ledger))
 
-    def _on_subprocess(self, words: list[str]) -> None:
+    def on_subprocess(self, words: list[str]) -> None:
         if not self._has_subprocess and self._pid == os.getpid():
             with looking_aside(), self._lock:
                 self._hear()  # whatever other processes have done so far, none of them was the job's
@@ -327,6 +336,9 @@ class Watch:
             self._lacking.use_versions_at_home(trace)
         elif self._lacking:
             self._lacking.add_digests(trace, self._root)
+        trace.image = image
+        if outside_pid:
+            trace.translate(mounts.Outside(outside_pid).path_of)
         if self._number > 1:
             trace = traces.joined([self._earlier_attempts(), trace])
         traces.write(self._folder, self._number, trace)

@@ -50,7 +50,7 @@ class JobSpec:
     native: Mapping[str, Any] = field(default_factory=dict)
     hold: bool = False  # only with HOLD
     after: Sequence[str] = ()  # native ids that must succeed first; only with DEPENDENCIES
-    retries: int = 0
+    retries: int = 0  # how many more attempts it may have, its steps included
     layout: Layout | None = (
         None  # only if `options` has "ranks". `cpus` is for each rank, `mem` and `gpus` for each node
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from nbexec.configuration.environment import JOB_VARIABLE
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, StoreError, warn
-from nbexec.store import layout, open_store
+from nbexec.store import layout, open_store, steps
 from nbexec.system.units import format_size
 
 _LOCAL_DISKS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "overlay", "xfs", "zfs"}
@@ -35,7 +35,9 @@ def check(options: Options, cpus: int) -> None:
     if options.mem:
         import psutil
 
-        if (wanted := options.mem * spread.nodes) > (total := psutil.virtual_memory().total):
+        if (wanted := steps.at_last_step(vars(options))["mem"] * spread.nodes) > (
+            total := psutil.virtual_memory().total
+        ):
             over.append(f"{format_size(wanted)} of memory (it has {format_size(total)})")
     if over:
         warn(f"The job asks this machine for {' and '.join(over)}. It runs here all the same.")

@@ -25,14 +25,15 @@ def kill(job: JobFolder) -> None:
 
 
 def give_up(job: JobFolder, outcome: Outcome) -> None:
-    """End a job for good: its carrier cannot give it the retries that it asked for."""
+    """End a job for good: its carrier cannot give it the retries or the steps that it asked for."""
     if not job.exists():
         return
     scan = job.scan()
     if not scan.outcome:
         if scan.cancelling and outcome.state is not JobState.CANCELLED:
             outcome = job.cancellation()
-        record = dataclasses.replace(job.record, options={**job.record.options, "retries": 0})
+        limits = job.allowance(scan.attempt).options
+        record = dataclasses.replace(job.record, options={**limits, "retries": 0, "steps": {}})
         JobFolder(job.store, job.id, record).conclude(scan.attempt, dataclasses.replace(outcome))
     if "resident" in job.record.options and (final := job.outcome()) and final.result is None:
         job.mark_delivered()  # it cannot be resubmitted, so clean-up may drop its inputs

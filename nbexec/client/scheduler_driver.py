@@ -307,7 +307,7 @@ class LaunchQueue:
             flags += ["--hooks", self.backend.node_hooks]
         job.folder.set_interrupted(False)
         argv, env = self._launcher.prepare(job.folder, flags)
-        asked = job.record.options
+        asked = job.folder.allowance(job.scan.attempt).options
         return JobSpec(
             id=job.id,
             name=_public_name(job.record),
@@ -366,6 +366,7 @@ def _alike(first: JobHandle, job: JobHandle) -> bool:
     return (
         bool(ours.group and its.group and ours.group["id"] == its.group["id"])
         and (ours.options, ours.environment, ours.cwd) == (its.options, its.environment, its.cwd)
+        and job.folder.allowance(job.scan.attempt) == first.folder.allowance(first.scan.attempt)
         and job.scan.held == first.scan.held
         and job.upstream.keys() == first.upstream.keys()
     )

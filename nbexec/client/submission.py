@@ -21,7 +21,7 @@ from nbexec.client.provenance import Origin, Recorder
 from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
 from nbexec.configuration import config, environment, secrets
-from nbexec.configuration.options import Options, parse
+from nbexec.configuration.options import Options, join_steps, parse
 from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.job_context import seeded
 from nbexec.states import JobState
@@ -85,6 +85,7 @@ def prepare(options: Options) -> Options:
     notifier.check(options.notify)
     changes: dict[str, Any] = {"after": tuple(_jobs_of(options.after))} if options.after else {}
     if options.on:  # see `residents.visit`
+        options = options.without_steps("A resident")
         changes |= {} if options.host else _local_paths(options)
         return dataclasses.replace(options, **changes) if changes else options
     layout.check(vars(options))
@@ -360,8 +361,8 @@ def _options_again(old: JobFolder, changes: Mapping[str, Any]) -> Options:
     if old.dropped:
         old.read_input()  # says why it cannot be done
     kept = old.read_environment()
-    first = {**old.record.options, "backend": old.record.backend, "env": kept.env, "setup": tuple(kept.setup)}
-    first["notify"] = tuple(kept.notify)
+    first = {**join_steps(old.record.options), "backend": old.record.backend, "env": kept.env}
+    first |= {"setup": tuple(kept.setup), "notify": tuple(kept.notify)}
     if not changes.get("sync"):  # it runs again in the environment that was built for it
         first.pop("sync", None)
     first.pop("pilot", None)  # a pilot of that name may have taken the place of the old one

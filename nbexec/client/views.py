@@ -93,6 +93,7 @@ def as_dict(job: JobHandle) -> dict[str, Any]:
     folder, record, scan, outcome = job.folder, job.record, job.scan, job.outcome
     started, host = folder.when_and_where(scan)
     peak = outcome.peak_memory if outcome else (folder.read_usage(scan.attempt) or {}).get("peak_memory")
+    limits = folder.allowance(scan.attempt).options
     progress, spread = job.progress, layout.of(record.options)
     return {
         "id": folder.id,
@@ -114,8 +115,7 @@ def as_dict(job: JobHandle) -> dict[str, Any]:
         "elapsed": outcome.ended - started if outcome and started else None,
         "host": host,
         "workdir": record.cwd,
-        "resources": {key: record.options.get(key) for key in _RESOURCES}
-        | (spread._asdict() if spread else {}),
+        "resources": {key: limits.get(key) for key in _RESOURCES} | (spread._asdict() if spread else {}),
         "peak_memory": peak,
         "versions": {"python": record.python_version, **(outcome.versions if outcome else {})},
         "after": list(record.after),

@@ -187,7 +187,7 @@ def combine(given: Iterable[Layer], defaults: list[Layer] | None = None) -> Opti
         _overlay(merged, layer)
     merged["backend"] = backend
     known_values = {k: v for k, v in merged.items() if k in options.PARSERS and v is not None}
-    return Options(**known_values, given=frozenset(asked & known_values.keys()))
+    return Options(**options.split_steps(known_values), given=frozenset(asked & known_values.keys()))
 
 
 def _expand(name: str, known: Mapping[str, Layer]) -> tuple[str, Layer]:

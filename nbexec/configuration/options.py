@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbexec.errors import OptionError, suggest
@@ -44,6 +45,8 @@ class Options:
     mem: int | None = None  # bytes
     gpus: int | None = None
     time: float | None = None  # seconds
+    #: For `mem` and `time`: the amounts that follow the first, one for each time that the job runs out.
+    steps: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     queue: str | None = None
     account: str | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -76,6 +79,15 @@ class Options:
     def carrier(self) -> str | None:
         """Name the job that runs this one, as in pilot:ID, if another does."""
         return f"pilot:{self.pilot}" if self.pilot else self.resident and f"resident:{self.resident}"
+
+    def without_steps(self, what: str) -> Options:
+        """Return them for what cannot start again. Of steps from a default, that gets the last."""
+        for key in self.given.intersection(self.steps):
+            raise OptionError(
+                f"{what} cannot start again with more, so its `{key}` cannot have steps. Give one amount."
+            )
+        highest = {key: later[-1] for key, later in self.steps.items()}
+        return replace(self, **highest, steps={}) if highest else self
 
     def for_record(self) -> dict[str, Any]:
         """Return all that was asked for, but nothing that may be a secret."""
@@ -128,13 +140,45 @@ def _count(least: int) -> Callable[[Any], int]:
     return parse
 
 
-def _positive(parse: Callable[[Any], float]) -> Callable[[Any], float]:
+def positive(parse: Callable[[Any], float]) -> Callable[[Any], float]:
     def checked(value: Any) -> float:
         if (amount := parse(value)) <= 0:
             raise ValueError(f"{value!r} is not above zero. Leave the option out to set no limit.")
         return amount
 
     return checked
+
+
+def _steps(parse: Callable[[Any], float]) -> Callable[[Any], float | tuple[float, ...]]:
+    """Read one amount, or several that rise."""
+
+    def checked(value: Any) -> float | tuple[float, ...]:
+        if isinstance(value, str):  # a list that a flag has expanded comes with its brackets and quotes
+            value = [each.strip(" '\"") for each in value.strip().strip("[]()").rstrip(", ").split(",")]
+        given = list(value) if isinstance(value, list | tuple) else [value]
+        if not (amounts := tuple(map(positive(parse), given))):
+            raise ValueError("the list is empty. Give an amount, or leave the option out.")
+        for at, (amount, following) in enumerate(itertools.pairwise(amounts)):
+            if following <= amount:
+                raise ValueError(
+                    f"each step must be above the last, but {given[at + 1]} follows {given[at]}. "
+                    "Commas divide the steps, so write one amount without any."
+                )
+        return amounts if amounts[1:] else amounts[0]
+
+    return checked
+
+
+def split_steps(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn parsed options into the fields of `Options`, where a limit is its first step."""
+    several = {key: layer[key] for key in ("mem", "time") if isinstance(layer.get(key), tuple)}
+    first = {key: amounts[0] for key, amounts in several.items()}
+    return {**layer, **first, "steps": {key: list(amounts[1:]) for key, amounts in several.items()}}
+
+
+def join_steps(kept: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn a record's options back into parsed ones."""
+    return {**kept, **{key: (kept[key], *later) for key, later in kept.get("steps", {}).items()}}
 
 
 def _name_of(value: Any) -> str:
@@ -223,9 +267,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "name": _line,
     "backend": _name_of,
     "cpus": _count(1),
-    "mem": _positive(parse_size),
+    "mem": _steps(parse_size),
     "gpus": _count(0),
-    "time": _positive(parse_duration),
+    "time": _steps(parse_duration),
     "queue": _line,
     "account": _line,
     "env": _env,

@@ -91,8 +91,9 @@ class JobMagics(Magics):
           -b, --backend NAME  local (the default), slurm, sge, htcondor, psij:EXECUTOR, dask,
                               a profile from the config file, or a pilot's name
           --cpus N  --gpus N
-          --mem 4G            also 4GB, 4 GiB, 4096M
-          --time 2h           also 90s, 30m, 1h30m, 01:30:00, 1-12:00:00
+          --mem 4G            also 4GB, 4 GiB, 4096M. With steps, as in 2G,8G,32G, a job that
+                              runs out starts again with the next
+          --time 2h           also 90s, 30m, 1h30m, 01:30:00, 1-12:00:00; or steps, as in 1h,4h
           --queue Q           also --partition
           --account A
           --env K=V           an environment variable (may repeat)

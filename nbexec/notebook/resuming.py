@@ -13,11 +13,11 @@ from nbexec.cells.messages import CellInput
 from nbexec.client import proofs, search
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
-from nbexec.store import JobFolder, Store
+from nbexec.store import JobFolder, Store, steps
 from nbexec.worker.reuse import Purpose
 
 _LIMITS = ("time", "mem")
-_MAY_DIFFER = (*_LIMITS, "name", "after", "hold", "given", "refresh", "idle", "notify")
+_MAY_DIFFER = (*_LIMITS, "steps", "name", "after", "hold", "given", "refresh", "idle", "notify")
 
 
 class Resumption(NamedTuple):
@@ -59,7 +59,8 @@ def _has_more(options: Options, old: JobFolder) -> bool:
         if key not in _MAY_DIFFER
     ):
         return False
-    pairs = [(old.record.options.get(key), getattr(options, key)) for key in _LIMITS]
+    had, has = steps.at_last_step(old.record.options), steps.at_last_step(vars(options))
+    pairs = [(had.get(key), has[key]) for key in _LIMITS]
     changed = [(before, now) for before, now in pairs if before != now]
     return bool(changed) and all((now or math.inf) > (before or 0) for before, now in changed)
 

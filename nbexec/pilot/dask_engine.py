@@ -98,7 +98,7 @@ class DaskEngine(Engine):
     # What the head asks
 
     def has_room(self, folder: JobFolder) -> bool:
-        return bool(self._with_room(rules.demand(folder.record.options)))
+        return bool(self._with_room(rules.demand(folder)))
 
     def _with_room(self, wanted: rules.Amounts) -> list[str]:
         needed = Counter(wanted)
@@ -113,7 +113,7 @@ class DaskEngine(Engine):
 
     def launch(self, folder: JobFolder, backlog: bool) -> None:
         counted = next(iter(self.nodes.values()))
-        wanted = {key: n for key, n in rules.demand(folder.record.options).items() if key in counted}
+        wanted = {key: n for key, n in rules.demand(folder).items() if key in counted}
         future = self._client.submit(
             dask_worker.run_job,
             *(folder.id, folder.scan().attempt, backlog),

@@ -26,6 +26,7 @@ from nbexec.pilot.files import PilotFiles, pilots_named
 from nbexec.states import JobState
 from nbexec.store import Meta, Payload, Store, current_store, job_kinds, layout
 from nbexec.system import user_files
+from nbexec.system.units import parse_duration
 
 Name = str | os.PathLike[str]
 Paths = Name | Iterable[Name]
@@ -35,7 +36,7 @@ _OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "refresh", "limit"
 _PARSERS = {
     **job_options.PARSERS,
     "engine": job_options.PARSERS["name"],
-    "idle_timeout": job_options.PARSERS["time"],
+    "idle_timeout": job_options.positive(parse_duration),
     "interface": job_options.PARSERS["name"],
     "trust_network": job_options.switch,
 }
@@ -235,7 +236,7 @@ def _carrier_options(given: Mapping[str, Any], meta: Meta) -> Options:
             "A pilot cannot have ranks. Give `ranks` to a job, with the scheduler as its backend."
         )
     defaults = {key: getattr(Options(), key) for key in (*_OF_JOBS_ONLY, *layout.OPTIONS)}
-    asked = dataclasses.replace(config.combine([dict(given)]), **defaults)
+    asked = dataclasses.replace(config.combine([dict(given)]).without_steps("A pilot"), **defaults)
     store = current_store()
     store.prepare()
     if not registry.is_backend(asked.backend) and pilots_named(store, asked.backend):

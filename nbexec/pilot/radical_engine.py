@@ -131,10 +131,10 @@ class RadicalEngine(Engine):
         return f"RADICAL-Pilot's agent ended as {pilot.state}. Its logs are in {self.files.scratch}"
 
     def has_room(self, folder: JobFolder) -> bool:
-        return rules.fits(rules.demand(folder.record.options), self._free)
+        return rules.fits(rules.demand(folder), self._free)
 
     def launch(self, folder: JobFolder, backlog: bool) -> None:
-        uid, asked = f"job.{folder.id}.{next(self._serials)}", rules.demand(folder.record.options)
+        uid, asked = f"job.{folder.id}.{next(self._serials)}", rules.demand(folder)
         wanted, count = {key: n for key, n in asked.items() if key in self._node}, asked.get("gpus", 0)
         gpus, self._free_gpus = self._free_gpus[:count], self._free_gpus[count:]
         self._tasks[uid] = _Task(folder, folder.scan().attempt, wanted, gpus)

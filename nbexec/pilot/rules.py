@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbexec.states import Cause, JobState
-from nbexec.store import JobRecord, Outcome
+from nbexec.store import JobFolder, JobRecord, Outcome, steps
 from nbexec.system.units import format_duration, format_size
 
 #: Amounts of cpus, gpus and mem (bytes). A node that names no `mem` does not count it.
@@ -17,7 +17,12 @@ def native_id(job_id: str) -> str:
     return f"pilot-{job_id}"
 
 
-def demand(options: Mapping[str, Any]) -> dict[str, int]:
+def demand(job: JobFolder) -> dict[str, int]:
+    """Return what the job's next attempt takes."""
+    return _amounts(job.allowance().options)
+
+
+def _amounts(options: Mapping[str, Any]) -> dict[str, int]:
     return {"cpus": 1, **{key: options[key] for key in ("cpus", "gpus", "mem") if options.get(key)}}
 
 
@@ -27,7 +32,8 @@ def fits(wanted: Amounts, free: Amounts) -> bool:
 
 def too_large(options: Mapping[str, Any], carrier: JobRecord, nodes: Collection[Amounts] = ()) -> str:
     """Say why such a job can never run there, if so. Without `nodes`, go by what the pilot asked for."""
-    asked, wanted = carrier.options, demand(options)
+    options = steps.at_last_step(options)
+    asked, wanted = carrier.options, _amounts(options)
     nodes = nodes or [{"gpus": 0, **{key: asked[key] for key in ("cpus", "gpus", "mem") if key in asked}}]
     for key, unit in (("cpus", "CPU(s)"), ("gpus", "GPU(s)"), ("mem", "of memory")):
         if key in wanted and not any(fits({key: wanted[key]}, node) for node in nodes):

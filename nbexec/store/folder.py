@@ -22,7 +22,7 @@ import xxhash
 
 from nbexec.errors import StoreError, warn
 from nbexec.states import Cause, JobState
-from nbexec.store import files, gpus
+from nbexec.store import files, gpus, steps
 from nbexec.store.attempt_files import (
     CANCEL,
     HOLD,
@@ -249,7 +249,7 @@ class JobFolder(JobFiles):
     def conclude(self, attempt: int, outcome: Outcome, result: Payload | None = None) -> bool:
         """End an attempt. The first outcome wins, and its writer gets True.
 
-        This is the one place that grants a retry.
+        This is the one place that grants a retry or a step.
         """
         outcome.attempt = attempt
         if outcome.started is None and (start := self.start_of(attempt)):
@@ -260,15 +260,36 @@ class JobFolder(JobFiles):
             if used := gpus.for_outcome(usage):
                 outcome.notes = outcome.notes | Notes(gpus=used)
         if outcome.cause and outcome.cause.retryable:
-            outcome.retry = self.may_retry(attempt)
+            outcome.retry = self.may_retry(attempt, outcome.cause)
+        if outcome.cause is Cause.MEMORY and self.rank is None:
+            self._note_memory_limit(outcome, (usage or {}).get("memory_limit"))
         if result is not None:
             # Result first, outcome second: readers treat the outcome as the commit.
             files.publish(self.file(RESULT, attempt), [result.data])
             outcome.result, outcome.blobs = digest(result.data), list(result.blobs)
         return self.publish_outcome(outcome)
 
-    def may_retry(self, attempt: int) -> bool:
-        return attempt <= self.record.retries and not (self.cancelling or files.reveal(self.file(STOP)))
+    def _note_memory_limit(self, outcome: Outcome, default_limit: int | None) -> None:
+        """Have the outcome of a kill for memory tell the truth of its peak, and offer a size."""
+        # The kill came between two samples, so the last of those may be far too low.
+        limit = self.allowance(outcome.attempt).options.get("mem") or default_limit
+        outcome.peak_memory = max(outcome.peak_memory or 0, limit) if limit else None
+        if outcome.peak_memory and not outcome.retry and outcome.reason.endswith("`mem`."):
+            per_node = max(outcome.peak_memory // self.record.options.get("nodes", 1), limit or 0)
+            outcome.reason += f" Try {steps.memory_to_try(per_node)}."
+
+    def allowance(self, attempt: int | None = None) -> steps.Allowance:
+        """Return the limits of an attempt, by default the latest, with its remaining steps and retries."""
+        if not self.record.retries:
+            return steps.Allowance(self.record.options)
+        earlier = map(self.outcome_of, range(1, attempt or self.scan().attempt))
+        return steps.Allowance.after(self.record.options, (each.cause if each else None for each in earlier))
+
+    def may_retry(self, attempt: int, cause: Cause | None = Cause.LOST) -> bool:
+        """Tell whether another attempt follows if this one ends so. The default is a cause with no steps."""
+        return self.allowance(attempt).grants(cause) and not (
+            self.cancelling or files.reveal(self.file(STOP))
+        )
 
     def publish_outcome(self, outcome: Outcome) -> bool:
         """Write an outcome as it is. A success that comes after a failure is kept as the late outcome."""

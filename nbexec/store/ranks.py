@@ -13,7 +13,7 @@ from nbexec.store.records import JobRecord
 SHARDS = "shards"  # a rank's parts of the tensors that span the ranks, until the job has its result
 _OF_THE_JOB = (INPUT, "work", "launch.log")
 _OF_THE_CARD = ("stdout", "stderr", "events", "progress.json")  # rank 0 writes the job's own
-_ENFORCED_ON_THE_JOB = ("time", "mem", "retries")
+_ENFORCED_ON_THE_JOB = ("time", "mem", "steps", "retries")
 
 
 class RankFolder(JobFolder):

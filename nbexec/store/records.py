@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nbexec.states import Cause, JobState
 from nbexec.store.sections import Meta, Notes
+from nbexec.store.steps import LIMITS, Allowance
 
 FORMAT = 1
 JOB_ID = re.compile(r"[0-9a-f]{12}")
@@ -78,7 +79,8 @@ class JobRecord:
 
     @property
     def retries(self) -> int:
-        return int(self.options.get("retries") or 0)
+        """Count the attempts that may follow the first: its `retries`, and its steps."""
+        return Allowance(self.options).attempts_left
 
     @property
     def replica(self) -> Replica:
@@ -90,6 +92,9 @@ class JobRecord:
         record = cls(**_known(cls, data))
         record.meta = Meta.from_json(data.get("meta", {}))
         _check(record.options, _OPTIONS)
+        for key, later in record.options.get("steps", {}).items():
+            if key not in LIMITS.values() or not all(type(each) in _NUMBER for each in later):
+                raise ValueError(f"its steps cannot be {later!r:.40}")
         if record.group is not None:
             _check({**dict.fromkeys(_GROUP), **record.group}, _GROUP)
         return record
@@ -159,7 +164,7 @@ _OPTIONS |= dict.fromkeys(("ranks", "nodes"), (int,))
 _ERROR = dict.fromkeys(("type", "message", "traceback"), (str,))
 _GROUP = {"id": (str,), "name": (str,), "index": (int,), "size": (int,)}
 _NOTES = {
-    **dict.fromkeys(("time", "done", "cpu", "cpu_seconds", "memory", "peak_memory"), _NUMBER),
+    **dict.fromkeys(("time", "done", "cpu", "cpu_seconds", "memory", "peak_memory", "memory_limit"), _NUMBER),
     **dict.fromkeys(("total", "rate", "birth"), (*_NUMBER, type(None))),
     **dict.fromkeys(("token", "native_id", "state"), _TEXT_OR_NONE),
     **dict.fromkeys(("host", "text", "reason", "unit"), (str,)),

@@ -52,15 +52,17 @@ class LimitsMonitor:
         # A program or a pilot has no variables to keep, so it gets SIGTERM at its limit.
         kind = job_kinds.of(folder.record)
         self._keeps_work = kind.holds_code and not kind.is_service
+        limits = folder.allowance(attempt).options
         saves = self._keeps_work or kind.keeps_variables
-        self._limit = TimeLimit(folder.record.options.get("time"), allocation if saves else lambda: None)
+        self._limit = TimeLimit(limits.get("time"), allocation if saves else lambda: None)
         self._interrupter = Interrupter(folder, attempt, self.tree)
         self._room_ends: float | None = None
         self._had_last_chance = False
         self._is_leader = leads_ranks(folder)
-        self.memory_limit = folder.record.options.get("mem")
+        self.memory_limit = limits.get("mem")
         if self.memory_limit and self._is_leader and folder.record.backend == "local":
             self.memory_limit *= folder.record.options.get("nodes", 1)
+        self.schedulers_memory_limit: int | None = None  # which the scheduler enforces
         self._inherited = inherited
         self._began = time.monotonic() - age
         self._kill_at: float | None = None
@@ -184,6 +186,8 @@ class LimitsMonitor:
         memory = self._check_memory()
         usage = {"cpu": round(cpu, 2), "memory": memory, "peak_memory": self._peak, "time": time.time()}
         usage["cpu_seconds"] = round(cpu_seconds, 2)
+        if self.schedulers_memory_limit:
+            usage["memory_limit"] = self.schedulers_memory_limit
         if not self._is_leader:  # which sums up its ranks' own
             gpus = self._gpus.sample({each.pid for each in members})
             self.folder.write_usage(self.attempt, {**usage, "gpus": gpus} if gpus else usage)

@@ -14,13 +14,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from nbexec.migrations import renames
 from nbexec.states import JobState
 from nbexec.store import JobFolder, Outcome, job_kinds
 from nbexec.system import processes
 from nbexec.worker import interrupts, run, streams
 from nbexec.worker.admission import admit, open_folder
-from nbexec.worker.hooks import Hooks
+from nbexec.worker.hooks import Hooks, hooks_of
 
 if TYPE_CHECKING:
     from nbexec.worker.notifier import Notifier
@@ -41,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     --bare          run in this process; the caller watches it
     """
     folder, following = open_folder(argv[0]), dict(itertools.pairwise(argv[1:]))
-    bare = "--bare" in argv[1:]
+    bare, module = "--bare" in argv[1:], following.get("--hooks", "")
     streams.prepare()
     interrupts.defer()
     if "--released" in argv[1:]:
@@ -50,7 +49,6 @@ def main(argv: Sequence[str]) -> int:
     if attempt is not None:
         if bare:
             run.leave(run.execute(folder, attempt))
-        module = following.get("--hooks", "")
         supervise(
             folder,
             attempt,
@@ -58,6 +56,8 @@ def main(argv: Sequence[str]) -> int:
             lambda: hooks_of(module, folder),
             has_room="--room" in argv[1:],
         )
+    if module and not folder.outcome():
+        hooks_of(module, folder).after_launch()
     if not bare:
         _notifier().finish_on_node(folder)
     outcome = folder.outcome()
@@ -69,11 +69,6 @@ def _notifier() -> Notifier:
     from nbexec.worker.notifier import Notifier  # only now: the job need not wait for it
 
     return Notifier()
-
-
-def hooks_of(module: str, folder: JobFolder) -> Hooks:
-    """Return the hooks of the scheduler whose module a launch names, if it names any."""
-    return (renames.find(module, "NodeHooks") if module else Hooks)(folder)
 
 
 def supervise(
@@ -109,7 +104,7 @@ def supervise(
     hooks = make_hooks()
     monitor = monitor_for(folder, attempt, pid, allocation=(lambda: None) if has_room else hooks.allocation)
     if hooks.limits_memory:
-        monitor.memory_limit = None
+        monitor.memory_limit, monitor.schedulers_memory_limit = None, hooks.memory_limit()
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if stops:
             monitor.on_termination()

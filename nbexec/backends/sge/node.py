@@ -1,11 +1,16 @@
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import signal
+import subprocess
 import time
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
+from nbexec import boot
 from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, files
 from nbexec.system.units import format_duration, parse_duration
@@ -13,6 +18,7 @@ from nbexec.worker.hooks import RequeueingHooks
 from nbexec.worker.time_limit import Allocation
 
 _RUN_AGAIN = 99  # Grid Engine takes this exit code for that request
+_SUBMIT_S = 120.0
 
 
 class NodeHooks(RequeueingHooks):
@@ -44,8 +50,18 @@ class NodeHooks(RequeueingHooks):
         if self.conclude_and_requeue(attempt, outcome):
             os._exit(_RUN_AGAIN)
 
-    def requeue(self) -> bool:
-        return True
+    def requeue(self, raised: Mapping[str, Any]) -> bool:
+        """Refuse a step: the tasks of an array share their requests, and a running job's are fixed."""
+        return not raised
+
+    def after_launch(self) -> None:
+        """Submit the job anew, for its next step, or since a job that it waits for has taken one."""
+        folder, scan = self.folder, self.folder.scan()
+        takes_step = scan.attempt > 1 and not scan.submitted
+        is_early = not (scan.started or scan.held) and not all(map(JobFolder.outcome, folder.awaited()))
+        if (takes_step or is_early) and not folder.record.limit_key:  # only a client counts the others
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                subprocess.run(boot.command("nbexec.client.from_node", folder.path), timeout=_SUBMIT_S)
 
     def slots(self) -> dict[str, int]:
         slots: Counter[str] = Counter()

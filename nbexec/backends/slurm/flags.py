@@ -116,9 +116,9 @@ def resources(spec: JobSpec, dependencies: Sequence[str]) -> dict[str, Any]:
     return {
         **(tasks(spec.layout) if spec.layout else {}),
         "cpus-per-task": spec.cpus,
-        "mem": spec.mem and f"{math.ceil(spec.mem / 2**20)}M",
+        "mem": spec.mem and f"{megabytes(spec.mem)}M",
         "gres": ",".join(map(str, filter(None, gres))) or None,
-        **_time(spec.time),
+        **minutes(spec.time),
         "partition": spec.queue,
         "account": spec.account,
         "hold": spec.hold,
@@ -133,7 +133,11 @@ def tasks(spread: layout.Layout) -> dict[str, int]:
     return {"nodes": spread.nodes, "ntasks": spread.ranks, "ntasks-per-node": spread.per_node}
 
 
-def _time(limit: float | None) -> dict[str, int]:
+def megabytes(size: int) -> int:
+    return math.ceil(size / 2**20)
+
+
+def minutes(limit: float | None) -> dict[str, int]:
     """Ask for a minute more, as room to save. With `time-min`, Slurm drops that where it does not fit.
 
     Slurm does not drop it for the limit of a QOS or an account. Such limits are round figures, so a round
@@ -141,13 +145,9 @@ def _time(limit: float | None) -> dict[str, int]:
     """
     if not limit:
         return {}
-    minutes = math.ceil(limit / 60)
-    is_round = minutes % 5 == 0
-    return (
-        {"time": minutes}
-        if is_round or minutes * 60 - limit >= 30
-        else {"time": minutes + 1, "time-min": minutes}
-    )
+    whole = math.ceil(limit / 60)
+    is_round = whole % 5 == 0
+    return {"time": whole} if is_round or whole * 60 - limit >= 30 else {"time": whole + 1, "time-min": whole}
 
 
 def dependencies(after: Sequence[str]) -> list[str]:

@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import signal
+from collections.abc import Mapping
+from typing import Any
 
 from nbexec.errors import SubmitError
 from nbexec.states import Cause
@@ -27,6 +29,7 @@ _STOPS = {
 _RESTART = "now+3"
 _ATTEMPT_OVER = "nbexec: end of attempt"  # the log goes on across attempts
 _LOG_TAIL = 4000
+_OF_MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE")
 _OF_A_JOB = re.compile(r"/job_|slurmstepd\.scope/(?!system)")  # Slurm 26.05 names a job's cgroup by its SLUID
 
 
@@ -47,6 +50,15 @@ class NodeHooks(RequeueingHooks):
             return None
         reason = f"it reached its time limit of {format_duration(whole)} in Slurm. Ask for more `time`."
         return Allocation(left, whole, "" if "time" in self.folder.record.options else reason)
+
+    def memory_limit(self) -> int | None:
+        said = {key: int(text) for key in _OF_MEMORY if (text := os.environ.get(key, "")).isdecimal()}
+        per_node, per_cpu, cpus = (said.get(key, 0) for key in _OF_MEMORY)
+        return (per_node or per_cpu * cpus) << 20 or None
+
+    def was_denied_memory(self, outcome: Outcome) -> bool:
+        """Count a kill of one of its child processes too, such as a data loader's."""
+        return super().was_denied_memory(outcome) or oom_kills() > 0
 
     def explain_stop(self, monitor: LimitsMonitor) -> Outcome | None:
         return self._logged_stop()
@@ -87,16 +99,34 @@ class NodeHooks(RequeueingHooks):
             with contextlib.suppress(SubmitError):
                 _run("scancel", self.native_id)
 
-    def requeue(self) -> bool:
+    def requeue(self, raised: Mapping[str, Any]) -> bool:
         try:
             _run("scontrol", "requeue", self.native_id)
         except SubmitError as error:
             if "pending execution" not in str(error):
                 print(f"nbexec: the retry is left to a client, because {error}", flush=True)
                 return False
+        try:
+            if raised:  # a user may raise the limits of a job only while it is pending
+                _run("scontrol", "update", f"JobId={self.native_id}", *_as_updates(raised))
+        except SubmitError as error:
+            print(f"nbexec: the next step is left to a client, because {error}", flush=True)
+            with contextlib.suppress(SubmitError):
+                _run("scancel", self.native_id)
+            return False
         with contextlib.suppress(SubmitError):
             _run("scontrol", "update", f"JobId={self.native_id}", f"StartTime={_RESTART}")
         return True
+
+
+def _as_updates(raised: Mapping[str, Any]) -> list[str]:
+    from nbexec.backends.slurm import flags
+
+    if "mem" in raised:
+        return [f"MinMemoryNode={flags.megabytes(raised['mem'])}"]
+    asked = flags.minutes(raised["time"])
+    # The first step's least time would stay, and let Slurm cut this one down to that.
+    return [f"TimeLimit={asked['time']}", f"TimeMin={asked.get('time-min', asked['time'])}"]
 
 
 def stop_in(log: str) -> Outcome | None:

@@ -35,7 +35,7 @@ from nbexec.system import processes
 from nbexec.worker import interrupts, watch
 from nbexec.worker import run as worker
 from nbexec.worker.attempt import Attempt, Finish
-from nbexec.worker.shepherd import hooks_of
+from nbexec.worker.hooks import hooks_of
 
 _PATIENCE_S = 600  # with a kernel's start and its messages. A shared disk or a busy node can be very slow
 _LOOK_S = 0.3
@@ -125,7 +125,10 @@ class _Run:
         """
         if self._folder.cancelling or not (cause and cause.retryable):
             return False
-        return self._folder.may_retry(self._attempt.number) or not self._attempt.record.replica.has_own_folder
+        return (
+            self._folder.may_retry(self._attempt.number, cause)
+            or not self._attempt.record.replica.has_own_folder
+        )
 
     # The kernel
 

@@ -43,9 +43,10 @@ class _Steps:
     under_way = "config"
     differing: Sequence[tuple[str, str, str]] = ()
 
-    def run(self, backend: str | None) -> Iterator[tuple[str, bool, str]]:
+    def run(self, backend: str | None, container: str | None) -> Iterator[tuple[str, bool, str]]:
         yield "python", True, f"{boot.VERSION} at {sys.executable}, nbexec {nbexec.__version__}"
         asked = {"name": "doctor", "cache": False, **({"backend": backend} if backend else {})}
+        asked |= {"container": container} if container else {}
         options = config.resolve(asked)
         config.settings()
         files = ", ".join(filter(os.path.exists, config.paths()))
@@ -85,6 +86,8 @@ class _Steps:
             yield "start", True, f"on {job.as_dict()['host']} after {waited}"
             self.under_way = "result"
         answer, interpreter, theirs = job.result()
+        if image := handle_of(job).record.options.get("container"):
+            interpreter += f" in {image}"
         yield "result", answer == 42, f"{answer} came back from {interpreter}"
         arrived = _WORD in job.stdout
         detail = "its stdout came back" if arrived else f"its stdout is missing from {job.folder}"
@@ -99,7 +102,7 @@ class _Steps:
 def doctor(args: Namespace) -> int:
     steps = _Steps()
     try:
-        for step, passed, detail in steps.run(args.backend or args.unnamed):
+        for step, passed, detail in steps.run(args.backend or args.unnamed, args.container):
             print(f"{'ok  ' if passed else 'FAIL'}  {step:9} {detail}", flush=True)
             if not passed:
                 return 1

@@ -18,7 +18,7 @@ from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds
 from nbexec.store.folder import set_default_root
 from nbexec.store.ranks import leads_ranks
 from nbexec.system import private_names, processes
-from nbexec.worker import interrupts, job_api, watch
+from nbexec.worker import hooks, interrupts, job_api, watch
 from nbexec.worker.attempt import Attempt, Finish, finish_files, flush_streams
 
 NOT_DONE = 70  # the exit code for "there is an outcome, and it is no success"
@@ -58,7 +58,7 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
     flush_streams()
     for fd in (1, 2):
         files.hand_on(fd)
-    if folder.stopping(number) or (outcome.cause is Cause.TIMEOUT and folder.may_retry(number)):
+    if folder.stopping(number) or hooks.leaves_end_to_monitor(folder, number, outcome, hooks_module):
         return NOT_DONE  # its monitor knows why, and how to have it tried again
     if folder.cancelling and not finish.outcome:
         finish, outcome = Finish(), folder.cancellation()

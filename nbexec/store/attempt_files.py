@@ -35,6 +35,7 @@ DROPPED = "dropped"
 PINNED = "pinned"
 
 STOPPED = "stopped by the user"
+RELEASED = "released by the user"  # said of a resident
 _LISTING_S = 1.0
 
 

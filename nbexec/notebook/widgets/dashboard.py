@@ -18,7 +18,7 @@ from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.notebook.widgets.pacer import View, pacer
 from nbexec.notebook.widgets.subjects import hold
 from nbexec.states import JobState
-from nbexec.system.units import format_duration, shorten
+from nbexec.system.units import format_duration
 
 _PAGE = 15
 _MOST_LIVE = 3
@@ -30,9 +30,7 @@ _ROW = 20  # pixels
 
 
 def _row_html(listed: ListedJob) -> str:
-    words = " · ".join([listed.when, *listed.words(), *["another kernel"] * (not listed.mine)])
-    name = f'<b title="{listed.key}">{escape(shorten(listed.name, 60))}</b>'
-    return markup.row([name, markup.badge(listed.state), markup.muted(words)])
+    return listing.row_html(listed, *["another kernel"] * (not listed.mine))
 
 
 class _Row:
@@ -225,8 +223,9 @@ class Dashboard(View):
         return markup.framed(f"{self._snapshot()}<div>{note}</div>")
 
     def _heading(self, jobs: list[ListedJob], matching: int) -> str:
-        counts = Counter(listed.state for listed in jobs)
-        words = [markup.badge(state, f"{counts[state]} {state}") for state in markup.COLOURS if counts[state]]
+        counts = Counter((listed.state, listed.word) for listed in jobs)
+        kinds = sorted(counts, key=lambda kind: [*markup.COLOURS].index(kind[0]))
+        words = [markup.badge(state, f"{counts[state, word]} {word}") for state, word in kinds]
         if not matching:
             words.append(markup.muted(f"none is {self._state.value}" if jobs else "none yet"))
         elif matching > _PAGE:
@@ -268,12 +267,12 @@ def _timeline(jobs: Sequence[ListedJob], upstream_of: Callable[[ListedJob], Sequ
     for listed, y in middle.items():
         upstream = upstream_of(listed)
         for state, start, end in _spans(listed, upstream, now):
-            used.add(state)
+            used.add((state, word := listed.word if state == listed.state else state))
             height = 4 if state in ("waiting", "held") else 12
             bars.append(
                 f'<rect x="{share(start - first)}%" y="{y - height // 2}" height="{height}" rx="2" '
                 f'width="{max(share(end - start), 0.4)}%" style="fill:{markup.COLOURS[state]}">'
-                f"<title>{escape(listed.name)}: {state}, {format_duration(end - start)}</title></rect>"
+                f"<title>{escape(listed.name)}: {word}, {format_duration(end - start)}</title></rect>"
             )
         for other in filter(middle.__contains__, upstream):
             x = share(min(max(other.ended or now, other.created), listed.ended or now) - first)
@@ -287,7 +286,7 @@ def _timeline(jobs: Sequence[ListedJob], upstream_of: Callable[[ListedJob], Sequ
     labels = "".join(f'<div style="{cut}">{escape(listed.name)}</div>' for listed in jobs)
     ends = (time.strftime("%H:%M:%S", time.localtime(first)), f"+{format_duration(last - first)}")
     axis = f"display:flex;justify-content:space-between;border-top:1px solid {markup.LINE}"
-    legend = [markup.badge(state) for state in reversed(markup.COLOURS) if state in used]
+    legend = [markup.badge(*kind) for kind in sorted(used, key=lambda k: -[*markup.COLOURS].index(k[0]))]
     return (
         f'<div class="nbexec-timeline" style="display:flex;gap:8px;margin-top:6px">'
         f'<div style="flex:0 1 auto;max-width:25%">{labels}</div><div style="flex:1;min-width:0">'

@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Sequence
+from html import escape
 from typing import Any
 
 from nbexec.client import control, lookup, search
@@ -15,9 +16,9 @@ from nbexec.client.job import Job, open_job
 from nbexec.client.lookup import as_seen
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.subjects import overall_state
-from nbexec.notebook.widgets.summary import JobView, count
-from nbexec.store import JobFolder, Outcome, current_store, job_kinds
+from nbexec.notebook.widgets.subjects import overall_state, why_waiting
+from nbexec.notebook.widgets.summary import JobView, count, state_word
+from nbexec.store import JobFolder, Outcome, Store, current_store, job_kinds
 from nbexec.system.units import shorten
 
 _MOST_LINES = 30
@@ -72,6 +73,11 @@ class ListedJob:
         return overall_state(self.counts)
 
     @property
+    def word(self) -> str:
+        outcome = self._outcomes.get(0)
+        return state_word(self.state, outcome.reason if outcome else "")
+
+    @property
     def holds_allocation(self) -> bool:
         """Tell whether it is a live pilot or resident. That is always listed, since it costs its starter."""
         return self.kind.is_service and self._folders[0].outcome() is None
@@ -97,6 +103,7 @@ class ListedJob:
             if self.record.group:
                 counts = [f"{count(self.counts[s])} {s}" for s in markup.COLOURS if self.counts[s]]
                 self._words = [f"sweep of {count(self.record.group['size'])}", *counts, self.record.backend]
+                self._words += [shorten(why, 100) for why in why_waiting(self._live.values())[:1]]
             else:
                 view = JobView(self.target())
                 done, total = map((view.progress or {}).get, ("done", "total"))
@@ -112,8 +119,9 @@ class ListedJob:
 
 
 class Listing:
-    def __init__(self) -> None:
-        self._store = current_store()
+    def __init__(self, store: Store | None = None) -> None:
+        self._store = store or current_store()
+        self._services: set[ListedJob] = set()  # that it has listed alive. Their rows stay, and tell the end
         self._listed: dict[str, ListedJob] = {}
         self._keys: dict[str, str] = {}  # by job id: its key in `_listed`
         self.earlier = 0  # how many of other kernels' jobs were left out
@@ -126,7 +134,8 @@ class Listing:
         for job_id in self._keys.keys() - ids:
             self._listed.pop(self._keys.pop(job_id), None)
         listable = [job for job in self._listed.values() if not job.kind.is_errand]
-        jobs = [job for job in listable if job.mine or earlier or job.holds_allocation]
+        self._services.update(job for job in listable if not job.mine and job.holds_allocation)
+        jobs = [job for job in listable if job.mine or earlier or job in self._services]
         self.earlier = len(listable) - len(jobs)
         for listed in jobs:
             listed.look()
@@ -150,9 +159,15 @@ class Listing:
         return [self._listed[key] for key in keys if key in self._listed]
 
 
+def row_html(listed: ListedJob, *more_words: str) -> str:
+    words = " · ".join([listed.when, *listed.words(), *more_words])
+    name = f'<b title="{escape(listed.key)}">{escape(shorten(listed.name, 60))}</b>'
+    return markup.row([name, markup.badge(listed.state, listed.word), markup.muted(words)])
+
+
 def text(jobs: Sequence[ListedJob]) -> str:
     rows = [
-        (listed.key, shorten(listed.name, 30), listed.state, listed.when, ", ".join(listed.words()))
+        (listed.key, shorten(listed.name, 30), listed.word, listed.when, ", ".join(listed.words()))
         for listed in jobs[:_MOST_LINES]
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

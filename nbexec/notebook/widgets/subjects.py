@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterable
 from html import escape
 from typing import Any
 
 from nbexec.client import rank_logs
 from nbexec.client.group import JobGroup, handles_of
+from nbexec.client.handle import handle_of
 from nbexec.client.lookup import as_seen
 from nbexec.errors import NbexecError
 from nbexec.notebook.widgets import markup, summary
@@ -55,6 +57,13 @@ def hold(target: Any) -> None:
 def overall_state(counts: Counter[str]) -> str:
     order = ("running", "queued", "waiting", "held", "suspended", "failed", "cancelled")
     return next((state for state in order if counts[state]), "done")
+
+
+def why_waiting(items: Iterable[Any]) -> list[str]:
+    """Give the commonest reasons of a sweep's unfinished items."""
+    jobs = (job for job in map(handle_of, items) if job.reason and not job.state.final)
+    reasons = Counter((job.state, job.reason) for job in jobs).most_common(_MOST_REASONS)
+    return [f"{count(n)} {state}: {shorten(reason, 300)}" for (state, reason), n in reasons]
 
 
 class Ended:
@@ -192,9 +201,7 @@ class Sweep:
             folders = [job.folder for job in handles_of(self.target)]
             sent = what_went(folders[0]) if folders else []
             return [*filter(None, [fit]), *left_files(folders), *why_not_cached(folders), *sent]
-        jobs = (job for job in handles_of(self.target) if job.reason and not job.state.final)
-        reasons = Counter((job.state, job.reason) for job in jobs).most_common(_MOST_REASONS)
-        return [f"{count(n)} {state}: {shorten(reason, 300)}" for (state, reason), n in reasons]
+        return why_waiting(self.target)
 
     def _last_end(self) -> float:
         jobs = handles_of(self.target)

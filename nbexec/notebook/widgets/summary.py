@@ -15,6 +15,7 @@ from nbexec.client.handle import JobHandle, handle_of
 from nbexec.notebook.widgets import markup
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, gpus, job_kinds, layout
+from nbexec.store.attempt_files import RELEASED
 from nbexec.store.requests import Phase
 from nbexec.store.sync import left, manifest
 from nbexec.system.units import first_few, format_duration, format_size, shorten
@@ -28,6 +29,11 @@ _LEAST_TIME_S = 300
 def clock(seconds: float) -> str:
     """Write whole seconds, so that a live card changes once a second."""
     return format_duration(int(max(seconds, 0)))
+
+
+def state_word(state: str, reason: str) -> str:
+    """Name a state as the user would. A resident is released, and that is no mishap."""
+    return "released" if state == JobState.CANCELLED and reason.startswith(RELEASED) else str(state)
 
 
 @dataclass
@@ -242,7 +248,8 @@ class JobView:
     def html(self, meter: RateMeter) -> str:
         kind = markup.muted(self.kind.name) if self.kind.is_service else ""
         details = markup.muted(" · ".join([*self.details(), f"id {self.record.id}"]))
-        rows = [markup.heading(self.record.name, kind, markup.badge(self.state.value), details)]
+        badge = markup.badge(self.state.value, state_word(self.state, self.reason))
+        rows = [markup.heading(self.record.name, kind, badge, details)]
         reason = shorten(markup.strip_ansi(self.reason), 600)
         if self.state is JobState.FAILED or (self.stuck and self.state is JobState.QUEUED):
             rows.append(markup.callout(escape(reason), "failed"))
@@ -262,7 +269,8 @@ class JobView:
         return "".join(rows) + "".join(f"<div>{escape(line)}</div>" for line in self.afterword)
 
     def line(self) -> str:
-        words = f"{self.record.name} ({self.record.id}): {self.state}, {', '.join(self.details())}"
+        state = state_word(self.state, self.reason)
+        words = f"{self.record.name} ({self.record.id}): {state}, {', '.join(self.details())}"
         reason = shorten(self.reason.partition("\n")[0], 300)
         first = f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
         lines = [first]

@@ -12,7 +12,7 @@ from nbexec.client.history import Write
 from nbexec.objects.descriptions import in_words
 from nbexec.store.sync import left
 from nbexec.system import file_versions
-from nbexec.system.units import first_few, format_duration, format_size
+from nbexec.system.units import first_few, first_lines, format_duration, format_size
 
 _MOST_LISTED = 20  # --json has them all
 _OF_A_WRITE = ("state", "ended", "notebook", "git_commit", "inputs", "files_read", "source")
@@ -44,8 +44,7 @@ def _lines(key: str, value: Any) -> list[str]:
         lines = [*map(_gpu, value)]
     else:
         return [_value(key, value)]
-    rest = len(lines) - _MOST_LISTED
-    return [*lines[:_MOST_LISTED], f"and {rest:,} more, which --json lists"] if rest > 0 else lines
+    return first_lines(lines, _MOST_LISTED, hint=", which --json lists")
 
 
 def _gpu(used: dict[str, Any]) -> str:

@@ -17,9 +17,9 @@ from nbexec.client.group import handles_of
 from nbexec.errors import NbexecError
 from nbexec.notebook import attaching, kinship, present, waits
 from nbexec.notebook.session import Session, target_of
-from nbexec.serialization.kinds import quoted
 from nbexec.store import JobFolder, current_store, journal
 from nbexec.store.journal import Entry
+from nbexec.system.units import first_few
 
 _MOST_NAMED = 30
 _MOST_JOBS = 5
@@ -208,12 +208,11 @@ class _Resumption:
 
 def _listed(names: Iterable[str]) -> str:
     shown = sorted(names, key=lambda name: (name.startswith("_"), name))
-    return quoted(shown[:_MOST_NAMED]) + f" and {len(shown) - _MOST_NAMED} more" * (len(shown) > _MOST_NAMED)
+    return first_few([f"`{name}`" for name in shown], _MOST_NAMED)
 
 
 def _titles(steps: Sequence[Step]) -> str:
-    more = f" and {len(steps) - _MOST_JOBS} more" * (len(steps) > _MOST_JOBS)
-    return ", ".join(each.title for each in steps[:_MOST_JOBS]) + more
+    return first_few([each.title for each in steps[:_MOST_JOBS]], _MOST_JOBS, total=len(steps))
 
 
 def make_room(session: Session, source: str) -> None:

@@ -35,7 +35,7 @@ from nbexec.store.journal import Journal
 from nbexec.store.notebooks import saved_cells, this_notebook
 from nbexec.store.sync import left
 from nbexec.system import file_versions, git
-from nbexec.system.units import first_few, format_duration
+from nbexec.system.units import first_few, first_lines, format_duration
 from nbexec.worker.reuse import Purpose
 
 _MOST_LISTED = 12
@@ -112,11 +112,11 @@ def _account(table: NameTable, target: Job | JobGroup, lead: str, name: str = ""
     sections = {
         "Code": provenance.source_of(first).strip("\n").splitlines(),
         "Inputs": _inputs(folders),
-        "Files read": _some(provenance.files_among(traced.read, traced)),
-        "Files written": _some(provenance.files_among(traced.written, traced)),
+        "Files read": first_lines(provenance.files_among(traced.read, traced), _MOST_LISTED),
+        "Files written": first_lines(provenance.files_among(traced.written, traced), _MOST_LISTED),
     }
     comparison = _Comparison(table, target, folders)
-    sections["Changed since"] = _some(comparison.changes(traced, name))
+    sections["Changed since"] = first_lines(comparison.changes(traced, name), _MOST_LISTED)
     sections["Not compared"] = comparison.unknown
     lines = [lead, _when(target, folders)]
     for heading, each in sections.items():
@@ -128,11 +128,6 @@ def _account(table: NameTable, target: Job | JobGroup, lead: str, name: str = ""
 
 def _trace(folders: Sequence[JobFolder]) -> traces.Trace:
     return traces.joined(filter(None, (traces.of(each, each.scan().attempts or 1) for each in folders)))
-
-
-def _some(lines: Sequence[str]) -> list[str]:
-    rest = len(lines) - _MOST_LISTED
-    return [*lines[:_MOST_LISTED], f"and {rest:,} more"] if rest > 0 else list(lines)
 
 
 def _when(target: Job | JobGroup, folders: Sequence[JobFolder]) -> str:

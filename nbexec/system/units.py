@@ -74,10 +74,16 @@ def format_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
 
 
+def first_lines(lines: Sequence[str], most: int, *, total: int | None = None, hint: str = "") -> list[str]:
+    """Keep the first lines, and add one that counts the rest. Give `total` if there were more than these."""
+    rest = (total or len(lines)) - most
+    return [*lines[:most], f"and {rest:,} more{hint}"] if rest > 0 else list(lines)
+
+
 def first_few(names: Sequence[str], most: int = 3, *, total: int | None = None) -> str:
-    """List the first names, and count the rest. Give `total` if `names` are only the first of more."""
-    shown, rest = ", ".join(names[:most]), (total or len(names)) - most
-    return f"{shown} and {rest:,} more" if rest > 0 else shown
+    """List the first names, and count the rest, as `first_lines` does."""
+    kept = first_lines(names, most, total=total)
+    return " ".join([", ".join(kept[:most]), *kept[most:]])
 
 
 def shorten(text: str, length: int) -> str:

@@ -18,6 +18,7 @@ from nbexec.errors import OptionError, SubmitError, suggest
 from nbexec.states import Cause, JobState
 from nbexec.store import Store, files
 from nbexec.system import private_names
+from nbexec.system.units import first_few
 
 _NATIVE = ("address", "scheduler_file", "resources")
 _CONNECT_S = 5.0
@@ -314,7 +315,7 @@ class Cluster:
         finally:
             files.remove(token)
         if blind := [worker for worker, has_access in answers.items() if not has_access]:
-            workers = ", ".join(blind[:3]) + (f" and {len(blind) - 3} more" if len(blind) > 3 else "")
+            workers = first_few(blind)
             raise SubmitError(
                 f"The Dask worker(s) {workers} cannot see the job store {store.root}, or cannot write "
                 "there. Nothing was submitted. Set NBEXEC_HOME to a folder that they share with this "

@@ -54,6 +54,7 @@ class JobSpec:
     layout: Layout | None = (
         None  # only if `options` has "ranks". `cpus` is for each rank, `mem` and `gpus` for each node
     )
+    may_fail: Collection[str] = ()  # those in `after` that need only end, as items with `keep_going`
 
 
 @dataclass(frozen=True)

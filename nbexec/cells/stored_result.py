@@ -13,9 +13,11 @@ from nbexec.cells.loaded_result import CANONICAL, LoadedResult, Tables
 from nbexec.cells.messages import OWN, CellResult, PackedPart
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, gaps
 from nbexec.store.sync import left
+from nbexec.system.units import first_few
 
+_MOST_NAMED = 10
 Address = tuple[str, int]  # the name of a table, and a key in it
 
 
@@ -139,7 +141,7 @@ class StoredResult:
             # A name that is large in any item waits in all of them.
             waiting = {name for part in self.parts for name in part.names}
             early = [{name: item.values.pop(name) for name in waiting & item.values.keys()} for item in items]
-            result = _gather(items, self.folders)
+            result = _gather(items, self.folders, _unreached(self.folders) - waiting)
             result.tables |= {_early(self.folders): ObjectPairs({0: early})} if waiting else {}
         else:
             result = items[0]
@@ -169,31 +171,51 @@ def _translated(message: CellResult, canonical: ObjectPairs) -> dict[str, Object
     return {table: ObjectPairs(dict(zip(keys, objects, strict=False))) for table, keys in message.paired}
 
 
-def _gather(items: Sequence[LoadedResult], folders: Sequence[JobFolder]) -> LoadedResult:
-    """Join the results of a sweep's items, so that each name has a list."""
-    outcomes = enumerate(folder.outcome() for folder in folders)
-    states = {position: each.state.value if each else "failed" for position, each in outcomes}
-    failed = {position: state for position, state in states.items() if state != "done"}
-    whole = LoadedResult()
-    for item in items:
+def _unreached(folders: Sequence[JobFolder]) -> set[str]:
+    """Return the names that a sweep was to set, if it goes on though no item has succeeded."""
+    return set(folders[0].record.meta.sets) if all(folder.is_gap for folder in folders) else set()
+
+
+def _gather(
+    items: Sequence[LoadedResult], folders: Sequence[JobFolder], more: Iterable[str] = ()
+) -> LoadedResult:
+    """Join the results of a sweep's items, so that each of their names, and each in `more`, has a list."""
+    whole = LoadedResult(dict.fromkeys(sorted(more)))
+    for item, folder in zip(items, folders, strict=True):
         whole.values |= dict.fromkeys(item.values)
-        whole.missing |= item.missing
         whole.tables |= item.tables
-        whole.unloaded |= item.unloaded
         whole.holdings = item.holdings or whole.holdings
-        whole.warnings += [warning for warning in item.warnings if warning not in whole.warnings]
+        if not folder.is_gap:
+            whole.missing |= item.missing
+            whole.unloaded |= item.unloaded
+            whole.warnings += [warning for warning in item.warnings if warning not in whole.warnings]
     for name in whole.missing:
         whole.values.pop(name, None)
+    # What an item had set before it failed may be half done.
+    usable = [{} if folder.is_gap else item.values for item, folder in zip(items, folders, strict=True)]
+    why = _why_incomplete(folders)
     for name in whole.values:
-        whole.values[name] = [item.values.get(name) for item in items]
+        whole.values[name] = [values.get(name) for values in usable]
         whole.tables[f"{_early(folders)}/{name}"] = ObjectPairs({0: whole.values[name]})
-        gaps = [position for position, item in enumerate(items) if name not in item.values]
-        some = ", ".join(map(str, list(failed or gaps)[:10]))
-        if failed:
-            how = " or ".join(sorted(set(failed.values()), reverse=True)).replace(
-                "cancelled", "was cancelled"
-            )
-            whole.partial[name] = f"item {some} of its sweep {how}, so None may stand there"
-        elif gaps:
+        if why:
+            whole.partial[name] = why
+        unset = [str(at) for at, values in enumerate(usable) if name not in values and _is_done(folders[at])]
+        if unset:
+            some = first_few(unset, _MOST_NAMED)
             whole.warnings.append(f"Item {some} of the sweep did not set `{name}`, so None stands there.")
     return whole
+
+
+def _is_done(folder: JobFolder) -> bool:
+    return bool((outcome := folder.outcome()) and outcome.state == "done")
+
+
+def _why_incomplete(folders: Sequence[JobFolder]) -> str:
+    if not (lacking := [folder for folder in folders if not _is_done(folder)]):
+        return ""
+    if all(folder.is_gap for folder in lacking):
+        return f"{gaps.listed(lacking)} of its sweep failed, so None stands there"
+    is_cancelled = {bool((end := folder.outcome()) and end.state == "cancelled") for folder in lacking}
+    how = " or ".join("was cancelled" if each else "failed" for each in sorted(is_cancelled))
+    some = first_few([str(at) for at, each in enumerate(folders) if not _is_done(each)], _MOST_NAMED)
+    return f"item {some} of its sweep {how}, so None may stand there"

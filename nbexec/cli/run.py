@@ -21,8 +21,12 @@ from nbexec.store import Store, current_store
 _ABOUT = """\
 Run a whole notebook as a job, in the notebook's folder, and print the job's id.
 Its %%submit cells go to their own backends, and overlap. The options are for the notebook's own kernel."""
-_OF_CELLS = ("on", "idle", "ranks", "nodes", "mpi", "limit", "cache", "refresh")
+_OF_CELLS = ("on", "idle", "ranks", "nodes", "mpi", "limit", "keep_going", "cache", "refresh")
 _OTHER_NAMES = {"name": ["-n"], "backend": ["-b"], "queue": ["--partition"]}
+
+
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--wait", action="store_true", help="wait, and exit 0 only if it is done")
     add = parser.add_argument_group("options of the job, as for %%submit").add_argument
     for name, parse in options.PARSERS.items():
-        flags, default = [*_OTHER_NAMES.get(name, ()), f"--{name}"], getattr(Options(), name)
+        flags, default = [*_OTHER_NAMES.get(name, ()), _flag(name)], getattr(Options(), name)
         how: dict[str, Any] = {"action": "store_true"} if parse is options.switch else {}
         if isinstance(default, tuple | Mapping):
             how = {"action": "append", "help": "may repeat"}
@@ -74,7 +78,7 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
 
 
 def _flags() -> set[str]:
-    return {"-p", "-o", "-b", "-n", "--resume", "--wait", *(f"--{name}" for name in options.PARSERS)}
+    return {"-p", "-o", "-b", "-n", "--resume", "--wait", *map(_flag, options.PARSERS)}
 
 
 def run(given: argparse.Namespace) -> int:
@@ -125,7 +129,7 @@ def _asked_options(args: argparse.Namespace) -> dict[str, Any]:
     asked = {name: value for name, value in vars(args).items() if name in options.PARSERS}
     for name in asked.keys() & set(_OF_CELLS):
         advice = "Use --resume" if name == "cache" else "Put it on a %%submit cell"
-        raise OptionError(f"--{name} is not for a whole notebook. {advice}.")
+        raise OptionError(f"{_flag(name)} is not for a whole notebook. {advice}.")
     if asked.get("hold") and args.wait:
         raise OptionError("--hold and --wait together would wait for ever. Leave one out.")
     if "ship" in asked:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import copy
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -108,6 +109,9 @@ class Executor(concurrent.futures.Executor):
         if chunksize is not None and chunksize < 1:
             raise ValueError("chunksize must be 1 or more.")
         options = self._prepare()
+        if options.keep_going and "keep_going" in options.given:
+            raise SubmitError("`map` raises at a failed item. Use `sweep`, or leave `keep_going` out.")
+        options = dataclasses.replace(options, keep_going=False)
         if layout.of(vars(options)) and not options.on:
             raise SubmitError("`map` puts many items in one job, which ranks cannot share. Use `sweep`.")
         calls = _calls(iterables, MAX_MAP_ITEMS, "`map`", " Split the work.")

@@ -15,9 +15,10 @@ from nbexec.client.job import Job, job_for, open_job, pickled, set_pinned
 from nbexec.client.submission import resubmit
 from nbexec.client.views import HasCard
 from nbexec.configuration.options import Options
+from nbexec.errors import warn
 from nbexec.objects import descriptions
 from nbexec.states import JobState
-from nbexec.store import Store, job_kinds
+from nbexec.store import Store, gaps, job_kinds
 
 _groups: weakref.WeakValueDictionary[str, JobGroup] = weakref.WeakValueDictionary()
 _replacing = threading.RLock()
@@ -96,13 +97,22 @@ class JobGroup(HasCard, Sequence[Job]):
         return waiting.block(handles_of(self), timeout)
 
     def results(self, timeout: float | None = None) -> list[Any]:
-        """Wait for all, then return their values in item order, or raise the first item's error."""
+        """Wait for all, then return their values in item order, or raise the first item's error.
+
+        With `keep_going`, None stands for each item that has failed.
+        """
         if not self.wait(timeout):
             raise FutureTimeout(f"{self!r} has not ended.")
-        for job in self._jobs:
-            if job.state is not JobState.DONE:
+        folders = {job: handle_of(job).folder for job in self._jobs}
+        for job, folder in folders.items():
+            if not folder.lets_others_go:
                 job.result()
-        return [job.result() for job in self._jobs]
+        for warning in gaps.warnings(folders.values()):
+            warn(warning)
+        for folder in folders.values():
+            if folder.is_gap:
+                folder.mark_delivered()
+        return [None if folder.is_gap else job.result() for job, folder in folders.items()]
 
     def counts(self) -> dict[JobState, int]:
         """Count the jobs in each state. A state that none is in reads as 0."""

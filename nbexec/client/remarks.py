@@ -41,12 +41,15 @@ def of(folders: Iterable[JobFolder]) -> list[str]:
             )
         found += _of_unused_gpus(folder.record, outcome)
         is_foreign = bool(
-            host or options.keys() & {"python", "pilot", "resident"} or outcome.host != processes.HOST
+            host
+            or options.keys() & {"python", "container", "pilot", "resident"}
+            or outcome.host != processes.HOST
         )
         differing = differences(outcome.versions, look_further=is_foreign or folder.record.custom_environment)
         if new := [each for each in differing if each not in _told]:
             _told.update(new)
-            advice = "Add --sync to get the same" if host else "Install the same versions"
+            may_sync = host and "container" not in options
+            advice = "Add --sync to get the same" if may_sync else "Install the same versions"
             found.append(f"The job used other versions, so its results may differ: {listed(new)}. {advice}.")
     return list(dict.fromkeys(found))
 

@@ -298,7 +298,7 @@ class LaunchQueue:
 
     def _spec(self, job: JobHandle, token: str) -> JobSpec:
         with self._lock:
-            after = [upstream.native_id for upstream in job.upstream if upstream.native_id]
+            after = {upstream.native_id: upstream.record for upstream in job.upstream if upstream.native_id}
         hold = job.folder.scan().held and Capability.HOLD in self.backend.capabilities
         flags = ["--token", token, *(["--released"] if hold else [])]
         if self.backend.leaves_room:
@@ -317,6 +317,7 @@ class LaunchQueue:
             log=Path(job.folder.launch_log),
             hold=hold,
             after=tuple(after),
+            may_fail={native_id for native_id, record in after.items() if record.keeps_going},
             native=asked.get("native", {}),
             retries=job.record.retries,
             layout=layout.of(asked),

@@ -20,7 +20,7 @@ from nbexec.client.handle import JobHandle, handle_of
 from nbexec.client.provenance import Origin, Recorder
 from nbexec.client.views import HasCard
 from nbexec.client.watcher import watcher
-from nbexec.configuration import config, environment, secrets
+from nbexec.configuration import config, environment, images, secrets
 from nbexec.configuration.options import Options, join_steps, parse
 from nbexec.errors import NbexecError, OptionError, StoreError, UnknownJob, warn
 from nbexec.job_context import seeded
@@ -80,6 +80,7 @@ class Draft:
 
 def prepare(options: Options) -> Options:
     """Check options against the backend and the disk, and look up `after`. Call it before packing."""
+    images.refuse_inside()
     options, store = runs.without_own_host(options), current_store()
     store.prepare()
     notifier.check(options.notify)
@@ -122,7 +123,8 @@ def _in_pilot(carrier: JobFolder, options: Options) -> dict[str, Any]:
         raise OptionError(
             f"The pilot {options.backend!r} runs {where}, and so do its jobs. Leave `host` out."
         )
-    return {"pilot": carrier.id, "host": host, "sync": False}
+    image = options.container or (carrier.record.options.get("container") if carrier.exists() else None)
+    return {"pilot": carrier.id, "host": host, "sync": False, "container": image}
 
 
 def _local_paths(options: Options) -> dict[str, str]:
@@ -131,6 +133,10 @@ def _local_paths(options: Options) -> dict[str, str]:
         paths["workdir"] = os.path.abspath(os.path.expanduser(options.workdir))
         if not os.path.isdir(paths["workdir"]):
             raise OptionError(f"The working folder {paths['workdir']} does not exist. Create it first.")
+    if options.container:
+        paths["container"] = images.locate(options.container)
+        if options.backend == "local" and not (options.setup or options.on or "PATH" in options.env):
+            images.find_program()
     if options.python:
         python = os.path.expanduser(options.python)
         paths["python"] = os.path.abspath(python) if os.sep in python else python

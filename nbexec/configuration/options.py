@@ -64,6 +64,7 @@ class Options:
     cache: bool = False
     refresh: bool = False
     limit: int | None = None
+    keep_going: bool = False
     pilot: str | None = None  # the id of the pilot that `backend` names; filled in at submit
     on: str | None = None  # a resident's name
     idle: float | None = None  # seconds, or infinity
@@ -288,6 +289,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "cache": switch,
     "refresh": switch,
     "limit": _count(1),
+    "keep_going": switch,
     "on": _name_of,
     "idle": _idle,
     "ranks": _count(1),

@@ -22,7 +22,8 @@ _SINGLE = ("name", "backend", "cpus", "mem", "gpus", "time", "queue", "account",
 _SINGLE += ("retries", "limit", "on", "idle", "ranks", "nodes", "mpi", "container")  # type: ignore[assignment]
 _REPEATED = ("env", "setup", "native", "ship", "fetch", "after", "notify", "each")
 _NAME_LISTS = ("in", "out", "readonly", "gather")
-SWITCHES = ("hold", "cache", "refresh", "sync", "wait", "no-wait", "dry-run")
+_OPTION_SWITCHES = ("hold", "cache", "refresh", "sync", "keep-going")
+SWITCHES = (*_OPTION_SWITCHES, "wait", "no-wait", "dry-run")
 _VERBATIM = ("setup", "each")
 FLAGS = {f"--{name}": name for name in (*_SINGLE, *_REPEATED, *_NAME_LISTS, *SWITCHES)}
 FLAGS |= {"--partition": "queue", "-n": "name", "-b": "backend", "-i": "in", "-o": "out"}
@@ -35,6 +36,7 @@ _OTHER_TOOLS = {
     "--name": ["--job-name", "-J"],
     "--gpus": ["--gres", "-G"],
     "--each": ["--array"],
+    "--keep-going": ["-k", "--ignore-errors", "--continue-on-error", "--allow-errors"],
     "--container": ["--image", "--container-image", "--sif"],
     "--ranks": ["--ntasks", "--ntasks-per-node", "--nproc-per-node", "--nproc_per_node", "--np", "-np"],
     "--nodes": ["-N", "--nnodes"],
@@ -262,11 +264,13 @@ def parse(line: str, namespace: dict[str, Any]) -> Flags:
         flags.each[names] = expression
     if "limit" in given and not flags.each:
         raise OptionError("--limit caps the jobs of a sweep. Add --each, or leave it out.")
+    if "keep-going" in given and not flags.each:
+        raise OptionError("--keep-going lets items of a sweep fail. Put it on the cell that has --each.")
     also, out, readonly, gather = (_names(name, given.get(name, [])) for name in _NAME_LISTS)
     flags.limits = Limits(also, out if "out" in given else None, readonly, flags.swept, gather)
     flags.options = {name: texts[-1] for name, texts in given.items() if name in _SINGLE}
     flags.options |= {name: texts for name, texts in given.items() if name in _REPEATED}
-    flags.options |= {name: True for name in ("hold", "cache", "refresh", "sync") if name in given}
+    flags.options |= {name.replace("-", "_"): True for name in _OPTION_SWITCHES if name in given}
     return flags
 
 

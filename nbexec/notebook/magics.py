@@ -136,6 +136,7 @@ class JobMagics(Magics):
                               Repeated, it sweeps the product, last flag fastest.
                               --each lr,depth=pairs unpacks each item
           --limit N           at most N jobs of the sweep at once
+          --keep-going        with --each: a failed item gives None, and later cells go on
           --notify URL        tell this Apprise address when the job or the sweep ends (may repeat)
 
         On Slurm, #SBATCH lines at the top of the cell are options too. Flags outrank them.
@@ -257,7 +258,7 @@ class JobMagics(Magics):
 
     def _wait(self, target: Job | JobGroup) -> None:
         self._until_done(list(jobs_of(target)), title_of(target))
-        if bad := next((job for job in jobs_of(target) if job.state is not JobState.DONE), None):
+        if bad := next((job for job in jobs_of(target) if not handle_of(job).folder.lets_others_go), None):
             self._session.table.acknowledge([s for s in self._session.table.failures if s.target is target])
             raise waits.explain(bad)
 

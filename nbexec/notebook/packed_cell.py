@@ -53,10 +53,10 @@ _NOT_IN_KEYS = (
     "notify",
     *layout.OPTIONS,
 )  # so that an older job is rejoined
-_IN_KEYS_IF_SET = ("container", "steps")  # likewise
+_IN_KEYS_IF_SET = ("container", "steps", "keep_going")  # likewise
 # These say how a job gets its turn, and do not change the result of one that has succeeded.
 _ONLY_SCHEDULING = {"name", "backend", "pilot", "queue", "account", "cpus", "mem", "time"}
-_ONLY_SCHEDULING |= {"after", "hold", "retries", "steps", "cache", "limit"}
+_ONLY_SCHEDULING |= {"after", "hold", "retries", "steps", "cache", "limit", "keep_going"}
 
 
 def _label(source: str) -> str:

@@ -294,7 +294,8 @@ def _has_ended(target: Job | JobGroup) -> bool:
 
 
 def _may_deliver(target: Job | JobGroup) -> bool:
-    return not any(job.ended and not (job.outcome and job.outcome.result) for job in handles_of(target))
+    ended = (job for job in handles_of(target) if job.ended and not job.folder.is_gap)
+    return all(job.outcome and job.outcome.result for job in ended)
 
 
 def _ran_elsewhere(folder: JobFolder) -> bool:

@@ -17,7 +17,7 @@ from nbexec.store import JobFolder, Store, steps
 from nbexec.worker.reuse import Purpose
 
 _LIMITS = ("time", "mem")
-_MAY_DIFFER = (*_LIMITS, "steps", "name", "after", "hold", "given", "refresh", "idle", "notify")
+_MAY_DIFFER = (*_LIMITS, "steps", "name", "after", "hold", "given", "refresh", "idle", "notify", "keep_going")
 
 
 class Resumption(NamedTuple):

@@ -38,7 +38,7 @@ from nbexec.notebook.widgets.plain import TextCard
 from nbexec.serialization import context_variables
 from nbexec.serialization.kinds import quoted
 from nbexec.states import JobState
-from nbexec.store import JobFolder
+from nbexec.store import JobFolder, gaps
 
 _ANY_CELL = "*"  # stands for the name of a job that set none
 
@@ -152,6 +152,12 @@ class Session:
         while self._retried:
             submission = self._retried.popleft()
             self._ready.discard(submission)
+            may_be_read = submission in self._failed_sweeps or self.table.downstream(submission)
+            if may_be_read and not submission.superseded and submission.folders()[0].record.keeps_going:
+                self._warnings.append(
+                    f"The failed items of {submission.title} were submitted again. The cells that have read "
+                    "its lists so far, or were submitted to, have None for those. Run those cells again."
+                )
             if submission in self._failed_sweeps and not submission.superseded:
                 self._failed_sweeps.remove(submission)
                 self.table.reopen(submission)
@@ -211,7 +217,7 @@ class Session:
         self, submission: Submission, result: LoadedResult, reports: dict[Submission, MergeReport]
     ) -> None:
         jobs = jobs_of(submission.target)
-        failed = any(job.state is not JobState.DONE for job in jobs)
+        failed = not all(job.folder.lets_others_go for job in handles_of(submission.target))
         report = reports[submission] = merging.apply(self.table, submission, result, failed=failed)
         if isinstance(submission, ResidentCell) and submission.is_fetch:
             self.table.acknowledge([submission])
@@ -222,7 +228,8 @@ class Session:
             self.again.pop(submission.id, None)
             if stopped_among(handles_of(submission.target)):  # as after an interrupt, later cells go on
                 self.table.acknowledge([submission])
-        may_retry = failed and submission.sweep and not (submission.superseded or submission.holder)
+        is_incomplete = (failed and submission.sweep) or submission.has_gaps
+        may_retry = is_incomplete and not (submission.superseded or submission.holder)
         # It has none if an interrupt came at the end of its submit.
         card = self.cards.get(submission.id) if may_retry else self.cards.pop(submission.id, None)
         if submission.superseded:
@@ -240,7 +247,7 @@ class Session:
         self.unseen |= dict.fromkeys(
             [*report.returned, *report.stayed] or [f"{_ANY_CELL}{submission.id}"], submission.target
         )
-        warnings = [*report.warnings, *remarks.of(submission.folders())]
+        warnings = [*gaps.warnings(submission.folders()), *report.warnings, *remarks.of(submission.folders())]
         if card:
             card.report(report.returned, report.missing, warnings, report.stayed)
         if not isinstance(card, TextCard):  # which has printed them

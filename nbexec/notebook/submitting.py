@@ -33,7 +33,7 @@ from nbexec.notebook.waits import showing_progress
 from nbexec.notebook.widgets import frontend, relayed
 from nbexec.serialization import cell_sources
 from nbexec.serialization.exceptions import PackedError, blame, load_error
-from nbexec.states import Cause, JobState
+from nbexec.states import Cause
 from nbexec.store import JobFolder, current_store, layout
 from nbexec.store.journal import Entry
 
@@ -236,7 +236,7 @@ def _follow(session: Session, submission: Submission) -> None:
     report = session.take_in(submission)[submission]
     session.first_use(set(report.returned))
     session.announce()
-    if all(job.state is JobState.DONE for job in jobs):
+    if submission.has_succeeded():
         return
     session.table.acknowledge([submission])
     first = handles_of(submission.target)[0]

@@ -32,7 +32,7 @@ Name = str | os.PathLike[str]
 Paths = Name | Iterable[Name]
 
 _ENGINES = {"dask": ("distributed", "cryptography"), "radical": ("radical.pilot",)}
-_OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "refresh", "limit")
+_OF_JOBS_ONLY = ("ship", "fetch", "hold", "retries", "cache", "refresh", "limit", "keep_going")
 _PARSERS = {
     **job_options.PARSERS,
     "engine": job_options.PARSERS["name"],

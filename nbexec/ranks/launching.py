@@ -64,7 +64,9 @@ class Launch:
             for argv in self._commands(self._script(), hosts):
                 try:
                     self._launchers.append(
-                        subprocess.Popen(argv, env=env, stdout=log, stderr=log, preexec_fn=_set_apart)
+                        subprocess.Popen(
+                            argv, env=env, stdout=log, stderr=log, preexec_fn=processes.set_apart
+                        )
                     )
                 except FileNotFoundError:
                     raise NbexecError(_missing(argv[0])) from None
@@ -133,12 +135,6 @@ class Launch:
                     launcher.wait(max(0.0, deadline - time.monotonic()))
             for launcher in self._launchers:
                 last_resort(launcher)
-
-
-def _set_apart() -> None:
-    """Leave the leader's process group, which a stop signals: a launcher would end its ranks at that."""
-    os.setpgrp()
-    processes.die_with_parent()
 
 
 def _missing(program: str) -> str:

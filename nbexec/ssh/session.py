@@ -20,7 +20,7 @@ from nbexec.ssh.endings import Endings, is_over
 from nbexec.ssh.link import AgentLink
 from nbexec.ssh.login import Login, RemotePython
 from nbexec.ssh.upload import Supplier
-from nbexec.states import Cause, JobState
+from nbexec.states import Cause
 from nbexec.store import JobFolder, Outcome, requests
 from nbexec.store.attempt_files import START
 from nbexec.store.resident_files import HOLDINGS
@@ -195,10 +195,10 @@ class AgentSession:
         if carrier and carrier.id in self._unsent:
             return False
         for job in folder.awaited():
-            if (outcome := job.outcome()) is None:
+            if job.outcome() is None:
                 if replicas.sent_to(job) != link.place:
                     return False
-            elif outcome.state is not JobState.DONE or self._awaits_values(folder, job):
+            elif not job.lets_others_go or self._awaits_values(folder, job):
                 return False
         return True
 

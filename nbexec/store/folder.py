@@ -198,6 +198,19 @@ class JobFolder(JobFiles):
     def outcome(self) -> Outcome | None:
         return self.scan().outcome
 
+    @property
+    def is_gap(self) -> bool:
+        """Tell whether it has failed, and None stands for it. Nothing may reuse that as a result."""
+        outcome = self.outcome()
+        with contextlib.suppress(StoreError):  # its record is damaged, or gone
+            return bool(outcome and outcome.state is JobState.FAILED and self.record.keeps_going)
+        return False
+
+    @property
+    def lets_others_go(self) -> bool:
+        """Tell whether it has ended so that what waits for it goes on."""
+        return bool((outcome := self.outcome()) and outcome.state is JobState.DONE) or self.is_gap
+
     def outcome_of(self, attempt: int, name: str = OUTCOME) -> Outcome | None:
         path = self.file(name, attempt)
         try:
@@ -274,9 +287,15 @@ class JobFolder(JobFiles):
         # The kill came between two samples, so the last of those may be far too low.
         limit = self.allowance(outcome.attempt).options.get("mem") or default_limit
         outcome.peak_memory = max(outcome.peak_memory or 0, limit) if limit else None
-        if outcome.peak_memory and not outcome.retry and outcome.reason.endswith("`mem`."):
-            per_node = max(outcome.peak_memory // self.record.options.get("nodes", 1), limit or 0)
-            outcome.reason += f" Try {steps.memory_to_try(per_node)}."
+        if not outcome.retry and outcome.reason.endswith("`mem`.") and (size := self.memory_to_try(outcome)):
+            outcome.reason += f" Try {size}."
+
+    def memory_to_try(self, outcome: Outcome | None) -> str:
+        """Return a `mem` to offer, if this is the outcome of a kill for memory."""
+        if not (outcome and outcome.cause is Cause.MEMORY and outcome.peak_memory):
+            return ""
+        asked = self.allowance(outcome.attempt).options
+        return steps.memory_to_try(max(outcome.peak_memory // asked.get("nodes", 1), asked.get("mem", 0)))
 
     def allowance(self, attempt: int | None = None) -> steps.Allowance:
         """Return the limits of an attempt, by default the latest, with its remaining steps and retries."""

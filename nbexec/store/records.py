@@ -83,6 +83,11 @@ class JobRecord:
         return Allowance(self.options).attempts_left
 
     @property
+    def keeps_going(self) -> bool:
+        """Tell whether it is an item of a sweep that may do without it."""
+        return bool(self.group and self.options.get("keep_going"))
+
+    @property
     def replica(self) -> Replica:
         home = self.meta.remote.folder
         return Replica(self.options.get("host"), home, bool(home and not self.cwd), not self.meta.transferred)

@@ -23,7 +23,7 @@ from nbexec.serialization.message import read_shared
 from nbexec.serialization.namespace import fresh_main, main_namespace
 from nbexec.serialization.pickling import trial
 from nbexec.states import Cause
-from nbexec.store import Blobs, Notes, Payload, current_store, job_kinds
+from nbexec.store import Blobs, Notes, Payload, current_store, gaps, job_kinds
 from nbexec.worker import inspection, interrupts, job_api, provenance, shell, tracebacks
 from nbexec.worker.attempt import Attempt, Finish
 from nbexec.worker.values import ValuePacker
@@ -52,7 +52,7 @@ def rebuild_result(job_id: str) -> Any:
     if job_id not in _results:
         folder = Attempt.current.store.folder(job_id)
         needed: dict[str, Any] = {}
-        _results[job_id] = job_kinds.of(folder.record).load_result(folder, needed)
+        _results[job_id] = None if folder.is_gap else job_kinds.of(folder.record).load_result(folder, needed)
         for name, value in needed.items():
             _upstream_globals.setdefault(name, value)
     return _results[job_id]
@@ -93,6 +93,7 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
     blobs, namespace = home.blobs, home.namespace
     packer = ValuePacker(blobs, namespace)
     watch = attempt.record.cache_key is not None
+    missing = gaps.warnings(map(attempt.store.folder, attempt.record.needs))
 
     def load(*, is_first: bool = False) -> tuple[Any, list[Call]]:
         _results.clear()
@@ -132,12 +133,13 @@ def run_in(home: Globals, attempt: Attempt, sent: CallInput, common: Sequence[An
             result.warnings = batch.warnings
             if result.errors and attempt.record.meta.notice:  # the job itself succeeds
                 notes |= Notes(item_error=_item_error(attempt, result.errors[min(result.errors)][1]))
+        result.warnings = [*missing, *(result.warnings or ())] or None
         notes |= provenance.outputs_of_call(attempt, values)
     except BaseException as error:
         packed = packer.pack_error(error)
         tracebacks.name_everywhere_cell(error, packed[1])
         frames = packer.pack_frames(error)
-        payload = Payload(CallResult(error=packed).dumps(), tuple(packer.blobs))
+        payload = Payload(CallResult(error=packed, warnings=missing or None).dumps(), tuple(packer.blobs))
         shell.emit({"type": "error", "traceback": packed[1]["traceback"]})
         return Finish(payload, packed[1], tracebacks.exit_code(error), notes | frames, cause)
     finally:

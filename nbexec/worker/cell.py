@@ -29,7 +29,7 @@ from nbexec.serialization.kinds import FAULTS
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
 from nbexec.states import Cause
-from nbexec.store import JobFolder, Notes, Outcome, Payload
+from nbexec.store import JobFolder, Notes, Outcome, Payload, gaps
 from nbexec.store import trace as traces
 from nbexec.worker import inspection, interrupts, provenance, reuse, shell, tracebacks
 from nbexec.worker import watch as observer
@@ -160,6 +160,10 @@ def run_body(attempt: Attempt, job_shell: JobShell, sent: CellInput) -> BaseExce
     if sent.number:
         cell_sources.name(sent.filename, sent.number)
     inspection.note_cells()
+    sweeps = (link for link in sent.upstream if link.sweep and not (link.is_borrowed or link.superseded))
+    items = dict.fromkeys(job_id for link in sweeps for job_id in link.ids)
+    for warning in gaps.warnings(map(attempt.store.folder, items)):
+        print(f"nbexec: {warning}", file=sys.stderr)
     try:
         return interrupts.run(attempt, lambda: job_shell.run_body(sent.source, sent.filename))
     except KeyboardInterrupt as error:  # it came just before the cell's code, or just after

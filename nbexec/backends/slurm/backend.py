@@ -113,7 +113,7 @@ class SlurmBackend(Backend):
         files.publish(path, [os.fsencode(script)])
         own = {"parsable": True, "chdir": folder, "open-mode": "append", **own}
         account = (spec.account, spec.queue, str(spec.native))
-        after, was_idle = flags.dependencies(spec.after), False
+        after, was_idle = flags.dependencies(spec.after, spec.may_fail), False
         while True:
             argv = ["sbatch", *flags.spell({**own, **flags.resources(spec, [*after, *waits])}), path]
             try:

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbexec.backends import commands
@@ -150,12 +150,15 @@ def minutes(limit: float | None) -> dict[str, int]:
     return {"time": whole} if is_round or whole * 60 - limit >= 30 else {"time": whole + 1, "time-min": whole}
 
 
-def dependencies(after: Sequence[str]) -> list[str]:
+def dependencies(after: Sequence[str], may_fail: Collection[str] = ()) -> list[str]:
     """Spell them for sbatch. A long list names whole arrays, however they end: the worker checks each job."""
     ids = [Id.parse(native_id) for native_id in after]
     sizes = Counter(one.job for one in ids) if len(ids) > _LONGEST_DEPENDENCY else {}
     whole = [job for job, size in sizes.items() if size > 1]
-    lists = {"afterok": [one.local for one in ids if sizes.get(one.job, 1) == 1], "afterany": whole}
+    lists = {"afterok": [], "afterany": whole}
+    for native_id, one in zip(after, ids, strict=True):
+        if sizes.get(one.job, 1) == 1:
+            lists["afterany" if native_id in may_fail else "afterok"].append(one.local)
     return [":".join([kind, *names]) for kind, names in lists.items() if names]
 
 

@@ -420,7 +420,7 @@ class NameTable:
         if plan.failed and not submission.superseded:
             submission.claims(self.namespace)  # they can be worked out only while it has its inputs
             self._failures.append(submission)
-        if not (plan.failed and submission.sweep):  # that may yet be mended
+        if not ((plan.failed and submission.sweep) or submission.has_gaps):  # that may yet be mended
             submission.release_values(keep_claims=submission in self._failures)
         self._changed()
 

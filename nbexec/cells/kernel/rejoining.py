@@ -46,6 +46,9 @@ def tables_for(folders: Sequence[JobFolder], sent: CellInput, live: ObjectPairs)
     jobs = [link.id for link in sent.upstream if link.part is None]
     if unfollowed(earlier, sent) or [link.id for link in earlier.upstream if link.id in jobs] != jobs:
         raise Mismatch("its inputs come from other jobs")
+    items = {link.id: list(link.ids) for link in earlier.upstream}
+    if any(items.get(link.id, list(link.ids)) != list(link.ids) for link in sent.upstream):
+        raise Mismatch("items of a sweep that it read have been tried again")
     if path := changed_module(folder, earlier, sent, trace):
         raise Mismatch(f"{path} has changed")
     unmerged = {link.ids[0] for link in sent.upstream}

@@ -116,7 +116,7 @@ class Results(Remembered):
         warnings = super().bring(table, wanted)
         for name in sorted(self.names):
             table.makers.note([name], (step := self.makers[name]).id)
-            if step.has_failed:
+            if step.has_failed and not step.entry.sweep:  # a sweep's lists name their own gaps
                 table.caution(name, f"`{name}` is as {step.title} left it, which did not succeed.")
             elif name in self._doubts:
                 table.caution(name, self._doubts[name])

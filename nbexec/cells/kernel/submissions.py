@@ -139,7 +139,12 @@ class Submission:
         return bool(self._waived.names or self._waived.objects)
 
     def has_succeeded(self) -> bool:
-        return all((outcome := each.outcome()) and outcome.state == "done" for each in self.folders())
+        """Tell whether what follows it goes on, which a sweep's gaps allow."""
+        return all(each.lets_others_go for each in self.folders())
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.sweep and not self.is_part and any(each.is_gap for each in self.folders())
 
     @property
     def follows_fetch(self) -> bool:

@@ -95,6 +95,10 @@ class JobOutputs:
             if self._traceback:  # the code has caught the error, and shown it
                 yield stream(f"{self._traceback}\n")
             return
+        if folder.is_gap:  # an error among the outputs would fail the run
+            said = self._traceback or (outcome.error or {}).get("traceback") or outcome.reason
+            yield stream(f"{said.rstrip()}\n")
+            return
         self.failure = self.failure or outcome
         if outcome.error and outcome.cause is not Cause.TIMEOUT:
             own = outcome.error

@@ -6,6 +6,7 @@ import numpy
 import pytest
 
 import nbexec
+from nbexec.testing.gate import until
 from tests.support import account
 from tests.support.clusters import failure
 from tests.support.rigs import public_folder
@@ -50,3 +51,34 @@ def test_a_package_that_the_node_lacks_shows_both_sides(ex, python):
     said = failure(job, Exception)
     assert job.as_dict()["cause"] == "setup"
     assert f"has numpy {numpy.__version__}" in said and "has no numpy" in said and str(python) in said
+
+
+STEPS = """
+import nbexec, os, resource, subprocess, time
+
+def outgrow(needs):
+    megabytes = int(os.environ["SLURM_MEM_PER_NODE"])
+    if needs == "memory" and megabytes < 600:
+        resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))  # as a site with VSizeFactor does
+        bytes(9 << 30)
+    if needs == "time" and nbexec.restore() is None:
+        nbexec.checkpoint(1)
+        time.sleep(600)
+    limit = subprocess.check_output(["squeue", "-h", "-r", "-o", "%A %l"], text=True).split()
+    return megabytes, limit[limit.index(os.environ["SLURM_JOB_ID"]) + 1]
+
+ex = nbexec.Executor(backend="slurm")
+group = ex.options(mem="300M,600M", time="5s,10m", hold=True).sweep(outgrow, ["memory", "time", ""])
+print(ex.submit(print, group).id)
+group.release()
+"""
+
+
+def test_steps_need_no_client_and_no_privilege(slurm, python):
+    with account.users_folder() as home:
+        account.public_copy(Path(nbexec.__file__).parent, home / "nbexec")
+        env = {**slurm.env, "HOME": str(home), "PYTHONPATH": str(home), "NBEXEC_HOME": str(home / "store")}
+        last = account.run(python, "-c", STEPS, env=env, **account.as_user()).strip()
+        until(lambda: not slurm.queue(), "the sweep and the job after it")
+        said = (home / f"store/jobs/{last}/1.stdout").read_text()
+    assert said == "[(600, '1:00'), (300, '10:00'), (300, '1:00')]\n"

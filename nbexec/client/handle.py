@@ -40,6 +40,7 @@ class JobHandle:
     driver: Driver | None = None
     trouble = ""  # why it has no driver
     driven = True  # False for a job of a copied store, until the user asks for it
+    only_read = False  # see `Watcher.only_reads`
     broken: Outcome | None = None
     _listener_told = True
 
@@ -84,7 +85,7 @@ class JobHandle:
 
     @property
     def supervised(self) -> bool:
-        return bool(self.driver and self.driver.supervised)
+        return self.driver.supervised if self.driver else self.only_read
 
     @property
     def stuck(self) -> bool:

@@ -46,6 +46,9 @@ _ANNOUNCED_ROUNDS = 10  # jobs whose changes we are told of are in one round of 
 
 
 class Watcher:
+    #: In Jupyter's server, others' jobs get no driver: it launches, concludes, downloads and cleans nothing.
+    only_reads = False
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.tracked: dict[str, JobHandle] = {}  # the handles of unfinished jobs, by folder
@@ -107,6 +110,9 @@ class Watcher:
         if folder.store not in self._disks:
             with contextlib.suppress(OSError):
                 self._disks[folder.store] = os.stat(folder.store.root).st_dev
+        if driver is None and self.only_reads:
+            job.only_read, job.driven = True, False
+            return self.tracked.setdefault(folder.path, job)
         if driver is None and record.backend not in self._unusable:
             try:
                 job.driver = self.driver(folder.store, Options.from_record(record.backend, record.options))
@@ -125,7 +131,7 @@ class Watcher:
         added = []
         for folder in job.folder.awaited():
             if (upstream := self.tracked.get(folder.path)) is None:
-                if (outcome := folder.outcome()) and outcome.state is JobState.DONE:
+                if folder.lets_others_go:
                     self._await_download(job, folder)
                     continue
                 if isinstance(ready := readiness(folder), Outcome):
@@ -144,7 +150,9 @@ class Watcher:
     def _await_download(self, job: JobHandle, upstream: JobFolder) -> None:
         """Have what a job needs brought from another machine, where its upstream job is done."""
         outcome, host = upstream.outcome(), job.record.replica.host
-        if not (outcome and (outcome.notes.deferred or outcome.notes.left)) or job.scan.started:
+        if job.only_read or job.scan.started:
+            return
+        if not (outcome and (outcome.notes.deferred or outcome.notes.left)):
             return
         try:
             if (record := upstream.record).replica.host in (None, host):
@@ -247,7 +255,7 @@ class Watcher:
         job.scan = scan
         has_notice = scan.noticed and not scan.outcome
         job.notice = requests.read_notice(folder, scan.attempt) if has_notice else requests.Notice()
-        if job.notice.phase == "staying" and job.record.replica.host:
+        if job.notice.phase == "staying" and job.record.replica.host and not job.only_read:
             ResidentFiles(folder).follow_refusal()
         if scan.outcome:
             return
@@ -317,7 +325,8 @@ class Watcher:
             raise OSError("its outcome is not visible yet")
 
     def _retire(self, job: JobHandle) -> list[JobHandle]:
-        broken = job.folder.broken_dependency() if job.dependents and job.state is not JobState.DONE else None
+        breaks = job.dependents and job.state is not JobState.DONE and not job.folder.is_gap
+        broken = job.folder.broken_dependency() if breaks else None
         for dependent in job.dependents:
             dependent.upstream.pop(job, None)
             if broken is None:
@@ -326,7 +335,8 @@ class Watcher:
                 dependent.broken = dependent.broken or broken
         self.forget(job)
         dependents, job.dependents, job.upstream, job.listener = job.dependents, [], {}, None
-        housekeeping.note_finished(job.folder)
+        if not job.only_read:
+            housekeeping.note_finished(job.folder)
         return dependents
 
     def _speed_up(self, *, unannounced: bool) -> None:

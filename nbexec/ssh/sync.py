@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import gzip
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -37,10 +38,12 @@ _MOST_NAMED = 20
 _lock = threading.Lock()
 _packages: Packages | None = None
 _key = ""
-_built: dict[tuple[str, RemotePython, str], tuple[str, float]] = {}
+_built: dict[tuple[object, ...], tuple[str, float]] = {}
 _MOST_BYTES = 256 << 20  # of one package's source
 _COMPILED = (".so", ".pyd", ".dylib")
 _NOT_SOURCE = {"__pycache__", "build", "dist", "target", "node_modules", "venv", "site-packages"}
+_GPU_BUILD = re.compile(r"cu\d+|rocm[\d.]+|xpu")  # what follows the plus in its version
+_GPU_LIBRARY = re.compile(r"(nvidia|cuda|rocm|intel|onemkl)-.*|(pytorch-)?triton(-.*)?")
 
 
 def python_for(host: str, options: Options) -> str:
@@ -50,12 +53,15 @@ def python_for(host: str, options: Options) -> str:
             _packages = _read_packages()
             _key = _packages.key
         remote = RemotePython.of(None, options.setup, options.env)
-        python, checked = _built.get((host, remote, _key), ("", 0.0))
+        settings = sorted(pair for pair in options.env.items() if pair[0].startswith(("UV_", "PIP_")))
+        asked = (host, remote, _key, *settings)
+        python, checked = _built.get(asked, ("", 0.0))
         if not python or time.time() - checked > _TRUSTED_S:
-            answer = _build(Login(host, remote, "build_environment.py", [_key]), _packages, options)
+            login = Login(host, remote, "build_environment.py", [_key])
+            answer = _build(login, _packages, options, tries_again=not python)
             if not python:
                 _mention(host, _packages.skipped | answer["missing"])
-            python, _ = _built[host, remote, _key] = answer["python"], time.time()
+            python, _ = _built[asked] = answer["python"], time.time()
         return python
 
 
@@ -67,7 +73,7 @@ def _mention(host: str, missing: dict[str, str]) -> None:
         warn("\n".join([f"{lead} Only a job that needs one is affected:", *lines]))
 
 
-def _build(login: Login, packages: Packages, options: Options) -> dict[str, Any]:
+def _build(login: Login, packages: Packages, options: Options, *, tries_again: bool) -> dict[str, Any]:
     host, answer, shown = login.host, login.open(), ""
     try:
         if not answer:
@@ -75,13 +81,20 @@ def _build(login: Login, packages: Packages, options: Options) -> dict[str, Any]
                 f"`sync` needs some Python 3.6 or later on {host}, to fetch uv with, and there is none. Load "
                 "one with `setup`, as in --setup 'module load python'. Nothing was submitted."
             )
-        if "needs" in answer:
-            archives = {name: [file, len(data)] for name, (file, data) in packages.archives.items()}
-            wanted = {"python": boot.VERSION, "pins": packages.pins, "archives": archives, "needed": NEEDED}
-            files.write_all(login.shell.fd, json.dumps(wanted | {"env": dict(options.env)}).encode() + b"\n")
-            for _, data in packages.archives.values():
-                files.write_all(login.shell.fd, data)
+        wanted = {
+            "python": boot.VERSION,
+            "pins": packages.pins,
+            "archives": {name: [file, len(data)] for name, (file, data) in packages.archives.items()},
+            "gpu_builds": packages.gpu_builds,
+            "summaries": packages.summaries,
+            "needed": NEEDED,
+            "env": dict(options.env),
+            "tries_again": tries_again,  # the packages that an earlier build had to leave out
+        }
+        files.write_all(login.shell.fd, json.dumps(wanted).encode() + b"\n")
         while answer and not answer.keys() & {"python", "error"}:
+            for name in answer.get("needs", ()):
+                files.write_all(login.shell.fd, packages.archives[name][1])
             if "step" in answer:
                 text = f"building an environment on {host}: {answer['step']}"
                 print(f"\rnbexec: {text.ljust(len(shown))}", end="", file=sys.stderr, flush=True)
@@ -108,13 +121,16 @@ def _build(login: Login, packages: Packages, options: Options) -> dict[str, Any]
 class Packages(NamedTuple):
     pins: dict[str, str]  # a requirement for each package that an index or a repository has
     archives: dict[str, tuple[str, bytes]]  # a file's name and content for each that only this machine has
+    gpu_builds: dict[str, str]  # such as cu126, for each that is built for one kind of GPU
+    summaries: dict[str, tuple[str, str]]  # a version and how it describes itself, for each from an index
     skipped: dict[str, str]  # with the reason
     stamps: dict[str, int]  # the times of the files and folders that all this was read from
 
     @property
     def key(self) -> str:
         sources = {name: digest(data) for name, (_, data) in self.archives.items()}
-        return digest(json.dumps([boot.VERSION, self.pins, sources], sort_keys=True).encode())[:16]
+        wanted = [boot.VERSION, self.pins, sources, self.gpu_builds]
+        return digest(json.dumps(wanted, sort_keys=True).encode())[:16]
 
     def is_current(self) -> bool:
         """Tell whether nothing has changed, but for imported modules, which each job is sent."""
@@ -134,17 +150,33 @@ def _time_of(path: str) -> int:
 
 
 def _read_packages() -> Packages:
-    found = Packages({}, {}, {}, {})
+    found = Packages({}, {}, {}, {}, {}, {})
     for entry in filter(origins.installed, sys.path):
         found.stamps[entry] = _time_of(entry)
     for each in sorted(importlib.metadata.distributions(), key=lambda each: not _is_installed(each)):
-        name = re.sub(r"[-_.]+", "-", str(each.metadata["Name"] or "").lower())
+        name = _normal(str(each.metadata["Name"] or ""))
         if name and name not in (*found.pins, *found.archives, *found.skipped):
             try:
                 _add(found, name, each)
             except (OSError, ValueError) as error:
                 found.skipped[name] = str(error)
+    _unpin_gpu_libraries(found)
     return found
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name.lower())
+
+
+def _unpin_gpu_libraries(found: Packages) -> None:
+    """Leave out what a build for a GPU has brought. The build that is had there brings its own."""
+    users = list(found.gpu_builds)
+    for user in users:
+        for requirement in importlib.metadata.requires(user) or ():
+            name = _normal(re.split(r"[^\w.-]", requirement)[0])
+            if _GPU_LIBRARY.fullmatch(name) and found.pins.pop(name, None):
+                found.gpu_builds.pop(name, None)
+                users.append(name)
 
 
 def _is_installed(distribution: Any) -> bool:
@@ -153,12 +185,13 @@ def _is_installed(distribution: Any) -> bool:
 
 def _add(found: Packages, name: str, distribution: Any) -> None:
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    url, is_conda = (
-        urlparse(origin.get("url", "")),
-        (distribution.read_text("INSTALLER") or "").strip() == "conda",
-    )
-    # The name nbexec is a stranger's on PyPI.
-    if name == "nbexec" or (url.scheme == "file" and not is_conda) or not _is_installed(distribution):
+    url, installer = urlparse(origin.get("url", "")), (distribution.read_text("INSTALLER") or "").strip()
+    is_conda = installer == "conda"
+    metadata = distribution.metadata
+    # PyPI refuses such a package, so the name there is a stranger's. So is the name nbexec.
+    is_private = any(each.startswith("Private ::") for each in metadata.get_all("Classifier", ()))
+    is_local = name == "nbexec" or (url.scheme == "file" and not is_conda) or not _is_installed(distribution)
+    if is_local or is_private:
         is_wheel = url.path.endswith(".whl") and name != "nbexec"  # a folder of wheels stands in for an index
         paths = _files_of(distribution, is_editable=origin.get("dir_info", {}).get("editable", False))
         if not any(path.endswith(_COMPILED) for path in paths):
@@ -167,7 +200,7 @@ def _add(found: Packages, name: str, distribution: Any) -> None:
                 {p: _time_of(p) for path in paths.values() for p in (path, os.path.dirname(path))}
             )
             return
-        if not is_wheel:
+        if is_local and not is_wheel:
             found.archives[name] = _source(
                 name, unquote(url.path) or str(distribution.locate_file("")), found
             )
@@ -178,7 +211,13 @@ def _add(found: Packages, name: str, distribution: Any) -> None:
     elif url.scheme.startswith("http") and (not url.path.endswith(".whl") or url.path.endswith("-any.whl")):
         found.pins[name] = f"{name} @ {origin['url']}"
     else:  # what follows the plus names a build, as in 2.3.0+cpu
-        found.pins[name] = f"{name}=={distribution.version.partition('+')[0]}"
+        version, _, build = distribution.version.partition("+")
+        found.pins[name] = f"{name}=={version}"
+        if _GPU_BUILD.fullmatch(build):
+            found.gpu_builds[name] = build
+        # conda and the system's package manager may write a package's metadata themselves.
+        if not build and installer.lower().startswith(("pip", "uv", "poetry", "pdm")):
+            found.summaries[name] = version, " ".join(metadata.get_all("Summary", [""])[0].splitlines()[:1])
 
 
 def _files_of(distribution: Any, *, is_editable: bool) -> dict[str, str]:
@@ -255,4 +294,4 @@ def _source(name: str, root: str, found: Packages) -> tuple[str, bytes]:
                 info.size, info.mode, info.mtime = len(data), os.stat(path).st_mode & 0o755, 10**9
                 tar.addfile(info, io.BytesIO(data))
                 found.stamps[path] = _time_of(path)
-    return f"{name}.tar", packed.getvalue()
+    return f"{name}.tar.gz", gzip.compress(packed.getvalue(), 1, mtime=0)  # the same bytes each time

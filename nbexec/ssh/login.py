@@ -15,8 +15,6 @@ from nbexec.ssh.openssh import LinkDown, Shell, logging_in
 from nbexec.store import code_copies, files
 
 _MINOR = boot.VERSION.rpartition(".")[0]
-NEEDED = ["IPython", "cloudpickle", "psutil", "threadpoolctl", "xxhash"]
-NEEDED += ["tomli"] if sys.version_info < (3, 11) else []
 _OF_THE_AGENT = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "NBEXEC_REMOTE_HOME")
 # /etc/profile may start PATH afresh, which would lose what the login had set.
 _PROFILE = """\
@@ -76,7 +74,7 @@ class Login:
         self.step = "login"  # the one under way
         self._marker = f"nbexec-{os.urandom(8).hex()}"
         source = Path(__file__).with_name(program or "bootstrap.py").read_text()
-        words = words if program else [code_copies.own_name(), *NEEDED]
+        words = words if program else [code_copies.own_name(), *boot.NEEDED]
         self._arguments = shlex.join(["-c", source, self._marker, *words])
 
     def steps(self) -> Iterator[str]:

@@ -26,7 +26,7 @@ from nbexec import boot
 from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError, warn
 from nbexec.job_context.tracking import origins
-from nbexec.ssh.login import NEEDED, Login, RemotePython
+from nbexec.ssh.login import Login, RemotePython
 from nbexec.ssh.openssh import LinkDown
 from nbexec.store import digest, files
 from nbexec.system import user_files
@@ -87,7 +87,7 @@ def _build(login: Login, packages: Packages, options: Options, *, tries_again: b
             "archives": {name: [file, len(data)] for name, (file, data) in packages.archives.items()},
             "gpu_builds": packages.gpu_builds,
             "summaries": packages.summaries,
-            "needed": NEEDED,
+            "needed": boot.NEEDED,
             "env": dict(options.env),
             "tries_again": tries_again,  # the packages that an earlier build had to leave out
         }

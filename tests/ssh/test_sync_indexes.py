@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import nbexec
+from nbexec.boot import NEEDED
 from nbexec.configuration import config
 from nbexec.ssh import sync
-from nbexec.ssh.login import NEEDED
 from tests.support import account
 from tests.support.index import Indexes, metadata, wheel, wheel_of_uv
 from tests.support.rigs import installed, require

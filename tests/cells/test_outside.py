@@ -142,4 +142,5 @@ def test_a_job_that_meets_the_kernels_lock_is_told(kernel):
     kernel.run(
         "%%submit\nrows = sqlite3.connect('a.db', timeout=0).execute('pragma schema_version').fetchall()"
     )
-    assert re.search(r"kernel has \S*a.db open, and holds its lock", kernel.run("rows", check=False).error)
+    said = kernel.run("rows", check=False).error  # it also names what earlier tests have left locked
+    assert re.search(r"kernel has .*/a.db.* open, and holds its lock", said)

@@ -70,12 +70,14 @@ def site_packages(image):
 
 @pytest.fixture(scope="session")
 def apptainer():
-    """A folder for the PATH, which has Apptainer and nothing else."""
+    """A folder for the PATH, which has Apptainer and a stand-in for one of the driver's files that --nv mounts."""
     program = os.environ.get("NBEXEC_TEST_APPTAINER") or shutil.which("apptainer")
     require(program, "needs Apptainer: put it on the PATH, or set NBEXEC_TEST_APPTAINER to its path")
     require(os.geteuid() == 0, "only root can run jobs as the test user")
     with public_folder() as folder:
         (folder / "apptainer").symlink_to(program)
+        (folder / "nvidia-debugdump").touch()
+        (folder / "nvidia-debugdump").chmod(0o755)
         yield folder
 
 

@@ -23,8 +23,6 @@ VERSION = ".".join(map(str, sys.version_info[:3]))
 #: The packages that a job imports.
 NEEDED = ["IPython", "cloudpickle", "psutil", "threadpoolctl", "xxhash"]
 NEEDED += ["tomli"] if sys.version_info < (3, 11) else []
-#: In a container, this variable says where those are: see `worker/lending.py`.
-LENT = "NBEXEC_LENT"
 
 
 def command(module: str, *args: str, python: str | None = None) -> list[str]:
@@ -45,31 +43,6 @@ def load(module: str) -> Any:
             gc.freeze()
             gc.enable()
     return sys.modules[module]
-
-
-class _Lent:
-    """Finds some modules, and their metadata, in folders of which nothing else may be imported."""
-
-    def __init__(self, folders: dict[str, str]) -> None:
-        from importlib.machinery import PathFinder
-
-        self._folders, self._finder = folders, PathFinder
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        return self._finder.find_spec(name, [self._folders[name]]) if name in self._folders else None
-
-    def find_distributions(self, context: Any) -> Any:
-        """Give only those that are asked for by name, so a list of the image's packages has none of them."""
-        wanted = str(context.name).lower().replace("-", "_") + "-"
-        path = [folder for name, folder in self._folders.items() if name.lower().startswith(wanted)]
-        return self._finder.find_distributions(type(context)(name=context.name, path=path))
-
-
-def _borrow(loan: str) -> None:
-    import json
-
-    first, last = json.loads(loan)
-    sys.meta_path[:] = [_Lent(first), *sys.meta_path, _Lent(last)]
 
 
 def _refuse(problem: str, folder: str) -> None:
@@ -94,8 +67,6 @@ def _main(module: str, args: list[str]) -> int:
             fix = f"Point the `python` option at a Python {'.'.join(minor)}, or load one with `setup`."
             problem = f"The job got {there}.{submitter} Code cannot travel between minor versions. {fix}"
             _refuse(problem, args[0])
-    if LENT in os.environ:
-        _borrow(os.environ.pop(LENT))
     spec = importlib.util.spec_from_file_location("nbexec", os.path.join(here, "__init__.py"))
     assert spec and spec.loader
     sys.modules["nbexec"] = package = importlib.util.module_from_spec(spec)

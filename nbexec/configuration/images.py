@@ -46,6 +46,14 @@ def refuse_inside() -> None:
         )
 
 
+def not_mounted(path: str) -> str:
+    """Say how to make a path of this machine's appear in the container."""
+    folder = os.path.dirname(path)
+    return (
+        f"The container does not see this machine's {folder}. To mount it, add --env APPTAINER_BIND={folder}."
+    )
+
+
 def identity(image: str) -> str:
     """Name an image together with its present version, as far as one look tells that."""
     try:

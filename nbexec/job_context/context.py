@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbexec.configuration import environment
+from nbexec.configuration import environment, images
 from nbexec.job_context import everywhere, seeded, settings, shipping
 from nbexec.job_context.modules import compiled, frozen, submodules, unimported
 from nbexec.job_context.state import applying, extent, hidden, observing, of_the_machine, outgoing
@@ -431,7 +431,10 @@ def why_missing(module: str) -> str:
     """Describe both sides of a job's failed import of something that the kernel has."""
     top = module.partition(".")[0]
     versions, sent = submodules.kernel_versions(), tracker.received.context
+    image = os.environ.get(images.VARIABLE, "").partition("\n")[0]
     if top not in versions or not sent:
+        if image:
+            return f"The job runs in the image {image}. Install {top} in that."
         if sent and sent.remote:
             return (
                 f"The job runs in {_this_python()}. Install {top} there, or send your own code with `ship`."
@@ -444,8 +447,10 @@ def why_missing(module: str) -> str:
             return ""
     else:
         ours = f"no {top}"
+    both = f"The kernel ({sent.python}) has {theirs}, but the job ({_this_python()}) has {ours}."
+    if image:
+        return f"{both} Install the same in the image {image}, or choose one that has it."
     return (
-        f"The kernel ({sent.python}) has {theirs}, but the job ({_this_python()}) has {ours}. "
-        f"{'Add --sync, or install' if sent.remote else 'Install'} the same there, or choose an "
+        f"{both} {'Add --sync, or install' if sent.remote else 'Install'} the same there, or choose an "
         f"environment that has it with `python` or `setup`."
     )

@@ -35,6 +35,10 @@ class Outside:
         return path if path in names or not names else names[0]
 
 
+def is_in_the_image(path: str) -> bool:
+    return Outside(0).path_of(path) is None
+
+
 def is_under(path: str, folder: str) -> bool:
     return f"{path}/".startswith(folder.rstrip("/") + "/")
 

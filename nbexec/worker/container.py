@@ -9,7 +9,6 @@ process, which passes signals in and ends as the code does.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import pwd
 import resource
@@ -28,7 +27,7 @@ from nbexec.errors import NbexecError
 from nbexec.job_context.tracking import origins
 from nbexec.store import JobFolder, files
 from nbexec.store.ranks import RankFolder
-from nbexec.system import mounts, processes
+from nbexec.system import mounts, private_names, processes
 from nbexec.worker import interrupts, stacks, streams, watch
 from nbexec.worker.admission import open_folder
 from nbexec.worker.attempt import Attempt
@@ -40,6 +39,7 @@ _PASSED_IN = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, sta
 _MINOR = boot.VERSION.rpartition(".")[0]
 _SAID = 2000
 _OF_THE_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/proc", "/sys", "/dev")
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")  # ours go in front of the image's
 _NAME_A_PYTHON = ("PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX")
 _PARTS_OF_A_PYTHON = ("bin", "etc", "include", "lib", "libexec", "share", "ssl")
 _CHOOSE_PYTHON = f"""\
@@ -82,8 +82,7 @@ class Container:
         words = [job.path, attempt.number, attempt.hooks_module, self._folder.rank, os.getpid()]
         lines = [
             _CHOOSE_PYTHON,
-            f"export {boot.LENT}={shlex.quote(json.dumps([loan.first, loan.last]))}",
-            f"export {processes.HOST_VARIABLE}={shlex.quote(processes.HOST)}",
+            *_exports({**loan.variables(), processes.HOST_VARIABLE: processes.HOST}),
             "trap '' INT",  # an interrupt that comes before Python is ready is found in the folder
         ]
         command = f'"$nbexec_python" {shlex.join([boot.PATH, __name__, *map(str, words)])}'
@@ -98,15 +97,16 @@ class Container:
         flags = [*_gpu_flags(self._folder), *(_mount(each, each) for each in _bound(self._folder)), *flags]
         argv = [self._program, "--quiet", "exec", *flags, "--pwd", "/", self._image, "/bin/sh"]
         script = [
-            *_exports(self._folder),
+            *_exports(_own_variables(self._folder)),
             f"cd {shlex.quote(os.getcwd())} || exit",
+            '[ -x "$SHELL" ] || export SHELL="$(command -v bash || echo /bin/sh)"',  # `!` lines run in it
             *lines,
             f"(umask 077; echo $$ >{shlex.quote(self._entered)}) || exit",
             f"exec {command} </dev/null\n",
         ]
         for signum in _PASSED_IN:
             signal.signal(signum, lambda got, _: self.send(got))
-        with tempfile.TemporaryFile() as text:
+        with watch.looking_aside(), tempfile.TemporaryFile() as text:
             text.write(os.fsencode("\n".join(script)))
             text.seek(0)
             self._runtime = subprocess.Popen(
@@ -161,6 +161,7 @@ def stand_in(attempt: Attempt) -> NoReturn:
     container = Container(attempt)
     signal.signal(signal.SIGINT, lambda got, _: container.send(got))
     code = container.run_code()
+    private_names.run_exit_handlers()
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no handler
@@ -178,6 +179,8 @@ def main(argv: Sequence[str]) -> int:
     streams.prepare()
     interrupts.defer()
     watch.image, watch.outside_pid = os.environ[images.VARIABLE], int(outside)
+    for hidden in (each for each in folder.record.meta.elsewhere if not os.path.exists(each)):
+        print(f"nbexec: The cell names {hidden}. {images.not_mounted(hidden)}", file=sys.stderr)
     if folder is not job:
         boot.load(_MEMBER).run_rank(folder)
     run = boot.load(_RUN)
@@ -198,7 +201,8 @@ def _bound(folder: JobFolder) -> list[str]:
     here, record = os.getcwd(), folder.record
     wanted = [here, folder.store.root, boot.FOLDER, os.environ.get("TMPDIR", ""), *_own_home().values()]
     if not record.replica.home:
-        wanted.append(os.path.dirname(record.meta.notebook))
+        notebook = record.meta.notebook  # or its kernel's folder
+        wanted.append(notebook if os.path.isdir(notebook) else os.path.dirname(notebook))
     with os.scandir(here) as entries:  # as in data -> /scratch/data
         links = [os.path.join(here, os.readlink(each)) for each in entries if each.is_symlink()]
     wanted += (each for each in links if not any(mounts.is_under(each, top) for top in _OF_THE_SYSTEM))
@@ -241,13 +245,17 @@ def _without_this_python(environ: Mapping[str, str]) -> dict[str, str]:
     return {**kept, "PATH": environ.get("PATH", os.defpath)}
 
 
-def _exports(folder: JobFolder) -> Iterator[str]:
-    """Set what must win over the image's variables: the scheduler's, a rank's, ours, and `env`."""
+def _own_variables(folder: JobFolder) -> dict[str, str]:
+    """Return what must win over the image's variables: the scheduler's, a rank's, ours, and `env`."""
     given, of_the_user = folder.read_environment(), environment.of_the_user(os.environ)
     variables = {k: v for k, v in os.environ.items() if k not in of_the_user or k in environment.OF_THE_NODE}
     variables |= environment.thread_variables(folder.record, given.kernel) | _own_home()
     variables |= {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1", images.VARIABLE: watch.image, **given.env}
+    return variables
+
+
+def _exports(variables: Mapping[str, str]) -> Iterator[str]:
     for name, value in variables.items():
         if VARIABLE_NAME.fullmatch(name):
-            rest = f'"${{{name}:+:${name}}}"' if name in ("PATH", "LD_LIBRARY_PATH") else ""
+            rest = f'"${{{name}:+:${name}}}"' if name in _SEARCH_PATHS else ""
             yield f"export {name}={shlex.quote(value)}{rest}"

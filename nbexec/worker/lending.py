@@ -1,15 +1,19 @@
-"""Finds the packages that nbexec needs, so that a container can borrow them. `boot.py` imports them there."""
+"""Finds nbexec and the packages that it needs, so that a container can borrow them."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from nbexec import boot
+from nbexec.job_context.modules import frozen
+from nbexec.job_context.modules.startup import nbexec_lent
 from nbexec.job_context.tracking.origins import MACHINERY
 
 #: Borrowed folders are mounted below this one, so that they hide nothing of the image's.
@@ -22,10 +26,15 @@ class Loan(NamedTuple):
     first: dict[str, str]  # the folder, in the container, of each module and each package's metadata
     last: dict[str, str]  # likewise, for those of which the image's own copy is better
 
+    def variables(self) -> dict[str, str]:
+        """Return what has each Python in the container find them: see `startup/nbexec_lent.py`."""
+        loan = json.dumps([sys.version_info[:2], self.first, self.last])
+        return {nbexec_lent.VARIABLE: loan, "PYTHONPATH": frozen.startup_folder()}
+
 
 def find() -> Loan:
     """The image's own copy wins where its libraries may use it too, or where it is built for that system."""
-    loan = Loan(set(), {}, {})
+    loan = Loan(set(), {"nbexec": os.path.dirname(os.path.dirname(boot.PATH))}, {})
     for package in _needed():
         record = package.read_text("RECORD") or ""
         tops = {line.partition(",")[0].partition("/")[0] for line in record.splitlines()}

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
 
 from nbexec import boot
+from nbexec.configuration import images
 from nbexec.job_context import everywhere
 from nbexec.job_context.context import why_locked, why_missing
 from nbexec.serialization import cell_sources
 from nbexec.serialization.exceptions import message_of
+from nbexec.system import mounts
 from nbexec.worker.stacks import SHELL
 
 _LONGEST_TEXT = 100_000
@@ -56,10 +60,20 @@ def _bounded(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
+def _why_hidden(error: BaseException) -> str:
+    """Say so if a file error in a container is about a folder that is not mounted there."""
+    is_about_a_path = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EROFS)
+    if not (is_about_a_path and images.VARIABLE in os.environ):
+        return ""
+    path = str(getattr(error, "filename", ""))
+    is_in_the_image = path.count("/") > 1 and path[0] == "/" and mounts.is_in_the_image(path)
+    return images.not_mounted(path) if is_in_the_image else ""
+
+
 def describe(error: BaseException) -> dict[str, str]:
     tidy(error)
     message, lines = message_of(error), traceback.format_exception(error)
-    if why := why_locked(message):
+    if why := why_locked(message) or _why_hidden(error):
         message, lines = f"{message}. {why}", [*lines, f"{why}\n"]
     return {
         "type": type(error).__name__,

@@ -39,7 +39,11 @@ def _kernel(apptainer, image, slurm_rig):  # noqa: F811
         folders = {"HOME": "home", "TMPDIR": "tmp", "NBEXEC_HOME": "store", "": "my work: a,b"}
         account.run("mkdir", "-m", "700", *(home / each for each in folders.values()), **account.as_user())
         env = {name: str(home / folder) for name, folder in folders.items() if name} | slurm_rig.env
-        env |= {"PATH": f"{apptainer}:{account.SYSTEM_PATH}", "APPTAINER_NO_MOUNT": "tmp"}
+        env |= {
+            "PATH": f"{apptainer}:{account.SYSTEM_PATH}",
+            "APPTAINER_NO_MOUNT": "tmp",
+            "SHELL": "/bin/bash",
+        }
         env |= {"XDG_CONFIG_HOME": env["HOME"], "VIRTUAL_ENV": str(tools / "venv"), "PYTHONPATH": str(site)}
         with Kernel(home / folders[""], env=env, python=os.fspath(wrapper)) as kernel:
             yield kernel

@@ -14,9 +14,11 @@ data *= helper.twice(1)
 read = Path("linked/in.txt").read_text()
 Path("out.txt").write_text("made")
 seen = {name: os.environ.get(name) for name in ("FLAVOUR", "OMP_NUM_THREADS", "VIRTUAL_ENV", "MINE")}
-leaked = [name for name in ("ipykernel", "tornado") if importlib.util.find_spec(name)] + glob.glob("/usr/bin/nvidia*")
+leaked = [name for name in ("ipykernel", "tornado") if importlib.util.find_spec(name)]
+leaked += glob.glob("/usr/bin/nvidia*")
+child = os.system("python3 -c 'import nbexec, cloudpickle'")
 os.environ["BACK"] = "1"
-print("said inside")
+!echo said inside
 """
 LOOP = """
 try:
@@ -43,11 +45,21 @@ def test_a_cell_has_the_images_libraries_and_the_notebooks_files(kernel):
     )
     kernel.run(CELL)
     numpy = f"/opt/py/lib/python{MINOR}/site-packages/numpy/__init__.py"
-    assert kernel.value("where, leaked") == ((numpy, account.account().pw_uid), [])
+    assert kernel.value("where, leaked, child") == ((numpy, account.account().pw_uid), [], 0)
     assert kernel.value("same.tolist(), read, Path('out.txt').read_text()") == ([0, 2, 4], "far", "made")
     assert list(kernel.value("seen").values()) == ['$(mine) "a b"', "2", None, "x"]
     assert kernel.value("dict(os.environ.items() ^ before.items())") == {"BACK": "1"}
-    assert kernel.value("nbexec.jobs()[-1].stdout, nbexec.jobs()[-1].stderr") == ("said inside\n", "")
+    assert kernel.value("nbexec.jobs()[-1].stdout.split(), nbexec.jobs()[-1].stderr") == (
+        ["said", "inside"],
+        "",
+    )
+
+    (hidden := kernel.folder.parent / "hidden.txt").touch()
+    said = kernel.run(f"%%submit --wait --container $IMAGE\nnp.loadtxt({str(hidden)!r})", check=False).text
+    assert f"The cell names {hidden}. The container does not see" in said
+    fix = f"--env APPTAINER_BIND={hidden.parent}"
+    assert fix in kernel.value(f"failure(ex.submit(open, {str(hidden)!r}))")[1]
+    assert "Install the same in the image" in kernel.value("failure(ex.submit(__import__, 'tornado'))")[1]
 
 
 def test_peek_stack_and_stop(kernel):

@@ -7,7 +7,8 @@ from tests.support.images import site_packages
 
 CACHED = """
 def read():
-    return np.__name__, Path("/opt/fact").read_text(), Path("/data/in.txt").read_text(), os.path.exists("/data/more")
+    texts = [Path(name).read_text() for name in ("/opt/fact", "/data/in.txt")]
+    return np.__name__, *texts, os.path.exists("/data/more")
 
 def ran(**options):
     job = ex.options(cache=True, env={"APPTAINER_BIND": f"{Path.home()}:/data"}, **options).submit(read)
@@ -26,7 +27,7 @@ def test_the_cache_follows_the_image_and_the_files_behind_a_mount(kernel, image)
     assert kernel.value("ran()") == (("a", "one", True), True)
     (site_packages(image) / "numpy/version.py").touch()
     assert kernel.value("ran()") == (("a", "one", True), True)
-    assert "its image" in kernel.value("nbexec.jobs()[-1].reason + str(nbexec.jobs()[-1].as_dict())")
+    assert "its image" in kernel.value("nbexec.jobs()[-1].as_dict()['cache_miss']")
 
 
 def test_what_counts_as_the_same_image(tmp_path):

@@ -15,6 +15,7 @@ from tests.backends.dask.test_backend import cluster
 from tests.manual.pages import ROOT
 from tests.manual.reader import Reader
 from tests.support import account
+from tests.support.images import apptainer, image  # noqa: F401
 from tests.support.rigs import need_torch, private_slurm, public_folder, require
 from tests.support.sites import pool, pool_rig, sshd, sshd_rig, users_python  # noqa: F401
 
@@ -111,6 +112,15 @@ def overnight_site(sshd, slurm_site, reader, monkeypatch):  # noqa: F811
         monkeypatch.setenv("NOTIFY", f"json://127.0.0.1:{server.server_port}/")
         yield messages
         server.shutdown()
+
+
+@pytest.fixture
+def container_site(sshd, slurm_site, apptainer, image):  # noqa: F811
+    """`cluster` has Slurm and Apptainer. Its image is a folder, since only root can mount a file in CI."""
+    sshd.profile(f". {slurm_site.folder}/env\nPATH={apptainer}:$PATH")
+    (link := sshd.home / "science.sif").symlink_to(image)
+    yield sshd
+    link.unlink()
 
 
 @pytest.fixture

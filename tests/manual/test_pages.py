@@ -21,6 +21,7 @@ APART = {
     "README: nbexec: sh": "these install into .venv and start the tests, so .ci/run runs them, but for --lab",
     "architecture: One cell's life: text": "a diagram",
     "architecture: The trace: text": "a diagram",
+    "in-a-container: Get an image: sh": "it needs a registry, so the tests make an image of their own",
     RADICAL: "it opens ports with no authentication, so it has a test of its own, in a network namespace",
 }
 
@@ -28,6 +29,7 @@ APART = {
 SITES = {
     "add-a-backend": (["plugin_site"], []),
     "cluster": (["slurm_site"], ["slurm", "dask"]),
+    "in-a-container": (["container_site"], ["slurm", "ssh"]),
     "htcondor": (["condor_site"], ["htcondor"]),
     "laptop": (["ssh_site"], ["slurm", "ssh"]),
     "many-gpus": (["torch_site", "slurm_site"], ["slurm"]),
@@ -69,7 +71,13 @@ def check_overnight(reader, messages):
     assert "seven" in message and "done" in message
 
 
+def check_container(reader, site):
+    assert reader.kernel.value("np.__file__ != origin and origin.startswith('/opt/py/')")
+    assert set(reader.kernel.value("[job.backend for job in nbexec.jobs()]")) == {"slurm"}
+
+
 CHECKS = {
+    "in-a-container": check_container,
     "overnight": check_overnight,
     "slurm": check_slurm,
     "psij": check_psij,

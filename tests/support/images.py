@@ -70,7 +70,7 @@ def site_packages(image):
 
 @pytest.fixture(scope="session")
 def apptainer():
-    """A folder for the PATH, which has Apptainer and a stand-in for one of the driver's files that --nv mounts."""
+    """A folder for the PATH, with Apptainer and a stand-in for a file of the driver that --nv mounts."""
     program = os.environ.get("NBEXEC_TEST_APPTAINER") or shutil.which("apptainer")
     require(program, "needs Apptainer: put it on the PATH, or set NBEXEC_TEST_APPTAINER to its path")
     require(os.geteuid() == 0, "only root can run jobs as the test user")

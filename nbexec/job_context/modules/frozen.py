@@ -110,7 +110,7 @@ def refresh(archive: str | None, blobs: Blobs, *, upgrades: bool) -> None:
 
 
 @functools.cache
-def _startup_folder() -> str:
+def startup_folder() -> str:
     """Return a path to `startup/` that PYTHONPATH can hold. It is in the store, whose path may have a `:`."""
     folder = os.path.dirname(nbexec_frozen.__file__)
     if os.pathsep not in folder:
@@ -127,14 +127,14 @@ def _startup_folder() -> str:
 
 def start_subprocesses_with_ours() -> None:
     """Have each Python that the job starts run `startup/sitecustomize.py`."""
-    startup = _startup_folder()
+    startup = startup_folder()
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != startup]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, *others)))
 
 
 def _install(archive: str | None, blobs: Blobs) -> list[str]:
     """Return the names of the modules that the kernel had imported."""
-    startup = _startup_folder()
+    startup = startup_folder()
     if os.environ.pop(nbexec_frozen.VARIABLE, None):  # from the job that submitted this one
         others = [p for p in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
         if others:

@@ -1,4 +1,7 @@
-"""Gives a job's Python subprocesses its frozen modules, then runs the sitecustomize that this one hides."""
+"""Gives a job's Python subprocesses its frozen modules, and what its container has borrowed.
+
+Then it runs the sitecustomize that this one hides.
+"""
 
 import os
 import sys
@@ -12,6 +15,9 @@ def _excuse_imports(event: str, _: object) -> None:
 
 def _start() -> None:
     import nbexec_frozen
+
+    if "NBEXEC_LENT" in os.environ:
+        __import__("nbexec_lent").install()
 
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]

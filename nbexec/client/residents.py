@@ -160,6 +160,7 @@ class ResidentVisit(Visit):
             after=asked.after,
             hold=asked.hold,
             notify=asked.notify,
+            keep_going=asked.keep_going,
             workdir=self._own.workdir,
             host=self._own.host,
             on=self.name,

@@ -75,6 +75,9 @@ def _offer_magics() -> None:
 
 def _watch_imports() -> None:
     """Note how each module is when its import ends, which is what its changes are found against."""
+    server = getattr(sys.modules.get("jupyter_server.serverapp"), "ServerApp", None)
+    if server and server.initialized():  # it is loading `nbexec.lab`
+        return
     if sys.platform != "win32" and "_IS_OUR_OWN_PROCESS" not in globals():  # `boot` sets that
         _module("job_context.tracking.tracker").tracker.start()
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import nbexec
 from nbexec import boot
+from nbexec.cli import lab_check
 from nbexec.client import downloads, remarks, submission
 from nbexec.client.handle import handle_of
 from nbexec.configuration import config
@@ -111,6 +112,10 @@ def doctor(args: Namespace) -> int:
         return 1
     for name, theirs, ours in steps.differing:
         print(f"warn  versions  {name} is {theirs} in the job, and {ours} here")
+    servers = list(lab_check.checks())
+    for passed, detail in servers:
+        print(f"{'ok  ' if passed else 'warn'}  jupyter   {detail}")
     advice = "Jobs run, but other versions can give other results. With `host`, `sync` gives the same ones."
-    print(advice if steps.differing else "Everything works.")
+    verdict = "Everything works." if all(passed for passed, _ in servers) else "Jobs run."
+    print(advice if steps.differing else verdict)
     return 0

@@ -14,6 +14,7 @@ from nbexec.notebook.widgets import frontend
 from nbexec.notebook.widgets.card import AllCards, Card
 from nbexec.notebook.widgets.frontend import is_headless
 from nbexec.notebook.widgets.pacer import pacer
+from nbexec.notebook.widgets.page_card import PageCard, is_wanted
 from nbexec.notebook.widgets.plain import TextCard, emit, emit_items
 from nbexec.notebook.widgets.subjects import RankOutputs, Sweep, is_sweep
 from nbexec.notebook.widgets.transcript import Reader
@@ -59,7 +60,8 @@ def show(target: Any, *, notes: Sequence[str] = (), superseded: Any = None, wait
     install(frontend.shell())
     headless = is_headless()
     as_text = not frontend.has_widgets() or (headless and wait)
-    card = (TextCard if as_text else Card)(target, notes, superseded)
+    kind = TextCard if as_text else Card if headless or not is_wanted(target) else PageCard
+    card = kind(target, notes, superseded)
     card.display(live=not headless, streamed=wait)
     if not wait and _shell and (headless or as_text):
         _between_cells.add(card)

@@ -15,16 +15,16 @@ if not MISSING:
     from tests.notebook import lab as jupyterlab
 
 
-def serve(folder):
+def serve(folder, **options):
     if MISSING or not jupyterlab.find_chromium():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(f"the browser tests need {' and '.join(MISSING) or 'Chromium'}")
-    return jupyterlab.serve(folder)
+    return jupyterlab.serve(folder, **options)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("lab")) as lab:
+    with serve(tmp_path_factory.mktemp("lab"), extension=False) as lab:
         yield lab
 
 
@@ -46,6 +46,17 @@ def notebook(shared_notebook, tmp_path):
     shared_notebook.run(f"{PRELUDE}os.chdir({str(tmp_path)!r})\n%load_ext nbexec")
     yield shared_notebook
     print(shared_notebook.page.locator(".jp-Notebook").inner_text())  # pytest shows it after a failure
+
+
+@pytest.fixture
+def no_extension(notebook, server):
+    """The kernel takes this page for one that lacks the extension."""
+    pages = list(server.root.parent.glob("runtime/nbexec/page-*"))
+    for page in pages:
+        page.unlink()
+    yield
+    for page in pages:
+        page.touch()
 
 
 def button(area, label):

@@ -10,12 +10,15 @@ import shutil
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 PATIENCE_MS = int(os.environ.get("NBEXEC_TEST_PATIENCE_MS", 90_000))
+_EXTENSION = Path(__file__).parents[2] / "nbexec-lab/labextension"
 _SETTINGS = {
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -63,12 +66,25 @@ class Notebook:
             }""",
             source,
         )
+        return self.area(index)
+
+    def area(self, index):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-Cell-outputArea")
 
     def run(self, source):
         output = self.start(source)
         self.page.wait_for_function("window.ended === window.latest")
         return output
+
+    def rerun(self, index, source):
+        self.page.evaluate(
+            """([index, source]) => {
+                const notebook = jupyterapp.shell.currentWidget.content;
+                notebook.model.sharedModel.cells[notebook.activeCellIndex = index].setSource(source);
+                return jupyterapp.commands.execute('notebook:run-cell').then(() => 0);
+            }""",
+            [index, source],
+        )
 
     def clear(self):
         self.page.evaluate(
@@ -118,17 +134,36 @@ class Lab:
     def __init__(self, root, browser, url, token):
         self.root, self._browser, self._url, self._token = root, browser, url, token
 
+    def api(self, path, body=None, method=None, *, token=True):
+        """Call the server, and return its status and its answer."""
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Authorization": f"token {self._token}"} if token else {}
+        request = urllib.request.Request(self._url + path, data, headers, method=method)
+        try:
+            reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        with reply:
+            return reply.status, json.loads(reply.read() or "null")
+
+    def shut_down_kernels(self):
+        for session in self.api("api/sessions")[1]:
+            self.api(f"api/sessions/{session['id']}", method="DELETE")
+
     @contextlib.contextmanager
-    def notebook(self, name, app="lab", width=1100, height=900, scale=1):
+    def notebook(self, name, app="lab", width=1100, height=900, scale=1, cells=("",)):
+        """Open a new notebook with these cells, or with `cells=None` the one that is there."""
         path = self.root / f"{name}.ipynb"
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-        nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), path)
+        if cells is not None:
+            cells = [*map(nbformat.v4.new_code_cell, cells)]
+            nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
         page = self._browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
         page.set_default_timeout(PATIENCE_MS)
         page.on("dialog", lambda dialog: dialog.accept())  # about leaving a page with unsaved changes
         try:
-            place = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
-            page.goto(f"{self._url}{place}/{path.name}?token={self._token}")
+            place = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
+            page.goto(f"{self._url}{place}/{name}.ipynb?token={self._token}")
             notebook = Notebook(page, path)
             notebook.ready()
             yield notebook
@@ -137,8 +172,11 @@ class Lab:
 
 
 @contextlib.contextmanager
-def serve(folder, env=None, python=sys.executable):
-    """Everything that the server and its kernels write stays in `folder`."""
+def serve(folder, env=None, python=sys.executable, *, server_python=None, extension=True):
+    """Everything that the server and its kernels write stays in `folder`.
+
+    With `server_python`, the extension is whatever that environment has installed.
+    """
     folder = Path(folder)
     root, runtime, spec = folder / "notebooks", folder / "runtime", folder / "data/kernels/python3"
     for made in (root, runtime, spec):
@@ -151,6 +189,12 @@ def serve(folder, env=None, python=sys.executable):
         file = folder / "settings" / f"{plugin.replace(':', '/')}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(values))
+    if not server_python:  # an environment may have been made before the extension's files changed
+        (folder / "data/labextensions").mkdir()
+        (folder / "data/labextensions/nbexec").symlink_to(_EXTENSION)
+        (folder / "config").mkdir()
+        switch = {"ServerApp": {"jpserver_extensions": {"nbexec.lab": extension}}}
+        (folder / "config/jupyter_server_config.json").write_text(json.dumps(switch))
     token = secrets.token_hex(16)
     places = {
         "JUPYTER_PATH": "data",
@@ -164,9 +208,11 @@ def serve(folder, env=None, python=sys.executable):
         "NBEXEC_HOME": "store",
     }
     environment = {**os.environ, **{key: str(folder / name) for key, name in places.items()}, **(env or {})}
+    environment = {key: value for key, value in environment.items() if value is not None}
     environment.pop("PYTEST_CURRENT_TEST", None)
     command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+        *(server_python or sys.executable, "-m", "jupyterlab"),
+        *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         "--LabApp.expose_app_in_browser=True",
         "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",

@@ -1,0 +1,31 @@
+"""What the tests of the JupyterLab extension share."""
+
+import json
+import os
+
+import nbformat
+
+from nbexec.testing.gate import until
+from tests.notebook.conftest import PRELUDE
+
+SETUP = PRELUDE + "%load_ext nbexec"
+
+
+def job_named(folder, name):
+    def find():
+        records = sorted(folder.glob("**/jobs/*/job.json"), key=os.path.getmtime)
+        return [path.parent for path in records if json.loads(path.read_text())["name"] == name]
+
+    until(find)
+    return find()[-1]
+
+
+def wait_for_end(job):
+    until((job / "1.outcome.json").exists)
+
+
+def saved_outputs(path, index):
+    """The outputs in the file, without those that are the card's own."""
+    saved = nbformat.read(path, as_version=4)
+    nbformat.validate(saved)
+    return [each for each in saved.cells[index].outputs if "nbexec" not in each.get("metadata", {})]

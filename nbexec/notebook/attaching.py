@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection
@@ -12,7 +13,7 @@ from nbexec.cells.kernel.claims import Limits
 from nbexec.cells.kernel.resident_plan import FetchPlan
 from nbexec.cells.kernel.submissions import AttachedCell
 from nbexec.cells.messages import read_input
-from nbexec.client import resident_names, residents
+from nbexec.client import resident_names, residents, search
 from nbexec.client.group import JobGroup, handles_of
 from nbexec.client.job import Job
 from nbexec.client.search import listed_id, listed_name
@@ -116,16 +117,39 @@ def whereabouts(session: Session, name: str) -> str:
             return ""
         folder = store.folder(entry.job)
         record, outcome = folder.record, folder.outcome()
-        if carrier := lasting_resident(folder):
-            if not resident_names.is_mine(carrier) and name in ResidentFiles(carrier).names():
-                own = resident_names.own(store, entry.resident)
-                key = entry.resident if own and own.id == carrier.id else carrier.id
-                return f"The resident {entry.resident!r} has `{name}`. `%jobs attach {key}` brings it."
-        elif not (entry.resident or folder.dropped or (outcome and not outcome.result)):
+        if entry.resident and not record.group:
+            return _on_a_resident(session, folder, name)
+        if not (entry.resident or folder.dropped or (outcome and not outcome.result)):
             job = f"{listed_name(record)!r} of an earlier kernel {'set' if outcome else 'will set'}"
             how = f"`%jobs attach {listed_id(record)}` brings it, and `%jobs resume` all the notebook's."
             return f"The job {job} `{name}`. {how}"
     return ""
+
+
+def _on_a_resident(session: Session, cell: JobFolder, name: str) -> str:
+    """Name the last resident that has what this cell set. A later one of its name may not have kept that."""
+    store, on = cell.store, cell.record.options["on"]
+    lasting, first = lasting_resident(cell), store.folder(cell.record.options["resident"])
+    if lasting and name in ResidentFiles(lasting).names():
+        how = f"`%jobs attach {_key_of(lasting)}` brings it."
+        return "" if session.pairings.has_used(on) else f"The resident {on!r} has `{name}`. {how}"
+    for carrier in map(store.folder, store.index.find(f"resident:{on}") if first.exists() else ()):
+        is_of_its_line = carrier.exists() and resident_names.line_of(carrier) == resident_names.line_of(first)
+        is_saved = is_of_its_line and (outcome := carrier.outcome()) and outcome.result
+        if is_saved and name in ResidentFiles(carrier).names():
+            how = f"`%jobs attach {carrier.id}` brings it, as it was then."
+            return f"An earlier resident {on!r} saved `{name}` when it ended. {how}"
+        if carrier.id == first.id:
+            break
+    return ""
+
+
+def _key_of(carrier: JobFolder) -> str:
+    """Return its name, or its id if `%jobs attach` would take the name for another job's."""
+    name = carrier.record.name
+    return (
+        name if re.fullmatch(r"[\w.-]+", name) and search.find(name).jobs[0].id == carrier.id else carrier.id
+    )
 
 
 def show_traceback(session: Session, usual: Callable[..., None], *args: Any, **options: Any) -> None:

@@ -7,6 +7,7 @@ import inspect
 import keyword
 import math
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any
@@ -15,14 +16,19 @@ import ipywidgets
 
 from nbexec.client.executor import Executor
 from nbexec.configuration import config
-from nbexec.errors import OptionError, suggest
+from nbexec.configuration.options import Options
+from nbexec.errors import NbexecError, OptionError, suggest
 from nbexec.notebook import extension, present
-from nbexec.notebook.widgets import frontend, markup, parts
+from nbexec.notebook.widgets import clicks, frontend, markup, parts
 from nbexec.notebook.widgets.card import AllCards, Card, explain
 from nbexec.pilot.pilot import backend_names
+from nbexec.store import steps
 
-_RESOURCES = {"cpus": ("CPUs", "1"), "mem": ("Memory", "4G"), "gpus": ("GPUs", "0"), "time": ("Time", "2h")}
+_RESOURCES = {"cpus": "CPUs", "mem": "Memory", "gpus": "GPUs", "time": "Time"}
+_CHANGED = "Nothing was submitted: the form has changed since it was drawn. Check it, and click again."
 _BLANKS = {"int": 0, "float": 0.0, "str": "", "bool": False}
+
+_forms: weakref.WeakSet[_Form] = weakref.WeakSet()
 
 
 def launcher(fn: Callable[..., Any], into: str | None = None, **controls: Any) -> Any:
@@ -38,7 +44,15 @@ def launcher(fn: Callable[..., Any], into: str | None = None, **controls: Any) -
             f"Bad value for 'into': {into!r:.60} is not a variable's name. Write into='result'."
         )
     present.install(frontend.shell())
-    return _Form(fn, into, controls).widget
+    _forms.add(form := _Form(fn, into, controls))
+    if (shell := frontend.shell()) and _after_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _after_cell)
+    return form.widget
+
+
+def _after_cell(_result: Any = None) -> None:
+    for form in list(_forms):
+        form.catch_up()
 
 
 def _parameters(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -143,33 +157,112 @@ def _name(fn: Callable[..., Any]) -> str:
 
 
 class _Form:
+    """A form submits what it shows. It follows its function and the defaults, as cells change them."""
+
     def __init__(self, fn: Callable[..., Any], into: str | None, controls: dict[str, Any]) -> None:
         self._latest, self._into, self._controls = _latest(fn), into, controls
         self._arguments: dict[str, Any] = {}
         self._first_values: dict[str, Any] = {}
+        self._edits = 0
         self._fields = parts.box([], "line")
         self._take(fn)
         self._default = config.resolve({}).backend
         self._backend = parts.choice("Backend", list(dict.fromkeys([self._default, *backend_names()])))
-        self._resources = {key: parts.text(label, hint=hint) for key, (label, hint) in _RESOURCES.items()}
-        self._problem = parts.html()
+        self._resources = {key: parts.text(label, hint="") for key, label in _RESOURCES.items()}
+        self._others, self._problem = parts.html(), parts.html()
+        self._show_defaults(self._defaults())
+        self._backend.observe(self._on_backend, "value")
+        for field in (self._backend, *self._resources.values()):
+            field.observe(self._on_edit, "value")
         self._cards = parts.box([], "column")
         target = markup.muted("result goes to ") + markup.code(into) if into else ""
         title = parts.html(markup.block(markup.row([f"<b>{escape(_name(fn))}</b>", target])))
-        submit = parts.button("Submit", f"Run {_name(fn)} as a job", self._submit, button_style="primary")
-        options = parts.box([self._backend, *self._resources.values(), submit], "line")
-        children = [title, self._fields, options, self._problem, self._cards]
+        self._line = parts.box([], "line")
+        self._renew_button()
+        children = [title, self._fields, self._line, self._others, self._problem, self._cards]
         self.widget = parts.box(children, "card", "nbexec-launcher")
 
+    def _renew_button(self) -> None:
+        """Make a new Submit, which tells a click on the form as it is now from one that was under way."""
+
+        def click() -> None:
+            is_sound = self.catch_up()
+            if is_sound and button is self._line.children[-1]:
+                self._submit()
+            elif is_sound:
+                self._say(_CHANGED)
+
+        action, tip = clicks.once(click, lambda: self._edits), f"Run {_name(self._fn)} as a job"
+        button = parts.button("Submit", tip, action, early=False, button_style="primary")
+        self._line.children = (self._backend, *self._resources.values(), button)
+
+    def _on_edit(self, _change: object) -> None:
+        self._edits += 1
+
+    def _on_backend(self, _change: object) -> None:
+        try:
+            self._show_defaults(self._defaults())
+        except NbexecError as error:
+            self._say(explain(error))
+
+    def _say(self, problem: str) -> None:
+        self._problem.value = problem and markup.block(markup.callout(escape(problem), "failed"))
+
+    def _chosen(self) -> dict[str, str]:
+        """Name the backend only if it is not the default, or a default profile would lose its options."""
+        return {} if self._backend.value == self._default else {"backend": self._backend.value}
+
+    def _defaults(self) -> Options:
+        return config.resolve(self._chosen())
+
+    def _show_defaults(self, defaults: Options) -> None:
+        self._shown_defaults, given = defaults, defaults.for_record()
+        limits = {key: steps.shown(given, key) for key in steps.LIMITS.values()}
+        for key, field in self._resources.items():
+            field.placeholder = str(limits.get(key) or given.get(key, "not set"))
+        rest = {key: value for key, value in given.items() if key not in (*_RESOURCES, "steps")}
+        others = [key if value is True else f"{key}={value!r}" for key, value in rest.items()]
+        others += [key for key in ("env", "setup", "notify") if getattr(defaults, key)]  # may hold secrets
+        words = f"also from your configuration: {' · '.join(others)}"
+        self._others.value = markup.block(markup.muted(words)) if others else ""
+
+    def catch_up(self) -> bool:
+        """Show the present function and defaults. Return False, and say why, if those cannot be used."""
+        if self._line.comm is None:  # it has been closed
+            return False
+        before = self._look()
+        try:
+            if self._latest() is not self._fn:
+                self._take(self._latest())
+            if (default := config.resolve({}).backend) != self._default:
+                choice, self._default = self._chosen().get("backend", default), default
+                self._backend.options = list(dict.fromkeys([*self._backend.options, default]))
+                self._backend.value = choice
+            if (defaults := self._defaults()) != self._shown_defaults:
+                self._show_defaults(defaults)
+        except Exception as error:
+            self._say(explain(error))
+            return False
+        finally:
+            if self._look() != before:
+                self._renew_button()
+        return True
+
+    def _look(self) -> tuple[object, ...]:
+        """Return all that the form shows and that the user has not typed."""
+        return self._shown_defaults, [(name, id(each)) for name, each in self._arguments.items()]
+
     def _take(self, fn: Callable[..., Any]) -> None:
-        """Make its controls. Those that the user has changed for an earlier definition stay."""
+        """Make its controls. Those that the user has changed stay, and so do those that show the same."""
         arguments = _arguments(fn, self._controls)
         for name, control in arguments.items():
             old = self._arguments.get(name)
-            if old is not None and _differs(_value(old), self._first_values[name]):
+            is_edited = old is not None and _differs(_value(old), self._first_values[name])
+            if is_edited or (type(old) is type(control) and not _differs(_value(old), _value(control))):
                 arguments[name] = old
             else:
                 self._first_values[name] = _value(control)
+                control.observe(self._on_edit, "value")
         self._fn, self._arguments = fn, arguments
         self._fields.children = [
             each for each in arguments.values() if isinstance(each, ipywidgets.DOMWidget)
@@ -177,18 +270,14 @@ class _Form:
 
     def _submit(self) -> None:
         try:
-            if self._latest() is not self._fn:
-                self._take(self._latest())
             values = {name: _value(control) for name, control in self._arguments.items()}
             options = {key: text for key, field in self._resources.items() if (text := field.value.strip())}
-            if self._backend.value != self._default:  # else a default profile would lose its other options
-                options["backend"] = self._backend.value
             args, kwargs = self._bind(values)
-            job = Executor(**options).submit(self._fn, *args, **kwargs)
+            job = Executor(**options, **self._chosen()).submit(self._fn, *args, **kwargs)
         except Exception as error:
-            self._problem.value = markup.block(markup.callout(escape(explain(error)), "failed"))
+            self._say(explain(error))
             return
-        self._problem.value = ""
+        self._say("")
         call = ", ".join(f"{name}={value!r:.40}" for name, value in values.items())
         card = Card(job, [call] if call else [])
         AllCards.in_cells[job.id] = card

@@ -43,6 +43,10 @@ class Pairings:
         is_alive = any(not carrier.state.final for carrier in self._carriers.values())
         return is_alive or (self._table.holds and not self._was_reset)
 
+    def has_used(self, name: str) -> bool:
+        """Tell whether this kernel has had the variables of its resident of that name."""
+        return name in self._by_name or name in self._known
+
     def carrier(self, pairing: Pairing) -> JobHandle | None:
         return self._carriers.get(pairing)
 
@@ -99,7 +103,8 @@ class Pairings:
         downloads.values([carrier])
         saved = saving.read(carrier)[1]
         loaded = saving.load(carrier, saved, table.namespace, takes_over=True)
-        names = loaded.values.keys() & outcome.notes.saved
+        lacking = {n for n in loaded.values.keys() - table.namespace.keys() if not table.is_unsettled(n)}
+        names = loaded.values.keys() & outcome.notes.saved | set(filter(str.isidentifier, lacking))
         table.namespace.update({name: loaded.values[name] for name in names})
         table.record_writes(names)
         return sorted(names)

@@ -129,7 +129,7 @@ class Head:
         scan = folder.scan()
         if why := rules.too_large(folder.record.options, self.record, self.engine.nodes.values()):
             orphans.give_up(folder, Outcome.stopped(Cause.SETUP, f"it is too large: {why}"))
-        elif scan.noted:  # it waits for the pilot no more
+        elif scan.noted and not self.queue.jobs[folder.id].told:  # it waits for the pilot no more
             folder.note_status(scan.attempt, {})
 
     # What the engine calls
@@ -190,6 +190,8 @@ class Head:
             overdue = time.monotonic() - since > node.VISIBLE_S
             self._close_attempt(job_id, Outcome.stopped(Cause.LOST, "it left no result") if overdue else None)
         self.queue.recheck()
+        for job_id in self.queue.explain_waits():
+            self.door.note(job_id)
         self._read_inbox()
         if self.queue.busy:
             self._idle.restart()

@@ -66,6 +66,7 @@ class _Process:
         takeover.start()
         self._restores = own.record.meta.restores
         self._published: dict[str, Any] | None = None
+        self._listed: dict[str, tuple[int, Any]] = {}  # by name: the id and the facts of what only it has had
         self._finished: set[str] = set()
         self._idle, self._knocks = IdleTimer(own.record.meta.idle), self._files.knocks()
         self._refusals = 0
@@ -182,7 +183,7 @@ class _Process:
         if self._published is None:  # it never took what it was to start from
             return Finish(outcome=outcome)
         payload, outcome.notes = saving.save(self._variables, check)
-        if saved := outcome.notes.saved:
+        if saved := sorted({*outcome.notes.saved, *self._published["shared"].keys() & outcome.notes.names}):
             outcome.reason += f". It saved {quoted(saved)}"
         if unsaved := outcome.notes.unsaved:
             outcome.reason += f". It could not save {quoted(unsaved)}"
@@ -278,14 +279,21 @@ class _Process:
             earlier, self._restores = self._own.store.folder(self._restores), ""
             if saving.restore(self._variables, earlier):
                 earlier.mark_delivered()
+            values, shared = self._variables.namespace, ResidentFiles(earlier).shared()
+            self._listed = {name: (id(values.get(name)), about) for name, about in shared.items()}
 
     def _publish(self) -> None:
         if self._restores:
             return
-        variables = self._variables
+        values, only_here = self._variables.namespace, self._variables.variables()
+        self._listed = {
+            n: each for n, each in self._listed.items() if n in values and id(values[n]) == each[0]
+        }
+        self._listed |= {name: (id(values.get(name)), about) for name, about in only_here.items()}
         facts = {
-            "names": sorted(variables.names),
-            "variables": variables.variables(),
+            "names": sorted(self._variables.names),
+            "variables": only_here,
+            "shared": {name: about for name, (_, about) in self._listed.items() if name not in only_here},
             "blobs": mapped_blobs(),
         }
         if facts != self._published:

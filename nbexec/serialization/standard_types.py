@@ -323,7 +323,6 @@ BY_NAME: dict[str, dict[str, Adapter]] = {
     "polars": dict.fromkeys(("DataFrame", "Series"), OtherData()),
     "pyarrow": dict.fromkeys(("Table", "Array", "ChunkedArray", "RecordBatch"), OtherData()),
     "scipy": dict.fromkeys(("spmatrix", "sparray"), OtherData()),
-    "tqdm": {"tqdm.std.tqdm": refusal("a progress bar belongs to the process that draws it")},
     "xarray": dict.fromkeys(("DataArray", "Dataset"), OtherData()),
 }
 

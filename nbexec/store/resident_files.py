@@ -92,7 +92,7 @@ class ResidentFiles:
         files.publish(self.carrier.file(HOLDINGS), [files.encode(facts)])
 
     def holdings(self) -> dict[str, Any] | None:
-        """Return its `names`, `variables` and `blobs`, or None until it has what it starts from."""
+        """Return its `names`, `variables`, `shared` and `blobs`, or None until it has what it starts from."""
         return files.read_note(self.carrier.file(HOLDINGS))
 
     def names(self) -> set[str]:
@@ -101,6 +101,11 @@ class ResidentFiles:
         if (outcome := source.outcome()) and outcome.result:
             return set() if source.dropped else set(outcome.notes.names)
         return set((self.holdings() or {}).get("names", ()))
+
+    def shared(self) -> dict[str, Any]:
+        """Return the type and size of each value that it has or saved, and that a kernel has fetched too."""
+        found = (ResidentFiles(self.last_state()).holdings() or {}).get("shared", {})
+        return {name: found[name] for name in found.keys() & self.names()} if found else {}
 
     def last_state(self) -> JobFolder:
         """Return the resident that last had the values: one that never took them leaves its forerunner's."""

@@ -128,6 +128,8 @@ class Supervisor:
                 self.queue.stopped(job)
         code_copies.touch_own()
         self.queue.recheck()
+        for job_id in self.queue.explain_waits():
+            self.door.note(job_id)
         self.notifier.watch(self.store)
         self.pool.retire(self._needs_fork_server)
         if self.queue.busy or self.pool.busy:

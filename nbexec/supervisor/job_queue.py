@@ -13,6 +13,7 @@ Say A, B and C are added. B waits for A, and C is held:
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import heapq
@@ -22,12 +23,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from nbexec.states import JobState
 from nbexec.store import JobFolder, JobRecord, job_kinds, ranks
 from nbexec.store.dependencies import readiness
 from nbexec.system import processes
 
 ALWAYS_RUN = 2
 _RECHECKS = 200
+_EXPLAINED_AT_ONCE = 50
 
 
 @dataclass(order=True)
@@ -37,6 +40,7 @@ class QueuedJob:
     waits_for: set[str] = field(default_factory=set, compare=False)
     placed: bool = field(default=False, compare=False)  # runnable, or running
     gpus: list[str] = field(default_factory=list, compare=False)
+    told: str = field(default="", compare=False)  # why it waits, as its folder has it
 
     @property
     def cpus(self) -> int:
@@ -53,6 +57,7 @@ class JobQueue:
         self.running: dict[str, QueuedJob] = {}
         self._on_final = on_final
         self._has_room = has_room
+        self._obstacle = ""  # what keeps the first runnable job back, and so all of them
         self._turns = itertools.count()
         self._runnable: list[QueuedJob] = []
         self._over_limit: dict[str, list[QueuedJob]] = defaultdict(list)
@@ -133,6 +138,7 @@ class JobQueue:
 
     def next(self) -> QueuedJob | None:
         """Return the job to start now, if any. It counts as running until `stopped`."""
+        self._obstacle = ""
         while self._runnable:
             job = self._runnable[0]
             record = job.folder.record
@@ -141,7 +147,8 @@ class JobQueue:
                 self._readmit_one(record.limit_key)
             elif record.limit_key and self._active(record.limit_key) >= record.options["limit"]:
                 heapq.heappush(self._over_limit[record.limit_key], heapq.heappop(self._runnable))
-            elif not self._fits(job):
+            elif obstacle := self._what_it_lacks(job):
+                self._obstacle = obstacle
                 return None
             else:
                 scan = job.folder.scan()
@@ -152,9 +159,26 @@ class JobQueue:
                 self.stopped(job)
         return None
 
+    def explain_waits(self) -> list[str]:
+        """Note in some jobs' folders why they wait, and return their ids.
+
+        It is for the upkeep, so that a job which starts soon pays nothing. One with a limit has its reason.
+        """
+        if not self._obstacle:
+            return []
+        untold = (j for j in self._runnable if j.told != self._obstacle and not j.folder.record.limit_key)
+        jobs = list(itertools.islice(untold, _EXPLAINED_AT_ONCE))
+        for job in jobs:
+            job.told = self._obstacle
+            with contextlib.suppress(OSError):  # it has been removed, or the disk is full
+                job.folder.note_status(
+                    job.folder.scan().attempt, {"state": JobState.QUEUED, "reason": job.told}
+                )
+        return [job.folder.id for job in jobs]
+
     def stopped(self, job: QueuedJob) -> None:
         self.running.pop(job.folder.id, None)
-        job.placed, job.gpus = False, []
+        job.placed, job.gpus, job.told = False, [], ""
         self._readmit_one(job.folder.record.limit_key)
         if job.folder.record.after and not job.folder.scan().attempts:  # a download may have become due
             self._link(job)
@@ -163,9 +187,14 @@ class JobQueue:
     def _active(self, limit_key: str) -> int:
         return sum(job.folder.record.limit_key == limit_key for job in self.running.values())
 
-    def _fits(self, job: QueuedJob) -> bool:
+    def _what_it_lacks(self, job: QueuedJob) -> str:
+        """Say why a job cannot start now, or return "" if it can."""
         if self._has_room:
-            return self._has_room(job.folder)
+            return (
+                ""
+                if self._has_room(job.folder)
+                else "waits for room in its pilot, which is busy with other jobs"
+            )
         # A job that has submitted jobs of its own is probably waiting for them, and must leave them room.
         # A resident is idle for most of its life, and takes no place.
         counted = (each for each in self.running.values() if not _is_resident(each))
@@ -178,14 +207,15 @@ class JobQueue:
             job.cpus == 1 and not job.folder.record.group and all(e.folder.record.group for e in working)
         )
         if is_full and not _is_resident(job) and not slips_in:
-            return False
+            return f"waits for free CPUs: other jobs are using this machine's {self.cpus}"
         if wanted := job.folder.record.options.get("gpus"):
             others = (each for each in self.running.values() if each.folder.id != job.folder.record.parent)
             taken = {gpu for other in others for gpu in other.gpus}
             visible = visible_gpus(job.folder.read_environment().kernel)
             job.gpus = [gpu for gpu in visible if gpu not in taken][:wanted]
-            return len(job.gpus) == wanted or not taken
-        return True
+            if len(job.gpus) < wanted and taken:
+                return "waits for its turn: other jobs are using this machine's GPUs"
+        return ""
 
     def _enqueue(self, job: QueuedJob) -> None:
         if not job.placed and not job.waits_for and job.folder.id not in self._unsettled:

@@ -115,6 +115,20 @@ class _Debugger(pdb.Pdb):
         if self.quitting or self.stoplineno == -1:  # else it is stepping, and has more to say
             self._console.reply(is_paused=False)
 
+    # pdb keeps these among a frame's locals, which for a cell are its variables.
+
+    def user_return(self, frame: FrameType, return_value: Any) -> None:
+        try:
+            super().user_return(frame, return_value)
+        finally:
+            frame.f_globals.pop("__return__", None)
+
+    def user_exception(self, frame: FrameType, exc_info: Any) -> None:
+        try:
+            super().user_exception(frame, exc_info)
+        finally:
+            frame.f_globals.pop("__exception__", None)
+
     def leave(self) -> None:
         self.clear_all_breaks()
         self.set_continue()

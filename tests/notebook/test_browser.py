@@ -207,7 +207,7 @@ square = n * n"""
 def test_retry_failed_is_followed_by_the_card_the_log_and_the_variables(notebook, server, resume, how):
     card = notebook.run(FAILING_SWEEP.format(name := f"sweep-{uuid.uuid4().hex}"))
     expect(card).to_contain_text(
-        re.compile(r"2 . OSError: HTTP 404 items 1, 3.*1 . OSError: HTTP 500 item 2", re.S)
+        re.compile(r"2 . OSError: HTTP 404 item 1: n=1; item 3: n=3.*HTTP 500 item 2: n=2", re.S)
     )
     expect(card.locator(".nbexec-card")).to_have_count(0)
     if how == "reload":

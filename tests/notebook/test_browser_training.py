@@ -74,6 +74,5 @@ def test_a_training_cell(notebook):
     card = notebook.run("%%submit --each n=range(2) --cpus 99\npass")
     expect(card).to_contain_text(re.compile("2 queued: it will never start"))
     card = notebook.run("%%submit --cpus 4 --mem 12G --time 8h\nsmall = 1")
-    expect(card).to_contain_text(
-        re.compile(r"It used .* of 12 GiB, .* of 8h. `--cpus \d --mem \w+ --time 5m` would fit")
-    )
+    expect(card).to_contain_text("came back: small")
+    expect(card).not_to_contain_text("would fit")

@@ -157,7 +157,7 @@ def test_hold_and_release(kernel, run, resume):
 
 
 def test_run_again_takes_new_limits_and_brings_the_variables(kernel, run, resume):
-    card = run("%%submit -n flaky --mem 3333M\nassert os.path.exists('fixed'), 'not yet'\nv = 5")
+    card = run("%%submit -n flaky --mem 3333M\nassert os.path.exists('fixed'), 'not ' + 'yet'\nv = 5")
     card.shows("failed.*Traceback.*not yet")
     card.set("Time", value="soon")
     card.click("Run again")
@@ -234,7 +234,7 @@ y = n * n""")
     card.shows(r"grid +failed.*3 done +3 failed.*even 0 item 0.*even 2 item 2.*1 . KeyError: 4.*Traceback")
     card.set("Item", value=3)
     card.click("Show log")
-    card.shows(r"grid\[3\] +done.*item says 3")
+    card.shows(r"grid\[3\] n=3 +done.*item says 3")
     resume("fixed")
     card.click("Retry failed")
     card.shows(r"grid +done.*6 done")

@@ -31,7 +31,6 @@ from nbexec.serialization.array_overlap import Memory
 from nbexec.serialization.kinds import ATOMS, type_name
 from nbexec.serialization.loading import Loader
 from nbexec.serialization.object_pairs import ObjectPairs
-from nbexec.states import JobState
 from nbexec.store import Store
 
 _LONG_WALK = 20_000  # a remote value with more objects is looked into again only by a cell that names it
@@ -141,8 +140,7 @@ class ResidentNamespace:
         return job
 
     def _has_succeeded(self, link: UpstreamJob) -> bool:
-        outcomes = (self.store.folder(job_id).outcome() for job_id in link.ids)
-        return all(outcome and outcome.state is JobState.DONE for outcome in outcomes)
+        return all(self.store.folder(job_id).lets_others_go for job_id in link.ids)
 
     def bind(self, values: dict[str, Any]) -> None:
         self.namespace.update(values)

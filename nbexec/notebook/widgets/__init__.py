@@ -3,5 +3,6 @@
     job folder -> summary, transcript -> subjects -> card -> panel (widgets) or plain (text)
     store -> listing -> dashboard
 
-`markup` writes the HTML, `pacer` times the refreshes, and `frontend` reaches the cell's outputs.
+`markup` writes the HTML, `pacer` times the refreshes, `frontend` reaches the cell's outputs, and `clicks`
+says when a click counts.
 """

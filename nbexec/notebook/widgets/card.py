@@ -15,7 +15,7 @@ from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.notification_note import NotificationNote
 from nbexec.notebook.widgets.pacer import FASTEST_S, View, pacer
 from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, is_sweep
-from nbexec.notebook.widgets.summary import Remarks
+from nbexec.notebook.widgets.summary import Remarks, Repeat
 from nbexec.notebook.widgets.transcript import Item, Reader
 from nbexec.states import JobState
 from nbexec.store import job_kinds
@@ -137,13 +137,12 @@ class Card(View):
 
     def _show_live(self) -> int:
         """Put the widget in the place of the ordinary outputs, since the job runs again."""
-        above = 1 + len(self._tail or ())
         self._tail, self.seen = None, False
         if self._place is None:
             return 0
         sent = self._place.fill([live := self._live()], self._fallback(live))
         if self._panel:
-            self._panel.cover(above)
+            self._panel.cover()
         return sent
 
     def report(
@@ -197,7 +196,7 @@ class Card(View):
             if self.subject.final and not streamed:
                 self._tail = [markup.bundle(item) for item in self.subject.outputs()]
                 controls = self._controls()
-                self._place.extend([*self._tail, *controls], room_for_more=bool(controls))
+                self._place.extend([*controls, *self._tail], room_for_more=bool(controls))
                 self.seen = True
             elif not streamed:
                 self._place.extend()
@@ -241,7 +240,7 @@ class Card(View):
             sent = self._show_live() if self.subject.take_news() and self.finished else 0
             if not self.subject.final:
                 if self._panel:
-                    sent += self._panel.update([] if self.streamed else self.subject.outputs())
+                    sent += self._panel.update(self._live_outputs())
                 return sent
             items = None if self._tail is not None else [] if self.streamed else self.subject.outputs()
             resend, self.resend = self.resend, False
@@ -251,6 +250,11 @@ class Card(View):
                 AllCards.ending.add(self)
             self._forget_job()
             return sent
+
+    def _live_outputs(self) -> list[Item]:
+        ranks = self.subject.ranks if isinstance(self.subject, OneJob) else None
+        is_in_cell = self.streamed and not (ranks and ranks.chosen != 0)
+        return [] if is_in_cell else self.subject.outputs()
 
     def _forget_job(self) -> None:
         if not (self.subject.failed or isinstance(self.subject, Ended) or self._controls()):
@@ -276,7 +280,7 @@ class Card(View):
             self._tail = markup.fit(items, room) if room > 0 else []
         if self._panel and not self._place.slots and self._panel.controls():
             return sent  # with nowhere else for its buttons, the widget stays
-        shown = [self._heading(), *(self._tail or ()), *controls]
+        shown = [self._heading(), *controls, *(self._tail or ())]
         return sent + self._place.fill(shown, self._controls_fallback(), resend=resend)
 
     @property
@@ -351,7 +355,9 @@ class Card(View):
             if AllCards.in_cells.get(old) is self:
                 AllCards.in_cells[target.id] = self
             self._follow(target)
-            self.notes, self.streamed = [*notes, f"Runs job {old} again."], False
+            self.notes, self.streamed = list(notes), False
+            if not handles_of(target)[0].record.resubmits:  # else its record says so
+                self.remarks.repeats = Repeat.of_cell(old, handles_of(target)[0].record)
             self._created = 0  # its widget has been seen for long
             self._show_live()
             self._start()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import threading
 import time
 from collections import Counter
@@ -12,7 +12,7 @@ from typing import Any
 
 from nbexec.client import control
 from nbexec.client.group import handles_of
-from nbexec.notebook.widgets import frontend, listing, markup, parts
+from nbexec.notebook.widgets import clicks, frontend, listing, markup, parts
 from nbexec.notebook.widgets.card import Card, attaching, explain, view_of
 from nbexec.notebook.widgets.listing import ListedJob
 from nbexec.notebook.widgets.pacer import View, pacer
@@ -22,7 +22,7 @@ from nbexec.system.units import format_duration
 
 _PAGE = 15
 _MOST_LIVE = 3
-_STILL_S = 3.0  # after a click on a row, nothing moves, so that a second click finds the same button
+_STILL_S = 3.0  # after a click on a job's button, nothing moves, so that a second click finds the same button
 _UNFINISHED = [state.value for state in JobState if not state.final]
 
 _live: list[Dashboard] = []
@@ -50,10 +50,10 @@ class _Row:
         can_hold = listed.counts["queued"] + listed.counts["waiting"] and not listed.kind.is_service
         is_resident = listed.kind.keeps_variables
         wanted = {
-            "Release": (self._cancel if is_resident and not listed.ended else None)
+            "Release": (listed.cancel if is_resident and not listed.ended else None)
             or (listed.counts["held"] and (lambda: control.release(handles_of(listed.target())))),
             "Hold": can_hold and not listed.counts["held"] and (lambda: hold(listed.target())),
-            "Cancel": not (listed.ended or is_resident) and self._cancel,
+            "Cancel": not (listed.ended or is_resident) and listed.cancel,
             "Attach": self._board.attach and (listed.kind.has_variables or is_resident) and self._attach,
             "Close" if self._card else "Open": self._toggle,
         }
@@ -61,12 +61,11 @@ class _Row:
         self._actions = wanted
         if not (still and self._labels):
             self._labels = [label for label, action in wanted.items() if action]
+        self._labels[-1] = "Close" if self._card else "Open"
         buttons = [self._button(label) for label in self._labels]
         sent = sum(
             parts.put(self._buttons[label], "disabled", not wanted.get(label)) for label in self._labels
         )
-        if "Cancel" in self._buttons:
-            frontend.cancel_while_busy(self._buttons["Cancel"], None if listed.ended else self._cancel)
         children = (self._text, *buttons, *([self._card.widget()] if self._card else []))
         sent += parts.put(self._text, "value", markup.block(_row_html(listed)))
         return sent + parts.put(self.widget, "children", children) + len(self._buttons) - made
@@ -78,17 +77,15 @@ class _Row:
                 tip = "Bring its variables into this kernel"
             elif label == "Release" and self._listed.kind.keeps_variables:
                 tip = "Save its variables, and end it"
-            self._buttons[label] = parts.button(label, tip, lambda: self._click(label))
+            click: Callable[[], object] = functools.partial(self._click, label)
+            if label not in ("Open", "Close"):
+                click = clicks.once(click)
+            self._buttons[label] = parts.button(label, tip, click, early=label != "Attach")
         return self._buttons[label]
 
     def _click(self, label: str) -> None:
         if action := self._actions.get(label):
             self._board.act(action)
-
-    def _cancel(self) -> None:
-        self._board.still_until = time.monotonic() + _STILL_S
-        self._listed.cancel()
-        pacer.wake(self._board)
 
     def _toggle(self) -> None:
         if self._card:
@@ -108,8 +105,6 @@ class _Row:
     def close(self) -> None:
         if self._card:
             self._card.close()
-        for button in self._buttons.values():
-            frontend.cancel_while_busy(button, None)
         for widget in (*self._buttons.values(), self._text, self.widget):
             widget.close()
 
@@ -125,7 +120,7 @@ class Dashboard(View):
         self._place: frontend.CellOutputs | None = None
         self._first: markup.Bundle = {}, {}
         self._saved_states: list[tuple[str, str]] = []
-        self.still_until = -math.inf
+        self._turned = time.monotonic()  # when the user last asked for other rows
         self._problem = ""
         self._busy = self.retired = False
         self.cell = frontend.cell_id()
@@ -137,7 +132,7 @@ class Dashboard(View):
         self._timeline = parts.html()
         self.widget = parts.box([], "card", "nbexec-dashboard")
         for chooser in (self._state, self._scope):
-            chooser.observe(lambda _: self.act(lambda: self._turn(-self._page)), "value")
+            clicks.take_early(chooser).observe(lambda _: self.act(lambda: self._turn(-self._page)), "value")
 
     def display(self) -> None:
         self.refresh()
@@ -171,7 +166,7 @@ class Dashboard(View):
             self._rows.clear()
 
     def _turn(self, pages: int) -> None:
-        self._page, self.still_until = max(self._page + pages, 0), -math.inf
+        self._page, self._turned = max(self._page + pages, 0), time.monotonic()
 
     def act(self, action: Callable[[], object]) -> None:
         with self._lock:
@@ -193,7 +188,7 @@ class Dashboard(View):
             matching = [job for job in jobs if states == ["all"] or any(job.counts[s] for s in states)]
             self._page = min(self._page, max(len(matching) - 1, 0) // _PAGE)
             first = self._page * _PAGE
-            still = time.monotonic() < self.still_until
+            still = max(self._turned, time.monotonic() - _STILL_S) < clicks.last_act()
             self._shown = self._shown if still else matching[first : first + _PAGE]
             gone = [self._rows.pop(listed) for listed in list(self._rows) if listed not in self._shown]
             self._rows = {listed: self._rows.get(listed) or _Row(self, listed) for listed in self._shown}
@@ -201,7 +196,7 @@ class Dashboard(View):
             pages = [self._newer] * (first > 0) + [self._older] * (first + _PAGE < len(matching))
             rows = (row.widget for row in self._rows.values())
             children = (self._head, self._state, self._scope, *rows, *pages, self._timeline)
-            if not still:  # a longer or shorter heading may take another number of lines
+            if not still or self._problem:  # a longer or shorter heading may take another number of lines
                 sent += parts.put(self._head, "value", markup.block(self._heading(jobs, len(matching))))
             sent += parts.put(self.widget, "children", children)
             drawn = _timeline(self._shown, self._listing.upstream)

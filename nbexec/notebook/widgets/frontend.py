@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 import sys
-import threading
 import uuid
 import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from nbexec.client import waiting
 from nbexec.notebook.widgets.markup import Bundle
-from nbexec.system import private_names
 
 _RESERVED = 4  # slots
 _EMPTY: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing
 
-_cancels: dict[str, Callable[[], object]] = {}  # by the comm id of a Cancel or Stop button
-_early_clicks: Counter[str] = Counter()  # those that were acted on, and that the kernel has yet to deliver
-_intercepting = False
 _last_cell: dict[str, Any] = {}  # its request
 
 
@@ -179,67 +172,6 @@ class CellOutputs:
         publisher.session.send(publisher.pub_socket, kind, content, parent=parent, ident=publisher.topic)
 
 
-def cancel_while_busy(button: Any, cancel: Callable[[], object] | None) -> None:
-    """Let a click reach `cancel` even while a cell runs, when the kernel would leave it in the queue.
-
-    The click is seen before its signature is checked. So it must name the button's random id, and can do
-    nothing but cancel or stop. The kernel delivers it again later. None takes a button off the list.
-    """
-    global _intercepting
-    if cancel is None:
-        _cancels.pop(button.model_id, None)
-        return
-    _cancels[button.model_id] = cancel
-    if not _intercepting:
-        _intercepting = True
-        waiting.on_tick.append(listen)
-        with contextlib.suppress(AttributeError):  # another kernel: Interrupt still ends a wait
-            _intercept_clicks(kernel())
-
-
-def was_taken_early(button: Any) -> bool:
-    """Tell whether a click has been acted on already.
-
-    Call it once for each click that the kernel delivers.
-    """
-    count = _early_clicks.pop(button.model_id, 0)
-    if count > 1:
-        _early_clicks[button.model_id] = count - 1
-    return count > 0
-
-
-def _intercept_clicks(running: Any) -> None:
-    stream = running.shell_stream
-    deliver = private_names.zmq_receiver(stream)
-
-    def receive(frames: list[Any]) -> Any:
-        with contextlib.suppress(Exception):
-            if _cancels:
-                _, parts = running.session.feed_identities(frames, copy=False)
-                if b'"comm_msg"' in parts[1].bytes:
-                    content = json.loads(parts[4].bytes)
-                    if content["comm_id"] in _cancels and content["data"]["content"]["event"] == "click":
-                        _cancels[content["comm_id"]]()
-                        _early_clicks[content["comm_id"]] += 1
-        return deliver(frames)
-
-    if deliver is None:
-        return
-    if thread := getattr(running, "shell_channel_thread", None):
-        thread.io_loop.add_callback(lambda: stream.on_recv(receive, copy=False))
-    else:
-        stream.on_recv(receive, copy=False)
-
-
 def listen() -> None:
-    """Take the clicks that have come.
-
-    Call this while waiting. ipykernel 6 reads its socket only on the thread that runs the cell.
-    """
-    running = kernel()
-    if not _cancels or getattr(running, "shell_channel_thread", None):
-        return
-    if threading.current_thread() is threading.main_thread() and hasattr(running, "msg_queue"):
-        import zmq
-
-        running.shell_stream.flush(zmq.POLLIN)
+    """Take the clicks that have come. Call this while waiting."""
+    waiting.tick()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,15 +10,20 @@ from typing import Any, Protocol
 from nbexec.client import control
 from nbexec.client.group import handles_of
 from nbexec.client.handle import handle_of
-from nbexec.notebook.widgets import frontend, markup, parts
-from nbexec.notebook.widgets.subjects import Ended, OneJob, Sweep, hold
+from nbexec.notebook.widgets import clicks, markup, parts
+from nbexec.notebook.widgets.subjects import Ended, OneJob, RankOutputs, Sweep, hold
 from nbexec.notebook.widgets.transcript import Item
-from nbexec.system.units import format_duration, format_size
+from nbexec.store import steps
 
 _LIVE_ITEMS = 8
 _LIVE_LINES = 12
 _FINAL_ITEMS = 24
-_DOUBLE_CLICK_S = 2
+_TIPS = {
+    "Hold": "Keep it from starting",
+    "Release": "Let it start",
+    "Stop": "Interrupt it, and keep its variables",
+    "Cancel": "End it now",
+}
 
 
 class Owner(Protocol):
@@ -43,11 +48,13 @@ class Owner(Protocol):
 class Panel:
     def __init__(self, card: Owner, card_for: Callable[[Any], Owner]) -> None:
         self._card, self._card_for = card, card_for
-        self._stopped_at = -math.inf
+        self._labels: list[str] = []  # of the heading's buttons
+        self._ranks: RankOutputs | None = None  # those that the field `Output of` is for
         self._made: dict[str, Any] = {}
         self._outputs = parts.Outputs()
         self._item: Owner | None = None  # the item of a sweep whose log is open
         self._asked: dict[str, str] = {}
+        self._offer = ""  # of more memory
         self._head = parts.html(markup.block(card.html()), "head")
         self.widget = parts.box([self._head, *self._buttons()], "card", "nbexec-card")
 
@@ -61,21 +68,22 @@ class Panel:
             shown, lines = (items, None) if final else (items[-_LIVE_ITEMS:], _LIVE_LINES)
             sent += self._outputs.show(shown, lines)
         controls = self.controls()
-        children = (self._head, *self._buttons(), *self._outputs.widgets, *([controls] if controls else []))
+        children = (self._head, *self._buttons(), *([controls] if controls else []), *self._outputs.widgets)
         return sent + parts.put(self.widget, "children", children) + len(self._made) - made
 
-    def cover(self, outputs: int) -> None:
+    def cover(self) -> None:
         """Show a view in the controls' place.
 
         After a page reload, the controls are all of the card that its cell still updates.
 
-        So they become the whole card, and hide this many outputs above them. Elsewhere they are gone by now.
+        So they become the whole card, and hide the heading above them and the outputs below. Elsewhere they
+        are gone by now.
         """
         if controls := self._made.pop("controls", None):
             mark = f"nbexec-{controls.model_id}"
             controls.add_class(mark)
-            above = (f".jp-OutputArea-child:has({'+ * ' * n}+ * .{mark})" for n in range(outputs))
-            hidden = parts.html(f"<style>{','.join(above)} {{display: none}}</style>", "unseen")
+            others = f".jp-OutputArea-child:has(+ * .{mark}), .jp-OutputArea-child:has(.{mark}) ~ *"
+            hidden = parts.html(f"<style>{others} {{display: none}}</style>", "unseen")
             # Two boxes that hold each other, even for a moment, freeze the page.
             self.widget.children = tuple(child for child in self.widget.children if child is not controls)
             controls.layout, controls.children = parts.layout("column"), (self.widget, hidden)
@@ -85,48 +93,49 @@ class Panel:
             self._made[name] = make()
         return self._made[name]
 
-    def _button(self, label: str, tooltip: str, action: Callable[[], object]) -> Any:
-        return self._once(label, lambda: parts.button(label, tooltip, lambda: self._card.act(action)))
-
-    def _cancel_button(self, label: str, tooltip: str, cancel: Callable[[], object] | None) -> list[Any]:
-        if cancel is None:
-            if label in self._made:
-                frontend.cancel_while_busy(self._made[label], None)
-            return []
-        button = self._button(label, tooltip, cancel)
-        frontend.cancel_while_busy(button, lambda: self._card.act(cancel))
-        return [button]
+    def _button(self, label: str, tooltip: str, action: Callable[[], object], *, early: bool = True) -> Any:
+        act = functools.partial(self._card.act, action)
+        return self._once(label, lambda: parts.button(label, tooltip, act, early=early))
 
     def _buttons(self) -> list[Any]:
-        card, subject = self._card, self._card.subject
-        buttons = []
-        if isinstance(subject, OneJob) and subject.view.resident:
-            return self._cancel_button(
-                "Release", "Save its variables, and end it", None if subject.final else self._cancel
-            )
+        """Return the heading's buttons. During a double click they keep their places."""
+        subject, actions = self._card.subject, self._actions()
+        is_still = time.monotonic() < clicks.last_act() + clicks.DOUBLE_CLICK_S
+        if subject.final or not (is_still and self._labels):
+            self._labels = list(actions)
+        is_resident = isinstance(subject, OneJob) and subject.view.resident
+        for label in actions.keys() - self._made.keys() & {*self._labels}:
+            tip = "Save its variables, and end it" if is_resident else _TIPS[label]
+            self._button(label, tip, clicks.once(actions[label]))
+        for label in self._labels:
+            parts.put(self._made[label], "disabled", label not in actions)
+        return [self._made[label] for label in self._labels]
+
+    def _actions(self) -> dict[str, Callable[[], object]]:
+        subject, is_new = self._card.subject, not self._card.refreshed
+        if isinstance(subject, Ended) or subject.final:
+            return {}
         if isinstance(subject, Sweep):
             held, can_hold = subject.counts["held"], subject.counts["queued"] + subject.counts["waiting"]
-        elif isinstance(subject, OneJob):
-            held, can_hold = subject.view.state == "held", subject.view.can_hold
+        elif subject.view.resident:
+            return {"Release": self._cancel}
         else:
-            held = can_hold = False
+            held, can_hold = subject.view.state == "held", subject.view.can_hold
+        actions: dict[str, Callable[[], object]] = {}
         if held:
-            buttons.append(self._button("Release", "Let it start", self._release))
-        elif can_hold and card.refreshed:  # not at first: most jobs start before anyone could click
-            buttons.append(self._button("Hold", "Keep it from starting", self._hold))
-        stop = self._stop if subject.can_stop and card.refreshed else None
-        buttons += self._cancel_button("Stop", "Interrupt it, and keep its variables", stop)
-        return buttons + self._cancel_button("Cancel", "End it now", None if subject.final else self._cancel)
+            actions["Release"] = self._release
+        elif can_hold and not is_new:  # most jobs start before anyone could click
+            actions["Hold"] = self._hold
+        if subject.can_stop and not is_new:
+            actions["Stop"] = self._stop
+        return actions | {"Cancel": self._cancel}
 
     def _cancel(self) -> None:
         if (target := self._card.subject.target) is not None:  # else the click came too late
             control.request_cancel(handles_of(target))
 
     def _stop(self) -> None:
-        target = self._card.subject.target
-        # The second half of a double click must not interrupt the code that cleans up after the first.
-        if target is not None and time.monotonic() > self._stopped_at + _DOUBLE_CLICK_S:
-            self._stopped_at = time.monotonic()
+        if (target := self._card.subject.target) is not None:
             control.request_stop(handles_of(target))
 
     def _hold(self) -> None:
@@ -141,17 +150,17 @@ class Panel:
         """Return the controls that are still of use when the job has ended, if there are any."""
         card, subject = self._card, self._card.subject
         tip = "End the job that an earlier run of this cell started"
-        children = self._cancel_button("Cancel earlier run", tip, card.cancel_older if card.older else None)
+        children = [self._button("Cancel earlier run", tip, card.cancel_older)] if card.older else []
         if isinstance(subject, Sweep) and len(subject.target) and (card.refreshed or subject.final):
-            if not subject.final or subject.failed or card.keeps_items:
-                children += self._item_controls(subject)
             if subject.failed:
                 children += self._resubmit_controls("Retry failed", subject.first_failed)
+            if not subject.final or subject.failed or card.keeps_items:
+                children += self._item_controls(subject)
             if self._item and self._item.key != subject.target[self._made["item"].value].id:
                 self._open_item()  # the item has been tried again
             children += [self._item.widget()] if self._item and children else []
         elif isinstance(subject, OneJob) and subject.ranks and subject.busy:
-            children.append(self._once("rank", lambda: self._rank_choice(subject.ranks)))
+            children += self._rank_controls(subject.ranks)
         elif isinstance(subject, OneJob) and subject.failed and subject.can_run_again:
             children += self._resubmit_controls("Run again", subject.target)
         if not children:
@@ -160,36 +169,43 @@ class Panel:
         parts.put(controls, "children", tuple(children))
         return controls
 
-    def _rank_choice(self, ranks: Any) -> Any:
-        field = parts.choice("Output of", ranks.choices)
-
-        def choose(_: object) -> None:
-            self._card.act(lambda: getattr(self._card.subject, "ranks", ranks).choose(field.value))
-
-        field.observe(choose, "value")
-        return field
+    def _rank_controls(self, ranks: RankOutputs) -> list[Any]:
+        if ranks is not self._ranks:  # the job that runs another again starts with rank 0
+            if old := self._made.get("rank"):
+                old.close()
+            field = self._made["rank"] = clicks.take_early(parts.choice("Output of", ranks.choices))
+            field.observe(lambda _: self._card.act(lambda: ranks.choose(field.value)), "value")
+            self._ranks = ranks
+        # The page changes the field by itself, also when the kernel cannot follow.
+        caption = self._once("caption", lambda: parts.html(kind="beside"))
+        parts.put(caption, "value", markup.block(markup.muted(f"showing {ranks.shown}")))
+        return [self._made["rank"], caption]
 
     def _resubmit_controls(self, label: str, job: Any) -> list[Any]:
-        options = handle_of(job).record.options
+        folder = handle_of(job).folder
         memory = self._once("mem", lambda: parts.text("Memory", hint="4G"))
         limit = self._once("time", lambda: parts.text("Time", hint="2h"))
-        asked = {
-            "mem": format_size(options["mem"]) if "mem" in options else "",
-            "time": format_duration(options["time"]) if "time" in options else "",
-        }
-        if asked != self._asked:
-            self._asked, memory.value, limit.value = asked, asked["mem"], asked["time"]
+        asked = {key: steps.shown(folder.record.options, key) for key in ("mem", "time")}
+        offer = folder.memory_to_try(folder.outcome())
+        if (asked, offer) != (self._asked, self._offer):
+            self._asked, self._offer = asked, offer
+            memory.value, limit.value = offer or asked["mem"], asked["time"]
+
+        def typed() -> dict[str, str]:
+            return {key: self._made[key].value.strip() for key in self._asked}
 
         def run() -> None:
             # What is shown is rounded, so only what was edited is passed on. Blank takes a limit away.
-            typed = {key: self._made[key].value.strip() for key in self._asked}
-            self._card.run_again(**{k: text or None for k, text in typed.items() if text != self._asked[k]})
+            self._card.run_again(**{k: text or None for k, text in typed().items() if text != self._asked[k]})
 
-        return [memory, limit, self._button(label, "Submit it again, with these limits", run)]
+        tip = "Submit the same code again, with these limits"
+        button = self._button(label, tip, clicks.once(run, typed), early=False)
+        hint = markup.block(markup.muted("with the code as it was submitted"))
+        return [memory, limit, button, self._once("hint", lambda: parts.html(hint, "beside"))]
 
     def _item_controls(self, sweep: Sweep) -> list[Any]:
         if "item" not in self._made:
-            field = self._made["item"] = parts.number("Item", len(sweep.target) - 1)
+            field = self._made["item"] = clicks.take_early(parts.number("Item", len(sweep.target) - 1))
             field.observe(lambda _: self._card.act(self._open_item) if self._item else None, "value")
         if self._item:
             return [self._made["item"], self._button("Hide log", "Close this item", self._close_item)]
@@ -213,7 +229,5 @@ class Panel:
     def close(self) -> None:
         self._close_item()
         self._outputs.close()
-        for widget in self._made.values():
-            frontend.cancel_while_busy(widget, None)
         for widget in (*self._made.values(), self._head, self.widget):
             widget.close()

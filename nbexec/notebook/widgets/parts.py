@@ -11,7 +11,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbexec.notebook.widgets import frontend, markup
+from nbexec.notebook.widgets import clicks, markup
 from nbexec.notebook.widgets.transcript import Item
 
 _CARD = {
@@ -33,6 +33,7 @@ _LAYOUTS: dict[str, dict[str, str]] = {
         "border_top": f"1px solid {markup.LINE}",
     },
     "head": {"flex": "1 1 260px", "min_width": "0", "margin": "4px 2px 2px"},
+    "beside": {"flex": "1 1 auto", "min_width": "0", "height": "auto", "margin": "2px 10px 2px 6px"},
     "full": {"flex": "0 0 100%", "width": "100%", "min_width": "0", "margin": "0", "padding": "0 2px"},
     "line": {"flex": "0 0 100%", "flex_flow": "row wrap", "align_items": "center", "min_width": "0"},
     "unseen": {"display": "none"},
@@ -75,12 +76,15 @@ def box(children: Sequence[Any], kind: str, name: str = "") -> widgets.Box:
     return widgets.Box(tuple(children), layout=layout(kind), _dom_classes=(name,) if name else ())
 
 
-def button(label: str, tooltip: str, action: Callable[[], object], **more: Any) -> widgets.Button:
+def button(
+    label: str, tooltip: str, action: Callable[[], object], *, early: bool = True, **more: Any
+) -> widgets.Button:
+    """Make a button. Unless it is `early`, its clicks wait until the kernel is free."""
     made = widgets.Button(
         description=label, tooltip=tooltip, layout=layout("button"), style=_button_style(), **more
     )
-    made.on_click(lambda _: frontend.was_taken_early(made) or action())
-    return made
+    made.on_click(lambda _: action())
+    return clicks.take_early(made) if early else made
 
 
 def text(label: str, hint: str) -> widgets.Text:

@@ -18,9 +18,11 @@ from nbexec.notebook.widgets import markup, summary
 from nbexec.notebook.widgets.summary import (
     JobView,
     RateMeter,
+    Repeat,
     clock,
     count,
     left_files,
+    swept_values,
     what_went,
     why_not_cached,
 )
@@ -34,6 +36,7 @@ _MOST_ERRORS = 5  # the others are folded away
 _MOST_FOLDED = 200
 _MOST_REASONS = 3
 _MOST_ITEMS_SHOWN = 20
+_MOST_VALUES = 4  # of one error's items; the others are only numbered
 _BAR_ORDER = ("done", "failed", "cancelled", "running", "suspended")
 _ALL = "all ranks"
 _MOST_DISPLAYS = 20
@@ -170,12 +173,14 @@ class Sweep:
         self.counts: Counter[str] = Counter()
         self.errors: dict[str, list[int]] = {}  # the items with each text
         self._reasons: list[str] = []
+        self._repeats = self._retried()
         self.look()
 
     def look(self) -> None:
         counts = Counter({str(state): n for state, n in self.target.counts().items() if n})
         if retried := bool(self.errors) and self._jobs != list(self.target):
             self._jobs, self._was_retried, self._end_time = list(self.target), True, 0
+            self._repeats = self._retried()
         if retried or counts["failed"] != self.counts["failed"]:
             self._group_errors()
         self.counts = counts
@@ -185,6 +190,20 @@ class Sweep:
         self._end_time = (self._end_time or self._last_end()) if self.final else 0
         self.can_stop = self.busy
         self._reasons = self._why_not_running()
+
+    def _retried(self) -> Repeat | None:
+        records = [job.record for job in handles_of(self.target)]
+        if not (items := [index for index, record in enumerate(records) if record.resubmits]):
+            return None
+        return Repeat.of_stored(f"Runs {_numbered(items)} again", records[0])
+
+    def _named(self, index: int) -> str:
+        values = swept_values(handle_of(self.target[index]).record)
+        return f"item {index}: {values}" if values else f"item {index}"
+
+    def _which(self, items: list[int]) -> str:
+        named = "; ".join(map(self._named, items[:_MOST_VALUES]))
+        return f"{named}; {_numbered(items[_MOST_VALUES:])}" if items[_MOST_VALUES:] else named
 
     def take_news(self) -> bool:
         """Tell, once, that items have been tried again."""
@@ -232,7 +251,7 @@ class Sweep:
         lines = []
         for text, items in ranked[:_MOST_FOLDED]:
             what = f"{count(len(items))} \N{MULTIPLICATION SIGN} {shorten(' '.join(text.split()), 300)}"
-            lines.append((what, f"item{'s' * (len(items) > 1)} {format_ranges(items)}"))
+            lines.append((what, self._which(items)))
         if rest := sum(len(items) for _, items in ranked[_MOST_FOLDED:]):
             lines.append((f"{count(rest)} with other errors", ""))
         return lines
@@ -250,12 +269,14 @@ class Sweep:
         )
         folded = more and f"<details><summary>other errors</summary>{more}</details>"
         reasons = "".join(f"<div>{escape(reason)}</div>" for reason in self._reasons)
-        return head + bar + markup.row(legend) + reasons + shown + folded
+        repeats = self._repeats.html() if self._repeats else ""
+        return head + bar + markup.row(legend) + reasons + repeats + shown + folded
 
     def line(self) -> str:
         counts = ", ".join(f"{self.counts[state]} {state}" for state in markup.COLOURS if self.counts[state])
         errors = "".join(f"\n  {what} ({which})".removesuffix(" ()") for what, which in self._error_lines())
-        reasons = "".join(f"\n  {reason}" for reason in self._reasons)
+        repeats = [self._repeats.text] if self._repeats else []
+        reasons = "".join(f"\n  {reason}" for reason in (*self._reasons, *repeats))
         return f"{self.name}: sweep of {len(self.target)} on {self._backend}, {counts}{reasons}{errors}"
 
     def outputs(self) -> list[Item]:
@@ -266,14 +287,18 @@ class Sweep:
         chosen = {*range(min(len(self.target), _MOST_ITEMS_SHOWN)), first_failed} - {None}
         items, error = [], []
         for index in sorted(chosen):  # type: ignore[type-var]
-            shown = OneJob(self.target[index]).outputs()
+            shown, label = OneJob(self.target[index]).outputs(), f"[{self._named(index)}]"
             if index == first_failed:
-                error = [Item("error", f"[item {index}]\n{i.text}") for i in shown if i.kind == "error"]
+                error = [Item("error", f"{label}\n{i.text}") for i in shown if i.kind == "error"]
             if shown := [item for item in shown if item.kind != "error"]:
-                items += [Item("stdout", f"[item {index}]"), *shown[-10:]]
+                items += [Item("stdout", label), *shown[-10:]]
         if items and len(self.target) > _MOST_ITEMS_SHOWN:
             items.append(Item("stdout", f"[Only the first {_MOST_ITEMS_SHOWN} items' output is shown]"))
         return _joined(items) + error
+
+
+def _numbered(items: list[int]) -> str:
+    return f"item{'s' * (len(items) > 1)} {format_ranges(items)}"
 
 
 def _joined(items: list[Item]) -> list[Item]:
@@ -298,6 +323,10 @@ class RankOutputs:
         self.chosen: int | None = 0  # None for all
         self._transcripts: dict[tuple[int, int], Transcript] = {}
         self._together = Item("stdout")
+
+    @property
+    def shown(self) -> str:
+        return _ALL if self.chosen is None else f"rank {self.chosen}"
 
     def choose(self, choice: str) -> None:
         self.chosen = None if choice == _ALL else int(choice.split()[1])

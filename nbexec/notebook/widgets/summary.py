@@ -8,22 +8,26 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbexec.client import views
 from nbexec.client.handle import JobHandle, handle_of
 from nbexec.notebook.widgets import markup
+from nbexec.objects.descriptions import in_words
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, gpus, job_kinds, layout
+from nbexec.store import JobFolder, JobRecord, gpus, job_kinds, layout, steps
 from nbexec.store.attempt_files import RELEASED
 from nbexec.store.requests import Phase
+from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import left, manifest
 from nbexec.system.units import first_few, format_duration, format_size, shorten
 
 _MOST_NAMES = 24
+_LONGEST_CODE = 5000
 _MARGIN = 1.5  # the next run may need a little more
 _LEAST_MEMORY = 256 << 20
 _LEAST_TIME_S = 300
+_LEAST_RUN_S = 60.0  # a shorter job is mostly a trial, and its peak may have been missed
 
 
 def clock(seconds: float) -> str:
@@ -36,6 +40,42 @@ def state_word(state: str, reason: str) -> str:
     return "released" if state == JobState.CANCELLED and reason.startswith(RELEASED) else str(state)
 
 
+class Repeat(NamedTuple):
+    """Says that a job runs old code. No kernel can see what the editor shows above its card by now."""
+
+    text: str
+    source: str
+
+    @classmethod
+    def of_cell(cls, earlier: str, record: JobRecord) -> Repeat:
+        """Describe a cell that was submitted anew, on the kernel's present variables."""
+        text = f"Runs job {earlier} again, with the cell's old code. If you have edited the cell, run it."
+        return cls(text, record.meta.source)
+
+    @classmethod
+    def of_stored(cls, lead: str, record: JobRecord) -> Repeat:
+        """Describe jobs that were made from the stored inputs of others."""
+        if job_kinds.of(record).has_variables:
+            advice = "If you have edited the cell, or a function or variable that it uses, run the cell."
+        else:
+            advice = f"If you have changed `{record.label}` or what it uses, submit it anew."
+        return cls(f"{lead}, with the old code and inputs. {advice}", record.meta.source)
+
+    def html(self) -> str:
+        code = markup.pre(shorten(self.source.strip("\n"), _LONGEST_CODE))
+        folded = f"<details><summary>the old code</summary>{code}</details>" if self.source else ""
+        return markup.callout(escape(self.text) + folded)
+
+
+def swept_values(record: JobRecord) -> str:
+    """Say what an item of a sweep was given, as in `lr=0.1, depth=3`."""
+    if not record.group:
+        return ""
+    inputs = record.meta.inputs
+    names = record.meta.swept if job_kinds.of(record).has_variables else inputs
+    return ", ".join(f"{name}={shorten(in_words(inputs[name]), 80)}" for name in names if name in inputs)
+
+
 @dataclass
 class Remarks:
     """Remarks are what the kernel knows of a job and its folder does not."""
@@ -45,6 +85,7 @@ class Remarks:
     place: str = "on the resident"  # where those stayed
     missing: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    repeats: Repeat | None = None
     problem: str = ""  # what went wrong with the last click
     cards: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # those that show them
 
@@ -53,7 +94,7 @@ class Remarks:
         return {words: names for words, names in lists.items() if names}
 
     def html(self) -> str:
-        rows = []
+        rows = [self.repeats.html()] if self.repeats else []
         for words, names in self._names().items():
             rows.append(_name_row(words, [*map(markup.code, names)]))
         rows += [
@@ -67,7 +108,8 @@ class Remarks:
         return [f"{name} did not come back: {why}" for name, why in self.missing.items()] + [*self.warnings]
 
     def lines(self) -> list[str]:
-        return [*(f"{words}: {', '.join(names)}" for words, names in self._names().items()), *self.troubles()]
+        names = (f"{words}: {', '.join(names)}" for words, names in self._names().items())
+        return [*([self.repeats.text] if self.repeats else []), *names, *self.troubles()]
 
 
 def left_files(folders: Iterable[JobFolder]) -> list[str]:
@@ -136,6 +178,7 @@ class JobView:
         self.resident: dict[str, Any] | None = subject.as_dict() if self.kind.keeps_variables else None
         scan = self.folder.scan()
         self.attempt = scan.attempt
+        self.limits = self.folder.allowance(self.attempt).options
         self.outcome = scan.outcome if self.state.final else None
         self.started, self.host = self.folder.when_and_where(scan._replace(outcome=self.outcome))
         self.usage: dict[str, Any] = {}
@@ -154,6 +197,9 @@ class JobView:
         self.afterword += idle_gpus(self.usage) if "gpus" in self.record.options else []
         self.afterword += left_files([self.folder] if self.outcome else [])
         self.afterword += [*why_not_cached([self.folder]), *what_went(self.folder)]
+        self.repeats: Repeat | None = None
+        if self.record.resubmits:
+            self.repeats = Repeat.of_stored(f"Runs job {self.record.resubmits} again", self.record)
         self.until = self.outcome.ended if self.outcome else time.time()
 
     @property
@@ -169,12 +215,12 @@ class JobView:
             return [f"after {clock(waited)}" if self.state.final else f"for {clock(waited)}"]
         ran = self.until - self.started
         words = [f"ran {format_duration(ran)}" if self.state.final else f"for {clock(ran)}"]
-        if not self.state.final and (limit := self.record.options.get("time")):
+        if not self.state.final and (limit := self.limits.get("time")):
             words[0] += f" of {format_duration(limit)}"
         return [*words, f"queued {clock(waited)}"] if waited >= 1 and self.attempt == 1 else words
 
     def details(self) -> list[str]:
-        options = self.record.options
+        options = self.limits
         where = f"{self.record.backend} {self.native_id or ''}".strip()
         if self.record.id in (self.native_id or ""):
             where = self.record.backend
@@ -195,6 +241,11 @@ class JobView:
             words += self._resident_details(self.resident)
         if self.attempt > 1:
             words.append(f"attempt {self.attempt} of {self.record.retries + 1}")
+            words += (
+                f"{key} raised to {steps.shown({key: options[key]}, key)}"
+                for key in steps.LIMITS.values()
+                if options.get(key) != self.record.options.get(key)
+            )
         if self.usage.get("cpu") is not None:
             words.append(f"CPU {self.usage['cpu']:.0%}")
         if memory := self.usage.get("memory"):
@@ -230,7 +281,9 @@ class JobView:
 
     def variables(self) -> list[tuple[str, str]]:
         """Return what a resident holds or has saved: each name, with its type and size."""
-        found = self.resident["variables"].items() if self.resident else ()
+        if not self.resident:
+            return []
+        found = sorted((ResidentFiles(self.folder).shared() | self.resident["variables"]).items())
         return [
             (name, f"{each['type'].rpartition('.')[2]}, {format_size(each['size'])}") for name, each in found
         ]
@@ -249,7 +302,7 @@ class JobView:
         kind = markup.muted(self.kind.name) if self.kind.is_service else ""
         details = markup.muted(" · ".join([*self.details(), f"id {self.record.id}"]))
         badge = markup.badge(self.state.value, state_word(self.state, self.reason))
-        rows = [markup.heading(self.record.name, kind, badge, details)]
+        rows = [markup.heading(self.record.name, escape(swept_values(self.record)), kind, badge, details)]
         reason = shorten(markup.strip_ansi(self.reason), 600)
         if self.state is JobState.FAILED or (self.stuck and self.state is JobState.QUEUED):
             rows.append(markup.callout(escape(reason), "failed"))
@@ -257,6 +310,8 @@ class JobView:
             rows.append(markup.callout(escape(reason)))
         elif reason and (self.state is not JobState.DONE or self.resident):
             rows.append(f"<div>{escape(reason)}</div>")
+        if self.repeats:
+            rows.append(self.repeats.html())
         if variables := [
             f"{markup.code(name)} {markup.muted(f'({about})')}" for name, about in self.variables()
         ]:
@@ -273,7 +328,7 @@ class JobView:
         words = f"{self.record.name} ({self.record.id}): {state}, {', '.join(self.details())}"
         reason = shorten(self.reason.partition("\n")[0], 300)
         first = f"{words}: {reason}" if reason and self.state is not JobState.DONE else words
-        lines = [first]
+        lines = [first, *([self.repeats.text] if self.repeats else [])]
         if kept := ", ".join(f"{name} ({about})" for name, about in self.variables()):
             lines.append(f"{'saved' if self.state.final else 'holds'}: {kept}")
         return "\n  ".join([*lines, *self.afterword])
@@ -342,6 +397,8 @@ def usage_advice(jobs: Sequence[JobHandle]) -> str:
     ):
         return ""
     seconds = [max(each.ended - (each.started or 0), 0.001) for each in outcomes]
+    if max(seconds) < _LEAST_RUN_S:
+        return ""
     work = [each.cpu_seconds or 0 for each in outcomes]
     used, fitting = [], []
     busy = max(cpu / wall for cpu, wall in zip(work, seconds, strict=True))

@@ -299,3 +299,51 @@ def test_with_a_new_kernel_saved_widgets_are_readable_and_a_name_error_says_wher
     expect(said).to_contain_text(re.compile("NameError.*'maker'.*%jobs attach", re.S))
     notebook.run(re.search(r"%jobs attach \w+", said.inner_text())[0])
     expect(notebook.run("left_behind")).to_contain_text("42")
+
+
+def slow_double_click(page, target, then):
+    """Click twice on one spot, the second time when `then` has seen what the first did."""
+    target.hover()
+    page.mouse.down(), page.mouse.up()
+    then()
+    page.mouse.down(), page.mouse.up()
+
+
+def test_a_click_means_what_the_page_shows(notebook, resume):
+    page = notebook.page
+    notebook.run("def show(n=1): return n")
+    form = notebook.run("nbexec.launcher(show)")
+    notebook.run("nbexec.configure(backend='slurm', time='3h')")
+    expect(form.get_by_label("Backend")).to_have_value("slurm")
+    notebook.run("nbexec.configure(backend=None)")
+    expect(form.get_by_label("Time")).to_have_attribute("placeholder", "3h")
+    button(form, "Submit").dblclick(delay=200)
+    notebook.run("nbexec.configure(time=None)")
+    expect(form.locator(".nbexec-card")).to_have_count(1)
+
+    body = "print('I am', os.environ['RANK']); pause('go'); open('fixed').close(); pause('end'); x = 1"
+    ranks = notebook.run(f"%%submit --ranks 2 -n pair\n{body}")
+    notebook.run("%%submit -n one\na = x")
+    notebook.run("%%submit -n two\nb = x")
+    board = notebook.run("%jobs")
+    waiting = notebook.start("x")
+    expect(waiting).to_contain_text("Waiting for")
+    for choice, text in (("rank 1", r"showing rank 1\s*I am 1"), ("all ranks", r"\[rank 0\].*\[rank 1\]")):
+        ranks.get_by_label("Output of").select_option(choice)
+        expect(ranks).to_contain_text(re.compile(text, re.S))
+    board.get_by_label("State").select_option("waiting")
+    rows = board.locator(".nbexec-row")
+    expect(rows.locator("b")).to_have_text(["two", "one"])
+    slow_double_click(page, button(rows.first, "Hold"), lambda: expect(rows.first).to_contain_text("held"))
+    expect(rows).to_contain_text([re.compile(r"one\s+waiting")])
+    expect(waiting).to_contain_text("Waiting for")
+    assert page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.status") == "busy"
+
+    resume("go")
+    expect(waiting).to_contain_text("JobFailed")
+    resume("fixed")
+    button(ranks, "Run again").click()
+    expect(ranks).to_contain_text(re.compile(r"the cell's old code.*showing rank 0\s*I am 0", re.S))
+    expect(ranks.get_by_label("Output of")).to_have_value("rank 0")
+    resume("end")
+    expect(notebook.run("x")).to_contain_text("1")

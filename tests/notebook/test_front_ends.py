@@ -25,9 +25,9 @@ def test_a_cell_that_has_ended_gets_every_output_as_it_is(kernel, run, resume):
     completion = kernel.run("pass", allow_stdin=False, **HIDDEN)
     resume("go")
     kernel.until(lambda: len(card.bundles) == 16)
-    assert "ZeroDivisionError" in card.bundles[13]["text/plain"]
-    assert kinds(card)[1:13] == ["text/plain", "text/markdown", "application/json"] * 4
-    assert [*card.bundles[-1]] == ["application/javascript", "text/html"] and VIEW in card.bundles[-2]
+    assert "ZeroDivisionError" in card.bundles[14]["text/plain"]
+    assert kinds(card)[2:14] == ["text/plain", "text/markdown", "application/json"] * 4
+    assert [*card.bundles[-1]] == ["application/javascript", "text/html"] and VIEW in card.bundles[1]
     assert not completion.outputs  # VS Code drops what names a request of its own
 
     (kernel.folder / "go").unlink()

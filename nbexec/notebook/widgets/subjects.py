@@ -284,9 +284,10 @@ class Sweep:
         if not self.final:
             return []
         first_failed = min((items[0] for items in self.errors.values()), default=None)
-        chosen = {*range(min(len(self.target), _MOST_ITEMS_SHOWN)), first_failed} - {None}
+        chosen = set(range(min(len(self.target), _MOST_ITEMS_SHOWN)))
+        chosen |= set() if first_failed is None else {first_failed}
         items, error = [], []
-        for index in sorted(chosen):  # type: ignore[type-var]
+        for index in sorted(chosen):
             shown, label = OneJob(self.target[index]).outputs(), f"[{self._named(index)}]"
             if index == first_failed:
                 error = [Item("error", f"{label}\n{i.text}") for i in shown if i.kind == "error"]

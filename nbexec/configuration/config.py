@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbexec.configuration import options
+from nbexec.configuration import gres, options
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError, suggest
 from nbexec.system.units import format_size, parse_duration, parse_size
@@ -186,6 +186,8 @@ def combine(given: Iterable[Layer], defaults: list[Layer] | None = None) -> Opti
             layer = {key: value for key, value in layer.items() if key not in skip}
         _overlay(merged, layer)
     merged["backend"] = backend
+    if "slurm" in backend and merged.get("native") and not merged.get("gpus"):
+        merged["gpus"] = gres.on_each_node(merged["native"], merged.get("nodes")) or merged.get("gpus")
     known_values = {k: v for k, v in merged.items() if k in options.PARSERS and v is not None}
     return Options(**options.split_steps(known_values), given=frozenset(asked & known_values.keys()))
 

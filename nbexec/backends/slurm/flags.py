@@ -12,6 +12,7 @@ from typing import Any
 from nbexec.backends import commands
 from nbexec.backends.base import JobSpec, warn_of_tasks
 from nbexec.backends.slurm.parse_output import Id
+from nbexec.configuration import gres
 from nbexec.configuration.options import Options
 from nbexec.errors import OptionError
 from nbexec.store import layout
@@ -43,11 +44,11 @@ _SHORT_FORMS = """
     A:account a:array B:extra-node-info b:begin C:constraint c:cpus-per-task D:chdir d:dependency e:error
     F:nodefile G:gpus H:hold h:help i:input J:job-name k:no-kill L:licenses M:clusters m:distribution
     N:nodes n:ntasks O:overcommit o:output p:partition Q:quiet q:qos S:core-spec s:oversubscribe t:time
-    V:version v:verbose W:wait w:nodelist x:exclude
+    V:version v:verbose W:wait w:nodelist x:exclude cluster:clusters tasks-per-node:ntasks-per-node
 """
 LETTERS = dict(pair.split(":") for pair in _SHORT_FORMS.split())
-_GUARDED = (*_OURS, *SAME_AS, "dependency", "gres")
 TASKS = ("ntasks", "ntasks-per-node", "ntasks-per-socket", "ntasks-per-gpu", "nodes")
+_GUARDED = (*_OURS, *SAME_AS, *TASKS, "clusters", "dependency", "gres")
 _LONGEST_DEPENDENCY = 500
 
 
@@ -84,16 +85,28 @@ def _problem(key: str, value: Any, asked: Options | JobSpec) -> str:
         return _OURS[key]
     if key not in _GUARDED and (longer := [name for name in _GUARDED if name.startswith(key)]):
         return f"sbatch may take it for {longer[0]!r}. Write the name in full"
-    same = "gpus" if key == "gres" and re.search(r"\bgpu\b", str(value)) else SAME_AS.get(key)
+    same, spread = "gpus" if _names_gpus(key, value) else SAME_AS.get(key), _layout(asked)
+    if (
+        key == "gpus"
+        and spread
+        and (odd := [e for e in gres.split(key, value)[0] if e.number % spread.nodes])
+    ):
+        return f"{odd[0].number} GPUs do not divide evenly among {spread.nodes} nodes"
+    if asked.gpus and gres.on_each_node({key: value}, spread.nodes if spread else None) == asked.gpus:
+        return ""  # `gpus` was counted from it, or agrees
     if same and getattr(asked, same):
         return f"`{same}` is set too. Give only one of them"
-    if key in (*TASKS, "gpus-per-task", "distribution") and _layout(asked):
+    if key in (*TASKS, "gpus-per-task", "distribution") and spread:
         return "`ranks` and `nodes` decide that"
     if key == "dependency" and "?" in str(value) and asked.after:
         return "Slurm cannot join a list with `?` to the jobs that this one waits for"
     if value is True and f"--{key}=" in _sbatch_help():  # it would swallow the next option
         return f"it needs a value. Write {key}=VALUE"
     return ""
+
+
+def _names_gpus(key: str, value: Any) -> bool:
+    return key in ("gpus", "gpus-per-node") or (key == "gres" and bool(gres.split(key, value)[0]))
 
 
 @functools.cache
@@ -111,13 +124,18 @@ def spell(options: Mapping[str, Any]) -> list[str]:
 
 def resources(spec: JobSpec, dependencies: Sequence[str]) -> dict[str, Any]:
     native = native_options(spec)
-    gres = [spec.gpus and f"gpu:{spec.gpus}", native.pop("gres", None)]
+    if spec.layout and "gpus" in native:  # Slurm would be free to spread them unevenly
+        total = gres.split("gpus", native.pop("gpus"))[0]
+        shares = (each._replace(number=each.number // spec.layout.nodes) for each in total)
+        native["gpus-per-node"] = ",".join(map(str, shares))
+    gpus = spec.gpus and not any(_names_gpus(*each) for each in native.items())
+    generic = [gpus and f"gpu:{spec.gpus}", native.pop("gres", None)]
     waits = [*dependencies, native.pop("dependency", None)]
     return {
         **(tasks(spec.layout) if spec.layout else {}),
         "cpus-per-task": spec.cpus,
         "mem": spec.mem and f"{megabytes(spec.mem)}M",
-        "gres": ",".join(map(str, filter(None, gres))) or None,
+        "gres": ",".join(map(str, filter(None, generic))) or None,
         **minutes(spec.time),
         "partition": spec.queue,
         "account": spec.account,

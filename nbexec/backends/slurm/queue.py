@@ -129,7 +129,9 @@ class Queue:
     def find(self, job_id: str, *, fresh: bool = False) -> str | None:
         """Find a job by the folder that Slurm starts it in. One listing serves a whole sweep."""
         native = self._store.folder(job_id).record.options.get("native", {})
-        clusters = next((str(v) for k, v in native.items() if k.strip(" -") in ("M", "clusters")), "")
+        clusters = next(
+            (str(v) for k, v in native.items() if k.strip(" -") in ("M", "cluster", "clusters")), ""
+        )
         if fresh or time.monotonic() - self._listing[0] > _LISTING_KEEPS_S or clusters != self._listed_on:
             listed = {one: row for each in clusters.split(",") for one, row in _squeue(cluster=each).items()}
             # A job may have been queued twice. The copy that runs comes last, and so wins.

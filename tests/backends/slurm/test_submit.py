@@ -65,7 +65,7 @@ def test_native_options_in_ordinary_spellings(ex, slurm):
         ({"native": {"qos --hold": "x"}}, "NAME=VALUE"),
         ({"native": {"N": 1, "nodes": 2}}, "twice"),
         ({"native": {"t": 5}, "time": "1m"}, "`time` is set too"),
-        ({"native": {"gres": "gpu:a100:1"}, "gpus": 1}, "`gpus` is set too"),
+        ({"native": {"gres": "gpu:a100:2"}, "gpus": 1}, "`gpus` is set too"),
         ({"native": {"comment": "x\n#SBATCH --hold"}}, "newline"),
         ({"name": "x\n#SBATCH --hold"}, "newline"),
         ({"native": {"colour": "red"}}, "unrecognized option '--colour=red'"),

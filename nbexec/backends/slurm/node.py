@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from nbexec.store.layout import Layout
 from nbexec.system.units import format_duration, parse_duration
 from nbexec.worker.hooks import RequeueingHooks
 from nbexec.worker.limits_monitor import LimitsMonitor
-from nbexec.worker.time_limit import Allocation
+from nbexec.worker.time_limit import ROOM_S, Allocation
 
 # The signal is the same for all of these. Only the line that Slurm adds to the log differs.
 _STOP_LINE = r"\*\*\* JOB \d+ ON \S+ CANCELLED AT [^*\n]*?(?: DUE TO ([A-Z ]+?)(?:,[^*\n]*)?)? \*\*\*"
@@ -41,7 +42,14 @@ class NodeHooks(RequeueingHooks):
         self.native_id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
 
     def allocation(self) -> Allocation | None:
-        """Ask Slurm, since a partition has a default limit, and `setup` has used some of the time."""
+        """Ask Slurm, since a partition has a default limit, and `setup` has used some of the time.
+
+        Sites ration the calls to squeue. From 23.02, the variables will do until the end is near.
+        """
+        with contextlib.suppress(KeyError, ValueError):
+            start, end = (int(os.environ[f"SLURM_JOB_{each}_TIME"]) for each in ("START", "END"))
+            if (told := end - time.time()) > 2 * ROOM_S:
+                return Allocation(told - ROOM_S / 2, end - start)  # this node's clock may be behind
         try:
             left, whole = map(_seconds, _run("squeue", "-h", "-j", self.native_id, "-o", "%L %l").split())
         except SubmitError:

@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 #: Gives the seconds that a write waits for room on a full disk. Workers hold the only copy of a result.
 patience_s: Callable[[], float] = float
+_AT_FDCWD = -100
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_SIZE = 0x1000, 0x2000, 0x200
 
 
@@ -305,10 +306,24 @@ def reveal(path: str) -> bool:
             return False
     except OSError:
         return False
+    _look_up_again(path)
+    return True
+
+
+def _look_up_again(path: str) -> None:
     # FUSE looks again only for a name that is about to be created. A folder cannot be linked, so none is.
     with contextlib.suppress(OSError):
-        os.link(folder, path)
-    return True
+        os.link(f"{os.path.dirname(path)}/.", path)  # without the dot, a symbolic link would be
+
+
+def refresh(path: str) -> None:
+    """Have this host forget what it has cached of a path, and on NFS of the names in that folder.
+
+    No file is opened, since closing one would drop this process's locks on it.
+    """
+    _look_up_again(path)
+    if found := _statx():
+        found[0](_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_SIZE, found[1])
 
 
 def open_now(path: str) -> int:

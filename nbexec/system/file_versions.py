@@ -180,6 +180,7 @@ def is_locked(path: str) -> bool:
             if _has_lock(fd):
                 return True
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # HDF5 takes this other kind
+            fcntl.flock(fd, fcntl.LOCK_UN)  # on a BSD, `opened` would take it for the user's, and keep it
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False

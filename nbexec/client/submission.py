@@ -39,6 +39,7 @@ from nbexec.store import (
     notifications,
 )
 from nbexec.store.sections import RemoteFolder
+from nbexec.supervisor.address import CONFINEMENT
 from nbexec.system import private_names, processes
 from nbexec.worker import notifier, reuse
 from nbexec.worker.reuse import Basis, Purpose
@@ -199,7 +200,7 @@ def submit(
 
 def submitter(store: Store) -> dict[str, Any]:
     parent = os.environ.get(environment.JOB_VARIABLE)
-    return {"client": store.client_id, "host": processes.HOST, "parent": parent}
+    return {"client": store.client_id, "host": processes.HOST, "confinement": CONFINEMENT, "parent": parent}
 
 
 def _drafts(tasks: Sequence[Task], options: Options, limit_key: str) -> list[Draft]:

@@ -57,6 +57,7 @@ class JobRecord:
     options: dict[str, Any] = field(default_factory=dict)  # mem in bytes, time in seconds; no env or setup
     cwd: str = ""  # where it runs; empty for its own folder
     host: str = ""  # where it was submitted
+    confinement: str = ""  # the submitter's cgroups and mounts; see `supervisor.address`
     python: str = ""  # the submitter's interpreter
     python_version: str = ""
     environment: str = ""  # the blob of its Environment

@@ -16,7 +16,14 @@ from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError, OptionError, SubmitError
 from nbexec.store import JobFolder, Store, files
 from nbexec.supervisor import allocations
-from nbexec.supervisor.address import Address, is_ours, own_allocation, runs_elsewhere
+from nbexec.supervisor.address import (
+    CONFINEMENT,
+    CONFINEMENT_VARIABLE,
+    Address,
+    is_ours,
+    own_allocation,
+    runs_elsewhere,
+)
 from nbexec.supervisor.base import SupervisedBackend
 from nbexec.supervisor.job_queue import visible_gpus
 from nbexec.supervisor.preload import Imports
@@ -124,6 +131,7 @@ def _cpus() -> int | None:
 
 def _start_supervisor(store: Store, address: Address, spawned: threading.Event) -> bool:
     env = {**environment.travelling(os.environ), processes.HOST_VARIABLE: processes.HOST}
+    env[CONFINEMENT_VARIABLE] = CONFINEMENT
     if allocation := own_allocation(store):
         env[environment.JOB_VARIABLE] = allocation
     with open(files.open_append(address.log), "wb") as log:

@@ -17,7 +17,7 @@ HOST = os.environ.pop(HOST_VARIABLE, None) or socket.gethostname()
 
 
 def _birth(pid: int) -> float | None:
-    """Return when a live process started, in a unit that setting the clock does not disturb on Linux."""
+    """Return when a live process started, in a unit that setting the clock does not disturb."""
     if _LINUX:
         try:
             with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
@@ -29,7 +29,12 @@ def _birth(pid: int) -> float | None:
 
     try:
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        try:  # from 7.1, psutil shifts its public time by how far the clock has moved since its import
+            return process._proc.create_time(monotonic=True)  # type: ignore[attr-defined]  # noqa: SLF001
+        except (AttributeError, TypeError):
+            return process.create_time()
     except psutil.Error:
         return None
 

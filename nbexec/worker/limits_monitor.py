@@ -210,7 +210,7 @@ def _share_of_memory(process: psutil.Process) -> int:
                 if found := re.search(r"^Pss_Anon: +(\d+)", file.read(), re.MULTILINE):
                     return int(found[1]) << 10
         return min(process.memory_full_info().uss, anonymous_memory(process.pid))
-    return 0
+    return anonymous_memory(process.pid)  # on macOS, only root may learn more of another process
 
 
 def _death(exit_code: int | None) -> Outcome:

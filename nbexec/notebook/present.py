@@ -9,7 +9,7 @@ from typing import Any
 
 from nbexec.client.group import handles_of
 from nbexec.client.handle import handle_of
-from nbexec.client.waiting import TerminalBar
+from nbexec.client.waiting import TerminalBar, tick
 from nbexec.notebook.widgets import frontend
 from nbexec.notebook.widgets.card import AllCards, Card
 from nbexec.notebook.widgets.frontend import is_headless
@@ -159,7 +159,7 @@ def _stream(
             if reader.at_line_start:
                 bar.tick()
             else:
-                frontend.listen()
+                tick()
 
 
 def replay_if_unseen(target: Any) -> None:

@@ -24,7 +24,7 @@ def serve(folder, **options):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("lab"), extension=False) as lab:
+    with serve(tmp_path_factory.mktemp("lab")) as lab:
         yield lab
 
 

@@ -10,6 +10,7 @@ from tests.notebook.browser import (  # noqa: F401
     button,
     expect,
     in_both_front_ends,
+    no_extension,
     notebook,
     server,
     shared_notebook,
@@ -82,7 +83,7 @@ def test_the_launcher(notebook):
 
 @pytest.mark.filterwarnings("error:Your element")
 @in_both_front_ends
-def test_the_saved_file_and_its_export_hold_ordinary_outputs(notebook, resume):
+def test_the_saved_file_and_its_export_hold_ordinary_outputs(notebook, no_extension, resume):
     import nbformat
     from nbconvert import HTMLExporter
 
@@ -104,7 +105,7 @@ pause("go"); print("epoch", 6 * 7); plt.plot([1, 2]); plt.show()
 
 
 @in_both_front_ends
-def test_after_a_reload_the_card_lives_on_and_the_output_reaches_the_file(notebook, resume):
+def test_after_a_reload_the_card_lives_on_and_the_output_reaches_the_file(notebook, no_extension, resume):
     card = notebook.run("%%submit\npause('go'); print('after', 'the reload'); late = 1")
     expect(card).to_contain_text("running")
     notebook.save()
@@ -148,7 +149,7 @@ def test_the_launcher_keeps_defaults_and_follows_its_function(notebook):
     expect(notebook.run("got")).to_contain_text("('new', 0.02, 0.5, 'x')")
 
 
-def test_a_job_that_only_prints_and_ends_while_the_page_is_closed(notebook, resume, tmp_path):
+def test_a_job_that_only_prints_and_ends_while_the_page_is_closed(notebook, no_extension, resume, tmp_path):
     card = notebook.run("%%submit\npause('go'); print('only', 'printed')")
     expect(card).to_contain_text("running")
     job_id = re.search(r"id (\w{12})", card.inner_text())[1]
@@ -162,7 +163,7 @@ def test_a_job_that_only_prints_and_ends_while_the_page_is_closed(notebook, resu
     assert "only printed" in str(notebook.save().cells[-1].outputs)
 
 
-def test_many_outputs_with_markdown_and_latex_are_rendered(notebook):
+def test_many_outputs_with_markdown_and_latex_are_rendered(notebook, no_extension):
     card = notebook.run(r"""%%submit
 from IPython.display import HTML, Latex, Markdown, Math
 for n in range(3):
@@ -281,7 +282,9 @@ def test_the_timeline_follows_the_rows_and_a_double_click_cancels_one_job(notebo
 
 
 @in_both_front_ends
-def test_with_a_new_kernel_saved_widgets_are_readable_and_a_name_error_says_where_to_look(notebook, resume):
+def test_with_a_new_kernel_saved_widgets_are_readable_and_a_name_error_says_where_to_look(
+    notebook, no_extension, resume
+):
     notebook.run("%%submit -n maker\nleft_behind = 6 * 7")
     failed = notebook.run("%%submit -n broken\n1 / 0")
     running = notebook.run("%%submit -n unfinished\npause('go')")

@@ -89,7 +89,7 @@ def test_cells_overlap_and_each_gets_the_outputs_of_a_plain_cell(shared):
 
     plain, submitted = (as_seen(cell_with(out, words)) for words in ("# plain", "-n shows"))
     assert submitted == plain and len(plain) == 455 and plain[-1].data == {"text/plain": "14"}
-    assert printed(cell_with(out, "--each")) == "".join(f"[item {i}]\n{i}\n" for i in range(30))
+    assert printed(cell_with(out, "--each")) == "".join(f"[item {i}: i={i}]\n{i}\n" for i in range(30))
     assert errors(cell_with(out, "1 / 0")) == [("ZeroDivisionError", "division by zero")]
     assert [each.text for each in cell_with(out, "print(a + b").outputs] == [
         '42 -0.001 it\'s "x" an analysis.ipynb\n'

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbexec.notebook.widgets.subjects import RankOutputs
+from nbexec.notebook.widgets.subjects import RankOutputs, item_name
 from nbexec.notebook.widgets.transcript import Event, Reader
 from nbexec.states import Cause, JobState
 from nbexec.store import JobFolder, Outcome
@@ -53,7 +53,7 @@ class JobOutputs:
     def _under_heading(self, message: Message) -> Iterator[Message]:
         if self._is_sweep and not self._has_heading:
             self._has_heading = True
-            yield stream(f"[item {self._at}]\n", "stdout")
+            yield stream(f"[{item_name(self._at, self.folders[self._at].record)}]\n", "stdout")
         yield message
 
     def _of_attempts(self, folder: JobFolder, last: int) -> Iterator[Message]:

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from nbexec.client import waiting
 from nbexec.notebook.widgets.markup import Bundle
 
 _RESERVED = 4  # slots
@@ -170,8 +169,3 @@ class CellOutputs:
         content = {"data": data, "metadata": metadata, "transient": transient}
         parent = self._parent or publisher.parent_header
         publisher.session.send(publisher.pub_socket, kind, content, parent=parent, ident=publisher.topic)
-
-
-def listen() -> None:
-    """Take the clicks that have come. Call this while waiting."""
-    waiting.tick()

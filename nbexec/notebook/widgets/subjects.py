@@ -28,7 +28,7 @@ from nbexec.notebook.widgets.summary import (
 )
 from nbexec.notebook.widgets.transcript import KEPT_LINES, Item, Transcript
 from nbexec.states import JobState
-from nbexec.store import JobFolder, ranks
+from nbexec.store import JobFolder, JobRecord, ranks
 from nbexec.store.layout import format_ranges
 from nbexec.system.units import shorten
 
@@ -198,8 +198,7 @@ class Sweep:
         return Repeat.of_stored(f"Runs {_numbered(items)} again", records[0])
 
     def _named(self, index: int) -> str:
-        values = swept_values(handle_of(self.target[index]).record)
-        return f"item {index}: {values}" if values else f"item {index}"
+        return item_name(index, handle_of(self.target[index]).record)
 
     def _which(self, items: list[int]) -> str:
         named = "; ".join(map(self._named, items[:_MOST_VALUES]))
@@ -296,6 +295,11 @@ class Sweep:
         if items and len(self.target) > _MOST_ITEMS_SHOWN:
             items.append(Item("stdout", f"[Only the first {_MOST_ITEMS_SHOWN} items' output is shown]"))
         return _joined(items) + error
+
+
+def item_name(index: int, record: JobRecord) -> str:
+    values = swept_values(record)
+    return f"item {index}: {values}" if values else f"item {index}"
 
 
 def _numbered(items: list[int]) -> str:

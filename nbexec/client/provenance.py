@@ -41,7 +41,8 @@ class Origin(NamedTuple):
 
 def origins_of_calls(fn: Any, calls: Sequence[Call], batches: Sequence[int] | None) -> Iterator[Origin]:
     """Yield the origin of each call's job or, given the sizes of `batches`, of each batch's."""
-    source, arguments, start = describing.source_of(fn), describing.Arguments(fn), 0
+    arguments = describing.Arguments(fn, is_sweep=len(calls) > 1 and not batches)
+    source, start = describing.source_of(fn), 0
     for size in batches or [1] * len(calls):
         own, start = calls[start : start + size], start + size
         yield Origin(source, arguments.of(own), arguments.made_by(own))

@@ -64,7 +64,8 @@ def parameter_names(fn: Any) -> Iterator[str]:
 class Arguments:
     """Describes the arguments of each job of one function. One that many jobs have is measured once."""
 
-    def __init__(self, fn: Any) -> None:
+    def __init__(self, fn: Any, *, is_sweep: bool = False) -> None:
+        self._describe_anew = descriptions.describe_swept if is_sweep else descriptions.describe
         self._fn, self._names = fn, list[str]()
         self._fixed: dict[str, Any] = {}
         if isinstance(fn, functools.partial):
@@ -90,7 +91,7 @@ class Arguments:
         if type(value) is ResultOf:
             return dict(descriptions.PENDING)
         if id(value) not in self._known:
-            self._known[id(value)] = value, descriptions.describe(value)
+            self._known[id(value)] = value, self._describe_anew(value)
         return self._known[id(value)][1]
 
     def made_by(self, calls: Sequence[Call]) -> dict[str, str]:

@@ -25,7 +25,7 @@ def of_cell(table: NameTable, plan: Plan, items: Items) -> Iterator[Origin]:
     shared = descriptions.describe_all(here) | {name: dict(descriptions.PENDING) for name in coming}
     made_by = {name: job for name in shared if (job := _maker(table, name))}
     by_flag = [
-        [dict(zip(swept, map(descriptions.describe, row), strict=True)) for row in rows]
+        [dict(zip(swept, map(descriptions.describe_swept, row), strict=True)) for row in rows]
         for swept, rows in items.values.items()
     ]
     for parts in itertools.product(*by_flag):

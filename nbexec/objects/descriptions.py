@@ -70,6 +70,28 @@ def describe(value: Any) -> Any:
     return described
 
 
+def describe_swept(value: Any) -> Any:
+    """Describe a value that tells an item of a sweep from the others, so with a `text` where it can."""
+    described = describe(value)
+    if isinstance(described, dict) and (text := _spelling(value)) and _is_short_text(text):
+        return described | {"text": text}
+    return described
+
+
+def _spelling(value: Any, depth: int = 2) -> str:
+    """Write a function, a class, or a few numbers and words, as code would. Return "" for all else."""
+    cls = type(value)
+    if cls in (types.FunctionType, types.BuiltinFunctionType) or issubclass(cls, type):
+        return str(value.__name__)
+    if cls in (tuple, list) and depth and len(value) <= _SAMPLE:
+        parts = [_spelling(each, depth - 1) for each in value]
+        frame = "[{}]" if cls is list else "({},)" if len(parts) == 1 else "({})"
+        return frame.format(", ".join(parts)) if all(parts) else ""
+    # A secret would not be found in a text that has escapes.
+    is_plain = cls in (type(None), bool, int, float, str) and describe(value) is value
+    return repr(value) if is_plain and "\\" not in repr(value) else ""
+
+
 def _is_short_text(text: str) -> bool:
     """A text with half of a character, as from a badly named file, would make a table of jobs fail."""
     return len(text) <= _LONGEST_TEXT and text.encode(errors="ignore").decode() == text

@@ -16,10 +16,10 @@ def state_of(screen, label):
 def test_a_repeat_says_that_its_code_is_the_old_one(kernel, run, resume):
     kernel.run("def f(n):\n    assert n != 1 or os.path.exists('fixed')\n    return 'old'")
     cell = run("%%submit\nopen('fixed').close(); v = f(0)")
-    cells = run("%%submit --each n=range(2) --each k=['a']\nw = f(n)")
+    cells = run("%%submit --each n=range(2) --each k=[('a',2)]\nw = f(n)")
     calls = run("calls = nbexec.Executor().sweep(f, range(2)); calls")
     cell.shows("failed.*with the code as it was submitted.*Traceback")
-    cells.shows(r"AssertionError item 1: n=1, k='a'.*as it was submitted.*\[item 1: n=1, k='a'\]")
+    cells.shows(r"AssertionError item 1: n=1, k=\('a', 2\).*as it was submitted.*\[item 1: n=1, k=")
     calls.shows("1 done +1 failed.*item 1: n=1")
     kernel.run("def f(n): return 'new'")
     resume("fixed")

@@ -70,6 +70,7 @@ def test_a_listing_tells_the_truth_about_a_pilot_that_died_with_no_client(store_
     )
     (pid,) = gate.await_entered()
     pilot = nbexec.get_pilot("p")
+    until(lambda: "waits for room in its pilot" in nbexec.jobs()[-1].reason, "the second item's reason")
     head_of(pilot).kill()
     assert pilot.wait(timeout=SOON) == "failed"
     jobs = [facts for facts in json.loads(cli("ls", "--json")) if facts["kind"] != "pilot"]

@@ -183,8 +183,8 @@ class Panel:
 
     def _resubmit_controls(self, label: str, job: Any) -> list[Any]:
         folder = handle_of(job).folder
-        memory = self._once("mem", lambda: parts.text("Memory", hint="4G"))
-        limit = self._once("time", lambda: parts.text("Time", hint="2h"))
+        memory = self._once("mem", lambda: parts.text("Memory", hint="not set"))
+        limit = self._once("time", lambda: parts.text("Time", hint="not set"))
         asked = {key: steps.shown(folder.record.options, key) for key in ("mem", "time")}
         offer = folder.memory_to_try(folder.outcome())
         if (asked, offer) != (self._asked, self._offer):

@@ -25,7 +25,7 @@ from nbexec.configuration import config
 from nbexec.configuration.options import Options
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Outcome, Scan, Store, notifications, requests
+from nbexec.store import JobFolder, Outcome, Scan, Store, notifications, requests, revealing
 from nbexec.store.clients import HEARTBEAT_S
 from nbexec.store.dependencies import readiness
 from nbexec.store.notifications import Notification
@@ -233,6 +233,8 @@ class Watcher:
             job.driver.note(job, ready=decision.action is Action.LAUNCH)
         if is_news:
             self._speed_up(unannounced=not job.supervised)
+        if decision.state.final:  # before anything that has waited for it goes on
+            revealing.written_by(job.folder, job.outcome)
         job.enter([decision.state])
         if decision.state.final:
             return self._retire(job)

@@ -247,8 +247,8 @@ class LaunchQueue:
             self.obstacle, self.retry_at = said, time.monotonic() + self._pause
             self._pause = min(self._pause * 2, _FULL_RETRY_S[1])
         else:
-            reason = f"the backend refused it: {said}"
             for job in batch:
+                reason = f"the backend refused {'its next attempt' if job.scan.attempt > 1 else 'it'}: {said}"
                 job.folder.conclude(job.scan.attempt, Outcome.stopped(Cause.SETUP, reason))
 
     def _next_batch(self, among: set[JobHandle] | None = None) -> list[JobHandle]:

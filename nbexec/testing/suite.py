@@ -226,12 +226,12 @@ class BackendSuite:
         assert (job.wait(timeout=SOON), job.attempts, job.stdout) == ("cancelled", 1, "cleaned up\n")
         assert follower.wait(timeout=SOON) == "cancelled" and "was stopped" in follower.reason
 
-    def test_retries_go_on_from_the_checkpoint(self, ex: nbexec.Executor) -> None:
+    def test_retries_and_steps_go_on_from_the_checkpoint(self, ex: nbexec.Executor) -> None:
         killed = ex.options(retries=1).submit(work.die_until, 2)
-        slow = ex.options(retries=2, time="4s").submit(work.outstay_once)
+        slow = ex.options(time="4s,5s,6s").submit(work.outstay_once)
         raised = ex.options(retries=1).submit(work.invert, 0)
         assert (killed.result(SOON), killed.attempts, killed.stdout) == (2, 2, "step 2\n")
-        assert slow.result(SOON) == "resumed" and slow.attempts > 1
+        assert slow.result(SOON) == "resumed" and slow.as_dict()["resources"]["time"] > 4
         assert isinstance(raised.exception(SOON), ZeroDivisionError) and raised.attempts == 1
 
     def test_another_process_collects_the_result(self, ex: nbexec.Executor, gate: Gate) -> None:

@@ -96,6 +96,27 @@ def test_arrays_chains_and_retries_need_no_client(gate):
     assert nbexec.get_job(ids[1]).result(SOON) == 3
 
 
+def test_an_item_takes_its_next_step_with_no_client(gate):
+    total, *items = client(f"""
+        import time
+
+        def hold(megabytes):
+            nbexec.checkpoint(attempt := nbexec.restore(0) + 1)
+            taken = b"x" * (megabytes << 20)
+            time.sleep(600 if megabytes > 150 and attempt == 1 else 0)
+            return attempt
+
+        ex = nbexec.Executor(backend="sge")
+        start = ex.submit(Gate(Path({str(gate.folder)!r})).block)
+        group = ex.options(mem="150M,500M", after=start).sweep(hold, [1, 200])
+        print(ex.submit(sum, group).id, *(f"{{job.id}}:{{job.native_id}}" for job in group))
+    """)
+    gate.open()
+    assert outcome(total).state == "done" and nbexec.get_job(total).result(SOON) == 3
+    small, large = (each.split(":") for each in items)
+    assert nbexec.get_job(small[0]).native_id == small[1] and nbexec.get_job(large[0]).native_id != large[1]
+
+
 def test_a_full_queue_and_a_master_that_is_away_fail_no_job(ex, tmp_path, monkeypatch):
     spy = Spy(tmp_path / "spy", monkeypatch, ("qsub", "qstat"))
     spy.fault("qsub", "echo 'Unable to run job: job rejected: only 5 jobs are allowed per user' >&2; exit 25")

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from nbexec.backends import arrays, commands
@@ -15,10 +16,14 @@ from nbexec.backends.slurm import flags, parse_output, queue
 from nbexec.backends.slurm.parse_output import Id
 from nbexec.configuration.options import Options
 from nbexec.errors import SubmitError, warn
-from nbexec.store import files
+from nbexec.store import files, layout, steps
 
 _OF_ONE_USER = re.compile(r"AssocMax|PerUser")
 _TABLE_FULL = "temporarily unable to accept job"  # sbatch says so, and tries again for two minutes
+_TOO_LARGE = re.compile(
+    r"Requested (node configuration is not available|time limit is invalid)"
+    r"|\w*Max(Wall|Mem)\w*Per(Job|Node)\w*"
+)
 _LARGEST_ARRAY = 2000  # its script holds a line for each task
 
 
@@ -31,6 +36,7 @@ class SlurmBackend(Backend):
         self._largest: dict[str, int] = {}  # array, by cluster
         self._array_size = _LARGEST_ARRAY  # how many tasks the submit limits are likely to let in
         self._allowed: set[tuple[object, ...]] = set()  # accounts and queues that have taken a job
+        self._tried: set[tuple[str, ...]] = set()  # the requests of last steps
 
     @functools.cached_property
     def _queue(self) -> queue.Queue:
@@ -39,6 +45,20 @@ class SlurmBackend(Backend):
     def check(self, options: Options) -> None:
         queue.check(self.site.store)
         flags.check(options)
+        if options.steps:
+            self._check_last_step(options)
+
+    def _check_last_step(self, options: Options) -> None:
+        """Warn now of what Slurm would refuse only once the job has run out of all the other steps."""
+        most = steps.at_last_step(vars(options))
+        sizes = {key: most[key] for key in ("cpus", "mem", "gpus", "time", "queue", "account", "native")}
+        spec = JobSpec("", "", (), {}, Path(), Path(), layout=layout.of(most), **sizes)
+        if (asked := tuple(flags.spell(flags.resources(spec, [])))) not in self._tried:
+            self._tried.add(asked)
+            with contextlib.suppress(SubmitError):  # the submit will say what is wrong with Slurm itself
+                said = queue.ask("sbatch", "--test-only", "--wrap=true", *asked, check=False).stderr
+                if why := _TOO_LARGE.search(said):
+                    warn(f"Slurm would refuse this job with its last step of `mem` or `time`: {why[0]}.")
 
     def submit(self, spec: JobSpec) -> str:
         return str(self._submit_one(spec, []))

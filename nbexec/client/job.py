@@ -315,7 +315,7 @@ def failure_of(folder: JobFolder, outcome: Outcome) -> JobFailed:
     if outcome.error and outcome.error["traceback"]:
         lines.append(outcome.error["traceback"])
     elif not outcome.notes.rank and (tail := folder.read_log("stderr", outcome.attempt, 1500).strip()):
-        lines += ["Its stderr ends:", tail]
+        lines += [] if tail in outcome.reason else ["Its stderr ends:", tail]
     if outcome.cause is Cause.LOST:
         lines.append("`job.resubmit()` runs it again, or picks up its result if that has arrived since.")
     error = {Cause.TIMEOUT: JobTimeout, Cause.LOST: JobLost}.get(outcome.cause or Cause.EXIT, JobFailed)

@@ -1,16 +1,19 @@
 """A container behind `host`. The guide has the cell that goes through Slurm."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 import nbexec
+from nbexec.errors import OptionError
 from tests.support.sites import sshd, sshd_rig, users_python  # noqa: F401
 
 pytestmark = pytest.mark.ssh
 
 
-def test_files_come_and_go_and_the_image_there_counts(sshd, store_dir, apptainer, image):  # noqa: F811
+def test_files_travel_and_the_image_counts(sshd, store_dir, apptainer, image, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("PATH", f"{apptainer}:{os.environ['PATH']}")  # a changed PATH travels
     sshd.profile(f"PATH={apptainer}:$PATH")
     far = nbexec.Executor(host="cluster", container=image)
     Path("named.txt").write_text("1")
@@ -29,5 +32,5 @@ def test_files_come_and_go_and_the_image_there_counts(sshd, store_dir, apptainer
     assert ran()
     far.command(["sh", "-c", 'cat "$0" >copy.out', "named.txt"]).result(100)
     assert Path("copy.out").read_text() == "1"
-    with pytest.raises(nbexec.OptionError, match=f"There is no image {sshd.home}/none.sif"):
+    with pytest.raises(OptionError, match=f"There is no image {sshd.home}/none.sif"):
         far.options(container="~/none.sif").submit(abs, 1)

@@ -1,7 +1,11 @@
 """Each kind of job in a real container, whose image has only Python and NumPy."""
 
+import os
+
+import nbformat
 import pytest
 
+from nbexec import cli
 from tests.support import account
 from tests.support.images import MINOR, make_image
 
@@ -108,7 +112,8 @@ def test_a_command_needs_no_python_and_the_rest_get_errors_that_name_the_fix(ker
     assert cause == "setup" and f"has no Python on its PATH, and this code needs Python {MINOR}" in reason
     (bare / "bin/python3").write_text("#!/bin/sh\necho 3.6\n")
     (bare / "bin/python3").chmod(0o755)
-    assert "has Python 3.6 on its PATH" in kernel.value("failure(bare.submit(abs, 1))")[1]
+    said = kernel.run(f"!{{sys.executable}} -m nbexec doctor --container {bare}").stdout
+    assert "FAIL" in said and said.count("has Python 3.6 on its PATH") == 1
     kernel.run("Path('broken.sif').write_text('?')")
     cause, reason = kernel.value("failure(ex.options(container='broken.sif').submit(abs, 1))")
     assert cause == "setup" and "broken.sif" in reason and "image format not recognized" in reason
@@ -158,3 +163,12 @@ def test_a_pilots_jobs_get_its_image(kernel):
     assert (
         kernel.value("nbexec.Executor(backend='boxes').submit(lambda: sys.prefix).result(100)") == "/opt/py"
     )
+
+
+def test_a_missing_program_and_a_whole_notebook_are_refused_at_once(store_dir, monkeypatch, capsys):
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("1")]), "whole.ipynb")
+    assert cli.main(["run", "whole.ipynb", "--container", "."]) == 2
+    assert "Give --container to its cells" in capsys.readouterr().err
+    monkeypatch.setenv("PATH", os.getcwd())
+    assert cli.main(["doctor", "--container", "."]) == 1
+    assert "FAIL  backend   --container needs `apptainer` or `singularity`" in capsys.readouterr().out

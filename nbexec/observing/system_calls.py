@@ -178,7 +178,8 @@ class Observer:
             _allow_reading(pid)
             ours.sendall(b"?")
             if ours.recv(1) and (fd := _install(with_looks)) >= 0:
-                socket.send_fds(ours, [b"!"], [fd])
+                # `send_fds` may import a module, and no file can be opened until the observer has this.
+                ours.sendmsg([b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))])
                 os.close(fd)
                 os.register_at_fork(after_in_child=lambda: _allow_reading(pid))
                 return cls(ours, pid, with_looks)

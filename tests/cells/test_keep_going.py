@@ -1,5 +1,7 @@
 """`%%submit --each ... --keep-going`."""
 
+import textwrap
+
 from tests.cells.notebooks import job_count
 from tests.support.days import Days
 
@@ -46,3 +48,27 @@ def test_a_gap_is_never_reused(own_kernel, tmp_path):
     own_kernel.run("import nbexec")
     hits = own_kernel.value("[bool(job.as_dict()['cached_from']) for job in nbexec.get_group('load')]")
     assert hits == [True, False, True]
+
+
+def test_a_job_that_got_a_gap_is_not_rejoined_once_that_is_filled(own_kernel, tmp_path, latch):
+    held = f"{LOAD.format('')}if name == 'bad':\n" + textwrap.indent(str(latch), "    ")
+    days = Days(own_kernel, ["import nbexec", held, TOTAL.format("-n total")])
+    days.run_all()
+    own_kernel.run("%jobs wait total")
+    (tmp_path / "mended").touch()
+    own_kernel.run("nbexec.get_group('load').retry_failed()")
+    days.restart()
+    days.resume()
+    started = days.run_all()
+    latch.open()
+    assert own_kernel.value("size, total") == ([1, 3, 1], 5)
+    assert started.keys() == {2} and "have been tried again" in started[2]
+
+
+def test_a_resident_reads_and_makes_lists_with_gaps(kernel, latch):
+    kernel.run(LOAD.format("") + str(latch))
+    kernel.run("%%submit --on kept --each n=range(2) --keep-going\nshare = 1; share = size[n] / 2")
+    kernel.run("%%submit --on kept\nboth = size + share")
+    latch.open()
+    assert kernel.value("both") == [1, None, 1, 0.5, None]
+    kernel.run("%jobs cancel kept")

@@ -17,8 +17,10 @@ from tests.notebook import lab as jupyterlab
 SETUP = """\
 %load_ext nbexec
 import matplotlib.pyplot as plt
+import numpy as np
 from IPython.display import clear_output
 from sklearn.datasets import load_digits
+from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 from tqdm.auto import tqdm
@@ -33,14 +35,21 @@ def plot(losses):
     plt.ylabel("loss")
     plt.show()"""
 CELLS = [
-    "%%submit -n prepare\nX, X_test = X / 4, X_test / 4",
+    """\
+%%submit -n prepare
+X, X_test = X / 4, X_test / 4
+plt.imshow(np.hstack(X[:20].reshape(-1, 8, 8)), cmap="Blues")
+plt.axis("off");""",
+    """\
+%%submit -n ridge --each alpha=[0.1,10,1000]
+baseline = RidgeClassifier(alpha).fit(X, y).score(X_test, y_test)
+print(f"accuracy {baseline:.3f}")""",
     """\
 %%submit -n train --cpus 1
 for epoch in tqdm(range(150), desc="epoch"):
     model.partial_fit(X, y, classes=range(10))
     plot(model.loss_curve_)""",
     "%%submit -n evaluate\nscore = model.score(X_test, y_test)",
-    "%jobs",
 ]
 
 
@@ -48,18 +57,23 @@ def main(theme="Light"):
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         jupyterlab.serve(folder) as lab,
-        lab.notebook("digits", width=1000, height=1700, scale=1.5) as notebook,
+        lab.notebook("digits", width=1200, height=1000, scale=1.5) as notebook,
     ):
+        page = notebook.page
         notebook.theme(theme)
         notebook.run(SETUP)
+        page.get_by_title("Jobs", exact=True).click()
         try:
-            outputs = [notebook.run(source) for source in CELLS]
-            expect(outputs[1]).to_contain_text(re.compile(r"epoch\s+[6-9]\d/150"))
-            cells = notebook.page.locator(".jp-Notebook .jp-CodeCell")
-            cells.first.locator(".jp-InputPrompt").click()
-            first, last = cells.nth(1).bounding_box(), cells.last.bounding_box()
-            area = {**first, "y": first["y"] + 2, "height": last["y"] + last["height"] - first["y"]}
-            notebook.page.screenshot(path=Path(__file__).with_suffix(".png"), clip=area)
+            for source in CELLS[:2]:
+                expect(notebook.run(source)).to_contain_text(re.compile("done.*came back", re.S))
+            for source in CELLS[2:]:
+                notebook.run(source)
+            page.locator(".jp-Notebook .jp-InputPrompt").first.click()
+            notebook.command("notebook:delete-cell")  # the imports
+            page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 3")
+            expect(page.locator(".nbexec-job")).to_have_count(len(CELLS))
+            expect(notebook.area(2)).to_contain_text(re.compile(r"epoch\s+[6-9]\d/150"))
+            page.screenshot(path=Path(__file__).with_suffix(".png"))
         finally:
             notebook.run("import nbexec\nfor job in nbexec.jobs(): job.cancel()")
 

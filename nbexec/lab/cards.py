@@ -73,6 +73,8 @@ class Cards:
                 found.append(self._view(stores, asked, kernel, answers))
             except (NbexecError, ValueError, TypeError, KeyError, AttributeError):  # damaged, or removed
                 found.append(None)
+            except OSError:  # a passing fault of the disk: the page asks again
+                found.append({})
         return found
 
     def _view(self, stores: Sequence[Store], asked: Asked, kernel: str | None, answers: bool) -> Any:
@@ -83,12 +85,9 @@ class Cards:
         folder, note = found
         has_kernel = note.kernel == kernel and processes.alive(note.process) is not False
         if has_kernel and not note.has_ended and answers:
-            view = (
-                _filled(note, note.live_body, note.above, [], note.below)
-                if asked.body != note.live_body
-                else {}
-            )
-            view |= {"key": note.sweep or note.jobs[0]}
+            view = {"key": note.sweep or note.jobs[0]}
+            if asked.body != note.live_body:
+                view |= _filled(note, note.live_body, note.above, [], note.below)
         elif (subject := self._subject(folder.store, note)).final:
             view = _at_its_end(subject, note, asked, has_kernel)
         else:
@@ -125,16 +124,17 @@ def _filled(
     return {"above": note.marked(above, name), "body": body, "below": note.marked(below, name)}
 
 
-def _heading(subject: OneJob | Sweep, notes: Sequence[str]) -> list[Output]:
-    html = subject.html() + "".join(f"<div>{markup.muted(each)}</div>" for each in notes)
-    text = "\n".join([subject.line(), *notes])
+def _heading(subject: OneJob | Sweep, note: CardNote, more: Sequence[str]) -> list[Output]:
+    notes = [*note.notes, *more]
+    html = subject.html() + "".join(f"<div>{markup.muted(each)}</div>" for each in notes) + note.remarks_html
+    text = "\n".join([subject.line(), *notes, *note.remarks])
     return as_outputs([({"text/html": markup.framed(html), "text/plain": text}, {})])
 
 
 def _without_kernel(subject: OneJob | Sweep, note: CardNote, kernel: str | None, is_stuck: bool) -> Any:
     jobs, key = handles_of(subject.target), subject.target.id
     record, kind = jobs[0].record, job_kinds.of(jobs[0].record)
-    notes = list(note.notes)
+    notes = []
     if is_stuck:
         notes.append("The kernel is busy, so this comes from the job's folder.")
     elif kind.has_variables:
@@ -142,7 +142,7 @@ def _without_kernel(subject: OneJob | Sweep, note: CardNote, kernel: str | None,
     if record.replica.host and (is_stuck or not kernel):
         notes.append(f"This is the last news from {record.replica.host}. More comes once a kernel is free.")
     buttons = views.buttons(key, kind, is_running=subject.busy)
-    above = _heading(subject, notes) + as_outputs([({"text/html": buttons}, {})])
+    above = _heading(subject, note, notes) + as_outputs([({"text/html": buttons}, {})])
     body = as_outputs([_last_lines(item) for item in subject.outputs()[-_LIVE_ITEMS:]])
     view = _filled(note, _FROM_THE_STORE, above, body, as_outputs([NOTHING]))
     return view | {"key": key, "errand": None if is_stuck else errands.to_follow(jobs)}
@@ -156,30 +156,29 @@ def _last_lines(item: Item) -> markup.Bundle:
 
 def _at_its_end(subject: OneJob | Sweep, note: CardNote, asked: Asked, has_kernel: bool) -> Any:
     jobs, key = handles_of(subject.target), subject.target.id
-    ids = [job.id for job in jobs]
+    ids, ends = [job.id for job in jobs], [job.outcome for job in jobs if job.outcome]
     name = f"outputs {pages.digest_of(' '.join(ids))[:12]}"
     is_as_noted = note.has_ended and note.jobs == ids
-    notes = list(note.notes)
-    if not has_kernel and job_kinds.of(jobs[0].record).has_variables and any(j.outcome.result for j in jobs):  # type: ignore[union-attr]
+    notes = []
+    if not has_kernel and job_kinds.of(jobs[0].record).has_variables and any(each.result for each in ends):
         notes.append(f"`%jobs attach {key}` brings its variables.")
-    above = note.above if is_as_noted else _heading(subject, notes)
+    above, below = note.above if is_as_noted else _heading(subject, note, notes), as_outputs([NOTHING])
     if is_as_noted and has_kernel:
         below = note.below
-    elif subject.failed and not has_kernel:
+    elif not has_kernel:
         hint = markup.muted(f"With a new kernel, `%jobs attach {key}` shows this card's buttons again.")
-        below = as_outputs([({"text/html": markup.block(hint)}, {})])
-    else:
-        below = as_outputs([NOTHING])
+        had_buttons = subject.failed or above[1:]
+        above = above[:1] + as_outputs([({"text/html": markup.block(hint)}, {})] if had_buttons else [])
     # Outputs are given once: clean-up may drop the logs later.
     has_body = asked.body == name or (note.is_streamed and asked.whole and asked.body == note.live_body)
     view = _filled(note, name, above, None if has_body else _outputs(subject, note.number), below)
-    seconds = max(job.outcome.ended for job in jobs if job.outcome) - min(job.record.created for job in jobs)
+    seconds = max(each.ended for each in ends) - min(job.record.created for job in jobs)
     title = subject.name if note.sweep else jobs[0].record.name
     return view | {
         "key": key,
         "hasEnded": True,
         "hasFailed": subject.failed,
-        "isSettled": not has_kernel or (is_as_noted and not note.has_controls),
+        "isSettled": not has_kernel or (is_as_noted and not note.above[1:]),
         "notice": views.notice(title, Counter(job.state.value for job in jobs), seconds),
     }
 

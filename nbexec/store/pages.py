@@ -90,11 +90,12 @@ class CardNote:
     jobs: list[str] = field(default_factory=list)  # that it shows now, as after Run again
     sweep: str = ""  # its id, if those are a sweep
     notes: list[str] = field(default_factory=list)
+    remarks_html: str = ""
+    remarks: list[str] = field(default_factory=list)
     is_streamed: bool = False  # the kernel gives the outputs to the cell, which waits
     has_ended: bool = False
-    has_controls: bool = False
-    above: list[Output] = field(default_factory=list)  # the job's outputs go between these two
-    below: list[Output] = field(default_factory=list)
+    above: list[Output] = field(default_factory=list)  # the widget, or else the heading and any controls
+    below: list[Output] = field(default_factory=list)  # the job's outputs go between the two
 
     @property
     def live_body(self) -> str:

@@ -192,7 +192,7 @@ def serve(folder, env=None, python=sys.executable, *, server_python=None, extens
     if not server_python:  # an environment may have been made before the extension's files changed
         (folder / "data/labextensions").mkdir()
         (folder / "data/labextensions/nbexec").symlink_to(_EXTENSION)
-        (folder / "config").mkdir()
+        (folder / "config").mkdir(exist_ok=True)
         switch = {"ServerApp": {"jpserver_extensions": {"nbexec.lab": extension}}}
         (folder / "config/jupyter_server_config.json").write_text(json.dumps(switch))
     token = secrets.token_hex(16)

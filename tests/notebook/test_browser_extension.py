@@ -17,12 +17,25 @@ from tests.notebook.extension import SETUP, job_named, saved_outputs, wait_for_e
 pytestmark = pytest.mark.browser
 
 
+# The server's own config has it note whatever a thread of ours does beyond reading and writing files.
+AUDIT = """
+import sys, threading
+def note(event, args):
+    if event in ("pickle.find_class", "subprocess.Popen", "os.fork", "os.kill", "socket.connect"):
+        if threading.current_thread().name.startswith("nbexec"):
+            print(event, args, file=open(%r, "a"))
+sys.addaudithook(note)
+"""
+
+
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     """Its kernels keep their jobs beside the notebook, as by default."""
-    with serve(
-        tmp_path_factory.mktemp("lab"), env={"NBEXEC_HOME": None, "NBEXEC_LOCAL_CPUS": "16"}
-    ) as server:
+    top = tmp_path_factory.mktemp("lab")
+    (top / "config").mkdir()
+    (top / "config/jupyter_server_config.py").write_text(AUDIT % str(top / "audit"))
+    (top / "audit").touch()
+    with serve(top, env={"NBEXEC_HOME": None, "NBEXEC_LOCAL_CPUS": "16"}) as server:
         yield server
 
 
@@ -34,6 +47,7 @@ def folder(lab, request):
     lab.shut_down_kernels()
     for job in made.glob("**/jobs/*"):
         (job / "cancel").touch()
+    assert (lab.root.parent / "audit").read_text() == ""
 
 
 def test_outputs_land_after_a_reload_and_a_restart_but_not_in_a_cell_that_ran_again(lab, folder):
@@ -189,8 +203,6 @@ def test_the_server_keeps_to_its_rules(lab, folder, tmp_path):
 
     shutil.copytree(tmp_path / "outside/jobs", folder / ".nbexec/jobs")
     (folder / ".nbexec").chmod(0o700)
-    for path in [*folder.glob(".nbexec/jobs/*/input"), *folder.glob(".nbexec/jobs/*/1.result")]:
-        path.unlink()  # so whatever loaded one would fail
     (row,) = rows(folder.name)
     assert "sweep of 2" in row["html"] and "2 done" in row["html"]
     (folder / ".nbexec").chmod(0o777)

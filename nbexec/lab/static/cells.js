@@ -87,18 +87,26 @@ export class CellKeeper {
   async #meetKernel() {
     this.#forgetKernel();
     this.#hasBeenFree = false;
+    this.#heard = Date.now();
     const kernel = this.#kernel;
     if (!kernel) return;
     await this.server.call("page", { session: kernel.clientId }).catch(console.warn);
-    // After a reload, widgets cannot be drawn until the kernel is free to tell of them.
-    await kernel.requestCommInfo({ target_name: "nbexec" }).catch(() => {});
+    await this.#probe();
+  }
+
+  /** After a reload, widgets cannot be drawn until the kernel is free to tell of them. */
+  async #probe() {
+    const kernel = this.#kernel;
+    await kernel?.requestCommInfo({ target_name: "nbexec" }).catch(() => {});
+    if (kernel !== this.#kernel) return;
     this.#hasBeenFree = true;
     this.#heard = Date.now();
   }
 
   /** @param {import("@jupyterlab/services").KernelMessage.IMessage} message */
   #hear({ header, content }) {
-    if (header.msg_type !== "status") this.#heard = Date.now(); // a kernel may send those while it is stuck
+    // A kernel may send its status while it is stuck.
+    if (header.msg_type !== "status" && this.#hasBeenFree) this.#heard = Date.now();
     const { card } = /** @type {{card?: string}} */ (content);
     if (`${header.msg_type}` === "nbexec_card" && card) {
       this.#named.add(card);
@@ -115,6 +123,8 @@ export class CellKeeper {
     const { context } = this.panel;
     await context.ready;
     const savedAt = Date.parse(context.contentsModel?.last_modified ?? "") / 1000;
+    // Until the page has found the notebook's kernel, each card would seem to have lost it.
+    await Promise.race([context.sessionContext.ready, new Promise((resolve) => setTimeout(resolve, SILENCE_MS))]);
     let mayLackCards = true;
     for (let failures = 0; !this.panel.isDisposed; ) {
       this.#isDue = false;
@@ -177,11 +187,13 @@ export class CellKeeper {
       .filter(({ mark }) => !this.#settled.has(mark.card));
     if (!wanted.length) return;
     const kernel = this.#kernel;
+    // A request that comes just as a cell ends can lie unread until the next one.
+    if (!this.#hasBeenFree && kernel?.status === "idle") void this.#probe();
     /** @type {(View | null)[]} */
     const views = await this.server.call("cards", {
       notebook: this.#path,
       kernel: kernel?.id ?? null,
-      answers: this.#hasBeenFree && Date.now() < this.#heard + SILENCE_MS,
+      answers: Date.now() < this.#heard + SILENCE_MS,
       cards: wanted.map(({ cell, mark: { card, job, body } }) => {
         return { card, job, body, whole: this.#runOf(cell) === "whole" };
       }),
@@ -192,7 +204,7 @@ export class CellKeeper {
     wanted.forEach(({ cell, mark }, index) => {
       const view = views[index];
       if (!view || view.isSettled) this.#settled.add(mark.card);
-      if (!view || cell.isDisposed || this.#runOf(cell) === "running") return;
+      if (!view?.key || cell.isDisposed || this.#runOf(cell) === "running") return;
       if (view.hasEnded) isWorthSaving = this.#fill(cell, mark, view) || isWorthSaving;
       else this.#quietly(() => this.#fill(cell, mark, view));
       this.#keys.add(view.key);
@@ -204,8 +216,14 @@ export class CellKeeper {
       }
     });
     // The user's own changes are for the user, or for autosave, to save.
+    if (isWorthSaving && wasSaved) await this.#save();
+  }
+
+  /** Save, unless that would ask about a file that another tab or program has changed. */
+  async #save() {
     const { context } = this.panel;
-    if (isWorthSaving && wasSaved && context.contentsModel?.writable) await context.save();
+    const file = await this.server.app.serviceManager.contents.get(context.path, { content: false });
+    if (file.writable && file.last_modified === context.contentsModel?.last_modified) await context.save();
   }
 
   /** Make a change that is not worth saving, since the next look would make it again. @param {() => unknown} change */

@@ -39,14 +39,10 @@ def _runtime() -> pages.Runtime:
     return pages.Runtime(os.path.dirname(_connection_file()))
 
 
-_name_store = functools.cache(lambda folder, root: _runtime().add_store(folder, root))
-
-
-def name_store(root: str) -> None:
+@functools.cache
+def _name_store(notebooks_folder: str, root: str) -> None:
     """Let the server read this store, wherever it is."""
-    if _runtime().has_page(frontend.page() or ""):
-        with contextlib.suppress(OSError):
-            _name_store(this_notebook().folder, root)
+    _runtime().add_store(notebooks_folder, root)
 
 
 def is_wanted(target: Any) -> bool:
@@ -91,9 +87,9 @@ class PageCard(Card):
                 pages.digest_of(code),
                 frontend.cell_number(),
             )
-            name_store(self._store.root)
-            if code.startswith("%%"):
-                with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
+                _name_store(this_notebook().folder, self._store.root)
+                if code.startswith("%%"):
                     self._note.index(self._store)
             self._live_view = self._live()
             self._tell_page(has_ended=subject.final)
@@ -116,11 +112,12 @@ class PageCard(Card):
             jobs=self._note.jobs if target is None else [job.id for job in jobs_of(target)],
             sweep=self._note.sweep if target is None else self.key * is_sweep(target),
             notes=list(self.notes),
+            remarks_html=self.remarks.html(),
+            remarks=self.remarks.lines(),
             is_streamed=self.streamed,
             has_ended=has_ended,
-            has_controls=bool(controls),
-            above=as_outputs([first]),
-            below=as_outputs([*controls, fallback or NOTHING]),
+            above=as_outputs([first, *controls]),
+            below=as_outputs([fallback or NOTHING]),
         )
         if note == self._note:
             return 0

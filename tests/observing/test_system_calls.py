@@ -6,13 +6,12 @@ import pytest
 from nbexec.observing import system_calls
 
 START = """
-import sys
 from nbexec.observing.system_calls import Observer
-sys.modules.pop("array", None)  # as in a new Python 3.15
 print(bool(Observer.start(print, with_looks=True)))
 """
 
 
+@pytest.mark.kernel_matrix  # the import is in Python 3.15's `send_fds`
 @pytest.mark.slow
 def test_no_import_waits_for_an_observer_that_cannot_answer_yet():
     if not system_calls.is_available():

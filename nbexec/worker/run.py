@@ -14,7 +14,7 @@ from nbexec import boot
 from nbexec.configuration import environment, secrets
 from nbexec.errors import NbexecError
 from nbexec.states import Cause, JobState
-from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds
+from nbexec.store import JobFolder, Notes, Outcome, Payload, files, job_kinds, revealing
 from nbexec.store.folder import set_default_root
 from nbexec.store.ranks import leads_ranks
 from nbexec.system import private_names, processes
@@ -70,6 +70,7 @@ def execute(folder: JobFolder, number: int, hooks_module: str = "") -> int:
 
 def prepare_files(attempt: Attempt, root: str, *, is_watched: bool = True) -> None:
     """Put the job's files in place, and start observing what it does. `root` is its folder."""
+    revealing.written_before(attempt.folder)
     if attempt.record.meta.files or attempt.record.replica.home:
         boot.load(_OWN_FOLDER).enter(attempt.folder, root)
     if is_watched:

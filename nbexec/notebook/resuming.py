@@ -60,12 +60,16 @@ def _has_more(options: Options, old: JobFolder) -> bool:
     ):
         return False
     had, has = steps.at_last_step(old.record.options), steps.at_last_step(vars(options))
+    if (scan := old.scan()).outcome and 0 < scan.attempts < scan.attempt:  # it never got its next step
+        had = dict(old.allowance(scan.attempts).options)
     pairs = [(had.get(key), has[key]) for key in _LIMITS]
     changed = [(before, now) for before, now in pairs if before != now]
     return bool(changed) and all((now or math.inf) > (before or 0) for before, now in changed)
 
 
 def _checkpoint(folder: JobFolder) -> str | None:
-    outcome = folder.outcome()
+    """Return that of an ended job whose last run was cut short, also if no further attempt could start."""
+    scan = folder.scan()
+    outcome = scan.outcome and folder.outcome_of(scan.attempts or 1)
     was_cut_short = outcome and outcome.cause and outcome.cause.retryable
     return folder.last_checkpoint(outcome.attempt) if outcome and was_cut_short else None

@@ -9,6 +9,7 @@ import pytest
 import nbexec
 from nbexec.testing.gate import PATIENCE_S as SOON
 from tests.support.clusters import client, outcome
+from tests.support.kernel import Kernel
 
 pytestmark = pytest.mark.slurm
 
@@ -47,3 +48,15 @@ def test_a_last_step_that_slurm_would_refuse_is_told_at_once(ex, spy):
     with warnings.catch_warnings(record=True) as caught:
         ex.options(mem="1G,2G", time="1h,2h").options(name="again")
     assert not caught and spy.calls("sbatch") == 2
+
+
+def test_a_cell_keeps_its_checkpoint_when_a_step_is_refused(slurm, tmp_path):
+    cell = """%%submit -b slurm --wait --mem {}
+if (found := nbexec.restore()) is None:
+    nbexec.checkpoint("saved"), b"x" * (400 << 20), time.sleep(600)
+"""
+    with Kernel(tmp_path, env={"NBEXEC_POLL_INTERVAL": "0.3s"}) as kernel:
+        kernel.run("import nbexec, time")
+        assert "refused its next attempt" in kernel.run(cell.format("300M,1T"), check=False).error
+        kernel.run(cell.format("1G"))
+        assert kernel.value("found") == "saved"

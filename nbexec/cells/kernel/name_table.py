@@ -31,6 +31,7 @@ from nbexec.cells.loaded_result import Bindings, LoadedResult
 from nbexec.cells.outside import Outside
 from nbexec.objects.clock import Clock
 from nbexec.objects.reach import Reach
+from nbexec.system.units import first_few
 
 _ABSENT = object()
 _MOST_USES = 500
@@ -57,10 +58,7 @@ class Access(NamedTuple):
 
 
 def titles_of(uses: Iterable[Access]) -> str:
-    titles = list(dict.fromkeys(use.title for use in uses))
-    return ", ".join(titles[:_MOST_TITLES]) + f" and {len(titles) - _MOST_TITLES} more" * (
-        len(titles) > _MOST_TITLES
-    )
+    return first_few(list(dict.fromkeys(use.title for use in uses)), _MOST_TITLES)
 
 
 class CellReach(Reach):

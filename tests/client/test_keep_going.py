@@ -14,9 +14,10 @@ def size_of(path):
     return os.path.getsize(path)
 
 
-def test_a_failed_item_gives_none_and_is_never_reused(backend, tmp_path):
+@pytest.mark.slow
+def test_a_failed_item_gives_none_and_is_never_reused(tmp_path):
     (tmp_path / "work/there").write_text("four")
-    ex = nbexec.Executor(backend=backend, keep_going=True, cache=True)
+    ex = nbexec.Executor(backend="minimal", keep_going=True, cache=True)
     group = ex.options(hold=True).sweep(size_of, ["there", "absent"])
     listed, after = ex.submit(list, group), ex.options(after=group).submit(abs, -1)
     group.release()

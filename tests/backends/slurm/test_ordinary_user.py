@@ -57,6 +57,7 @@ STEPS = """
 import nbexec, os, resource, subprocess, time
 
 def outgrow(needs):
+    assert needs != "mending"
     megabytes = int(os.environ["SLURM_MEM_PER_NODE"])
     if needs == "memory" and megabytes < 600:
         resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))  # as a site with VSizeFactor does
@@ -67,18 +68,18 @@ def outgrow(needs):
     limit = subprocess.check_output(["squeue", "-h", "-r", "-o", "%A %l"], text=True).split()
     return megabytes, limit[limit.index(os.environ["SLURM_JOB_ID"]) + 1]
 
-ex = nbexec.Executor(backend="slurm")
-group = ex.options(mem="300M,600M", time="5s,10m", hold=True).sweep(outgrow, ["memory", "time", ""])
+ex = nbexec.Executor(backend="slurm", keep_going=True)
+group = ex.options(mem="300M,600M", time="5s,10m", hold=True).sweep(outgrow, ["memory", "time", "mending"])
 print(ex.submit(print, group).id)
 group.release()
 """
 
 
-def test_steps_need_no_client_and_no_privilege(slurm, python):
+def test_steps_and_keep_going_need_no_client_and_no_privilege(slurm, python):
     with account.users_folder() as home:
         account.public_copy(Path(nbexec.__file__).parent, home / "nbexec")
         env = {**slurm.env, "HOME": str(home), "PYTHONPATH": str(home), "NBEXEC_HOME": str(home / "store")}
         last = account.run(python, "-c", STEPS, env=env, **account.as_user()).strip()
         until(lambda: not slurm.queue(), "the sweep and the job after it")
         said = (home / f"store/jobs/{last}/1.stdout").read_text()
-    assert said == "[(600, '1:00'), (300, '10:00'), (300, '1:00')]\n"
+    assert said == "[(600, '1:00'), (300, '10:00'), None]\n"

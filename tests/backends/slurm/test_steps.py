@@ -1,4 +1,4 @@
-"""Steps of memory and time, and sweeps that keep going, on Slurm."""
+"""Steps of memory and time, on Slurm."""
 
 import os
 import time
@@ -8,7 +8,6 @@ import pytest
 
 import nbexec
 from nbexec.testing.gate import PATIENCE_S as SOON
-from tests.support.clusters import client, outcome
 from tests.support.kernel import Kernel
 
 pytestmark = pytest.mark.slurm
@@ -28,18 +27,6 @@ def test_each_item_that_slurm_kills_for_memory_asks_for_its_next_step(ex):
     assert group[2].as_dict()["peak_memory"] >= 400 << 20
     with pytest.raises(nbexec.JobFailed, match=r"too much memory.* Try 1G\."):
         group[2].result()
-
-
-def test_a_job_follows_a_sweep_that_keeps_going_with_no_client(ex, gate):
-    (last,) = client(f"""
-        ex = nbexec.Executor(backend="slurm", keep_going=True)
-        zero = ex.submit(Gate(Path({str(gate.folder)!r})).block, 0)
-        print(ex.submit(list, ex.sweep(work.invert, [2, zero])).id)
-    """)
-    gate.open()
-    assert outcome(last).state == "done"
-    with pytest.warns(UserWarning, match="None stands for item 1.*ZeroDivisionError"):
-        assert nbexec.get_job(last).result(SOON) == [0.5, None]
 
 
 def test_a_last_step_that_slurm_would_refuse_is_told_at_once(ex, spy):

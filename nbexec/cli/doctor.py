@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 
 import nbexec
 from nbexec import boot
-from nbexec.cli import lab_check
 from nbexec.client import downloads, remarks, submission
 from nbexec.client.handle import handle_of
 from nbexec.configuration import config
@@ -101,6 +100,8 @@ class _Steps:
 
 
 def doctor(args: Namespace) -> int:
+    from nbexec.cli import lab_check  # only here: the job imports this module, and may have no Jupyter
+
     steps = _Steps()
     try:
         for step, passed, detail in steps.run(args.backend or args.unnamed, args.container):

@@ -53,7 +53,7 @@ def test_the_launcher_submits_what_it_shows_and_once(kernel, run):
         kernel.run("nbexec.configure(backend=None, queue=None, mem=None)")
 
 
-def test_controls_work_while_a_cell_waits_and_keep_their_places(kernel, run, resume):
+def test_controls_work_while_a_cell_waits(kernel, run, resume):
     ranks = run("%%submit --ranks 2 -n pair\nprint('I am', os.environ['RANK']); pause('go'); x = 1")
     card = run("%%submit -n second\ny = x + 1")
     board = run("%jobs")
@@ -71,6 +71,29 @@ def test_controls_work_while_a_cell_waits_and_keep_their_places(kernel, run, res
     card.click("Release")
     resume("go")
     assert kernel.value("y") == 2
+
+
+def test_no_button_takes_the_place_of_one_that_was_just_clicked(kernel, run):
+    card = run("%%submit --hold\npause('never')")
+    kernel.run("from nbexec.notebook.widgets import clicks; clicks.DOUBLE_CLICK_S *= 1000")
+    try:
+        card.click("Release")
+        card.shows("running")
+        kernel.until(lambda: state_of(card, "Release")["disabled"])
+        assert not card.labelled("Stop") and not card.labelled("Hold")
+    finally:
+        kernel.run("clicks.DOUBLE_CLICK_S /= 1000")
+    card.click("Stop")
+    card.shows("stopped by the user")
+
+
+def test_a_cell_that_waits_for_its_own_ranks_shows_the_chosen_one(kernel, resume):
+    cell = kernel.start("%%submit --ranks 2 --wait\nprint('I am', os.environ['RANK']); pause('go')")
+    card = Screen(kernel, cell)
+    card.set("Output of", index=2)
+    card.shows("showing rank 1\\s+I am 1.*I am 0")
+    resume("go")
+    assert kernel.finish(cell).ok
 
 
 def test_a_job_that_waits_for_cores_says_so_on_its_card_and_in_its_row(kernel, run):

@@ -50,8 +50,21 @@ _LAYOUTS: dict[str, dict[str, str]] = {
 }
 
 
+_caches: list[Any] = []
+
+
+def share_anew() -> None:
+    """Make new layouts and styles from now on, for a page that has not loaded the old ones yet.
+
+    A page cannot load widgets while the kernel is busy. If it meets a new one that refers to an old one
+    meanwhile, it shows "Loading widget..." for all of them, for good.
+    """
+    for cache in _caches:
+        cache.cache_clear()
+
+
 def _shared(make: Callable[..., Any]) -> Callable[..., Any]:
-    cached = functools.cache(make)
+    _caches.append(cached := functools.cache(make))
 
     def get(*key: Any) -> Any:
         if cached(*key).comm is None:  # after Widget.close_all()

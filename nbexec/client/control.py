@@ -13,7 +13,7 @@ from nbexec.client.watcher import watcher
 from nbexec.errors import NbexecError, StoreError
 from nbexec.states import JobState
 from nbexec.store import files, job_kinds, requests
-from nbexec.store.attempt_files import RELEASED, STOPPED
+from nbexec.store.attempt_files import STOPPED
 from nbexec.store.resident_files import ResidentFiles
 from nbexec.store.sync import replicas
 
@@ -36,9 +36,8 @@ def started_by(jobs: Iterable[JobHandle]) -> list[JobHandle]:
 
 def _request_cancel(jobs: Sequence[JobHandle], reason: str) -> None:
     for job in reversed(jobs):  # from the back, so that none starts in the place of another
-        is_resident = job_kinds.of(job.record).keeps_variables
         try:
-            job.folder.request_cancel(reason or (RELEASED if is_resident else ""))
+            job.folder.request_cancel(reason)
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
                 raise files.unwritable(job.folder.path, error) from None

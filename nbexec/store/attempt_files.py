@@ -61,9 +61,13 @@ class JobFiles:
         files.remove(self.file(CANCEL))
 
     def cancellation(self) -> Outcome:
-        reason = files.read_text(self.file(CANCEL)) or "cancelled by the user"
+        reason = files.read_text(self.file(CANCEL)) or self._plain_cancel()
         stopped_job = self.id if reason == STOPPED else None
         return Outcome(JobState.CANCELLED, Cause.CANCELLED, reason, stopped_job=stopped_job)
+
+    def _plain_cancel(self) -> str:
+        """Word a request that gives no reason. Only an empty one can be made on a full disk."""
+        return "cancelled by the user"
 
     @property
     def cancelling(self) -> bool:

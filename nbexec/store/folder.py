@@ -22,13 +22,14 @@ import xxhash
 
 from nbexec.errors import StoreError, warn
 from nbexec.states import Cause, JobState
-from nbexec.store import files, gpus, steps
+from nbexec.store import files, gpus, job_kinds, steps
 from nbexec.store.attempt_files import (
     CANCEL,
     HOLD,
     INTERRUPTED,
     NOTICE,
     OUTCOME,
+    RELEASED,
     REPLACED,
     RETURNED,
     START,
@@ -384,6 +385,12 @@ class JobFolder(JobFiles):
         return sound(files.read_note(self.file(_STATUS, attempt)))
 
     # Outcomes that others write for it
+
+    def _plain_cancel(self) -> str:
+        with contextlib.suppress(StoreError):  # it has been removed
+            if job_kinds.of(self.record).keeps_variables:
+                return RELEASED
+        return super()._plain_cancel()
 
     def broken_dependency(self) -> Outcome:
         """Return the outcome for a job that waited for this one, which did not succeed."""

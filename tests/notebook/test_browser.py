@@ -211,6 +211,7 @@ def test_retry_failed_is_followed_by_the_card_the_log_and_the_variables(notebook
         re.compile(r"2 . OSError: HTTP 404 item 1: n=1; item 3: n=3.*HTTP 500 item 2: n=2", re.S)
     )
     expect(card.locator(".nbexec-card")).to_have_count(0)
+    expect(card).to_contain_text(re.compile(r"HTTP 500.*Retry failed.*\[item 0: n=0\]", re.S))
     if how == "reload":
         notebook.save()
         notebook.reload()
@@ -231,7 +232,7 @@ def test_retry_failed_is_followed_by_the_card_the_log_and_the_variables(notebook
     else:
         button(card, "Retry failed").click()
     expect(card).to_contain_text(
-        re.compile("4 done.*came back: square.*try True 2", re.S), use_inner_text=True
+        re.compile("4 done.*with the old code.*came back: square.*try True 2", re.S), use_inner_text=True
     )
     expect(card).not_to_contain_text(re.compile("HTTP|failed|try False 2"), use_inner_text=True)
     said = notebook.run("square")

@@ -41,7 +41,7 @@ X, X_test = X / 4, X_test / 4
 plt.imshow(np.hstack(X[:20].reshape(-1, 8, 8)), cmap="Blues")
 plt.axis("off");""",
     """\
-%%submit -n ridge --each alpha=[0.1,10,1000]
+%%submit -n ridge --each alpha=[1e3,1e4,1e5]
 baseline = RidgeClassifier(alpha).fit(X, y).score(X_test, y_test)
 print(f"accuracy {baseline:.3f}")""",
     """\
@@ -57,7 +57,7 @@ def main(theme="Light"):
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         jupyterlab.serve(folder) as lab,
-        lab.notebook("digits", width=1200, height=1000, scale=1.5) as notebook,
+        lab.notebook("digits", width=1200, height=1050, scale=1.5) as notebook,
     ):
         page = notebook.page
         notebook.theme(theme)
@@ -73,6 +73,8 @@ def main(theme="Light"):
             page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 3")
             expect(page.locator(".nbexec-job")).to_have_count(len(CELLS))
             expect(notebook.area(2)).to_contain_text(re.compile(r"epoch\s+[6-9]\d/150"))
+            page.locator(".jp-Notebook .jp-CodeCell").first.evaluate("cell => cell.scrollIntoView()")
+            page.mouse.move(0, 0)
             page.screenshot(path=Path(__file__).with_suffix(".png"))
         finally:
             notebook.run("import nbexec\nfor job in nbexec.jobs(): job.cancel()")

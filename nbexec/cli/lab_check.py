@@ -35,7 +35,7 @@ def checks() -> Iterator[tuple[bool, str]]:
                 (
                     f"the server with the process id {pid} runs on {python}, without nbexec's extension. "
                     f"Run `{_install(python)}`, or ask the hub's administrator to, and restart the server. "
-                f"{_WITHOUT}"
+                    f"{_WITHOUT}"
                 ),
             )
     if not servers:

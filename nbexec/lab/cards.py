@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from nbexec.client.group import catch_up, handles_of, open_group
@@ -64,20 +64,20 @@ class Cards:
 
     def look(self, notebook: str, kernel: str | None, answers: bool, cards: Sequence[Any]) -> list[Any]:
         """Return a view of each card, or None where its job is gone. `answers` is said of the kernel."""
-        stores = self._stores.for_notebook(os.path.dirname(notebook))
+        stores = self._stores.of_folder(os.path.dirname(notebook))
         now = time.monotonic()
         self._subjects = {key: kept for key, kept in self._subjects.items() if kept[1] > now - _KEPT_S}
         found = []
         for asked in [Asked(**each) for each in cards]:
             try:
-                found.append(self._view(stores, asked, kernel, answers))
+                found.append(self._view(self._stores.and_others(stores), asked, kernel, answers))
             except (NbexecError, ValueError, TypeError, KeyError, AttributeError):  # damaged, or removed
                 found.append(None)
             except OSError:  # a passing fault of the disk: the page asks again
                 found.append({})
         return found
 
-    def _view(self, stores: Sequence[Store], asked: Asked, kernel: str | None, answers: bool) -> Any:
+    def _view(self, stores: Iterable[Store], asked: Asked, kernel: str | None, answers: bool) -> Any:
         folders = filter(is_within_store, (store.folder(asked.job) for store in stores))
         notes = ((folder, note) for folder in folders if (note := pages.read_card(folder, asked.card)))
         if (found := next(notes, None)) is None:
@@ -177,7 +177,6 @@ def _at_its_end(subject: OneJob | Sweep, note: CardNote, asked: Asked, has_kerne
     return view | {
         "key": key,
         "hasEnded": True,
-        "hasFailed": subject.failed,
         "isSettled": not has_kernel or (is_as_noted and not note.above[1:]),
         "notice": views.notice(title, Counter(job.state.value for job in jobs), seconds),
     }
@@ -189,9 +188,12 @@ def _outputs(subject: OneJob | Sweep, number: int | None) -> list[Output]:
         subject = OneJob(subject.target)
         transcript = subject.transcript
         transcript.most_items = transcript.most_lines = transcript.most_text = _MOST
+        items = subject.outputs()
+    else:
+        items = subject.outputs(whole=True)
     errors = (job.outcome.error for job in handles_of(subject.target) if job.outcome and job.outcome.error)
     error = next(errors, {"type": "", "message": ""})
-    return [_output(item, error, number) for item in subject.outputs()]
+    return [_output(item, error, number) for item in items]
 
 
 def _output(item: Item, error: dict[str, str], number: int | None) -> Output:

@@ -57,14 +57,13 @@ class Jobs:
             "notebook": notebook,
             "cell": meta.cell,
             "hasEnded": bool(job.ended),
-            "hasFailed": bool(job.counts["failed"]),
             "notice": views.notice(job.name, job.counts, job.ended - job.created) if job.ended else None,
         }
 
     def request(self, folder: str, key: str, verb: str) -> dict[str, Any]:
         """Ask for a stop or a cancel. Return the code that a kernel must run for it to arrive, if any."""
         ask = _VERBS[verb]
-        stores = self._stores.for_notebook(folder)
+        stores = self._stores.and_others(self._stores.of_folder(folder))
         listed = next((job for store in stores for job in self._listed(store) if job.key == key), None)
         if listed is None:
             raise UnknownJob(f"The job {key} is no longer in the store.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 from nbexec.errors import NbexecError, StoreError
 from nbexec.store import JobFolder, Store, open_store
@@ -51,10 +52,11 @@ class Stores:
             roots.append(os.path.join(folder, os.path.expanduser(home)))
         return _existing(roots, [] if problems is None else problems)
 
-    def for_notebook(self, folder: str) -> list[Store]:
-        """Return the stores that may have a notebook's jobs, likeliest first. It may have been moved."""
-        named = _existing([root for _, root in self._runtime.stores()], [])
-        return list(dict.fromkeys([*self.of_folder(folder), *named]))
+    def and_others(self, likeliest: list[Store]) -> Iterator[Store]:
+        """Yield these, and then all that kernels have named, since a notebook may have been moved."""
+        yield from likeliest
+        for root in dict.fromkeys(root for _, root in self._runtime.stores()):
+            yield from (store for store in _existing([root], []) if store not in likeliest)
 
 
 def _existing(roots: list[str], problems: list[str]) -> list[Store]:

@@ -28,7 +28,7 @@ def buttons(key: str, kind: JobKind, *, is_running: bool) -> str:
     return f'<div class="nbexec-buttons" style="display:none">{made}</div>'
 
 
-def notice(name: str, counts: Counter[str], seconds: float) -> str | None:
+def notice(name: str, counts: Counter[str], seconds: float) -> dict[str, str] | None:
     """Say how a job or a sweep has ended, if it took long."""
     if seconds < LONG_S:
         return None
@@ -36,4 +36,5 @@ def notice(name: str, counts: Counter[str], seconds: float) -> str | None:
         how = "has ended: " + ", ".join(f"{number} {state}" for state, number in counts.items() if number)
     else:
         how = "is done" if counts["done"] else "has failed" if counts["failed"] else "was cancelled"
-    return f"{shorten(name, 60)} {how}, after {format_duration(int(seconds))}."
+    kind = "error" if counts["failed"] else "warning" if counts["cancelled"] else "success"
+    return {"text": f"{shorten(name, 60)} {how}, after {format_duration(int(seconds))}.", "kind": kind}

@@ -55,6 +55,14 @@ class Runtime:
     def add_page(self, session: str) -> None:
         if _SESSION.fullmatch(session):
             self._add(f"page-{session}")
+            os.utime(self._folder)
+
+    def last_page(self) -> int:
+        """Return a number that changes whenever a page connects to any kernel."""
+        try:
+            return os.stat(self._folder).st_mtime_ns
+        except OSError:
+            return 0
 
     def has_page(self, session: str) -> bool:
         """Tell whether the page that sends requests under this session has the extension."""

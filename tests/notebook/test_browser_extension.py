@@ -53,23 +53,28 @@ def folder(lab, request):
 def test_outputs_land_after_a_reload_and_a_restart_but_not_in_a_cell_that_ran_again(lab, folder):
     with lab.notebook(f"{folder.name}/book", height=3000) as notebook:
         notebook.run(SETUP)
-        many = notebook.run("%%submit -n many\npause('reloaded')\nfor n in range(450): display(n)\nlate = 1")
+        many = notebook.run(
+            "%%submit -n many\npause('reloaded')\nlate = 1\n"
+            "for n in range(450): display(n); time.sleep(0.002)"
+        )
         flaky = notebook.run("%%submit\nprint('try', os.path.exists('fixed')); open('fixed'); mended = 1")
         sweep = notebook.run(
-            "%%submit --each n=range(2)\npause('restarted'); print('item', n); share = 1 / n"
+            "%%submit --each n=range(2)\npause('restarted'); [*map(display, range(12))]; share = 1 / n"
         )
         ranks = notebook.run("%%submit --ranks 2\npause('restarted'); print('I am', os.environ['RANK'])")
         rerun = notebook.run("%%submit -n old\npause('reloaded'); print('the old', 'run')")
         notebook.rerun(5, "print('the new run')")
         waited = notebook.start(
-            "%%submit --wait -n waited\nprint('first half'); pause('reloaded'); print('second half')"
+            "%%submit --wait -n waited\nprint('first half'); pause('free'); print('second half')"
         )
         expect(waited).to_contain_text("first half")
         notebook.save()
 
         notebook.page.reload()
         expect(button(waited, "Stop")).to_be_visible()  # though no widget loads while the kernel is busy
-        (folder / "reloaded").touch()
+        (folder / "reloaded").touch()  # so the kernel makes widgets that the page cannot load yet
+        expect(many).to_contain_text("done")
+        (folder / "free").touch()
         expect(many).to_contain_text(re.compile("done.*came back: late", re.S))
         expect(waited).to_contain_text(re.compile(r"done.*first half\s+second half", re.S))
         expect(button(sweep.locator(".nbexec-card"), "Cancel")).to_be_visible()
@@ -82,7 +87,7 @@ def test_outputs_land_after_a_reload_and_a_restart_but_not_in_a_cell_that_ran_ag
         lab.api(f"api/kernels/{lab.api('api/kernels')[1][0]['id']}/restart", {})
         expect(sweep).to_contain_text("Its kernel is gone")
         (folder / "restarted").touch()
-        expect(sweep).to_contain_text(re.compile("1 done.*1 failed.*item 1.*ZeroDivisionError", re.S))
+        expect(sweep).to_contain_text(re.compile("1 done.*1 failed.*item 1: n=1.*ZeroDivisionError", re.S))
         expect(ranks).to_contain_text(re.compile("done.*I am 0.*other ranks.*I am 1", re.S))
         wait_for_end(job_named(folder, "old"))
         expect(rerun).to_have_text("the new run")
@@ -91,7 +96,8 @@ def test_outputs_land_after_a_reload_and_a_restart_but_not_in_a_cell_that_ran_ag
             *map(str, range(450))
         ]
         assert [each.text for each in saved_outputs(notebook.path, 2)] == ["try True\n"]
-        assert saved_outputs(notebook.path, 3)[-1].ename == "ZeroDivisionError"
+        *shown, error = saved_outputs(notebook.path, 3)
+        assert len(shown) == 2 * (1 + 12) and error.ename == "ZeroDivisionError"
         assert [each.text for each in saved_outputs(notebook.path, 6)] == ["first half\nsecond half\n"]
 
 

@@ -90,7 +90,10 @@ export class CellKeeper {
     this.#heard = Date.now();
     const kernel = this.#kernel;
     if (!kernel) return;
-    await this.server.call("page", { session: kernel.clientId }).catch(console.warn);
+    // Once before any cell can run, and again when the kernel's messages begin to reach this page.
+    const greet = () => this.server.call("page", { session: kernel.clientId }).catch(console.warn);
+    kernel.connectionStatusChanged.connect((_, status) => status === "connected" && greet());
+    await greet();
     await this.#probe();
   }
 

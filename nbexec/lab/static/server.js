@@ -2,7 +2,8 @@
 
 /**
  * What the server says of a job or a sweep, on a card and in the panel.
- * @typedef {{key: string, hasEnded?: boolean, hasFailed?: boolean, notice?: string | null}} Status
+ * @typedef {{key: string, hasEnded?: boolean, notice?: Notice | null}} Status
+ * @typedef {{text: string, kind: "success" | "warning" | "error"}} Notice
  * @typedef {{notebook?: string | null, cell?: string | null}} Place
  * @typedef {import("@jupyterlab/services").Kernel.IKernelConnection} Kernel
  */
@@ -81,7 +82,7 @@ export class Server {
   note(job) {
     if (!job.hasEnded) return void this.#awaited.add(job.key);
     if (!this.#awaited.delete(job.key) || !job.notice) return;
-    this.lab.apputils.Notification.emit(job.notice, job.hasFailed ? "error" : "success", {
+    this.lab.apputils.Notification.emit(job.notice.text, job.notice.kind, {
       autoClose: document.hasFocus() ? 10000 : false,
       actions: job.notebook ? [{ label: "Show", callback: () => this.show(job) }] : [],
     });

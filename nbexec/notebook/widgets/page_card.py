@@ -64,9 +64,11 @@ def as_outputs(bundles: Sequence[markup.Bundle]) -> list[pages.Output]:
 
 class PageCard(Card):
     _last_told = 0.0  # by any card
+    _last_page = 0
     _note: pages.CardNote
 
     def display(self, *, live: bool, streamed: bool = False) -> None:
+        self._notice_new_page()
         with self._lock:
             subject = self.subject
             self.streamed, self.seen = streamed, True
@@ -87,6 +89,7 @@ class PageCard(Card):
                 pages.digest_of(code),
                 frontend.cell_number(),
             )
+            self._is_magics = code.startswith("%")
             with contextlib.suppress(OSError):
                 _name_store(this_notebook().folder, self._store.root)
                 if code.startswith("%%"):
@@ -132,7 +135,16 @@ class PageCard(Card):
         kernel.session.send(kernel.iopub_socket, MESSAGE, content, ident=MESSAGE.encode())
         return 1
 
+    @staticmethod
+    def _notice_new_page() -> None:
+        if (page := _runtime().last_page()) != PageCard._last_page:
+            from nbexec.notebook.widgets import parts  # the server imports this module, and needs no widgets
+
+            PageCard._last_page = page
+            parts.share_anew()
+
     def refresh(self) -> int:
+        self._notice_new_page()
         resend = self.resend
         sent = super().refresh()
         if resend:
@@ -153,4 +165,5 @@ class PageCard(Card):
         return self._tell_page(has_ended=False)
 
     def _finish(self, items: list[Item] | None, resend: bool) -> int:
-        return super()._finish(items, resend) + self._tell_page(has_ended=True)
+        # The widget needs the outputs only where it may stay, as inside an Output widget.
+        return super()._finish(None if self._is_magics else items, resend) + self._tell_page(has_ended=True)

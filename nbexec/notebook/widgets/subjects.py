@@ -36,6 +36,8 @@ _MOST_ERRORS = 5  # the others are folded away
 _MOST_FOLDED = 200
 _MOST_REASONS = 3
 _MOST_ITEMS_SHOWN = 20
+_MOST_ITEMS_WHOLE = 1000
+_WHOLE_TEXT, _WHOLE_BYTES = 1_000_000, 30 << 20  # no further item is added after these
 _MOST_VALUES = 12  # of one error's items; the others are only numbered
 _BAR_ORDER = ("done", "failed", "cancelled", "running", "suspended")
 _ALL = "all ranks"
@@ -278,22 +280,30 @@ class Sweep:
         reasons = "".join(f"\n  {reason}" for reason in (*self._reasons, *repeats))
         return f"{self.name}: sweep of {len(self.target)} on {self._backend}, {counts}{reasons}{errors}"
 
-    def outputs(self) -> list[Item]:
-        """Return, at the end, what the first items showed, and one traceback."""
+    def outputs(self, *, whole: bool = False) -> list[Item]:
+        """Return, at the end, what the first items showed, and one traceback.
+
+        Unless `whole`, that is the end of each one's output, for a few items.
+        """
         if not self.final:
             return []
         first_failed = min((items[0] for items in self.errors.values()), default=None)
-        chosen = set(range(min(len(self.target), _MOST_ITEMS_SHOWN)))
-        chosen |= set() if first_failed is None else {first_failed}
-        items, error = [], []
-        for index in sorted(chosen):
+        most = _MOST_ITEMS_WHOLE if whole else _MOST_ITEMS_SHOWN
+        items, error, text, size = [], [], 0, 0
+        for index in range(len(self.target)):
+            if index < most and (text > _WHOLE_TEXT or size > _WHOLE_BYTES):
+                most = index
+            if index >= most and index != first_failed:
+                continue
             shown, label = OneJob(self.target[index]).outputs(), f"[{self._named(index)}]"
             if index == first_failed:
                 error = [Item("error", f"{label}\n{i.text}") for i in shown if i.kind == "error"]
             if shown := [item for item in shown if item.kind != "error"]:
-                items += [Item("stdout", label), *shown[-10:]]
-        if items and len(self.target) > _MOST_ITEMS_SHOWN:
-            items.append(Item("stdout", f"[Only the first {_MOST_ITEMS_SHOWN} items' output is shown]"))
+                items += [Item("stdout", label), *(shown if whole else map(_its_end, shown[-10:]))]
+            if whole:
+                text, size = text + sum(len(i.text) for i in shown), size + sum(i.size for i in shown)
+        if items and len(self.target) > most:
+            items.append(Item("stdout", f"[Only the first {most} items' output is shown]"))
         return _joined(items) + error
 
 
@@ -306,11 +316,17 @@ def _numbered(items: list[int]) -> str:
     return f"item{'s' * (len(items) > 1)} {format_ranges(items)}"
 
 
+def _its_end(item: Item) -> Item:
+    if item.kind == "display":
+        return item
+    return Item(item.kind, "\n".join(item.shown()[-10_000:].split("\n")[-100:]))
+
+
 def _joined(items: list[Item]) -> list[Item]:
     joined: list[Item] = []
     for item in items:
         if item.kind != "display":
-            item = Item(item.kind, "\n".join(item.shown()[-10_000:].split("\n")[-100:]))
+            item = Item(item.kind, item.shown())
         if joined and item.kind == joined[-1].kind == "stdout":
             joined[-1].text += "\n" + item.text
         else:

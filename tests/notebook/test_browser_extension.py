@@ -101,6 +101,23 @@ def test_outputs_land_after_a_reload_and_a_restart_but_not_in_a_cell_that_ran_ag
         assert [each.text for each in saved_outputs(notebook.path, 6)] == ["first half\nsecond half\n"]
 
 
+def test_a_cell_that_waits_keeps_its_outputs_and_gets_those_of_a_retry(lab, folder):
+    with lab.notebook(f"{folder.name}/book") as notebook:
+        notebook.run(SETUP)
+        card = notebook.run(
+            "%%submit --wait --each n=range(2)\nprint('try', n)\nif n: open('fixed'); pause('go')"
+        )
+        expect(card.locator(".nbexec-card")).to_have_count(0)
+        expect(card).to_contain_text(re.compile("1 failed.*try 0.*try 1", re.S))
+        (folder / "fixed").touch()
+        button(card, "Retry failed").click()
+        expect(button(card, "Cancel")).to_be_visible()
+        (folder / "go").touch()
+        expect(card.locator(".nbexec-card")).to_have_count(0)
+        expect(card).to_contain_text(re.compile("2 done.*try 0.*try 1", re.S))
+        expect(card).not_to_contain_text("Error")
+
+
 def test_cards_and_the_panel_work_while_the_kernel_is_stuck_and_when_it_is_gone(lab, folder):
     with lab.notebook(f"{folder.name}/book", height=1400) as notebook:
         page = notebook.page

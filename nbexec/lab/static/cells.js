@@ -17,7 +17,7 @@ const LOOK_MS = 1000;
 const SILENCE_MS = 5000; // while it has an unfinished card, a kernel sends something every second
 
 /** @param {any} output @returns {Mark | undefined} */
-const markOf = (output) => output.metadata?.nbexec?.card && output.metadata.nbexec;
+const markOf = (output) => (output.metadata?.nbexec?.card ? output.metadata.nbexec : undefined);
 
 /** @param {Cell} cell */
 function marksIn(cell) {
@@ -32,8 +32,10 @@ function marksIn(cell) {
 }
 
 export class CellKeeper {
-  /** The cards that need no further look, unless the kernel names them. @type {Set<string>} */
-  #settled = new Set();
+  /** The body with which each card needs no further look, unless the kernel names it. @type {Map<string, string>} */
+  #settled = new Map();
+  /** The cards that have been here. One that the user has cleared stays away. @type {Set<string>} */
+  #known = new Set();
   /** The jobs whose cards are here. @type {Set<string>} */
   #keys = new Set();
   /** The errands that this kernel has run. @type {Set<string>} */
@@ -46,6 +48,7 @@ export class CellKeeper {
   #hasBeenFree = false;
   #wake = () => {};
   #isDue = false;
+  #isSaving = false;
 
   /**
    * @param {import("./main.js").Lab} lab
@@ -60,6 +63,7 @@ export class CellKeeper {
     sessionContext.kernelChanged.connect(() => this.#meetKernel());
     sessionContext.statusChanged.connect((_, status) => status.endsWith("starting") && this.#forgetKernel());
     sessionContext.iopubMessage.connect((_, message) => this.#hear(message));
+    panel.context.saveState.connect((_, state) => (this.#isSaving = state === "started"));
     panel.node.addEventListener("click", async (event) => {
       await server.click(event, this.#path.replace(/\/?[^/]*$/, ""), (key) => this.#keys.has(key));
     });
@@ -132,10 +136,10 @@ export class CellKeeper {
     for (let failures = 0; !this.panel.isDisposed; ) {
       this.#isDue = false;
       try {
-        const known = new Set(this.#cells.flatMap((cell) => [...marksIn(cell).keys()]));
+        for (const cell of this.#cells) for (const card of marksIn(cell).keys()) this.#known.add(card);
         for (const card of this.#named) {
           this.#settled.delete(card);
-          mayLackCards ||= !known.has(card); // an earlier page may have run its cell
+          mayLackCards ||= !this.#known.has(card); // an earlier page may have run its cell
         }
         this.#named.clear();
         if (mayLackCards && savedAt) await this.#findUnsaved(savedAt);
@@ -163,7 +167,7 @@ export class CellKeeper {
     const found = await this.server.call("unsaved", { notebook: this.#path, since, cells });
     hosts.forEach((cell, index) => {
       const its = found[index];
-      if (!its || cell.isDisposed || cell.outputArea.future || marksIn(cell).has(its.card)) return;
+      if (!its || cell.isDisposed || cell.outputArea.future || this.#known.has(its.card)) return;
       this.#quietly(() => {
         cell.model.sharedModel.setOutputs(its.outputs);
         cell.model.executionCount = null;
@@ -187,7 +191,7 @@ export class CellKeeper {
     const wanted = this.#cells
       .filter((cell) => this.#runOf(cell) !== "running")
       .flatMap((cell) => [...marksIn(cell).values()].map((mark) => ({ cell, mark })))
-      .filter(({ mark }) => !this.#settled.has(mark.card));
+      .filter(({ mark }) => this.#settled.get(mark.card) !== mark.body);
     if (!wanted.length) return;
     const kernel = this.#kernel;
     // A request that comes just as a cell ends can lie unread until the next one.
@@ -206,7 +210,7 @@ export class CellKeeper {
     let isWorthSaving = false;
     wanted.forEach(({ cell, mark }, index) => {
       const view = views[index];
-      if (!view || view.isSettled) this.#settled.add(mark.card);
+      if (!view || view.isSettled) this.#settled.set(mark.card, (markOf(view?.above?.[0] ?? {}) ?? mark).body);
       if (!view?.key || cell.isDisposed || this.#runOf(cell) === "running") return;
       if (view.hasEnded) isWorthSaving = this.#fill(cell, mark, view) || isWorthSaving;
       else this.#quietly(() => this.#fill(cell, mark, view));
@@ -226,7 +230,12 @@ export class CellKeeper {
   async #save() {
     const { context } = this.panel;
     const file = await this.server.app.serviceManager.contents.get(context.path, { content: false });
-    if (file.writable && file.last_modified === context.contentsModel?.last_modified) await context.save();
+    if (this.#isSaving || !file.writable || file.last_modified !== context.contentsModel?.last_modified) return;
+    // Of two saves at once, the second takes the first for another program's. So the user's waits for this one.
+    const { save } = context;
+    const ours = context.save().finally(() => (context.save = save));
+    context.save = () => ours.catch(() => {}).then(() => context.save());
+    await ours;
   }
 
   /** Make a change that is not worth saving, since the next look would make it again. @param {() => unknown} change */

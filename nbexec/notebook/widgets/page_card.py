@@ -17,6 +17,7 @@ from typing import Any
 from nbexec.client.group import handles_of, jobs_of
 from nbexec.notebook.widgets import frontend, markup
 from nbexec.notebook.widgets.card import AllCards, Card
+from nbexec.notebook.widgets.pacer import View, pacer
 from nbexec.notebook.widgets.subjects import is_sweep
 from nbexec.notebook.widgets.transcript import Item, Reader
 from nbexec.store import pages
@@ -62,13 +63,40 @@ def as_outputs(bundles: Sequence[markup.Bundle]) -> list[pages.Output]:
     return [{"output_type": "display_data", "data": data, "metadata": metadata} for data, metadata in bundles]
 
 
+class _Link(View):
+    """Tells the pages of changed cards and, while any card is unfinished, that the kernel is not stuck."""
+
+    def __init__(self) -> None:
+        self.unfinished: set[str] = set()  # the names of cards
+        self._last_page = 0
+
+    def send(self, **content: str) -> int:
+        kernel = frontend.kernel()
+        kernel.session.send(kernel.iopub_socket, MESSAGE, content, ident=MESSAGE.encode())
+        return 1
+
+    def refresh(self) -> int:
+        return self.send()
+
+    def interval(self, live_views: int) -> float | None:
+        return _BEAT_S if self.unfinished else None
+
+    def notice_new_page(self) -> None:
+        if (page := _runtime().last_page()) != self._last_page:
+            from nbexec.notebook.widgets import parts  # the server imports this module, and needs no widgets
+
+            self._last_page = page
+            parts.share_anew()
+
+
+_link = _Link()
+
+
 class PageCard(Card):
-    _last_told = 0.0  # by any card
-    _last_page = 0
     _note: pages.CardNote
 
     def display(self, *, live: bool, streamed: bool = False) -> None:
-        self._notice_new_page()
+        _link.notice_new_page()
         with self._lock:
             subject = self.subject
             self.streamed, self.seen = streamed, True
@@ -126,32 +154,17 @@ class PageCard(Card):
             return 0
         self._note = note
         note.write(self._store)
-        return self._send(card=note.name)
-
-    @staticmethod
-    def _send(**content: str) -> int:
-        PageCard._last_told = time.monotonic()
-        kernel = frontend.kernel()
-        kernel.session.send(kernel.iopub_socket, MESSAGE, content, ident=MESSAGE.encode())
-        return 1
-
-    @staticmethod
-    def _notice_new_page() -> None:
-        if (page := _runtime().last_page()) != PageCard._last_page:
-            from nbexec.notebook.widgets import parts  # the server imports this module, and needs no widgets
-
-            PageCard._last_page = page
-            parts.share_anew()
+        if has_ended:
+            _link.unfinished.discard(note.name)
+        else:
+            _link.unfinished.add(note.name)
+            pacer.wake(_link, _BEAT_S)
+        return _link.send(card=note.name)
 
     def refresh(self) -> int:
-        self._notice_new_page()
+        _link.notice_new_page()
         resend = self.resend
-        sent = super().refresh()
-        if resend:
-            sent += self._send(card=self._note.name)
-        elif not self.finished and time.monotonic() > PageCard._last_told + _BEAT_S:
-            sent += self._send()
-        return sent
+        return super().refresh() + (_link.send(card=self._note.name) if resend else 0)
 
     def take_over(self, reader: Reader | None) -> None:
         with self._lock:
@@ -159,7 +172,7 @@ class PageCard(Card):
             self._tell_page(has_ended=False)
 
     def _show_live(self) -> int:
-        self._tail = None
+        self._tail, self.streamed = None, False
         self._make_panel()
         self._live_view = self._live()
         return self._tell_page(has_ended=False)

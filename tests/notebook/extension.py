@@ -25,7 +25,9 @@ def wait_for_end(job):
 
 
 def saved_outputs(path, index):
-    """The outputs in the file, without those that are the card's own."""
+    """A cell's outputs in the file. If it has a card, those that stand between the card's own."""
     saved = nbformat.read(path, as_version=4)
     nbformat.validate(saved)
-    return [each for each in saved.cells[index].outputs if "nbexec" not in each.get("metadata", {})]
+    outputs = saved.cells[index].outputs
+    own = [place for place, each in enumerate(outputs) if "nbexec" in each.get("metadata", {})]
+    return [outputs[place] for place in range(own[0], own[-1]) if place not in own] if own else outputs

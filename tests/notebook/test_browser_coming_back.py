@@ -8,6 +8,7 @@ import pytest
 from nbexec.testing.gate import until
 from tests.notebook.browser import button, expect, serve
 from tests.notebook.extension import SETUP, job_named, saved_outputs, wait_for_end
+from tests.support import account
 from tests.support.sites import sshd, sshd_rig, users_python  # noqa: F401
 
 pytestmark = pytest.mark.browser
@@ -38,9 +39,13 @@ def without_counts(outputs):
     ids=[*(f"lab{number}" for number in range(len(LABS))), "notebook"],
 )
 def test_run_all_close_the_tab_shut_the_kernel_down_and_come_back(tmp_path, python, app):
-    cells = [SETUP, "pause('closed')", f"%%submit -n long\n{SHOWS_MUCH}", SHOWS_MUCH]
+    first = f"{SETUP}\nimport matplotlib.pyplot"  # which may say that it is building its cache of fonts
+    cells = [first, "pause('closed')", f"%%submit -n long\n{SHOWS_MUCH}", SHOWS_MUCH]
     with serve(tmp_path, env={"NBEXEC_HOME": None}, server_python=python) as lab:
         with lab.notebook("night", app, cells=cells) as notebook:
+            notebook.page.wait_for_function(
+                "jupyterapp.shell.currentWidget.model.metadata.language_info?.version"
+            )
             notebook.save()
             notebook.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
             expect(notebook.page.locator(".jp-InputPrompt").first).to_contain_text("[1]")
@@ -71,16 +76,18 @@ def test_run_all_close_the_tab_shut_the_kernel_down_and_come_back(tmp_path, pyth
 
 @pytest.mark.ssh
 def test_a_job_behind_host_is_stopped_with_no_kernel_and_followed_by_a_new_one(sshd, tmp_path):
-    with serve(tmp_path) as lab, lab.notebook("far") as notebook:
-        notebook.run("%load_ext nbexec\nimport time")
+    with account.users_folder() as shared, serve(tmp_path) as lab, lab.notebook("far") as notebook:
+        notebook.run(f"{SETUP}\ngate = {str(shared / 'go')!r}")
         stopped = notebook.run("%%submit --host cluster\nprint('far', 'away'); time.sleep(600)")
         expect(stopped).to_contain_text("far away")
-        later = notebook.run("%%submit --host cluster -n later\ntime.sleep(3); print('came', 'home')")
+        later = notebook.run("%%submit --host cluster -n later\npause(gate); print('came', 'home')")
         expect(later).to_contain_text("running")
         lab.shut_down_kernels()
         expect(stopped).to_contain_text("the last news from cluster")
         button(stopped, "Stop").click()
         expect(stopped).to_contain_text(re.compile("stopped by the user.*far away", re.S))
+        until(lambda: not lab.api("api/kernels")[1])  # the one that took the request there
+        (shared / "go").touch()
         notebook.save()
         notebook.reload()
         expect(later).to_contain_text(re.compile("done.*came home", re.S))

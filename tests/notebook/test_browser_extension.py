@@ -82,7 +82,8 @@ def test_outputs_land_after_a_reload_and_a_restart_but_not_in_a_cell_that_ran_ag
         (folder / "fixed").touch()
         button(flaky, "Run again").click()
         expect(flaky).to_contain_text(re.compile("done.*came back: mended.*try True", re.S))
-        expect(notebook.run("print('late is', late)")).to_have_text("late is 1")  # and no second copy
+        expect(used := notebook.run("print('late is', late)")).to_contain_text("late is 1")
+        expect(used).not_to_contain_text("came back")  # as a second card would say
 
         lab.api(f"api/kernels/{lab.api('api/kernels')[1][0]['id']}/restart", {})
         expect(sweep).to_contain_text("Its kernel is gone")
@@ -90,8 +91,8 @@ def test_outputs_land_after_a_reload_and_a_restart_but_not_in_a_cell_that_ran_ag
         expect(sweep).to_contain_text(re.compile("1 done.*1 failed.*item 1: n=1.*ZeroDivisionError", re.S))
         expect(ranks).to_contain_text(re.compile("done.*I am 0.*other ranks.*I am 1", re.S))
         wait_for_end(job_named(folder, "old"))
-        expect(rerun).to_have_text("the new run")
-        notebook.save()
+        expect(rerun).to_contain_text("the new run")
+        assert "the old run" not in str(notebook.save().cells[5].outputs)
         assert [each.data["text/plain"] for each in saved_outputs(notebook.path, 1)] == [
             *map(str, range(450))
         ]
@@ -167,7 +168,7 @@ def test_the_page_tells_of_a_long_jobs_end_and_not_of_a_short_ones(lab, folder):
         notebook.run("clock.time = lambda: time.time() - 3600")
         card = notebook.run("%%submit -n long\npause('go'); raise OSError")
         expect(button(card, "Stop")).to_be_visible()
-        notebook.run("clock.time = time.time")
+        notebook.run("clock.time = lambda: time.time() + 3600")
         short = notebook.run("%%submit\npause('soon')")
         expect(button(short, "Stop")).to_be_visible()
         (folder / "soon").touch()

@@ -31,7 +31,10 @@ def run(*argv, cwd=None):
 def test_a_fresh_install_runs_a_cell(tmp_path, variable, source, pins):
     require(variable in os.environ, f"set {variable} to the interpreter to install into")
     copy = tmp_path / "source"
-    shutil.copytree(ROOT / "nbexec", copy / "nbexec", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("nbexec", "nbexec-lab"):
+        shutil.copytree(
+            ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__", "node_modules")
+        )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
     if source == "wheel":
@@ -49,6 +52,8 @@ def test_a_fresh_install_runs_a_cell(tmp_path, variable, source, pins):
     run(os.environ[variable], "-m", "venv", tmp_path / "env")
     run(python, "-m", "pip", "install", "--no-compile", target, *pins)
     shutil.rmtree(copy)
+    assert (tmp_path / "env/share/jupyter/labextensions/nbexec/static/remoteEntry.js").exists()
+    assert (tmp_path / "env/etc/jupyter/jupyter_server_config.d/nbexec.json").exists()
     (work := tmp_path / "work").mkdir()
     with Kernel(work, python=str(python)) as kernel:
         kernel.run("import nbexec, enum\nclass Color(enum.Enum): RED = 1")

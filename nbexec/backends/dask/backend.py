@@ -72,9 +72,10 @@ class DaskBackend(Backend):
                     priority=-time.time(),  # first in, first out
                 )
             import_distributed().fire_and_forget(list(futures.values()))
-            # They must have arrived before this process may exit.
+            # All that must have arrived before this process may exit. The scheduler takes messages in order.
+            last = cluster.client.submit(int, key=f"arrival-{os.urandom(8).hex()}")
             deadline = time.monotonic() + _ARRIVAL_S
-            while cluster.ask("get_task_status", keys=[key])[key] is None:
+            while cluster.ask("get_task_status", keys=[last.key])[last.key] is None:
                 if time.monotonic() > deadline:
                     cluster.client.cancel(list(futures.values()), force=True)
                     raise SubmitError(f"The Dask scheduler at {cluster.address} does not take the task.")

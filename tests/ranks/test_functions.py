@@ -102,7 +102,7 @@ def test_inputs_are_stored_once_and_the_cache_tells_numbers_of_ranks_apart(ex):
     assert add.submit(np.sum, data).as_dict()["cached_from"]
     assert add.options(ranks=1).submit(np.sum, data).results(SOON) == [data.sum()]
     stored = [os.path.join(folder, n) for folder, _, names in os.walk(current_store().root) for n in names]
-    assert sum(os.path.getsize(path) > 1 << 20 for path in stored) == 1
+    assert sum(os.path.getsize(path) >= data.nbytes for path in stored) == 1
 
 
 def test_logs_have_equal_lines_once(ex):

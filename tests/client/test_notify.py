@@ -16,8 +16,8 @@ from nbexec.notebook import flags
 from nbexec.store import cleanup, current_store, notifications
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
-from tests.store.test_secrets import holders
 from tests.support import account
+from tests.support.disks import holding
 from tests.support.kernel import Kernel
 from tests.support.listener import Listener
 from tests.support.rigs import public_folder
@@ -54,7 +54,7 @@ def await_all_sent():
 
 def assert_kept_secret(store, listener):
     """It is only in private blobs that hold an environment."""
-    for path in holders(store, listener.secret):
+    for path in holding(store, listener.secret):
         assert path.parent.name == "blobs" and listener.secret in str(json.loads(path.read_text())["notify"])
 
 
@@ -116,7 +116,7 @@ def test_the_cache_ignores_it_and_a_resubmit_keeps_it(store_dir, listener):
     assert listener.titles() == ["abs: done", "echo: cancelled", "echo: done"]
     assert "apprise" not in sys.modules
     assert listener.secret not in repr(told) + json.dumps([each.as_dict() for each in nbexec.jobs()])
-    until(lambda: cleanup.trim(current_store(), 0, 0) and not holders(store_dir / "blobs", listener.secret))
+    until(lambda: cleanup.trim(current_store(), 0, 0) and not holding(store_dir / "blobs", listener.secret))
 
 
 def test_a_bad_address_is_refused_and_not_quoted(store_dir):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.disks import holding
 from tests.support.kernel import Kernel
 from tests.support.programs import cli
 
@@ -23,7 +24,7 @@ def facts(kernel, name):
 
 
 def in_json(store, text):
-    return [path for path in store.rglob("*.json*") if text in path.read_text()]
+    return holding(store, text, "*.json*")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import pytest
 import nbexec
 from nbexec.store import cleanup, current_store
 from nbexec.testing.gate import PATIENCE_S as SOON
+from tests.support.disks import holding
 from tests.support.folders import done, new_job
 from tests.support.programs import cli
 from tests.upgrade.archives import move_in, same_python
@@ -30,7 +31,7 @@ def fitter():
 
 
 def in_json(store, text):
-    return [path for path in store.rglob("*.json*") if text in path.read_text()]
+    return holding(store, text, "*.json*")
 
 
 def test_a_job_remembers_its_code_values_and_files_after_clean_up(store_dir, command, monkeypatch):

@@ -216,6 +216,8 @@ def serve(folder, env=None, python=sys.executable, *, server_python=None, extens
         "--LabApp.expose_app_in_browser=True",
         "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
+        # Or each page would have the server start Node, to learn whether JupyterLab needs a build.
+        '--ServerApp.tornado_settings={"page_config_data": {"buildCheck": False}}',
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     with open(folder / "lab.log", "w") as log:

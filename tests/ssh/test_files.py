@@ -17,6 +17,7 @@ from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
 from tests.support import account
+from tests.support.disks import each_in
 from tests.support.kernel import Kernel
 
 pytestmark = pytest.mark.ssh
@@ -176,5 +177,5 @@ def test_the_far_store_is_private_whatever_the_umask_there(ex, sshd):
     sshd.profile("umask 0")
     job = ex.options(setup="umask 0").submit(bytes, 2 << 20)
     assert len(job.result(SOON)) == 2 << 20
-    assert [path for path in sshd.store.rglob("*") if path.lstat().st_mode & 0o022] == []
+    assert not any(info.st_mode & 0o022 for info in each_in(sshd.store, Path.lstat).values())
     assert (sshd.store / "jobs" / job.id).stat().st_mode & 0o077 == 0

@@ -17,7 +17,7 @@ import nbexec
 from nbexec.store import cleanup, current_store
 from nbexec.supervisor.address import Address
 from nbexec.testing.gate import until
-from tests.support.disks import size_of
+from tests.support.disks import size_of, with_mode
 from tests.support.programs import cli, script, supervisor
 from tests.support.rigs import require
 
@@ -34,7 +34,7 @@ def test_it_is_private_whatever_the_umask(store_dir, backend):
         )
     finally:
         os.umask(before)
-    assert [path for path in [store_dir, *store_dir.rglob("*")] if path.stat().st_mode & 0o077] == []
+    assert with_mode(store_dir, 0o077) == []
 
 
 def test_the_supervisors_socket_is_in_a_private_folder():

@@ -11,14 +11,9 @@ import nbexec
 from nbexec.store import cleanup, current_store
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
+from tests.support.disks import holding
 from tests.support.kernel import Kernel
 from tests.support.sites import sshd, sshd_rig, users_python  # noqa: F401
-
-
-def holders(store, secret):
-    return [
-        path for path in Path(store).rglob("*") if path.is_file() and secret.encode() in path.read_bytes()
-    ]
 
 
 @pytest.mark.slurm
@@ -38,9 +33,9 @@ def test_clean_up_drops_the_environment_with_the_job(store_dir, monkeypatch, req
     if "host" in options:
         request.getfixturevalue("sshd")
     monkeypatch.setenv("TOKEN", secret := os.urandom(8).hex())
-    assert nbexec.Executor(**options).submit(os.getenv, "HOME").result(SOON) and holders(store_dir, secret)
+    assert nbexec.Executor(**options).submit(os.getenv, "HOME").result(SOON) and holding(store_dir, secret)
     until(
-        lambda: cleanup.trim(current_store(), 0, 1 << 40) and not holders(store_dir, secret), "the clean-up"
+        lambda: cleanup.trim(current_store(), 0, 1 << 40) and not holding(store_dir, secret), "the clean-up"
     )
 
 
@@ -56,7 +51,7 @@ def test_a_dropped_job_keeps_only_the_way_to_its_files_and_only_while_they_are_t
     job = far.submit(lambda: Path("large").write_bytes(bytes(17 << 20)))
     job.result(SOON)
     until(
-        lambda: cleanup.trim(current_store(), 0, 1 << 40) and not holders(store_dir, secret), "the clean-up"
+        lambda: cleanup.trim(current_store(), 0, 1 << 40) and not holding(store_dir, secret), "the clean-up"
     )
     subprocess.run([sys.executable, "-m", "nbexec", "fetch", job.id, "large"], check=True)
     cleanup.trim(current_store(), 0, 1 << 40)

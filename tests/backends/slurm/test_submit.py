@@ -16,6 +16,7 @@ from nbexec.testing import work
 from nbexec.testing.gate import PATIENCE_S as SOON
 from nbexec.testing.gate import until
 from tests.support.clusters import client, failure
+from tests.support.disks import with_mode
 from tests.support.rigs import private_slurm
 
 pytestmark = pytest.mark.slurm
@@ -270,7 +271,7 @@ def test_what_the_node_writes_is_private_whatever_the_umask(ex, store_dir):
         assert all(job.result(SOON) for job in jobs)
     finally:
         os.umask(before)
-    assert [path for path in [store_dir, *store_dir.rglob("*")] if path.stat().st_mode & 0o077] == []
+    assert with_mode(store_dir, 0o077) == []
 
 
 def test_what_a_prolog_sets_for_the_new_job_wins_over_the_kernels(eager, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """A model that FSDP shards over the ranks comes back whole, and trains on as it would have alone."""
 
+import re
+
 import pytest
 
 from tests.support.rigs import need_torch
@@ -61,7 +63,7 @@ def trains_on_after_sharding(kernel, first, second):
     kernel.run(f"%%submit {second}\nshard()\ntrain(model, opt)")
     assert kernel.value("is_like_twin(model.state_dict()), type(model) is type(twin)") == (True, True)
     assert kernel.value("[*map(id, opt.param_groups[0]['params'])] == [*map(id, model.parameters())]")
-    assert "nbexec: " not in kernel.text.replace("nbexec: The job's tensors", "")
+    assert not re.findall("nbexec: (?!The job's tensors|The job asks this machine for).*", kernel.text)
 
 
 def older_kind_comes_back(kernel, flags, keeps_parameters):

@@ -47,6 +47,15 @@ class _Terminated(Exception):
     """The run has got SIGTERM, and has two seconds left."""
 
 
+class _Manager(AsyncKernelManager):
+    async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
+        """Only ask it to end. Jupyter interrupts it first, which a kernel may log as an error."""
+        if not now:
+            await self.request_shutdown()
+            await self.finish_shutdown()
+        await super().shutdown_kernel(now=True)
+
+
 class _Kernels(KernelSpecManager):
     """Python's default name stands for the job's own Python, wherever a file of that name may point."""
 
@@ -151,7 +160,7 @@ class _Run:
     def _kernel(self) -> Iterator[AsyncKernelManager]:
         """Make a kernel's manager. It has no port, on which any user of the node could read the outputs."""
         with tempfile.TemporaryDirectory(prefix="nbexec-", dir=link.socket_folder()) as private:
-            self._manager = AsyncKernelManager(
+            self._manager = _Manager(
                 kernel_name=self._kernel_name(),
                 kernel_spec_manager=_Kernels(),
                 transport="ipc",

@@ -50,10 +50,13 @@ class ProcessTree:
                     process.send_signal(signum)
 
     def interrupt(self) -> None:
-        """Send SIGINT as Jupyter does: to those that are in the leader's process group."""
+        """Send SIGINT as Jupyter does: to those that are in the leader's process group.
+
+        The leader gets it first, or it could see a child die of it, and end for that reason.
+        """
         with contextlib.suppress(OSError):
             group = os.getpgid(self.pid)
-            for process in self.members():
+            for process in sorted(self.members(), key=lambda each: (each.pid != self.pid, each.pid)):
                 with contextlib.suppress(psutil.Error, OSError):
                     if os.getpgid(process.pid) == group:
                         process.send_signal(signal.SIGINT)

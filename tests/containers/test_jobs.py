@@ -102,7 +102,7 @@ def test_a_command_needs_no_python_and_the_rest_get_errors_that_name_the_fix(ker
         == "image $a b\n"
     )
     assert "exited with code 127" in kernel.value("failure(bare.command(['ls']))")[1]
-    script = 'trap "echo once; sleep 0.3; exit" INT; : >"in the loop"; sleep 60'
+    script = 'trap "echo once; sleep 0.3; exit" INT; : >"in the loop"; while :; do sleep 0.1; done'
     kernel.run(f"job = bare.command(['sh', '-c', {script!r}])")
     in_the_loop(kernel)
     kernel.run("job.stop(); job.wait()")

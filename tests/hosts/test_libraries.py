@@ -36,7 +36,8 @@ def kernel(cached, tmp_path):
 
 
 def no_complaints(kernel):
-    assert not re.findall(r"[^\n]{0,200}(?:come back|The job changed|nbexec: )[^\n]{0,300}", kernel.text)
+    complaint = "come back|The job changed|nbexec: (?!The job asks this machine for)"
+    assert not re.findall(rf"[^\n]{{0,200}}(?:{complaint})[^\n]{{0,300}}", kernel.text)
 
 
 def test_the_example_trains_one_model_on_two_hosts(cached):

@@ -14,7 +14,7 @@ from nbexec.errors import NbexecError
 from nbexec.lab import errands, views
 from nbexec.lab.stores import Stores, is_native, is_within_store
 from nbexec.notebook.widgets import markup
-from nbexec.notebook.widgets.page_card import NOTHING, as_outputs
+from nbexec.notebook.widgets.page_card import as_outputs
 from nbexec.notebook.widgets.subjects import OneJob, Sweep
 from nbexec.notebook.widgets.transcript import Item
 from nbexec.store import JobFolder, Store, job_kinds, pages
@@ -59,7 +59,9 @@ class Cards:
         for cell in cells:
             notes = (n for s in stores for n in pages.cards_of(s, cell["code"]) if is_its_own(n, cell, s))
             note = max(notes, key=lambda note: note.made, default=None)
-            found.append(note and {"card": note.name, "outputs": note.marked(as_outputs([NOTHING]), "")})
+            found.append(
+                note and {"card": note.name, "outputs": note.marked(as_outputs([markup.NOTHING]), "")}
+            )
         return found
 
     def look(self, notebook: str, kernel: str | None, answers: bool, cards: Sequence[Any]) -> list[Any]:
@@ -144,7 +146,7 @@ def _without_kernel(subject: OneJob | Sweep, note: CardNote, kernel: str | None,
     buttons = views.buttons(key, kind, is_running=subject.busy)
     above = _heading(subject, note, notes) + as_outputs([({"text/html": buttons}, {})])
     body = as_outputs([_last_lines(item) for item in subject.outputs()[-_LIVE_ITEMS:]])
-    view = _filled(note, _FROM_THE_STORE, above, body, as_outputs([NOTHING]))
+    view = _filled(note, _FROM_THE_STORE, above, body, as_outputs([markup.NOTHING]))
     return view | {"key": key, "errand": None if is_stuck else errands.to_follow(jobs)}
 
 
@@ -162,7 +164,7 @@ def _at_its_end(subject: OneJob | Sweep, note: CardNote, asked: Asked, has_kerne
     notes = []
     if not has_kernel and job_kinds.of(jobs[0].record).has_variables and any(each.result for each in ends):
         notes.append(f"`%jobs attach {key}` brings its variables.")
-    above, below = note.above if is_as_noted else _heading(subject, note, notes), as_outputs([NOTHING])
+    above, below = note.above if is_as_noted else _heading(subject, note, notes), as_outputs([markup.NOTHING])
     if is_as_noted and has_kernel:
         below = note.below
     elif not has_kernel:

@@ -8,10 +8,7 @@ from collections.abc import Iterator
 from nbexec.errors import NbexecError, StoreError
 from nbexec.store import JobFolder, Store, open_store
 from nbexec.store.pages import Runtime
-
-
-def _is_under(path: str, top: str) -> bool:
-    return os.path.commonpath([top, path]) == top
+from nbexec.system.mounts import is_under
 
 
 def is_within_store(folder: JobFolder) -> bool:
@@ -31,13 +28,13 @@ class Stores:
     def on_disk(self, path: str) -> str:
         """Turn a page's path into an absolute one, with the links resolved."""
         joined = os.path.normpath(os.path.join(self._root, path.lstrip("/")))
-        if not _is_under(joined, self._root) or "\0" in joined:
+        if not is_under(joined, self._root) or "\0" in joined:
             raise NbexecError(f"{path!r} is outside the server's root.")
         return os.path.realpath(joined)
 
     def on_page(self, path: str) -> str | None:
         """Turn an absolute path into the page's, if it is under the root."""
-        is_served = os.path.isabs(path) and _is_under(os.path.normpath(path), self._root)
+        is_served = os.path.isabs(path) and is_under(os.path.normpath(path), self._root)
         return os.path.relpath(path, self._root) if is_served else None
 
     def of_folder(self, folder: str, problems: list[str] | None = None) -> list[Store]:
@@ -46,7 +43,7 @@ class Stores:
         named = self._runtime.stores()
         roots = [root for its_folder, root in named if its_folder == folder]
         beside = os.path.realpath(f"{folder}/.nbexec")
-        if _is_under(beside, self._root) or any(root == beside for _, root in named):
+        if is_under(beside, self._root) or any(root == beside for _, root in named):
             roots.append(beside)
         if home := os.environ.get("NBEXEC_HOME"):  # its kernels inherit this
             roots.append(os.path.join(folder, os.path.expanduser(home)))

@@ -11,10 +11,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from nbexec.notebook.widgets.markup import Bundle
+from nbexec.notebook.widgets.markup import NOTHING, Bundle
 
 _RESERVED = 4  # slots
-_EMPTY: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing
 
 _last_cell: dict[str, Any] = {}  # its request
 
@@ -125,11 +124,11 @@ class CellOutputs:
 
     def extend(self, bundles: Sequence[Bundle] = (), *, room_for_more: bool = True) -> None:
         """Add outputs. Call this and `add_fallback` only while the card's cell is running."""
-        for bundle in (*bundles, *[_EMPTY] * (_RESERVED - len(bundles) if room_for_more else 0)):
+        for bundle in (*bundles, *[NOTHING] * (_RESERVED - len(bundles) if room_for_more else 0)):
             self._add(bundle)
 
     def add_fallback(self, fallback: Bundle | None) -> None:
-        self._fallback = self._add(fallback or _EMPTY)
+        self._fallback = self._add(fallback or NOTHING)
 
     def fill(self, bundles: Sequence[Bundle], fallback: Bundle | None = None, *, resend: bool = False) -> int:
         """Show these, from the card's own output down, and return the number of messages sent."""
@@ -138,11 +137,11 @@ class CellOutputs:
         if moves:
             self._fallback = None
         slots, sent = self._numbers_of_slots(), 0
-        wanted = dict.fromkeys(self._held, _EMPTY) | dict(zip(slots, bundles, strict=False))
+        wanted = dict.fromkeys(self._held, NOTHING) | dict(zip(slots, bundles, strict=False))
         if self._fallback and fallback:
             wanted[self._fallback] = fallback
         for number, bundle in wanted.items():
-            is_worth_resending = bundle is not _EMPTY and number != self._fallback
+            is_worth_resending = bundle is not NOTHING and number != self._fallback
             if bundle != self._held[number] or (resend and is_worth_resending):
                 self._held[number] = bundle
                 self._send("update_display_data", number, bundle)

@@ -18,6 +18,7 @@ from nbexec.notebook.widgets.transcript import Item
 from nbexec.system.units import shorten
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]  # data and metadata
+NOTHING: Bundle = ({"text/html": ""}, {})  # takes no room; nbconvert would warn of a bundle with nothing
 
 MUTED = "var(--jp-ui-font-color2,#808080)"
 LINE = "rgba(128,128,128,.3)"

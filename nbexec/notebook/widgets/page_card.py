@@ -28,7 +28,6 @@ MESSAGE = (
     "nbexec_card"  # its content names a card that has changed, or is empty to show that the kernel lives
 )
 _BEAT_S = 1.0
-NOTHING: markup.Bundle = ({"text/html": ""}, {})
 
 
 @functools.cache
@@ -148,7 +147,7 @@ class PageCard(Card):
             is_streamed=self.streamed,
             has_ended=has_ended,
             above=as_outputs([first, *controls]),
-            below=as_outputs([fallback or NOTHING]),
+            below=as_outputs([fallback or markup.NOTHING]),
         )
         if note == self._note:
             return 0
